@@ -1,0 +1,8 @@
+"""The job file, as strict pydantic models with every path made absolute."""
+
+from pipeline.job.data import Input, Output, Split
+from pipeline.job.job import Job
+from pipeline.job.loading import load_job
+from pipeline.job.run import Cluster, Run, Tls
+
+__all__ = ["Cluster", "Input", "Job", "Output", "Run", "Split", "Tls", "load_job"]

@@ -1,0 +1,147 @@
+"""YAML as people type it, read into plain values that remember their lines."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from pipeline.errors import JobError
+from pipeline.job.job import Location
+
+MAX_BYTES = 1024**2
+MAX_VALUES = 200_000  # after aliases are expanded
+MAX_DEPTH = 100
+
+_CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,100})")  # 007 stays text
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_QUOTE_TEMPLATE = 'a value that starts with {{ needs quotes around it: "{{ ... }}"'
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where a value was written and, for one without quotes, how."""
+
+    origin: str
+    typed: str | None = None
+
+
+class Document:
+    """One YAML text: its `value`, and the `places` of everything in it."""
+
+    def __init__(self, text: str, name: str, *, numbered: bool = True) -> None:
+        self.places: dict[Location, Place] = {}
+        self._name, self._numbered = name, numbered
+        self._lines = text.splitlines()
+        self._values = 0
+        try:
+            node = YAML(typ="base", pure=True).compose(text)
+        except RecursionError:
+            raise JobError(f"{name}: nested more than {MAX_DEPTH} deep") from None
+        except MarkedYAMLError as error:
+            raise JobError(self._syntax_error(error)) from None
+        except (YAMLError, ValueError, OverflowError, AssertionError) as error:
+            raise JobError(f"{name}: not valid YAML: {str(error).splitlines()[0]}") from None
+        self.value = None if node is None else self._build(node, (), node.start_mark.line)
+
+    def _origin(self, line: int) -> str:
+        return f"{self._name}:{line + 1}" if self._numbered else self._name
+
+    def _build(self, node: Node, location: Location, line: int) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise JobError(f"{self._name}: its aliases expand to over {MAX_VALUES:,} values")
+        if len(location) > MAX_DEPTH:
+            raise JobError(f"{self._origin(line)}: nested more than {MAX_DEPTH} deep")
+        if not str(node.tag).startswith("tag:yaml.org,2002:") or "python/" in str(node.tag):
+            raise JobError(f"{self._origin(line)}: a value that starts with ! needs quotes")
+        bare = isinstance(node, ScalarNode) and not node.style
+        self.places[location] = Place(self._origin(line), node.value if bare else None)
+        if isinstance(node, SequenceNode):
+            return [
+                self._build(item, (*location, number), item.start_mark.line)
+                for number, item in enumerate(node.value)
+            ]
+        if isinstance(node, MappingNode):
+            return self._mapping(node, location)
+        return scalar(node.value) if bare else _joined(node.value)
+
+    def _mapping(self, node: MappingNode, location: Location) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            line = key.start_mark.line
+            if not isinstance(key, ScalarNode):
+                raise JobError(f"{self._origin(line)}: {_QUOTE_TEMPLATE}")
+            if key.value in lines:
+                first = f", first on line {lines[key.value] + 1}" if self._numbered else ""
+                raise JobError(f"{self._origin(line)}: {key.value} is given twice{first}")
+            lines[key.value] = line
+            if key.value != "<<":
+                own[key.value] = self._build(value, (*location, key.value), line)
+                continue
+            # One level deeper, so that a mapping merged into itself meets the depth limit.
+            sources = self._build(value, (*location, "<<"), line)
+            for source in sources if isinstance(sources, list) else [sources]:
+                if not isinstance(source, dict):
+                    raise JobError(f"{self._origin(line)}: << merges only mappings")
+                merged = source | merged
+        return merged | own
+
+    def _syntax_error(self, error: MarkedYAMLError) -> str:
+        marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
+        line = marks[0].line if marks else 0
+        text = "".join(self._lines[line : line + 1])
+        problem = str(error.problem or error.context)
+        if "\t" in text and ("\\t" in problem or text.lstrip(" ").startswith("\t")):
+            problem = "YAML does not allow a tab here; indent with spaces"
+        elif re.search(r"(:|^\s*-)\s+\{[{%]", text):
+            problem = _QUOTE_TEMPLATE
+        elif "escape" in problem:
+            problem = "a backslash inside double quotes starts an escape; use single quotes"
+        elif re.search("[\u201c\u201d\u2018\u2019]", text):
+            problem += '; curly quotes do not quote, so use " instead'
+        elif "mapping values are not allowed" in problem:
+            problem = "check the indentation, and put quotes around text that holds a colon"
+        elif error.context and error.problem and error.context_mark:
+            problem += f" ({error.context}, from line {error.context_mark.line + 1})"
+        return f"{self._origin(line)}: not valid YAML: {problem}"
+
+
+def scalar(text: str) -> Any:
+    """YAML 1.2's core values, under which `no`, `7:00` and dates are text."""
+    if text.lower() in _CONSTANTS:
+        return _CONSTANTS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _FLOAT.fullmatch(text) else text
+
+
+def _joined(text: str) -> str:
+    """Join the surrogate pairs in which JSON spells an emoji."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def read_text(path: Path, name: str) -> str:
+    """A small file that a person saved, whatever its byte order mark and line ends."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise JobError(f"cannot read {name}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise JobError(f"{name} is larger than the limit of {MAX_BYTES // 1024**2} MB")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise JobError(f"{name}:{line}: not UTF-8; save the file with that encoding") from None

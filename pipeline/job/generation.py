@@ -1,0 +1,98 @@
+"""The model, and how its tokens are chosen."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, JsonValue, PlainValidator, ValidationInfo
+
+from pipeline.job.fields import (
+    Count,
+    FolderOrHubId,
+    Fraction,
+    JobPath,
+    Natural,
+    Number,
+    Section,
+    Text,
+    Whole,
+    listed,
+    locate,
+    shorthand,
+    switch,
+)
+
+MAX_SAMPLES = 10_000
+
+
+def _chat_template(value: Any, info: ValidationInfo) -> Path | Literal[False]:
+    if switch(value) is False:
+        return False
+    if not isinstance(value, str | Path) or "{%" in str(value):
+        raise ValueError("expected a template file, or false for raw prompts")
+    return locate(value, info)
+
+
+ChatTemplate = Annotated[
+    Path | Literal[False],
+    PlainValidator(_chat_template, json_schema_input_type=str | Literal[False]),
+]
+Tokens = Annotated[
+    list[Text | Natural],
+    BeforeValidator(listed, json_schema_input_type=str | int | list[str | int]),
+]
+Stops = Annotated[list[Text], BeforeValidator(listed, json_schema_input_type=str | list[str])]
+Penalty = Annotated[Number, Field(ge=-2, le=2)]
+
+
+class Model(Section):
+    """A model and the way it is loaded."""
+
+    name: FolderOrHubId | None = None
+    """A Hugging Face id or a folder."""
+    revision: Text | None = None
+    adapter_path: JobPath | None = None
+    """A folder of LoRA weights."""
+    trust_remote_code: bool = False
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    chat_template: ChatTemplate | None = None
+    """A template file, or false for raw prompts."""
+    template_args: dict[str, JsonValue] = Field(default={})
+    eos_tokens: Tokens = Field(default=[])
+    """More tokens that end an answer."""
+    kv_bits: Literal[2, 3, 4, 5, 6, 8] | None = None
+    kv_group_size: Literal[32, 64, 128] = 64
+    quantized_kv_start: Natural = 0
+    max_kv_size: Annotated[Whole, Field(gt=4)] | None = None
+    """Keep only the first four tokens and the latest, this many in all."""
+
+
+ModelOrName = Annotated[Model, shorthand(lambda name: {"name": name}, str | Model)]
+
+
+class Sampling(Section):
+    """How tokens are chosen, under OpenAI's names."""
+
+    temperature: Annotated[Number, Field(ge=0)] = 0.0
+    top_p: Annotated[Fraction, Field(gt=0)] = 1.0
+    top_k: Natural = 0
+    min_p: Fraction = 0.0
+    repetition_penalty: Annotated[Number, Field(gt=0)] = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[Natural, Number] = Field(default={})
+    """Token ids, each with what is added to its logit."""
+    logprobs: bool | Annotated[Natural, Field(le=20)] = False
+    """True for each token's log probability, or how many alternatives to give beside it."""
+    max_tokens: Count = 512
+    stop: Stops = Field(default=[])
+    n: Annotated[Count, Field(le=MAX_SAMPLES)] = 1
+    """Samples for each row."""
+    seed: Whole = 0
+
+
+class Thinking(Section):
+    """Reasoning that is closed after `budget` tokens."""
+
+    budget: Natural

@@ -1,0 +1,117 @@
+"""The whole job, and the defaults that its top level gives each step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Self, TypeVar
+
+from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
+
+from pipeline.job.data import Input, Output
+from pipeline.job.fields import Count, JobPath, Name, Section, job_folder, shorthand
+from pipeline.job.generation import Model, Sampling
+from pipeline.job.run import Run
+from pipeline.job.steps import Generate, Generating, Simulation, Step
+
+Location = tuple[str | int, ...]
+S = TypeVar("S", bound=Section)
+
+_DEFAULTS = {"model", "sampling"}
+
+
+class Job(Generating):
+    """A dataset to generate: its input, its steps and its output."""
+
+    input: Annotated[Input, shorthand(lambda path: {"path": path}, str | list[str] | Input)]
+    tables: dict[Name, JobPath] = Field(default={})
+    """Small files by name, for templates."""
+    steps: Annotated[list[Step], Field(min_length=1)] | None = None
+    target: Count | None = None
+    """Stop once this many rows are kept."""
+    output: Annotated[Output, shorthand(lambda path: {"path": path}, str | Output)]
+    run: Run = Field(default_factory=Run)
+
+    _folder: Path | None = PrivateAttr(None)
+    _file: Path | None = PrivateAttr(None)
+    _where: Callable[[Location], str] | None = PrivateAttr(None)
+
+    @property
+    def folder(self) -> Path:
+        """Where the job's relative paths and Python modules are found."""
+        return self._folder or Path.cwd()
+
+    @property
+    def file(self) -> Path | None:
+        """The job file, unless the job was made in Python."""
+        return self._file
+
+    def where(self, *location: str | int) -> str:
+        """A key's place, to begin a message with: `job.yaml:12: steps.2.prompt`."""
+        return self._where(location) if self._where else ".".join(map(str, location)) or "job"
+
+    def resolved_steps(self) -> list[tuple[Location, Step]]:
+        """Each step with its place in the file, and with the top level's defaults merged in."""
+        if self.steps is None:
+            keys = self.model_fields_set & set(Generating.model_fields) - _DEFAULTS
+            only = Generate().model_copy(update={key: getattr(self, key) for key in keys})
+            return [((), _inherit(only, self.model, self.sampling))]
+        resolved: list[tuple[Location, Step]] = Field(default=[])
+        sampling = self.sampling
+        for number, step in enumerate(self.steps):
+            if isinstance(step, Generate):
+                step = _inherit(step, self.model, sampling)
+                sampling = sampling.model_copy(update={"n": 1})
+            resolved.append((("steps", number), step))
+        return resolved
+
+    @model_validator(mode="after")
+    def _check(self, info: ValidationInfo) -> Self:
+        context = info.context or {}
+        self._folder = self._folder or job_folder(info)
+        self._file, self._where = context.get("file"), context.get("where")
+        stray = sorted(self.model_fields_set & set(Generating.model_fields) - _DEFAULTS)
+        if self.steps is not None and stray:
+            key = stray[0].rstrip("_")
+            raise Misplaced((key,), "this job has steps, so this key belongs in one of them")
+        columns: set[str] = set()
+        for location, step in self.resolved_steps():
+            if step.name in columns:
+                raise Misplaced(location, f"two steps are named {step.name}; set name on each")
+            columns.update([step.name] if step.name else [])
+            if isinstance(step, Generate):
+                _check_generate(location, step)
+        return self
+
+
+class Misplaced(ValueError):
+    """A fault that only the whole job shows, and the key to blame for it."""
+
+    def __init__(self, location: Location, message: str) -> None:
+        super().__init__(message)
+        self.location = location
+
+
+def _check_generate(location: Location, step: Generate) -> None:
+    if step.model is None or step.model.name is None:
+        raise Misplaced((*location, "model"), "give a model: a Hugging Face id or a folder")
+    if step.sampling.n > 1 and step.sampling.temperature == 0:
+        message = "n above 1 at temperature 0 would give the same answer n times; set temperature"
+        raise Misplaced((*location, "sampling", "n"), message)
+
+
+def _merge(default: S, own: S) -> S:
+    return default.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
+
+
+def _inherit(step: Generate, model: Model | None, sampling: Sampling) -> Generate:
+    own = step.model
+    if model is not None and own is not None and own.name in (None, model.name):
+        own = _merge(model, own).model_copy(update={"name": model.name})
+    step = step.model_copy(
+        update={"model": own or model, "sampling": _merge(sampling, step.sampling)}
+    )
+    if isinstance(step.turns, Simulation):
+        user = _inherit(step.turns.user, step.model, step.sampling.model_copy(update={"n": 1}))
+        step.turns = step.turns.model_copy(update={"user": user})
+    return step

@@ -1,0 +1,187 @@
+"""From a job file and its overrides to a `Job`, or to messages that name lines."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from pipeline.errors import JobError
+from pipeline.job.document import Document, Place, read_text, scalar
+from pipeline.job.job import Job, Location, Misplaced
+from pipeline.job.steps import OTHER_STEPS
+
+MAX_MESSAGES = 10
+# The key that a lone value stands for, so that `--set input.limit=5` works on `input: a.jsonl`.
+_SHORTHANDS = {"model": "name", "input": "path", "output": "path", "cluster": "address"}
+
+
+def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job:
+    """Read a job file. Each override is `dotted.key=value`, with the value in YAML."""
+    file = Path(path).expanduser()
+    document = Document(read_text(file, str(path)), str(path))
+    if not isinstance(document.value, dict):
+        raise JobError(f"{path}: a job file is a mapping with model, input and output")
+    draft = _Draft(str(path), document.value, document.places)
+    for override in overrides:
+        draft.override(override)
+    return draft.validate(Path(os.path.abspath(file)))  # noqa: PTH100
+
+
+class _Draft:
+    """A job's values before validation."""
+
+    def __init__(self, name: str, values: dict[str, Any], places: dict[Location, Place]) -> None:
+        self.name, self.values, self.places = name, values, places
+
+    def where(self, location: Location) -> str:
+        written = (location[:end] for end in range(len(location), 0, -1))
+        origin = next((self.places[at].origin for at in written if at in self.places), self.name)
+        return f"{origin}: {'.'.join(map(str, location))}" if location else origin
+
+    def override(self, override: str) -> None:
+        dotted, equals, text = override.partition("=")
+        keys = dotted.strip().split(".")
+        if not equals or not all(keys):
+            raise JobError(f"--set {override}: expected KEY=VALUE, as in sampling.temperature=0.2")
+        parent: Any = self.values
+        location: Location = ()
+        for key in keys[:-1]:
+            slot = _slot(parent, key, dotted)
+            child = parent[slot] if isinstance(parent, list) else parent.get(slot)
+            if not isinstance(child, dict) and key in _SHORTHANDS and child is not None:
+                child = {_SHORTHANDS[key]: child}
+            parent[slot] = child if isinstance(child, dict | list) else {}
+            parent, location = parent[slot], (*location, slot)
+            self.places.setdefault(location, Place("--set"))
+        slot = _slot(parent, keys[-1], dotted)
+        location = (*location, slot)
+        self.places = {at: p for at, p in self.places.items() if at[: len(location)] != location}
+        parent[slot], places = _override_value(text)
+        self.places.update({(*location, *at): place for at, place in places.items()})
+
+    def validate(self, file: Path) -> Job:
+        context = {"folder": file.parent, "file": file, "where": self.where}
+        while True:
+            try:
+                return Job.model_validate(self.values, context=context)
+            except ValidationError as failure:
+                errors = [(self._locate(error), error) for error in failure.errors()]
+            if not any([self._retype(location, error) for location, error in errors]):  # noqa: C419
+                raise JobError("\n".join(list(self._messages(errors))[:MAX_MESSAGES]))
+
+    def _locate(self, error: ErrorDetails) -> Location:
+        """The error's location without the labels that pydantic adds for unions."""
+        cause = error.get("ctx", {}).get("error")
+        if isinstance(cause, Misplaced):
+            return cause.location
+        location: Location = ()
+        value: Any = self.values
+        key: Any
+        for key in error["loc"]:
+            if (isinstance(value, dict) and key in value) or (
+                isinstance(value, list) and isinstance(key, int)
+            ):
+                location, value = (*location, key), value[key]
+        return (*location, error["loc"][-1]) if error["type"] == "missing" else location
+
+    def _retype(self, location: Location, error: ErrorDetails) -> bool:
+        """Where text is wanted, take `1.10` or `true` as it was typed. Where a mapping is
+        wanted, take a key with nothing under it as absent."""
+        place = self.places.get(location)
+        if place is None or place.typed is None or not location:
+            return False
+        parent: Any = self.values
+        for key in location[:-1]:
+            parent = parent[key]
+        if error["type"] in ("string_type", "path_type") and place.typed:
+            parent[location[-1]] = place.typed
+        elif error["type"] in ("model_type", "dict_type") and not place.typed:
+            if not isinstance(parent, dict):
+                return False
+            del parent[location[-1]]
+        else:
+            return False
+        self.places[location] = Place(place.origin)
+        return True
+
+    def _messages(self, errors: list[tuple[Location, ErrorDetails]]) -> Iterator[str]:
+        by_place: dict[Location, list[ErrorDetails]] = {}
+        for location, error in errors:
+            by_place.setdefault(location, []).append(error)
+        unknown = {at[:-1] for at, error in errors if error["type"] == "extra_forbidden"}
+        for location, found in by_place.items():
+            # A union fails once for each of its forms; the form that got furthest was meant.
+            if any(at != location and at[: len(location)] == location for at in by_place):
+                continue
+            if found[0]["type"] != "missing" or location[:-1] not in unknown:
+                yield f"{self.where(location)}: {_explain(location, found)}"
+
+
+def _slot(parent: dict[str, Any] | list[Any], key: str, dotted: str) -> Any:
+    """A mapping's key, or the index of the list item with that number or name."""
+    if isinstance(parent, dict):
+        return key
+    for number, item in enumerate(parent):
+        if key == str(number) or (isinstance(item, dict) and item.get("name") == key):
+            return number
+    raise JobError(f"--set {dotted}: no item is named or numbered {key}; numbers start at 0")
+
+
+def _override_value(text: str) -> tuple[Any, dict[Location, Place]]:
+    """The shell has taken the quotes off, so only brackets and quotes start YAML here."""
+    if text.startswith(("[", "{", '"', "'")) and not text.startswith(("{{", "{%")):
+        try:
+            document = Document(text, "--set", numbered=False)
+        except JobError:
+            return text, {(): Place("--set")}
+        return document.value, document.places
+    return scalar(text), {(): Place("--set", text)}
+
+
+def _explain(location: Location, errors: list[ErrorDetails]) -> str:
+    error = next((e for e in errors if not e["type"].endswith("_type")), errors[0])
+    if error["type"] == "extra_forbidden":
+        return f"unknown key; {_suggest(location, error)}"
+    if error["type"] == "missing":
+        return "this key is required"
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    message = "Input should be a mapping" if error["type"] == "model_type" else error["msg"]
+    given = "nothing" if error["input"] is None else f"{error['input']!r:.60}"
+    return f"{message.removeprefix('Input ').partition(', unable')[0]} (got {given})"
+
+
+def _suggest(location: Location, error: ErrorDetails) -> str:
+    key = str(location[-1])
+    sections: list[type[BaseModel]] = [Job]
+    for part in error["loc"][:-1]:
+        if str(part).startswith("<") and part != "<generate>":
+            sections = [kind for kind in OTHER_STEPS if part == f"<{kind.kind}>"]
+        elif fields := [s.model_fields[str(part)] for s in sections if part in s.model_fields]:
+            sections = [inner for field in fields for inner in _sections(field.annotation)]
+    known = {key: None for section in sections for key in _keys(section)}
+    for name, field in sections[0].model_fields.items():
+        if any(key in _keys(inner) for inner in _sections(field.annotation)):
+            return f"it belongs under {name}"
+    nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
+    if difflib.SequenceMatcher(None, key.lower(), nearest).ratio() >= 0.6:
+        return f"did you mean {nearest}?"
+    return f"the nearest is {nearest}, of {', '.join(known)}"
+
+
+def _keys(section: type[BaseModel]) -> list[str]:
+    return [field.alias or name for name, field in section.model_fields.items()]
+
+
+def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        annotation.model_rebuild()
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections(argument)

@@ -1,0 +1,215 @@
+"""The steps of a job, as they are written."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    PlainValidator,
+    Tag,
+    ValidationInfo,
+    model_validator,
+)
+
+from pipeline.job.data import Messages
+from pipeline.job.fields import (
+    Count,
+    Fraction,
+    Name,
+    Natural,
+    Section,
+    Text,
+    locate,
+    reference,
+)
+from pipeline.job.generation import ModelOrName, Sampling, Thinking
+
+REFERENCE = re.compile(r"[\w./-]+:[\w.]+")
+
+
+def _schema(value: Any, info: ValidationInfo) -> dict[str, Any] | Path | str:
+    """An inline schema, a file, or text: `module:Class`, JSON, or an expression."""
+    value = reference(value)
+    if isinstance(value, dict | Path):
+        return value if isinstance(value, dict) else locate(value, info)
+    if not isinstance(value, str):
+        raise ValueError("expected a JSON Schema, a file, module:Class, or a column")
+    if value.lstrip().startswith("{") or REFERENCE.fullmatch(value):
+        return value
+    path = locate(value, info)
+    return value if value.isidentifier() and not os.path.isfile(path) else path  # noqa: PTH113
+
+
+def _grammar(value: Any, info: ValidationInfo) -> Path | str:
+    if not isinstance(value, str | Path):
+        raise ValueError("expected an EBNF grammar, or a file that holds one")
+    return value if isinstance(value, str) and "::=" in value else locate(value, info)
+
+
+def _function(value: str) -> str:
+    if not REFERENCE.fullmatch(value):
+        raise ValueError(f"expected module:function, not {value}")
+    return value
+
+
+Schema = Annotated[
+    dict[str, Any] | Path | str,
+    PlainValidator(_schema, json_schema_input_type=dict[str, Any] | str),
+]
+Grammar = Annotated[Path | str, PlainValidator(_grammar, json_schema_input_type=str)]
+
+
+class Generating(Section):
+    """The keys of a generating step, which a job of one step has at its top level."""
+
+    name: Name = "response"
+    """The column that holds the answer."""
+    system: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    """Templated messages, or an expression that gives a list."""
+    turns: Annotated[list[str], Field(min_length=1)] | Text | Simulation | None = None
+    """The user's messages: templates, an expression that gives a list, or a simulated user."""
+    schema_: Schema | None = Field(default=None, alias="schema")
+    """A JSON Schema: inline, a file, a pydantic `module:Class`, or a column."""
+    regex: Text | None = None
+    choices: Annotated[list[Text], Field(min_length=1)] | Text | None = None
+    """The allowed answers, or an expression that gives them."""
+    grammar: Grammar | None = None
+    """EBNF, inline or in a file."""
+    sampling: Sampling = Field(default_factory=Sampling)
+    thinking: bool | Thinking | None = None
+    retries: Annotated[Natural, Field(le=100)] = 2
+    """Further attempts at an answer that is cut or invalid."""
+    model: ModelOrName | None = None
+
+    @model_validator(mode="after")
+    def _check_exclusive(self) -> Self:
+        for keys in (("prompt", "messages", "turns"), ("schema_", "regex", "choices", "grammar")):
+            given = [key.rstrip("_") for key in keys if getattr(self, key) is not None]
+            if len(given) > 1:
+                raise ValueError(f"give only one of {' and '.join(given)}")
+        return self
+
+
+class Generate(Generating):
+    """Adds the model's answer as a column."""
+
+    kind: ClassVar[str] = "generate"
+
+
+class Simulation(Section):
+    """A conversation whose user is a model too."""
+
+    count: Annotated[Count, Field(le=1000)]
+    user: Generate
+    """The step that writes each user message. It sees `history`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.user.turns is not None or self.user.sampling.n > 1:
+            raise ValueError("a simulated user writes one message, so it has no turns or n")
+        return self
+
+
+Generating.model_rebuild()  # now that Simulation exists, so that `Job` inherits whole fields
+
+
+class Keep(Section):
+    """Filters rows."""
+
+    kind: ClassVar[str] = "keep"
+    keep: Text
+    """An expression that is true for the rows to keep."""
+    name: Name | None = None
+
+
+class Dedup(Section):
+    """Keeps the first of each set of duplicates, in input order."""
+
+    kind: ClassVar[str] = "dedup"
+    dedup: Text
+    """A template for the text to compare."""
+    similarity: Annotated[Fraction, Field(gt=0)] | None = None
+    """Also drop texts at least this alike."""
+    name: Name | None = None
+
+
+class Set(Section):
+    """Adds a column from an expression."""
+
+    kind: ClassVar[str] = "set"
+    set: Text
+    name: Name
+
+
+class Python(Section):
+    """Adds the result of a function, which is called with the row as a dict."""
+
+    kind: ClassVar[str] = "python"
+    python: Annotated[str, BeforeValidator(reference), AfterValidator(_function)]
+    """module:function"""
+    name: Name
+
+
+class Explode(Section):
+    """Makes one row for each item of a list."""
+
+    kind: ClassVar[str] = "explode"
+    explode: Text
+    name: Name
+
+
+class Chunk(Section):
+    """Makes one row for each piece of a text."""
+
+    kind: ClassVar[str] = "chunk"
+    chunk: Text
+    name: Name
+    size: Count = 2000
+    """The most characters in a piece."""
+    overlap: Natural = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.overlap >= self.size:
+            raise ValueError("overlap must be less than size")
+        return self
+
+
+class Best(Section):
+    """Keeps the top row of each group."""
+
+    kind: ClassVar[str] = "best"
+    best: Text
+    """An expression for the score."""
+    by: Text | None = None
+    """An expression that names the group. By default, the samples of the latest n."""
+    name: Name | None = None
+
+
+def _tag(step: Any) -> str:
+    if isinstance(step, dict):
+        return next((f"<{kind.kind}>" for kind in OTHER_STEPS if kind.kind in step), "<generate>")
+    return f"<{getattr(step, 'kind', 'generate')}>"
+
+
+OTHER_STEPS = (Keep, Dedup, Set, Python, Explode, Chunk, Best)
+Step = Annotated[
+    Annotated[Generate, Tag("<generate>")]
+    | Annotated[Keep, Tag("<keep>")]
+    | Annotated[Dedup, Tag("<dedup>")]
+    | Annotated[Set, Tag("<set>")]
+    | Annotated[Python, Tag("<python>")]
+    | Annotated[Explode, Tag("<explode>")]
+    | Annotated[Chunk, Tag("<chunk>")]
+    | Annotated[Best, Tag("<best>")],
+    Discriminator(_tag),
+]
