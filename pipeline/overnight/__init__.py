@@ -1,0 +1,1 @@
+"""What a run needs when nobody is watching: a deadline, a waking machine, a schedule."""

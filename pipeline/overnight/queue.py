@@ -1,0 +1,48 @@
+"""One model at a time: a scheduled run waits for every other run of this user to end."""
+
+from __future__ import annotations
+
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO
+
+from pipeline.folders import state_folder
+from pipeline.overnight.deadline import Deadline
+
+
+def _open(name: str) -> IO[str]:
+    state_folder().mkdir(parents=True, exist_ok=True)
+    return (state_folder() / name).open("a")
+
+
+def _take(lock: IO[str]) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def occupy() -> Iterator[None]:
+    """Make scheduled runs wait. A run that the user starts never waits itself."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # a home that cannot be written holds no schedule either
+            fcntl.flock(stack.enter_context(_open("running.lock")), fcntl.LOCK_SH)
+        yield
+
+
+def _is_idle() -> bool:
+    with _open("running.lock") as lock:
+        return _take(lock)
+
+
+@contextmanager
+def turn(deadline: Deadline, interval: float = 1.0) -> Iterator[bool]:
+    """Wait for the machine, and keep other scheduled runs waiting. False if time ran out first."""
+    with _open("queue.lock") as lock:
+        while not deadline.passed() and not (_take(lock) and _is_idle()):
+            time.sleep(interval)
+        yield not deadline.passed()

@@ -1,0 +1,103 @@
+"""The boundary between a run and the place where its engine is."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from pipeline.records import Answer, Engine, EngineSettings, Request, Usage
+
+WINDOW = 4096  # the requests that one engine should have to choose from
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """The model is loaded. Sent once, before any answer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """Something that the user should be told."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Restart:
+    """An engine was lost. Its requests are submitted again, with nothing for the run to do."""
+
+    reason: str
+
+
+Event = Answer | Ready | Notice | Restart
+
+
+@dataclass(frozen=True, slots=True)
+class Tls:
+    """The files of a mutual TLS connection. `cert` may hold the key too."""
+
+    ca: str
+    cert: str
+    key: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    """A Dask scheduler to join, or a number of workers to start on this machine."""
+
+    address: str | None = None
+    workers: int | None = None
+    tls: Tls | None = None
+
+
+class Worker(Protocol):
+    """Answers each submitted request once, unless it is cancelled."""
+
+    @property
+    def usage(self) -> Usage:
+        """Totals over every restart and machine."""
+
+    @property
+    def capacity(self) -> int:
+        """How many unanswered requests keep it busy. It may change during a run."""
+
+    def submit(self, requests: list[Request]) -> None:
+        """Queue requests without waiting, before `Ready` too."""
+
+    def cancel(self, keys: list[str]) -> None:
+        """Drop requests. An answer that is already on its way may still arrive."""
+
+    def poll(self, timeout: float) -> list[Event]:
+        """What has happened, waiting up to `timeout` seconds for something to.
+
+        Raises `JobError` or `RunError` once it cannot go on, after all earlier events.
+        """
+
+    def close(self) -> None:
+        """Stop at once, dropping what is unanswered."""
+
+
+def load_engine(settings: EngineSettings) -> Engine:
+    """Build the engine. The variable lets tests put a fake one behind the real boundary."""
+    name = os.environ.get("_PIPELINE_ENGINE", "pipeline.engine.pool:Pool")
+    return pkgutil.resolve_name(name)(settings)
+
+
+def total(usages: Iterable[Usage]) -> Usage:
+    """Counts add up. Memory is that of the largest engine."""
+    result = Usage()
+    for usage in usages:
+        result.prompt += usage.prompt
+        result.prompt_computed += usage.prompt_computed
+        result.completion += usage.completion
+        result.drafted += usage.drafted
+        result.draft_accepted += usage.draft_accepted
+        result.steps += usage.steps
+        result.rounds = dict(Counter(result.rounds) + Counter(usage.rounds))
+        result.peak_memory_bytes = max(result.peak_memory_bytes, usage.peak_memory_bytes)
+        result.memory_budget_bytes = usage.memory_budget_bytes or result.memory_budget_bytes
+    return result

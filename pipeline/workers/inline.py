@@ -1,0 +1,40 @@
+"""An engine in the caller's own thread, for tests, debuggers and profilers."""
+
+from __future__ import annotations
+
+import time
+
+from pipeline.records import EngineSettings, Request, Usage
+from pipeline.workers.base import WINDOW, Event, Notice, Ready, load_engine
+
+
+class InlineWorker:
+    """Generates only while it is polled, and shares its engine's fate."""
+
+    capacity = WINDOW
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._engine = load_engine(settings)
+        self._events: list[Event] = [Ready()]
+
+    @property
+    def usage(self) -> Usage:
+        return self._engine.usage
+
+    def submit(self, requests: list[Request]) -> None:
+        self._engine.submit(requests)
+
+    def cancel(self, keys: list[str]) -> None:
+        self._engine.cancel(keys)
+
+    def poll(self, timeout: float) -> list[Event]:
+        events, self._events = self._events, []
+        end = time.monotonic() + timeout
+        while not events and self._engine.pending:
+            events += self._engine.step()
+            if time.monotonic() >= end:
+                break
+        return [*events, *map(Notice, self._engine.notices())]
+
+    def close(self) -> None:
+        """There is nothing to stop."""

@@ -1,0 +1,257 @@
+"""An engine with no model, for tests and benchmarks of everything around the real one.
+
+Select it with `_PIPELINE_ENGINE=tests.fakes:FakeEngine`, and name a `fake_model()` folder as the
+model. An answer depends on the model's fingerprint and the messages and, above temperature 0, on
+the seed. A word counts as a token.
+
+Cues in a request's last message:
+
+    [[say TEXT]]   answer TEXT, whatever the constraint
+    [[error]]      give an error answer
+    [[long]]       run on to max_tokens
+    [[flaky]]      break the constraint for about half of all seeds
+    [[sleep S]]    take S seconds, idle        [[work S]]   take S seconds, computing
+    [[crash]]      abort the process           [[raise]]    raise an exception
+    [[oom]]        abort as Metal does when out of memory; [[oom N]] only with a budget above N
+    [[hang]]       never return, idle          [[spin]]     never return, holding the GIL
+
+Variables:
+
+    FAKE_LOG            a file that gets a JSON line for each load and each submitted request
+    FAKE_LOAD_SECONDS   how long loading takes
+    FAKE_STEP_SECONDS   how long a step takes; a request then takes one to three steps
+    FAKE_LOAD_ERROR     refuse to load, with this message
+"""
+
+import hashlib
+import json
+import os
+import random
+import re
+import resource
+import time
+from itertools import islice
+from pathlib import Path
+
+from pipeline import hub
+from pipeline.errors import JobError
+from pipeline.records import Answer, Usage
+
+ENGINE = "tests.fakes:FakeEngine"
+BUDGET = 8_000_000_000
+WORDS = [a + b + c for a in "bdfgklmnprstvz" for b in "aeiou" for c in ("n", "la", "sh", "rk")]
+
+
+def fake_model(folder, weights="weights"):
+    """Write a folder that `hub.pin` takes for a model, and return its path."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text('{"model_type": "fake"}')
+    (folder / "model.safetensors").write_text(weights)
+    return str(folder.resolve())
+
+
+def read_log(path, event="request"):
+    """The entries of one kind, `request` or `load`, in a FAKE_LOG."""
+    lines = Path(path).read_text().splitlines() if Path(path).exists() else []
+    return [entry for entry in map(json.loads, lines) if entry["event"] == event]
+
+
+class FakeEngine:
+    def __init__(self, settings):
+        self.batch_size = settings.batch_size or 64
+        budget = settings.memory if isinstance(settings.memory, int) else BUDGET
+        self.usage = Usage(peak_memory_bytes=1_000_000, memory_budget_bytes=budget)
+        self.step_seconds = float(os.environ.get("FAKE_STEP_SECONDS", 0))
+        self.waiting = {}  # priority -> key -> request
+        self.batch = {}  # key -> [request, steps left]
+        _log([{"event": "load", "memory": settings.memory}])
+        if message := os.environ.get("FAKE_LOAD_ERROR"):
+            raise JobError(message)
+        for model in settings.models:
+            if model.fingerprint:
+                hub.folder(model)
+        time.sleep(float(os.environ.get("FAKE_LOAD_SECONDS", 0)))
+
+    @property
+    def pending(self):
+        return len(self.batch) + sum(map(len, self.waiting.values()))
+
+    def submit(self, requests):
+        _log(
+            {"event": "request", "key": r.key, "model": r.model.name, "messages": r.messages}
+            for r in requests
+        )
+        for request in requests:
+            self.waiting.setdefault(request.priority, {})[request.key] = request
+        self._admit()
+
+    def cancel(self, keys):
+        for queue in (self.batch, *self.waiting.values()):
+            for key in keys:
+                queue.pop(key, None)
+        self._admit()
+
+    def running(self):
+        return list(self.batch)
+
+    def notices(self):
+        return []
+
+    def step(self):
+        if self.step_seconds:
+            time.sleep(self.step_seconds)
+        answers = []
+        for key, slot in list(self.batch.items()):
+            slot[1] -= 1
+            if not slot[1]:
+                request = self.batch.pop(key)[0]
+                _misbehave(_cues(request), self.usage.memory_budget_bytes)
+                answers.append(answer(request))
+        self.usage.steps += 1
+        self.usage.prompt += sum(each.prompt_tokens for each in answers)
+        self.usage.prompt_computed = self.usage.prompt
+        self.usage.completion += sum(each.completion_tokens for each in answers)
+        self._admit()
+        return answers
+
+    def _admit(self):
+        for _, queue in sorted(self.waiting.items(), reverse=True):
+            for key in list(islice(queue, self.batch_size - len(self.batch))):
+                steps = 1 + sum(key.encode()) % 3 if self.step_seconds else 1
+                self.batch[key] = [queue.pop(key), steps]
+
+
+def answer(request):
+    """What the fake engine answers, for tests to compare with."""
+    cues, sampling = _cues(request), request.sampling
+    if "error" in cues:
+        return Answer(request.key, finish_reason="error", error="the fake engine refused it")
+    prompt = "\n".join(f"{each['role']} {each.get('content')}" for each in request.messages)
+    seed = request.seed if sampling.temperature else 0
+    source = f"{request.model.fingerprint} {seed} {prompt}".encode(errors="replace")
+    digest = hashlib.blake2b(source).digest()
+    if "say" in cues:
+        text = cues["say"]
+    elif "flaky" in cues and digest[0] % 2:
+        text = "{not what was asked"
+    elif request.constraint and "long" not in cues:
+        text = _satisfy(request.constraint, random.Random(digest))
+    else:
+        count = sampling.max_tokens + 1 if "long" in cues else 6 + digest[0] % 7
+        text = " ".join(WORDS[digest[1 + i % 63]] for i in range(count))
+    for stop in sampling.stop:
+        text = text.partition(stop)[0]
+    words = text.split(" ")
+    kept = words[: sampling.max_tokens]
+    logprobs = [{"token": word, "logprob": -1.0, "top_logprobs": []} for word in kept]
+    return Answer(
+        request.key,
+        " ".join(kept),
+        "length" if len(kept) < len(words) else "stop",
+        prompt_tokens=len(prompt.split()),
+        completion_tokens=len(kept),
+        reasoning=f"thinking of {WORDS[digest[63]]}" if request.thinking else None,
+        logprobs=None if sampling.logprobs is None else logprobs,
+    )
+
+
+def _log(entries):
+    if path := os.environ.get("FAKE_LOG"):
+        lines = "".join(json.dumps({**entry, "pid": os.getpid()}) + "\n" for entry in entries)
+        with Path(path).open("ab", buffering=0) as log:
+            log.write(lines.encode())
+
+
+def _cues(request):
+    text = str(request.messages[-1].get("content"))
+    return dict(re.findall(r"\[\[(\w+) ?(.*?)\]\](?!\])", text, re.S)) if "[[" in text else {}
+
+
+def _misbehave(cues, budget):
+    if not cues:
+        return
+    time.sleep(1e6 if "hang" in cues else float(cues.get("sleep", 0)))
+    end = time.monotonic() + float(cues.get("work", 0))
+    while time.monotonic() < end:
+        pass
+    if "spin" in cues:
+        sum(range(10**15))
+    if "raise" in cues:
+        raise IndexError("the fake engine has a bug")
+    out_of_memory = "oom" in cues and budget > float(cues["oom"] or 0)
+    if out_of_memory:
+        os.write(2, b"[METAL] Command buffer execution failed: Insufficient Memory\n")
+    if out_of_memory or "crash" in cues:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.abort()
+
+
+def _satisfy(constraint, rng):
+    if constraint.kind == "choices":
+        return str(rng.choice(json.loads(constraint.source)))
+    if constraint.kind == "schema":
+        schema = json.loads(constraint.source)
+        return json.dumps(_instance(schema, schema, rng))
+    if constraint.kind == "regex":
+        return _match(re._parser.parse(constraint.source), rng)
+    return next(iter(re.findall(r'"([^"]*)"', constraint.source)), "")
+
+
+def _instance(schema, root, rng):
+    """A value for the commonest keywords of JSON Schema."""
+    if not isinstance(schema, dict):
+        return None
+    if "$ref" in schema:
+        target = root
+        for part in schema["$ref"].split("/")[1:]:
+            target = target[part]
+        return _instance(target, root, rng)
+    if "const" in schema or "enum" in schema:
+        return rng.choice(schema.get("enum") or [schema["const"]])
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return _instance(rng.choice(options), root, rng)
+    kind = schema.get("type", "object" if "properties" in schema else "string")
+    match rng.choice(kind) if isinstance(kind, list) else kind:
+        case "object":
+            fields = schema.get("properties", {}).items()
+            return {name: _instance(field, root, rng) for name, field in fields}
+        case "array":
+            count = min(max(schema.get("minItems", 0), 2), schema.get("maxItems", 99))
+            return [_instance(schema.get("items", {}), root, rng) for _ in range(count)]
+        case "integer" | "number":
+            low = int(schema.get("minimum", min(0, schema.get("maximum", 0))))
+            return rng.randint(low, int(schema.get("maximum", low + 9)))
+        case "boolean":
+            return rng.random() < 0.5
+        case "string" if "pattern" in schema:
+            return _match(re._parser.parse(schema["pattern"]), rng)
+        case "string":
+            text = " ".join(rng.choices(WORDS, k=5)).ljust(schema.get("minLength", 0), "x")
+            return text[: schema.get("maxLength")]
+
+
+def _match(nodes, rng):
+    """A text that a parsed regular expression matches."""
+    text = ""
+    for operation, value in nodes:
+        match str(operation):
+            case "LITERAL":
+                text += chr(value)
+            case "RANGE":
+                text += chr(rng.randint(*value))
+            case "CATEGORY":
+                text += " " if str(value) == "CATEGORY_SPACE" else str(rng.randint(0, 9))
+            case "IN" if str(value[0][0]) != "NEGATE":
+                text += _match([rng.choice(value)], rng)
+            case "IN" | "ANY" | "NOT_LITERAL":
+                text += rng.choice("xyz")
+            case "BRANCH":
+                text += _match(rng.choice(value[1]), rng)
+            case "SUBPATTERN":
+                text += _match(value[3], rng)
+            case "MAX_REPEAT" | "MIN_REPEAT":
+                low, high, item = value
+                for _ in range(rng.randint(low, min(high, low + 4))):
+                    text += _match(item, rng)
+    return text
