@@ -64,6 +64,17 @@ def on_disk(model: Model) -> bool:
     return _is_folder(model) or _cached(model, weights=True) is not None
 
 
+def cached_bytes(model: Model) -> int:
+    """How much of a Hub model is on disk, unfinished files included."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    size = 0
+    for blob in Path(HF_HUB_CACHE, f"models--{model.name.replace('/', '--')}").glob("blobs/*"):
+        with contextlib.suppress(OSError):  # renamed as its download finished
+            size += blob.stat().st_blocks * 512
+    return size
+
+
 def _is_folder(model: Model) -> bool:
     return Path(model.name).is_absolute()
 

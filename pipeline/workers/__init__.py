@@ -1,12 +1,25 @@
 """Where the engine runs: a supervised child process, or the machines of a Dask cluster."""
 
-from pipeline.records import EngineSettings
-from pipeline.workers.base import Cluster, Event, Notice, Ready, Restart, Tls, Worker
-from pipeline.workers.inline import InlineWorker
+from __future__ import annotations
 
-__all__ = ["Cluster", "Event", "Notice", "Ready", "Restart", "Tls", "Worker", "start_worker"]
+import os
+from typing import TYPE_CHECKING
+
+from pipeline.records import EngineSettings
+from pipeline.workers.base import Event, Notice, Ready, Restart, Worker
+
+if TYPE_CHECKING:
+    from pipeline.job import Cluster
+
+__all__ = ["Event", "Notice", "Ready", "Restart", "Worker", "start_worker"]
 
 
 def start_worker(settings: EngineSettings, cluster: Cluster | None = None) -> Worker:
     """Begin to load the model, and return without waiting for it."""
-    return InlineWorker(settings)
+    if os.environ.get("_PIPELINE_INLINE"):
+        from pipeline.workers.inline import InlineWorker
+
+        return InlineWorker(settings)
+    from pipeline.workers.supervisor import Supervisor
+
+    return Supervisor(settings)

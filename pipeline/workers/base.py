@@ -36,24 +36,6 @@ class Restart:
 Event = Answer | Ready | Notice | Restart
 
 
-@dataclass(frozen=True, slots=True)
-class Tls:
-    """The files of a mutual TLS connection. `cert` may hold the key too."""
-
-    ca: str
-    cert: str
-    key: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Cluster:
-    """A Dask scheduler to join, or a number of workers to start on this machine."""
-
-    address: str | None = None
-    workers: int | None = None
-    tls: Tls | None = None
-
-
 class Worker(Protocol):
     """Answers each submitted request once, unless it is cancelled."""
 

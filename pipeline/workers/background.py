@@ -1,0 +1,95 @@
+"""A worker whose state belongs to one thread of its own, reached through two queues."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+from pipeline.records import Request, Usage
+from pipeline.workers.base import WINDOW, Event
+
+T = TypeVar("T")
+CLOSING_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    requests: list[Request]
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    keys: list[str]
+
+
+class Closed(BaseException):
+    """Unwinds the worker's thread, past every `except Exception`."""
+
+
+def drain(queue: SimpleQueue[T], timeout: float | None) -> list[T]:
+    """Everything in the queue, waiting up to `timeout` seconds for the first item."""
+    try:
+        items = [queue.get(timeout=timeout)]
+    except Empty:
+        return []
+    return items + [queue.get() for _ in range(queue.qsize())]
+
+
+class BackgroundWorker(ABC):
+    """Keeps its engines fed and alive while the run is busy with a commit or a slow step."""
+
+    def __init__(self) -> None:
+        self.usage = Usage()
+        self.capacity = WINDOW
+        self._inbox: SimpleQueue[object] = SimpleQueue()
+        self._events: SimpleQueue[list[Event]] = SimpleQueue()
+        self._failure: Exception | None = None
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._main, daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: list[Request]) -> None:
+        self._inbox.put(Submit(list(requests)))
+
+    def cancel(self, keys: list[str]) -> None:
+        self._inbox.put(Cancel(list(keys)))
+
+    def poll(self, timeout: float) -> list[Event]:
+        if self._failure and self._events.empty():
+            raise self._failure
+        return [event for events in drain(self._events, max(timeout, 0)) for event in events]
+
+    def close(self) -> None:
+        self._closed.set()
+        self._inbox.put(None)
+        self._thread.join(CLOSING_SECONDS)
+
+    @abstractmethod
+    def _work(self) -> None:
+        """Serve the inbox until `Closed` is raised. Any other exception reaches `poll`."""
+
+    def _main(self) -> None:
+        try:
+            self._work()
+        except Closed:
+            pass
+        except Exception as error:
+            self._failure = error
+            self._events.put([])
+
+    def _emit(self, *events: Event) -> None:
+        if events:
+            self._events.put(list(events))
+
+    def _receive(self, timeout: float) -> list[object]:
+        messages = drain(self._inbox, timeout)
+        if self._closed.is_set():
+            raise Closed
+        return messages
+
+    def _sleep(self, seconds: float) -> None:
+        if self._closed.wait(seconds):
+            raise Closed

@@ -1,0 +1,81 @@
+"""The unanswered requests, and the search among them for one that kills the engine."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from pipeline.records import Request
+
+# How often a request must be alone with a dying engine before it is blamed.
+DEATHS_ALONE = 3
+KILLS_ALONE = 6  # a kill may have come from anyone
+
+
+class Backlog:
+    """Most deaths are nobody's fault, so after one the engine gets everything again. Requests
+    that see a second are split in halves, and each half runs with all the others held back."""
+
+    def __init__(self) -> None:
+        self._requests: dict[str, Request] = {}
+        self._unsent: dict[str, Request] = {}
+        self._groups: list[list[str]] = []  # a stack: the last one is on trial
+        self._deaths: Counter[str] = Counter()
+        self._alone: Counter[str] = Counter()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._requests
+
+    @property
+    def searching(self) -> bool:
+        return bool(self._groups)
+
+    @property
+    def in_engine(self) -> int:
+        return len(self._requests) - len(self._unsent)
+
+    def add(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            if request.key not in self._requests:
+                self._requests[request.key] = self._unsent[request.key] = request
+
+    def remove(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            for table in (self._requests, self._unsent, self._deaths, self._alone):
+                table.pop(key, None)
+
+    def take(self) -> list[Request]:
+        """What the engine should be given now."""
+        while self._groups and not any(key in self._requests for key in self._groups[-1]):
+            self._groups.pop()
+        keys = self._groups[-1] if self._groups else list(self._unsent)
+        return [self._unsent.pop(key) for key in keys if key in self._unsent]
+
+    def blame(self, running: list[str], outside: bool) -> str | None:
+        """Take everything back from a dead engine. Returns the culprit, once it is certain."""
+        sent = [key for key in self._requests if key not in self._unsent]
+        self._unsent = dict(self._requests)
+        if not sent:
+            return None
+        if self._groups:
+            self._groups.pop()
+        if len(sent) == 1:
+            self._alone[key := sent[0]] += 1
+            if self._alone[key] >= (KILLS_ALONE if outside else DEATHS_ALONE):
+                self.remove([key])
+                return key
+        present = [key for key in running if key in self._requests] or sent
+        self._deaths.update(present)
+        suspects = [key for key in present if self._deaths[key] > 1]
+        half = len(suspects) // 2
+        self._groups += filter(None, [suspects[half:], suspects[:half]])
+        if self._groups:
+            self._try_a_bystander()
+        return None
+
+    def _try_a_bystander(self) -> None:
+        """An engine that dies of anything is broken, and no request should be blamed for it."""
+        for key in reversed(self._requests):
+            if key not in self._deaths:
+                self._groups.append([key])
+                return

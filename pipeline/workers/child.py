@@ -1,0 +1,107 @@
+"""The engine's process: it takes commands between steps, and reports after them."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import NoReturn
+
+from pipeline import hub
+from pipeline.errors import PipelineError
+from pipeline.records import Answer, Engine, EngineSettings, Model, Usage
+from pipeline.workers.background import Submit, drain
+from pipeline.workers.base import Notice, load_engine
+
+HEARTBEAT_SECONDS = 0.25
+DOWNLOAD_NOTICE_SECONDS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """The first one means that the model is loaded."""
+
+    events: list[Answer | Notice]
+    usage: Usage
+    running: list[str]  # the suspects, should this be the last report
+
+
+@dataclass(frozen=True, slots=True)
+class Crash:
+    """An exception that the engine did not expect."""
+
+    summary: str
+    traceback: str
+
+
+def main() -> NoReturn:
+    connection = Connection(int(sys.argv[1]))
+    try:
+        engine = _load(connection.recv(), connection)
+        commands: SimpleQueue[bytes] = SimpleQueue()
+        threading.Thread(target=_listen, args=(connection, commands), daemon=True).start()
+        _serve(engine, connection, commands)
+    except PipelineError as error:
+        connection.send(error)
+    except Exception as error:
+        connection.send(Crash(f"{type(error).__name__}: {error}", traceback.format_exc()))
+    finally:
+        os._exit(1)  # a broken engine's threads could hold up an orderly exit
+
+
+def _load(settings: EngineSettings, connection: Connection) -> Engine:
+    """Download every model first, so that the night needs no network."""
+    for model in filter(None, (*settings.models, settings.draft)):
+        if not hub.on_disk(model):
+            _download(model, connection)
+    return load_engine(settings)
+
+
+def _download(model: Model, connection: Connection) -> None:
+    """The notices also tell the parent that a slow download is no hang."""
+    connection.send(Notice(f"Downloading {model.name}. This happens once."))
+    download = ThreadPoolExecutor(1).submit(hub.folder, model)
+    while wait([download], DOWNLOAD_NOTICE_SECONDS).not_done:
+        size = hub.cached_bytes(model) / 1024**3
+        connection.send(Notice(f"Downloading {model.name}: {size:.2f} GB so far."))
+    download.result()
+
+
+def _listen(connection: Connection, commands: SimpleQueue[bytes]) -> None:
+    """Take commands in while a step runs, so that the next step need not wait for them."""
+    try:
+        while True:
+            commands.put(connection.recv_bytes())
+    finally:
+        os._exit(0)
+
+
+def _serve(engine: Engine, connection: Connection, commands: SimpleQueue[bytes]) -> NoReturn:
+    reported: list[str] | None = None
+    heartbeat = 0.0
+
+    def report(answers: list[Answer], running: list[str]) -> None:
+        nonlocal reported, heartbeat
+        events: list[Answer | Notice] = [*answers, *map(Notice, engine.notices())]
+        if events or running != reported or time.monotonic() > heartbeat:
+            connection.send(Progress(events, engine.usage, running))
+            reported, heartbeat = running, time.monotonic() + HEARTBEAT_SECONDS
+
+    report([], [])
+    while True:
+        for command in map(pickle.loads, drain(commands, 0 if engine.pending else None)):
+            if isinstance(command, Submit):
+                report([], [request.key for request in command.requests])
+                engine.submit(command.requests)
+            else:
+                engine.cancel(command.keys)
+            report([], engine.running())
+        if engine.pending:
+            report(engine.step(), engine.running())

@@ -1,0 +1,139 @@
+"""One life of the engine's process, seen from its parent: start, talk, kill, cause of death."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from pathlib import Path
+from queue import SimpleQueue
+
+from pipeline.workers.child import Crash
+
+OUT_OF_MEMORY = re.compile(
+    r"MemoryError|out ?of ?memory|insufficient memory|bad_alloc|(unable|failed) to allocate"
+    r"|cannot allocate|metal::malloc|resource limit",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """The last message from a process."""
+
+
+@dataclass(frozen=True, slots=True)
+class Death:
+    reason: str  # completes "The engine ..."
+    memory: bool = False
+    outside: bool = False  # by a signal that anyone could have sent
+
+
+class EngineProcess:
+    """A fresh interpreter. Metal does not survive a fork, and multiprocessing's own way to spawn
+    one would run the user's script again."""
+
+    def __init__(self, deliver: Callable[[object], None]) -> None:
+        self._connection, theirs = Pipe()
+        self._oom_kills = _oom_kills()
+        self._output = b""
+        self._outbox: SimpleQueue[object] = SimpleQueue()
+        program = "from pipeline.workers.child import main; main()"
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-c", program, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # Ctrl-C and a closed terminal are the parent's business
+            )
+        self.pid = self._child.pid
+        # A child that is stuck in native code cannot see its parent die, so a shell watches for it.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", f"read _; kill -KILL -{self.pid}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._threads = [
+            threading.Thread(target=job, daemon=True)
+            for job in (self._write, lambda: self._read(deliver), self._keep_output)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def send(self, message: object) -> None:
+        """Never blocks, whatever state the child is in."""
+        self._outbox.put(message)
+
+    def kill(self) -> None:
+        """End the child and whatever it started. `Ended` follows its last message."""
+        with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a zombie
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        with self._guard:  # before the child is reaped, and its id can be reused
+            self._guard.kill()
+        self._outbox.put(None)
+        with self._child:
+            for thread in self._threads:
+                thread.join(timeout=5)
+        self._connection.close()
+
+    def death(self, crash: Crash | None) -> Death:
+        """Why it ended, once it is closed."""
+        code = self._child.returncode
+        if code == -signal.SIGKILL and not crash and self._was_killed_for_memory():
+            return Death("was killed, probably for lack of memory", memory=True, outside=True)
+        if code in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT) and not crash:
+            return Death(f"was killed by {signal.Signals(-code).name}", outside=True)
+        lines = self._output.decode(errors="replace").strip().splitlines()
+        words = crash.summary if crash else " ".join(line.strip() for line in lines[-2:])[-300:]
+        if OUT_OF_MEMORY.search(words):
+            return Death(f"ran out of memory ({words})", memory=True)
+        if crash:
+            return Death(f"raised {words}")
+        how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        return Death(f"crashed ({how}: {words})" if words else f"crashed ({how})")
+
+    def _was_killed_for_memory(self) -> bool:
+        return self._oom_kills is None or _oom_kills() != self._oom_kills
+
+    def _write(self) -> None:
+        with suppress(OSError):
+            while (message := self._outbox.get()) is not None:
+                self._connection.send(message)
+
+    def _read(self, deliver: Callable[[object], None]) -> None:
+        try:
+            with suppress(EOFError, OSError):
+                while True:
+                    deliver(self._connection.recv())
+        finally:
+            deliver(Ended())
+
+    def _keep_output(self) -> None:
+        """Native code says why it aborts only on stderr."""
+        assert self._child.stdout
+        with suppress(OSError, ValueError):
+            while chunk := os.read(self._child.stdout.fileno(), 65536):
+                self._output = (self._output + chunk)[-4096:]
+
+
+def _oom_kills() -> int | None:
+    """How many processes Linux has killed for memory. macOS keeps no such count."""
+    with suppress(OSError):
+        if found := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(found[1])
+    return None
