@@ -1,0 +1,113 @@
+"""Parquet and Arrow files. A row's number stands for its line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from pipeline.inputs import reading
+from pipeline.inputs.reading import Entry, Unreadable
+
+_BATCH_ROWS = 1024
+_BATCH_BYTES = 8 * 2**20
+
+
+def read(path: Path) -> Iterator[Entry]:
+    with _open(path) as (_, batches):
+        yield from entries(batches)
+
+
+def types(path: Path) -> dict[str, pa.DataType]:
+    with _open(path) as (schema, _):
+        return {field.name: field.type for field in schema}
+
+
+def entries(batches: Iterable[pa.RecordBatch]) -> Iterator[Entry]:
+    number = 0
+    for whole in batches:
+        # Asking for dictionaries slows every column, so only where there is a map.
+        maps = "strict" if any("map<" in str(kind) for kind in whole.schema.types) else None
+        for start in range(0, whole.num_rows, _BATCH_ROWS):
+            batch = whole.slice(start, _BATCH_ROWS)
+            try:
+                rows = batch.to_pylist(maps_as_pydicts=maps)
+            except (ValueError, OverflowError, KeyError):
+                rows = [_row(batch, index, maps) for index in range(batch.num_rows)]
+            yield from enumerate(rows, number + 1)
+            number += len(rows)
+
+
+def _row(batch: pa.RecordBatch, index: int, maps: str | None) -> dict[str, Any] | str:
+    row = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        try:
+            row[name] = column[index].as_py(maps_as_pydicts=maps)
+        except (ValueError, OverflowError, KeyError) as error:
+            if not (pa.types.is_timestamp(column.type) or pa.types.is_date32(column.type)):
+                return f"column {name!r} cannot be read: {error}"
+            row[name] = column[index]  # outside the years 1 to 9999
+    return row
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch]]]:
+    with path.open("rb") as file:
+        magic = file.read(6)
+    kind = "parquet" if magic.startswith(b"PAR1") or ".parq" in path.name.lower() else "Arrow"
+    try:
+        with pa.OSFile(str(path)) as file:
+            if kind == "parquet":
+                parquet = _parquet(file)
+                schema, batches = parquet.schema_arrow, _parquet_batches(parquet)
+            elif magic == b"ARROW1":
+                table = pa.ipc.open_file(file)
+                schema, batches = (
+                    table.schema,
+                    map(table.get_batch, range(table.num_record_batches)),
+                )
+            else:
+                stream = pa.ipc.open_stream(file)
+                schema, batches = stream.schema, stream
+            if len(set(schema.names)) < len(schema.names):
+                twice = max(schema.names, key=schema.names.count)
+                raise Unreadable(f"two columns are named {twice!r}; rename one")
+            yield schema, batches
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise Unreadable(f"damaged, or not {kind}: {cause}") from None
+
+
+def _parquet(file: pa.NativeFile) -> pq.ParquetFile:
+    """Open it so that Spark's far dates, which wrap around as nanoseconds, come out right."""
+    options = {"pre_buffer": False, "buffer_size": 2**20}
+    coarse = pq.ParquetFile(file, coerce_int96_timestamp_unit="us", **options)
+    legacy = [column.path for column in coarse.schema if column.physical_type == "INT96"]
+    for batch in coarse.iter_batches(columns=legacy) if legacy else ():
+        for column in batch.columns:
+            if pa.types.is_timestamp(column.type):
+                furthest = pc.max(pc.abs(column.cast(pa.int64()))).as_py() or 0
+                if furthest >= 2**63 // 1000:
+                    return coarse
+    return pq.ParquetFile(file, **options)
+
+
+def _parquet_batches(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    for index in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(index)
+        if not group.num_rows:
+            continue
+        width = group.total_byte_size // group.num_rows
+        if width > reading.MAX_ROW_SIZE:
+            raise Unreadable(reading.TOO_LONG)
+        # A repeated value is stored once, so the stored size can be far below the real one.
+        for first in parquet.iter_batches(1, [index], use_threads=False):
+            width = max(width, first.nbytes, 1)
+            break
+        size = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(width, 1)))
+        yield from parquet.iter_batches(size, [index], use_threads=False)

@@ -1,0 +1,170 @@
+"""CSV and TSV as spreadsheets save them. Every cell is a string."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import TextIO
+
+from pipeline.inputs import reading
+from pipeline.inputs.conversations import REQUEST_COLUMNS
+from pipeline.inputs.reading import Entry, Unreadable, is_text, lines, open_text
+
+_SEPARATORS = ",;\t|"
+_SAMPLE_LINES = 200
+_MAX_TITLE_ROWS = 10
+_DECLARATION = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's own first line
+
+_Record = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    separator: str
+    header_line: int
+    header: list[str]
+    fit: tuple[float, ...]  # higher is a likelier reading
+
+
+def read(path: Path, encoding: str | None) -> Iterator[Entry]:
+    csv.field_size_limit(reading.MAX_ROW_SIZE)
+    with open_text(path, encoding) as text:
+        source = _checked(text)
+        sample = list(islice(source, _SAMPLE_LINES))
+        separators = "\t,;|" if ".tsv" in path.name.lower() else _SEPARATORS
+        if sample and (declared := _DECLARATION.fullmatch(sample[0])):
+            separators, sample[0] = declared[1], "\n"
+        layouts = [layout for each in separators if (layout := _layout(sample, each))]
+        if not layouts:
+            list(_records(chain(sample, source), separators[0]))  # raises the cause, if it has one
+            return
+        layout = max(layouts, key=lambda layout: layout.fit)
+        names = _names(layout)
+        for line, cells in _records(chain(sample, source), layout.separator):
+            # Joined files repeat their header.
+            if line > layout.header_line and cells != layout.header:
+                yield line, _row(names, cells, layout.separator)
+
+
+def _checked(text: TextIO) -> Iterator[str]:
+    for number, line in lines(text):
+        if line is None:
+            raise Unreadable(reading.TOO_LONG, number)
+        if "\0" in line:
+            raise Unreadable("this file is binary, not text", number)
+        if not is_text(line):
+            raise Unreadable(reading.NOT_TEXT, number)
+        yield line.lstrip("\ufeff").removesuffix("\x1a")
+
+
+def _records(source: Iterable[str], separator: str) -> Iterator[_Record]:
+    """Each record that has any content, with the line on which it starts."""
+    held: list[str] = []
+
+    def remembered() -> Iterator[str]:
+        for line in source:
+            held.append(line)
+            yield line
+
+    feed, start = remembered(), 1
+    reader = csv.reader(feed, delimiter=separator, strict=True)
+    while True:
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            cells = _misquoted(held, separator, start, error)
+        if cells is None:
+            return
+        if len(held) == 1 and f'{separator} "' in held[0]:
+            cells = _spaced(held[0], separator) or cells
+        if any(map(str.strip, cells)):
+            yield start, cells
+        start += len(held)
+        held.clear()
+
+
+def _misquoted(held: list[str], separator: str, line: int, error: csv.Error) -> list[str]:
+    """Take the quotes as text in a line such as `"Hamlet" in brief`; across lines, refuse."""
+    if "limit" in str(error):
+        raise Unreadable(reading.TOO_LONG, line)
+    if len(held) > 1 or "end of data" in str(error):
+        raise Unreadable('a quote opens here and is not closed; write "" for one in a cell', line)
+    return _spaced(held[0], separator) or held[0].rstrip("\n").split(separator)
+
+
+def _spaced(line: str, separator: str) -> list[str] | None:
+    """The cells of a line typed as `a, "b, c"`, with spaces outside the quotes."""
+    gap = re.escape(separator)
+    cell = re.compile(rf' *"((?:[^"]|"")*+)" *(?:{gap}|\n?\Z)|(?! *")([^{gap}\n]*)(?:{gap}|\n?\Z)')
+    cells, at = [], 0
+    while at < len(line):
+        if not (match := cell.match(line, at)):
+            return None
+        cells.append(match[2] if match[1] is None else match[1].replace('""', '"'))
+        at = match.end()
+    return cells
+
+
+def _layout(sample: list[str], separator: str) -> _Layout | None:
+    """Where the header would be under this separator, and how well the rows below agree."""
+    records: list[_Record] = []
+    with suppress(Unreadable):  # the sample may end inside a cell
+        records.extend(_records(sample, separator))
+    if not records:
+        return None
+    start = _header_index([cells for _, cells in records])
+    line, header = records[start]
+    agreement = sum(len(cells) == len(header) for _, cells in records[start:]) / len(records)
+    fit = (_names_request(header), len(header) > 1, agreement)
+    return _Layout(separator, line, header, fit)
+
+
+def _header_index(rows: list[list[str]]) -> int:
+    """Skip titles: rows at the top that are narrower than the table, and do not name a request."""
+    filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
+    width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
+    for index, cells in enumerate(rows[: min(_MAX_TITLE_ROWS, len(rows) - 1)]):
+        widest = max(filled[index + 1 : index + 1 + _MAX_TITLE_ROWS])
+        unnamed = widest - filled[index]
+        # pandas leaves its index column unnamed, and a header may end in a separator.
+        full = len(cells) >= width - 1 and unnamed <= (not cells[0].strip())
+        if _names_request(cells) or (
+            _like_names(cells) and (full or len(cells) == width > filled[index] > 1 + unnamed)
+        ):
+            return index
+    return 0
+
+
+def _names_request(cells: list[str]) -> bool:
+    return any(cell.strip().casefold() in REQUEST_COLUMNS for cell in cells)
+
+
+def _like_names(cells: list[str]) -> bool:
+    return not any(len(cell) > 60 or cell.rstrip().endswith((".", "?", "!")) for cell in cells)
+
+
+def _names(layout: _Layout) -> list[str]:
+    names = [cell.strip() for cell in layout.header]
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise Unreadable(f"{count} columns are named {name!r}; rename one", layout.header_line)
+    return names
+
+
+def _row(names: list[str], cells: list[str], separator: str) -> dict[str, str] | str:
+    if len(cells) == len(names) and all(names):
+        return dict(zip(names, cells, strict=True))
+    if any(map(str.strip, cells[len(names) :])):
+        return (
+            f"{len(cells)} cells under a header of {len(names)}; "
+            f"put quotes around a cell that holds {separator!r}"
+        )
+    cells = cells[: len(names)] + [""] * (len(names) - len(cells))
+    pairs = enumerate(zip(names, cells, strict=True), 1)
+    return {name or f"column_{n}": cell for n, (name, cell) in pairs if name or cell.strip()}

@@ -1,0 +1,172 @@
+"""Which files a path, folder or glob stands for, and which reader takes each."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import JobError
+from pipeline.inputs import csv_rows, json_rows, reading
+from pipeline.inputs.reading import Entry, Unreadable
+
+_FORMATS = {
+    **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
+    ".json": "json",
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    **dict.fromkeys([".parquet", ".arrow"], "arrow"),
+    **dict.fromkeys([".txt", ".md", ".markdown"], "text"),
+}
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
+_WILDCARD = re.compile(r"[*?[]")
+# Hidden files, Office's lock files, archive and Spark leftovers, and this program's run folders.
+_CLUTTER = re.compile(r"\..*|~\$.*|__MACOSX|__pycache__|_SUCCESS|Thumbs\.db|desktop\.ini|.*\.run")
+KNOWN = ", ".join(_FORMATS) + ", each also as .gz or .zst where it is text"
+
+
+def file_format(path: Path) -> str | None:
+    name = _COMPRESSED.sub("", path.name.strip().lower())
+    return _FORMATS.get(Path(name).suffix)
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    path: Path
+    root: Path  # a text file's `path` column is relative to this
+
+    def entries(self, encoding: str | None) -> Iterator[Entry]:
+        try:
+            if self.path.exists() and not self.path.is_file():
+                raise Unreadable("not a regular file, so it could not be read again to resume")
+            match file_format(self.path):
+                case "jsonl":
+                    yield from json_rows.read_lines(self.path, encoding)
+                case "json":
+                    yield from json_rows.read_document(self.path, encoding)
+                case "csv":
+                    yield from csv_rows.read(self.path, encoding)
+                case "arrow":
+                    from pipeline.inputs import arrow_rows
+
+                    yield from arrow_rows.read(self.path)
+                case _:
+                    text = reading.read_document(self.path, encoding)
+                    if not text.strip():
+                        raise Unreadable("the file is empty")
+                    yield 1, {"text": text, "path": printable(self.path.relative_to(self.root))}
+        except OSError as error:
+            raise Unreadable(error.strerror or str(error)) from None
+
+    def types(self) -> dict[str, Any] | None:
+        """The Arrow types that the file declares, or None if its format declares none."""
+        if file_format(self.path) != "arrow":
+            return None
+        from pipeline.inputs import arrow_rows
+
+        try:
+            return arrow_rows.types(self.path)
+        except (Unreadable, OSError):
+            return {}  # it gives no rows
+
+
+def printable(path: Path | str) -> str:
+    """A file's name may hold bytes that are not text."""
+    return os.fsencode(path).decode(errors="replace")
+
+
+def find(pattern: Path, split: str | None = None) -> tuple[list[File], list[Path]]:
+    """The files to read, and those passed over because their format is unknown."""
+    if pattern.exists() and not pattern.is_dir():
+        if not file_format(pattern):
+            raise JobError(f"{pattern}: the name does not tell the format. Use one of {KNOWN}")
+        return [File(pattern, pattern.parent)], []
+    root, wildcards = _anchor(pattern)
+    if not wildcards and (saved := _saved_dataset(root, split)):
+        return [File(path, root) for path in saved], []
+    found = [path for match in _matches(root, wildcards) for path in _walk(match)]
+    formats = {path: file_format(path) for path in found}
+    if {"jsonl", "json", "csv", "arrow"} & set(formats.values()):
+        # Beside tables, a README is their dataset card.
+        found = [path for path in found if path.name.lower() != "readme.md"]
+    files = [File(path, root) for path in found if formats[path]]
+    if not files:
+        raise JobError(_nothing_found(pattern, root, wildcards, found))
+    return files, [path for path in found if not formats[path]]
+
+
+def would_find(pattern: Path, path: Path) -> bool:
+    """Whether `find` would list this file, or files in this folder, once it is written."""
+    root, wildcards = _anchor(pattern)
+    root, path = root.resolve(), path.resolve()
+    if not path.is_relative_to(root):
+        return root.is_relative_to(path)
+    inside = path.relative_to(root).parts
+    if "**" in wildcards:
+        return not path.suffix or wildcards[-1] == "**" or path.match(wildcards[-1])
+    return all(Path(a.lower()).match(b.lower()) for a, b in zip(inside, wildcards, strict=False))
+
+
+def _anchor(pattern: Path) -> tuple[Path, tuple[str, ...]]:
+    """Split off the part that is literal. A folder may really be called "notes [old]"."""
+    for root in (pattern, *pattern.parents):
+        if root.exists():
+            return root, pattern.relative_to(root).parts
+    return Path(), pattern.parts
+
+
+def _matches(root: Path, wildcards: tuple[str, ...]) -> list[Path]:
+    if not wildcards:
+        return [root]
+    *folders, name = wildcards
+    stem, dot, extension = name.rpartition(".")
+    if dot and extension.isalnum() and _WILDCARD.search(stem):  # *.csv finds DATA.CSV too
+        name = stem + dot + "".join(f"[{c.lower()}{c.upper()}]" for c in extension)
+    names = glob.glob("/".join([*folders, name]), root_dir=root, recursive=True)  # noqa: PTH207
+    return [root / each for each in names if not any(map(_CLUTTER.fullmatch, Path(each).parts))]
+
+
+def _walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+    elif (real := path.resolve()) not in above:  # links may form a loop
+        try:
+            children = [child for child in path.iterdir() if not _CLUTTER.fullmatch(child.name)]
+        except OSError as error:
+            raise JobError(f"{path}: {error.strerror}") from None
+        for child in children:
+            yield from _walk(child, above | {real})
+
+
+def _saved_dataset(folder: Path, split: str | None) -> list[Path]:
+    """The Arrow files of a folder that `save_to_disk` wrote, if it is one."""
+    try:
+        if (index := folder / "dataset_dict.json").is_file():
+            folder /= choose_split(json.loads(index.read_bytes())["splits"], split, str(folder))
+        elif not (folder / "dataset_info.json").is_file() or not (folder / "state.json").is_file():
+            return []
+        state = json.loads((folder / "state.json").read_bytes())
+        return [folder / each["filename"] for each in state["_data_files"]]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise JobError(f"{folder}: this saved dataset is damaged ({error})") from None
+
+
+def choose_split(splits: list[str], asked: str | None, dataset: str) -> str:
+    split = asked or (splits[0] if len(splits) == 1 else "train")
+    if split not in splits:
+        raise JobError(f"{dataset} has no split {split!r}. Set `input.split` to one of {splits}")
+    return split
+
+
+def _nothing_found(pattern: Path, root: Path, wildcards: tuple[str, ...], found: list[Path]) -> str:
+    if found or not wildcards:
+        return f"{pattern} holds no files that can be read. The formats are {KNOWN}"
+    if _WILDCARD.search("".join(wildcards)):
+        return f"no file matches {pattern}"
+    near = get_close_matches(wildcards[0], [path.name for path in root.glob("*")], 1)
+    return f"{pattern} does not exist" + (f". Did you mean {near[0]}?" if near else "")

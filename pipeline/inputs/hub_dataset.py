@@ -1,0 +1,56 @@
+"""A dataset on the Hugging Face hub, streamed at one commit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from pipeline.errors import JobError, PipelineError
+from pipeline.inputs.files import choose_split
+from pipeline.inputs.reading import Entry
+
+
+class HubDataset:
+    def __init__(self, name: str, config: str | None, split: str | None) -> None:
+        import huggingface_hub
+
+        self._name, self._config, self._split = name, config, split
+        with self._explained():
+            self.revision = huggingface_hub.dataset_info(name, timeout=30).sha
+
+    def entries(self) -> Iterator[Entry]:
+        from pipeline.inputs import arrow_rows
+
+        with self._explained():
+            tables = self._stream.with_format("arrow").iter(batch_size=256)
+            yield from arrow_rows.entries(b for table in tables for b in table.to_batches())
+
+    def types(self) -> dict[str, Any]:
+        with self._explained():
+            features = self._stream.features
+        return {field.name: field.type for field in features.arrow_schema} if features else {}
+
+    @cached_property
+    def _stream(self) -> Any:
+        import datasets
+
+        splits = datasets.load_dataset(
+            self._name, self._config, revision=self.revision, streaming=True
+        )
+        return splits[choose_split(list(splits), self._split, self._name)]
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except PipelineError:
+            raise
+        except Exception as error:  # the hub, HTTP and each file format raise their own kinds
+            cause = " ".join(str(error).split())[:400] or type(error).__name__
+            raise JobError(
+                f"The dataset {self._name} is not a folder here, and cannot be read from the hub: "
+                f"{cause}\nA private one needs `hf auth login`. To work offline, save it with "
+                "`save_to_disk` and give the folder."
+            ) from None

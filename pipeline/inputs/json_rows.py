@@ -1,0 +1,218 @@
+"""JSON Lines and JSON documents, told apart by their content, since people name both either way."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, TextIO
+
+from pipeline.inputs import reading
+from pipeline.inputs.conversations import REQUEST_COLUMNS
+from pipeline.inputs.reading import Entry, Unreadable, is_text, lines, open_text
+
+_TOO_DEEP = f"nested deeper than the limit of {reading.MAX_DEPTH} levels"
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_TOKEN = re.compile(r"[^ \t\n\ufeff\x1a]")
+_KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
+
+
+def read_lines(path: Path, encoding: str | None) -> Iterator[Entry]:
+    """A .jsonl file. A broken line costs that row alone."""
+    first, second = _opening(path, encoding)
+    array = first.startswith("[") and (not second or first.endswith(("[", "{", ",")))
+    indented = first == "{" and second.startswith('"')
+    return _document(path, encoding) if array or indented else _lines(path, encoding)
+
+
+def read_document(path: Path, encoding: str | None) -> Iterator[Entry]:
+    """A .json file: a list of rows, an object around such a list, or rows one after another."""
+    first, second = _opening(path, encoding)
+    one_a_line = first.startswith("{") and second.startswith("{") and not first.endswith("[")
+    return _lines(path, encoding) if one_a_line else _document(path, encoding)
+
+
+def _opening(path: Path, encoding: str | None) -> tuple[str, str]:
+    """The first two lines with anything on them, as far as they lie near the start."""
+    with open_text(path, encoding) as text:
+        first, _, rest = text.read(2**20).lstrip().partition("\n")
+    return first.strip(), rest.lstrip().partition("\n")[0]
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[Entry]:
+    with open_text(path, encoding) as text:
+        for number, line in lines(text):
+            if line is None:
+                yield number, reading.TOO_LONG
+            # Joined files leave a byte-order mark at each seam.
+            elif line := line.lstrip("\ufeff").rstrip(" \t\n,\x1a"):
+                try:
+                    yield number, _row(_DECODER.decode(line), line)
+                except (ValueError, RecursionError) as error:
+                    yield number, _cause(error)
+
+
+def _document(path: Path, encoding: str | None) -> Iterator[Entry]:
+    with open_text(path, encoding) as text:
+        wrapper = _wrapper(_Cursor(text))
+    with open_text(path, encoding) as text:
+        cursor = _Cursor(text)
+        if wrapper is not None:
+            for _ in takewhile(wrapper.__ne__, cursor.fields()):
+                cursor.skip()
+            yield from (cursor.row() for _ in cursor.members("[", "]"))
+            return
+        while token := cursor.peek():
+            if token == "[":
+                yield from (cursor.row() for _ in cursor.members("[", "]"))
+            elif token == "{":
+                yield cursor.row()
+            else:
+                raise Unreadable(f"not JSON rows: expected [ or {{, found {token!r}", cursor.line)
+
+
+def _wrapper(cursor: _Cursor) -> str | None:
+    """The key that holds the rows, in a document such as {"version": 1, "data": [...]}."""
+    if cursor.peek() != "{":
+        return None
+    lists, is_row = [], False
+    for key in cursor.fields():
+        token, name = cursor.peek(), key.strip().casefold()
+        is_row |= name in REQUEST_COLUMNS and token != "{"
+        if token == "[":
+            if {type(cursor.value()[0]) for _ in cursor.members("[", "]")} >= {dict}:
+                lists.append(key)
+        elif isinstance(value := cursor.value()[0], dict) and list(value)[:2] == ["0", "1"]:
+            raise Unreadable('it holds columns, not rows; in pandas, save with orient="records"')
+    if is_row or cursor.peek() or not lists:
+        return None
+    if len(lists) > 1:
+        raise Unreadable(f"the rows could be under any of {', '.join(lists)}; keep one list a file")
+    return lists[0]
+
+
+class _Cursor:
+    """Walks a document's outer brackets, holding one value in memory at a time."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._text = text
+        self._buffer = ""
+        self._at = 0
+        self.line = 1
+
+    def peek(self) -> str:
+        """The next character that is not a space, or "" at the end."""
+        while not (match := _TOKEN.search(self._buffer, self._at)):
+            self._advance(len(self._buffer))
+            if not self._fill():
+                return ""
+        self._advance(match.start())
+        return match[0]
+
+    def members(self, opening: str, closing: str) -> Iterator[None]:
+        """Stop before each member of a list or object. The caller reads it."""
+        self._expect(opening)
+        while self.peek() != closing:
+            yield
+            if self.peek() != closing:
+                self._expect(",")
+        self._expect(closing)
+
+    def fields(self) -> Iterator[str]:
+        for _ in self.members("{", "}"):
+            key = str(self.value()[0])
+            self._expect(":")
+            yield key
+
+    def skip(self) -> None:
+        for _ in self.members("[", "]") if self.peek() == "[" else [None]:
+            self.value()
+
+    def row(self) -> Entry:
+        self.peek()
+        return self.line, _row(*self.value())
+
+    def value(self) -> tuple[Any, str]:
+        """The next value and its source text."""
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                near_end = len(self._buffer) - error.pos < 16
+                line = self.line + self._buffer.count("\n", self._at, error.pos)
+                if not ((near_end or error.msg.startswith("Unterminated")) and self._fill()):
+                    raise Unreadable(f"not valid JSON: {_message(error)}", line) from None
+            except (ValueError, RecursionError) as error:
+                raise Unreadable(_cause(error), self.line) from None
+            else:
+                # A number at the buffer's end may go on in the next piece.
+                if len(self._buffer) - end > 2 or not self._fill():
+                    source = self._buffer[self._at : end]
+                    self._advance(end)
+                    return value, source
+
+    def _expect(self, token: str) -> None:
+        if (found := self.peek()) != token:
+            cause = f"expected {token!r}, found {found!r}" if found else "the file is cut short"
+            raise Unreadable(f"not valid JSON: {cause}", self.line)
+        self._at += 1
+
+    def _advance(self, to: int) -> None:
+        self.line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _fill(self) -> bool:
+        held = len(self._buffer) - self._at
+        if held >= reading.MAX_ROW_SIZE:
+            raise Unreadable(reading.TOO_LONG, self.line)
+        more = self._text.read(max(held, 2**16))  # doubling keeps a long value's cost linear
+        if more:
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        for key, item in pairs:
+            if item is not value[key] and item != value[key]:
+                raise ValueError(f"the key {key!r} appears twice, with different values")
+    return value
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+
+
+def _row(value: Any, source: str) -> dict[str, Any] | str:
+    if not isinstance(value, dict):
+        kind = _KINDS.get(type(value), "a number")
+        return f'a row must be a JSON object such as {{"prompt": "..."}}, not {kind}'
+    if not is_text(source):
+        return reading.NOT_TEXT
+    if source.count("{") + source.count("[") > reading.MAX_DEPTH and _too_deep(value):
+        return _TOO_DEEP
+    if _SURROGATE.search(source) and not is_text(json.dumps(value, ensure_ascii=False)):
+        return "its text holds half of a surrogate pair, as a cut emoji does"
+    return value
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(reading.MAX_DEPTH):
+        items = (i for each in level for i in (each.values() if isinstance(each, dict) else each))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return False
+    return True
+
+
+def _message(error: json.JSONDecodeError) -> str:
+    return error.msg.removesuffix(" at").removesuffix(" starting").lower()
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON: {_message(error)} at column {error.colno}"
+    return _TOO_DEEP if isinstance(error, RecursionError) else str(error).partition(";")[0]

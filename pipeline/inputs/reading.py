@@ -1,0 +1,159 @@
+"""What every reader shares: the limits, and a file's text whatever its compression or encoding."""
+
+from __future__ import annotations
+
+import codecs
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+MAX_ROW_SIZE = 64 * 2**20  # characters in a line, a cell or a text file
+MAX_DEPTH = 100
+MAX_BLANK_LINES = 1_000_000  # one after another
+MAX_EXPANSION = 500  # times the compressed size, once past FREE_EXPANSION
+FREE_EXPANSION = 256 * 2**20
+
+TOO_LONG = f"longer than the limit of {MAX_ROW_SIZE // 2**20} MiB for one row"
+NOT_TEXT = "not valid UTF-8; name the file's encoding, as in `input: {path: ..., encoding: cp1252}`"
+
+# A reader yields each row's line, with its columns or the reason why it has none.
+Entry = tuple[int, dict[str, Any] | str]
+
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_IMPOSTORS = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV or text",
+    b"%PDF-": "a PDF; save it as text",
+    b"{\\rtf": "rich text; save it as plain text",
+    b"PAR1\x15": "parquet; name it .parquet",
+    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
+}
+
+
+class Unreadable(Exception):
+    """A file cannot be read past this line. Line 0 is the file as a whole."""
+
+    def __init__(self, cause: str, line: int = 0) -> None:
+        super().__init__(cause)
+        self.line = line
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    """Open with every line ending as "\\n". Bytes that are not UTF-8 are left for `is_text`."""
+    with path.open("rb") as file:
+        start = file.peek(4)
+        codec = next((name for magic, name in _CODECS.items() if start.startswith(magic)), None)
+        if codec:
+            _Expanded(path, codec).probe()
+        stream = io.BufferedReader(_Expanded(path, codec), 2**16) if codec else file
+        start = stream.peek(1024)[:1024]
+        for magic, kind in _IMPOSTORS.items():
+            if start.startswith(magic):
+                raise Unreadable(f"this file is {kind}")
+        encoding = _encoding(start, encoding)
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+        try:
+            with io.TextIOWrapper(stream, encoding, errors) as text:
+                yield text
+        except UnicodeError as error:
+            cause = getattr(error, "reason", error)
+            raise Unreadable(f"not valid {encoding} ({cause}); check `input.encoding`") from None
+
+
+def lines(text: TextIO) -> Iterator[tuple[int, str | None]]:
+    """Numbered lines. One that is too long is skipped in pieces, and given as None."""
+    number = blank = 0
+    while line := text.readline(MAX_ROW_SIZE + 1):
+        number += 1
+        blank = blank + 1 if line.isspace() else 0
+        if blank > MAX_BLANK_LINES:
+            raise Unreadable(f"more than {MAX_BLANK_LINES:,} blank lines in a row", number)
+        if len(line) <= MAX_ROW_SIZE or line.endswith("\n"):
+            yield number, line
+            continue
+        yield number, None
+        while line and not line.endswith("\n"):
+            line = text.readline(2**20)
+
+
+def is_text(text: str) -> bool:
+    """False if it holds an undecodable byte or half a surrogate pair."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def read_document(path: Path, encoding: str | None) -> str:
+    with open_text(path, encoding) as file:
+        text = file.read(MAX_ROW_SIZE + 1)
+    if len(text) > MAX_ROW_SIZE:
+        raise Unreadable(TOO_LONG)
+    if "\0" in text:
+        raise Unreadable("this file is binary, not text")
+    if not is_text(text):
+        bad = next(n for n, line in enumerate(text.split("\n"), 1) if not is_text(line))
+        raise Unreadable(NOT_TEXT, bad)
+    return text
+
+
+def _encoding(start: bytes, asked: str | None) -> str:
+    for mark, name in _MARKS.items():
+        if start.startswith(mark):
+            return name
+    if asked:
+        return codecs.lookup(asked).name
+    # Without a mark, UTF-16 shows as a zero beside each ASCII character.
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if max(even, odd) > max(len(start) // 8, 4 * min(even, odd)):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+class _Expanded(io.RawIOBase):
+    """A compressed file's content, refused if it grows out of all proportion."""
+
+    def __init__(self, path: Path, codec: str) -> None:
+        import pyarrow as pa
+
+        self._file = path.open("rb")
+        self._stream = pa.CompressedInputStream(self._file, codec)
+        self._codec = codec
+        self._size = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count: int = self._stream.readinto(buffer)
+        except OSError as error:
+            raise Unreadable(f"the {self._codec} data is damaged or cut short ({error})") from None
+        self._size += count
+        if self._size > max(FREE_EXPANSION, MAX_EXPANSION * self._file.tell()):
+            raise Unreadable(
+                f"it expands to more than {MAX_EXPANSION} times its size, the limit; "
+                "if that is right, decompress it first"
+            )
+        return count
+
+    def probe(self) -> None:
+        """Read ahead without parsing, so that a refusal takes a second and not an hour."""
+        buffer = bytearray(2**20)
+        with self:
+            while self._file.tell() * MAX_EXPANSION < FREE_EXPANSION and self.readinto(buffer):
+                pass
+
+    def close(self) -> None:
+        self._stream.close()
+        super().close()

@@ -1,0 +1,7 @@
+"""Finished rows as a dataset: shaped, split, sharded and written whole or not at all."""
+
+from pipeline.outputs.dataset import Written, check_output, write_output
+from pipeline.outputs.replacing import atomic_file
+from pipeline.outputs.shapes import Facts, Record
+
+__all__ = ["Facts", "Record", "Written", "atomic_file", "check_output", "write_output"]

@@ -1,0 +1,74 @@
+"""The README.md of a folder output: a dataset card that `datasets` also reads for the splits."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from pipeline.outputs.shapes import Facts
+from pipeline.outputs.writers import Shards
+from pipeline.values import plain
+
+_HUB_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
+
+
+def card(name: str, output_format: str, shards: Shards, facts: Facts) -> str:
+    paths = {
+        split: f"{split}{shards.suffix}" if len(files) == 1 else f"{split}/*{shards.suffix}"
+        for split in _HUB_SPLITS
+        if (files := shards.files.get(split))
+    }
+    data_files = [{"split": _HUB_SPLITS[split], "path": path} for split, path in paths.items()]
+    header = {
+        "tags": ["synthetic", "mlx"],
+        "configs": [{"config_name": "default", "data_files": data_files}],
+    }
+    job = _yaml(facts.job)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", job))])
+    models = [
+        f"| {_cell(_public(model.name))} | {model.revision or model.fingerprint} "
+        f"| {_cell(_public(model.adapter_path or 'none'))} |"
+        for model in facts.models
+    ]
+    counts = ", ".join(f"{count:,} {outcome}" for outcome, count in facts.counts.items())
+    lines = [
+        f"---\n{_yaml(header)}---\n\n# {_cell(name)}\n",
+        f"A model-generated dataset in `{output_format}` format, made with pipeline. "
+        "The licences of the models and of the input may apply to it.\n",
+        "| Split | Rows | Files |\n|---|---|---|",
+        *(f"| {split} | {shards.rows[split]:,} | `{path}` |" for split, path in paths.items()),
+        f"\nThe job's rows: {counts}.\n" if counts else "",
+        "## Models\n\n| Model | Revision | Adapter |\n|---|---|---|",
+        *models,
+        f"\n## Job\n\n{fence}yaml\n{job}{fence}\n",
+    ]
+    return "\n".join(lines)
+
+
+def _public(name: str) -> str:
+    """A card gets published, and a folder's full path names its owner."""
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _cell(text: str) -> str:
+    return re.sub(r"([\\|<>\[\]`*])", r"\\\1", " ".join(text.split()))
+
+
+def _yaml(value: Mapping[str, Any]) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.width = 100
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.representer.add_representer(str, _represent_text)
+    yaml.dump(plain(value), text := io.StringIO())
+    return text.getvalue()
+
+
+def _represent_text(representer: Any, text: str) -> Any:
+    block = "\n" in text and text.replace("\n", "").isprintable()
+    return representer.represent_scalar("tag:yaml.org,2002:str", text, "|" if block else None)

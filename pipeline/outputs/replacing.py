@@ -1,0 +1,72 @@
+"""Putting a new file or folder in an old one's place, so that a reader sees one or the other."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+_AT_FDCWD = -100
+_EXCHANGE = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that appears only when it is complete and on the disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        replace_file(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def replace_file(new: Path, target: Path) -> None:
+    sync(new)
+    new.replace(target)
+    sync(target.parent)
+
+
+def replace_folder(new: Path, target: Path, old: Path) -> None:
+    """Put `new` at `target`, and leave what was there at `old`."""
+    for path in (*new.rglob("*"), new):
+        sync(path)
+    if target.exists():
+        new.rename(old)
+        if not _exchange(old, target):  # network and FAT file systems cannot
+            old.rename(new)
+            target.rename(old)
+    if new.exists():
+        new.rename(target)
+    sync(target.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if sys.platform == "darwin":  # its fsync leaves the data in the drive's cache
+            with suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
+        try:
+            os.fsync(descriptor)
+        except OSError:
+            if not path.is_dir():  # some file systems cannot sync a folder
+                raise
+    finally:
+        os.close(descriptor)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    libc, a, b = ctypes.CDLL(None), os.fsencode(one), os.fsencode(other)
+    if hasattr(libc, "renamex_np"):
+        return bool(libc.renamex_np(a, b, _EXCHANGE) == 0)
+    if hasattr(libc, "renameat2"):
+        return bool(libc.renameat2(_AT_FDCWD, a, _AT_FDCWD, b, _EXCHANGE) == 0)
+    return False

@@ -1,0 +1,132 @@
+"""What one line of each output format holds."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from pipeline.records import Message, Model
+from pipeline.values import find_column, to_json
+
+if TYPE_CHECKING:
+    from pipeline.job import Output
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A finished row, or for `preference` a pair."""
+
+    columns: dict[str, Any]  # with `_meta`
+    group: str  # records of one group share a split
+    parts: dict[str, Any] = field(default_factory=dict)  # the format's templates, rendered
+    error: str | None = None  # only `openai-batch` writes failed rows
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What is known about a dataset before its rows are seen."""
+
+    job: dict[str, Any] = field(default_factory=dict)
+    models: list[Model] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+    input_types: dict[str, Any] = field(default_factory=dict)  # Arrow types
+    step_schemas: dict[str, Any] = field(default_factory=dict)  # JSON Schemas
+    answer: str = "response"  # the last generating step
+    created: float = 0.0
+
+
+def lines(
+    spec: Output, records: Iterable[Record], facts: Facts
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each line of the dataset, with its group."""
+    if spec.format == "openai-batch":
+        for _, samples in groupby(records, lambda record: record.columns["_meta"]["id"]):
+            same_request = list(samples)
+            yield same_request[0].group, _batch_result(same_request, facts)
+        return
+    for record in records:
+        if record.error:
+            continue
+        if spec.format == "chat":
+            line = _chat(record.parts, spec)
+        elif spec.format == "preference":
+            line = _preference(record.parts)
+        else:
+            line = record.columns if spec.columns is None else {}
+        for name in spec.columns or ():
+            key = find_column(record.columns, name)
+            line.setdefault(name, record.columns[key] if key else None)
+        yield record.group, line
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else to_json(value)
+
+
+def _chat(parts: dict[str, Any], spec: Output) -> dict[str, Any]:
+    roles = {"system": "system", "prompt": "user", "completion": "assistant"}
+    messages: list[Message] = list(parts.get("messages") or ()) or [
+        {"role": role, "content": _as_text(parts[key])}
+        for key, role in roles.items()
+        if parts.get(key) or key != "system"
+    ]
+    if spec.reasoning and (reasoning := parts.get("reasoning")):
+        last = messages[-1]
+        if spec.reasoning_field == "inline":
+            content = f"<think>\n{reasoning}\n</think>\n\n{last['content']}"
+            messages[-1] = {**last, "content": content}
+        else:
+            messages[-1] = {**last, spec.reasoning_field: reasoning}
+    return {"messages": messages} | ({"tools": parts["tools"]} if parts.get("tools") else {})
+
+
+def _preference(parts: dict[str, Any]) -> dict[str, Any]:
+    keys = ("system", "prompt", "chosen", "rejected")
+    return {key: _as_text(parts[key]) for key in keys if parts.get(key) is not None}
+
+
+def _batch_result(samples: list[Record], facts: Facts) -> dict[str, Any]:
+    """One line of an OpenAI Batch results file. A request's samples are its choices."""
+    columns = samples[0].columns
+    identity = str(columns["_meta"]["id"])
+    digest = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:24]
+    key = find_column(columns, "custom_id")
+    line = {"id": f"batch_req_{digest}", "custom_id": str(columns[key]) if key else identity}
+    answers = [sample.columns for sample in samples if not sample.error]
+    if not answers:
+        error = {"code": "request_failed", "message": samples[0].error}
+        return line | {"response": None, "error": error}
+    metas = [answer["_meta"].get(facts.answer, {}) for answer in answers]
+    prompt = metas[0].get("prompt_tokens", 0)
+    completion = sum(meta.get("completion_tokens", 0) for meta in metas)
+    body = {
+        "id": f"chatcmpl-{digest}",
+        "object": "chat.completion",
+        "created": int(facts.created),
+        "model": facts.models[-1].name if facts.models else "",
+        "choices": [_choice(index, row, facts.answer) for index, row in enumerate(answers)],
+        "usage": {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        },
+    }
+    response = {"status_code": 200, "request_id": f"req_{digest}", "body": body}
+    return line | {"response": response, "error": None}
+
+
+def _choice(index: int, row: dict[str, Any], step: str) -> dict[str, Any]:
+    meta = row["_meta"].get(step, {})
+    message = {"role": "assistant", "content": _as_text(row.get(step)), "refusal": None}
+    if reasoning := row.get(f"{step}_reasoning"):
+        message["reasoning_content"] = reasoning
+    logprobs = meta.get("logprobs") or row.get(f"{step}_logprobs")
+    return {
+        "index": index,
+        "message": message,
+        "logprobs": {"content": logprobs, "refusal": None} if logprobs else None,
+        "finish_reason": meta.get("finish_reason", "stop"),
+    }
