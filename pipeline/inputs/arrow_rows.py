@@ -16,6 +16,9 @@ from pipeline.inputs.reading import Entry, Unreadable
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 8 * 2**20
+_DAY = 86_400 * 10**6
+_SPARK_OVERFLOW = 2**63 - 2_440_588 * _DAY  # it adds the Julian day of 1970, in microseconds
+_UNSIGNED_ERROR = (2**32 * _DAY + 2**64 // 1000) % 2**64
 
 
 def read(path: Path) -> Iterator[Entry]:
@@ -87,7 +90,7 @@ def _parquet(file: pa.NativeFile) -> pq.ParquetFile:
     """Open it so that Spark's far dates, which wrap around as nanoseconds, come out right."""
     options = {"pre_buffer": False, "buffer_size": 2**20}
     coarse = pq.ParquetFile(file, coerce_int96_timestamp_unit="us", **options)
-    legacy = [column.path for column in coarse.schema if column.physical_type == "INT96"]
+    legacy = _int96_columns(coarse)
     for batch in coarse.iter_batches(columns=legacy) if legacy else ():
         for column in batch.columns:
             if pa.types.is_timestamp(column.type):
@@ -97,7 +100,13 @@ def _parquet(file: pa.NativeFile) -> pq.ParquetFile:
     return pq.ParquetFile(file, **options)
 
 
+def _int96_columns(parquet: pq.ParquetFile) -> list[str]:
+    return [column.path for column in parquet.schema if column.physical_type == "INT96"]
+
+
 def _parquet_batches(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    coarse = {field.name for field in parquet.schema_arrow if field.type == pa.timestamp("us")}
+    legacy = coarse.intersection(_int96_columns(parquet))
     for index in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(index)
         if not group.num_rows:
@@ -110,4 +119,15 @@ def _parquet_batches(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
             width = max(width, first.nbytes, 1)
             break
         size = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(width, 1)))
-        yield from parquet.iter_batches(size, [index], use_threads=False)
+        for batch in parquet.iter_batches(size, [index], use_threads=False):
+            for name in legacy:
+                column = batch.schema.get_field_index(name)
+                batch = batch.set_column(column, name, _unwrapped(batch[name]))
+            yield batch
+
+
+def _unwrapped(column: pa.Array) -> pa.Array:
+    """Past the year 287,000 Spark writes a negative day and time. Arrow reads both as unsigned."""
+    read = column.cast(pa.int64())
+    signed = pc.subtract(read, _UNSIGNED_ERROR)  # wraps around, as Spark's sum did
+    return pc.if_else(pc.greater(signed, _SPARK_OVERFLOW), signed, read).cast(column.type)

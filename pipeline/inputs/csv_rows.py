@@ -46,9 +46,12 @@ def read(path: Path, encoding: str | None) -> Iterator[Entry]:
             return
         layout = max(layouts, key=lambda layout: layout.fit)
         names = _names(layout)
+        spaced = len(names) > 1 and all(cell.startswith(" ") for cell in layout.header[1:])
+        spaced &= not layout.header[0].startswith(" ")
         for line, cells in _records(chain(sample, source), layout.separator):
-            # Joined files repeat their header.
-            if line > layout.header_line and cells != layout.header:
+            # Joined files repeat their header, and one pasted from a chat ends in a code fence.
+            if line > layout.header_line and cells not in (layout.header, ["```"]):
+                cells = [cell.removeprefix(" ") for cell in cells] if spaced else cells
                 yield line, _row(names, cells, layout.separator)
 
 
@@ -57,7 +60,7 @@ def _checked(text: TextIO) -> Iterator[str]:
         if line is None:
             raise Unreadable(reading.TOO_LONG, number)
         if "\0" in line:
-            raise Unreadable("this file is binary, not text", number)
+            raise Unreadable("a NUL byte: the file is binary or damaged", number)
         if not is_text(line):
             raise Unreadable(reading.NOT_TEXT, number)
         yield line.lstrip("\ufeff").removesuffix("\x1a")
@@ -118,25 +121,34 @@ def _layout(sample: list[str], separator: str) -> _Layout | None:
         records.extend(_records(sample, separator))
     if not records:
         return None
-    start = _header_index([cells for _, cells in records])
+    start = _header_index(records)
     line, header = records[start]
     agreement = sum(len(cells) == len(header) for _, cells in records[start:]) / len(records)
     fit = (_names_request(header), len(header) > 1, agreement)
     return _Layout(separator, line, header, fit)
 
 
-def _header_index(rows: list[list[str]]) -> int:
-    """Skip titles: rows at the top that are narrower than the table, and do not name a request."""
+def _header_index(records: list[_Record]) -> int:
+    """Skip titles: rows at the top that are narrower than the table below them."""
+    rows = [cells for _, cells in records]
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
     width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
-    for index, cells in enumerate(rows[: min(_MAX_TITLE_ROWS, len(rows) - 1)]):
+    top = range(min(_MAX_TITLE_ROWS, len(rows) - 1))
+    gaps = [i + 1 for i in range(len(rows) - 1) if records[i + 1][0] > records[i][0] + 1]
+    if width == 1:  # a title is as wide as the table, so only a name or a gap gives it away
+        named = [i for i in top if _names_request(rows[i])]
+        after_comments = next((i for i in top if not rows[i][0].startswith(("# ", "```"))), 0)
+        return named[0] if named else 1 if gaps == [1] and 1 in top else after_comments
+    for index in top:
+        cells = rows[index]
+        # pandas leaves its index column unnamed, and a spreadsheet pads a title with empty cells.
+        named_cells = filled[index] + (not cells[0].strip())
         widest = max(filled[index + 1 : index + 1 + _MAX_TITLE_ROWS])
-        unnamed = widest - filled[index]
-        # pandas leaves its index column unnamed, and a header may end in a separator.
-        full = len(cells) >= width - 1 and unnamed <= (not cells[0].strip())
-        if _names_request(cells) or (
-            _like_names(cells) and (full or len(cells) == width > filled[index] > 1 + unnamed)
-        ):
+        if _names_request(cells) or named_cells >= widest:
+            # Under a one-word header, unquoted commas in prose also make rows look wider.
+            prose = len(rows[0]) == 1 == len(rows[0][0].split()) and _like_prose(cells)
+            return 0 if prose and index not in gaps else index
+        if len(cells) == width and named_cells > max(1, widest // 2):
             return index
     return 0
 
@@ -145,8 +157,8 @@ def _names_request(cells: list[str]) -> bool:
     return any(cell.strip().casefold() in REQUEST_COLUMNS for cell in cells)
 
 
-def _like_names(cells: list[str]) -> bool:
-    return not any(len(cell) > 60 or cell.rstrip().endswith((".", "?", "!")) for cell in cells)
+def _like_prose(cells: list[str]) -> bool:
+    return any(cell.startswith(" ") or cell.endswith((".", "?", "!")) for cell in cells)
 
 
 def _names(layout: _Layout) -> list[str]:

@@ -1,0 +1,171 @@
+import json
+import struct
+from datetime import datetime
+from types import SimpleNamespace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline.errors import JobError, RunError
+from pipeline.inputs import read_table
+from pipeline.values import dumps, loads, plain
+from tests.inputs.helpers import source
+
+
+def save(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def test_a_folder_of_notes_is_read_in_order_without_its_clutter(tmp_path):
+    notes = tmp_path / "notes [old]"
+    names = [
+        "b.TXT",
+        "a/z.md",
+        ".hidden.txt",
+        "~$b.txt",
+        "__MACOSX/b.txt",
+        "x.run/y.jsonl",
+        "c.pdf",
+    ]
+    save(notes, dict.fromkeys(names, "text"))
+    (notes / "a/loop").symlink_to(notes)
+    found = source(tmp_path, path=notes)
+    assert [(row.file, row.columns) for row in found.rows()] == [
+        ("notes [old]/a/z.md", {"text": "text", "path": "a/z.md"}),
+        ("notes [old]/b.TXT", {"text": "text", "path": "b.TXT"}),
+    ]
+    assert "c.pdf" in found.notices[0]
+    assert source(tmp_path, path=notes / "*.txt").files == [notes / "b.TXT"]
+
+
+def test_one_unreadable_file_among_several_is_rejected_alone(tmp_path):
+    save(tmp_path, {"a.jsonl": '{"n": 1}', "b.parquet": "no", "c.csv": "n\n2", "README.md": "Card"})
+    rows = list(source(tmp_path, path=[tmp_path, tmp_path / "a.jsonl"]).rows())
+    assert [row.columns for row in rows] == [{"n": 1}, {}, {"n": "2"}]
+    assert rows[1].file == "b.parquet" and "damaged" in rows[1].error
+
+
+def test_a_missing_file_gets_a_suggestion(tmp_path):
+    save(tmp_path, {"prompts.jsonl": "{}"})
+    with pytest.raises(JobError, match=r"Did you mean prompts\.jsonl"):
+        source(tmp_path, path=tmp_path / "promts.jsonl")
+    with pytest.raises(JobError, match="no file matches"):
+        source(tmp_path, path=tmp_path / "*.csv")
+
+
+def test_raising_repeat_or_limit_only_adds_rows_at_the_end(tmp_path):
+    def rows(**spec):
+        return [row.columns for row in source(tmp_path, **spec).rows()]
+
+    grid = {"a": [1, 2], "b": ["x", "y"]}
+    cells = [{"a": a, "b": b} for a in (1, 2) for b in "xy"]
+    assert rows(grid=grid, repeat=2) == cells * 2
+    assert rows(grid=grid, repeat=10**6, limit=5) == [*cells, cells[0]]
+    assert rows(repeat=3) == [{}] * 3
+
+
+@pytest.mark.parametrize("change", ["changed", "vanished"])
+def test_a_change_to_the_input_is_noticed(tmp_path, change):
+    path = tmp_path / "a.jsonl"
+    path.write_text('{"n": 1}')
+    opened = source(tmp_path, path=path)
+    assert opened.fingerprint == source(tmp_path, path=path).fingerprint
+    opened.check_unchanged()
+    path.write_text('{"n": 22}') if change == "changed" else path.unlink()
+    with pytest.raises(RunError, match=change):
+        opened.check_unchanged()
+    path.write_text('{"n": 333}')
+    assert opened.fingerprint != source(tmp_path, path=path).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("pattern", "output", "expected"),
+    [
+        ("in/a.jsonl", "in/a.jsonl", True),
+        ("in/a.jsonl", "in/b.jsonl", False),
+        ("in/a.jsonl", "in", True),
+        ("in", "in/deep/b.jsonl", True),
+        ("in", "out/b.jsonl", False),
+        ("in/*.jsonl", "in/b.jsonl", True),
+        ("in/*.jsonl", "in/b.parquet", False),
+        ("in/*.jsonl", "in/out/b.jsonl", False),
+        ("**/*.jsonl", "out/b.jsonl", True),
+    ],
+)
+def test_an_output_that_would_become_input_is_known_beforehand(tmp_path, pattern, output, expected):
+    save(tmp_path, {"in/a.jsonl": "{}"})
+    assert source(tmp_path, path=tmp_path / pattern).would_read(tmp_path / output) is expected
+
+
+def test_far_dates_from_spark_do_not_wrap_around(tmp_path):
+    far = pa.array([253402225200_000000, 400_000_000_000_000_000], pa.timestamp("us"))
+    pq.write_table(
+        pa.table({"at": far}), tmp_path / "a.parquet", use_deprecated_int96_timestamps=True
+    )
+    first, second = (row.columns["at"] for row in source(tmp_path, path=tmp_path).rows())
+    assert first == datetime(9999, 12, 31, 3)
+    assert plain(loads(dumps(second))).startswith("14645-")
+
+
+def test_a_date_that_overflowed_in_spark_is_recovered(tmp_path):
+    path, day, epoch = tmp_path / "a.parquet", 86_400 * 10**6, 2_440_588
+    options = {"compression": None, "use_dictionary": False, "write_statistics": False}
+    table = pa.table({"at": pa.array([0], pa.timestamp("us"))})
+    pq.write_table(table, path, use_deprecated_int96_timestamps=True, **options)
+    moment = 9_100_000_000_000_000_000
+    days, rest = divmod(2**64 - moment - epoch * day, day)
+    wrapped = struct.pack("<qi", -rest * 1000, -days)
+    path.write_bytes(path.read_bytes().replace(struct.pack("<qi", 0, epoch), wrapped))
+    assert next(source(tmp_path, path=path).rows()).columns["at"].value == moment
+
+
+def test_files_that_disagree_on_a_type_declare_none_for_it(tmp_path):
+    pq.write_table(pa.table({"a": [1], "b": [1], "c": [None]}), tmp_path / "1.parquet")
+    pq.write_table(pa.table({"a": [2], "b": ["x"], "c": [0.5]}), tmp_path / "2.parquet")
+    assert source(tmp_path, path=tmp_path).schema() == {"a": pa.int64(), "c": pa.float64()}
+
+
+def test_a_saved_dataset_is_read_by_split(tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    splits = {name: Dataset.from_dict({"n": [n, n + 1]}) for name, n in [("train", 1), ("test", 5)]}
+    DatasetDict(splits).save_to_disk(tmp_path / "set", num_shards={"train": 2, "test": 1})
+
+    def numbers(**spec):
+        return [row.columns["n"] for row in source(tmp_path, **spec).rows()]
+
+    assert numbers(path=tmp_path / "set") == [1, 2]
+    assert numbers(dataset=str(tmp_path / "set"), split="test") == [5, 6]
+    with pytest.raises(JobError, match="no split 'dev'"):
+        numbers(dataset=str(tmp_path / "set"), split="dev")
+
+
+def test_a_hub_dataset_is_streamed_at_its_commit(tmp_path, monkeypatch):
+    import datasets
+    import huggingface_hub
+
+    save(tmp_path, {"hub/train.jsonl": "".join(json.dumps({"n": n}) + "\n" for n in range(300))})
+    load, calls = datasets.load_dataset, []
+
+    def load_locally(name, config, revision, streaming):
+        calls.append((name, config, revision, streaming))
+        return load(str(tmp_path / "hub"), streaming=streaming, cache_dir=str(tmp_path / "cache"))
+
+    monkeypatch.setattr(datasets, "load_dataset", load_locally)
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda *_, **__: SimpleNamespace(sha="c1"))
+    streamed = source(tmp_path, dataset="org/set", config="main")
+    assert [(row.line, row.columns["n"]) for row in streamed.rows()] == list(
+        enumerate(range(300), 1)
+    )
+    assert streamed.schema() == {"n": pa.int64()}
+    assert calls == [("org/set", "main", "c1", True)]
+
+
+def test_a_table_with_a_broken_row_is_refused(tmp_path):
+    save(tmp_path, {"good.csv": "a\n1\n2\n", "bad.jsonl": "{}\n{oops\n"})
+    assert read_table(tmp_path / "good.csv") == [{"a": "1"}, {"a": "2"}]
+    with pytest.raises(JobError, match=r"bad\.jsonl:2"):
+        read_table(tmp_path / "bad.jsonl")
