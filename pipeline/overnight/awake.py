@@ -6,33 +6,34 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+SYSTEMD = Path("/run/systemd/system")  # exists when systemd runs the machine
 
 
-def _command() -> list[str]:
+def _command() -> list[str] | None:
     """A command that holds off sleep, and that ends with this process however that ends."""
     if sys.platform == "darwin":
         return ["caffeinate", "-i", "-s", "-w", str(os.getpid())]
-    # cat ends when its input, our pipe, is closed.
-    return ["systemd-inhibit", "--what=sleep", "--who=pipeline", "--why=Running a job", "cat"]
+    if SYSTEMD.is_dir():
+        # cat ends when its input, our pipe, is closed.
+        return ["systemd-inhibit", "--what=sleep", "--who=pipeline", "--why=Running a job", "cat"]
+    return None
 
 
 @contextmanager
 def keep_awake() -> Iterator[None]:
     """Keep the machine awake, where it has a way to. A server has none, and needs none."""
-    try:
-        holder = subprocess.Popen(
-            _command(),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # out of reach of a closed terminal, and of password prompts
-        )
-    except OSError:
-        holder = None
-    try:
+    with ExitStack() as stack:
+        if command := _command():
+            with suppress(OSError):
+                holder = subprocess.Popen(
+                    command,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,  # a closed terminal does not end it
+                )
+                stack.callback(stack.enter_context(holder).terminate)
         yield
-    finally:
-        if holder:
-            with holder:
-                holder.terminate()

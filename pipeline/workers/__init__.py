@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from pipeline.errors import JobError
 from pipeline.records import EngineSettings
 from pipeline.workers.base import Event, Notice, Ready, Restart, Worker
 
@@ -16,6 +18,15 @@ __all__ = ["Event", "Notice", "Ready", "Restart", "Worker", "start_worker"]
 
 def start_worker(settings: EngineSettings, cluster: Cluster | None = None) -> Worker:
     """Begin to load the model, and return without waiting for it."""
+    if cluster:
+        if not find_spec("distributed"):
+            raise JobError(
+                "run.cluster needs Dask. Install this package's `cluster` extra, "
+                "or run `pip install distributed`."
+            )
+        from pipeline.workers.cluster.coordinator import Coordinator
+
+        return Coordinator(settings, cluster)
     if os.environ.get("_PIPELINE_INLINE"):
         from pipeline.workers.inline import InlineWorker
 

@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +15,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from pipeline.workers.child import Crash
+from pipeline.workers.tether import Tethered
 
 OUT_OF_MEMORY = re.compile(
     r"MemoryError|out ?of ?memory|insufficient memory|bad_alloc|(unable|failed) to allocate"
@@ -37,8 +37,7 @@ class Death:
 
 
 class EngineProcess:
-    """A fresh interpreter. Metal does not survive a fork, and multiprocessing's own way to spawn
-    one would run the user's script again."""
+    """Delivers what the child sends, from a thread of its own, and then `Ended`."""
 
     def __init__(self, deliver: Callable[[object], None]) -> None:
         self._connection, theirs = Pipe()
@@ -47,24 +46,9 @@ class EngineProcess:
         self._outbox: SimpleQueue[object] = SimpleQueue()
         program = "from pipeline.workers.child import main; main()"
         with theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-c", program, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,  # Ctrl-C and a closed terminal are the parent's business
-            )
-        self.pid = self._child.pid
-        # A child that is stuck in native code cannot see its parent die, so a shell watches for it.
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", f"read _; kill -KILL -{self.pid}"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+            fd = theirs.fileno()
+            self._child = Tethered(["-c", program, str(fd)], subprocess.PIPE, pass_fds=[fd])
+        self.pid = self._child.process.pid
         self._threads = [
             threading.Thread(target=job, daemon=True)
             for job in (self._write, lambda: self._read(deliver), self._keep_output)
@@ -77,23 +61,18 @@ class EngineProcess:
         self._outbox.put(message)
 
     def kill(self) -> None:
-        """End the child and whatever it started. `Ended` follows its last message."""
-        with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a zombie
-            os.killpg(self.pid, signal.SIGKILL)
+        self._child.kill()
 
     def close(self) -> None:
-        self.kill()
-        with self._guard:  # before the child is reaped, and its id can be reused
-            self._guard.kill()
+        self._child.close()
         self._outbox.put(None)
-        with self._child:
-            for thread in self._threads:
-                thread.join(timeout=5)
+        for thread in self._threads:
+            thread.join(timeout=5)
         self._connection.close()
 
     def death(self, crash: Crash | None) -> Death:
         """Why it ended, once it is closed."""
-        code = self._child.returncode
+        code = self._child.process.returncode
         if code == -signal.SIGKILL and not crash and self._was_killed_for_memory():
             return Death("was killed, probably for lack of memory", memory=True, outside=True)
         if code in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT) and not crash:
@@ -125,9 +104,9 @@ class EngineProcess:
 
     def _keep_output(self) -> None:
         """Native code says why it aborts only on stderr."""
-        assert self._child.stdout
-        with suppress(OSError, ValueError):
-            while chunk := os.read(self._child.stdout.fileno(), 65536):
+        assert self._child.process.stdout
+        with self._child.process.stdout as output:
+            while chunk := os.read(output.fileno(), 65536):
                 self._output = (self._output + chunk)[-4096:]
 
 

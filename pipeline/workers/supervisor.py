@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
@@ -34,7 +34,6 @@ class Life:
     """What is known of one child."""
 
     loaded: Usage | None = None  # as it was when the model had loaded
-    running: list[str] = field(default_factory=list)
     answered: bool = False
     ended: bool = False
     crash: Crash | None = None
@@ -47,6 +46,7 @@ class Supervisor(BackgroundWorker):
         self._backlog = Backlog()
         self._past = Usage()
         self._ready = False
+        self.running: list[str] = []  # the keys that the engine's next step may touch
         super().__init__()
 
     def _work(self) -> None:
@@ -67,7 +67,7 @@ class Supervisor(BackgroundWorker):
 
     def _live(self) -> None:
         """Start a child, and see it through to its end."""
-        life = Life()
+        life, self.running = Life(), []
         try:
             process = EngineProcess(self._inbox.put)
         except OSError as error:
@@ -119,7 +119,7 @@ class Supervisor(BackgroundWorker):
 
     def _advance(self, progress: Progress, life: Life) -> None:
         life.loaded = life.loaded or progress.usage
-        life.running = progress.running
+        self.running = progress.running
         self.usage = total([self._past, progress.usage])
         if not self._ready:
             self._ready = True
@@ -137,7 +137,7 @@ class Supervisor(BackgroundWorker):
         if death.memory and life.loaded and not self._backlog.searching:
             reason += self._shrink(life.loaded)
         self._emit(Restart(reason))
-        if culprit := self._backlog.blame(life.running, death.outside):
+        if culprit := self._backlog.blame(self.running, death.outside):
             self._settings = self._asked  # the budget was not at fault
             error = f"whenever it ran this row, the engine {death.reason}"
             self._emit(Answer(culprit, finish_reason="error", error=error))

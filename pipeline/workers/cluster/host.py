@@ -1,0 +1,110 @@
+"""What runs on a Dask worker: one supervised engine, lent to one run at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import PipelineError
+from pipeline.folders import cache_folder
+from pipeline.overnight import awake, queue
+from pipeline.records import EngineSettings, Usage
+from pipeline.workers.background import Cancel, Submit
+from pipeline.workers.base import Event
+from pipeline.workers.cluster.shipping import localize
+from pipeline.workers.supervisor import Supervisor
+
+LEASE_SECONDS = 10.0  # of silence, after which the run is taken for dead
+WAIT_SECONDS = 0.2  # for an event, before an exchange returns without one
+THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
+SHARED_MEMORY = 0.7  # of the device, for engines that share one, unless the job says otherwise
+SLOT = "pipeline"
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    events: list[Event]
+    usage: Usage
+    running: list[str]
+    failure: PipelineError | None = None
+
+
+class Session:
+    """Kept among the worker's extensions, which Dask closes when it stops."""
+
+    def __init__(self, token: str, settings: EngineSettings) -> None:
+        self.token, self.heard = token, time.monotonic()
+        self._models = {model: localize(model) for model in settings.models}
+        self._stack = ExitStack()
+        self._stack.enter_context(awake.keep_awake())
+        self._stack.enter_context(queue.occupy())
+        self._engine = Supervisor(
+            replace(
+                settings,
+                models=tuple(self._models.values()),
+                constraints=tuple((localize(m), c) for m, c in settings.constraints),
+                draft=settings.draft and localize(settings.draft),
+                prefix_folder=settings.prefix_folder and str(cache_folder() / "prefixes"),
+                prefix_files=tuple(file for file in settings.prefix_files if Path(file).exists()),
+            )
+        )
+        self._stack.callback(self._engine.close)
+
+    def exchange(self, commands: list[Submit | Cancel]) -> Report:
+        for command in commands:
+            if isinstance(command, Cancel):
+                self._engine.cancel(command.keys)
+            else:
+                models = self._models
+                self._engine.submit(
+                    [replace(r, model=models.get(r.model, r.model)) for r in command.requests]
+                )
+        try:
+            return Report(self._engine.poll(WAIT_SECONDS), self._engine.usage, self._engine.running)
+        except PipelineError as error:
+            return Report([], self._engine.usage, [], error)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def begin(token: str, settings: EngineSettings, sharing: int, dask_worker: Any) -> bool:
+    """Start an engine, one of `sharing` on this machine. False while another run has the worker."""
+    if SLOT in dask_worker.extensions:
+        return False
+    if dask_worker.nanny:  # it holds numerical libraries to one thread, as suits Dask's own tasks
+        for name in THREADS:
+            os.environ.pop(name, None)
+    if sharing > 1:
+        os.environ.update(dict.fromkeys(THREADS, str(max(1, (os.cpu_count() or 1) // sharing))))
+        memory = settings.memory or SHARED_MEMORY
+        settings = replace(settings, memory=type(memory)(memory / sharing))
+    session = dask_worker.extensions[SLOT] = Session(token, settings)
+    dask_worker.loop.add_callback(_expire, session, dask_worker)
+    return True
+
+
+async def exchange(token: str, commands: list[Submit | Cancel], dask_worker: Any) -> Report:
+    """Pass commands in, and bring back what has happened since the last exchange."""
+    session = dask_worker.extensions.get(SLOT)
+    if not session or session.token != token:
+        raise ConnectionError("it had given up waiting for this run")
+    session.heard = time.monotonic()
+    return await asyncio.to_thread(session.exchange, commands)
+
+
+def end(token: str, dask_worker: Any) -> None:
+    session = dask_worker.extensions.get(SLOT)
+    if session and session.token == token:
+        dask_worker.extensions.pop(SLOT).close()
+
+
+async def _expire(session: Session, dask_worker: Any) -> None:
+    while (left := session.heard + LEASE_SECONDS - time.monotonic()) > 0:
+        await asyncio.sleep(left)
+    end(session.token, dask_worker)
