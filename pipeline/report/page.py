@@ -1,0 +1,107 @@
+"""Filling in the report's template from a checkpoint."""
+
+from __future__ import annotations
+
+import math
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+from pipeline.outputs import atomic_file
+from pipeline.report import charts
+from pipeline.report.profiles import Causes, Profile, cell
+from pipeline.summary import blank
+
+if TYPE_CHECKING:
+    from pipeline.job import Job
+    from pipeline.store.outcomes import Outcome, Status
+    from pipeline.store.store import Store
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def write_report(job: Job, store: Store, seconds: float = math.inf, live: bool = True) -> Path:
+    """Write report.html in the run folder, reading rows for at most about `seconds`.
+
+    Without `live`, a run that the checkpoint shows as running is known to have died.
+    """
+    runs = store.history.runs()
+    summary = runs[-1].summary if runs else blank("stopped")
+    state = "interrupted" if summary["state"] == "running" and not live else summary["state"]
+    totals = dict.fromkeys(("kept", "filtered", "failed"), 0)
+    for count in store.outcomes.tally():
+        if count.status in totals:
+            totals[count.status] += count.rows
+
+    def outcomes(status: Status, share: float) -> Iterator[Outcome]:
+        end = time.monotonic() + seconds * share
+        for outcome in islice(store.outcomes.read(status), totals[status]):
+            yield outcome
+            if time.monotonic() > end:
+                return
+
+    steps = [step for _, step in job.resolved_steps()]
+    names = [step.name for step in steps if step.name]
+    profile, failed, filtered = Profile(names), Causes(names), Causes(names)
+    for outcome in outcomes("kept", 0.6):
+        profile.add(outcome.columns)
+    for outcome in outcomes("failed", 0.2):
+        failed.add(outcome.step, outcome.reason or "", outcome.columns)
+    for outcome in outcomes("filtered", 0.2):
+        filtered.add(outcome.step, outcome.reason or "", outcome.columns)
+
+    page = _template().render(
+        name=job.file.name if job.file else job.output.path.name,
+        output=job.output.path.name,
+        models=list(dict.fromkeys(m.name for s in steps if (m := getattr(s, "model", None)))),
+        nonce=secrets.token_hex(16),
+        state=state,
+        summary=summary,
+        runs=runs,
+        totals=totals,
+        timeline=charts.timeline(runs, store.history.samples()),
+        profile=profile,
+        failed=failed,
+        filtered=filtered,
+    )
+    path = job.output.run_folder / "report.html"
+    with atomic_file(path) as file:
+        file.write(_CONTROLS.sub("\ufffd", page).encode(errors="replace"))
+    return path
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    filters: dict[str, Any] = {
+        "number": _number,
+        "duration": _duration,
+        "clock": lambda at, style="%a %d %b %H:%M": time.strftime(style, time.localtime(at)),
+        "percent": lambda part, whole: f"{100 * part / whole if whole else 0:.0f}%",
+        "cut": cell,
+        "histogram": charts.histogram,
+    }
+    environment.filters.update(filters)
+    return environment.get_template("report.html")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e15 else f"{value:.3g}"
+
+
+def _duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"

@@ -1,0 +1,176 @@
+"""What the rows look like, gathered in one pass with a few bytes kept for each."""
+
+from __future__ import annotations
+
+import math
+import random
+import re
+from array import array
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pipeline.values import plain, to_json
+
+MAX_FIELDS = 30
+MAX_CATEGORIES = 20
+MAX_CAUSES = 200
+SAMPLES = 200
+EXAMPLES = 3
+_CATEGORY_LENGTH = 60
+_CELL_LENGTH = 1000
+_ROW_LENGTH = 3000
+_PARTICULARS = re.compile(r"""'[^']{20,}'|"[^"]{20,}"|\d[\d,.]*""")
+
+
+@dataclass
+class Field:
+    """One column, or one field inside it."""
+
+    name: str
+    generated: bool
+    numbers: array[float] = field(default_factory=lambda: array("d"))
+    lengths: array[int] = field(default_factory=lambda: array("I"))
+    hashes: array[int] = field(default_factory=lambda: array("q"))
+    values: Counter[Any] | None = field(default_factory=Counter)  # None once it is no enum
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, str):
+            if self.generated:
+                self.lengths.append(len(value))
+                self.hashes.append(hash(value.strip().casefold()))
+            if len(value) > _CATEGORY_LENGTH:
+                self.values = None
+        elif type(value) in (int, float):
+            if not abs(value) < 1e300:  # NaN too
+                return
+            self.numbers.append(value)
+        if self.values is not None:
+            self.values[value] += 1
+            if len(self.values) > MAX_CATEGORIES:
+                self.values = None
+
+    @property
+    def categories(self) -> list[tuple[str, int]]:
+        """Each value with its count, if a few values recur."""
+        if not self.values or len(self.values) > self.values.total() / 2:
+            return []
+        numeric = len(self.numbers) == self.values.total()
+        counts = sorted(self.values.items()) if numeric else self.values.most_common()
+        return [(cell(value), count) for value, count in counts]
+
+    @property
+    def duplicates(self) -> int:
+        return len(self.hashes) - len(np.unique(np.frombuffer(self.hashes, np.int64)))
+
+
+class Profile:
+    """Of kept rows."""
+
+    def __init__(self, steps: Iterable[str]) -> None:
+        self.steps = list(steps)
+        self.rows = 0
+        self.tokens: dict[str, array[int]] = {}
+        self.truncated: Counter[str] = Counter()
+        self._fields: dict[str, Field] = {}
+        self._samples: list[tuple[int, Shown]] = []
+        self._chance = random.Random(0)
+
+    def add(self, columns: dict[str, Any]) -> None:
+        meta = columns.get("_meta", {})
+        for step in self.steps:  # first, so that a wide input does not crowd them out
+            self._add(step, columns.get(step), True, 0)
+            if isinstance(usage := meta.get(step), dict) and "completion_tokens" in usage:
+                self.tokens.setdefault(step, array("I")).append(usage["completion_tokens"])
+                self.truncated[step] += usage.get("finish_reason") == "length"
+        for name, value in columns.items():
+            if type(value) in (str, bool) and name not in self.steps:
+                self._add(name, value, False, 0)
+        place = self.rows if self.rows < SAMPLES else self._chance.randrange(self.rows + 1)
+        if place < SAMPLES:
+            self._samples[place : place + 1] = [(self.rows, shown(columns, self.steps))]
+        self.rows += 1
+
+    @property
+    def fields(self) -> list[Field]:
+        return [each for each in self._fields.values() if each.generated or each.categories]
+
+    @property
+    def samples(self) -> list[Shown]:
+        return [row for _, row in sorted(self._samples, key=lambda sample: sample[0])]
+
+    def _add(self, name: str, value: Any, generated: bool, depth: int) -> None:
+        if isinstance(value, dict | list):
+            if depth < 4:
+                parts = value.items() if isinstance(value, dict) else ((None, v) for v in value)
+                for key, item in parts:
+                    self._add(
+                        f"{name}[]" if key is None else f"{name}.{key}", item, True, depth + 1
+                    )
+        elif isinstance(value, str | int | float):
+            if name not in self._fields and len(self._fields) < MAX_FIELDS:
+                self._fields[name] = Field(cell(name, 80), generated)
+            if name in self._fields:
+                self._fields[name].add(value)
+
+
+@dataclass(frozen=True, slots=True)
+class Shown:
+    """A row, cut to a size that the page can afford."""
+
+    source: str
+    cells: list[tuple[str, str, bool]]  # name, text, and whether a step made it
+
+
+@dataclass
+class Cause:
+    reason: str  # of the first row
+    rows: int = 0
+    examples: list[Shown] = field(default_factory=list)
+
+
+class Causes:
+    """Rejected rows by step and reason. Reasons that differ in a figure or a quotation are one."""
+
+    def __init__(self, steps: Iterable[str]) -> None:
+        self.steps = list(steps)
+        self.rows = 0
+        self._causes: dict[tuple[int, str], Cause] = {}
+
+    def add(self, step: int, reason: str, columns: dict[str, Any]) -> None:
+        key = step, _PARTICULARS.sub("", reason[:_CELL_LENGTH])
+        if key not in self._causes and len(self._causes) >= MAX_CAUSES:
+            key, reason = (-1, ""), "Other causes"
+        cause = self._causes.setdefault(key, Cause(cell(reason, 300)))
+        cause.rows += 1
+        self.rows += 1
+        if len(cause.examples) < EXAMPLES:
+            cause.examples.append(shown(columns, self.steps))
+
+    def commonest(self, count: int) -> list[Cause]:
+        return sorted(self._causes.values(), key=lambda cause: -cause.rows)[:count]
+
+
+def cell(value: Any, length: int = _CELL_LENGTH) -> str:
+    text = value if isinstance(value := plain(value), str) else to_json(value)
+    return text if len(text) <= length else text[:length] + "…"
+
+
+def shown(columns: dict[str, Any], steps: list[str]) -> Shown:
+    source = columns.get("_meta", {}).get("source") or {}
+    inputs = [name for name in columns if name != "_meta" and name not in steps]
+    cells = [(name, columns[name], False) for name in inputs[:8]]
+    for step in filter(columns.__contains__, steps):
+        if isinstance(value := columns[step], dict) and value:
+            cells += [(f"{step}.{key}", item, True) for key, item in value.items()]
+        else:
+            cells.append((step, value, True))
+    cells = cells[:MAX_FIELDS]
+    length = min(_CELL_LENGTH, math.ceil(_ROW_LENGTH / max(len(cells), 1)))
+    return Shown(
+        ":".join(str(source[key]) for key in ("file", "line") if source.get(key)),
+        [(cell(name, 40), cell(value, length), made) for name, value, made in cells],
+    )
