@@ -1,0 +1,188 @@
+"""Builds a model's generator: picks its layout, sizes its batches, and attaches its drafts."""
+
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.utils import load_config
+
+from pipeline import hub
+from pipeline.engine import tuning, weights
+from pipeline.engine.drafts import dflash
+from pipeline.engine.drafts.governor import Governor
+from pipeline.engine.drafts.jump import JumpForward
+from pipeline.engine.drafts.model import ModelProposer
+from pipeline.engine.drafts.ngram import NgramProposer
+from pipeline.engine.drafts.speculator import LONGEST_DRAFT, Proposer, Speculator
+from pipeline.engine.generator import Generator
+from pipeline.engine.kv import choose, saved
+from pipeline.engine.kv.layout import Layout
+from pipeline.engine.network import Network
+from pipeline.engine.prefix_cache import PrefixCache
+from pipeline.engine.prompts import Tokenizer, tokenizer_of
+from pipeline.engine.remembered import remembered
+from pipeline.engine.scheduler import Limits, Scheduler
+from pipeline.errors import JobError
+from pipeline.records import EngineSettings, Model, Usage
+
+_SCRATCH = 0.3  # of a generator's memory: a third each for activations, attention and logits
+
+
+def open_draft(draft: Model, target: Model) -> Any:
+    """The draft, unread. One that does not belong to the target is refused."""
+    config, ours = load_config(hub.folder(draft, weights=False)), tokenizer_of(target)
+    names = config.get("architectures") or []
+    if "dflash_config" not in config and dflash.ARCHITECTURE not in names:
+        if tokenizer_of(draft).vocab != ours.vocab:
+            raise JobError(f"The draft {draft.name} has another tokenizer than {target.name}.")
+        return weights.open_lazily(draft)
+    if names != [dflash.ARCHITECTURE]:
+        raise JobError(f"The draft {draft.name} is a {names}; only {dflash.ARCHITECTURE} is read.")
+    for theirs, key in [
+        ("hidden_size", "hidden_size"),
+        ("vocab_size", "vocab_size"),
+        ("num_target_layers", "num_hidden_layers"),
+    ]:
+        if config.get(theirs) != ours.config.get(key):
+            raise JobError(
+                f"The draft {draft.name} is not for {target.name}: its {theirs} is "
+                f"{config.get(theirs)}, and the model's is {ours.config.get(key)}."
+            )
+    theta = (config.get("rope_parameters") or {}).get("rope_theta")  # as newer configs give it
+    return weights.open_lazily(
+        replace(draft, dtype=target.dtype),
+        get_model_classes=lambda config: (dflash.DraftModel, dflash.DraftArgs),
+        model_config={"rope_theta": config.get("rope_theta", theta)},
+    )
+
+
+@dataclass
+class Assembly:
+    model: Model
+    network: Network
+    settings: EngineSettings
+    memory: int  # for KV and for the work of a step
+    usage: Usage
+    notices: list[str]
+    draft: Any = None  # a Network, or a DFlash model
+
+    def generator(self) -> Generator:
+        settings, tokenizer = self.settings, tokenizer_of(self.model)
+        scratch = min(int(self.memory * _SCRATCH), 3 << 30) // 3
+        budget = self.memory - 3 * scratch
+        draft_budget = budget // 4 if isinstance(self.draft, Network) else 0
+        build = self._choose(min(budget, 1 << 30))
+        layout = build(self.network, self.model, budget - draft_budget)
+        self._report_unquantized(layout)
+        curve = self._measured("decode", layout.name, lambda: tuning.decode_curve(layout))
+
+        speculate = self._method(layout)
+        network: Any = self.network
+        if speculate == "dflash":
+            network = dflash.DraftedNetwork(network, self.draft, network.cpu_kernels)
+            layout = build(network, self.model, budget)
+        disk = saved.SavedPrefixes(
+            saved.identity(self.model, settings.draft if speculate == "dflash" else None),
+            settings.prefix_folder,
+            settings.prefix_folder_bytes,
+            settings.prefix_files,
+            self.notices,
+        )
+        positions = max(scratch // (16 * network.vocab_size), 1)  # a few float32 copies of each
+        limits = self._limits(layout, tokenizer, curve, scratch, positions)
+        scheduler = Scheduler(layout, PrefixCache(layout, 8 * limits.batch_size, disk), limits)
+
+        forced = settings.speculate != "auto"
+        governor = Governor(dict(curve), forced, max(positions - limits.batch_size, LONGEST_DRAFT))
+        proposer: Proposer | None = None
+        if speculate == "dflash":
+            size = min(settings.block_size or self.draft.args.block_size, LONGEST_DRAFT + 1)
+            proposer = dflash.DFlashProposer(governor, size, network, layout, scheduler)
+        elif speculate == "model":
+            proposer = self._model_proposer(governor, draft_budget)
+        elif speculate == "ngram":
+            proposer = NgramProposer(governor, settings.block_size)
+        jump = JumpForward(tokenizer) if speculate else None
+        speculator = Speculator(scheduler, tokenizer.stop_tokens, governor, jump, proposer)
+        return Generator(self.network, tokenizer, layout, scheduler, speculator, self.usage)
+
+    def _measured(self, what: str, layout: str, measure: Any) -> Any:
+        setup = [version("mlx"), str(mx.default_device()), self.network.cpu_kernels]
+        room = self.memory.bit_length()  # a small budget cuts a measurement short
+        return remembered([what, layout, saved.identity(self.model), setup, room], measure)
+
+    def _choose(self, budget: int) -> choose.Builder:
+        builders, asked = choose.working_layouts(self.network, self.model), self.settings.attention
+        if "single" in builders:
+            self.notices.append(f"{self.model.name} cannot be batched, so it runs a row at a time.")
+        elif asked != "auto" and asked not in builders:
+            self.notices.append(f"{self.model.name} cannot use attention: {asked} as it is set up.")
+        if asked in builders or len(builders) == 1:
+            return builders.get(asked) or next(iter(builders.values()))
+
+        def seconds(name: str) -> float:
+            layout = builders[name](self.network, self.model, budget)
+            return tuning.typical_seconds(layout, 16) or 1e9
+
+        times = self._measured("layouts", "", lambda: {name: seconds(name) for name in builders})
+        # `shared` also saves memory, so it wins a near tie.
+        return builders["shared" if times["shared"] <= 1.05 * times["fused"] else "fused"]
+
+    def _limits(
+        self, layout: Layout, tokenizer: Tokenizer, curve: Any, scratch: int, positions: int
+    ) -> Limits:
+        batch = self.settings.batch_size or tuning.batch_size(curve)
+        step = self.settings.prefill_step or self._measured(
+            "prefill", layout.name, lambda: tuning.prefill_step(layout)
+        )
+        # A token's widest activations are a few times the MLP's width, itself a few times this.
+        token_bytes = 4 * 32 * tokenizer.config.get("hidden_size", 4096)
+        heads = tokenizer.config.get("num_attention_heads") or 32
+        streams = self.network.cpu_kernels and layout.name == "shared" and not self.model.kv_bits
+        return Limits(
+            batch_size=1 if layout.name == "single" else min(batch, positions),
+            prefill_step=min(step, max(scratch // token_bytes, 16)),
+            scores=1 << 60 if streams else scratch // (16 * heads),
+        )
+
+    def _method(self, layout: Layout) -> str | None:
+        asked = self.settings.speculate
+        if asked == "off":
+            return None
+        if not layout.rewinds:
+            reason = "its cache cannot take tokens back"
+        elif isinstance(self.draft, dflash.DraftModel):
+            if layout.packed:
+                return "dflash"
+            reason = "DFlash needs a model that uses mlx-lm's attention helper"
+        elif self.draft:
+            return "model"
+        else:  # drafts of unequal length would each need a padded pass
+            return "ngram" if layout.packed or asked != "auto" else None
+        self.notices.append(f"Speculation is off for {self.model.name}: {reason}.")
+        return None
+
+    def _model_proposer(self, governor: Governor, budget: int) -> Proposer | None:
+        model = self.settings.draft
+        assert model
+        build = next(iter(choose.working_layouts(self.draft, model).values()))
+        if not (layout := build(self.draft, model, budget)).rewinds:
+            self.notices.append(
+                f"The draft {model.name} is off: its cache cannot take tokens back."
+            )
+            return None
+        size = min((self.settings.block_size or 4) - 1, LONGEST_DRAFT)
+        return ModelProposer(governor, size, self.draft, layout, self.network.vocab_size)
+
+    def _report_unquantized(self, layout: Layout) -> None:
+        skipped = [
+            str(index)
+            for index, cache in enumerate(self.network.example)
+            if layout.name == "single" or not choose.quantization(cache, self.model)
+        ]
+        if self.model.kv_bits and skipped:
+            self.notices.append(
+                f"kv_bits skips layers {', '.join(skipped)} of {self.model.name}. It applies to "
+                "plain full attention whose head size is a multiple of kv_group_size."
+            )

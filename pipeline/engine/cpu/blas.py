@@ -1,0 +1,71 @@
+"""Give MLX a fast BLAS. Its Linux wheel bundles the reference one, a hundred times slower.
+
+A library loaded globally before MLX wins its symbols. torch, which xgrammar needs anyway, brings
+one on x86 and on Arm. Run as a script, this file prints the time that one library takes.
+"""
+
+import ctypes
+import ctypes.util
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def load() -> None:
+    """Load the library named by PIPELINE_BLAS, or else the fastest one installed."""
+    if sys.platform != "linux" or "mlx.core" in sys.modules:
+        return
+    if not shutil.which("g++"):
+        os.environ.setdefault("MLX_DISABLE_COMPILE", "1")  # on a CPU, mx.compile calls g++
+    if library := os.environ.get("PIPELINE_BLAS") or _fastest():
+        ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
+
+
+def _fastest() -> str | None:
+    from pipeline.engine.remembered import remembered
+
+    found = sorted(Path(sys.prefix).glob("lib/libmkl_rt.so*"))[:1]
+    if (torch := importlib.util.find_spec("torch")) and torch.origin:
+        folder = Path(torch.origin).parent
+        found += [*folder.glob("lib/libtorch_cpu.so"), *folder.glob("lib/libopenblas*.so*")]
+        found += folder.parent.glob("torch.libs/libopenblas*.so*")
+    libraries = [str(path) for path in found]
+
+    def measure() -> str | None:
+        system = ctypes.util.find_library("openblas")
+        times = {name: _seconds(name) for name in [*libraries, system] if name}
+        return min((name for name in times if times[name]), key=times.__getitem__, default=None)
+
+    return remembered(["blas", libraries], measure)
+
+
+def _seconds(library: str) -> float:
+    """Zero for a library that does not work. Each gets a process, since none can be unloaded."""
+    done = subprocess.run([sys.executable, "-P", __file__, library], capture_output=True)
+    return float(done.stdout) if done.returncode == 0 else 0.0
+
+
+def _time_products(library: str) -> float:
+    import numpy as np
+
+    multiply = ctypes.CDLL(library).cblas_sgemm
+    rows, depth, width = 128, 1024, 2048
+    a, b, c = (np.ones(shape, "f") for shape in [(rows, depth), (width, depth), (rows, width)])
+    row_major, plain, transposed = 101, 111, 112
+    times = []
+    for _ in range(20):
+        start = time.perf_counter()
+        multiply(
+            row_major, plain, transposed, rows, width, depth, ctypes.c_float(1),
+            a.ctypes, depth, b.ctypes, depth, ctypes.c_float(0), c.ctypes, width,
+        )  # fmt: skip
+        times.append(time.perf_counter() - start)
+    return min(times) if (c == depth).all() else 0.0
+
+
+if __name__ == "__main__":
+    print(_time_products(sys.argv[1]))

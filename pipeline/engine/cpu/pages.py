@@ -1,0 +1,172 @@
+"""The `shared` layout's pages and attention. `kv/pages.py` is the plain version, and its oracle."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numba import prange
+
+from pipeline.engine.cpu.layers import host, like
+from pipeline.engine.cpu.matmul import TILE, aligned, tile
+from pipeline.engine.cpu.simd import (
+    LANES,
+    THREADS,
+    exp,
+    kernel,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+)
+from pipeline.engine.kv.pages import PAGE, Plan
+
+_HIDDEN = np.float32(-1e30)
+
+
+class HostPages:
+    """One layer's pages. Keys are stored transposed, so both products run along a vector."""
+
+    def __init__(self, example: Any, limit: int) -> None:
+        _, heads, _, key_width = example.keys.shape
+        self.width = example.values.shape[3]
+        # The kernel commits memory only when a page is first written, so nothing has to grow.
+        self.keys = aligned((limit, heads, key_width, PAGE))
+        self.values = aligned((limit, heads, PAGE, self.width + -self.width % LANES))
+
+    def grow(self, pages: int) -> None:
+        pass
+
+    def arrays(self) -> list[mx.array]:
+        return []
+
+    def write(self, plan: Plan, keys: Any, values: Any) -> None:
+        _write(self.keys, self.values, plan.pages, plan.cells, host(keys), host(values))
+
+    def attend(self, plan: Plan, queries: Any, scale: float, sinks: mx.array | None) -> Any:
+        tokens, heads, _ = queries.shape
+        out = np.empty((tokens, heads, self.width), np.float32)
+        floors = np.full(heads, _HIDDEN) if sinks is None else host(sinks)
+        _attend(
+            host(queries), np.float32(scale), floors, self.keys, self.values,
+            plan.reads, plan.horizons, THREADS, out,
+        )  # fmt: skip
+        return like(queries, out)
+
+    def export(self, pages: np.ndarray, cells: np.ndarray) -> tuple[list[mx.array], ...]:
+        pair = self.keys[pages, :, :, cells], self.values[pages, :, cells, : self.width]
+        return tuple([mx.array(part.swapaxes(0, 1)[None])] for part in pair)
+
+    def restore(self, pages: np.ndarray, cells: np.ndarray, keys: Any, values: Any) -> None:
+        pair = (host(parts[0][0].swapaxes(0, 1)) for parts in (keys, values))
+        _write(self.keys, self.values, pages, cells, *pair)
+
+
+@kernel(parallel=True)
+def _write(
+    keys: np.ndarray, values: np.ndarray, pages: np.ndarray, cells: np.ndarray,
+    new_keys: np.ndarray, new_values: np.ndarray,
+) -> None:  # fmt: skip
+    for token in prange(len(pages)):
+        page, cell = pages[token], cells[token]
+        for head in range(keys.shape[1]):
+            for i in range(keys.shape[2]):
+                keys[page, head, i, cell] = new_keys[token, head, i]
+            for i in range(new_values.shape[2]):
+                values[page, head, cell, i] = new_values[token, head, i]
+
+
+@kernel(parallel=True)
+def _attend(
+    queries: np.ndarray, scale: float, floors: np.ndarray, keys: np.ndarray, values: np.ndarray,
+    reads: np.ndarray, horizons: np.ndarray, threads: int, out: np.ndarray,
+) -> None:  # fmt: skip
+    tokens, kv_heads = len(queries), keys.shape[1]
+    span = min(16, -(-tokens // threads))
+    tasks = -(-tokens // span) * kv_heads
+    for thread in prange(threads):
+        # Dealt out in turn, because neighbouring tasks cost about the same.
+        for task in range(np.int64(thread), tasks, threads):
+            first = task // kv_heads * span
+            _attend_head(
+                queries, scale, floors, keys, values, reads, horizons,
+                task % kv_heads, first, min(first + span, tokens), out,
+            )  # fmt: skip
+
+
+@kernel()
+def _attend_head(
+    queries: np.ndarray, scale: float, floors: np.ndarray, keys: np.ndarray, values: np.ndarray,
+    reads: np.ndarray, horizons: np.ndarray, head: int, first: int, last: int, out: np.ndarray,
+) -> None:  # fmt: skip
+    """Tokens `first` to `last` against one KV head, page by page, under a running softmax."""
+    _, kv_heads, depth, _ = keys.shape
+    group, width = queries.shape[1] // kv_heads, values.shape[3]
+    count = (last - first) * group
+    q = np.empty((count, depth), np.float32)
+    sums = np.zeros((count, width), np.float32)
+    tops, totals = np.empty(count, np.float32), np.ones(count, np.float32)
+    limits, scores = np.empty(count, np.int64), np.empty((TILE, PAGE), np.float32)
+    for row in range(count):
+        token, query_head = first + row // group, head * group + row % group
+        tops[row], limits[row] = floors[query_head], horizons[token]
+        for i in range(depth):
+            q[row, i] = queries[token, query_head, i] * scale
+
+    for read in range(len(reads)):
+        page, filled, position = reads[read, 0], reads[read, 1], reads[read, 2]
+        begin = (max(reads[read, 3], first) - first) * group
+        end = (min(reads[read, 4], last) - first) * group
+        block = np.int64(page) * kv_heads + head
+        ahead = np.int64(reads[min(read + 1, len(reads) - 1), 0] - page) * kv_heads * PAGE
+        for row in range(begin, end, TILE):
+            rows, seen = min(TILE, end - row), 0
+            for r in range(rows):
+                seen = max(seen, min(filled, limits[row + r] - position))
+            if seen == 0:
+                continue
+            for cell in range(0, seen, LANES):
+                tile(
+                    q, row * depth, depth, keys, block * depth * PAGE + cell, PAGE, depth,
+                    scores, cell, PAGE, rows, False, ahead * depth,
+                )  # fmt: skip
+            for r in range(rows):
+                visible = max(0, min(filled, limits[row + r] - position))
+                _weigh(scores, r, visible, seen, tops, totals, sums, row + r)
+            for i in range(0, width, LANES):
+                tile(
+                    scores, 0, PAGE, values, block * PAGE * width + i, width, seen,
+                    sums, row * width + i, width, rows, True, ahead * width,
+                )  # fmt: skip
+
+    for row in range(count):
+        token, query_head = first + row // group, head * group + row % group
+        for i in range(out.shape[2]):
+            out[token, query_head, i] = sums[row, i] / totals[row]
+
+
+@kernel(forceinline=True, _nrt=False)
+def _weigh(
+    scores: np.ndarray, r: int, visible: int, seen: int,
+    tops: np.ndarray, totals: np.ndarray, sums: np.ndarray, row: int,
+) -> None:  # fmt: skip
+    """Turn one row of scores into weights, rescaling its sums so far if the top score rose."""
+    for cell in range(visible, seen + -seen % LANES):
+        scores[r, cell] = -np.inf
+    highest = splat(tops[row])
+    for cell in range(0, seen, LANES):
+        highest = maximum(highest, load(scores, r * PAGE + cell))
+    top = lane_max(highest)
+    if top > tops[row]:
+        factor = exp(splat(tops[row] - top))
+        tops[row] = top
+        totals[row] *= lane_max(factor)
+        for i in range(row * sums.shape[1], (row + 1) * sums.shape[1], LANES):
+            store(sums, i, load(sums, i) * factor)
+    total = splat(0)
+    for cell in range(0, seen, LANES):
+        weights = exp(load(scores, r * PAGE + cell) - splat(top))
+        store(scores, r * PAGE + cell, weights)
+        total = total + weights
+    totals[row] += lane_sum(total)

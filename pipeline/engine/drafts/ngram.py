@@ -1,0 +1,77 @@
+"""Prompt lookup: what followed a row's latest tokens the last time they appeared in it."""
+
+from array import array
+
+import numpy as np
+
+from pipeline.engine.drafts.governor import Governor, Odds
+from pipeline.engine.generation import Generation
+
+_SHORTEST, _LONGEST = 2, 12  # tokens in a match; longer ones count as the longest
+_RESTS = 7  # steps to sit out after finding that nothing would pay
+
+
+def lookup(tokens: "array[int]") -> tuple[int, int]:
+    """The longest end of `tokens` seen earlier: its length, and where its sequel starts."""
+    data, size = tokens.tobytes(), tokens.itemsize
+    length, sequel, end = 0, 0, len(data) - size
+    while (wanted := max(length + 1, _SHORTEST)) <= min(_LONGEST, len(tokens) - 1):
+        at = data.rfind(data[-wanted * size :], 0, end)
+        if at < 0:
+            break
+        end = at + wanted * size - 1
+        if at % size == 0:
+            length, sequel = wanted, at // size + wanted
+            while (
+                length < min(_LONGEST, sequel)
+                and tokens[sequel - length - 1] == tokens[-length - 1]
+            ):
+                length += 1
+    return length, sequel
+
+
+class NgramProposer:
+    def __init__(self, governor: Governor, block_size: int | None) -> None:
+        self._governor, self._size = governor, (block_size or 16) - 1
+        self._odds = [Odds(1 - 1 / max(n / 1.3, 1)) for n in range(_LONGEST + 1)]  # by match length
+        self._guesses: dict[Generation, tuple[int, int, list[int]]] = {}
+        self._rest = 0
+
+    def propose(self, rows: list[Generation], fed: int) -> list[list[int]]:
+        if self._rest:
+            self._rest -= 1
+            return [[]] * len(rows)
+        drafts: list[list[int]] = []
+        matched = []
+        for row in rows:
+            self.forget(row)
+            length, sequel = lookup(row.tokens)
+            # A sequel that reaches the end is a loop, which goes on as it went.
+            draft = (row.tokens[sequel : sequel + self._size] * self._size)[: self._size]
+            drafts.append(draft.tolist() if length else [])
+            matched.append(length)
+            if length:
+                self._guesses[row] = len(row.tokens), length, drafts[-1]
+
+        # Each token that is right makes the match one longer.
+        odds = np.array([0, *map(float, self._odds[1:])])
+        lengths = np.minimum(np.array(matched)[:, None] + np.arange(self._size), _LONGEST)
+        chances = odds[lengths].cumprod(axis=1)
+        ranked = np.sort(chances, axis=None)[::-1]
+        added = np.arange(1, len(ranked) + 1)
+        best = self._governor.best(fed, added, ranked.cumsum(), np.zeros(1))
+        least = 2.0 if best is None else max(ranked[best], 1e-3)
+        if self._governor.forced:
+            least = min(least, 0.5)
+        elif best is None and len(rows) > 8:
+            self._rest = _RESTS
+        counts = (chances >= least).sum(axis=1)
+        return [draft[:count] for draft, count in zip(drafts, counts, strict=True)]
+
+    def forget(self, row: Generation) -> None:
+        """Score the row's last guess. That is free, so it is done even for one never fed."""
+        start, length, draft = self._guesses.pop(row, (0, 0, []))
+        for index, (guess, token) in enumerate(zip(draft, row.tokens[start:], strict=False)):
+            self._odds[min(length + index, _LONGEST)].record(guess == token)
+            if guess != token:
+                break

@@ -1,0 +1,151 @@
+"""One request on its way through the engine. All of a row's state is here, and moves with it."""
+
+from array import array
+from collections import Counter
+from typing import TYPE_CHECKING, Any, Literal
+
+from pipeline.engine.thinking import Phase
+from pipeline.records import Answer, Request
+
+if TYPE_CHECKING:
+    from pipeline.engine.grammar import Grammars
+    from pipeline.engine.prompts import Tokenizer
+
+_MARKER_TOKENS = 12  # enough to spell any reasoning marker
+_CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
+
+
+class Generation:
+    def __init__(
+        self,
+        request: Request,
+        prompt: list[int],
+        tokenizer: "Tokenizer",
+        grammars: "Grammars | None" = None,
+    ) -> None:
+        self.request, self.sampling = request, request.sampling
+        self._tokenizer, self.grammars = tokenizer, grammars
+        self.tokens = array("i", prompt)  # the prompt, then the answer so far
+        self.prompt_length = len(prompt)
+        self.limit = len(prompt) + self.sampling.max_tokens
+        if not request.model.max_kv_size or "n_positions" in tokenizer.config:
+            self.limit = min(self.limit, tokenizer.context)
+        self.sequence: Any = None  # its KV, while it runs
+        self.draft: list[int] = []
+        self.counts: Counter[int] = Counter()
+        self.logprobs: list[dict[str, Any]] | None = None if self.sampling.logprobs is None else []
+        self.matcher = (
+            grammars.matcher(request.constraint) if grammars and request.constraint else None
+        )
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.sampled = False  # whether it has had a token yet
+        self.stop_token = False  # whether it ended on one, which counts but is not in `tokens`
+        self._stop_span = max((len(s.encode()) for s in self.sampling.stop), default=0)
+
+        self._budget = 0 if request.thinking is False else request.thinking_budget
+        self.phase, self._phase_start = Phase.ANSWER, len(prompt)
+        continued = bool(request.messages) and request.messages[-1].get("role") == "assistant"
+        if tokenizer.mentions_thinking or request.thinking:
+            self.phase = tokenizer.markers.after_prompt(tokenizer.decode(prompt[-_MARKER_TOKENS:]))
+        if self.phase is Phase.UNDECIDED and continued:
+            self.phase = Phase.ANSWER
+        self._reasoned = self.phase is Phase.REASONING
+        self._joins_prompt = continued or tokenizer.raw
+        if self.phase is Phase.UNDECIDED and self.matcher and self.opener is None:
+            # A mask can offer one token beside the grammar's, but not a marker made of several.
+            self._force(tokenizer.markers.open if request.thinking else "")
+            self.phase = Phase.REASONING if request.thinking else Phase.ANSWER
+        self._keep_to_budget()
+
+    @property
+    def constrained(self) -> bool:
+        return self.matcher is not None and self.phase in (Phase.ANSWER, Phase.UNDECIDED)
+
+    @property
+    def opener(self) -> int | None:
+        """The token that would open the reasoning, while the model has the choice."""
+        if self.phase is not Phase.UNDECIDED:
+            return None
+        return self._tokenizer.vocab.get(self._tokenizer.markers.open)
+
+    def append(self, token: int) -> bool:
+        """Take a sampled token. False if the logits after it, from a draft, no longer apply."""
+        if token in self._tokenizer.stop_tokens:
+            self.finish_reason, self.stop_token = "stop", True
+            return False
+        phase, length = self.phase, len(self.tokens) + 1
+        if self.constrained and token != self.opener:
+            self.phase = Phase.ANSWER
+            if not self.matcher.accept_token(token):  # the grammar left no token to choose
+                self.finish_reason = "stop"
+                return False
+        self._push(token)
+        if self.phase is not Phase.ANSWER or phase is not Phase.ANSWER:
+            if self.phase is Phase.ANSWER and self.matcher and self._reasoned:
+                self._force(self._tokenizer.markers.gap)
+            self._keep_to_budget()
+        if self.phase is Phase.ANSWER:
+            if self._stop_span and self._stop_at(self._tail(self._stop_span)) is not None:
+                self.finish_reason = "stop"
+            elif self.grammars and self.matcher and self.grammars.exhausted(self.matcher):
+                self.finish_reason, self.stop_token = "stop", len(self.tokens) < self.limit
+        if not self.finish_reason and len(self.tokens) >= self.limit:
+            self.finish_reason = "length"
+        return not self.finish_reason and self.phase is phase and len(self.tokens) == length
+
+    def _push(self, token: int) -> None:
+        self.tokens.append(token)
+        self.counts[token] += 1
+        if self.phase is not Phase.ANSWER:
+            phase = self._tokenizer.markers.advance(self.phase, self._tail(_MARKER_TOKENS))
+            self._reasoned |= phase in (Phase.REASONING, Phase.HEADER)
+            if phase is not self.phase and self._reasoned:
+                self._phase_start = len(self.tokens)
+            self.phase = phase
+
+    def _force(self, text: str) -> None:
+        """Write for the model. The next step feeds these tokens as it would a prompt's."""
+        for token in self._tokenizer.encode(text)[: self.limit - len(self.tokens)]:
+            self._push(token)
+
+    def _keep_to_budget(self) -> None:
+        spent = len(self.tokens) - self._phase_start
+        if self.phase is Phase.REASONING and self._budget is not None and spent >= self._budget:
+            markers = self._tokenizer.markers
+            self._force(markers.interruption + markers.gap)
+
+    def _tail(self, count: int) -> str:
+        """The latest text of this phase. Decoding only this much keeps the cost linear."""
+        start = max(self._phase_start, len(self.tokens) - count - _CHARACTER_TOKENS)
+        return self._decode(start)
+
+    def _decode(self, start: int) -> str:
+        if start > self.prompt_length or self._joins_prompt:
+            # Some tokenizers drop the space before a text's first word.
+            before = self._tokenizer.decode(self.tokens[start - 1 : start])
+            if (text := self._tokenizer.decode(self.tokens[start - 1 :])).startswith(before):
+                return text[len(before) :]
+        return self._tokenizer.decode(self.tokens[start:])
+
+    def _stop_at(self, text: str) -> int | None:
+        return min((at for s in self.sampling.stop if (at := text.find(s)) >= 0), default=None)
+
+    def answer(self) -> Answer:
+        text, reasoning = self._decode(self.prompt_length), None
+        if self.finish_reason == "length":
+            text = text.rstrip("\ufffd")  # the first bytes of a character that was cut
+        if self._reasoned:
+            reasoning, text = self._tokenizer.markers.split(text)
+        answered = not self._reasoned or (
+            self.phase is Phase.ANSWER and (bool(text) or self.finish_reason == "stop")
+        )
+        return Answer(
+            key=self.request.key,
+            text=text[: self._stop_at(text)],
+            finish_reason=self.finish_reason or "length",
+            prompt_tokens=self.prompt_length,
+            completion_tokens=len(self.tokens) - self.prompt_length + self.stop_token,
+            reasoning=reasoning,
+            answered=answered,
+            logprobs=self.logprobs,
+        )

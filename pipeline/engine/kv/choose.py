@@ -1,0 +1,134 @@
+"""Finds the layouts that work for a model, from its caches and by trying each against the model."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models import cache as stock
+
+from pipeline.engine.kv.buffer import Quantization
+from pipeline.engine.kv.fused import FusedLayout
+from pipeline.engine.kv.layout import Feed, Layout
+from pipeline.engine.kv.shared import SharedLayout
+from pipeline.engine.kv.single import SingleLayout
+from pipeline.engine.kv.slots import AttentionSlots, LateQuantizedSlots, RecurrentSlots, Ring
+from pipeline.engine.network import Network
+from pipeline.errors import JobError
+from pipeline.records import Model
+
+Builder = Callable[[Any, Model, int], Layout]  # from a network, the KV options and a budget
+
+_KEPT_BY_ROTATION = 4
+_PROBE_BUDGET = 1 << 32
+_log = logging.getLogger(__name__)
+
+
+def working_layouts(network: Network, model: Model) -> dict[str, Builder]:
+    """For each kind of layout that gives the model's own logits, its fastest working form."""
+    plain = replace(model, kv_bits=None, max_kv_size=None)
+    forms: dict[str, list[Builder]] = {
+        "shared": [partial(_shared, numpy_tokens=True), partial(_shared, numpy_tokens=False)],
+        "fused": [partial(_fused, packed=True), partial(_fused, packed=False)],
+    }
+    probe = _Probe(network)
+    found: dict[str, Builder] = {}
+    for name, builders in forms.items():
+        for build in builders:
+            try:
+                build(network, model, 0)
+                probe.check(build(network, plain, _PROBE_BUDGET))
+            except Exception as error:  # a model may fail in any way on caches it did not expect
+                _log.debug("%s does not suit %s: %r", name, model.name, error)
+            else:
+                found[name] = build
+                break
+    if not found and model.max_kv_size:
+        raise JobError(f"{model.name} keeps its own kind of cache, so max_kv_size cannot apply.")
+    return found or {"single": lambda network, _, budget: SingleLayout(network, budget)}
+
+
+def quantization(cache: Any, model: Model) -> Quantization | None:
+    """Only plain full attention is quantized, and only in whole groups."""
+    if not model.kv_bits or model.max_kv_size or type(cache) is not stock.KVCache:
+        return None
+    if cache.keys is None or any(
+        x.shape[-1] % model.kv_group_size for x in (cache.keys, cache.values)
+    ):
+        return None
+    return Quantization(model.kv_group_size, model.kv_bits)
+
+
+def _shared(network: Network, model: Model, budget: int, numpy_tokens: bool) -> Layout:
+    how = [quantization(cache, model) for cache in network.example]
+    if model.max_kv_size or any(type(cache) is not stock.KVCache for cache in network.example):
+        raise NotImplementedError("not every layer has full attention")
+    if any(how) and model.quantized_kv_start:
+        raise NotImplementedError("a page is either quantized or not")
+    if numpy_tokens and (any(how) or not network.cpu_kernels):
+        raise NotImplementedError("only the CPU kernels take NumPy arrays")
+    return SharedLayout(network, how, budget, numpy_tokens)
+
+
+def _fused(network: Network, model: Model, budget: int, packed: bool) -> Layout:
+    def slots(cache: Any, how: Quantization | None = None) -> Any:
+        match type(cache):
+            case stock.CacheList:
+                return tuple(slots(part) for part in cache.caches)
+            case stock.ArraysCache if not packed:
+                return RecurrentSlots(cache)
+            case stock.RotatingKVCache:
+                return AttentionSlots(cache, Ring(cache.max_size - cache.keep, cache.keep), None)
+            case stock.KVCache if model.max_kv_size:
+                ring = Ring(model.max_kv_size - _KEPT_BY_ROTATION, _KEPT_BY_ROTATION)
+                return AttentionSlots(cache, ring, None)
+            case stock.KVCache if how and model.quantized_kv_start:
+                return LateQuantizedSlots(cache, how, model.quantized_kv_start)
+            case stock.KVCache:
+                return AttentionSlots(cache, Ring(), how)
+        raise NotImplementedError(f"it has a {type(cache).__name__}")
+
+    layers = [slots(cache, quantization(cache, model)) for cache in network.example]
+    return FusedLayout(network, layers, budget, packed)
+
+
+class _Probe:
+    """Rows of unequal length with a common prefix, and the logits they get one at a time."""
+
+    PREFIX, SUFFIXES, STEPS = 5, (9, 7, 2), 3
+
+    def __init__(self, network: Network) -> None:
+        draw = partial(np.random.default_rng(0).integers, 0, min(network.vocab_size, 10_000))
+        self._prefix = draw(self.PREFIX).tolist()
+        self._rows = [draw(length + self.STEPS).tolist() for length in self.SUFFIXES]
+        self._tolerance = 2e-3 if network.dtype == mx.float32 else 0.15
+        self._expected = np.stack([self._alone(network, row) for row in self._rows])
+
+    def _alone(self, network: Network, row: list[int]) -> np.ndarray:
+        tokens = self._prefix + row
+        picks = list(range(len(tokens)))[-self.STEPS - 1 :]
+        caches = stock.make_prompt_cache(network.model)
+        return _floats(network(mx.array([tokens]), caches, picks))
+
+    def _batched(self, layout: Any) -> Iterator[np.ndarray]:
+        first = layout.open(None, 0, self.PREFIX)
+        layout.forward([Feed(first, self._prefix, 0)])
+        prefix = layout.snapshot(first)
+        rows = [(layout.open(prefix, self.PREFIX, 64), tokens) for tokens in self._rows]
+        yield _floats(layout.forward([Feed(row, t[: -self.STEPS], 1) for row, t in rows]))
+        for step in range(-self.STEPS, 0):
+            yield _floats(layout.forward([Feed(row, [t[step]], 1) for row, t in rows]))
+
+    def check(self, layout: Layout) -> None:
+        difference = np.stack(list(self._batched(layout)), axis=1) - self._expected
+        error = difference.std(axis=-1) / (self._expected.std(axis=-1) + 1e-9)
+        # Rounding can send one token to another expert. A fault spoils a whole row.
+        if not (worst := np.median(error, axis=1).max()) <= self._tolerance:
+            raise ValueError(f"its logits are off by {worst:.2g} of their spread")
+
+
+def _floats(logits: Any) -> np.ndarray:
+    return np.array(mx.array(logits).astype(mx.float32))

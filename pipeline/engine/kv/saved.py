@@ -1,0 +1,128 @@
+"""Prefixes on disk, in mlx-lm's prompt-cache format, with what is needed to trust them."""
+
+import contextlib
+import hashlib
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
+
+from pipeline.records import Model
+
+FORMAT = "1"
+_OURS = "prefix-*.safetensors"
+
+
+def identity(model: Model, draft: Model | None = None) -> str:
+    """Everything that the KV of given tokens depends on."""
+    facts: dict[str, Any] = {
+        "weights": model.fingerprint or [model.name, model.adapter_path],
+        "dtype": model.dtype,
+        "max_kv_size": model.max_kv_size,
+        "kv": model.kv_bits and [model.kv_bits, model.kv_group_size, model.quantized_kv_start],
+        "draft": draft and (draft.fingerprint or draft.name),
+    }
+    return json.dumps({name: value for name, value in facts.items() if value}, sort_keys=True)
+
+
+def write(path: Path, caches: list[Any], tokens: Sequence[int], owner: str, **extra: str) -> None:
+    metadata = {
+        "pipeline_format": FORMAT,
+        "identity": owner,
+        "tokens": json.dumps(list(tokens)),
+        "checksum": _checksum(caches, tokens),
+    }
+    partial = path.with_name(f".{path.name}.partial.safetensors")
+    try:
+        save_prompt_cache(str(partial), caches, metadata | extra)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _checksum(caches: list[Any], tokens: Sequence[int]) -> str:
+    total = zlib.crc32(json.dumps(list(tokens)).encode())
+    for leaf in dict(tree_flatten([cache.state for cache in caches])).values():
+        if isinstance(leaf, mx.array):
+            data = np.array(leaf.flatten().view(mx.uint8), copy=False).data if leaf.size else b""
+            total = zlib.crc32(data, zlib.crc32(repr(tuple(leaf.shape)).encode(), total))
+        else:
+            total = zlib.crc32(repr(leaf).encode(), total)
+    return f"{total:08x}"
+
+
+class SavedPrefixes:
+    """A folder that this class fills and bounds, and files of the user's that it only reads."""
+
+    def __init__(
+        self, owner: str, folder: str | None, limit: int, files: Sequence[str], notices: list[str]
+    ) -> None:
+        self._owner, self._limit, self._notices = owner, limit, notices
+        self._folder = Path(folder) if folder else None
+        self._files = [Path(file) for file in files]
+
+    def index(self) -> Iterator[tuple[list[int], Path]]:
+        for path in [*self._files, *(self._folder.glob(_OURS) if self._folder else [])]:
+            try:
+                yield self._tokens(path), path
+            except ValueError as error:
+                if path in self._files:  # the folder also holds the job's other models' prefixes
+                    self._notices.append(f"The prompt cache {path} is not used: {error}.")
+
+    def _tokens(self, path: Path) -> list[int]:
+        try:
+            with path.open("rb") as file:
+                (size,) = struct.unpack("<Q", file.read(8))
+                metadata = dict(json.loads(file.read(min(size, 1 << 26)))["__metadata__"])
+        except (OSError, ValueError, KeyError, TypeError, struct.error) as error:
+            raise ValueError("it is missing or damaged") from error
+        if metadata.get("0.pipeline_format") != FORMAT:
+            raise ValueError("this release's `pipeline cache` did not write it")
+        if metadata.get("0.identity") != self._owner:
+            raise ValueError("it is from another model, adapter or KV setting")
+        return [int(token) for token in json.loads(metadata.get("0.tokens", ""))]
+
+    def load(self, path: Path) -> list[Any] | None:
+        try:
+            caches, metadata = load_prompt_cache(str(path), return_metadata=True)
+            intact = metadata["checksum"] == _checksum(caches, self._tokens(path))
+        except Exception:  # damage can surface as nearly any error
+            intact = False
+        if not intact and path.exists():
+            self._notices.append(f"The prompt cache {path} is not used: it is damaged.")
+        if path not in self._files:
+            with contextlib.suppress(OSError):
+                os.utime(path) if intact else path.unlink()
+        return caches if intact else None
+
+    @property
+    def writable(self) -> bool:
+        return self._folder is not None
+
+    def save(self, caches: list[Any], tokens: Sequence[int]) -> Path | None:
+        """Keep a prefix, in place of those used longest ago."""
+        room = self._limit - sum(cache.nbytes for cache in caches) - 8 * len(tokens) - (1 << 15)
+        if self._folder is None or room < 0:
+            return None
+        name = hashlib.sha256(f"{self._owner}{list(tokens)}".encode()).hexdigest()[:32]
+        path = self._folder / _OURS.replace("*", name)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            for old in sorted(self._folder.glob(_OURS), key=os.path.getmtime, reverse=True):
+                room -= old.stat().st_size
+                if room < 0:
+                    old.unlink()
+            write(path, caches, tokens, self._owner)
+        except (OSError, RuntimeError) as error:
+            self._notices.append(f"Prefixes are no longer saved in {self._folder}: {error}")
+            self._folder = None
+            return None
+        return path

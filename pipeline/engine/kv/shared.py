@@ -1,0 +1,190 @@
+"""The `shared` layout: a prefix's KV is stored once, and all its rows read it together.
+
+A sequence is a chain of blocks, of which it writes only the last. A pass packs every token of every
+feed along the batch axis, each at its own position, so the model computes no padding.
+"""
+
+import heapq
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from pipeline.engine.kv.buffer import Quantization, from_cache, to_cache
+from pipeline.engine.kv.layout import Feed, Sequence
+from pipeline.engine.kv.pages import PAGE, Pages, Plan
+from pipeline.engine.network import Network, PackedCache
+
+
+@dataclass(eq=False, slots=True)
+class _Block:
+    start: int  # the position of its first token
+    serial: int = field(default_factory=count().__next__)
+    pages: list[int] = field(default_factory=list)
+    readers: int = 1
+
+
+@dataclass(eq=False, slots=True)
+class _Chain(Sequence):
+    blocks: list[_Block]  # each is read up to the start of the next
+
+    def spans(self) -> list[tuple[int, int, _Block]]:
+        ends = [block.start for block in self.blocks[1:]] + [self.length]
+        return [(b.serial, end, b) for b, end in zip(self.blocks, ends, strict=True)]
+
+
+class _Cache(PackedCache):
+    def __init__(self, layer: Any, plan: Plan, offset: Any) -> None:
+        self.layer, self.plan, self.offset = layer, plan, offset
+
+    def make_mask(self, _: int, window_size: int | None = None, **__: Any) -> None:
+        if window_size is not None:
+            raise NotImplementedError("it has a sliding window")
+
+    def write(self, keys: Any, values: Any) -> None:
+        self.layer.write(self.plan, keys, values)
+
+    def attend(self, queries: Any, scale: float, mask: Any, sinks: Any) -> Any:
+        if mask is not None:
+            raise NotImplementedError("it makes its own attention mask")
+        return self.layer.attend(self.plan, queries, scale, sinks)
+
+
+class SharedLayout:
+    name = "shared"
+    packed = rewinds = trims = True
+    max_feed = 1 << 30
+
+    def __init__(
+        self,
+        network: Network,
+        quantization: list[Quantization | None],
+        budget: int,
+        numpy_tokens: bool = False,
+    ) -> None:
+        self._network, self._quantization = network, quantization
+        self._array: Any = np.array if numpy_tokens else mx.array
+        plain = [Pages(*pair) for pair in zip(network.example, quantization, strict=True)]
+        page_bytes = PAGE * sum(layer.keys.cell_bytes + layer.values.cell_bytes for layer in plain)
+        self._limit = budget // page_bytes
+        self._layers: list[Any] = plain
+        if network.cpu_kernels and not any(quantization):
+            from pipeline.engine.cpu.pages import HostPages
+
+            self._layers = [HostPages(cache, self._limit) for cache in network.example]
+        self._size = 0
+        self._free: list[int] = []  # a heap, so that untouched memory stays untouched
+
+    def open(self, prefix: _Chain | None, length: int, room: int) -> _Chain | None:
+        chain = self._fork(prefix.blocks if prefix else [], length)
+        if self.reserve(chain, room):
+            return chain
+        self.close(chain)
+        return None
+
+    def _fork(self, blocks: list[_Block], length: int) -> _Chain:
+        shared = [block for block in blocks if block.start < length]
+        for block in shared:
+            block.readers += 1
+        return _Chain(length, [*shared, _Block(length)])
+
+    def reserve(self, sequence: _Chain, room: int) -> bool:
+        own = sequence.blocks[-1]
+        missing = -((own.start - room) // PAGE) - len(own.pages)
+        if missing <= 0:
+            return True
+        if (short := missing - len(self._free)) > 0:
+            if self._size + short > self._limit:
+                return False
+            size = min(max(self._size * 2, self._size + short), self._limit)
+            for layer in self._layers:
+                layer.grow(size)
+            self._free += range(self._size, size)
+            self._size = size
+        own.pages += [heapq.heappop(self._free) for _ in range(missing)]
+        return True
+
+    def close(self, sequence: _Chain) -> None:
+        for block in sequence.blocks:
+            block.readers -= 1
+            if not block.readers:
+                for page in block.pages:
+                    heapq.heappush(self._free, page)
+
+    drop = close
+
+    def snapshot(self, sequence: _Chain) -> _Chain:
+        own = sequence.blocks[-1]
+        if used := -((own.start - sequence.length) // PAGE):
+            sequence.blocks.append(_Block(sequence.length, pages=own.pages[used:]))
+            del own.pages[used:]
+        return self._fork(sequence.blocks, sequence.length)
+
+    def forward(self, feeds: list[Feed], network: Any = None, causal: bool = True) -> Any:
+        for feed in feeds:
+            feed.sequence.length += len(feed.tokens)
+        # In this order, the tokens that read any one block are neighbours.
+        spans = [feed.sequence.spans() for feed in feeds]
+        order = sorted(range(len(feeds)), key=spans.__getitem__)
+        tokens: list[int] = []
+        places: list[tuple[int, int, int, int]] = []
+        readers: dict[tuple[int, int, _Block], list[int]] = {}
+        ends = [0] * len(feeds)
+        for index in order:
+            chain, new, _ = feeds[index]
+            own, first = chain.blocks[-1], len(tokens)
+            tokens += new
+            ends[index] = len(tokens)
+            for position in range(chain.length - len(new), chain.length):
+                page, cell = divmod(position - own.start, PAGE)
+                horizon = position + 1 if causal else chain.length
+                places.append((own.pages[page], cell, horizon, position))
+            for span in spans[index]:
+                readers.setdefault(span, [first, 0])[1] = len(tokens)
+
+        pages, cells, horizons, positions = np.array(places, np.int32).T.copy()
+        plan = Plan(pages, cells, horizons, _reads(readers))
+        offset = self._array(positions)
+        picks = [i for f, end in zip(feeds, ends, strict=True) for i in range(end - f.logits, end)]
+        caches = [_Cache(layer, plan, offset) for layer in self._layers]
+        logits = (network or self._network)(self._array(tokens)[:, None], caches, picks)
+        mx.async_eval([layer.arrays() for layer in self._layers])
+        return logits
+
+    def _places(self, chain: _Chain) -> tuple[np.ndarray, np.ndarray]:
+        pages, cells = [], []
+        for _, end, block in chain.spans():
+            offsets = np.arange(end - block.start, dtype=np.int32)
+            pages.append(np.array(block.pages, np.int32)[offsets // PAGE])
+            cells.append(offsets % PAGE)
+        return np.concatenate(pages), np.concatenate(cells)
+
+    def export(self, snapshot: _Chain) -> list[Any]:
+        places = self._places(snapshot)
+        pairs = [layer.export(*places) for layer in self._layers]
+        return [to_cache(k, v, how) for (k, v), how in zip(pairs, self._quantization, strict=True)]
+
+    def restore(self, caches: list[Any], length: int) -> _Chain | None:
+        if chain := self.open(None, 0, length):
+            chain.length = length
+            for layer, cache in zip(self._layers, caches, strict=True):
+                layer.restore(*self._places(chain), *from_cache(cache, length))
+                mx.eval(layer.arrays())
+        return chain
+
+
+def _reads(readers: dict[tuple[int, int, _Block], list[int]]) -> np.ndarray:
+    """Expand each block, with the range of tokens that read it, into `Plan.reads`."""
+    pages: list[int] = []
+    rows = []
+    for (_, end, block), (first, last) in readers.items():
+        used = -((block.start - end) // PAGE)
+        rows.append((used, block.start - len(pages) * PAGE, end, first, last))
+        pages += block.pages[:used]
+    table = np.array(rows)
+    _, origin, ends, firsts, lasts = np.repeat(table, table[:, 0], axis=0).T
+    position = origin + np.arange(len(pages)) * PAGE
+    columns = [pages, np.minimum(ends - position, PAGE), position, firsts, lasts]
+    return np.stack(columns, axis=1).astype(np.int32)

@@ -1,0 +1,150 @@
+"""The engine that a worker runs: a generator for each of a job's models, within one memory budget.
+
+Models that fit together stay loaded. Otherwise one runs until it has no work left, and the next
+takes its place.
+"""
+
+import gc
+from collections import defaultdict
+from typing import Any
+
+import mlx.core as mx
+
+from pipeline.engine import device, weights
+from pipeline.engine.assembly import Assembly, open_draft
+from pipeline.engine.drafts.dflash import DraftModel
+from pipeline.engine.generator import Generator
+from pipeline.engine.grammar import check_constraint
+from pipeline.engine.network import Network
+from pipeline.engine.prompts import tokenizer_of
+from pipeline.errors import JobError
+from pipeline.records import Answer, EngineSettings, Model, Request, Usage
+
+_TOGETHER = 0.7  # of the budget: the most that several models' weights may take
+_LEAST_WORKING_ROOM = 64 << 20
+
+
+class Pool:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings = settings
+        self._usage = Usage(memory_budget_bytes=device.claim(settings.memory))
+        self._notices: list[str] = []
+        self.generators: dict[Model, Generator] = {}
+        self._parked: dict[Model, list[list[Request]]] = defaultdict(list)  # for unloaded models
+        self._current: Generator | None = None
+        self._plan_memory()
+        self._load(settings.models[0])
+        for model, constraint in settings.constraints:
+            loaded = self.generators.get(model)
+            check_constraint(model, constraint, loaded and loaded.grammars)
+
+    def _plan_memory(self) -> None:
+        """Decide who is loaded with whom, and refuse what cannot fit, before reading any weight."""
+        settings, budget = self._settings, self._usage.memory_budget_bytes
+        if settings.constraints:
+            import xgrammar  # noqa: F401  (now, so that it counts as used)
+        for model in settings.models:
+            tokenizer_of(model)
+        modules = {weights.identity(m): (weights.open_lazily(m), m) for m in settings.models}
+        self._room = room = budget - device.used()
+        sizes = {key: weights.size(*pair, room) for key, pair in modules.items()}
+        if settings.draft:
+            first, draft = settings.models[0], open_draft(settings.draft, settings.models[0])
+            sizes[weights.identity(first)] += weights.size(draft, settings.draft, room)
+        largest = max(sizes, key=sizes.__getitem__)
+        if sizes[largest] + _LEAST_WORKING_ROOM > room:
+            needed = budget - room + sizes[largest] + _LEAST_WORKING_ROOM
+            raise JobError(
+                f"{modules[largest][1].name} needs at least {device.gigabytes(needed)} of memory, "
+                f"and run.memory allows {device.gigabytes(budget)}. Raise run.memory, or use a "
+                "smaller or quantized model."
+            )
+        self._sizes, self._together = sizes, sum(sizes.values()) <= _TOGETHER * room
+
+    def _load(self, model: Model) -> None:
+        """Load a model's weights, and build the generator of every model that shares them."""
+        settings, key = self._settings, weights.identity(model)
+        if not self._together:
+            self.generators.clear()
+            self._current = None
+            gc.collect()
+            mx.clear_cache()
+        network = weights.load(weights.open_lazily(model), model, self._room)
+        sharers = [m for m in dict.fromkeys(settings.models) if weights.identity(m) == key]
+        if self._together:
+            memory = (self._room - sum(self._sizes.values())) // len(set(settings.models))
+        else:
+            memory = (self._room - self._sizes[key]) // len(sharers)
+        for sharer in sharers:
+            draft = self._load_draft() if sharer == settings.models[0] else None
+            parts = Assembly(sharer, network, settings, memory, self._usage, self._notices, draft)
+            self.generators[sharer] = parts.generator()
+            for requests in self._parked.pop(sharer, []):
+                self.generators[sharer].submit(requests)
+        mx.clear_cache()
+
+    def _load_draft(self) -> Network | DraftModel | None:
+        if not (draft := self._settings.draft):
+            return None
+        target = self._settings.models[0]
+        if isinstance(module := open_draft(draft, target), DraftModel):
+            weights.prepare(module, target, self._room)
+            return module
+        return weights.load(module, draft, self._room)
+
+    @property
+    def usage(self) -> Usage:
+        self._usage.peak_memory_bytes = device.peak()
+        return self._usage
+
+    @property
+    def pending(self) -> int:
+        parked = sum(len(block) for blocks in self._parked.values() for block in blocks)
+        return parked + sum(generator.pending for generator in self.generators.values())
+
+    def submit(self, requests: list[Request]) -> None:
+        by_model = defaultdict(list)
+        for request in requests:
+            by_model[request.model].append(request)
+        for model, block in by_model.items():
+            if model in self.generators:
+                self.generators[model].submit(block)
+            else:
+                self._parked[model].append(block)
+
+    def cancel(self, keys: list[str]) -> None:
+        gone = set(keys)
+        for blocks in self._parked.values():
+            blocks[:] = [[r for r in block if r.key not in gone] for block in blocks]
+        for generator in self.generators.values():
+            generator.cancel(keys)
+
+    def _next(self) -> Generator | None:
+        """The model to step: the latest step's once it has a full batch, or else the earliest's."""
+        busy = [g for m in self._settings.models if (g := self.generators.get(m)) and g.pending]
+        if self._current not in busy:
+            self._current = busy[0] if busy else None
+        for generator in busy[::-1]:
+            if generator.pending >= generator.scheduler.limits.batch_size:
+                return generator
+        return self._current
+
+    def _due(self) -> Model | None:
+        """An unloaded model whose turn has come."""
+        waiting = [model for model, blocks in self._parked.items() if any(blocks)]
+        return waiting[0] if waiting and (self._together or not self._next()) else None
+
+    def running(self) -> list[str]:
+        generator = None if self._due() else self._next()
+        return [row.request.key for row in generator.scheduler.seat()] if generator else []
+
+    def step(self) -> list[Answer]:
+        if model := self._due():
+            self._load(model)
+            return []
+        generator = self._next()
+        return generator.step() if generator else []
+
+    def notices(self) -> list[str]:
+        notices, self._notices[:] = self._notices[:], []
+        return notices

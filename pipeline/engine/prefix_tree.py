@@ -1,0 +1,86 @@
+"""A radix tree of the prompts that the engine knows. It indexes KV, and holds none."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """Stands for all the tokens from the root to its own last one."""
+
+    tokens: array[int]
+    depth: int
+    parent: Node | None
+    serial: int = field(default_factory=count().__next__)
+    children: dict[int, Node] = field(default_factory=dict)
+    users: int = 0  # insertions that pass through it
+    live: int = 0  # those of them that are unfinished rows
+    snapshot: Any = None
+    saved: Path | None = None
+    builder: Any = None  # the row that is about to leave a snapshot here
+    donor: Node | None = None  # a descendant whose KV begins with this node's
+
+    @property
+    def has_kv(self) -> bool:
+        return self.snapshot is not None or self.saved is not None
+
+    def ancestry(self) -> Iterator[Node]:
+        """This node and those above it, but for the root."""
+        node = self
+        while node.parent is not None:
+            yield node
+            node = node.parent
+
+    def path(self) -> list[Node]:
+        return list(self.ancestry())[::-1]
+
+    def offer(self) -> None:
+        for node in self.ancestry():
+            if node.donor is None or not node.donor.has_kv:
+                node.donor = self
+
+
+def common_length(a: array[int], b: array[int]) -> int:
+    size = min(len(a), len(b))
+    differs = np.frombuffer(a, np.int32, size) != np.frombuffer(b, np.int32, size)
+    return int(differs.argmax()) if differs.any() else size
+
+
+class PrefixTree:
+    def __init__(self) -> None:
+        self.root = Node(array("i"), 0, None)
+
+    def insert(self, tokens: array[int], live: bool) -> Node:
+        """The node for exactly these tokens. It stays that, however the tree is split later."""
+        node = self.root
+        while node.depth < len(tokens):
+            rest = tokens[node.depth :]
+            child = node.children.get(rest[0]) or Node(rest, len(tokens), node)
+            if (shared := common_length(child.tokens, rest)) < len(child.tokens):
+                upper = Node(rest[:shared], node.depth + shared, node)
+                upper.users, upper.live, upper.donor = child.users, child.live, child.donor
+                child.tokens, child.parent = child.tokens[shared:], upper
+                upper.children[child.tokens[0]] = child
+                child = upper
+            node.children[rest[0]] = node = child
+            node.users += 1
+            node.live += live
+        return node
+
+    def remove(self, leaf: Node) -> list[Node]:
+        """Undo an insertion that is not live. Returns the nodes that go with it."""
+        gone = []
+        for node in leaf.ancestry():
+            node.users -= 1
+            if not node.users and node.parent:
+                del node.parent.children[node.tokens[0]]
+                gone.append(node)
+        return gone
