@@ -78,6 +78,8 @@ def _write_shards(
     else:
         write_jsonl(lines, shards)
     shards.settle()
+    if spec.format == "chat" and {"prompt", "completion"} <= set(spec.columns or ()):
+        notices.append("mlx_lm.lora will train on the columns prompt and completion, not messages.")
     if spec.split and shards.rows:
         shares = {"train": 1.0, "valid": spec.split.valid, "test": spec.split.test}
         for split in (name for name, share in shares.items() if share and not shards.rows[name]):

@@ -67,12 +67,7 @@ def _as_text(value: Any) -> str:
 
 
 def _chat(parts: dict[str, Any], spec: Output) -> dict[str, Any]:
-    roles = {"system": "system", "prompt": "user", "completion": "assistant"}
-    messages: list[Message] = list(parts.get("messages") or ()) or [
-        {"role": role, "content": _as_text(parts[key])}
-        for key, role in roles.items()
-        if parts.get(key) or key != "system"
-    ]
+    messages: list[Message] = list(parts["messages"])
     if spec.reasoning and (reasoning := parts.get("reasoning")):
         last = messages[-1]
         if spec.reasoning_field == "inline":
@@ -85,7 +80,7 @@ def _chat(parts: dict[str, Any], spec: Output) -> dict[str, Any]:
 
 def _preference(parts: dict[str, Any]) -> dict[str, Any]:
     keys = ("system", "prompt", "chosen", "rejected")
-    return {key: _as_text(parts[key]) for key in keys if parts.get(key) is not None}
+    return {key: parts[key] for key in keys if parts.get(key) is not None}
 
 
 def _batch_result(samples: list[Record], facts: Facts) -> dict[str, Any]:
@@ -123,7 +118,7 @@ def _choice(index: int, row: dict[str, Any], step: str) -> dict[str, Any]:
     message = {"role": "assistant", "content": _as_text(row.get(step)), "refusal": None}
     if reasoning := row.get(f"{step}_reasoning"):
         message["reasoning_content"] = reasoning
-    logprobs = meta.get("logprobs") or row.get(f"{step}_logprobs")
+    logprobs = meta.get("logprobs")
     return {
         "index": index,
         "message": message,

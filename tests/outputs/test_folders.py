@@ -61,7 +61,8 @@ def test_shards_load_as_one_table(tmp_path, monkeypatch, output_format):
 def test_mlx_lm_reads_a_chat_folder(tmp_path):
     from mlx_lm.tuner.datasets import ChatDataset, load_local_dataset
 
-    rows = (Record({}, str(n), {"prompt": "Q\u2028", "completion": "A"}) for n in range(30))
+    said = [{"role": "user", "content": "Q\u2028"}, {"role": "assistant", "content": "A"}]
+    rows = (Record({}, str(n), {"messages": said}) for n in range(30))
     written = write(tmp_path / "set", rows, format="chat", split={"valid": 0.3})
     train, valid, _ = load_local_dataset(tmp_path / "set", None, SimpleNamespace())
     assert isinstance(train, ChatDataset)

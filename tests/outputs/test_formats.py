@@ -135,16 +135,17 @@ def test_identity_ignores_key_order_but_not_type():
 @pytest.mark.parametrize(
     ("options", "answer"),
     [
-        ({}, {"content": '{"n": 2}'}),
-        ({"reasoning": True}, {"content": '{"n": 2}', "reasoning_content": "Hm."}),
+        ({}, {"content": "2"}),
+        ({"reasoning": True}, {"content": "2", "reasoning_content": "Hm."}),
         (
             {"reasoning": True, "reasoning_field": "inline"},
-            {"content": '<think>\nHm.\n</think>\n\n{"n": 2}'},
+            {"content": "<think>\nHm.\n</think>\n\n2"},
         ),
     ],
 )
 def test_chat(tmp_path, options, answer):
-    parts = {"prompt": "1+1", "completion": {"n": 2}, "reasoning": "Hm."}
+    said = [{"role": "user", "content": "1+1"}, {"role": "assistant", "content": "2"}]
+    parts = {"messages": said, "reasoning": "Hm."}
     record = Record({"topic": "sums", "other": 1}, "a", parts)
     write(tmp_path / "set", [record], format="chat", columns=["topic"], **options)
     messages = [{"role": "user", "content": "1+1"}, {"role": "assistant", **answer}]
