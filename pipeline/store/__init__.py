@@ -1,0 +1,39 @@
+"""The SQLite checkpoint: answers by key, and an index of the rows that can be rebuilt from them."""
+
+from pipeline.store.answers import Answers
+from pipeline.store.database import is_damage
+from pipeline.store.ledgers import Candidate
+from pipeline.store.outcomes import Count, Outcome, Status
+from pipeline.store.salvage import salvage
+from pipeline.store.spool import Queued
+from pipeline.store.store import (
+    CHECKPOINT,
+    Store,
+    explain,
+    explained,
+    is_live,
+    locked,
+    reading,
+    scratch,
+    writing,
+)
+
+__all__ = [
+    "CHECKPOINT",
+    "Answers",
+    "Candidate",
+    "Count",
+    "Outcome",
+    "Queued",
+    "Status",
+    "Store",
+    "explain",
+    "explained",
+    "is_damage",
+    "is_live",
+    "locked",
+    "reading",
+    "salvage",
+    "scratch",
+    "writing",
+]

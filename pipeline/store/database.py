@@ -1,0 +1,116 @@
+"""The checkpoint file: its format, and how it is opened."""
+
+from __future__ import annotations
+
+import sqlite3
+from pathlib import Path
+
+from pipeline.errors import JobError
+
+FORMAT = 1
+
+# `answers` and `models` are the checkpoint proper, and `runs` and `log` its history. The other
+# tables are the index, which any run can rebuild.
+_TABLES = """
+CREATE TABLE answers (key TEXT NOT NULL UNIQUE, record TEXT NOT NULL);
+CREATE TABLE models (asked TEXT PRIMARY KEY, revision TEXT, fingerprint TEXT NOT NULL);
+CREATE TABLE runs (id INTEGER PRIMARY KEY, started REAL, updated REAL, job TEXT, summary TEXT);
+CREATE TABLE log (run INTEGER, time REAL, tokens INTEGER, rows INTEGER, restart TEXT);
+
+CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT);
+CREATE TABLE rows (
+    position INTEGER PRIMARY KEY, id TEXT, is_key INTEGER, file TEXT, line INTEGER, error TEXT,
+    columns BLOB
+);
+CREATE TABLE repeats (position INTEGER PRIMARY KEY, occurrence INTEGER, first INTEGER);
+CREATE TABLE queue (rank INTEGER PRIMARY KEY, position INTEGER);
+CREATE TABLE outcomes (
+    position INTEGER, place BLOB, status TEXT, born INTEGER, step INTEGER, requests INTEGER,
+    truncated INTEGER, reason TEXT, result BLOB, UNIQUE (position, place)
+);
+CREATE TABLE tally (
+    status TEXT, born INTEGER, step INTEGER, rows INTEGER, requests INTEGER, truncated INTEGER,
+    PRIMARY KEY (status, born, step)
+) WITHOUT ROWID;
+CREATE TABLE marks (hash INTEGER PRIMARY KEY, owner INTEGER);
+CREATE TABLE owners (id INTEGER PRIMARY KEY, place BLOB, row TEXT, sketch BLOB);
+CREATE TABLE candidates (
+    step INTEGER, name TEXT, is_highest INTEGER, rank REAL, place BLOB, text BLOB,
+    PRIMARY KEY (step, name, is_highest)
+);
+
+-- Triggers keep the counts true after every statement, so a signal may land anywhere.
+CREATE TRIGGER counted AFTER INSERT ON outcomes BEGIN
+    INSERT INTO tally VALUES (new.status, new.born, new.step, 1, new.requests, new.truncated)
+    ON CONFLICT (status, born, step) DO UPDATE SET
+        rows = rows + 1, requests = requests + new.requests, truncated = truncated + new.truncated;
+END;
+CREATE TRIGGER uncounted AFTER DELETE ON outcomes BEGIN
+    UPDATE tally SET
+        rows = rows - 1, requests = requests - old.requests, truncated = truncated - old.truncated
+    WHERE (status, born, step) = (old.status, old.born, old.step);
+END;
+"""
+
+
+class Damaged(sqlite3.DatabaseError):
+    """The file does not hold what was written to it."""
+
+
+def is_damage(error: BaseException) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    garbled = isinstance(error, sqlite3.OperationalError) and "Could not decode" in str(error)
+    damaged = isinstance(error, Damaged) or code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    return damaged or garbled
+
+
+def connect_to_read(path: Path) -> sqlite3.Connection | None:
+    """A connection that cannot change the file, or None if it holds no checkpoint yet."""
+    if not path.exists():
+        return None
+    db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, timeout=30)
+    try:
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT:
+            raise JobError(
+                f"{path} was written by a newer release (format {version}; this one reads "
+                f"{FORMAT}). It was left as it is: upgrade pipeline, or choose another output."
+            )
+        if version < FORMAT and db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            raise Damaged("it is not a checkpoint")
+    except BaseException:
+        db.close()
+        raise
+    if version == FORMAT:
+        return db
+    db.close()
+    return None
+
+
+def connect_to_write(path: Path) -> sqlite3.Connection:
+    """Open or create the checkpoint. The caller holds its lock."""
+    if reader := connect_to_read(path):
+        reader.close()
+    db = sqlite3.connect(path, timeout=30)
+    try:
+        # On macOS a plain fsync stops at the drive's cache.
+        db.executescript(
+            "PRAGMA page_size = 8192; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+            "PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 67108864;"
+        )
+        return _prepared(db, exists=reader is not None)
+    except BaseException:
+        db.close()
+        raise
+
+
+def connect_to_scratch() -> sqlite3.Connection:
+    """An empty checkpoint in a temporary file, which SQLite deletes."""
+    return _prepared(sqlite3.connect(""), exists=False)
+
+
+def _prepared(db: sqlite3.Connection, exists: bool) -> sqlite3.Connection:
+    db.execute("PRAGMA cache_size = -65536")  # in KiB
+    if not exists:
+        db.executescript(f"BEGIN; {_TABLES} PRAGMA user_version = {FORMAT}; COMMIT;")
+    return db

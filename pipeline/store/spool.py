@@ -1,0 +1,153 @@
+"""A copy of the input in which any row can be reached at once, and the queue of unfinished rows."""
+
+from __future__ import annotations
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline import values
+from pipeline.records import Row
+from pipeline.store.database import Damaged
+
+_PAGE = 64  # rows fetched at a time
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    """An input row that has work left."""
+
+    rank: int
+    position: int
+    id: str
+    occurrence: int  # how many earlier rows have the same id
+    row: Row
+    size: int
+
+
+def decode(blob: bytes) -> Any:
+    try:
+        return values.loads(blob)
+    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+        raise Damaged("a row cannot be decoded") from error
+
+
+class Facts:
+    """Small named values about the index."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def get(self, name: str, default: Any = None) -> Any:
+        found = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+        return json.loads(found[0]) if found else default
+
+    def set(self, **facts: Any) -> None:
+        pairs = [(name, json.dumps(value)) for name, value in facts.items()]
+        self._db.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", pairs)
+
+
+class Spool:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def __len__(self) -> int:
+        return self._db.execute("SELECT coalesce(max(position), 0) FROM rows").fetchone()[0]
+
+    def clear(self) -> None:
+        """Empty the spool, remembering for `departed` which rows had been worked on."""
+        self._db.executescript(
+            """BEGIN;
+            DROP TABLE IF EXISTS temp.former;
+            CREATE TEMP TABLE former AS SELECT DISTINCT id FROM rows
+                WHERE error IS NULL AND position IN (SELECT position FROM outcomes);
+            DELETE FROM rows; DELETE FROM repeats; DELETE FROM queue;"""
+        )
+
+    def extend(self, rows: Iterable[tuple[str, bool, Row]]) -> None:
+        """Append rows, each with its id and whether that id must be unique."""
+        self._db.executemany(
+            "INSERT INTO rows VALUES (NULL, ?, ?, ?, ?, ?, ?)",
+            (
+                (name, is_key, row.file, row.line, row.error, values.dumps(row.columns))
+                for name, is_key, row in rows
+            ),
+        )
+
+    def number_repeats(self) -> None:
+        self._db.execute(
+            """INSERT INTO repeats SELECT * FROM (
+                SELECT position, row_number() OVER same - 1 AS occurrence, min(position) OVER same
+                FROM rows WHERE id IN (SELECT id FROM rows GROUP BY id HAVING count(*) > 1)
+                WINDOW same AS (PARTITION BY id ORDER BY position)
+            ) WHERE occurrence > 0 ORDER BY position"""
+        )
+
+    def clash(self, copies: int) -> tuple[str, str, str] | None:
+        """An id that must be unique and is not, with both places. `repeat` makes `copies`."""
+        return self._db.execute(
+            """SELECT b.id, a.file || ':' || a.line, b.file || ':' || b.line FROM repeats
+            JOIN rows b ON b.position = repeats.position JOIN rows a ON a.position = first
+            WHERE a.is_key AND b.is_key
+            AND (occurrence >= ? OR (a.file, a.line) != (b.file, b.line))""",
+            (copies,),
+        ).fetchone()
+
+    def departed(self) -> int:
+        """How many of the rows worked on before `clear` are not in the spool now."""
+        query = "SELECT count(*) FROM temp.former WHERE id NOT IN (SELECT id FROM rows)"
+        return self._db.execute(query).fetchone()[0]
+
+    def columns(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for position, blob in self._db.execute("SELECT position, columns FROM rows"):
+            yield position, decode(blob)
+
+    def enqueue(self) -> None:
+        """Queue all rows in input order."""
+        self._db.execute("DELETE FROM queue")
+        self._db.executemany("INSERT INTO queue VALUES (NULL, ?)", zip(range(1, len(self) + 1)))
+
+    def enqueue_by_prefix(self, sketches: Iterable[tuple[int, str]], shared: int) -> None:
+        """Queue all rows, those that start alike together, each group in the turn of its first.
+
+        Rows start alike if their sketches agree `shared` characters past what all have in common.
+        """
+        self._db.execute("CREATE TEMP TABLE sketches (position INTEGER PRIMARY KEY, sketch BLOB)")
+        encoded = ((position, text.encode(errors="replace")) for position, text in sketches)
+        self._db.executemany("INSERT INTO temp.sketches VALUES (?, ?)", encoded)
+        query = "SELECT min(sketch), max(sketch) FROM temp.sketches WHERE length(sketch) >= ?"
+        ends = [end or b"" for end in self._db.execute(query, (shared,)).fetchone()]
+        self._db.execute("DELETE FROM queue")
+        self._db.execute(
+            """INSERT INTO queue (position) SELECT position FROM (
+                SELECT position, sketch, min(position) OVER (PARTITION BY
+                    CASE WHEN length(sketch) < :n THEN position ELSE substr(sketch, 1, :n) END
+                ) AS first FROM temp.sketches
+            ) ORDER BY first, sketch, position""",
+            {"n": len(os.path.commonprefix(ends)) + shared},  # noqa: RUF071
+        )
+        self._db.execute("DROP TABLE temp.sketches")
+
+    def count_queued(self) -> int:
+        return self._db.execute("SELECT count(*) FROM queue").fetchone()[0]
+
+    def queued(self) -> Iterator[Queued]:
+        rank = 0
+        while page := self._db.execute(
+            """SELECT rank, position, id, coalesce(occurrence, 0), file, line, error, columns
+            FROM queue JOIN rows USING (position) LEFT JOIN repeats USING (position)
+            WHERE rank > ? ORDER BY rank LIMIT ?""",
+            (rank, _PAGE),
+        ).fetchall():
+            for rank, position, name, occurrence, file, line, error, blob in page:
+                row = Row(decode(blob), file, line, error)
+                yield Queued(rank, position, name, occurrence, row, len(blob))
+
+    def finish(self, rank: int) -> None:
+        self._db.execute("DELETE FROM queue WHERE rank = ?", (rank,))
+
+    def finish_all(self) -> None:
+        self._db.execute("DELETE FROM queue")
