@@ -56,7 +56,7 @@ class Job(Generating):
             keys = self.model_fields_set & set(Generating.model_fields) - _DEFAULTS
             only = Generate().model_copy(update={key: getattr(self, key) for key in keys})
             return [((), _inherit(only, self.model, self.sampling))]
-        resolved: list[tuple[Location, Step]] = Field(default=[])
+        resolved: list[tuple[Location, Step]] = []
         sampling = self.sampling
         for number, step in enumerate(self.steps):
             if isinstance(step, Generate):

@@ -1,0 +1,105 @@
+"""The `dedup` step: exact by a hash, or near by MinHash bands checked against the texts."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import JobError
+from pipeline.job import steps as written
+from pipeline.job.job import Location
+from pipeline.steps.base import Context, Filtered, Step
+from pipeline.steps.item import Item
+
+SHINGLE = 5  # characters, which suits short texts and scripts with no spaces
+PERMUTATIONS = 128
+RECALL = 0.95  # the least chance that a pair just at the threshold shares a band
+
+
+class Dedup(Step):
+    in_order = True
+
+    def __init__(
+        self, context: Context, location: Location, name: str, spec: written.Dedup
+    ) -> None:
+        super().__init__(context, location, name)
+        self._text = self.template(spec.dedup, "dedup")
+        if not self._text.reads:
+            raise JobError(
+                f"{self.where('dedup')}: this template is the same for every row; "
+                f'write "{{{{ {spec.dedup} }}}}"'
+            )
+        self._salt = str(location).encode()
+        self._near = _Near(spec.similarity) if spec.similarity else None
+
+    def apply(self, item: Item) -> None:
+        text, near, seen = self._text.render(item), self._near, self.context.index.seen
+        sketch = (_normal(text) if near else text).encode(errors="surrogatepass")
+        shingles = _shingles(sketch) if near else None
+        hashes = [self._hash(part) for part in (sketch, *(near.bands(shingles) if near else ()))]
+        for row, other in seen.matches(hashes, before=item.place):
+            if near is None or other == sketch:
+                raise Filtered(f"duplicate of {row}")
+            if (similarity := _jaccard(shingles, _shingles(other))) >= near.threshold:
+                raise Filtered(f"duplicate of {row} (similarity {similarity:.2f})")
+        seen.add(hashes, item.place, _label(item), sketch if near else b"")
+
+    def _hash(self, data: bytes) -> int:
+        digest = hashlib.blake2b(data, digest_size=8, key=self._salt).digest()
+        return int.from_bytes(digest, signed=True)
+
+
+class _Near:
+    """Cuts a MinHash into the longest bands that still find pairs as alike as `threshold`."""
+
+    def __init__(self, threshold: float) -> None:
+        self.threshold = threshold
+        self._width = max(
+            width
+            for width in range(1, PERMUTATIONS + 1)
+            if width == 1 or 1 - (1 - threshold**width) ** (PERMUTATIONS // width) >= RECALL
+        )
+
+    @cached_property
+    def _minhash(self) -> Any:
+        from datasketch import MinHash
+
+        return MinHash(PERMUTATIONS, hashfunc=int)
+
+    def bands(self, shingles: Any) -> list[bytes]:
+        self._minhash.clear()
+        for start in range(0, len(shingles), 10_000):  # it builds a shingles x permutations array
+            self._minhash.update_batch(shingles[start : start + 10_000].tolist())
+        count = PERMUTATIONS // self._width
+        bands = self._minhash.hashvalues[: count * self._width].reshape(count, self._width)
+        return [bytes([number]) + band.tobytes() for number, band in enumerate(bands)]
+
+
+def _normal(text: str) -> str:
+    """Without case, spacing or the punctuation that ends a word."""
+    return " ".join(re.sub(r"[.,;:!?]+(?!\S)", "", text.casefold()).split())
+
+
+def _shingles(sketch: bytes) -> Any:
+    """The distinct 32-bit hashes of a text's runs of characters, sorted."""
+    text = sketch.decode(errors="surrogatepass").ljust(SHINGLE)
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    hashes = codes[: len(codes) - SHINGLE + 1]
+    for offset in range(1, SHINGLE):
+        hashes = hashes * np.uint32(0x01000193) + codes[offset : offset + len(hashes)]
+    hashes.sort()
+    return hashes[np.concatenate(([True], hashes[1:] != hashes[:-1]))]
+
+
+def _jaccard(a: Any, b: Any) -> float:
+    common = len(np.intersect1d(a, b, assume_unique=True))
+    return common / (len(a) + len(b) - common)
+
+
+def _label(item: Item) -> str:
+    sample = item.meta["sample"]
+    return f"{item.meta['id']}, sample {sample}" if sample else item.meta["id"]

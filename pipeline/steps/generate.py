@@ -1,0 +1,243 @@
+"""Generating steps: samples, turns, and the attempts at each answer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from pipeline import keys
+from pipeline.errors import JobError
+from pipeline.job import generation
+from pipeline.job import steps as written
+from pipeline.job.job import Location
+from pipeline.records import Answer, Message, Request, Sampling
+from pipeline.steps import constraints
+from pipeline.steps.base import Asking, Context, Failed, Step
+from pipeline.steps.constraints import Shape, Shaper
+from pipeline.steps.item import Exchange, Item, View
+from pipeline.steps.prompts import Prompt, Prompter, Said, conversation_of
+from pipeline.values import find_column
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    answer: Answer
+    value: Any  # the text, or the object under a schema
+
+
+class History(list[Message]):
+    """The conversation so far, which a template can loop over or print."""
+
+    def __str__(self) -> str:
+        return "\n\n".join(f"{message['role']}: {message['content']}" for message in self)
+
+
+class Generate(Step):
+    """`twin` counts the earlier steps that are written alike, so that each draws its own sample."""
+
+    def __init__(
+        self, context: Context, location: Location, name: str, spec: written.Generate, twin: Any
+    ) -> None:
+        super().__init__(context, location, name)
+        assert spec.model
+        self.spec, self.seed, self._twin = spec, spec.sampling.seed, twin
+        self.model = context.pin(spec.model)
+        self.prompter = Prompter(self, spec, raw=self.model.chat_template is False)
+        self.shaper = Shaper(self, spec)
+        self._sampling = _sampling(spec.sampling)
+        self.user: Generate | None = None
+        if isinstance(spec.turns, written.Simulation):
+            self.user = Generate(
+                context, (*location, "turns", "user"), name, spec.turns.user, [twin]
+            )
+            if self.user.prompter.from_row:
+                raise JobError(f"{self.user.where()}: a simulated user needs prompt or messages")
+        schema = self.shaper.fixed.schema if self.shaper.fixed else {}
+        # A row that holds its own request may hold turns, or a schema.
+        self.columns[name] = {} if spec.turns is not None else schema
+        self.optional_columns.append(f"{name}_reasoning")
+        if spec.turns is not None or self.prompter.from_row:
+            self.optional_columns.append(f"{name}_messages")
+
+    def apply(self, item: Item) -> Asking[None]:
+        # Every sample of a row gets the same prompt, `sample` and `random` included.
+        identity = (item.meta["id"], [each for each in item.samples if each[0] != self.name])
+        scope = View(item, identity, {})
+        prompt = self.prompter.build(item, scope)
+        simulation = self.spec.turns if isinstance(self.spec.turns, written.Simulation) else None
+        turns = simulation.count if simulation else len(prompt.turns)
+        said, replies = list(prompt.opening), []
+        for turn in range(turns or 1):
+            if self.user:
+                said.append((yield from self.user.speak(item, said, turn)))
+            elif turns:
+                said.append(prompt.turns[turn])
+            reply = yield from self._ask(
+                scope, replace(prompt, opening=said), turn, turn + 1 < turns
+            )
+            said = _answered(said, reply.answer.text)
+            replies.append(reply)
+        messages = [each.message for each in said]
+        item.exchanges[self.name] = Exchange(messages, prompt.tools, replies[-1].answer.reasoning)
+        self._record(item, replies, messages if turns else None)
+
+    def speak(self, item: Item, said: list[Said], turn: int) -> Asking[Said]:
+        """As a simulated user, write the next message."""
+        history = History(each.message for each in said if each.message["role"] != "system")
+        scope = View(item, (item.identity, turn), {"history": history})
+        reply = yield from self._ask(scope, self.prompter.build(item, scope), turn, continues=False)
+        return Said({"role": "user", "content": reply.answer.text})
+
+    def _ask(self, scope: View, prompt: Prompt, turn: int, continues: bool) -> Asking[Reply]:
+        """Go through the stored attempts, and make new ones while that can help."""
+        item, retry_failed = scope.item, self.context.retry_failed
+        own = row_sampling(self.spec, prompt.sampling)
+        sampling = _sampling(own) if prompt.sampling else self._sampling
+        shape = self.shaper.of(scope)
+        if shape is constraints.FREE and prompt.schema:
+            shape = constraints.of_row(prompt.schema)
+        is_random = sampling.temperature > 0 and sampling.top_k != 1
+        tries = 1 + (self.spec.retries if shape.constraint and is_random else 0)
+        draw = [item.meta["id"], self._lineage(item), self._twin, own.seed, turn]
+        attempt, allowed, problem = 0, tries, ""
+        while True:
+            request = self._request(item, prompt, sampling, shape, [*draw, attempt], continues)
+            answer = self.context.answers.get_answer(request.key)
+            if answer is None and attempt >= allowed:
+                if not retry_failed:
+                    raise Failed(problem)
+                allowed = attempt + tries
+            if answer is None or (answer.finish_reason == "error" and retry_failed):
+                retry_failed = False
+                answer = yield request
+            item.requests += 1
+            if answer.finish_reason == "error":
+                raise Failed(answer.error)
+            try:
+                value = _parse(answer, shape, sampling)
+            except ValueError as error:
+                item.export["answer"] = answer.text or answer.reasoning
+                attempt, problem = attempt + 1, str(error)
+            else:
+                item.export.pop("answer", None)
+                return Reply(answer, value)
+
+    def _lineage(self, item: Item) -> list[Any]:
+        """Which samples led here. This step's own goes unnamed, so that renaming it is free."""
+        return [number if step == self.name else [step, number] for step, number in item.samples]
+
+    def _request(
+        self,
+        item: Item,
+        prompt: Prompt,
+        sampling: Sampling,
+        shape: Shape,
+        draw: list[Any],
+        continues: bool,
+    ) -> Request:
+        messages = [each.message for each in prompt.opening]
+        thinking, (*_, turn, attempt) = self.spec.thinking, draw
+        budget = thinking.budget if isinstance(thinking, generation.Thinking) else None
+        request = Request(
+            "",
+            self.model,
+            messages,
+            sampling,
+            seed=keys.draw_seed(draw, messages),
+            constraint=shape.constraint,
+            tools=prompt.tools,
+            thinking=None if thinking is None else bool(thinking),
+            thinking_budget=budget,
+            trusted=tuple(
+                (number, *span)
+                for number, each in enumerate(prompt.opening)
+                for span in each.trusted
+            ),
+            # Rows that are nearer their end go first, so that a stopped job holds whole rows.
+            priority=2 * item.step + bool(turn or attempt or self.user),
+            continues=continues,
+        )
+        return replace(request, key=keys.request_key(request, draw))
+
+    def _record(self, item: Item, replies: list[Reply], transcript: list[Message] | None) -> None:
+        def column(each: list[Any]) -> Any:
+            return each if transcript else each[0]
+
+        answers = [reply.answer for reply in replies]
+        item.added[self.name] = column([reply.value for reply in replies])
+        if self.spec.thinking or any(answer.reasoning is not None for answer in answers):
+            item.added[f"{self.name}_reasoning"] = column([a.reasoning or "" for a in answers])
+        if transcript:
+            item.added[f"{self.name}_messages"] = transcript
+        cut = any(answer.finish_reason == "length" for answer in answers)
+        item.truncated |= cut
+        item.meta[self.name] = meta = {
+            "finish_reason": "length" if cut else "stop",
+            "prompt_tokens": sum(answer.prompt_tokens for answer in answers),
+            "completion_tokens": sum(answer.completion_tokens for answer in answers),
+        }
+        if answers[0].logprobs is not None:
+            meta["logprobs"] = column([answer.logprobs for answer in answers])
+
+
+class Samples(Step):
+    """Makes the `n` copies of a row that a generating step then answers one by one."""
+
+    forks = True
+
+    def __init__(self, step: Generate) -> None:
+        super().__init__(step.context, step.location, step.name)
+        self._step, self.fan_out = step, step.spec.sampling.n
+
+    def apply(self, item: Item) -> list[Item]:
+        n = self.fan_out
+        if self._step.prompter.from_row and find_column(item.source, "body"):
+            own = row_sampling(self._step.spec, conversation_of(item).sampling)
+            if (n := own.n) > 1 and not own.temperature:
+                raise Failed("n above 1 at temperature 0 would give the same answer n times")
+        children = [item.fork(number) for number in range(n)]
+        for number, child in enumerate(children):
+            child.meta["sample"] = item.meta["sample"] * n + number
+            child.samples += ((self.name, number),) if number else ()
+        return children
+
+
+def row_sampling(spec: written.Generate, own: dict[str, Any]) -> generation.Sampling:
+    """The step's sampling under what an OpenAI Batch row asks for."""
+    if not own:
+        return spec.sampling
+    try:
+        return generation.Sampling.model_validate(spec.sampling.model_dump() | own)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Failed(f"this row's {first['loc'][0]} is wrong: {first['msg']}") from None
+
+
+def _sampling(spec: generation.Sampling) -> Sampling:
+    options = {field.name: getattr(spec, field.name) for field in fields(Sampling)}
+    logprobs = spec.logprobs
+    options["logprobs"] = None if logprobs is False else 0 if logprobs is True else logprobs
+    options["logit_bias"] = tuple(sorted(spec.logit_bias.items()))
+    options["stop"] = tuple(spec.stop)
+    return Sampling(**options)
+
+
+def _parse(answer: Answer, shape: Shape, sampling: Sampling) -> Any:
+    limit = f"cut at max_tokens ({sampling.max_tokens})"
+    if not answer.answered:
+        cause = limit if answer.finish_reason == "length" else "ended"
+        raise ValueError(f"{cause} while still reasoning; set a thinking budget")
+    if shape.constraint and answer.finish_reason == "length":
+        raise ValueError(f"{limit} before the {shape.constraint.kind} was complete")
+    return shape.parse(answer.text)
+
+
+def _answered(said: list[Said], text: str) -> list[Said]:
+    """The conversation with the reply, which completes a last assistant message."""
+    *earlier, last = said
+    if last.message["role"] == "assistant":
+        whole = last.message | {"content": last.message["content"] + text}
+        return [*earlier, Said(whole, last.trusted)]
+    return [*said, Said({"role": "assistant", "content": text})]

@@ -1,0 +1,46 @@
+"""Steps that choose among the rows of a group."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+from pipeline import keys, values
+from pipeline.job import steps as written
+from pipeline.job.job import Location
+from pipeline.steps.base import Context, Failed, Filtered, Step, brief
+from pipeline.steps.item import Item
+from pipeline.store import Candidate
+from pipeline.templates import Expression, Template, expression_or_template
+
+
+class Ranking(Step):
+    """Sees an item only once its whole group is scored, and `item.rivals` is set."""
+
+    score: Expression
+    by: Expression | Template | None
+
+    def rank_by(self, score: str, key: str, by: str | None) -> None:
+        self.score = self.expression(score, key)
+        self.by = self.compile(expression_or_template, by, "by") if by else None
+
+    def candidate(self, item: Item) -> Candidate:
+        value = self.score.evaluate(item)
+        with suppress(TypeError, ValueError, OverflowError):
+            if math.isfinite(score := float(value)):  # an answer to `choices` is text
+                return Candidate(score, item.place)
+        raise Failed(f"the score {self.score.source} is not a number: {brief(value)}")
+
+    def group(self, item: Item) -> str:
+        assert self.by
+        return keys.digest(values.canonical(self.by.evaluate(item)))
+
+
+class Best(Ranking):
+    def __init__(self, context: Context, location: Location, name: str, spec: written.Best) -> None:
+        super().__init__(context, location, name)
+        self.rank_by(spec.best, "best", spec.by)
+
+    def apply(self, item: Item) -> None:
+        if item.rivals[0].place != item.place:
+            raise Filtered("not the best of its group")

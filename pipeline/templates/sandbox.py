@@ -1,0 +1,126 @@
+"""The Jinja environment in which a job's templates run, and its filters."""
+
+from __future__ import annotations
+
+import random
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+from jinja2 import StrictUndefined, Undefined, pass_context
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pipeline import values
+
+MAX_CHARACTERS = 16 * 1024**2
+MAX_INTEGER_BITS = 10_000
+
+
+class Literal(str):
+    """Text that the template's author wrote, as opposed to text from a row."""
+
+    def __str__(self) -> Self:  # Jinja calls str() on all that it yields
+        return self
+
+
+class Dice:
+    """One rendering's randomness. Seeding is slow, so it waits for the first use."""
+
+    def __init__(self, seed: Any) -> None:
+        self._seed = seed
+
+    @cached_property
+    def generator(self) -> random.Random:
+        return random.Random(repr(self._seed))
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def __init__(self) -> None:
+        super().__init__(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printable)
+        del self.globals["lipsum"]  # unseeded
+        self.filters.update(
+            sample=_sample, random=_random, regex_search=_regex_search, _literal=_literal
+        )
+        self.filters["tojson"] = _tojson
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if isinstance(obj, dict) and attribute in obj:  # a field wins over a method: qa.items
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length()
+            if bits > MAX_INTEGER_BITS:
+                raise OverflowError("the number is too large")
+        elif operator == "*":
+            for items, times in ((left, right), (right, left)):
+                repeated = isinstance(items, str | list | tuple) and isinstance(times, int)
+                if repeated and len(items) * times > MAX_CHARACTERS:
+                    raise OverflowError(f"the result is longer than {MAX_CHARACTERS:,}")
+        return super().call_binop(context, operator, left, right)
+
+
+def settled(value: Any) -> Any:
+    """An expression's result as a value that a row can hold."""
+    if isinstance(value, Undefined):
+        value._fail_with_undefined_error()
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        return {key: settled(item) for key, item in value.items()}
+    if callable(value):
+        raise TypeError(f"{getattr(value, '__name__', 'that')} is a function, not a field")
+    if isinstance(value, Iterable) and not isinstance(value, bytes):
+        return [settled(item) for item in value]
+    return value
+
+
+def _printable(value: Any) -> Any:
+    """Refuse what Jinja would put in a prompt as `None`, `Undefined` or an address in memory."""
+    if isinstance(value, str):
+        return value
+    if value is None:
+        raise ValueError('a value is null; to allow that, write {{ name or "" }}')
+    if isinstance(value, bytes):
+        return value.decode()
+    return settled(value) if type(value) in (list, dict) or _is_lazy(value) else value
+
+
+def _is_lazy(value: Any) -> bool:
+    return isinstance(value, Iterator) or callable(value)
+
+
+@pass_context  # keeps Jinja from folding the call away
+def _literal(_: Context, text: str) -> Literal:
+    return Literal(text)
+
+
+@pass_context
+def _sample(context: Context, items: Iterable[Any], count: int = 1) -> list[Any]:
+    population = items if isinstance(items, list) else list(items)
+    return context["_dice"].generator.sample(population, min(count, len(population)))
+
+
+@pass_context
+def _random(context: Context, items: Iterable[Any]) -> Any:
+    if not (chosen := _sample(context, items)):
+        raise ValueError("random was given an empty list")
+    return chosen[0]
+
+
+def _regex_search(text: Any, pattern: str, group: int | str | None = None) -> str | None:
+    """The first match's first group, or all of it if it has none."""
+    found = re.search(pattern, str(text))
+    if found is None:
+        return None
+    return found[min(1, found.re.groups) if group is None else group]
+
+
+def _tojson(value: Any, indent: int | None = None) -> str:
+    """Jinja's own filter sorts keys and escapes for HTML, which no prompt wants."""
+    return values.to_json(settled(value), indent)
