@@ -1,0 +1,40 @@
+"""Generates datasets offline with MLX. `run` takes a job file, or a `Job` made in Python."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import JobError, PipelineError, RunError
+from pipeline.summary import Summary
+
+if TYPE_CHECKING:
+    from pipeline.job import Job
+
+__version__ = "0.1.0"
+__all__ = ["Job", "JobError", "PipelineError", "RunError", "Summary", "run"]
+
+
+def run(
+    job: Job | str | os.PathLike[str], *, fresh: bool = False, retry_failed: bool = False
+) -> Summary:
+    """Run or resume a job, and return the summary that `pipeline run --json` prints.
+
+    Raises `JobError` if the job is wrong, `RunError` if the run cannot go on, and
+    `KeyboardInterrupt` on SIGINT or SIGTERM. Finished rows are committed first. Notices go to the
+    `pipeline` logger.
+    """
+    from pipeline.job import Job, load_job
+    from pipeline.runner.run import Run
+    from pipeline.runner.watcher import Watcher
+
+    loaded = job if isinstance(job, Job) else load_job(job)
+    return Run(loaded, Watcher(), fresh=fresh, retry_failed=retry_failed).execute()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Job":  # imported when asked for, so that `pipeline --help` does not wait for it
+        from pipeline.job import Job
+
+        return Job
+    raise AttributeError(f"module 'pipeline' has no attribute {name!r}")

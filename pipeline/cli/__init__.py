@@ -1,0 +1,50 @@
+"""The `pipeline` command. Each subcommand is the function that its module is named for."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import click
+
+from pipeline import __version__
+from pipeline.cli.terminal import say
+from pipeline.errors import JobError, PipelineError
+
+COMMANDS = (
+    *("init", "check", "preview", "run", "status", "export", "report", "prune", "schedule"),
+    *("bench", "cache", "schema", "completion"),
+)
+
+
+class _Commands(click.Group):
+    """Imports a subcommand only when it is asked for, and turns failures into exit codes."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in COMMANDS:
+            return None
+        try:
+            return getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        except ModuleNotFoundError:  # TEMPORARY
+            return None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except PipelineError as error:
+            say(f"Error: {error}", color="red")
+            ctx.exit(2 if isinstance(error, JobError) else 1)
+        except KeyboardInterrupt as interrupt:
+            ctx.exit(getattr(interrupt, "exit_code", 130))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="pipeline", message="%(prog)s %(version)s")
+def main() -> None:
+    """Generate datasets offline with MLX.
+
+    Start with `pipeline init demo`, then `pipeline run demo/job.yaml`.
+    """

@@ -1,0 +1,22 @@
+"""`pipeline export`"""
+
+from __future__ import annotations
+
+import click
+
+from pipeline.cli import summaries
+from pipeline.cli.options import job_options, load
+from pipeline.cli.terminal import near, say
+
+
+@click.command()
+@job_options
+def export(file: str, overrides: tuple[str, ...], limit: int | None) -> None:
+    """Write the output from what is done so far, with no model."""
+    from pipeline.cli.progress import progress
+    from pipeline.runner import offline
+
+    job = load(file, overrides, limit)
+    with progress() as watcher:
+        summary = offline.export(job, watcher)
+    say(f"Wrote {near(job.output.path)}: {summaries.rows_line(summary)}.", out=True)

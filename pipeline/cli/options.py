@@ -1,0 +1,64 @@
+"""The arguments that commands share."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from pipeline.cli.terminal import say
+
+if TYPE_CHECKING:
+    from pipeline.job import Job
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON object on stdout."
+)
+
+
+def job_options(command: F) -> F:
+    """JOB, --set and --limit, as the parameters that `load` takes."""
+    command = click.option(
+        "--limit", type=click.IntRange(min=1), metavar="N", help="Use only the first N input rows."
+    )(command)
+    command = click.option(
+        "--set",
+        "overrides",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Override a key of the job, as in sampling.temperature=0.2. May be repeated.",
+    )(command)
+    return click.argument("file", metavar="JOB", type=click.Path(readable=False))(command)
+
+
+def load(file: str, overrides: tuple[str, ...], limit: int | None) -> Job:
+    from pipeline.job import load_job
+
+    return load_job(file, [*overrides, *([f"input.limit={limit}"] if limit else [])])
+
+
+def print_json(value: Any) -> None:
+    say(json.dumps(value), out=True)
+
+
+@contextmanager
+def stdout_reserved() -> Iterator[None]:
+    """Send whatever a `python` step, or a program that it starts, prints to stderr."""
+    saved = None
+    with suppress(OSError):
+        saved = os.dup(1)
+        os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        if saved is not None:
+            os.dup2(saved, 1)
+            os.close(saved)

@@ -1,0 +1,131 @@
+"""A progress bar on a terminal, and a plain line now and then anywhere else."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from pipeline.cli.terminal import duration, printable, say, silence
+from pipeline.runner.watcher import Watcher
+from pipeline.summary import Summary
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+RATE_SECONDS = 60  # tokens a second are averaged over this long
+
+
+@contextmanager
+def progress(quiet: bool = False) -> Iterator[Watcher]:
+    on_terminal = (
+        sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    )
+    display = Watcher() if quiet else _Bar() if on_terminal else _Lines()
+    try:
+        yield display
+    finally:
+        if isinstance(display, _Bar):
+            display.close()
+
+
+class _Lines(Watcher):
+    def __init__(self) -> None:
+        self._began = self._shown = time.monotonic()
+        self._tokens: deque[tuple[float, int]] = deque([(0.0, 0)])
+        self._done_at_start: int | None = None
+
+    def indexing(self, rows: int) -> None:
+        self._show(f"Reading the input: {rows:,} rows")
+
+    def writing(self) -> None:
+        self._show("Writing the output")
+
+    def notice(self, text: str) -> None:
+        say(text, color="yellow")
+
+    def progress(self, summary: Summary) -> None:
+        rows, tokens, seconds = summary["rows"], summary["tokens"], summary["seconds"]["generate"]
+        total = summary["target"] or sum(rows.values())
+        done = rows["kept"] if summary["target"] else total - rows["pending"]
+        parts = [f"{done:,}/{total:,} rows"]
+        if rows["failed"]:
+            parts.append(f"{rows['failed']:,} failed")
+        if not summary["requests"]["generated"] or self._done_at_start is None:
+            self._done_at_start = done  # rows that were reused say nothing of the pace
+        if seconds:
+            parts.append(f"{self._rate(seconds, tokens['completion']):,.0f} tokens/s")
+        elif summary["seconds"]["load"]:
+            parts.append("loading the model")
+        if tokens["prompt"]:
+            reused = max(1 - tokens["prompt_computed"] / tokens["prompt"], 0)
+            parts.append(f"{reused:.0%} of prompt reused")
+        if self._done_at_start < done < total:
+            parts.append(
+                f"{duration((total - done) * seconds / (done - self._done_at_start))} left"
+            )
+        self._show(", ".join(parts), done / total if total else None)
+
+    def _rate(self, seconds: float, tokens: int) -> float:
+        self._tokens.append((seconds, tokens))
+        while seconds - self._tokens[1][0] > RATE_SECONDS:
+            self._tokens.popleft()
+        then, before = self._tokens[0]
+        return (tokens - before) / (seconds - then)
+
+    def _show(self, text: str, share: float | None = None) -> None:
+        # Often at first, and every few minutes through a night.
+        now = time.monotonic()
+        if now - self._shown > min(5 + (now - self._began) / 5, 300):
+            self._shown = now
+            say(text)
+
+
+class _Bar(_Lines):
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        super().__init__()
+        self._bar: Progress = Progress(
+            BarColumn(bar_width=12),
+            TextColumn("{task.description}", markup=False),
+            console=Console(file=sys.stderr),
+            auto_refresh=False,
+            transient=True,
+        )
+        self._task = self._bar.add_task("Starting", total=1)
+        self._shown = 0
+        with _terminal_may_be_gone():
+            self._bar.start()
+
+    def notice(self, text: str) -> None:
+        with _terminal_may_be_gone():
+            self._bar.console.print(printable(text), style="yellow", markup=False, highlight=False)
+
+    def writing(self) -> None:
+        self._shown = 0
+        self._show("Writing the output", 1)
+
+    def close(self) -> None:
+        with _terminal_may_be_gone():
+            self._bar.stop()
+
+    def _show(self, text: str, share: float | None = None) -> None:
+        if (now := time.monotonic()) - self._shown > 0.1:
+            self._shown = now
+            with _terminal_may_be_gone():
+                self._bar.update(self._task, description=text, completed=share or 0, refresh=True)
+
+
+@contextmanager
+def _terminal_may_be_gone() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        silence(1)
+        silence(2)

@@ -1,0 +1,96 @@
+"""`pipeline run`"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from pipeline.cli import summaries
+from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
+from pipeline.cli.terminal import near, say
+from pipeline.errors import JobError, PipelineError
+from pipeline.summary import blank
+
+if TYPE_CHECKING:
+    from pipeline.runner.run import Run
+
+
+@click.command()
+@job_options
+@click.option("--until", metavar="TIME", help="Stop at this time of day, such as 07:00.")
+@click.option("--for", "duration", metavar="DURATION", help="Stop after this long, such as 6h.")
+@click.option("--retry-failed", is_flag=True, help="Try failed rows again.")
+@click.option("--fresh", is_flag=True, help="Discard every stored answer and start over.")
+@json_option
+@click.option("--quiet", "-q", is_flag=True, help="Print nothing but errors.")
+def run(
+    file: str,
+    overrides: tuple[str, ...],
+    limit: int | None,
+    until: str | None,
+    duration: str | None,
+    retry_failed: bool,
+    fresh: bool,
+    as_json: bool,
+    quiet: bool,
+) -> None:
+    """Run a job, or resume it."""
+    from pipeline.cli.progress import progress
+    from pipeline.runner.run import Run
+
+    started, summary = None, blank("stopped")
+    try:
+        job = load(file, (*overrides, *_deadline(until, duration)), limit)
+        with stdout_reserved(), progress(quiet) as watcher:
+            started = Run(job, watcher, fresh=fresh, retry_failed=retry_failed)
+            started.execute()
+    except PipelineError as error:
+        summary = blank("failed", str(error))
+        raise
+    finally:
+        summary = started.summary if started else summary
+        if started and not quiet:
+            _conclude(started)
+        if as_json:
+            print_json(summary)
+    if summary["state"] == "stopped":
+        raise click.exceptions.Exit(3)
+
+
+def _deadline(until: str | None, duration: str | None) -> list[str]:
+    from pipeline.job.fields import parse_clock, parse_duration
+
+    overrides = []
+    for flag, key, text, parse in (
+        ("--until", "until", until, parse_clock),
+        ("--for", "duration", duration, parse_duration),
+    ):
+        if text is not None:
+            try:
+                parse(text)
+            except ValueError as error:
+                raise JobError(f"{flag}: {error}") from None
+            overrides.append(f"run.{key}={text}")
+    return overrides
+
+
+def _conclude(ended: Run) -> None:
+    summary, folder = ended.summary, ended.job.output.run_folder
+    state, rows = summary["state"], summary["rows"]
+    if state == "failed" and not rows["kept"]:
+        return
+    color = "green" if state == "complete" and not rows["failed"] else "yellow"
+    say(f"{state.capitalize()}: {summaries.rows_line(summary)}.", color=color, bold=True)
+    for line in (*summaries.details(summary), *summaries.work(summary)):
+        say(line)
+    if summary["output"]:
+        if ended.cause:
+            say(f"The commonest failure, first seen at {ended.cause}")
+        if rows["failed"] or rows["filtered"]:
+            say(f"Rejected: {near(folder / 'rejected.jsonl')}")
+        say(f"Report:   {near(folder / 'report.html')}")
+        say(f"Dataset:  {near(summary['output'])}", bold=True)
+    if state == "stopped":
+        more = "" if summary["output"] else "; `pipeline export` writes what is done"
+        say(f"The same command goes on from here{more}.")

@@ -1,0 +1,61 @@
+"""Writing to a terminal that may be gone, with text that may hold anything."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+# Control characters, and those that reorder a line or have no encoding.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(text: str = "", *, color: str | None = None, bold: bool = False, out: bool = False) -> None:
+    """Write a line to stderr, or with `out` to stdout. A closed pipe is no reason to stop."""
+    stream = sys.stdout if out else sys.stderr
+    if stream is None:
+        return
+    encoding = stream.encoding or "utf-8"
+    text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    if (color or bold) and not os.environ.get("NO_COLOR"):
+        text = click.style(text, fg=color, bold=bold or None)
+    try:
+        click.echo(text, stream)
+    except OSError:
+        silence(stream.fileno())
+
+
+def silence(descriptor: int) -> None:
+    """Send what is still to be written nowhere, so that the flush at exit cannot fail."""
+    with suppress(OSError), Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours:,} h {minutes} min" if hours else f"{minutes} min"
+
+
+def size(count: float) -> str:
+    return f"{count / 1024**3:.1f} GB" if count >= 1024**3 else f"{count / 1024**2:.0f} MB"
+
+
+def near(path: str | Path) -> str:
+    """A path as short as it can be from here."""
+    with suppress(ValueError, OSError):
+        return str(Path(path).relative_to(Path.cwd()))
+    return str(path)

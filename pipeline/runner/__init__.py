@@ -1,0 +1,1 @@
+"""Runs a job: input rows through a window of steps, with every answer kept in the store."""

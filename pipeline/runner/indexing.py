@@ -1,0 +1,133 @@
+"""The one pass over the input before generating, and the order in which rows are started."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from pipeline import inputs, keys, values
+from pipeline.errors import JobError
+from pipeline.inputs.conversations import REQUEST_COLUMNS
+from pipeline.job import Job
+from pipeline.records import Row
+from pipeline.runner import fingerprint
+from pipeline.steps import Plan
+from pipeline.store import Store
+
+Tick = Callable[[int], object]  # called now and then with the rows read; it may raise
+
+_TICK_ROWS = 256
+_COMMIT_ROWS = 16 * 1024
+_SORTED_ABOVE = 1024  # fewer rows go to the engine together, and it groups them itself
+# A prompt's sketch is every 16th character. Twelve alike mean some 200 characters shared.
+_STRIDE, _SHARED, _SKETCH = 16, 12, 1024
+
+
+def open_source(job: Job) -> inputs.Source:
+    source = inputs.open_input(job.input, job.folder)
+    written = (job.output.path, job.output.run_folder / "rejected.jsonl")
+    if any(map(source.would_read, written)):
+        raise JobError(
+            f"{job.where('output')}: {job.output.path} would be read as input too; "
+            "write it somewhere that `input` does not reach"
+        )
+    return source
+
+
+def prepare(plan: Plan, source: inputs.Source, tick: Tick, restart: bool = False) -> int:
+    """Bring the index up to date with the job. Returns how many rows have left the input."""
+    job, index = plan.context.job, plan.context.index
+    departed = 0
+    if index.facts.get("input") != (version := fingerprint.of_input(job, source)):
+        with index.all_or_nothing():
+            index.facts.set(input=None, job=None)
+            columns = _spool(job, source.rows(), index, tick)
+            source.check_unchanged()
+            departed = index.spool.departed()
+            index.facts.set(input=version, columns=columns)
+    plan.check_columns(index.facts.get("columns"))
+    version = fingerprint.of_job(job, source, plan.context.pin)
+    if restart or index.facts.get("job") != version:
+        with index.all_or_nothing():
+            for table in (index.outcomes, index.seen, index.extremes):
+                table.clear()
+            if plan.in_order or not plan.generating or len(index.spool) <= _SORTED_ABOVE:
+                index.spool.enqueue()
+            else:
+                index.spool.enqueue_by_prefix(_sketches(plan, tick), _SHARED)
+            index.facts.set(job=version, scored=0, steps=[step.name for step in plan.steps])
+    index.commit()
+    return departed
+
+
+def _spool(job: Job, rows: Iterable[Row], index: Store, tick: Tick) -> list[str]:
+    """Copy the rows into the index, each with its id. Returns the names of all their columns."""
+    index.spool.clear()
+    namer, batch = _Namer(job.input.id), []
+    for count, row in enumerate(rows, 1):
+        batch.append(namer.name(row))
+        if count % _TICK_ROWS == 0:
+            index.spool.extend(batch)
+            batch.clear()
+            tick(count)
+        if count % _COMMIT_ROWS == 0:
+            index.commit()
+    index.spool.extend(batch)
+    if job.input.id and not values.find_column(namer.columns, job.input.id):
+        have = ", ".join(list(namer.columns)[:20])
+        raise JobError(f"{job.where('input', 'id')}: no row has this column; they have {have}")
+    index.spool.number_repeats()
+    if clash := index.spool.clash(job.input.repeat):
+        name, first, second = clash
+        column = job.input.id or "custom_id"
+        raise JobError(f"{second}: {column} {name!r} is already used at {first}; it must be unique")
+    return list(namer.columns)
+
+
+class _Namer:
+    """Gives each row its id, and says whether that must be unique."""
+
+    def __init__(self, id_column: str | None) -> None:
+        self.columns: dict[str, None] = {}
+        self._asked = id_column
+        self._names: tuple[str, ...] | None = None
+        self._id_columns: list[tuple[str, bool]] = []
+
+    def name(self, row: Row) -> tuple[str, bool, Row]:
+        if (names := tuple(row.columns)) != self._names:  # most files have one set of columns
+            self._names = names
+            self.columns.update(dict.fromkeys(names))
+            wanted = [self._asked] if self._asked else ["custom_id", "id"]
+            found = ((values.find_column(names, name), name) for name in wanted)
+            self._id_columns = [(key, bool(self._asked) or n != "id") for key, n in found if key]
+        for column, is_key in self._id_columns:
+            if (value := row.columns[column]) is not None and value != "":
+                return _as_id(value), is_key, row
+        if self._asked and not row.error:
+            row = Row(row.columns, row.file, row.line, f"it has no {self._asked} to identify it")
+        return (
+            keys.row_id({"file": row.file, "line": row.line} if row.error else row.columns),
+            False,
+            row,
+        )
+
+
+def _as_id(value: Any) -> str:
+    value = values.plain(value)
+    text = value if isinstance(value, str) else values.to_json(value)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _sketches(plan: Plan, tick: Tick) -> Iterator[tuple[int, str]]:
+    """The start of each row's first prompt, guessed from the columns that it reads, in order."""
+    first = plan.generating[0]
+    names = [name for template in first.templates for name in template.reads]
+    if first.prompter.from_row:
+        names += ["system", *REQUEST_COLUMNS, "body"]
+    known = plan.context.index.facts.get("columns")
+    read = [key for name in dict.fromkeys(names) if (key := values.find_column(known, name))]
+    for position, columns in plan.context.index.spool.columns():
+        text = "".join([str(columns.get(name, "")) for name in read])
+        yield position, text[: _SKETCH * _STRIDE : _STRIDE]
+        if position % _TICK_ROWS == 0:
+            tick(position)

@@ -1,0 +1,95 @@
+"""From the job's `model` and `run` keys to what an engine is started with."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pipeline import hub
+from pipeline.errors import JobError
+from pipeline.job import Job, generation
+from pipeline.job.document import read_text
+from pipeline.job.run import Draft
+from pipeline.records import EngineSettings, Model
+from pipeline.steps import Plan
+from pipeline.store import Answers
+
+
+class Pins:
+    """Says which weights a name means, and keeps a job on the revision that it began with.
+
+    A folder or an adapter can change under its name, so it is read again, unless `trusting`,
+    which is for commands that only look at what earlier runs did.
+    """
+
+    def __init__(self, job: Job, answers: Answers | None, trusting: bool = False) -> None:
+        self._job, self._answers, self._trusting = job, answers, trusting
+        self._found: dict[Model, Model] = {}
+
+    def __call__(self, spec: generation.Model) -> Model:
+        model = _record(spec)
+        if model not in self._found:
+            self._found[model] = self._pin(model)
+        return self._found[model]
+
+    def save(self, answers: Answers) -> None:
+        for model, found in self._found.items():
+            answers.pin(model, found)
+
+    def _pin(self, model: Model) -> Model:
+        known = None if self._answers is None else self._answers.pinned(model)
+        is_local = Path(model.name).is_absolute() or model.adapter_path
+        if known and (self._trusting or not is_local):
+            return known
+        if self._trusting and not is_local:
+            return model  # never run, so it has no answers to find
+        try:
+            return hub.pin(known or model)
+        except JobError as error:
+            raise JobError(f"{self._job.file or 'job'}: {error}") from None
+
+
+def _record(spec: generation.Model) -> Model:
+    options: dict[str, Any] = dict(spec) | {
+        "adapter_path": spec.adapter_path and str(spec.adapter_path),
+        "template_args": json.dumps(spec.template_args, sort_keys=True),
+        "eos_tokens": tuple(spec.eos_tokens),
+    }
+    if spec.chat_template:
+        options["chat_template"] = read_text(spec.chat_template, str(spec.chat_template))
+    return Model(**options)
+
+
+def settings_of(plan: Plan) -> EngineSettings:
+    job, run = plan.context.job, plan.context.job.run
+    shapes = ((step.model, step.shaper.fixed) for step in plan.speakers)
+    constraints = [(model, s.constraint) for model, s in shapes if s and s.constraint]
+    options: dict[str, Any] = {}
+    speculate: Literal["auto", "off", "ngram", "draft"]
+    if isinstance(run.speculate, Draft):
+        if run.speculate.draft.name is None:
+            raise JobError(f"{job.where('run', 'speculate', 'draft')}: give the draft's name")
+        speculate = "draft"
+        options |= {
+            "draft": plan.context.pin(run.speculate.draft),
+            "block_size": run.speculate.block_size,
+        }
+    else:
+        speculate = run.speculate or "off"
+    if isinstance(run.prefix_cache, list):
+        options["prefix_files"] = tuple(map(str, run.prefix_cache))
+    elif run.prefix_cache:
+        options["prefix_folder"] = str(job.output.run_folder / "prefixes")
+        if run.prefix_cache is not True:
+            options["prefix_folder_bytes"] = run.prefix_cache
+    return EngineSettings(
+        models=tuple(dict.fromkeys(step.model for step in plan.speakers)),
+        constraints=tuple(dict.fromkeys(constraints)),
+        batch_size=run.batch_size,
+        prefill_step=run.prefill_step,
+        attention=run.attention,
+        memory=run.memory,
+        speculate=speculate,
+        **options,
+    )

@@ -1,0 +1,83 @@
+"""Writes the dataset and rejected.jsonl from the index."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pipeline import inputs, outputs, values
+from pipeline.job import Job
+from pipeline.steps import Plan
+from pipeline.store import Outcome, Store
+from pipeline.summary import Summary
+
+REJECTED = "rejected.jsonl"
+
+
+def publish(plan: Plan, source: inputs.Source, summary: Summary, created: float) -> list[str]:
+    """Returns what the user should be told."""
+    job, index = plan.context.job, plan.context.index
+    write_rejected(job, index)
+    facts = outputs.Facts(
+        job=_portable(job.model_dump(exclude_unset=True, by_alias=True, warnings=False), job),
+        models=list(dict.fromkeys(step.model for step in plan.generating)),
+        counts=summary["rows"],
+        input_types=source.schema(),
+        step_schemas={name: kind for step in plan.steps for name, kind in step.columns.items()},
+        answer=plan.generating[-1].name if plan.generating else "",
+        created=created or time.time(),
+    )
+    written = outputs.write_output(job.output, _records(job, index), facts, job.output.run_folder)
+    summary["output"] = str(job.output.path)
+    return written.notices
+
+
+def write_rejected(job: Job, index: Store) -> None:
+    with outputs.atomic_file(job.output.run_folder / REJECTED) as file:
+        for line in rejected(index):
+            file.write(f"{values.to_json(line)}\n".encode())
+
+
+def rejected(index: Store) -> Iterator[dict[str, Any]]:
+    """The lines of rejected.jsonl."""
+    steps = index.facts.get("steps")
+    return (rejection(each, steps) for each in index.outcomes.read("failed", "filtered"))
+
+
+def rejection(outcome: Outcome, steps: list[str]) -> dict[str, Any]:
+    meta = outcome.columns["_meta"]
+    answer = {"answer": outcome.export["answer"]} if "answer" in outcome.export else {}
+    return {
+        "status": outcome.status,
+        "step": steps[outcome.step],
+        "reason": outcome.reason,
+        **meta["source"],
+        "id": meta["id"],
+        "sample": meta["sample"],
+        **answer,
+        "row": outcome.columns,
+    }
+
+
+def _records(job: Job, index: Store) -> Iterator[outputs.Record]:
+    with_errors = job.output.format == "openai-batch"
+    for each in (
+        index.outcomes.read("kept", "failed") if with_errors else index.outcomes.read("kept")
+    ):
+        group = each.export.get("group", each.columns["_meta"]["id"])
+        yield outputs.Record(each.columns, group, each.export.get("parts", {}), each.reason)
+
+
+def _portable(value: Any, job: Job) -> Any:
+    """The job for a dataset's card: with no `run`, and paths as its file would give them."""
+    if isinstance(value, dict):
+        is_job = {"input", "output"} <= value.keys()
+        return {k: _portable(v, job) for k, v in value.items() if not (is_job and k == "run")}
+    if isinstance(value, list):
+        return [_portable(each, job) for each in value]
+    if isinstance(value, Path):
+        return os.path.relpath(value, job.folder)
+    return value.removeprefix(f"{job.folder}/") if isinstance(value, str) else value

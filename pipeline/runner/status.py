@@ -1,0 +1,68 @@
+"""How far a job is, found without disturbing a run of it."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline import store
+from pipeline.errors import JobError
+from pipeline.job import Job
+from pipeline.store.history import Run
+from pipeline.summary import Summary, blank
+
+RECOUNT_SECONDS = 0.4
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    summary: Summary
+    updated: float | None = None  # when a run last committed
+    note: str | None = None
+
+
+def status(job: Job) -> Status:
+    folder = job.output.run_folder
+    live = store.is_live(folder)
+    with store.explained(folder), store.reading(folder) as checkpoint:
+        last = checkpoint.history.last()
+        summary, updated = (last.summary, last.updated) if last else (blank("stopped"), None)
+        if live:
+            return Status(summary | {"state": "running", "error": None}, updated)
+        note = None if last else "It has not been run yet."
+        if summary["state"] == "running":
+            summary["state"], note = "stopped", "Its last run was killed. Finished rows are safe."
+        try:
+            _recount(job, checkpoint, last, summary)
+        except (TimeoutError, JobError):
+            if last:
+                note = "The job or its input is not what was last run; these counts are that run's."
+        return Status(summary, updated, note)
+
+
+def _recount(job: Job, checkpoint: store.Store, last: Run | None, summary: Summary) -> None:
+    """If the job was edited, or run with a limit, count it as it is now, where that is quick."""
+    from pipeline import inputs  # a live run's status needs none of these
+    from pipeline.runner import fingerprint
+    from pipeline.runner.models import Pins
+    from pipeline.runner.survey import side_walk, survey
+
+    if job.input.dataset and not Path(job.input.dataset).is_absolute():
+        return  # its version would have to be asked of the Hub
+    pins = Pins(job, checkpoint.answers, trusting=True)
+    if last and last.job == fingerprint.of_job(job, inputs.open_input(job.input, job.folder), pins):
+        return
+    end = time.monotonic() + RECOUNT_SECONDS
+
+    def hurry(_: object) -> list:
+        if time.monotonic() > end:
+            raise TimeoutError
+        return []
+
+    with side_walk(job, checkpoint.answers, pins, hurry, calls_python=False) as walk:
+        now = survey(walk, hurry)
+    summary["rows"], summary["funnel"] = now["rows"], now["funnel"]
+    summary["truncated"], summary["target"] = now["truncated"], now["target"]
+    if summary["state"] != "failed":
+        summary["state"] = now["state"] if last else "stopped"

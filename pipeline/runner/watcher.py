@@ -1,0 +1,20 @@
+"""How a run tells whoever started it what is happening. Only the command line prints."""
+
+from __future__ import annotations
+
+from pipeline.summary import Summary
+
+
+class Watcher:
+    """Hears nothing, until a subclass does."""
+
+    def indexing(self, rows: int) -> None:
+        """So many input rows have been read."""
+
+    def progress(self, summary: Summary) -> None:
+        """This much is committed."""
+
+    def writing(self) -> None:
+        """The output is being written."""
+
+    def notice(self, text: str) -> None: ...
