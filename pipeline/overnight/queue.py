@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import fcntl
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
 from pipeline.folders import state_folder
 from pipeline.overnight.deadline import Deadline
+
+LOOK_SECONDS = 1.0
+MARGIN_SECONDS = 5.0  # a run that began just after its `until` would take it for tomorrow's
 
 
 def _open(name: str) -> IO[str]:
@@ -40,9 +44,14 @@ def _is_idle() -> bool:
 
 
 @contextmanager
-def turn(deadline: Deadline, interval: float = 1.0) -> Iterator[bool]:
+def turn(deadline: Deadline, on_wait: Callable[[], None]) -> Iterator[bool]:
     """Wait for the machine, and keep other scheduled runs waiting. False if time ran out first."""
     with _open("queue.lock") as lock:
-        while not deadline.passed() and not (_take(lock) and _is_idle()):
-            time.sleep(interval)
-        yield not deadline.passed()
+        for look in itertools.count():
+            in_time = deadline.remaining() > MARGIN_SECONDS
+            if not in_time or (_take(lock) and _is_idle()):
+                break
+            if not look:
+                on_wait()
+            time.sleep(LOOK_SECONDS)
+        yield in_time

@@ -31,7 +31,7 @@ class Ended:
 
 @dataclass(frozen=True, slots=True)
 class Death:
-    reason: str  # completes "The engine ..."
+    reason: str  # completes "the engine ..."
     memory: bool = False
     outside: bool = False  # by a signal that anyone could have sent
 

@@ -133,7 +133,7 @@ class Supervisor(BackgroundWorker):
     def _recover(self, life: Life, death: Death) -> None:
         if life.crash and not self._ready and not death.memory:
             raise RunError(f"The model could not be loaded: {life.crash.summary}")
-        reason = f"The engine {death.reason}"
+        reason = f"it {death.reason}"
         if death.memory and life.loaded and not self._backlog.searching:
             reason += self._shrink(life.loaded)
         self._emit(Restart(reason))

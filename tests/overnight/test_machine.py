@@ -10,8 +10,14 @@ from pipeline.overnight.deadline import Deadline
 from tests.workers.helpers import wait_for
 
 
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(queue, "LOOK_SECONDS", 0.01)
+
+
 def briefly():
-    return queue.turn(Deadline(duration=dt.timedelta(seconds=0.1)), interval=0.01)
+    deadline = Deadline(duration=dt.timedelta(seconds=queue.MARGIN_SECONDS + 0.2))
+    return queue.turn(deadline, lambda: None)
 
 
 @pytest.mark.parametrize(
@@ -39,13 +45,13 @@ def test_the_next_in_the_queue_starts_when_the_first_ends():
     order = []
 
     def second():
-        with queue.turn(Deadline(), interval=0.01) as granted:
+        with queue.turn(Deadline(), lambda: order.append("second waits")) as granted:
             order.append(("second", granted))
 
     with briefly():
         waiter = threading.Thread(target=second)
         waiter.start()
-        waiter.join(0.1)
+        wait_for(lambda: order)
         order.append("first ends")
     waiter.join()
-    assert order == ["first ends", ("second", True)]
+    assert order == ["second waits", "first ends", ("second", True)]

@@ -42,6 +42,10 @@ class Dask:
         options = ["--name", name, "--no-nanny", "--nthreads", "1", "--memory-limit", "0"]
         self._start(name, ["worker", *options, "--local-directory", self.folder], environment)
 
+    def wait_for_workers(self):
+        logs = [self.folder / f"{name}.log" for name in self.processes if name != "scheduler"]
+        wait_for(lambda: all("Registered to" in log.read_text() for log in logs), seconds=90)
+
     def engines(self, name):
         family = psutil.Process(self.processes[name].pid).children()
         return [process for process in family if process.name() != "sh"]

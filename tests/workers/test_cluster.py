@@ -73,7 +73,7 @@ def test_workers_come_and_go_and_a_lost_scheduler_ends_the_run(tmp_path, monkeyp
             events += collect(worker, 600 - len(by_key(events)))
             assert by_key(events) == expected(batch)
             assert len(of(Ready, events)) == 1
-            assert "Worker first was lost" in of(Restart, events)[0].reason
+            assert "worker first was lost" in of(Restart, events)[0].reason
             assert Counter(entry["pid"] for entry in read_log(log))[engine.pid] < 100
             dask.kill("scheduler")
             with pytest.raises(RunError, match="was lost"):
@@ -124,8 +124,7 @@ def test_a_cluster_with_no_suitable_worker_says_why(tmp_path, monkeypatch):
             assert "no workers" in failure(RunError)
         dask.add("old", PYTHONPATH=str(tmp_path / "old"))
         dask.add("odd")
-        for name in ("old", "odd"):
-            wait_for(lambda: "Registered to" in (tmp_path / f"{name}.log").read_text())  # noqa: B023
+        dask.wait_for_workers()
         message = failure(JobError)
     assert "Worker old is refused. It has pipeline 0.0.1" in message
     assert "Worker odd is refused. The files in" in message

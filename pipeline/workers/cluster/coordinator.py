@@ -125,7 +125,7 @@ class Coordinator(BackgroundWorker):
             case Notice(text):
                 return Notice(f"Worker {link.name}: {text}")
             case Restart(reason):
-                return Restart(f"Worker {link.name}: {reason}")
+                return Restart(f"on worker {link.name}, {reason}")
             case Ready():
                 first, link.ready, self._ready = not self._ready, True, True
                 return event if first else Notice(f"Worker {link.name} has joined.")
@@ -140,7 +140,7 @@ class Coordinator(BackgroundWorker):
             self._refused[link.address] = kind(f"Worker {link.name} is refused. {error}")
             self._emit(Notice(str(self._refused[link.address])))
         elif link.ready:
-            self._emit(Restart(f"Worker {link.name} was lost, and its rows go to the others"))
+            self._emit(Restart(f"worker {link.name} was lost, and its rows go to the others"))
 
     def _feed(self) -> None:
         ready = [link for link in self._links.values() if link.ready]

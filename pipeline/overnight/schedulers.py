@@ -1,0 +1,232 @@
+"""The system's own schedulers: the files that each needs, and how to turn them on and off."""
+
+from __future__ import annotations
+
+import os
+import plistlib
+import shlex
+import shutil
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+
+from pipeline.errors import RunError
+from pipeline.overnight.awake import SYSTEMD
+from pipeline.overnight.schedule import Schedule, SchedulerName, environment
+
+
+class Scheduler(ABC):
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+
+    @abstractmethod
+    def files(self) -> dict[Path, str]: ...
+
+    @abstractmethod
+    def advice(self) -> list[str]:
+        """What the user must do for the run to start."""
+
+    @abstractmethod
+    def _enable(self) -> None: ...
+
+    @abstractmethod
+    def _disable(self) -> None: ...
+
+    def preview(self) -> dict[str, str]:
+        return {str(path): text for path, text in self.files().items()}
+
+    def install(self) -> None:
+        try:
+            for path, text in self._with_record().items():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, encoding="utf-8")
+            self._enable()
+        except (OSError, RunError) as error:
+            self._delete()
+            raise RunError(f"The job is not scheduled: {error}") from error
+
+    def uninstall(self) -> None:
+        self._disable()
+        self._delete()
+
+    def _with_record(self) -> dict[Path, str]:
+        return {self.schedule.record: self.schedule.model_dump_json(indent=2), **self.files()}
+
+    def _delete(self) -> None:
+        for path in self._with_record():
+            with suppress(OSError):
+                path.unlink()
+
+    @property
+    def _launcher(self) -> Path:
+        return self.schedule.record.with_suffix(".sh")
+
+    def _script(self) -> str:
+        """Cron and systemd each have their own quoting, and cron a short line, so both run this."""
+        lines = [f"export {name}={shlex.quote(value)}" for name, value in environment()[0].items()]
+        log = shlex.quote(str(self.schedule.log))
+        return "\n".join([*lines, f"exec {shlex.join(self.schedule.command())} >>{log} 2>&1\n"])
+
+
+class Launchd(Scheduler):
+    @property
+    def _label(self) -> str:
+        return f"local.pipeline.{self.schedule.name}"
+
+    @property
+    def _plist(self) -> Path:
+        return Path.home() / "Library/LaunchAgents" / f"{self._label}.plist"
+
+    def files(self) -> dict[Path, str]:
+        at, log = self.schedule.at, str(self.schedule.log)
+        agent = {
+            "Label": self._label,
+            "ProgramArguments": self.schedule.command(),
+            "EnvironmentVariables": environment()[0],
+            "StartCalendarInterval": {"Hour": at.hour, "Minute": at.minute},
+            "ProcessType": "Interactive",  # any other kind is throttled
+            "ExitTimeOut": 30,
+            "StandardOutPath": log,
+            "StandardErrorPath": log,
+        }
+        return {self._plist: plistlib.dumps(agent).decode()}
+
+    def advice(self) -> list[str]:
+        advice = [
+            "launchd does not wake a sleeping Mac. Stay logged in, with the power connected and "
+            "the lid open, and have it wake itself:\n"
+            f"  sudo pmset repeat wakeorpoweron MTWRFSU {self.schedule.at:%H:%M}:00"
+        ]
+        for name in ("Desktop", "Documents", "Downloads"):
+            if self.schedule.job.is_relative_to(Path.home() / name):
+                advice.append(
+                    f"macOS keeps background programs out of {name}. Move the job, or give Full "
+                    f"Disk Access to {Path(sys.executable).resolve()} in System Settings."
+                )
+        return advice
+
+    def uninstall(self) -> None:
+        # The files go first: unloading ends a run that is removing its own schedule.
+        self._delete()
+        self._disable()
+
+    def _enable(self) -> None:
+        _call("launchctl", "bootstrap", f"gui/{os.getuid()}", str(self._plist))
+
+    def _disable(self) -> None:
+        with suppress(RunError):  # it is not loaded
+            _call("launchctl", "bootout", f"gui/{os.getuid()}/{self._label}")
+
+
+class Systemd(Scheduler):
+    @property
+    def _timer(self) -> Path:
+        config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+        return config / "systemd/user" / f"pipeline-{self.schedule.name}.timer"
+
+    def files(self) -> dict[Path, str]:
+        script = str(self._launcher).translate(
+            {ord(a): b for a, b in zip('\\"%$\n', ("\\\\", '\\"', "%%", "$$", "\\n"), strict=True)}
+        )
+        unit = f"[Unit]\nDescription=pipeline job {self.schedule.name}\n\n"
+        service = (
+            f'[Service]\nType=exec\nExecStart=/bin/sh "{script}"\n'
+            "# Stopping at the deadline, or when told to, is no failure.\n"
+            "SuccessExitStatus=3 130 143\n"
+            "# The run stops and restarts its own engine.\n"
+            "KillMode=mixed\nOOMPolicy=continue\n"
+        )
+        timer = (
+            f"[Timer]\nOnCalendar=*-*-* {self.schedule.at:%H:%M}:00\nAccuracySec=1s\n"
+            "Persistent=true\n\n[Install]\nWantedBy=timers.target\n"
+        )
+        return {
+            self._launcher: self._script(),
+            self._timer.with_suffix(".service"): unit + service,
+            self._timer: unit + timer,
+        }
+
+    def advice(self) -> list[str]:
+        return [
+            "The timer does not wake a suspended machine. For it to run while you are logged out:\n"
+            "  loginctl enable-linger"
+        ]
+
+    def _enable(self) -> None:
+        _call("systemctl", "--user", "daemon-reload")
+        _call("systemctl", "--user", "enable", "--now", self._timer.name)
+
+    def _disable(self) -> None:
+        with suppress(RunError):  # its files were deleted by hand
+            _call("systemctl", "--user", "disable", "--now", self._timer.name)
+
+
+class Cron(Scheduler):
+    @property
+    def _mark(self) -> str:
+        return f" # pipeline:{self.schedule.name}"
+
+    @property
+    def _line(self) -> str:
+        # Cron ends a command at a bare %, and some crons drop one of two backslashes in a row.
+        script = shlex.quote(str(self._launcher)).replace("\\", "\\''").replace("%", "\\%")
+        at = self.schedule.at
+        return f"{at.minute} {at.hour} * * * /bin/sh {script}{self._mark}\n"
+
+    def files(self) -> dict[Path, str]:
+        return {self._launcher: self._script()}
+
+    def preview(self) -> dict[str, str]:
+        return {**super().preview(), "crontab": self._line}
+
+    def advice(self) -> list[str]:
+        return ["Cron starts nothing while the machine is off or asleep, and does not catch up."]
+
+    def _enable(self) -> None:
+        self._rewrite(self._line)
+
+    def _disable(self) -> None:
+        self._rewrite("")
+
+    def _rewrite(self, line: str) -> None:
+        try:
+            table = _call("crontab", "-l")
+        except RunError as error:
+            # After any other failure, writing would lose the user's own entries.
+            if "no crontab" not in str(error) and "No such file" not in str(error):
+                raise
+            table = b""
+        lines = table.removesuffix(b"\n").split(b"\n") if table else []
+        others = b"".join(each + b"\n" for each in lines if not each.endswith(self._mark.encode()))
+        _call("crontab", "-", feed=others + os.fsencode(line))
+
+
+SCHEDULERS: dict[str, type[Scheduler]] = {"launchd": Launchd, "systemd": Systemd, "cron": Cron}
+
+
+def scheduler_of(schedule: Schedule) -> Scheduler:
+    return SCHEDULERS[schedule.scheduler](schedule)
+
+
+def default_scheduler() -> SchedulerName:
+    if sys.platform == "darwin":
+        return "launchd"
+    if SYSTEMD.is_dir():
+        with suppress(RunError):  # this user has no service manager
+            _call("systemctl", "--user", "show-environment")
+            return "systemd"
+    return "cron"
+
+
+def _call(*command: str, feed: bytes = b"") -> bytes:
+    if not shutil.which(command[0]):
+        raise RunError(f"`{command[0]}` is not installed.")
+    done = subprocess.run(
+        command, input=feed, capture_output=True, env={**os.environ, "LC_ALL": "C"}, check=False
+    )
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip()
+        raise RunError(f"`{shlex.join(command)}` failed: {cause}")
+    return done.stdout
