@@ -1,0 +1,25 @@
+"""`pipeline report`"""
+
+from __future__ import annotations
+
+import click
+
+from pipeline.cli.options import job_options, load
+from pipeline.cli.terminal import near, say
+from pipeline.errors import RunError
+
+
+@click.command()
+@job_options
+def report(file: str, overrides: tuple[str, ...], limit: int | None) -> None:
+    """Write report.html, on the latest run or a live one."""
+    from pipeline import store
+    from pipeline.report import write_report
+
+    job = load(file, overrides, limit)
+    folder = job.output.run_folder
+    with store.explained(folder), store.reading(folder) as checkpoint:
+        if not checkpoint.history.runs():
+            raise RunError(f"There is nothing to report on {job.output.path}; run the job first.")
+        path = write_report(job, checkpoint, live=store.is_live(folder))
+    say(f"Wrote {near(path)}", out=True)
