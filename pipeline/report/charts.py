@@ -52,8 +52,7 @@ def timeline(runs: list[Run], samples: list[Sample]) -> Timeline | None:
     clock, starts, restarts = [], [], []
     for number, logged in groupby(samples, lambda sample: sample.run):
         run, points = by_id[number], list(logged)
-        made = max(run.summary["tokens"]["completion"], points[-1].tokens)
-        if not made and not any(point.restart for point in points):
+        if not any(point.tokens or point.restart for point in points):
             continue
         offset, before = (elapsed[-1], tokens[-1]) if elapsed else (0.0, 0)
         starts.append(offset)

@@ -51,10 +51,15 @@ def write_report(job: Job, store: Store, seconds: float = math.inf, live: bool =
     profile, failed, filtered = Profile(names), Causes(names), Causes(names)
     for outcome in outcomes("kept", 0.6):
         profile.add(outcome.columns)
-    for outcome in outcomes("failed", 0.2):
-        failed.add(outcome.step, outcome.reason or "", outcome.columns)
-    for outcome in outcomes("filtered", 0.2):
-        filtered.add(outcome.step, outcome.reason or "", outcome.columns)
+    labels = store.facts.get("steps")
+    for causes, rejected in (
+        (failed, outcomes("failed", 0.2)),
+        (filtered, outcomes("filtered", 0.2)),
+    ):
+        for outcome in rejected:
+            step = labels[outcome.step]
+            answer = {step: outcome.export["answer"]} if "answer" in outcome.export else {}
+            causes.add(step, outcome.reason or "", outcome.columns | answer)
 
     page = _template().render(
         name=job.file.name if job.file else job.output.path.name,

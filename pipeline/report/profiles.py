@@ -138,12 +138,13 @@ class Causes:
     def __init__(self, steps: Iterable[str]) -> None:
         self.steps = list(steps)
         self.rows = 0
-        self._causes: dict[tuple[int, str], Cause] = {}
+        self._causes: dict[str, Cause] = {}
 
-    def add(self, step: int, reason: str, columns: dict[str, Any]) -> None:
-        key = step, _PARTICULARS.sub("", reason[:_CELL_LENGTH])
+    def add(self, step: str, reason: str, columns: dict[str, Any]) -> None:
+        key = step + _PARTICULARS.sub("", reason[:_CELL_LENGTH])
+        reason = f"{step}: {reason}"
         if key not in self._causes and len(self._causes) >= MAX_CAUSES:
-            key, reason = (-1, ""), "Other causes"
+            key = reason = "Other causes"
         cause = self._causes.setdefault(key, Cause(cell(reason, 300)))
         cause.rows += 1
         self.rows += 1
