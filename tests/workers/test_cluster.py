@@ -60,7 +60,6 @@ def test_local_workers_share_a_job_on_loopback_and_leave_nothing(monkeypatch, lo
 
 def test_workers_come_and_go_and_a_lost_scheduler_ends_the_run(tmp_path, monkeypatch, log):
     monkeypatch.setenv("FAKE_STEP_SECONDS", "0.01")
-    monkeypatch.setattr(connection, "CONNECT_SECONDS", 3)
     batch = requests(600)
     with Dask(tmp_path) as dask:
         dask.add("first")
@@ -128,6 +127,12 @@ def test_a_cluster_with_no_suitable_worker_says_why(tmp_path, monkeypatch):
         message = failure(JobError)
     assert "Worker old is refused. It has pipeline 0.0.1" in message
     assert "Worker odd is refused. The files in" in message
+
+
+@pytest.mark.parametrize("address", ["http://127.0.0.1:1", "127.0.0.1:abc", "127.0.0.1:99999", ":"])
+def test_a_wrong_address_is_refused(address):
+    with pytest.raises(JobError, match="expected an address"):
+        collect(start_worker(settings(), Cluster(address=address)), 1, Ready)
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 import ssl
 import tempfile
 from collections.abc import Callable, Iterator
@@ -18,6 +19,9 @@ from pipeline.workers.tether import Tethered
 
 CONNECT_SECONDS = 10
 PORT = 8786  # Dask's default
+ADDRESS = re.compile(
+    r"((?P<scheme>tcp|tls)://)?(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\])(:(?P<port>[0-9]{1,5}))?/?"
+)
 # Whoever reaches these ports can run code. Dask serves HTTP even with no dashboard.
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -26,7 +30,8 @@ LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127
 def connect(cluster: Cluster, sleep: Callable[[float], None]) -> Iterator[Client]:
     """`sleep` may raise, to give up on a start."""
     # Dask prints a traceback for each broken connection, where the user gets one line from us.
-    logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
+    for name in ("distributed", "distributed.client"):
+        logging.getLogger(name).setLevel(logging.CRITICAL + 1)
     with ExitStack() as stack:
         if cluster.workers:
             client = _client(_start_local(cluster.workers, stack, sleep), None)
@@ -40,18 +45,15 @@ def connect(cluster: Cluster, sleep: Callable[[float], None]) -> Iterator[Client
 
 
 def _client(address: str, tls: Tls | None) -> Client:
-    scheme, _, place = address.rpartition("://")
-    if scheme not in ("", "tls", *(() if tls else ("tcp",))):
-        wanted = "tls://" if tls else "tcp:// or tls://"
-        raise JobError(f"run.cluster: the address {address} must begin with {wanted}.")
-    scheme = scheme or ("tls" if tls else "tcp")
-    port = "" if ":" in place.rpartition("]")[2] else f":{PORT}"
-    address = f"{scheme}://{place.rstrip('/')}{port}"
+    found = ADDRESS.fullmatch(address.strip())
+    if not found or int(found["port"] or PORT) > 65535 or (tls and found["scheme"] == "tcp"):
+        example = f"{'tls' if tls else 'tcp'}://host:{PORT}"
+        raise JobError(f"run.cluster: expected an address such as {example}, not {address}")
+    scheme = found["scheme"] or ("tls" if tls else "tcp")
+    address = f"{scheme}://{found['host']}:{found['port'] or PORT}"
     security = _security(tls) if scheme == "tls" else None
     try:
         return Client(address, security=security, timeout=CONNECT_SECONDS, set_as_default=False)
-    except ValueError as error:
-        raise JobError(f"run.cluster: {address} is not a scheduler's address: {error}") from error
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:

@@ -57,6 +57,8 @@ class Coordinator(BackgroundWorker):
 
     def _call_roll(self, client: Client, scheduler: str) -> None:
         try:
+            if client.status != "running":  # a call would spend long on trying to connect again
+                raise ConnectionError
             identity = client.scheduler.identity
             workers = client.sync(identity, n_workers=-1, callback_timeout=SILENCE_SECONDS)
         except Exception as error:

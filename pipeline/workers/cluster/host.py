@@ -19,7 +19,8 @@ from pipeline.workers.base import Event
 from pipeline.workers.cluster.shipping import localize
 from pipeline.workers.supervisor import Supervisor
 
-LEASE_SECONDS = 10.0  # of silence, after which the run is taken for dead
+LEASE_SECONDS = 60.0  # of silence from the run, after which its engine is closed
+YIELD_SECONDS = 3.0  # or this much, if another run is waiting, which is often its own resume
 WAIT_SECONDS = 0.2  # for an event, before an exchange returns without one
 THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 SHARED_MEMORY = 0.7  # of the device, for engines that share one, unless the job says otherwise
@@ -75,8 +76,10 @@ class Session:
 
 def begin(token: str, settings: EngineSettings, sharing: int, dask_worker: Any) -> bool:
     """Start an engine, one of `sharing` on this machine. False while another run has the worker."""
-    if SLOT in dask_worker.extensions:
-        return False
+    if other := dask_worker.extensions.get(SLOT):
+        if time.monotonic() < other.heard + YIELD_SECONDS:
+            return False
+        end(other.token, dask_worker)
     if dask_worker.nanny:  # it holds numerical libraries to one thread, as suits Dask's own tasks
         for name in THREADS:
             os.environ.pop(name, None)
