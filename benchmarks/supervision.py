@@ -17,7 +17,7 @@ from contextlib import closing
 
 from pipeline import hub
 from pipeline.records import Answer, EngineSettings, Model, Request, Sampling
-from pipeline.workers import Worker
+from pipeline.workers.base import Worker, load_engine
 from pipeline.workers.inline import InlineWorker
 from pipeline.workers.supervisor import Supervisor
 from tests import fakes
@@ -44,16 +44,16 @@ def generate(worker: Worker, model: Model, rows: range) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
     parser.add_argument("--model")
-    parser.add_argument("--pairs", type=int, default=7)
+    parser.add_argument("--pairs", type=int, default=5)
     options = parser.parse_args()
     if options.model:
         model, count, batch = hub.pin(Model(options.model)), 32, 32
     else:
         os.environ |= {"_PIPELINE_ENGINE": fakes.ENGINE, "FAKE_STEP_SECONDS": "0.01"}
-        model, count, batch = Model("/fake"), 200, 2  # about one answer in each step
+        model, count, batch = Model("/fake"), 400, 2  # about one answer in each step
     settings = EngineSettings((model,), batch_size=batch, speculate="off")
     ratios, shares = [], []
-    inline = InlineWorker(settings)
+    inline = InlineWorker(load_engine(settings))
     with closing(Supervisor(settings)) as child:
         for pair in range(1 + options.pairs):
             rows = range(pair * count, (pair + 1) * count)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.errors import JobError
 from pipeline.records import EngineSettings
-from pipeline.workers.base import Event, Notice, Ready, Restart, Worker
+from pipeline.workers.base import Event, Notice, Ready, Restart, Worker, load_engine
 
 if TYPE_CHECKING:
     from pipeline.job import Cluster
@@ -30,7 +30,7 @@ def start_worker(settings: EngineSettings, cluster: Cluster | None = None) -> Wo
     if os.environ.get("_PIPELINE_INLINE"):
         from pipeline.workers.inline import InlineWorker
 
-        return InlineWorker(settings)
+        return InlineWorker(load_engine(settings))
     from pipeline.workers.supervisor import Supervisor
 
     return Supervisor(settings)

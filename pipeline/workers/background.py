@@ -29,7 +29,7 @@ class Closed(BaseException):
     """Unwinds the worker's thread, past every `except Exception`."""
 
 
-def drain(queue: SimpleQueue[T], timeout: float | None) -> list[T]:
+def drain(queue: SimpleQueue[T], timeout: float) -> list[T]:
     """Everything in the queue, waiting up to `timeout` seconds for the first item."""
     try:
         items = [queue.get(timeout=timeout)]

@@ -9,19 +9,22 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from itertools import starmap
 from multiprocessing.connection import Connection
+from operator import attrgetter
 from queue import SimpleQueue
 from typing import NoReturn
 
 from pipeline import hub
 from pipeline.errors import PipelineError
 from pipeline.records import Answer, Engine, EngineSettings, Model, Usage
-from pipeline.workers.background import Submit, drain
+from pipeline.workers.background import Submit
 from pipeline.workers.base import Notice, load_engine
 
 HEARTBEAT_SECONDS = 0.25
 DOWNLOAD_NOTICE_SECONDS = 30
+_ANSWER, _USAGE = (attrgetter(*(f.name for f in fields(kind))) for kind in (Answer, Usage))
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,16 @@ class Progress:
     events: list[Answer | Notice]
     usage: Usage
     running: list[str]  # the suspects, should this be the last report
+
+
+def decode(data: bytes) -> object:
+    """A message from the child. Progress travels as plain tuples, since the model waits
+    while it is pickled, and records pickle slowly."""
+    message = pickle.loads(data)
+    if not isinstance(message, tuple):
+        return message
+    answers, notices, usage, running = message
+    return Progress([*starmap(Answer, answers), *map(Notice, notices)], Usage(*usage), running)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,19 +102,20 @@ def _serve(engine: Engine, connection: Connection, commands: SimpleQueue[bytes])
 
     def report(answers: list[Answer], running: list[str]) -> None:
         nonlocal reported, heartbeat
-        events: list[Answer | Notice] = [*answers, *map(Notice, engine.notices())]
-        if events or running != reported or time.monotonic() > heartbeat:
-            connection.send(Progress(events, engine.usage, running))
+        notices = engine.notices()
+        if answers or notices or running != reported or time.monotonic() > heartbeat:
+            progress = list(map(_ANSWER, answers)), notices, _USAGE(engine.usage), running
+            connection.send_bytes(pickle.dumps(progress))
             reported, heartbeat = running, time.monotonic() + HEARTBEAT_SECONDS
 
     report([], [])
     while True:
-        for command in map(pickle.loads, drain(commands, 0 if engine.pending else None)):
+        while not (commands.empty() and engine.pending):
+            command = pickle.loads(commands.get())
             if isinstance(command, Submit):
                 report([], [request.key for request in command.requests])
                 engine.submit(command.requests)
             else:
                 engine.cancel(command.keys)
             report([], engine.running())
-        if engine.pending:
-            report(engine.step(), engine.running())
+        report(engine.step(), engine.running())

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from pipeline.records import EngineSettings, Request, Usage
-from pipeline.workers.base import WINDOW, Event, Notice, Ready, load_engine
+from pipeline.records import Engine, Request, Usage
+from pipeline.workers.base import WINDOW, Event, Notice, Ready
 
 
 class InlineWorker:
@@ -13,8 +13,8 @@ class InlineWorker:
 
     capacity = WINDOW
 
-    def __init__(self, settings: EngineSettings) -> None:
-        self._engine = load_engine(settings)
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._events: list[Event] = [Ready()]
 
     @property

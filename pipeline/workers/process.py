@@ -5,18 +5,23 @@ from __future__ import annotations
 import os
 import re
 import signal
+import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 
-from pipeline.workers.child import Crash
+from pipeline.workers.child import Crash, decode
 from pipeline.workers.tether import Tethered
 
+# Waking a reader costs the child more than writing to it, so reports are left to gather.
+GATHER_SECONDS = 0.03
+BUFFER_BYTES = 1024**2  # macOS's default of 8 KB would make the child wait meanwhile
 OUT_OF_MEMORY = re.compile(
     r"MemoryError|out ?of ?memory|insufficient memory|bad_alloc|(unable|failed) to allocate"
     r"|cannot allocate|metal::malloc|resource limit",
@@ -40,7 +45,12 @@ class EngineProcess:
     """Delivers what the child sends, from a thread of its own, and then `Ended`."""
 
     def __init__(self, deliver: Callable[[object], None]) -> None:
-        self._connection, theirs = Pipe()
+        ours, theirs = socket.socketpair()
+        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, BUFFER_BYTES)
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER_BYTES)
+        for end in (ours, theirs):
+            end.setblocking(True)  # whatever socket.setdefaulttimeout() has said
+        self._connection = Connection(ours.detach())
         self._oom_kills = _oom_kills()
         self._output = b""
         self._outbox: SimpleQueue[object] = SimpleQueue()
@@ -98,7 +108,9 @@ class EngineProcess:
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    deliver(self._connection.recv())
+                    deliver(decode(self._connection.recv_bytes()))
+                    if not self._connection.poll():
+                        time.sleep(GATHER_SECONDS)
         finally:
             deliver(Ended())
 
