@@ -22,6 +22,7 @@ MAX_DEPTH = 100
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,100})")  # 007 stays text
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_BRACKETS = re.compile(rf"(?:[\[{{]\s*){{{MAX_DEPTH + 1}}}")
 _QUOTE_TEMPLATE = 'a value that starts with {{ needs quotes around it: "{{ ... }}"'
 
 
@@ -42,6 +43,8 @@ class Document:
         self._lines = text.splitlines()
         self._values = 0
         try:
+            if _BRACKETS.search(text):  # the scanner would take seconds to find that out
+                raise RecursionError
             node = YAML(typ="base", pure=True).compose(text)
         except RecursionError:
             raise JobError(f"{name}: nested more than {MAX_DEPTH} deep") from None
