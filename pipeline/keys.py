@@ -8,7 +8,7 @@ import hashlib
 from typing import Any
 
 from pipeline import values
-from pipeline.records import Constraint, Model, Request, Sampling
+from pipeline.records import Constraint, Model, Sampling
 
 # Where a model is kept does not change what it says; its fingerprint covers the files.
 _PLACES = {"name", "revision", "adapter_path"}
@@ -23,21 +23,16 @@ def row_id(columns: dict[str, Any]) -> str:
     return hashlib.blake2b(values.canonical(columns), digest_size=8).hexdigest()
 
 
-def draw_seed(*what: Any) -> int:
-    """64 bits of randomness that belong to `what` alone."""
-    return int(digest(what)[:16], 16)
+def of_request(
+    asked: Any, model: Model, sampling: Sampling, constraint: Constraint | None, **options: Any
+) -> tuple[str, int]:
+    """A request's key and its seed. `asked` is its messages, and its row, sample and attempt.
 
-
-def request_key(request: Request, draw: Any) -> str:
-    """The name of an answer. `draw` tells apart the rows, samples and attempts that ask alike."""
-    options = _options(request.model, request.sampling, request.constraint)
-    extras = {
-        "tools": request.tools,
-        "thinking": request.thinking,
-        "thinking_budget": request.thinking_budget,
-    }
-    given = {name: value for name, value in extras.items() if value is not None}
-    return digest([options, request.messages, given, draw])
+    The seed depends on nothing else, so a higher `max_tokens` continues the same text.
+    """
+    drawn = digest(asked)
+    given = sorted(option for option in options.items() if option[1] is not None)
+    return digest([drawn, _settings(model, sampling, constraint), given]), int(drawn[:16], 16)
 
 
 def model_identity(model: Model) -> dict[str, Any]:
@@ -46,12 +41,18 @@ def model_identity(model: Model) -> dict[str, Any]:
 
 def changed_fields(record: Any) -> dict[str, Any]:
     """A record without its defaults, so that a release that adds an option keeps every key."""
-    fields = sorted(dataclasses.fields(record), key=lambda field: field.name)
-    pairs = ((field, getattr(record, field.name)) for field in fields)
-    return {field.name: value for field, value in pairs if value != field.default}
+    defaults = _defaults(record.__class__)
+    return {
+        name: value for name, default in defaults if (value := getattr(record, name)) != default
+    }
+
+
+@functools.cache
+def _defaults(kind: Any) -> list[tuple[str, Any]]:
+    return sorted((field.name, field.default) for field in dataclasses.fields(kind))
 
 
 @functools.lru_cache(maxsize=256)
-def _options(model: Model, sampling: Sampling, constraint: Constraint | None) -> str:
+def _settings(model: Model, sampling: Sampling, constraint: Constraint | None) -> str:
     shape = changed_fields(constraint) if constraint else None
     return digest([model_identity(model), changed_fields(sampling), shape])

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from pipeline.cli.terminal import duration, printable, say, silence
+from pipeline.cli.terminal import duration, say, silence
 from pipeline.runner.watcher import Watcher
 from pipeline.summary import Summary
+from pipeline.text import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
-# Control characters, and those that reorder a line or have no encoding.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+from pipeline.text import printable
 
 
 def say(text: str = "", *, color: str | None = None, bold: bool = False, out: bool = False) -> None:

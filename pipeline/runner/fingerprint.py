@@ -10,10 +10,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from pipeline import __version__, inputs, keys
-from pipeline.job import Input, Job, generation
+from pipeline.job import Input, Job, generation, modules
 from pipeline.job.steps import REFERENCE
 from pipeline.records import Model
-from pipeline.steps import modules
 
 
 def of_input(job: Job, source: inputs.Source) -> str:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from pipeline import hub
 from pipeline.errors import JobError
 from pipeline.job import Job, generation
 from pipeline.job.document import read_text
 from pipeline.job.run import Draft
 from pipeline.records import EngineSettings, Model
-from pipeline.steps import Plan
 from pipeline.store import Answers
+
+if TYPE_CHECKING:
+    from pipeline.steps import Plan
 
 
 class Pins:
@@ -44,6 +45,8 @@ class Pins:
             return known
         if self._trusting and not is_local:
             return model  # never run, so it has no answers to find
+        from pipeline import hub  # slow to import, and `status` does not get this far
+
         try:
             return hub.pin(known or model)
         except JobError as error:

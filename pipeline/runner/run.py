@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import gc
 import json
-import logging
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ from pipeline.runner import indexing
 from pipeline.runner.counts import causes
 from pipeline.runner.driver import Driver
 from pipeline.runner.error_rate import check_error_rate
+from pipeline.runner.log import log, logged
 from pipeline.runner.models import Pins, settings_of
 from pipeline.runner.publishing import publish, write_rejected
 from pipeline.runner.signals import Signals
@@ -31,8 +32,6 @@ from pipeline.workers import Restart, start_worker
 
 COMMIT_SECONDS = 0.7  # with a slice of work on top, under a second
 SAMPLE_SECONDS = REPORT_SECONDS = 10.0
-
-log = logging.getLogger("pipeline")
 
 
 class _OutOfTime(Exception):
@@ -59,10 +58,12 @@ class Run:
             with self._signals.handled(), store.explained(self._folder):
                 source = indexing.open_source(self.job)
                 outputs.check_output(self.job.output, self._folder)
-                with store.locked(self._folder), self._logged(), keep_awake(), occupy():
+                with store.locked(self._folder), logged(self._folder), keep_awake(), occupy():
+                    log.info("Running %s", self.job.file or "a job from Python")
                     for notice in source.notices:
                         self._tell(notice)
                     self._attempt_twice(source)
+                    log.info("Ended: %s", json.dumps(self.summary))
         except BaseException as error:
             self._note(error)
             self._signals.check()
@@ -89,7 +90,8 @@ class Run:
             checkpoint.commit()
             try:
                 plan = self._prepare(source)
-                self._generate(plan, source)
+                with _fewer_collections():
+                    self._generate(plan, source)
                 self._publish(plan, source)
             except _OutOfTime:
                 self.summary["state"] = "stopped"
@@ -193,29 +195,13 @@ class Run:
         log.warning("%s", text)
         self._watcher.notice(text)
 
-    @contextmanager
-    def _logged(self) -> Iterator[None]:
-        handler = _LogFile(self._folder / "run.log", encoding="utf-8", errors="replace")
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        level = log.level
-        log.addHandler(handler)
-        log.setLevel(logging.INFO)
-        log.info("Running %s", self.job.file or "a job from Python")
-        try:
-            yield
-        except BaseException as error:
-            self._note(error)
-            if not isinstance(error, PipelineError | KeyboardInterrupt):
-                log.exception("The run failed")
-            raise
-        finally:
-            log.info("Ended: %s", json.dumps(self.summary))
-            log.removeHandler(handler)
-            log.setLevel(level)
-            with suppress(OSError):
-                handler.close()
 
-
-class _LogFile(logging.FileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported once, by the checkpoint, and not for each line of the log."""
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """The window's rows are many, and hold no cycles: scanning them took a fifth of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

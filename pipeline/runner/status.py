@@ -6,13 +6,15 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline import store
+from pipeline import inputs, store
 from pipeline.errors import JobError
 from pipeline.job import Job
+from pipeline.runner import fingerprint
+from pipeline.runner.models import Pins
 from pipeline.store.history import Run
 from pipeline.summary import Summary, blank
 
-RECOUNT_SECONDS = 0.4
+RECOUNT_SECONDS = 0.3
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,16 +45,13 @@ def status(job: Job) -> Status:
 
 def _recount(job: Job, checkpoint: store.Store, last: Run | None, summary: Summary) -> None:
     """If the job was edited, or run with a limit, count it as it is now, where that is quick."""
-    from pipeline import inputs  # a live run's status needs none of these
-    from pipeline.runner import fingerprint
-    from pipeline.runner.models import Pins
-    from pipeline.runner.survey import side_walk, survey
-
     if job.input.dataset and not Path(job.input.dataset).is_absolute():
         return  # its version would have to be asked of the Hub
     pins = Pins(job, checkpoint.answers, trusting=True)
     if last and last.job == fingerprint.of_job(job, inputs.open_input(job.input, job.folder), pins):
         return
+    from pipeline.runner.survey import side_walk, survey  # slow to import
+
     end = time.monotonic() + RECOUNT_SECONDS
 
     def hurry(_: object) -> list:

@@ -127,14 +127,17 @@ class Walk:
         self._ready.append((item, None, None, False))
 
     def _drain(self, end: float) -> None:
-        while True:
-            for gate in self._gates.values():
-                self._ready.extend((item, None, None, True) for item in gate.release())
-            for item in self._exit.release() if self._exit else ():
-                self._record(item)
-            if not self._ready or time.monotonic() > end:
-                return
+        while (self._ready or self._release()) and time.monotonic() < end:
             self._move(*self._ready.popleft())
+
+    def _release(self) -> bool:
+        """Let through whatever no longer has to wait for another item."""
+        for item in self._exit.release() if self._exit else ():
+            self._record(item)
+        for gate in self._gates.values():
+            for item in gate.release():
+                self._ready.append((item, None, None, True))
+        return bool(self._ready)
 
     def _move(
         self, item: Item, asking: Asking[None] | None, answer: Answer | None, released: bool

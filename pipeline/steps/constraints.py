@@ -15,10 +15,10 @@ from pydantic import BaseModel, ValidationError
 
 from pipeline import values
 from pipeline.errors import JobError
+from pipeline.job import modules
 from pipeline.job import steps as written
 from pipeline.job.document import MAX_BYTES, MAX_DEPTH, Document, read_text
 from pipeline.records import Constraint
-from pipeline.steps import modules
 from pipeline.steps.base import Failed, Step, brief
 from pipeline.steps.item import View
 

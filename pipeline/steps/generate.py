@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from pydantic import ValidationError
@@ -21,7 +21,7 @@ from pipeline.steps.prompts import Prompt, Prompter, Said, conversation_of
 from pipeline.values import find_column
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reply:
     answer: Answer
     value: Any  # the text, or the object under a schema
@@ -47,6 +47,9 @@ class Generate(Step):
         self.prompter = Prompter(self, spec, raw=self.model.chat_template is False)
         self.shaper = Shaper(self, spec)
         self._sampling = _sampling(spec.sampling)
+        self._thinking: dict[str, Any] = {"thinking": spec.thinking}
+        if isinstance(spec.thinking, generation.Thinking):
+            self._thinking = {"thinking": True, "thinking_budget": spec.thinking.budget}
         self.user: Generate | None = None
         if isinstance(spec.turns, written.Simulation):
             self.user = Generate(
@@ -68,16 +71,14 @@ class Generate(Step):
         prompt = self.prompter.build(item, scope)
         simulation = self.spec.turns if isinstance(self.spec.turns, written.Simulation) else None
         turns = simulation.count if simulation else len(prompt.turns)
-        said, replies = list(prompt.opening), []
+        said, replies = prompt.messages, []
         for turn in range(turns or 1):
             if self.user:
                 said.append((yield from self.user.speak(item, said, turn)))
             elif turns:
                 said.append(prompt.turns[turn])
-            reply = yield from self._ask(
-                scope, replace(prompt, opening=said), turn, turn + 1 < turns
-            )
-            said = _answered(said, reply.answer.text)
+            reply = yield from self._ask(scope, prompt, turn, continues=turn + 1 < turns)
+            _add_reply(said, reply.answer.text)
             replies.append(reply)
         messages = [each.message for each in said]
         item.exchanges[self.name] = Exchange(messages, prompt.tools, replies[-1].answer.reasoning)
@@ -137,29 +138,26 @@ class Generate(Step):
         draw: list[Any],
         continues: bool,
     ) -> Request:
-        messages = [each.message for each in prompt.opening]
-        thinking, (*_, turn, attempt) = self.spec.thinking, draw
-        budget = thinking.budget if isinstance(thinking, generation.Thinking) else None
-        request = Request(
-            "",
+        messages = [each.message for each in prompt.messages]
+        options = {"tools": prompt.tools, **self._thinking}
+        key, seed = keys.of_request(
+            [messages, draw], self.model, sampling, shape.constraint, **options
+        )
+        spans = [(n, *span) for n, each in enumerate(prompt.messages) for span in each.trusted]
+        *_, turn, attempt = draw
+        return Request(
+            key,
             self.model,
             messages,
             sampling,
-            seed=keys.draw_seed(draw, messages),
-            constraint=shape.constraint,
-            tools=prompt.tools,
-            thinking=None if thinking is None else bool(thinking),
-            thinking_budget=budget,
-            trusted=tuple(
-                (number, *span)
-                for number, each in enumerate(prompt.opening)
-                for span in each.trusted
-            ),
+            seed,
+            shape.constraint,
+            trusted=tuple(spans),
             # Rows that are nearer their end go first, so that a stopped job holds whole rows.
             priority=2 * item.step + bool(turn or attempt or self.user),
             continues=continues,
+            **options,
         )
-        return replace(request, key=keys.request_key(request, draw))
 
     def _record(self, item: Item, replies: list[Reply], transcript: list[Message] | None) -> None:
         def column(each: list[Any]) -> Any:
@@ -234,10 +232,10 @@ def _parse(answer: Answer, shape: Shape, sampling: Sampling) -> Any:
     return shape.parse(answer.text)
 
 
-def _answered(said: list[Said], text: str) -> list[Said]:
-    """The conversation with the reply, which completes a last assistant message."""
-    *earlier, last = said
+def _add_reply(said: list[Said], text: str) -> None:
+    """A reply is a new message, or else completes a last one from the assistant."""
+    last = said[-1]
     if last.message["role"] == "assistant":
-        whole = last.message | {"content": last.message["content"] + text}
-        return [*earlier, Said(whole, last.trusted)]
-    return [*said, Said({"role": "assistant", "content": text})]
+        said[-1] = Said(last.message | {"content": last.message["content"] + text}, last.trusted)
+    else:
+        said.append(Said({"role": "assistant", "content": text}))

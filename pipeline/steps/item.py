@@ -10,7 +10,7 @@ from pipeline.store import Candidate, Status
 from pipeline.values import find_column
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Exchange:
     """A generating step's whole conversation, ending in its answer."""
 
@@ -90,7 +90,7 @@ class Item:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class View:
     """An item as one step's templates see it."""
 

@@ -15,7 +15,7 @@ from pipeline.templates import Expression, Template
 from pipeline.values import find_column
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Said:
     """A message, and the ranges of its content that the job's author wrote."""
 
@@ -23,9 +23,9 @@ class Said:
     trusted: list[tuple[int, int]] = field(default_factory=list)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Prompt:
-    opening: list[Said]
+    messages: list[Said]  # grows as the conversation does
     turns: list[Said] = field(default_factory=list)  # the user's, each to be answered
     tools: list[dict[str, Any]] | None = None
     sampling: dict[str, Any] = field(default_factory=dict)  # the row's own
@@ -88,9 +88,9 @@ class Prompter:
             prompt = Prompt([], _user_turns(self._turns.evaluate(scope)))
         else:
             prompt = Prompt([], [say("user", turn, scope) for turn in self._turns])
-        has_own = prompt.opening and prompt.opening[0].message["role"] == "system"
+        has_own = prompt.messages and prompt.messages[0].message["role"] == "system"
         if self._system and not has_own:
-            prompt.opening.insert(0, say("system", self._system, scope))
+            prompt.messages.insert(0, say("system", self._system, scope))
         return prompt
 
     def _of_row(self, item: Item) -> Prompt:

@@ -8,9 +8,9 @@ from typing import Any
 
 from pipeline import keys, values
 from pipeline.errors import JobError
+from pipeline.job import modules
 from pipeline.job import steps as written
 from pipeline.job.job import Location
-from pipeline.steps import modules
 from pipeline.steps.base import Context, Failed, Pending, Step
 from pipeline.steps.item import Item
 

@@ -50,8 +50,8 @@ class Answers:
         return None if record is None else Answer(key, **record)
 
     def put_answers(self, answers: Iterable[Answer]) -> None:
-        records = ((answer.key, keys.changed_fields(answer)) for answer in answers)
-        self.put((key, {k: v for k, v in record.items() if k != "key"}) for key, record in records)
+        records = map(keys.changed_fields, answers)
+        self.put((record.pop("key"), record) for record in records)
 
     def __len__(self) -> int:
         return self._db.execute("SELECT count(*) FROM answers").fetchone()[0]

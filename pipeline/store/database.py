@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 from pipeline.errors import JobError
 
 FORMAT = 1
+COMPANIONS = ("-wal", "-shm")
+_CACHE_KIB = 64 * 1024
 
 # `answers` and `models` are the checkpoint proper, and `runs` and `log` its history. The other
 # tables are the index, which any run can rebuild.
@@ -64,10 +67,8 @@ def is_damage(error: BaseException) -> bool:
     return damaged or garbled
 
 
-def connect_to_read(path: Path) -> sqlite3.Connection | None:
-    """A connection that cannot change the file, or None if it holds no checkpoint yet."""
-    if not path.exists():
-        return None
+def connect_to_read(path: Path) -> sqlite3.Connection:
+    """A connection that cannot change the file."""
     db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, timeout=30)
     try:
         (version,) = db.execute("PRAGMA user_version").fetchone()
@@ -76,41 +77,39 @@ def connect_to_read(path: Path) -> sqlite3.Connection | None:
                 f"{path} was written by a newer release (format {version}; this one reads "
                 f"{FORMAT}). It was left as it is: upgrade pipeline, or choose another output."
             )
-        if version < FORMAT and db.execute("SELECT 1 FROM sqlite_master").fetchone():
+        if version < FORMAT:
             raise Damaged("it is not a checkpoint")
     except BaseException:
         db.close()
         raise
-    if version == FORMAT:
-        return db
-    db.close()
-    return None
+    return db
 
 
 def connect_to_write(path: Path) -> sqlite3.Connection:
-    """Open or create the checkpoint. The caller holds its lock."""
-    if reader := connect_to_read(path):
-        reader.close()
     db = sqlite3.connect(path, timeout=30)
-    try:
-        # On macOS a plain fsync stops at the drive's cache.
-        db.executescript(
-            "PRAGMA page_size = 8192; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
-            "PRAGMA fullfsync = ON; PRAGMA journal_size_limit = 67108864;"
-        )
-        return _prepared(db, exists=reader is not None)
-    except BaseException:
-        db.close()
-        raise
+    # On macOS a plain fsync stops at the drive's cache. The page size binds only a new file.
+    db.executescript(
+        "PRAGMA page_size = 8192; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
+        f"PRAGMA journal_size_limit = {_CACHE_KIB * 1024}; PRAGMA cache_size = -{_CACHE_KIB};"
+    )
+    return db
 
 
 def connect_to_scratch() -> sqlite3.Connection:
     """An empty checkpoint in a temporary file, which SQLite deletes."""
-    return _prepared(sqlite3.connect(""), exists=False)
-
-
-def _prepared(db: sqlite3.Connection, exists: bool) -> sqlite3.Connection:
-    db.execute("PRAGMA cache_size = -65536")  # in KiB
-    if not exists:
-        db.executescript(f"BEGIN; {_TABLES} PRAGMA user_version = {FORMAT}; COMMIT;")
+    db = sqlite3.connect("")
+    db.executescript(f"PRAGMA cache_size = -{_CACHE_KIB}; {_TABLES}")
     return db
+
+
+def create(path: Path) -> None:
+    """Make an empty checkpoint, which no reader or kill can find half made."""
+    draft = path.with_suffix(".new")
+    for file in (path, draft):  # a stale log would be replayed into the new file
+        for suffix in ("", "-journal", *COMPANIONS):
+            Path(f"{file}{suffix}").unlink(missing_ok=True)
+    with closing(connect_to_write(draft)) as db:
+        db.executescript(
+            f"BEGIN; {_TABLES} PRAGMA user_version = {FORMAT}; COMMIT;PRAGMA journal_mode = WAL;"
+        )
+    draft.rename(path)

@@ -19,12 +19,11 @@ class Seen:
 
     def matches(self, hashes: list[int], before: bytes) -> list[tuple[str, bytes]]:
         """The id and sketch of each earlier row that owns one of the hashes."""
-        return self._db.execute(
-            f"""SELECT row, sketch FROM owners WHERE place < ? AND id IN (
-                SELECT owner FROM marks WHERE hash IN ({", ".join("?" * len(hashes))})
-            ) ORDER BY place""",
-            (before, *hashes),
-        ).fetchall()
+        marks = ", ".join("?" * len(hashes))
+        query = f"""SELECT place, row, sketch FROM marks JOIN owners ON id = owner
+            WHERE hash IN ({marks})"""
+        found = sorted(set(self._db.execute(query, hashes)))
+        return [(row, sketch) for place, row, sketch in found if place < before]
 
     def add(self, hashes: list[int], place: bytes, row: str, sketch: bytes) -> None:
         insert = "INSERT INTO owners VALUES (NULL, ?, ?, ?)"

@@ -43,8 +43,8 @@ class Outcomes:
         """`result` is the columns that the steps added, and the export."""
         status, born, step, _, requests, truncated = count
         text = reason and reason.encode(errors="replace").decode()
-        self._db.execute(
-            "INSERT INTO outcomes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        self._db.execute(  # OR FAIL spares SQLite a journal for the statement
+            "INSERT OR FAIL INTO outcomes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (position, place, status, born, step, requests, truncated, text, values.dumps(result)),
         )
 

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.store.answers import is_sealed
-from pipeline.store.database import connect_to_write
+from pipeline.store.database import COMPANIONS, connect_to_write, create
 
-_COMPANIONS = ("-wal", "-shm")
 # SQLite lays a row's columns end to end: here a key, then the sealed record.
 _RECORD = re.compile(rb"([0-9a-f]{32})([0-9a-f]{8}\{[^\x00-\x1f]*\}\n)")
 
@@ -23,8 +22,7 @@ _RECORD = re.compile(rb"([0-9a-f]{32})([0-9a-f]{8}\{[^\x00-\x1f]*\}\n)")
 def salvage(path: Path) -> tuple[Path, int]:
     """Where the damaged file now is, and how many answers were saved from it."""
     rescue = path.with_name(f"{path.stem}.rescue")
-    for suffix in ("", *_COMPANIONS):  # left by a salvage that was itself interrupted
-        Path(f"{rescue}{suffix}").unlink(missing_ok=True)
+    create(rescue)
     # The new file is whole before the old one moves, so a full disk here loses nothing.
     with closing(connect_to_write(rescue)) as db:
         records = chain(_scan(path), _scan(Path(f"{path}-wal")), _read(path, "answers"))
@@ -35,7 +33,7 @@ def salvage(path: Path) -> tuple[Path, int]:
         db.commit()
         (count,) = db.execute("SELECT count(*) FROM answers").fetchone()
     aside = _free_name(path)
-    for suffix in (*_COMPANIONS, ""):
+    for suffix in (*COMPANIONS, ""):
         with suppress(FileNotFoundError):
             Path(f"{path}{suffix}").rename(f"{aside}{suffix}")
     rescue.rename(path)

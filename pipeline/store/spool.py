@@ -16,7 +16,7 @@ from pipeline.store.database import Damaged
 _PAGE = 64  # rows fetched at a time
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Queued:
     """An input row that has work left."""
 

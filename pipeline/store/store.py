@@ -60,12 +60,13 @@ class Store:
 def writing(folder: Path) -> Iterator[Store]:
     """The checkpoint in a run folder, made if need be. The caller holds `locked`."""
     path = folder / CHECKPOINT
-    if (reader := database.connect_to_read(path)) is not None:
-        with closing(reader):  # read-only, so that a damaged file is set aside as it was found
-            if path.stat().st_size < _CHECKED_BYTES:
-                (verdict,) = reader.execute("PRAGMA quick_check(1)").fetchone()
-                if verdict != "ok":
-                    raise database.Damaged(verdict.splitlines()[-1])
+    if not path.exists():
+        database.create(path)
+    with closing(database.connect_to_read(path)) as reader:  # so that a refusal touches nothing
+        if path.stat().st_size < _CHECKED_BYTES:
+            (verdict,) = reader.execute("PRAGMA quick_check(1)").fetchone()
+            if verdict != "ok":
+                raise database.Damaged(verdict.splitlines()[-1])
     with closing(database.connect_to_write(path)) as db:
         yield Store(db)
 
@@ -73,7 +74,8 @@ def writing(folder: Path) -> Iterator[Store]:
 @contextmanager
 def reading(folder: Path) -> Iterator[Store]:
     """One unchanging view of the checkpoint, even during a run. Empty if there is none."""
-    db = database.connect_to_read(folder / CHECKPOINT) or database.connect_to_scratch()
+    path = folder / CHECKPOINT
+    db = database.connect_to_read(path) if path.exists() else database.connect_to_scratch()
     with closing(db):
         db.execute("BEGIN")
         yield Store(db, writable=False)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from jinja2 import TemplateSyntaxError, meta, nodes
+from jinja2.runtime import Context
 
 from pipeline.errors import JobError
 from pipeline.templates.sandbox import MAX_CHARACTERS, Dice, Literal, Sandbox, settled
@@ -71,15 +72,20 @@ class Template(Compiled):
             self._template = _SANDBOX.from_string(tree)
         except (TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise _syntax_error(where, error) from None
+        self._constant: tuple[str, Spans] | None = None
+        if "{" not in source:  # as most system prompts are
+            self._constant = source, [(0, len(source))] if source else []
 
     def render(self, scope: Scope) -> str:
         return self.render_spans(scope)[0]
 
     def render_spans(self, scope: Scope) -> tuple[str, Spans]:
         """The text, and the ranges of it that are the template's own words."""
+        if self._constant:
+            return self._constant
         spans: Spans = []
         chunks, end = [], 0
-        context = self._template.new_context(self._variables(scope), shared=True)
+        context = Context(_SANDBOX, self._variables(scope), None, self._template.blocks)
         try:
             for chunk in self._template.root_render_func(context):
                 start, end = end, end + len(chunk)

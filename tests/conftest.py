@@ -1,0 +1,110 @@
+"""A project folder with a fake model, for tests of whole jobs."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import pipeline
+from pipeline.cli import main
+from tests import fakes
+
+ROOT = Path(__file__).parents[1]
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder, self.file = folder, folder / "job.yaml"
+        self.log = folder / "engine.log"
+        self.run_folder = folder / "out" / "rows.run"
+        self.keys = {"model": "./model", "input": "in.jsonl", "output": "out/rows.jsonl"}
+        self.processes = []
+        fakes.fake_model(folder / "model")
+
+    def write(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(text, encoding="utf-8")
+
+    def input(self, rows, name="in.jsonl"):
+        """Rows are mappings, or the text of a `prompt`."""
+        rows = [{"prompt": row} if isinstance(row, str) else row for row in rows]
+        self.write(name, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def job(self, **keys):
+        """Change the job file. None takes a key out."""
+        self.keys = {key: value for key, value in (self.keys | keys).items() if value is not None}
+        self.file.write_text(json.dumps(self.keys, indent=1))
+
+    def run(self, *, fresh=False, retry_failed=False, **keys):
+        self.job(**keys)
+        return pipeline.run(self.file, fresh=fresh, retry_failed=retry_failed)
+
+    def generated(self, **keys):
+        return self.run(**keys)["requests"]["generated"]
+
+    def cli(self, command, *arguments, **options):
+        arguments = [command, str(self.file), *arguments]
+        return CliRunner().invoke(main, arguments, catch_exceptions=False, **options)
+
+    def start(self, *arguments, **options):
+        """`pipeline run` as a process of its own."""
+        command = [sys.executable, "-m", "pipeline", "run", str(self.file), *arguments]
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        self.processes.append(subprocess.Popen(command, cwd=ROOT, **streams | options))
+        return self.processes[-1]
+
+    def status(self):
+        return json.loads(self.cli("status", "--json").stdout)
+
+    def wait_for_rows(self, count=1):
+        end = time.monotonic() + 60
+        while (found := self.status())["state"] != "running" or found["rows"]["kept"] < count:
+            assert time.monotonic() < end and self.processes[-1].poll() is None
+            time.sleep(0.1)
+        return found
+
+    def rows(self, name="out/rows.jsonl"):
+        return [json.loads(line) for line in (self.folder / name).read_bytes().splitlines()]
+
+    def column(self, name):
+        return [row[name] for row in self.rows()]
+
+    def rejected(self):
+        return self.rows("out/rows.run/rejected.jsonl")
+
+    def requests(self):
+        return fakes.read_log(self.log)
+
+    def prompts(self):
+        return [request["messages"][-1]["content"] for request in self.requests()]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    project = Project(tmp_path)
+    monkeypatch.setenv("_PIPELINE_ENGINE", fakes.ENGINE)
+    monkeypatch.setenv("_PIPELINE_INLINE", "1")
+    monkeypatch.setenv("FAKE_LOG", str(project.log))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield project
+    for process in project.processes:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def submitted(monkeypatch):
+    """Every block of requests that the fake engine is given in this process."""
+    blocks, submit = [], fakes.FakeEngine.submit
+
+    def record(engine, requests):
+        blocks.append(requests)
+        submit(engine, requests)
+
+    monkeypatch.setattr(fakes.FakeEngine, "submit", record)
+    return blocks
