@@ -81,6 +81,10 @@ class Request:
     priority: int = 0  # higher goes first
     continues: bool = False  # another turn follows, so the KV is worth keeping
 
+    @property
+    def prefilled(self) -> bool:
+        return bool(self.messages) and self.messages[-1].get("role") == "assistant"
+
 
 @dataclass(frozen=True, slots=True)
 class Answer:
@@ -110,6 +114,7 @@ class Usage:
     rounds: dict[int, int] = field(default_factory=dict)  # tokens kept in a round -> how often
     peak_memory_bytes: int = 0
     memory_budget_bytes: int = 0
+    kv_bytes_per_token: int = 0  # of the costliest model loaded so far
 
 
 @dataclass(frozen=True, slots=True)

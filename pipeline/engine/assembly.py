@@ -75,6 +75,7 @@ class Assembly:
         build = self._choose(min(budget, 1 << 30))
         layout = build(self.network, self.model, budget - draft_budget)
         self._report_unquantized(layout)
+        self.usage.kv_bytes_per_token = max(self.usage.kv_bytes_per_token, layout.token_bytes)
         curve = self._measured("decode", layout.name, lambda: tuning.decode_curve(layout))
 
         speculate = self._method(layout)

@@ -44,13 +44,12 @@ class Generation:
 
         self._budget = 0 if request.thinking is False else request.thinking_budget
         self.phase, self._phase_start = Phase.ANSWER, len(prompt)
-        continued = bool(request.messages) and request.messages[-1].get("role") == "assistant"
         if tokenizer.mentions_thinking or request.thinking:
             self.phase = tokenizer.markers.after_prompt(tokenizer.decode(prompt[-_MARKER_TOKENS:]))
-        if self.phase is Phase.UNDECIDED and continued:
+        if self.phase is Phase.UNDECIDED and request.prefilled:
             self.phase = Phase.ANSWER
         self._reasoned = self.phase is Phase.REASONING
-        self._joins_prompt = continued or tokenizer.raw
+        self._joins_prompt = request.prefilled or tokenizer.raw
         if self.phase is Phase.UNDECIDED and self.matcher and self.opener is None:
             # A mask can offer one token beside the grammar's, but not a marker made of several.
             self._force(tokenizer.markers.open if request.thinking else "")

@@ -72,13 +72,13 @@ class Tokenizer:
     def decode(self, tokens: Iterable[int]) -> str:
         return self.hf.decode(list(tokens), clean_up_tokenization_spaces=False)
 
-    def prompts(self, requests: list[Request]) -> list[list[int] | str]:
-        """Each request's tokens, or the reason that it has none."""
+    def prompts(self, requests: list[Request], unfinished: bool = False) -> list[list[int] | str]:
+        """Each request's tokens, or why it has none. `unfinished` leaves its last message open."""
         results: list[Any] = [None] * len(requests)
         texts = {}
         for index, request in enumerate(requests):
             try:
-                text = self._render(request)
+                text = self._render(request, unfinished or request.prefilled)
                 if self._secret in text:
                     results[index] = self._encode_guarded(text)
                 else:
@@ -103,7 +103,7 @@ class Tokenizer:
         bos = self.hf.bos_token_id
         return [bos] if self.hf.encode("a")[:1] == [bos] else []
 
-    def _render(self, request: Request) -> str:
+    def _render(self, request: Request, continued: bool) -> str:
         messages = [
             {
                 name: self._guard(value, [s[1:] for s in request.trusted if s[0] == index])
@@ -116,7 +116,7 @@ class Tokenizer:
         if self.raw:
             text = "\n\n".join(str(message.get("content") or "") for message in messages)
         else:
-            text = self._apply_template(messages, request)
+            text = self._apply_template(messages, request, continued)
         if len(text) > self.context * _LONGEST_TOKEN:
             raise ValueError(
                 f"the prompt has {len(text)} characters; the model's context is {self.context} tokens"
@@ -129,13 +129,14 @@ class Tokenizer:
             ) from None
         return text
 
-    def _apply_template(self, messages: list[dict[str, Any]], request: Request) -> str:
+    def _apply_template(
+        self, messages: list[dict[str, Any]], request: Request, continued: bool
+    ) -> str:
         options = json.loads(self.model.template_args)
         if request.thinking is not None:
             options["enable_thinking"] = request.thinking
         if request.tools:
             options["tools"] = self._guard(request.tools)
-        continued = bool(messages) and messages[-1].get("role") == "assistant"
         options |= {"add_generation_prompt": not continued, "continue_final_message": continued}
         # mlx-lm's wrapper turns thinking on when it is unset. Here the template decides that.
         native = self._wrapper._chat_template and not self.model.chat_template

@@ -105,8 +105,7 @@ def sample(logits: mx.array, draws: Draws, masks: np.ndarray | None) -> list[int
     if draws.edits and len(draws.edits.tokens):
         positions, tokens, divisors, shifts = map(mx.array, draws.edits)
         old = logits[positions, tokens]
-        new = mx.where(old < 0, old * divisors, old / divisors) + shifts
-        logits = logits.at[positions, tokens].add(new - old)
+        logits[positions, tokens] = mx.where(old < 0, old * divisors, old / divisors) + shifts
     if masks is not None:
         bits = mx.array(masks.view(np.uint8))[..., None] & mx.array(1 << np.arange(8), mx.uint8)
         logits = mx.where(bits.flatten(1)[:, : logits.shape[1]], logits, -mx.inf)

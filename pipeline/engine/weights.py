@@ -67,9 +67,9 @@ def size(module: Any, model: Model, room: int) -> int:
     return stored_size(module) * (2 if widened else 1)
 
 
-def prepare(module: Any, model: Model, room: int) -> bool:
+def prepare(module: Any, model: Model, room: int, kernels: bool = True) -> bool:
     """Read the weights in the fastest form that fits. True if that uses the CPU kernels."""
-    if kernels := _suits_kernels(module, room):
+    if kernels := kernels and _suits_kernels(module, room):
         from pipeline.engine.cpu import layers
 
         layers.install(module)
@@ -85,7 +85,7 @@ def load(module: Any, model: Model, room: int) -> Network:
     kernels = prepare(module, model, room)
     try:
         return Network(module, kernels)
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
         raise JobError(f"The model {model.name} does not run: {error}") from error
 
 

@@ -15,7 +15,7 @@ from mlx.utils import tree_map
 from mlx_lm.models.rope_utils import Llama3RoPE
 
 from pipeline.engine.cpu import elementwise, matmul
-from pipeline.engine.cpu.simd import LANES
+from pipeline.engine.cpu.simd import LANES, THREADS
 
 _PRODUCTS = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
 
@@ -51,8 +51,10 @@ class Linear(nn.Module):
 
     def __call__(self, x: Any) -> Any:
         rows = host(x).reshape(-1, x.shape[-1])
-        out = np.empty((len(rows), len(self._panels) * LANES), np.float32)
-        matmul.multiply(rows, self._panels, out)
+        # Threads that write halves of one cache line slow each other, once there are many rows.
+        allocate = matmul.aligned if len(rows) > 8 else np.empty
+        out = allocate((len(rows), len(self._panels) * LANES), np.float32)
+        matmul.multiply(rows, self._panels, out, THREADS)
         out = out[:, : self._width] if self._bias is None else out[:, : self._width] + self._bias
         return like(x, out.reshape(*x.shape[:-1], self._width))
 

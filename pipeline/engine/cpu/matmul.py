@@ -4,10 +4,22 @@ A BLAS repacks its weights at every call, which costs a third of a decode step, 
 float32. Here bfloat16 weights are widened in registers, so small batches read half as much.
 """
 
+import math
+
 import numpy as np
 from numba import prange
 
-from pipeline.engine.cpu.simd import LANES, broadcast, fma, kernel, load, prefetch, splat, store
+from pipeline.engine.cpu.simd import (
+    LANES,
+    broadcast,
+    claim,
+    fma,
+    kernel,
+    load,
+    prefetch,
+    splat,
+    store,
+)
 
 TILE = 6  # rows of the result held in registers: 12 of AVX2's 16
 _BLOCK_BYTES = 256 * 1024  # of input, which stays in the second-level cache
@@ -15,9 +27,9 @@ _BLOCK_BYTES = 256 * 1024  # of input, which stays in the second-level cache
 
 def aligned(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
     """An empty array that starts on a cache line."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
+    start = -raw.__array_interface__["data"][0] % 64
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
@@ -37,12 +49,12 @@ def pack(weight: np.ndarray) -> np.ndarray:
 @kernel(forceinline=True, _nrt=False)
 def tile(
     x: np.ndarray, at: int, stride: int, w: np.ndarray, start: int, step: int, depth: int,
-    out: np.ndarray, to: int, width: int, rows: int, add: bool, ahead: int,
+    out: np.ndarray, to: int, width: int, rows: int, add: bool, ahead: int, pace: int,
 ) -> None:  # fmt: skip
     """Multiply up to TILE rows of `x` by LANES columns of `w`, adding to `out` if `add`.
 
-    Each array comes with its first offset and the distance between its rows. Meanwhile the memory
-    `ahead` elements further into `w` is fetched.
+    Each array comes with its first offset and the distance between its rows. Meanwhile `w` is
+    fetched into cache from `ahead` on, `pace` elements at a time.
     """
     zero = splat(0)
     last = rows - 1
@@ -57,7 +69,7 @@ def tile(
     xd, xe, xf = at + min(3, last) * stride, at + min(4, last) * stride, at + last * stride
     if rows > 4:
         for k in range(depth):
-            prefetch(w, start + k * step + ahead)
+            prefetch(w, ahead + k * pace)
             column = load(w, start + k * step)
             a = fma(broadcast(x, at + k), column, a)
             b = fma(broadcast(x, xb + k), column, b)
@@ -67,7 +79,7 @@ def tile(
             f = fma(broadcast(x, xf + k), column, f)
     else:
         for k in range(depth):
-            prefetch(w, start + k * step + ahead)
+            prefetch(w, ahead + k * pace)
             column = load(w, start + k * step)
             a = fma(broadcast(x, at + k), column, a)
             b = fma(broadcast(x, xb + k), column, b)
@@ -87,16 +99,34 @@ def tile(
 
 
 @kernel(parallel=True)
-def multiply(x: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
+def multiply(x: np.ndarray, panels: np.ndarray, out: np.ndarray, threads: int) -> None:
     """out = x @ weight.T, for an `out` as wide as the panels."""
+    counter = np.empty(1, np.int64)
+    counter[0] = 0
+    for _ in prange(threads):
+        _multiply_panels(x, panels, out, threads, counter)
+
+
+@kernel(_nrt=False)
+def _multiply_panels(
+    x: np.ndarray, panels: np.ndarray, out: np.ndarray, threads: int, counter: np.ndarray
+) -> None:
     rows, depth = x.shape
     width, size = out.shape[1], depth * LANES
-    block = max(_BLOCK_BYTES // (4 * depth * TILE), 4) * TILE
-    for first in range(0, rows, block):
-        for index in prange(len(panels)):
-            panel = np.int64(index)
-            for row in range(first, min(first + block, rows), TILE):
-                tile(
-                    x, row * depth, depth, panels, panel * size, LANES, depth,
-                    out, row * width + panel * LANES, width, min(TILE, rows - row), False, size,
-                )  # fmt: skip
+    block = max(_BLOCK_BYTES // (4 * depth * TILE), 8) * TILE
+    while True:
+        index, panel = divmod(claim(counter), len(panels))
+        first, last = index * block, min(index * block + block, rows)
+        if first >= rows:
+            return
+        # A panel's tiles share the fetching of a later one, so that memory is read evenly.
+        pace = -(-LANES // -((first - last) // TILE))
+        for row in range(first, last, TILE):
+            to, height = row * width + panel * LANES, min(TILE, rows - row)
+            for r in range(height):
+                prefetch(out, to + r * width)
+            ahead = (panel + threads) * size + (row - first) // TILE * pace * depth
+            tile(
+                x, row * depth, depth, panels, panel * size, LANES, depth,
+                out, to, width, height, False, ahead, pace,
+            )  # fmt: skip

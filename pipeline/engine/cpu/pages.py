@@ -11,6 +11,7 @@ from pipeline.engine.cpu.matmul import TILE, aligned, tile
 from pipeline.engine.cpu.simd import (
     LANES,
     THREADS,
+    claim,
     exp,
     kernel,
     lane_max,
@@ -82,17 +83,27 @@ def _attend(
     queries: np.ndarray, scale: float, floors: np.ndarray, keys: np.ndarray, values: np.ndarray,
     reads: np.ndarray, horizons: np.ndarray, threads: int, out: np.ndarray,
 ) -> None:  # fmt: skip
-    tokens, kv_heads = len(queries), keys.shape[1]
-    span = min(16, -(-tokens // threads))
-    tasks = -(-tokens // span) * kv_heads
-    for thread in prange(threads):
-        # Dealt out in turn, because neighbouring tasks cost about the same.
-        for task in range(np.int64(thread), tasks, threads):
-            first = task // kv_heads * span
-            _attend_head(
-                queries, scale, floors, keys, values, reads, horizons,
-                task % kv_heads, first, min(first + span, tokens), out,
-            )  # fmt: skip
+    counter = np.empty(1, np.int64)
+    counter[0] = 0
+    for _ in prange(threads):
+        _attend_tasks(queries, scale, floors, keys, values, reads, horizons, threads, counter, out)
+
+
+@kernel()
+def _attend_tasks(
+    queries: np.ndarray, scale: float, floors: np.ndarray, keys: np.ndarray, values: np.ndarray,
+    reads: np.ndarray, horizons: np.ndarray, threads: int, counter: np.ndarray, out: np.ndarray,
+) -> None:  # fmt: skip
+    tokens = len(queries)
+    span = min(16, max(-(-tokens // (2 * threads)), 2))
+    while True:
+        index, head = divmod(claim(counter), keys.shape[1])
+        if index * span >= tokens:
+            return
+        _attend_head(
+            queries, scale, floors, keys, values, reads, horizons,
+            head, index * span, min(index * span + span, tokens), out,
+        )  # fmt: skip
 
 
 @kernel()
@@ -119,17 +130,18 @@ def _attend_head(
         begin = (max(reads[read, 3], first) - first) * group
         end = (min(reads[read, 4], last) - first) * group
         block = np.int64(page) * kv_heads + head
-        ahead = np.int64(reads[min(read + 1, len(reads) - 1), 0] - page) * kv_heads * PAGE
+        following = np.int64(reads[min(read + 1, len(reads) - 1), 0]) * kv_heads + head
         for row in range(begin, end, TILE):
             rows, seen = min(TILE, end - row), 0
             for r in range(rows):
                 seen = max(seen, min(filled, limits[row + r] - position))
             if seen == 0:
                 continue
+            # Each product fetches what the next will read: these values, then the next keys.
             for cell in range(0, seen, LANES):
                 tile(
                     q, row * depth, depth, keys, block * depth * PAGE + cell, PAGE, depth,
-                    scores, cell, PAGE, rows, False, ahead * depth,
+                    scores, cell, PAGE, rows, False, (block * PAGE + cell) * width, LANES,
                 )  # fmt: skip
             for r in range(rows):
                 visible = max(0, min(filled, limits[row + r] - position))
@@ -137,7 +149,7 @@ def _attend_head(
             for i in range(0, width, LANES):
                 tile(
                     scores, 0, PAGE, values, block * PAGE * width + i, width, seen,
-                    sums, row * width + i, width, rows, True, ahead * width,
+                    sums, row * width + i, width, rows, True, (following * depth + i) * PAGE, LANES,
                 )  # fmt: skip
 
     for row in range(count):

@@ -92,6 +92,17 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
     return types.void(array, types.intp), build
 
 
+@intrinsic
+def claim(_: Any, counter: Any) -> Any:
+    """The next task's number. Threads take tasks as they finish, since cores differ in speed."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(counter)(context, builder, args[0]).data
+        return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), build
+
+
 def _spread(builder: Any, value: Any) -> Any:
     one = builder.insert_element(ir.Constant(_FLOATS, None), value, ir.IntType(32)(0))
     return builder.shuffle_vector(one, one, ir.Constant(_INTS, None))

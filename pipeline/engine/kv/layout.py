@@ -26,6 +26,10 @@ class Layout(Protocol):
     trims: bool  # a snapshot also serves any shorter prefix
     max_feed: int
 
+    @property
+    def token_bytes(self) -> int:
+        """What a token's KV takes, on average in a row of ordinary length."""
+
     def open(self, prefix: Any, length: int, room: int) -> Sequence | None:
         """Continue from the first `length` tokens of a snapshot, with room for `room` in all."""
 

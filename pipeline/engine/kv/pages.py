@@ -120,7 +120,5 @@ def _product(x: mx.array, buffer: Buffer, blocks: mx.array, transpose: bool) -> 
         )
     else:
         pages = buffer.parts[0]
-        if mx.default_device() == mx.cpu:  # where gather_mm takes nothing else
-            flat, pages = flat.astype(mx.float32), pages.astype(mx.float32)
         out = mx.gather_mm(flat, pages.swapaxes(2, 3) if transpose else pages, rhs_indices=blocks)
     return out.reshape(*x.shape[:-1], -1)

@@ -67,8 +67,8 @@ class SharedLayout:
         self._network, self._quantization = network, quantization
         self._array: Any = np.array if numpy_tokens else mx.array
         plain = [Pages(*pair) for pair in zip(network.example, quantization, strict=True)]
-        page_bytes = PAGE * sum(layer.keys.cell_bytes + layer.values.cell_bytes for layer in plain)
-        self._limit = budget // page_bytes
+        self.token_bytes = sum(layer.keys.cell_bytes + layer.values.cell_bytes for layer in plain)
+        self._limit = budget // (PAGE * self.token_bytes)
         self._layers: list[Any] = plain
         if network.cpu_kernels and not any(quantization):
             from pipeline.engine.cpu.pages import HostPages

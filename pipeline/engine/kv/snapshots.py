@@ -29,6 +29,10 @@ class Snapshots(ABC):
     @abstractmethod
     def _export(self, row: Any) -> list[Any]: ...
 
+    @property
+    def token_bytes(self) -> int:
+        return self._bytes(1, 1024) // 1024
+
     def snapshot(self, sequence: Sequence) -> Snapshot | None:
         if self._bytes(1, sequence.length) > self._spare():
             return None

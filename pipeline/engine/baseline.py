@@ -1,0 +1,160 @@
+"""mlx-lm's own generators behind the Engine protocol, for `pipeline bench` to compare with."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.sample_utils import make_logits_processors, make_sampler
+
+from pipeline.engine import device, weights
+from pipeline.engine.generation import Generation
+from pipeline.engine.grammar import Grammars
+from pipeline.engine.prompts import tokenizer_of
+from pipeline.records import Answer, EngineSettings, Model, Request, Usage
+
+
+class _Follower:
+    """Reads mlx-lm's tokens into a Generation, which knows about stops, reasoning and grammars."""
+
+    def __init__(self, row: Generation) -> None:
+        self.row, self._read, self._started = row, row.prompt_length, False
+
+    def read(self, token: int) -> None:
+        if self._read == len(self.row.tokens) and not self.row.finish_reason:
+            self.row.append(token)
+        self._read += 1
+
+    def __call__(self, tokens: mx.array, logits: mx.array) -> mx.array:
+        """As a logits processor."""
+        if self._started:
+            self.read(int(tokens[-1]))
+        self._started, row = True, self.row
+        if self._read < len(row.tokens):  # text that the row wrote for the model
+            return mx.where(mx.arange(logits.shape[-1]) == row.tokens[self._read], logits, -mx.inf)
+        if row.finish_reason or not row.constrained or not row.grammars:
+            return logits
+        bits = np.unpackbits(row.grammars.masks([row]).view(np.uint8), bitorder="little")
+        return mx.where(mx.array(bits[: logits.shape[-1]]), logits, -mx.inf)
+
+
+class MlxLm:
+    """Given the same BLAS and weight type as our pure-MLX path, and no prefix reuse."""
+
+    def __init__(self, settings: EngineSettings, batched: bool) -> None:
+        self._batch_size = (settings.batch_size or 32) if batched else None
+        self._usage, self._budget = Usage(), device.claim(settings.memory)
+        self._queue: deque[list[Request]] = deque()
+        self._answers: Iterator[Answer] = iter(())
+        self.pending = 0
+        self._network, self._grammars = cache(self._load), cache(self._make_grammars)
+        for model in settings.models:
+            self._network(model)
+        for model, constraint in settings.constraints:
+            self._grammars(model).matcher(constraint)
+
+    def _load(self, model: Model) -> Any:
+        module = weights.open_lazily(model)
+        weights.prepare(module, model, self._budget, kernels=False)
+        return module
+
+    def _make_grammars(self, model: Model) -> Grammars:
+        return Grammars(tokenizer_of(model), self._network(model)(mx.array([[0]])).shape[-1])
+
+    @property
+    def usage(self) -> Usage:
+        self._usage.peak_memory_bytes = device.peak()
+        return self._usage
+
+    def submit(self, requests: list[Request]) -> None:
+        self._queue.append(requests)
+        self.pending += len(requests)
+
+    def cancel(self, keys: list[str]) -> None:
+        """A script around mlx-lm would finish them."""
+
+    def running(self) -> list[str]:
+        return []
+
+    def notices(self) -> list[str]:
+        return []
+
+    def step(self) -> list[Answer]:
+        if (answer := next(self._answers, None)) is None:
+            # Whatever has arrived since the last batch makes the next.
+            requests = [request for block in self._queue for request in block]
+            self._queue.clear()
+            self._answers = self._generate(requests)
+            return []
+        self.pending -= 1
+        self._usage.prompt += answer.prompt_tokens
+        self._usage.completion += answer.completion_tokens
+        return [answer]
+
+    def _generate(self, requests: list[Request]) -> Iterator[Answer]:
+        for model in dict.fromkeys(request.model for request in requests):
+            own, rows = [request for request in requests if request.model == model], []
+            for request, prompt in zip(own, tokenizer_of(model).prompts(own), strict=True):
+                if isinstance(prompt, str):
+                    yield Answer(request.key, finish_reason="error", error=prompt)
+                else:
+                    rows.append(self._row(request, prompt))
+            rows.sort(key=lambda row: row.prompt_length)
+            if self._batch_size and rows:
+                yield from self._batch(model, rows, self._batch_size)
+            else:
+                yield from map(self._alone, rows)
+
+    def _row(self, request: Request, prompt: list[int]) -> Generation:
+        grammars = self._grammars(request.model) if request.constraint else None
+        return Generation(request, prompt, tokenizer_of(request.model), grammars)
+
+    def _options(self, row: Generation) -> tuple[list[int], Any, list[Any]]:
+        s, prompt = row.sampling, row.tokens[: row.prompt_length].tolist()
+        processors = make_logits_processors(
+            logit_bias=dict(s.logit_bias),
+            repetition_penalty=None if s.repetition_penalty == 1 else s.repetition_penalty,
+            presence_penalty=s.presence_penalty,
+            presence_context_size=s.max_tokens,
+            frequency_penalty=s.frequency_penalty,
+            frequency_context_size=s.max_tokens,
+        )
+        if row.matcher or row.request.thinking is False or row.request.thinking_budget is not None:
+            # mlx-lm runs its processors a token ahead of its results, so this one has its own row.
+            processors.append(_Follower(self._row(row.request, prompt)))
+        return prompt, make_sampler(s.temperature, s.top_p, s.min_p, top_k=s.top_k), processors
+
+    def _alone(self, row: Generation) -> Answer:
+        prompt, sampler, processors = self._options(row)
+        follower, network = _Follower(row), self._network(row.request.model)
+        for token, _ in generate_step(
+            mx.array(prompt), network, max_tokens=-1, sampler=sampler, logits_processors=processors
+        ):
+            follower.read(token)
+            if row.finish_reason:
+                break
+        return row.answer()
+
+    def _batch(self, model: Model, rows: list[Generation], size: int) -> Iterator[Answer]:
+        generator = BatchGenerator(
+            self._network(model), completion_batch_size=size, prefill_batch_size=min(8, size)
+        )
+        prompts, samplers, processors = map(list, zip(*map(self._options, rows), strict=True))
+        uids = generator.insert(
+            prompts,
+            max_tokens=[row.sampling.max_tokens + 1 for row in rows],
+            samplers=samplers if any(row.sampling.temperature for row in rows) else None,
+            logits_processors=processors if any(processors) else None,
+        )
+        followers = dict(zip(uids, map(_Follower, rows), strict=True))
+        while followers:
+            for response in generator.next_generated():
+                follower = followers[response.uid]
+                follower.read(response.token)
+                if follower.row.finish_reason or response.finish_reason:
+                    generator.remove([] if response.finish_reason else [response.uid])
+                    yield followers.pop(response.uid).row.answer()
+        generator.close()

@@ -1,0 +1,91 @@
+"""Times a sample of a job on this engine and on mlx-lm's generators."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from multiprocessing import get_context
+from typing import Any
+
+from pipeline.errors import RunError
+from pipeline.job import Job
+from pipeline.records import Answer, Engine, EngineSettings, Request, Sampling
+from pipeline.runner.rehearsal import engine_settings, rehearse
+from pipeline.workers import Event
+from pipeline.workers.inline import InlineWorker
+
+SINGLE, BATCHED, PLAIN, OURS = "mlx-lm", "mlx-lm batched", "pipeline, no speculation", "pipeline"
+
+
+class _Recorder(InlineWorker):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self.texts: dict[str, str] = {}
+
+    def poll(self, timeout: float) -> list[Event]:
+        events = super().poll(timeout)
+        self.texts |= {e.key: e.text for e in events if isinstance(e, Answer) and not e.error}
+        return events
+
+
+def compare(load: Callable[[], Job], rows: int, names: list[str]) -> Iterator[dict[str, Any]]:
+    """A result for each contender, which runs in a process of its own for a true peak memory."""
+    reference: dict[str, str] | None = None
+    for name in names:
+        try:
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                result, texts = process.submit(_measure, load, rows, name).result()
+        except BrokenProcessPool as error:
+            raise RunError(
+                f"{name} crashed, perhaps out of memory. Try a lower --limit."
+            ) from error
+        reference = texts if reference is None else reference
+        agreeing = sum(reference.get(key) == text for key, text in texts.items())
+        yield {"name": name, **result, "texts": len(texts), "texts_agreeing": agreeing}
+
+
+def _engine(name: str, settings: EngineSettings) -> Engine:
+    from pipeline.engine.baseline import MlxLm
+    from pipeline.engine.pool import Pool
+
+    if name in (SINGLE, BATCHED):
+        return MlxLm(settings, batched=name == BATCHED)
+    settings = replace(settings, prefix_folder=None, prefix_files=())
+    return Pool(replace(settings, speculate="off", draft=None) if name == PLAIN else settings)
+
+
+def _measure(
+    load: Callable[[], Job], rows: int, name: str
+) -> tuple[dict[str, Any], dict[str, str]]:
+    job = load()
+    settings = engine_settings(job)
+    engine = _engine(name, settings)
+    # Not rows of the job, whose prefixes would then be computed already.
+    hello = [{"role": "user", "content": "Warm up."}]
+    engine.submit(
+        [Request(f"{i}", settings.models[0], hello, Sampling(max_tokens=4)) for i in "ab"]
+    )
+    while engine.pending:
+        engine.step()
+    before, recorder = replace(engine.usage, rounds=dict(engine.usage.rounds)), _Recorder(engine)
+    started = time.perf_counter()
+    finished = len(rehearse(job, rows, recorder).outcomes)
+    seconds, usage = time.perf_counter() - started, engine.usage
+    tokens = usage.completion - before.completion
+    rounds = {kept: n - before.rounds.get(kept, 0) for kept, n in sorted(usage.rounds.items())}
+    drafts = sum(rounds.values())
+    return {
+        "rows": finished,
+        "seconds": seconds,
+        "rows_per_second": finished / seconds,
+        "tokens": tokens,
+        "tokens_per_second": tokens / seconds,
+        "peak_memory_bytes": usage.peak_memory_bytes,
+        "drafted": usage.drafted - before.drafted,
+        "draft_accepted": usage.draft_accepted - before.draft_accepted,
+        "mean_accepted_length": sum(k * n for k, n in rounds.items()) / drafts if drafts else None,
+        "accepted_lengths": rounds,
+    }, recorder.texts

@@ -1,0 +1,60 @@
+from functools import cache, partial
+
+import mlx.core as mx
+import pytest
+
+from pipeline import hub
+from pipeline.engine import tuning
+from pipeline.records import Model
+from tests.engine import tiny
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    @cache
+    def folder(*args, **kwargs):
+        return str(tiny.checkpoint(tmp_path_factory.mktemp("model"), *args, **kwargs))
+
+    def make(family="llama", precision="float32", config=None, **options):
+        return hub.pin(Model(folder(family, precision, **(config or {})), **options))
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def pure_mlx(monkeypatch):
+    """The path that a Mac runs is the default here. `cpu_kernels` asks for the other."""
+    monkeypatch.setenv("PIPELINE_CPU_KERNELS", "0")
+    if mx.default_device() == mx.cpu:
+        mx.disable_compile()  # each new function would wait seconds for g++
+        monkeypatch.setattr(mx, "gather_mm", partial(_in_float32, mx.gather_mm))
+
+
+def _in_float32(gather_mm, a, b, *args, **kwargs):
+    """MLX's CPU build has this one operation in float32 only. Metal has it in every type."""
+    out = gather_mm(a.astype(mx.float32), b.astype(mx.float32), *args, **kwargs)
+    return out.astype(mx.result_type(a, b))
+
+
+@pytest.fixture
+def cpu_kernels(monkeypatch, pure_mlx):
+    from pipeline.engine import cpu
+
+    monkeypatch.delenv("PIPELINE_CPU_KERNELS")
+    if not cpu.kernels_enabled():
+        pytest.skip("the CPU kernels run on Linux")
+
+
+@pytest.fixture(params=["mlx", "kernels"])
+def either_path(request):
+    if request.param == "kernels":
+        request.getfixturevalue("cpu_kernels")
+
+
+@pytest.fixture(autouse=True)
+def steady_costs(request, monkeypatch):
+    """Timings would make drafting differ between runs, so tests get a device with spare compute."""
+    if request.module.__name__.endswith("test_tuning"):
+        return
+    monkeypatch.setattr(tuning, "decode_curve", lambda layout: [(1, 1.0), (64, 1.5)])
+    monkeypatch.setattr("pipeline.engine.assembly.remembered", lambda _, measure: measure())

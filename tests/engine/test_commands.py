@@ -1,0 +1,88 @@
+"""`pipeline cache` and `pipeline bench`, on tiny models."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from click.testing import CliRunner
+from mlx_lm import generate as mlx_lm_generate
+from mlx_lm.generate import main as mlx_lm_main
+
+from pipeline.cli import main
+from tests.engine.oracle import ask, drain, start, stock, text, texts
+
+DOCUMENT = text(100).strip()
+
+
+def cache(model, path, *flags):
+    arguments = ["cache", "--model", model.name, "--prompt", "-", "--prompt-cache-file", str(path)]
+    result = CliRunner().invoke(main, [*arguments, *flags], input=DOCUMENT)
+    assert result.exit_code == 0, result.output
+    assert "Peak memory" in result.output
+    return path.with_suffix(".safetensors")
+
+
+def continued(file, monkeypatch, capsys, *flags):
+    arguments = ["--prompt-cache-file", str(file), "--prompt", "Why?", "-m", "12", "--verbose", "F"]
+    monkeypatch.setattr("sys.argv", ["generate", *arguments, *flags])
+    mlx_lm_main()
+    return capsys.readouterr().out.removesuffix("\n")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5"])
+def test_mlx_lm_and_a_job_both_continue_from_the_file(
+    tiny_model, tmp_path, monkeypatch, capsys, family
+):
+    model = tiny_model(family)
+    file, request = cache(model, tmp_path / "doc"), ask(model, 0, DOCUMENT + "Why?")
+    network, tokenizer = stock(model.name)
+    prompt = tokenizer.apply_chat_template(request.messages, add_generation_prompt=True)
+    expected = mlx_lm_generate(network, tokenizer, prompt, max_tokens=12)
+    assert continued(file, monkeypatch, capsys) == expected
+    pool = start(model, prefix_files=(str(file),))
+    assert texts(drain(pool, [request])) == [expected]
+    assert pool.usage.prompt_computed == len("Why?_\n_assistant\n")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kv_bits": 8, "kv_group_size": 32},
+        {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 9},
+        {"max_kv_size": 30},
+    ],
+)
+def test_kv_flags_reach_the_file(tiny_model, tmp_path, monkeypatch, capsys, options):
+    model = replace(tiny_model(chat_template=False), **options)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    file = cache(model, tmp_path / "doc.safetensors", "--ignore-chat-template", *flags)
+    request, pool = ask(model, 0, DOCUMENT + "Why?"), start(model, prefix_files=(str(file),))
+    (expected,) = texts(drain(start(model), [request]))
+    assert texts(drain(pool, [request])) == [expected]
+    assert (pool.usage.prompt_computed == 4) is ("quantized_kv_start" not in options)
+    theirs = continued(file, monkeypatch, capsys, "--ignore-chat-template", "--kv-group-size=32")
+    assert theirs[:1] == expected[:1] if "kv_bits" in options else len(theirs) > 0
+
+
+def test_bench_agrees_with_mlx_lm_and_writes_nothing(tiny_model, tmp_path, monkeypatch):
+    threads = lambda count, context: ThreadPoolExecutor(count)  # noqa: E731  (saves four imports)
+    monkeypatch.setattr("pipeline.runner.bench.ProcessPoolExecutor", threads)
+    job = {
+        "model": tiny_model().name,
+        "input": {"grid": {"topic": ["a", "bb", "ccc"]}},
+        "sampling": {"max_tokens": 20},
+        "steps": [
+            {"name": "talk", "turns": ["{{ topic }}", "More"], "sampling": {"max_tokens": 5}},
+            {"name": "code", "prompt": "{{ topic }}", "regex": "[0-9] of these [a-z]"},
+        ],
+        "output": "out/a.jsonl",
+        "run": {"attention": "shared", "prefill_step": 64},
+    }
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    result = CliRunner().invoke(main, ["bench", str(tmp_path / "job.yaml"), "--json"])
+    assert result.exit_code == 0, result.output
+    results = json.loads(result.stdout)["results"]
+    assert [(r["rows"], r["texts"], r["texts_agreeing"]) for r in results] == [(3, 9, 9)] * 4
+    assert [bool(r["accepted_lengths"]) for r in results] == [False, False, False, True]
+    assert [path.name for path in tmp_path.iterdir()] == ["job.yaml"]

@@ -1,0 +1,122 @@
+"""Batching faults are silent, so every kind of cache is held against the stock model."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pipeline import hub
+from pipeline.records import Model
+from tests.engine.oracle import (
+    ask,
+    check_exact,
+    drain,
+    greedy_text,
+    hard_requests,
+    logprob_errors,
+    start,
+    text,
+    texts,
+)
+
+FULL_ATTENTION = ["llama", "qwen3", "qwen3_moe", "gpt2"]
+OTHERS = ["gemma3_text", "gpt_oss", "qwen3_5", "lfm2", "mamba2", "deepseek_v3"]
+CASES = [(f, "shared") for f in FULL_ATTENTION] + [(f, "fused") for f in FULL_ATTENTION + OTHERS]
+
+
+def run(model, attention):
+    pool, requests = start(model, attention=attention), hard_requests(model)
+    answers = drain(pool, requests)
+    assert pool.generators[model].layout.name == attention
+    assert pool.usage.prompt_computed < 0.6 * pool.usage.prompt
+    return requests, answers
+
+
+@pytest.mark.parametrize(("family", "attention"), CASES)
+def test_float32_matches_mlx_lm(tiny_model, either_path, family, attention):
+    check_exact(*run(tiny_model(family), attention))
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "4bit"])
+@pytest.mark.parametrize(("family", "attention"), CASES)
+def test_low_precision_stays_within_rounding(tiny_model, family, attention, precision):
+    requests, answers = run(tiny_model(family, precision, dtype="bfloat16"), attention)
+    texts(answers)
+    errors = [logprob_errors(r, a) for r, a in zip(requests, answers, strict=True) if a.logprobs]
+    assert max(np.median(row) for row in errors if len(row) > 4) < 0.12
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "4bit"])
+def test_cpu_kernels_unpack_narrow_weights(tiny_model, request, precision):
+    model = tiny_model("qwen3", precision, dtype=None if precision == "bfloat16" else "float32")
+    plain = texts(run(model, "shared")[1])
+    request.getfixturevalue("cpu_kernels")
+    assert texts(run(model, "shared")[1]) == plain
+
+
+def test_the_oracle_notices_a_wrong_prefix(tiny_model):
+    for family in FULL_ATTENTION + OTHERS:
+        model = tiny_model(family)
+        right, wrong = (ask(model, 0, "q", text(20, seed), max_tokens=8) for seed in (1, 2))
+        (answer,) = drain(start(model), [right])
+        assert logprob_errors(wrong, answer).max() > 2e-3, family
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5"])
+def test_a_prompt_that_ends_where_a_cached_prefix_does(tiny_model, family):
+    model = replace(tiny_model(family), chat_template=False)
+    stem = text(40)
+    prompts = [stem + "a", stem + "b", stem, stem[:-1], stem + "a", stem[:20]]
+    requests = [ask(model, i, prompt) for i, prompt in enumerate(prompts)]
+    together = texts(drain(start(model), requests))
+    assert together == [texts(drain(start(model), [request]))[0] for request in requests]
+
+
+def test_a_model_that_misreads_batch_masks_runs_alone_and_says_so(tiny_model, monkeypatch):
+    from mlx_lm.models import llama
+
+    # Any model may assume that every row is at the same position.
+    monkeypatch.setattr(
+        llama,
+        "create_attention_mask",
+        lambda h, cache=None, **_: "causal" if h.shape[1] > 1 else None,
+    )
+    monkeypatch.setattr(
+        llama, "scaled_dot_product_attention", lambda *a, **k: _stock_attention(*a, **k)
+    )
+    model = tiny_model()
+    pool, requests = start(model), hard_requests(model)
+    check_exact(requests, drain(pool, requests))
+    assert pool.generators[model].layout.name == "single"
+    assert "a row at a time" in " ".join(pool.notices())
+    assert pool.usage.prompt_computed < 0.6 * pool.usage.prompt
+
+
+def _stock_attention(*args, **kwargs):
+    from mlx_lm.models.base import scaled_dot_product_attention
+
+    return scaled_dot_product_attention(*args, **kwargs)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5"])
+def test_a_next_turn_computes_only_what_is_new(tiny_model, family):
+    model = tiny_model(family)
+    pool = start(model)
+    first = ask(model, 1, text(100), options={"continues": True})
+    (reply,) = drain(pool, [first])
+    before = pool.usage.prompt_computed
+    for key, said in enumerate([reply.text, "rewritten by the template"]):
+        turn = [{"role": "assistant", "content": said}, {"role": "user", "content": "more"}]
+        second = replace(first, key=f"turn{key}", messages=first.messages + turn)
+        trusted = ((1, 0, len(said)),)
+        check_exact([second], drain(pool, [replace(second, trusted=trusted)]))
+        assert pool.usage.prompt_computed - before < 70
+        before = pool.usage.prompt_computed
+
+
+def test_real_gpt2_takes_raw_prompts(either_path):
+    model = hub.pin(Model("openai-community/gpt2"))
+    prompts = ["The capital of France is", "Once upon a time, in a land far away,"]
+    requests = [ask(model, i, p, max_tokens=5, logprobs=None) for i, p in enumerate(prompts)]
+    answers = drain(start(model, attention="shared"), requests)
+    assert texts(answers) == [greedy_text(request) for request in requests]

@@ -1,0 +1,168 @@
+"""Quantized and rotating KV, the memory budget, and prefixes on disk."""
+
+import gc
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.models.cache import RotatingKVCache
+
+from pipeline.engine import pool as pools
+from pipeline.errors import JobError
+from tests.engine.oracle import (
+    ask,
+    check_exact,
+    drain,
+    hard_requests,
+    logprob_errors,
+    start,
+    stock,
+    text,
+    texts,
+)
+
+ROTATING = {"max_kv_size": 20}
+QUANTIZED = {"kv_bits": 8, "kv_group_size": 32}
+
+
+def logprobs(answers):
+    return [entry["logprob"] for answer in answers for entry in answer.logprobs]
+
+
+@pytest.mark.parametrize(
+    ("family", "attention", "options"),
+    [
+        ("llama", "shared", QUANTIZED),
+        ("llama", "fused", QUANTIZED | {"kv_bits": 4}),
+        ("llama", "fused", QUANTIZED | {"quantized_kv_start": 45}),
+        ("gpt_oss", "fused", QUANTIZED),
+        ("deepseek_v3", "fused", QUANTIZED),
+        ("llama", "fused", ROTATING),
+        ("lfm2", "fused", ROTATING),
+    ],
+)
+def test_kv_options_do_not_depend_on_batching_or_chunking(tiny_model, family, attention, options):
+    model = tiny_model(family, **options)
+    requests = hard_requests(model)[2:8]
+    pool = start(model, attention=attention, prefill_step=7)
+    together = drain(pool, requests)
+    assert pool.generators[model].layout.name == attention
+    single = start(model, batch_size=1, prefill_step=512, speculate="off")
+    alone = [drain(single, [request])[0] for request in requests]
+    # Rounding can move a value to the next quantization level, so a rare row may differ.
+    agree = [(a, b) for a, b in zip(together, alone, strict=True) if a.text == b.text]
+    assert len(agree) >= len(requests) - ("kv_bits" in options)
+    assert np.median(np.abs(np.subtract(*map(logprobs, zip(*agree, strict=True))))) < 2e-3
+    errors = np.concatenate([logprob_errors(*pair) for pair in zip(requests, alone, strict=True)])
+    assert errors.max() > 1e-3, "the option had no effect"
+    assert options.get("kv_bits") != 8 or np.median(errors) < 0.05
+
+
+def test_positions_before_quantized_kv_start_are_exact(tiny_model):
+    model = tiny_model(kv_bits=4, kv_group_size=32, quantized_kv_start=200)
+    requests = hard_requests(model)
+    check_exact(requests, drain(start(model), requests))
+
+
+def test_eight_bits_take_at_most_sixty_percent_and_skipped_layers_are_named(tiny_model):
+    def row_bytes(**options):
+        model = tiny_model("llama", "bfloat16", {"head_dim": 64}, dtype="bfloat16", **options)
+        return start(model).generators[model].layout.token_bytes
+
+    assert row_bytes(kv_bits=8) <= 0.6 * row_bytes()
+    assert "skips layers 0, 2 " in " ".join(start(tiny_model("gpt_oss", **QUANTIZED)).notices())
+
+
+def test_max_kv_size_keeps_the_first_four_and_the_latest(tiny_model):
+    model = tiny_model(chat_template=False, **ROTATING)
+    pool = start(model)
+    (answer,) = drain(pool, [ask(model, 0, text(70), max_tokens=60)])
+    network, tokenizer = stock(model.name)
+    caches = [RotatingKVCache(20, keep=4) for _ in network.layers]
+    tokens = tokenizer.encode(text(70) + answer.text)
+    best = [network(mx.array([[token]]), cache=caches).argmax().item() for token in tokens[:-1]]
+    assert best[69:] == tokens[70:]
+    layout = pool.generators[model].layout
+    assert layout._bytes(1, 256) == layout._bytes(1, 100_000)
+
+
+@pytest.mark.parametrize(("family", "attention"), [("llama", "shared"), ("lfm2", "fused")])
+def test_a_small_budget_changes_no_answer(tiny_model, monkeypatch, family, attention):
+    model = tiny_model(family)
+    requests = [ask(model, i, text(9 + 50 * i, i), text(40), max_tokens=20) for i in range(5)]
+    real = pools.Assembly
+    monkeypatch.setattr(pools, "Assembly", lambda m, n, s, _, *rest: real(m, n, s, 800_000, *rest))
+    pool = start(model, attention=attention)
+    check_exact(requests, drain(pool, requests))
+    assert "do not fit" in drain(pool, [ask(model, "huge", text(2000))])[0].error
+
+
+def test_a_model_that_cannot_fit_is_refused_with_both_figures(tiny_model):
+    with pytest.raises(JobError, match=r"needs at least \d\.\d\d GB.* allows 0.01 GB"):
+        start(tiny_model(), memory=10_000_000)
+
+
+@pytest.mark.parametrize(
+    ("family", "attention"), [("llama", "shared"), ("gpt_oss", "fused"), ("qwen3_5", "fused")]
+)
+def test_nothing_accumulates_between_steps(tiny_model, family, attention):
+    model = tiny_model(family)
+    pool, levels = start(model, attention=attention, speculate="off"), []
+    for lap in range(3):
+        drain(pool, [ask(model, i, f"{lap}{i}", max_tokens=20) for i in range(4)])
+        gc.collect()
+        mx.synchronize()
+        levels.append(mx.get_active_memory())
+    assert levels[2] <= levels[1] * 1.01
+
+
+def long_requests(model):
+    return [ask(model, i, f"{i}?", text(300)) for i in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("family", "before", "after"),
+    [
+        ("llama", "shared", "fused"),
+        ("llama", "fused", "shared"),
+        ("gemma3_text", "fused", "fused"),
+        ("qwen3_5", "fused", "fused"),
+    ],
+)
+def test_a_saved_prefix_serves_the_next_run(
+    tiny_model, either_path, tmp_path, family, before, after
+):
+    model = tiny_model(family)
+    requests = long_requests(model)
+    drain(start(model, attention=before, prefill_step=256, prefix_folder=str(tmp_path)), requests)
+    pool = start(model, attention=after, prefix_folder=str(tmp_path))
+    check_exact(requests[:1], drain(pool, requests[:1]))
+    assert pool.usage.prompt_computed < 30
+
+
+@pytest.mark.parametrize("fault", ["model", "kv", "flipped", "cut", "header", "empty"])
+def test_a_foreign_or_damaged_prefix_is_never_used(tiny_model, tmp_path, fault):
+    model = tiny_model()
+    drain(start(model, prefill_step=256, prefix_folder=str(tmp_path)), long_requests(model))
+    (file,) = tmp_path.iterdir()
+    data = bytearray(file.read_bytes())
+    if fault == "flipped":
+        data[len(data) // 2] ^= 1
+    data = {"cut": data[:-99], "header": b"\xff" * 9 + data[9:], "empty": b""}.get(fault, data)
+    file.write_bytes(data)
+    others = {"model": tiny_model(config={"seed": 1}), "kv": replace(model, **QUANTIZED)}
+    model = others.get(fault, model)
+    pool = start(model, prefill_step=256, prefix_files=(str(file),))
+    texts(drain(pool, long_requests(model)))
+    assert pool.usage.prompt_computed > 300
+    assert "is not used" in " ".join(pool.notices())
+    assert file.read_bytes() == data
+
+
+def test_saved_prefixes_stay_within_their_size(tiny_model, tmp_path):
+    model = tiny_model()
+    pool = start(model, prefill_step=256, prefix_folder=str(tmp_path), prefix_folder_bytes=800_000)
+    drain(pool, [ask(model, i, f"{i}?", text(300, i // 2)) for i in range(8)])
+    sizes = [file.stat().st_size for file in tmp_path.iterdir()]
+    assert len(sizes) == 2 and sum(sizes) <= 800_000

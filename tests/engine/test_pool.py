@@ -1,0 +1,82 @@
+"""Several models in one engine, and the options that pick a model's weights."""
+
+import json
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm import load
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+from pipeline.engine import pool as pools
+from pipeline.engine import weights
+from pipeline.errors import JobError
+from pipeline.records import EngineSettings, Model
+from tests.engine import tiny
+from tests.engine.oracle import ask, check_exact, drain, start, texts
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_each_models_weights_are_loaded_once(tiny_model, monkeypatch, together):
+    first, second = tiny_model(), tiny_model("qwen3")
+    models, loads, real = (first, second, replace(first, eos_tokens=(127,))), [], weights.load
+    monkeypatch.setattr(weights, "load", lambda m, *a: loads.append(a[0].name) or real(m, *a))
+    monkeypatch.setattr(pools, "_TOGETHER", float(together))
+    pool = pools.Pool(EngineSettings(models, batch_size=2, prefill_step=64, attention="shared"))
+    requests = [ask(models[i % 3], i, f"row {i}") for i in range(9)]
+    check_exact(requests, drain(pool, requests))
+    assert loads == [first.name, second.name]
+    assert len(pool.generators) == (3 if together else 1)
+
+
+def test_running_names_every_row_that_the_next_step_finishes(tiny_model):
+    model = tiny_model()
+    pool = start(model, batch_size=2)
+    pool.submit([ask(model, i, "x", max_tokens=1) for i in range(6)])
+    pool.cancel(["5"])
+    done = []
+    while pool.pending:
+        suspects = pool.running()
+        done += (keys := [answer.key for answer in pool.step()])
+        assert set(keys) <= set(suspects) and len(suspects) <= 2
+    assert sorted(done) == list("01234")
+
+
+def save_adapter(folder, model):
+    network, _ = load(model.name)
+    network.freeze()
+    settings = {"rank": 4, "scale": 1.0, "dropout": 0.0}
+    linear_to_lora_layers(network, 2, settings)
+    trained = dict(tree_flatten(network.trainable_parameters()))
+    trained = {name: mx.random.normal(value.shape) / 5 for name, value in trained.items()}
+    mx.save_safetensors(str(folder / "adapters.safetensors"), trained)
+    config = {"num_layers": 2, "lora_parameters": settings}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+def test_an_adapter_is_applied(tiny_model, either_path, tmp_path):
+    base = tiny_model()
+    tuned = tiny_model(adapter_path=save_adapter(tmp_path, base))
+    request = ask(tuned, 0, "Hello")
+    answers = drain(start(tuned, attention="shared"), [request])
+    check_exact([request], answers)
+    assert texts(answers) != texts(drain(start(base), [ask(base, 0, "Hello")]))
+
+
+def test_an_adapter_for_another_model_is_refused(tiny_model, tmp_path):
+    with pytest.raises(JobError, match="is for another model"):
+        start(tiny_model("gpt2", adapter_path=save_adapter(tmp_path, tiny_model())))
+
+
+def test_a_models_own_code_runs_only_when_trusted(tmp_path):
+    folder = tiny.checkpoint(tmp_path, model_file="own.py")
+    (folder / "own.py").write_text(
+        "from mlx_lm.models.llama import Model, ModelArgs\nopen(__file__ + '.ran', 'w').close()\n"
+    )
+    with pytest.raises(JobError, match="trust_remote_code: true"):
+        start(Model(str(folder)))
+    assert not (folder / "own.py.ran").exists()
+    start(Model(str(folder), trust_remote_code=True))
+    assert (folder / "own.py.ran").exists()

@@ -1,0 +1,107 @@
+from collections import Counter
+from types import SimpleNamespace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.sample_utils import make_repetition_penalty
+
+from pipeline.engine import cpu, sampler
+from pipeline.records import Sampling
+
+
+def rows(count, prompt=(), answer=(), **options):
+    return [
+        SimpleNamespace(
+            sampling=Sampling(**options),
+            request=SimpleNamespace(seed=seed),
+            tokens=[*prompt, *answer],
+            prompt_length=len(prompt),
+            counts=Counter(answer),
+            draft=[],
+        )
+        for seed in range(count)
+    ]
+
+
+@pytest.fixture
+def sample(either_path):
+    return sampler.for_network(SimpleNamespace(cpu_kernels=cpu.kernels_enabled()))
+
+
+def choose(sample, logits, batch, masks=None):
+    return sample(mx.array(np.tile(logits, (len(batch), 1))), sampler.Draws.of(batch), masks)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"top_p": 0.6}, {"top_k": 3}, {"top_k": 1}, {"min_p": 0.3}, {"top_p": 0.9, "top_k": 6}],
+)
+def test_draws_follow_the_filtered_distribution(sample, options):
+    logits = np.full(600, -30, np.float32)
+    places = [5, 7, 255, 256, 300, 301, 512, 580, 598, 599]
+    logits[places] = np.linspace(2, 0, 10)
+    p = np.exp(logits[places] / 0.8)
+    p /= p.sum()
+    p *= (
+        (p.cumsum() - p < options.get("top_p", 1))
+        & (np.arange(10) < options.get("top_k", 10))
+        & (p >= options.get("min_p", 0) * p[0])
+    )
+    expected = 4000 * p / p.sum()
+    seen = Counter(choose(sample, logits, rows(4000, temperature=0.8, **options)))
+    assert set(seen) == {place for place, count in zip(places, expected, strict=True) if count}
+    assert (np.abs([seen[place] for place in places] - expected) <= 4 * expected**0.5).all()
+
+
+def test_a_draw_depends_on_its_seed_and_position_alone(sample):
+    logits = np.random.default_rng(0).normal(size=700).astype(np.float32)
+    batch = rows(20, temperature=1, top_p=0.7) + rows(2) + rows(20, answer=[1], temperature=1)
+    together = choose(sample, logits, batch)
+    assert together == [choose(sample, logits, [row])[0] for row in batch]
+    assert len(set(together)) > 30
+    assert together[20] == logits.argmax()
+    assert choose(sample, logits + np.float32(1e-5) * logits[::-1], batch) == together
+
+
+def test_both_samplers_choose_the_same_tokens(cpu_kernels):
+    rng = np.random.default_rng(1)
+    logits = 3 * rng.normal(size=1000).astype(np.float32)
+    batch = rows(100, [3, 4], [5, 5], temperature=1.3, top_p=0.5, top_k=40, presence_penalty=1)
+    batch += rows(100, temperature=0.7, min_p=0.05) + rows(5)
+    masks = rng.integers(-(2**31), 2**31, (len(batch), 32), np.int32)
+    fast = sampler.for_network(SimpleNamespace(cpu_kernels=True))
+    chosen = choose(fast, logits, batch, masks)
+    assert chosen == choose(sampler.sample, logits, batch, masks)
+    assert all(masks[row, token // 32] >> token % 32 & 1 for row, token in enumerate(chosen))
+
+
+@pytest.mark.parametrize(
+    ("options", "winner"),
+    [
+        ({}, 0),
+        ({"presence_penalty": 0.6}, 2),
+        ({"presence_penalty": 0.4}, 0),
+        ({"frequency_penalty": 0.15}, 1),
+        ({"logit_bias": ((3, 4.0),)}, 3),
+        ({"logit_bias": ((0, -0.1),), "frequency_penalty": 0.1}, 1),
+    ],
+)
+def test_penalties_count_the_answer_and_not_the_prompt(sample, options, winner):
+    logits = np.array([3.0, 2.8, 2.5, 0.0], np.float32)
+    assert choose(sample, logits, rows(1, [2, 2], [0, 0, 0, 1], **options)) == [winner]
+
+
+def test_repetition_penalty_is_mlx_lms(sample):
+    rng = np.random.default_rng(2)
+    for shift in (0, -9) * 10:
+        logits, tokens = rng.normal(shift, size=30).astype(np.float32), rng.integers(30, size=40)
+        expected = make_repetition_penalty(1.7)(mx.array(tokens), mx.array(logits)[None]).argmax()
+        batch = rows(1, tokens[:30].tolist(), tokens[30:].tolist(), repetition_penalty=1.7)
+        assert choose(sample, logits, batch) == [expected.item()]
+
+
+def test_logprobs_list_the_token_then_the_likeliest():
+    ((chosen, first, second),) = sampler.logprobs(mx.log(mx.array([[1.0, 6, 3]])), [0], 2)
+    assert [chosen[0], first[0], second[0]] == [0, 1, 2]
+    assert np.exp([chosen[1], first[1], second[1]]) == pytest.approx([0.1, 0.6, 0.3])

@@ -1,0 +1,133 @@
+import random
+from array import array
+from dataclasses import replace
+
+import pytest
+
+from pipeline.engine.prefix_tree import PrefixTree
+from pipeline.engine.prompts import tokenizer_of
+from pipeline.records import Constraint
+from tests.engine.fake_model import generator
+from tests.engine.oracle import ask, drain, text, texts
+
+
+@pytest.fixture
+def model(tiny_model):
+    return tiny_model()
+
+
+def random_requests(model, rng):
+    stems = [text(rng.randrange(60), seed) for seed in range(3)]
+    return [
+        ask(
+            model,
+            key,
+            "".join(rng.choices(stems, k=rng.randrange(3))) + text(rng.randrange(3) * 9, key),
+            seed=key,
+            constraint=rng.choice([None, None, Constraint("regex", "[abc]{2,9}-fixed text-[ab]+")]),
+            options={"priority": rng.randrange(2), "continues": rng.random() < 0.3},
+            max_tokens=rng.choice([1, 5, 30, 90]),
+            temperature=rng.choice([0, 0.7]),
+            top_p=rng.choice([1, 0.8]),
+            frequency_penalty=rng.choice([0, 0.05]),
+            repetition_penalty=rng.choice([1, 1.1]),
+            stop=rng.choice([(), ("abca",)]),
+        )
+        for key in range(10)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_setting_arrival_order_or_shortage_changes_an_answer(model, seed):
+    rng = random.Random(seed)
+    requests = random_requests(model, rng)
+    alone = [drain(generator(model, batch=1, step=999), [request])[0] for request in requests]
+    engine = generator(
+        model,
+        batch=rng.choice([2, 5, 32]),
+        step=rng.choice([3, 40, 999]),
+        budget=rng.choice([280, 450, 1 << 30]),
+        trims=seed % 2,
+        drafts=seed % 3,
+    )
+    waiting, answers = rng.sample(requests, len(requests)), []
+    cancelled = replace(requests[0], key="cancelled")
+    engine.submit([cancelled])
+    answers += [answer for answer in engine.step() if answer.key != "cancelled"]
+    for step in range(5000):
+        if waiting and rng.random() < 0.3:
+            size = rng.randrange(1, 6)
+            engine.submit(waiting[:size])
+            del waiting[:size]
+        engine.cancel(["cancelled"] if step == 0 else [])
+        answers += engine.step()
+        if not waiting and not engine.pending:
+            break
+    assert sorted(answers, key=lambda answer: int(answer.key)) == alone
+    while engine.scheduler._prefixes.evict():
+        pass
+    assert not engine.layout.held
+
+
+def test_nested_prefixes_and_samples_are_computed_once(model):
+    system, documents = text(80), [text(100, seed) for seed in (1, 2, 3)]
+    requests = [
+        ask(model, f"{q}-{d}-{n}", document + f"{q}" * 20, system, seed=n, temperature=1)
+        for q in range(3)
+        for d, document in enumerate(documents)
+        for n in range(2)
+    ]
+    engine = generator(model)
+    drain(engine, requests)
+    prompts = tokenizer_of(model).prompts(requests)
+    distinct = len({tuple(prompt[: i + 1]) for prompt in prompts for i in range(len(prompt))})
+    assert distinct <= engine.usage.prompt_computed <= distinct + len(requests)
+    assert engine.usage.prompt == sum(map(len, prompts))
+
+
+def test_rows_that_arrive_one_by_one_still_share(model):
+    engine = generator(model)
+    for key in range(6):
+        drain(engine, [ask(model, key, str(key), text(300))])
+    assert engine.usage.prompt_computed < 3 * 300
+
+
+def test_a_finished_row_gives_its_place_at_once_and_prefill_is_chunked(model):
+    stop = min(tokenizer_of(model).stop_tokens)
+    engine = generator(model, batch=2, step=16)
+    options = {"logit_bias": ((stop, -100),)}
+    short = [ask(model, key, text(5, key), max_tokens=3, **options) for key in range(4)]
+    engine.submit([ask(model, "long", text(50), max_tokens=60, **options), *short])
+    order = []
+    while engine.pending:
+        order += [answer.key for answer in engine.step()]
+    assert order[-1] == "long"
+    assert max(map(len, engine.layout.passes)) == 2
+    assert max(size for sizes in engine.layout.passes for size in sizes) == 16
+
+
+def test_later_steps_go_first(model):
+    engine = generator(model, batch=1)
+    engine.submit([ask(model, "early", "a")])
+    engine.submit([ask(model, "late", "b", options={"priority": 1})])
+    assert [row.request.key for row in engine.scheduler.seat()] == ["late"]
+
+
+def test_a_row_too_large_for_the_budget_fails_alone(model):
+    requests = [ask(model, 0, text(400)), ask(model, 1, "small"), ask(model, 2, text(5000))]
+    large, small, overlong = drain(generator(model, budget=200), requests)
+    assert "do not fit in run.memory" in large.error
+    assert "context is 4096" in overlong.error
+    assert texts([small]) == texts(drain(generator(model), [requests[1]]))
+
+
+def test_the_tree_keeps_each_insertions_tokens_and_empties():
+    rng, tree = random.Random(0), PrefixTree()
+    rows = [array("i", rng.choices(range(3), k=rng.randrange(9))) for _ in range(200)]
+    leaves = [tree.insert(row, live=False) for row in rows]
+    for row, leaf in zip(rows, leaves, strict=True):
+        assert [token for node in leaf.path() for token in node.tokens] == list(row)
+        assert not row or leaf.users == sum(other[: len(row)] == row for other in rows)
+    for leaf in leaves:
+        tree.remove(leaf)
+    assert not tree.root.children

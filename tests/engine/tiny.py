@@ -1,0 +1,144 @@
+"""Tiny checkpoints of real mlx-lm architectures, with random weights and one token a character."""
+
+import dataclasses
+import importlib
+import json
+import string
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_unflatten
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CONTROLS = ["<|im_start|>", "<|im_end|>"]
+WINDOW = 12
+
+
+def _same(value, names):
+    return dict.fromkeys(names.split(), value)
+
+
+# Every size that an architecture's config may name. Each takes only the names it knows.
+SIZES = {
+    "vocab_size": 128,
+    **_same(64, "hidden_size n_embd d_model block_dim model_dim hidden_dim dim_model_base"),
+    **_same(4, "num_hidden_layers n_layer num_layers n_layers"),
+    **_same(2, "num_attention_heads n_head n_heads num_heads swa_num_attention_heads"),
+    **_same(1, "num_key_value_heads n_kv_heads swa_num_key_value_heads num_attention_groups"),
+    **_same(
+        32, "head_dim v_head_dim qk_nope_head_dim qk_rope_head_dim swa_head_dim swa_v_head_dim"
+    ),
+    **_same(32, "kv_lora_rank q_lora_rank linear_key_head_dim linear_value_head_dim rotary_dim"),
+    **_same(64, "intermediate_size moe_intermediate_size shared_expert_intermediate_size n_inner"),
+    **_same(
+        64, "ffn_hidden_size expert_ffn_hidden_size intermediate_size_mlp ff_intermediate_size"
+    ),
+    **_same(64, "shared_intermediate_size query_pre_attn_scalar mamba_d_ssm"),
+    **_same(4096, "max_position_embeddings n_positions n_ctx model_max_length block_size"),
+    **_same(WINDOW, "sliding_window sliding_window_size attention_window_size"),
+    **_same(4, "num_experts num_local_experts n_routed_experts moe_num_experts"),
+    **_same(2, "num_experts_per_tok moe_topk sliding_window_pattern full_attention_interval"),
+    **_same(2, "linear_num_key_heads linear_num_value_heads mamba_num_heads mamba_n_heads"),
+    **_same(32, "state_size ssm_state_size mamba_d_state mamba_head_dim mamba_d_head"),
+    **_same(1, "n_group topk_group n_groups n_shared_experts num_shared_experts mamba_n_groups"),
+    "first_k_dense_replace": 1,
+    "rope_theta": 10000.0,
+}
+# Values for fields that have no default.
+REQUIRED = {
+    **_same(1e-5, "rms_norm_eps norm_eps layer_norm_epsilon layer_norm_eps layernorm_epsilon"),
+    **_same(10000.0, "rotary_emb_base swa_rope_theta"),
+    **_same(3, "conv_kernel conv_L_cache linear_conv_kernel_dim mamba_d_conv conv1d_width"),
+    **_same(2, "layer_group_size attn_layer_period expert_layer_period mamba_expand"),
+    **_same(0.5, "partial_rotary_factor rotary_pct"),
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "mlp_only_layers": [],
+    "time_step_limit": [0.0, 100.0],
+    "time_step_rank": 4,
+    "rope_scaling": None,
+    "rope_parameters": {"rope_theta": 10000.0, "rope_type": "default"},
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "hidden_act": "silu",
+}
+SPECIAL = {
+    "gpt2": {"num_key_value_heads": 2},
+    "lfm2": {"full_attn_idxs": [1, 3]},
+    "lfm2_moe": {"full_attn_idxs": [1, 3]},
+    "mamba2": {"expand": 1},
+    "qwen3_5": {"num_experts": 0},
+}
+
+
+def config_of(family, **changes):
+    module = importlib.import_module(f"mlx_lm.models.{family}")
+    config = {"model_type": family, **SIZES}
+    for field in dataclasses.fields(module.ModelArgs):
+        required = field.default is field.default_factory is dataclasses.MISSING
+        if required and field.name not in config and field.name != "text_config":
+            config[field.name] = REQUIRED.get(
+                field.name, {bool: False, float: 1.0}.get(field.type, 1)
+            )
+    return module, config | SPECIAL.get(family, {}) | changes
+
+
+def randomize(model, seed=0):
+    """Weights large enough that a wrong cache changes the answer."""
+    mx.random.seed(seed)
+    weights = []
+    for name, value in tree_flatten(model.parameters()):
+        if mx.issubdtype(value.dtype, mx.floating):
+            noise = mx.random.normal(value.shape)
+            if value.ndim > 1:
+                value = noise * 1.2 / value.shape[1 if "conv" in name else -1] ** 0.5
+            else:
+                value = value + 0.1 * noise
+            value = value - 3 if name.endswith("A_log") else value  # so that state lasts
+        weights.append((name, value))
+    model.update(tree_unflatten(weights))
+    return model
+
+
+def save(folder, model, config):
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = dict(tree_flatten(model.parameters()))
+    if config["model_type"] == "gpt2":  # its checkpoints keep these transposed, and unprefixed
+        flipped = ("c_attn.weight", "c_fc.weight", "c_proj.weight")
+        weights = {
+            name.removeprefix("model."): value.T if name.endswith(flipped) else value
+            for name, value in weights.items()
+        }
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def save_tokenizer(folder, extra=(), template=TEMPLATE):
+    characters = string.ascii_letters + string.digits + string.punctuation + " \n"
+    characters += "".join(chr(0x3B1 + i) for i in range(128 - 96 - len(CONTROLS) - len(extra)))
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(characters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens([*CONTROLS, *extra])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
+    settings |= {"chat_template": template} if template else {}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def checkpoint(folder, family="llama", precision="float32", seed=0, **changes):
+    module, config = config_of(family, **changes)
+    model = randomize(
+        module.Model(module.ModelArgs.from_dict(json.loads(json.dumps(config)))), seed
+    )
+    if precision != "float32":
+        model.set_dtype(mx.bfloat16)
+    if precision == "4bit":
+        config["quantization"] = {"group_size": 32, "bits": 4}
+        nn.quantize(model, 32, 4, class_predicate=lambda _, m: hasattr(m, "to_quantized"))
+    return save_tokenizer(save(folder, model, config))
