@@ -1,20 +1,32 @@
 # Classification: `choices` lets the model give nothing but one of the labels.
-model: HuggingFaceTB/SmolLM2-360M-Instruct
+model:
+  name: HuggingFaceTB/SmolLM2-360M-Instruct
+  chat_template: false  # a model this small continues a pattern better than it follows orders
 input: ../data/tickets.csv
 
-name: label
-system: |
-  Label each support ticket with the team that should handle it.
+steps:
+  - name: choice
+    prompt: |-
+      Support tickets and their topics: billing, shipping, account or product.
 
-  Ticket: I want a refund for the extra fee.
-  Team: billing
-  Ticket: The package went to the wrong house.
-  Team: shipping
-  Ticket: The handle of the pan is loose.
-  Team: product
-  Ticket: I am locked out of my profile.
-  Team: account
-prompt: "Ticket: {{ text }}\nTeam:"
-choices: [billing, shipping, account, product]
+      Ticket: The package went to the wrong house.
+      Topic: shipping
 
-output: ../out/tickets.jsonl
+      Ticket: I am locked out of my profile.
+      Topic: account
+
+      Ticket: The handle of the pan is loose.
+      Topic: product
+
+      Ticket: I want a refund for the extra fee.
+      Topic: billing
+
+      Ticket: {{ text }}
+      Topic:
+    choices: [" billing", " shipping", " account", " product"]  # the space is part of the token
+  - name: label
+    set: choice | trim
+
+output:
+  path: ../out/tickets.jsonl
+  columns: [id, text, expected, label]

@@ -20,15 +20,29 @@ steps:
   - dedup: "{{ qa.question }}"
 
   - name: verdict
+    model: {chat_template: false}  # a small judge needs examples of both verdicts
     prompt: |-
+      Passage: Store knives dry, or they rust.
+      Card: Why should spoons be frozen? Freezing keeps them sharp.
+      The card matches the passage: no
+
+      Passage: Sand the door before you paint it.
+      Card: What should you do before painting a door? Sand it.
+      The card matches the passage: yes
+
+      Passage: Feed the goldfish once a day.
+      Card: How often should you feed a goldfish? Once a day.
+      The card matches the passage: yes
+
+      Passage: Iron linen while it is damp.
+      Card: How do you care for garden roses? Iron the roses while they are damp.
+      The card matches the passage: no
+
       Passage: {{ passage }}
-
-      Question: {{ qa.question }}
-      Answer: {{ qa.answer }}
-
-      Does the passage support this answer? Reply Yes or No.
-    choices: ["Yes", "No"]
-  - keep: verdict == "Yes"
+      Card: {{ qa.question }} {{ qa.answer }}
+      The card matches the passage:
+    choices: [" yes", " no"]
+  - keep: verdict == " yes"
 
 output:
   path: ../out/documents.parquet

@@ -18,7 +18,7 @@ steps:
   - dedup: "{{ question }}"
 
   - name: answer
-    system: Answer briefly.
+    system: Answer in at most three sentences.
     prompt: "{{ question }}"
     sampling: {max_tokens: 160}
   - keep: _meta.answer.finish_reason == "stop"

@@ -19,7 +19,7 @@ steps:
     similarity: 0.6
 
   - name: answer
-    system: Answer briefly.
+    system: Answer in at most three sentences.
     prompt: "{{ instruction }}"
     sampling: {max_tokens: 160}
   - keep: _meta.answer.finish_reason == "stop"
