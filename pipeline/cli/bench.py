@@ -63,8 +63,9 @@ def _histogram(result: dict[str, Any], gain: float) -> None:
         say("\nSpeculation drafted nothing on this sample.", out=True)
         return
     say(
-        f"\nSpeculation: {gain:.2f}x. {result['draft_accepted']:,} of {result['drafted']:,} drafted "
-        f"tokens were accepted; a round with a draft kept {result['mean_accepted_length']:.2f}.",
+        f"\nSpeculation: {gain:.2f}x. {result['draft_accepted']:,} of {result['drafted']:,} "
+        f"drafted tokens were accepted.\nTokens kept in a round with a draft, "
+        f"{result['mean_accepted_length']:.2f} on average:",
         out=True,
     )
     for length, rounds in lengths.items():

@@ -1,4 +1,4 @@
-"""The batched generator. The only package that imports MLX; `generator.py` is the place to start."""
+"""The batched generator, and the only package that imports MLX. Start at `generator.py`."""
 
 from pipeline.engine.cpu import blas
 

@@ -2,17 +2,20 @@
 
 from collections import deque
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import cache
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from pipeline.engine import device, weights
 from pipeline.engine.generation import Generation
 from pipeline.engine.grammar import Grammars
+from pipeline.engine.prefix_tree import common_length
 from pipeline.engine.prompts import tokenizer_of
 from pipeline.records import Answer, EngineSettings, Model, Request, Usage
 
@@ -42,7 +45,11 @@ class _Follower:
 
 
 class MlxLm:
-    """Given the same BLAS and weight type as our pure-MLX path, and no prefix reuse."""
+    """Given the same BLAS and weight type as our pure-MLX path.
+
+    Batched, it is used as an expert would: prompts are sorted, and what all of them begin with is
+    cached by hand.
+    """
 
     def __init__(self, settings: EngineSettings, batched: bool) -> None:
         self._batch_size = (settings.batch_size or 32) if batched else None
@@ -133,18 +140,25 @@ class MlxLm:
         for token, _ in generate_step(
             mx.array(prompt), network, max_tokens=-1, sampler=sampler, logits_processors=processors
         ):
-            follower.read(token)
+            follower.read(int(token))
             if row.finish_reason:
                 break
         return row.answer()
 
     def _batch(self, model: Model, rows: list[Generation], size: int) -> Iterator[Answer]:
+        network = self._network(model)
         generator = BatchGenerator(
-            self._network(model), completion_batch_size=size, prefill_batch_size=min(8, size)
+            network, completion_batch_size=size, prefill_batch_size=min(8, size)
         )
         prompts, samplers, processors = map(list, zip(*map(self._options, rows), strict=True))
+        shared = min(common_length(rows[0].tokens, row.tokens[:-1]) for row in rows)
+        prefix = make_prompt_cache(network)
+        for start in range(0, shared, 512):
+            network(mx.array([prompts[0][:shared][start : start + 512]]), cache=prefix)
+            mx.eval([layer.state for layer in prefix])
         uids = generator.insert(
-            prompts,
+            [prompt[shared:] for prompt in prompts],
+            caches=[deepcopy(prefix) for _ in rows] if shared else None,
             max_tokens=[row.sampling.max_tokens + 1 for row in rows],
             samplers=samplers if any(row.sampling.temperature for row in rows) else None,
             logits_processors=processors if any(processors) else None,

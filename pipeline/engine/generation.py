@@ -34,7 +34,7 @@ class Generation:
         self.draft: list[int] = []
         self.counts: Counter[int] = Counter()
         self.logprobs: list[dict[str, Any]] | None = None if self.sampling.logprobs is None else []
-        self.matcher = (
+        self.matcher: Any = (
             grammars.matcher(request.constraint) if grammars and request.constraint else None
         )
         self.finish_reason: Literal["stop", "length"] | None = None

@@ -51,6 +51,7 @@ class Hooks:
     """Swaps the helpers that a model's files imported by name, for the length of a pass."""
 
     def __init__(self, model: nn.Module, cpu_kernels: bool) -> None:
+        swaps: list[tuple[str, Any, Any]]
         swaps = [("scaled_dot_product_attention", base.scaled_dot_product_attention, _attention)]
         if cpu_kernels:
             from pipeline.engine.cpu import layers

@@ -6,7 +6,6 @@ takes its place.
 
 import gc
 from collections import defaultdict
-from typing import Any
 
 import mlx.core as mx
 
@@ -36,7 +35,7 @@ class Pool:
         self._load(settings.models[0])
         for model, constraint in settings.constraints:
             loaded = self.generators.get(model)
-            check_constraint(model, constraint, loaded and loaded.grammars)
+            check_constraint(model, constraint, loaded.grammars if loaded else None)
 
     def _plan_memory(self) -> None:
         """Decide who is loaded with whom, and refuse what cannot fit, before reading any weight."""

@@ -10,7 +10,7 @@ from mlx_lm.models.cache import CacheList
 
 from pipeline.engine import device, weights
 from pipeline.engine.kv import choose, saved
-from pipeline.engine.kv.buffer import to_cache
+from pipeline.engine.kv.buffer import Quantization, decode, to_cache
 from pipeline.engine.kv.layout import Feed
 from pipeline.engine.prompts import tokenizer_of
 from pipeline.errors import JobError, RunError
@@ -59,10 +59,9 @@ def write(
 def _whole(cache: CacheList) -> Any:
     """mlx-lm has no cache that is quantized from some position on, so it gets a plain one."""
     exact, late = cache.caches
-    pair = (
-        mx.concatenate(
-            [head, mx.dequantize(*rest, late.group_size, late.bits)[:, :, exact.offset :]], 2
-        )
-        for head, rest in [(exact.keys, late.keys), (exact.values, late.values)]
+    how = Quantization(late.group_size, late.bits)
+    keys, values = (
+        [mx.concatenate([head, decode(parts, how)[:, :, exact.offset :]], axis=2)]
+        for head, parts in [(exact.keys, late.keys), (exact.values, late.values)]
     )
-    return to_cache([next(pair)], [next(pair)], None)
+    return to_cache(keys, values, None)

@@ -119,7 +119,8 @@ class Tokenizer:
             text = self._apply_template(messages, request, continued)
         if len(text) > self.context * _LONGEST_TOKEN:
             raise ValueError(
-                f"the prompt has {len(text)} characters; the model's context is {self.context} tokens"
+                f"the prompt has {len(text)} characters; "
+                f"the model's context is {self.context} tokens"
             )
         try:
             text.encode()

@@ -45,7 +45,8 @@ class Draws:
     @classmethod
     def of(cls, rows: Sequence["Generation"], last_only: bool = False) -> "Draws":
         """For each row's next token, and for the one after each token of its draft."""
-        options, seeds, edits = [], [], []
+        options: list[tuple[float, ...]] = []
+        seeds, edits = [], []
         for row in rows:
             s = row.sampling
             edited = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty

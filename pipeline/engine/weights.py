@@ -1,6 +1,5 @@
 """Loads a model's weights, after saying how much memory they will take."""
 
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -27,25 +26,14 @@ def open_lazily(model: Model, **options: Any) -> Any:
             folder, lazy=True, trust_remote_code=model.trust_remote_code, **options
         )
         if model.adapter_path:
-            module = _with_adapter(module, Path(model.adapter_path))
+            load_adapters(module, model.adapter_path).eval()
     except (ValueError, KeyError, TypeError, OSError, RuntimeError) as error:
-        cause = str(error).strip().partition("\n")[0][:300]
+        cause = " ".join(str(error).split())[:300]
         if "trust_remote_code" in cause:
             cause = "it runs code of its own. If you trust it, set model.trust_remote_code: true"
         raise JobError(f"The model {model.name} cannot be loaded: {cause}") from error
     if model.dtype:
         module.set_dtype(getattr(mx, model.dtype))
-    return module
-
-
-def _with_adapter(module: Any, folder: Path) -> Any:
-    module = load_adapters(module, str(folder))
-    # mlx-lm skips adapter weights that do not fit, which would leave the base model answering.
-    ours = dict(tree_flatten(module.parameters()))
-    saved: Any = mx.load(str(folder / "adapters.safetensors"))
-    if strays := [name for name in saved if name not in ours]:
-        raise ValueError(f"the adapter {folder} is for another model, which has {strays[0]}")
-    module.eval()
     return module
 
 

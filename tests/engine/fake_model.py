@@ -1,8 +1,8 @@
 """A generator over a model with no weights, whose logits are any function of a row's tokens."""
 
 import zlib
+from array import array
 from dataclasses import dataclass
-from os.path import commonprefix
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -14,6 +14,7 @@ from pipeline.engine.drafts.ngram import NgramProposer
 from pipeline.engine.drafts.speculator import Speculator
 from pipeline.engine.generator import Generator
 from pipeline.engine.prefix_cache import PrefixCache
+from pipeline.engine.prefix_tree import common_length
 from pipeline.engine.prompts import tokenizer_of
 from pipeline.engine.scheduler import Limits, Scheduler
 from pipeline.records import Usage
@@ -90,7 +91,9 @@ def scripted(request, script):
         if answer != said[:position]:
             position = max(
                 range(len(said), 0, -1),
-                key=lambda end: len(commonprefix([said[:end][::-1], answer[::-1]])),
+                key=lambda end: common_length(
+                    array("i", said[:end][::-1]), array("i", answer[::-1])
+                ),
             )
         token = [*said, min(tokenizer.stop_tokens)][position]
         return 20.0 * (np.arange(len(tokenizer.vocab)) == token)

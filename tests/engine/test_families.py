@@ -18,10 +18,9 @@ from tests.engine.oracle import (
     text,
     texts,
 )
+from tests.engine.tiny import FAMILIES
 
-FULL_ATTENTION = ["llama", "qwen3", "qwen3_moe", "gpt2"]
-OTHERS = ["gemma3_text", "gpt_oss", "qwen3_5", "lfm2", "mamba2", "deepseek_v3"]
-CASES = [(f, "shared") for f in FULL_ATTENTION] + [(f, "fused") for f in FULL_ATTENTION + OTHERS]
+CASES = [(f, "shared") for f in FAMILIES[:4]] + [(f, "fused") for f in FAMILIES]
 
 
 def run(model, attention):
@@ -55,7 +54,7 @@ def test_cpu_kernels_unpack_narrow_weights(tiny_model, request, precision):
 
 
 def test_the_oracle_notices_a_wrong_prefix(tiny_model):
-    for family in FULL_ATTENTION + OTHERS:
+    for family in FAMILIES:
         model = tiny_model(family)
         right, wrong = (ask(model, 0, "q", text(20, seed), max_tokens=8) for seed in (1, 2))
         (answer,) = drain(start(model), [right])

@@ -66,7 +66,7 @@ def test_an_adapter_is_applied(tiny_model, either_path, tmp_path):
 
 
 def test_an_adapter_for_another_model_is_refused(tiny_model, tmp_path):
-    with pytest.raises(JobError, match="is for another model"):
+    with pytest.raises(JobError, match="incompatible tensors"):
         start(tiny_model("gpt2", adapter_path=save_adapter(tmp_path, tiny_model())))
 
 

@@ -16,6 +16,8 @@ TEMPLATE = (
 )
 CONTROLS = ["<|im_start|>", "<|im_end|>"]
 WINDOW = 12
+FAMILIES = ["llama", "qwen3", "qwen3_moe", "gpt2"]  # these four have only full attention
+FAMILIES += ["gemma3_text", "gpt_oss", "qwen3_5", "lfm2", "mamba2", "deepseek_v3"]
 
 
 def _same(value, names):
@@ -72,6 +74,17 @@ SPECIAL = {
     "mamba2": {"expand": 1},
     "qwen3_5": {"num_experts": 0},
 }
+# Multimodal checkpoints, and the language model inside each.
+WRAPS = {
+    **_same("qwen2", "qwen2_vl"),
+    **_same("llama", "pixtral mistral3"),
+    **_same("deepseek_v3", "kimi_vl kimi_k25"),
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_moe": "qwen3_moe",
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "lfm2-vl": "lfm2",
+}
 
 
 def config_of(family, **changes):
@@ -83,7 +96,19 @@ def config_of(family, **changes):
             config[field.name] = REQUIRED.get(
                 field.name, {bool: False, float: 1.0}.get(field.type, 1)
             )
+    if "text_config" in {field.name for field in dataclasses.fields(module.ModelArgs)}:
+        inner = config_of(WRAPS[family])[1] if family in WRAPS else config
+        config["text_config"] = inner | SPECIAL.get(family, {}) | changes
     return module, config | SPECIAL.get(family, {}) | changes
+
+
+def build(family, **changes):
+    module, config = config_of(family, **changes)
+    return module.Model(module.ModelArgs.from_dict(json.loads(json.dumps(config)))), config
+
+
+def parameters(family):
+    return sum(value.size for _, value in tree_flatten(build(family)[0].parameters()))
 
 
 def randomize(model, seed=0):
@@ -132,10 +157,8 @@ def save_tokenizer(folder, extra=(), template=TEMPLATE):
 
 
 def checkpoint(folder, family="llama", precision="float32", seed=0, **changes):
-    module, config = config_of(family, **changes)
-    model = randomize(
-        module.Model(module.ModelArgs.from_dict(json.loads(json.dumps(config)))), seed
-    )
+    model, config = build(family, **changes)
+    randomize(model, seed)
     if precision != "float32":
         model.set_dtype(mx.bfloat16)
     if precision == "4bit":

@@ -62,7 +62,8 @@ class Linear(nn.Module):
 class Embedding(nn.Module):
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self._stock, self._head = stock, None
+        self._stock = stock
+        self._head: Linear | None = None
         mx.eval(stock.parameters())
 
     def __call__(self, tokens: Any) -> Any:

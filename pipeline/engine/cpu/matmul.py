@@ -37,6 +37,7 @@ def pack(weight: np.ndarray) -> np.ndarray:
     """Turn (outputs, inputs) into panels of (inputs, LANES). uint16 stands for bfloat16."""
     if spare := -len(weight) % LANES:
         weight = np.pad(weight, ((0, spare), (0, 0)))
+    source: np.ndarray
     if weight.dtype == np.uint16:
         source = weight.reshape(-1, 2, LANES // 2, weight.shape[1]).transpose(0, 3, 2, 1)
     else:

@@ -1,4 +1,4 @@
-"""`engine/sampler.py`'s draw, row by row while the logits are in cache. Same clocks, same tokens."""
+"""`engine/sampler.py`'s draw, row by row while the logits are in cache. Same tokens."""
 
 from typing import Any
 
@@ -66,7 +66,7 @@ def _mask(values: np.ndarray, words: np.ndarray) -> None:
 
 
 @kernel()
-def _argmax(values: np.ndarray) -> tuple[float, int]:
+def _argmax(values: np.ndarray) -> tuple[np.float32, int]:
     top, best = _EXCLUDED, 0
     for start in range(0, len(values), BLOCK):
         highest = load(values, start)
@@ -91,7 +91,7 @@ def _sums(weights: np.ndarray, floor: np.float32, sums: np.ndarray) -> tuple[flo
             mass += weight if weight > floor else np.float32(0)
             members += np.float32(1) if weight > floor else np.float32(0)
         sums[block] = mass
-        total, count = total + mass, count + int(members)
+        total, count = total + float(mass), count + int(members)
     return total, count
 
 

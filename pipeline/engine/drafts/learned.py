@@ -1,4 +1,4 @@
-"""What the two draft models have in common: each round costs time, so its length is chosen first."""
+"""What draft models have in common: a round costs time, so its length is chosen first."""
 
 import time
 from abc import ABC, abstractmethod

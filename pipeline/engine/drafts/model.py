@@ -76,7 +76,7 @@ class ModelProposer(LearnedProposer):
                 if self._latest:
                     self._layout.drop(self._latest.sequence)
                 snapshot = self._layout.snapshot(shadow.sequence)
-                self._latest = snapshot and _Shadow(snapshot, shadow.tokens)
+                self._latest = _Shadow(snapshot, shadow.tokens) if snapshot else None
             else:
                 return True
         return False

@@ -68,5 +68,6 @@ class Speculator:
             self._governor.timed(sum(feed.logits for feed in feeds), seconds)
 
     def forget(self, row: Generation) -> None:
-        for proposer in filter(None, (self._jump, self._proposer)):
-            proposer.forget(row)
+        for proposer in self._jump, self._proposer:
+            if proposer:
+                proposer.forget(row)

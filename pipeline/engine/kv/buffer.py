@@ -16,7 +16,7 @@ class Buffer:
 
     def __init__(self, example: mx.array, quantization: Quantization | None) -> None:
         self.quantization = quantization
-        self.dtype = example.dtype
+        self.dtype, self.width = example.dtype, example.shape[3]
         parts = self._encode(example[:, :, :1])
         self.cell_bytes = sum(part.nbytes for part in parts)
         self.parts = [mx.zeros((0, p.shape[1], 0, p.shape[3]), p.dtype) for p in parts]
@@ -41,7 +41,7 @@ class Buffer:
 
     def read(self, rows: slice | mx.array, cells: int) -> mx.array:
         parts = [part[:, :, :cells][rows] for part in self.parts]
-        return mx.dequantize(*parts, *self.quantization) if self.quantization else parts[0]
+        return decode(parts, self.quantization)
 
     def export(self, rows: mx.array, cells: mx.array) -> list[mx.array]:
         """A copy of some tokens, still encoded, in the shape that mlx-lm's caches hold."""
@@ -50,6 +50,12 @@ class Buffer:
     def restore(self, rows: mx.array, cells: mx.array, parts: list[mx.array]) -> None:
         for part, saved in zip(self.parts, parts, strict=True):
             part[rows, :, cells] = saved[0].swapaxes(0, 1).astype(part.dtype)
+
+
+def decode(parts: list[mx.array], how: Quantization | None) -> mx.array:
+    return (
+        mx.dequantize(parts[0], parts[1], parts[2], how.group_size, how.bits) if how else parts[0]
+    )
 
 
 def to_cache(keys: list[mx.array], values: list[mx.array], how: Quantization | None) -> Any:

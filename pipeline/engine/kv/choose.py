@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from random import Random
 from typing import Any
 
 import mlx.core as mx
@@ -101,9 +102,9 @@ class _Probe:
     PREFIX, SUFFIXES, STEPS = 5, (9, 7, 2), 3
 
     def __init__(self, network: Network) -> None:
-        draw = partial(np.random.default_rng(0).integers, 0, min(network.vocab_size, 10_000))
-        self._prefix = draw(self.PREFIX).tolist()
-        self._rows = [draw(length + self.STEPS).tolist() for length in self.SUFFIXES]
+        draw = partial(Random(0).choices, range(min(network.vocab_size, 10_000)))
+        self._prefix = draw(k=self.PREFIX)
+        self._rows = [draw(k=length + self.STEPS) for length in self.SUFFIXES]
         self._tolerance = 2e-3 if network.dtype == mx.float32 else 0.15
         self._expected = np.stack([self._alone(network, row) for row in self._rows])
 

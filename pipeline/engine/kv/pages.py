@@ -94,12 +94,11 @@ class Pages:
             top = top.at[tiles.tokens].maximum(scores.max(-1).swapaxes(1, 2))
             scored.append((tiles.tokens, blocks, scores))
 
-        total, out = mx.exp(floor - top), None
+        total, out = mx.exp(floor - top), mx.zeros((*shape, self.values.width))
         for tokens, blocks, scores in scored:
             weights = mx.exp(scores - top[tokens].swapaxes(1, 2)[..., None])
             total = total.at[tokens].add(weights.sum(-1).swapaxes(1, 2))
             part = _product(weights.astype(queries.dtype), self.values, blocks, False)
-            out = mx.zeros((*shape, part.shape[-1])) if out is None else out
             out = out.at[tokens].add(part.swapaxes(1, 2).astype(mx.float32))
         return (out / total[..., None])[:count].reshape(count, heads, -1).astype(queries.dtype)
 
@@ -115,8 +114,9 @@ def _product(x: mx.array, buffer: Buffer, blocks: mx.array, transpose: bool) -> 
     """x, (tiles, KV heads, height, group, depth), times each tile's page."""
     flat = x.flatten(2, 3)
     if how := buffer.quantization:
+        codes, scales, biases = buffer.parts
         out = mx.gather_qmm(
-            flat, *buffer.parts, rhs_indices=blocks, transpose=transpose, **how._asdict()
+            flat, codes, scales, biases, rhs_indices=blocks, transpose=transpose, **how._asdict()
         )
     else:
         pages = buffer.parts[0]

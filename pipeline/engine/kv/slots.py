@@ -167,7 +167,7 @@ class LateQuantizedSlots(AttentionSlots):
 class RecurrentSlots:
     """The fixed-size state of a convolution or state-space layer."""
 
-    def __init__(self, example: ArraysCache) -> None:
+    def __init__(self, example: Any) -> None:
         self._size = len(example.cache)
         self._bytes = example.nbytes
         self._states = {

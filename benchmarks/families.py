@@ -1,0 +1,56 @@
+"""Builds each of mlx-lm's architectures tiny, and holds the engine against it on the pure-MLX path.
+
+python -m benchmarks.families [FAMILY ...]
+"""
+
+import os
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks import harness
+from pipeline.records import Model
+from tests.engine import oracle, tiny
+
+import mlx.core as mx  # isort: skip  (after the engine, which loads the BLAS)
+import mlx_lm.models  # isort: skip
+
+
+def verdict(family: str) -> str:
+    try:
+        if tiny.parameters(family) > 20_000_000:
+            return "not built"
+        folder = tiny.checkpoint(harness.scratch(), family)
+        model = Model(str(folder))
+        requests = oracle.hard_requests(model)
+        oracle.greedy_text(requests[0])
+    except (Exception, SystemExit) as error:
+        print(f"{family}: {error!r:.200}", file=sys.stderr)
+        return "not built"
+    layouts = []
+    for attention in "shared", "fused":
+        try:
+            pool = oracle.start(model, attention=attention)
+            layout = pool.generators[model].layout
+            if layout.name not in layouts:
+                oracle.check_exact(requests, oracle.drain(pool, requests))
+                layouts.append(layout.name)
+        except Exception as error:
+            print(f"{family}: {error!r:.200}", file=sys.stderr)
+            return "FAILED"
+        if layout.name != "shared":
+            break
+    return " and ".join(layouts) + (
+        ", padded" if layout.name == "fused" and not layout.packed else ""
+    )
+
+
+if __name__ == "__main__":
+    os.environ["PIPELINE_CPU_KERNELS"] = "0"
+    mx.disable_compile()
+    files = sorted(Path(mlx_lm.models.__path__[0]).glob("*.py"))
+    table = defaultdict(list)
+    for name in sys.argv[1:] or [file.stem for file in files if "class Model(" in file.read_text()]:
+        table[verdict(name)].append(name)
+    for result, names in sorted(table.items()):
+        print(f"| {result} | {len(names)} | {', '.join(names)} |")

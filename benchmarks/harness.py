@@ -1,0 +1,102 @@
+"""What the engine's benchmarks share: their options, and two ways to run a workload."""
+
+import argparse
+import atexit
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workloads
+from pipeline import hub
+from pipeline.records import Constraint, Engine, Model, Request, Sampling
+
+SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
+FOUR = ["chat", "fewshot", "docqa", "extract"]
+
+
+def scratch() -> Path:
+    folder = tempfile.mkdtemp(prefix="pipeline-benchmark-")
+    atexit.register(shutil.rmtree, folder)
+    return Path(folder)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    result.add_argument("--model", default=SMOL.format("135M"))
+    result.add_argument("--workloads", type=Path, default=workloads.generate(scratch()))
+    result.add_argument("--rows", type=int, help="use only this many rows of each workload")
+    return result
+
+
+def report(**figures: Any) -> None:
+    rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}
+    print(json.dumps(rounded), flush=True)
+
+
+def _settings(options: argparse.Namespace, name: str) -> dict[str, Any]:
+    return json.loads((options.workloads / "workloads.json").read_text())[name]
+
+
+def run_job(
+    options: argparse.Namespace, name: str, *overrides: str, pure: bool = False
+) -> tuple[dict[str, Any], list[str]]:
+    """`pipeline run` as a user would start it. Returns its summary and its texts."""
+    folder, settings = scratch(), _settings(options, name)
+    job = {
+        "model": options.model,
+        "input": {"path": str((options.workloads / f"{name}.jsonl").resolve())},
+        "sampling": {"max_tokens": settings.pop("max_tokens")},
+        "output": "out.jsonl",
+    }
+    (folder / "job.yaml").write_text(json.dumps(job | settings))
+    command = [
+        sys.executable,
+        "-m",
+        "pipeline",
+        "run",
+        str(folder / "job.yaml"),
+        "--json",
+        "--quiet",
+    ]
+    command += [f"--set={override}" for override in overrides]
+    command += [f"--limit={options.rows}"] if options.rows else []
+    environment = os.environ | ({"PIPELINE_CPU_KERNELS": "0"} if pure else {})
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
+    rows = [json.loads(line)["response"] for line in (folder / "out.jsonl").open()]
+    return json.loads(done.stdout), rows
+
+
+def requests(options: argparse.Namespace, name: str, **sampling: Any) -> list[Request]:
+    model, settings = hub.pin(Model(options.model)), _settings(options, name)
+    schema = Constraint("schema", json.dumps(settings["schema"])) if "schema" in settings else None
+    how = Sampling(**{"max_tokens": settings["max_tokens"], **sampling})
+    lines = (options.workloads / f"{name}.jsonl").read_text().splitlines()[: options.rows]
+    return [
+        Request(str(index), model, json.loads(line)["messages"], how, index, schema)
+        for index, line in enumerate(lines)
+    ]
+
+
+def drain(engine: Engine, batch: list[Request]) -> tuple[float, list[str]]:
+    """The seconds that an engine in this process takes, and its texts."""
+    started, texts = time.perf_counter(), {}
+    engine.submit(batch)
+    while engine.pending:
+        texts |= {answer.key: answer.text for answer in engine.step()}
+    return time.perf_counter() - started, [texts[request.key] for request in batch]
+
+
+def agreeing(first: list[Any], second: list[Any]) -> str:
+    def plain(text: Any) -> str:
+        return text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
+
+    same = sum(plain(a) == plain(b) for a, b in zip(first, second, strict=False))
+    return f"{same}/{max(len(first), len(second))}"
