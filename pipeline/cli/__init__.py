@@ -26,10 +26,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name not in COMMANDS:
             return None
-        try:
-            return getattr(importlib.import_module(f"{__name__}.{name}"), name)
-        except ModuleNotFoundError:  # TEMPORARY
-            return None
+        return getattr(importlib.import_module(f"{__name__}.{name}"), name)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -38,6 +38,7 @@ class _Lines(Watcher):
     def __init__(self) -> None:
         self._began = self._shown = time.monotonic()
         self._tokens: deque[tuple[float, int]] = deque([(0.0, 0)])
+        self._text = ""
         self._done_at_start: int | None = None
 
     def indexing(self, rows: int) -> None:
@@ -81,8 +82,8 @@ class _Lines(Watcher):
     def _show(self, text: str, share: float | None = None) -> None:
         # Often at first, and every few minutes through a night.
         now = time.monotonic()
-        if now - self._shown > min(5 + (now - self._began) / 5, 300):
-            self._shown = now
+        if text != self._text and now - self._shown > min(5 + (now - self._began) / 5, 300):
+            self._shown, self._text = now, text
             say(text)
 
 

@@ -90,7 +90,8 @@ def _conclude(ended: Run) -> None:
         if rows["failed"] or rows["filtered"]:
             say(f"Rejected: {near(folder / 'rejected.jsonl')}")
         say(f"Report:   {near(folder / 'report.html')}")
-        say(f"Dataset:  {near(summary['output'])}", bold=True)
+        empty = "" if rows["kept"] else " (empty)"
+        say(f"Dataset:  {near(summary['output'])}{empty}", bold=True)
     if state == "stopped":
         more = "" if summary["output"] else "; `pipeline export` writes what is done"
         say(f"The same command goes on from here{more}.")

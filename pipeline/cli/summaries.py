@@ -10,8 +10,11 @@ from pipeline.summary import Summary
 
 def rows_line(summary: Summary) -> str:
     rows = summary["rows"]
-    rest = [f"{rows[name]:,} {name}" for name in ("filtered", "failed", "pending") if rows[name]]
-    return ", ".join([f"{count(rows['kept'], 'row')} kept", *rest])
+    rest = [f"{rows[name]:,} {name}" for name in ("filtered", "failed") if rows[name]]
+    if target := summary["target"]:  # what is pending may never be needed
+        return ", ".join([f"{rows['kept']:,} of {count(target, 'row')} kept", *rest])
+    pending = [f"{rows['pending']:,} pending"] if rows["pending"] else []
+    return ", ".join([f"{count(rows['kept'], 'row')} kept", *rest, *pending])
 
 
 def details(summary: Summary) -> Iterator[str]:

@@ -13,6 +13,7 @@ from pipeline.summary import Stage, Summary
 
 def count_rows(summary: Summary, walk: Walk) -> None:
     """Fill in what covers the whole job."""
+    walk.save()
     plan = walk.plan
     tally = plan.context.index.outcomes.tally()
     rows = {"kept": 0, "filtered": 0, "failed": 0, "pending": walk.unfinished}

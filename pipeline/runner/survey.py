@@ -41,8 +41,7 @@ def survey(
         requests = walk.advance(WINDOW)
         for answer in inspect(requests):
             walk.answer(answer)
-        for key in list(walk.waiting):
-            walk.abandon(key)
+        walk.abandon()
     summary = blank("stopped")
     count_rows(summary, walk)
     if not summary["rows"]["pending"]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pipeline.records import Answer, Request
 from pipeline.runner.gates import InOrder, Named, gates_of
 from pipeline.steps import Asking, Ended, Item, Pending, Plan, Ranking
-from pipeline.store import Count, Queued, Status
+from pipeline.store import Entry, Queued, Status
 from pipeline.templates import RenderError
 
 # The engine sorts and groups the requests of one block. Rows that are decided in input order
@@ -33,15 +33,17 @@ class Walk:
     def __init__(self, plan: Plan) -> None:
         self.plan, self._index, self._target = plan, plan.context.index, plan.context.job.target
         self._block = ORDERED_BLOCK if plan.in_order else BLOCK
-        self.sent = self.reused = 0
+        self._sent = self.reused = 0
         # Of the items that waited for the model in this run and have ended:
         self.generated_items = self.generated_failures = 0
+        self._ended: list[Entry] = []
+        self._finished: list[int] = []
         self._begin_pass()
 
     def _begin_pass(self) -> None:
         self._index.outcomes.forget_unfinished()
         tally = self._index.outcomes.tally()
-        self.reused = sum(count.requests for count in tally) - self.sent
+        self.reused = sum(count.requests for count in tally) - self._sent
         self._kept = sum(count.rows for count in tally if count.status == "kept")
         self._queue, self._queued = self._index.spool.queued(), self._index.spool.count_queued()
         self._closed = len(self._index.spool) - self._queued
@@ -49,7 +51,7 @@ class Walk:
         # With a target, outcomes too are taken in input order, so that the same rows count.
         self._exit = InOrder(len(self.plan.steps)) if self._target else None
         self.items: set[Item] = set()
-        self.waiting: dict[str, list[tuple[Item, Asking[None]]]] = {}
+        self._waiting: dict[str, list[tuple[Item, Asking[None]]]] = {}
         self._rows: dict[int, _OpenRow] = {}
         self._bytes = 0
         self._ready: deque[tuple[Item, Asking[None] | None, Answer | None, bool]] = deque()
@@ -83,19 +85,28 @@ class Walk:
             while len(self._outbox) < full and self._has_room(window) and time.monotonic() < end:
                 self._admit(next(self._queue))
                 self._drain(end)
+        self.save()
         requests, self._outbox = self._outbox, []
-        self.sent += len(requests)
+        self._sent += len(requests)
         return requests
 
     def answer(self, answer: Answer) -> None:
-        for item, asking in self.waiting.pop(answer.key, ()):
+        for item, asking in self._waiting.pop(answer.key, ()):
             item.generated |= answer.finish_reason != "error"
             self._ready.append((item, asking, answer, False))
 
-    def abandon(self, key: str) -> None:
-        """Leave a request unanswered, and go on as if its rows were not in the input."""
-        for item, _ in self.waiting.pop(key):
-            self._end(item, "pending", None)
+    def abandon(self) -> None:
+        """Leave all requests unanswered, and go on as if their rows were not in the input."""
+        while self._waiting:
+            for item, _ in self._waiting.popitem()[1]:
+                self._end(item, "pending", None)
+        self.save()
+
+    def save(self) -> None:
+        """Write outcomes before their rows leave the queue, so that a signal may cut this short."""
+        self._index.outcomes.add(self._ended)
+        self._index.spool.finish(self._finished)
+        self._ended, self._finished = [], []
 
     def _has_room(self, window: int) -> bool:
         if not self._queued or (self.items and len(self.items) > window):
@@ -171,9 +182,9 @@ class Walk:
             request = asking.send(answer) if answer else next(asking)
         except StopIteration:
             return False
-        if request.key not in self.waiting:
+        if request.key not in self._waiting:
             self._outbox.append(request)
-        self.waiting.setdefault(request.key, []).append((item, asking))
+        self._waiting.setdefault(request.key, []).append((item, asking))
         size = sum(len(message["content"]) for message in request.messages)
         self._rows[item.position].size += size
         self._bytes += size
@@ -196,12 +207,9 @@ class Walk:
             self._record(item)
 
     def _record(self, item: Item) -> None:
-        assert item.status
         if item not in self.items:  # the target was reached before it
             return
-        count = Count(item.status, item.born, item.step, 1, item.requests, item.truncated)
-        result = [item.added | {"_meta": item.meta}, item.export]
-        self._index.outcomes.add(item.position, item.place, count, item.reason, result)
+        self._ended.append(item.entry())
         self._kept += item.status == "kept"
         self.generated_items += item.generated
         self.generated_failures += item.generated and item.status == "failed"
@@ -214,15 +222,16 @@ class Walk:
         row = self._rows[item.position]
         row.items -= 1
         if not row.items:
-            self._index.spool.finish(row.rank)
+            self._finished.append(row.rank)
             self._bytes -= self._rows.pop(item.position).size
             self._closed += 1
 
     def _stop(self) -> None:
         """The target is reached, so no other row is needed."""
+        self.save()
         self._index.spool.finish_all()
         self._queued, self._gates = 0, {}
-        for unneeded in (self.items, self.waiting, self._ready, self._outbox):
+        for unneeded in (self.items, self._waiting, self._ready, self._outbox):
             unneeded.clear()
 
     def _unscored(self) -> Named | None:

@@ -51,6 +51,7 @@ class Context:
     index: Store
     retry_failed: bool = False
     calls_python: bool = True
+    on_answer: Callable[[Request, Answer], None] | None = None  # hears of stored ones too
 
 
 class Step:

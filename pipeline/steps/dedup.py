@@ -38,18 +38,19 @@ class Dedup(Step):
 
     def apply(self, item: Item) -> None:
         text, near, seen = self._text.render(item), self._near, self.context.index.seen
-        sketch = (_normal(text) if near else text).encode(errors="surrogatepass")
-        shingles = _shingles(sketch) if near else None
-        hashes = [self._hash(part) for part in (sketch, *(near.bands(shingles) if near else ()))]
-        for row, other in seen.matches(hashes, before=item.place):
-            if near is None or other == sketch:
-                raise Filtered(f"duplicate of {row}")
-            if (similarity := _jaccard(shingles, _shingles(other))) >= near.threshold:
-                raise Filtered(f"duplicate of {row} (similarity {similarity:.2f})")
-        seen.add(hashes, item.place, _label(item), sketch if near else b"")
+        data = (_normal(text) if near else text).encode(errors="surrogatepass")
+        if first := seen.claim(self._hash(data), item.place, _label(item)):
+            raise Filtered(f"duplicate of {first}")
+        if near:
+            shingles = _shingles(data)
+            bands = [self._hash(band) for band in near.bands(shingles)]
+            for row, other in seen.similar(bands, before=item.place):
+                if (similarity := _jaccard(shingles, _shingles(other))) >= near.threshold:
+                    raise Filtered(f"duplicate of {row} (similarity {similarity:.2f})")
+            seen.add(bands, item.place, _label(item), data)
 
     def _hash(self, data: bytes) -> int:
-        digest = hashlib.blake2b(data, digest_size=8, key=self._salt).digest()
+        digest = hashlib.blake2b(self._salt + data, digest_size=8).digest()
         return int.from_bytes(digest, signed=True)
 
 
@@ -84,9 +85,9 @@ def _normal(text: str) -> str:
     return " ".join(re.sub(r"[.,;:!?]+(?!\S)", "", text.casefold()).split())
 
 
-def _shingles(sketch: bytes) -> Any:
+def _shingles(data: bytes) -> Any:
     """The distinct 32-bit hashes of a text's runs of characters, sorted."""
-    text = sketch.decode(errors="surrogatepass").ljust(SHINGLE)
+    text = data.decode(errors="surrogatepass").ljust(SHINGLE)
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
     hashes = codes[: len(codes) - SHINGLE + 1]
     for offset in range(1, SHINGLE):

@@ -114,6 +114,8 @@ class Generate(Step):
                 retry_failed = False
                 answer = yield request
             item.requests += 1
+            if self.context.on_answer:
+                self.context.on_answer(request, answer)
             if answer.finish_reason == "error":
                 raise Failed(answer.error)
             try:

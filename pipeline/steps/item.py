@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.records import Message
-from pipeline.store import Candidate, Status
+from pipeline.store import Candidate, Entry, Status
 from pipeline.values import find_column
 
 
@@ -69,6 +69,13 @@ class Item:
             if name in names:
                 return names[name]
         return self.columns[name]
+
+    def entry(self) -> Entry:
+        """What the index keeps of an item that has ended."""
+        assert self.status
+        counts = (self.status, self.born, self.step, self.requests, int(self.truncated))
+        added = self.added | {"_meta": self.meta}
+        return Entry(self.position, self.place, *counts, self.reason, added, self.export)
 
     def fork(self, number: int) -> Item:
         """A copy for the next step. The first takes this item's place in the counts."""

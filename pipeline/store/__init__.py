@@ -3,7 +3,7 @@
 from pipeline.store.answers import Answers
 from pipeline.store.database import is_damage
 from pipeline.store.ledgers import Candidate
-from pipeline.store.outcomes import Count, Outcome, Status
+from pipeline.store.outcomes import Count, Entry, Outcome, Status
 from pipeline.store.salvage import salvage
 from pipeline.store.spool import Queued
 from pipeline.store.store import (
@@ -23,6 +23,7 @@ __all__ = [
     "Answers",
     "Candidate",
     "Count",
+    "Entry",
     "Outcome",
     "Queued",
     "Status",

@@ -35,8 +35,9 @@ CREATE TABLE tally (
     status TEXT, born INTEGER, step INTEGER, rows INTEGER, requests INTEGER, truncated INTEGER,
     PRIMARY KEY (status, born, step)
 ) WITHOUT ROWID;
-CREATE TABLE marks (hash INTEGER PRIMARY KEY, owner INTEGER);
-CREATE TABLE owners (id INTEGER PRIMARY KEY, place BLOB, row TEXT, sketch BLOB);
+CREATE TABLE firsts (hash INTEGER PRIMARY KEY, place BLOB, row TEXT);
+CREATE TABLE bands (hash INTEGER PRIMARY KEY, owner INTEGER);
+CREATE TABLE texts (id INTEGER PRIMARY KEY, place BLOB, row TEXT, text BLOB);
 CREATE TABLE candidates (
     step INTEGER, name TEXT, is_highest INTEGER, rank REAL, place BLOB, text BLOB,
     PRIMARY KEY (step, name, is_highest)

@@ -12,28 +12,37 @@ from pipeline import values
 
 
 class Seen:
-    """Hashes of the texts that `dedup` let through, each leading to the first row that had it."""
+    """What `dedup` has met: each text's hash, and the MinHash bands of those it let through."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
-    def matches(self, hashes: list[int], before: bytes) -> list[tuple[str, bytes]]:
-        """The id and sketch of each earlier row that owns one of the hashes."""
-        marks = ", ".join("?" * len(hashes))
-        query = f"""SELECT place, row, sketch FROM marks JOIN owners ON id = owner
-            WHERE hash IN ({marks})"""
-        found = sorted(set(self._db.execute(query, hashes)))
-        return [(row, sketch) for place, row, sketch in found if place < before]
+    def claim(self, text: int, place: bytes, row: str) -> str | None:
+        """Enter a text's hash. Returns the row that had it first, if that is another."""
+        insert = "INSERT OR IGNORE INTO firsts VALUES (?, ?, ?)"
+        if self._db.execute(insert, (text, place, row)).rowcount:
+            return None
+        query = "SELECT place, row FROM firsts WHERE hash = ?"
+        first, its_row = self._db.execute(query, (text,)).fetchone()
+        return None if first == place else its_row
 
-    def add(self, hashes: list[int], place: bytes, row: str, sketch: bytes) -> None:
-        insert = "INSERT INTO owners VALUES (NULL, ?, ?, ?)"
-        owner = self._db.execute(insert, (place, row, sketch)).lastrowid
-        marks = [(value, owner) for value in hashes]
-        self._db.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?)", marks)
+    def similar(self, bands: list[int], before: bytes) -> list[tuple[str, bytes]]:
+        """The id and text of each earlier row that was first in one of the bands. Remembering
+        only the first keeps the work for a row bounded, however alike all rows are."""
+        query = f"""SELECT place, row, text FROM bands JOIN texts ON id = owner
+            WHERE hash IN ({", ".join("?" * len(bands))})"""
+        found = sorted(set(self._db.execute(query, bands)))
+        return [(row, text) for place, row, text in found if place < before]
+
+    def add(self, bands: list[int], place: bytes, row: str, text: bytes) -> None:
+        insert = "INSERT INTO texts VALUES (NULL, ?, ?, ?)"
+        owner = self._db.execute(insert, (place, row, text)).lastrowid
+        pairs = [(band, owner) for band in bands]
+        self._db.executemany("INSERT OR IGNORE INTO bands VALUES (?, ?)", pairs)
 
     def clear(self) -> None:
-        self._db.execute("DELETE FROM marks")
-        self._db.execute("DELETE FROM owners")
+        for table in ("firsts", "bands", "texts"):
+            self._db.execute(f"DELETE FROM {table}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +24,22 @@ class Count(NamedTuple):
     truncated: int
 
 
-@dataclass(frozen=True, slots=True)
+class Entry(NamedTuple):
+    """An outcome as it is written, without its input row."""
+
+    position: int
+    place: bytes
+    status: Status
+    born: int
+    step: int
+    requests: int
+    truncated: int
+    reason: str | None
+    added: dict[str, Any]
+    export: dict[str, Any]
+
+
+@dataclass(slots=True)
 class Outcome:
     status: Status
     step: int
@@ -37,15 +52,18 @@ class Outcomes:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
-    def add(
-        self, position: int, place: bytes, count: Count, reason: str | None, result: list[Any]
-    ) -> None:
-        """`result` is the columns that the steps added, and the export."""
-        status, born, step, _, requests, truncated = count
-        text = reason and reason.encode(errors="replace").decode()
-        self._db.execute(  # OR FAIL spares SQLite a journal for the statement
-            "INSERT OR FAIL INTO outcomes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (position, place, status, born, step, requests, truncated, text, values.dumps(result)),
+    def add(self, entries: Iterable[Entry]) -> None:
+        """An entry that is there already is skipped."""
+        self._db.executemany(
+            "INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (
+                (
+                    *entry[:-3],
+                    entry.reason and entry.reason.encode(errors="replace").decode(),
+                    values.dumps(entry[-2:]),
+                )
+                for entry in entries
+            ),
         )
 
     def tally(self) -> list[Count]:

@@ -146,8 +146,8 @@ class Spool:
                 row = Row(decode(blob), file, line, error)
                 yield Queued(rank, position, name, occurrence, row, len(blob))
 
-    def finish(self, rank: int) -> None:
-        self._db.execute("DELETE FROM queue WHERE rank = ?", (rank,))
+    def finish(self, ranks: Iterable[int]) -> None:
+        self._db.executemany("DELETE FROM queue WHERE rank = ?", zip(ranks))
 
     def finish_all(self) -> None:
         self._db.execute("DELETE FROM queue")

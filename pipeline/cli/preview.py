@@ -1,0 +1,88 @@
+"""`pipeline preview`"""
+
+from __future__ import annotations
+
+import dataclasses
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
+from pipeline.cli.terminal import count, duration, say, size
+
+if TYPE_CHECKING:
+    from pipeline.runner.preview import Shown
+
+_LONG = 600  # characters of an input column or a prompt; answers are shown whole
+
+
+@click.command()
+@job_options
+@click.option("--rows", type=click.IntRange(min=1), default=4, help="Input rows to show (4).")
+@json_option
+def preview(
+    file: str, overrides: tuple[str, ...], limit: int | None, rows: int, as_json: bool
+) -> None:
+    """Show a few rows through all steps, and estimate the rest."""
+    from pipeline import values
+    from pipeline.cli.progress import progress
+    from pipeline.runner.preview import preview as run_preview
+    from pipeline.runner.publishing import rejection
+
+    job = load(file, overrides, limit)
+    with stdout_reserved(), progress() as watcher:
+        shown, estimate = run_preview(job, rows, watcher)
+    if as_json:
+        kept = [each.columns for each in shown.outcomes if each.status == "kept"]
+        lost = [rejection(each, shown.steps) for each in shown.outcomes if each.status != "kept"]
+        figures = estimate and dataclasses.asdict(estimate)
+        print_json(values.plain({"kept": kept, "rejected": lost, "estimate": figures}))
+        return
+    _show(shown)
+    if estimate is None:
+        say("These rows give no ground for an estimate; try more with --rows.", out=True)
+    elif not estimate.requests:
+        say("Nothing else is left to generate.", out=True)
+    else:
+        say(
+            f"The rest is about {count(estimate.requests, 'request')}: "
+            f"{duration(estimate.seconds)} once the model is loaded, "
+            f"and {size(estimate.memory_bytes)} of memory.",
+            bold=True,
+            out=True,
+        )
+    say("These answers are stored, and `pipeline run` will reuse them.", out=True)
+
+
+def _show(shown: Shown) -> None:
+    firsts = {request.priority // 2: request for request, _ in reversed(shown.asked)}
+    for step, request in sorted(firsts.items()):
+        say(f"A prompt of {shown.steps[step]}", bold=True, out=True)
+        for message in request.messages:
+            _field(message["role"], message["content"], _LONG)
+        say(out=True)
+    for outcome in shown.outcomes:
+        meta = outcome.columns["_meta"]
+        title = "{file}:{line}".format(**meta["source"])
+        title += f", sample {meta['sample']}" if meta["sample"] else ""
+        if outcome.status == "kept":
+            say(f"{title}: kept", color="green", bold=True, out=True)
+        else:
+            ending = f"{outcome.status} at {shown.steps[outcome.step]}: {outcome.reason}"
+            say(f"{title}: {ending}", color="yellow", bold=True, out=True)
+        for name, value in outcome.columns.items():
+            if name != "_meta":
+                _field(name, value, None if name in meta else _LONG)
+        if "answer" in outcome.export:
+            _field("(invalid answer)", outcome.export["answer"], None)
+        say(out=True)
+
+
+def _field(name: str, value: Any, longest: int | None) -> None:
+    from pipeline.values import to_json
+
+    text = value if isinstance(value, str) else to_json(value)
+    if longest and len(text) > longest:
+        text = f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"
+    say(f"  {name}: {textwrap.indent(text, '    ').lstrip(' ')}", out=True)

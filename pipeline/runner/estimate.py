@@ -1,0 +1,112 @@
+"""How long the rest of a job will take, from a few rows and a few seconds of measurement.
+
+A few rows do not fill a batch and pay for a shared prefix alone, so their time says little. They
+give the amount of work in a row; short probes give the speed of prefill and of a full batch.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from pipeline.records import Answer, Request, Sampling
+from pipeline.workers import Worker
+
+BATCH = 64  # of the decoding probe, unless the job sets one
+PROBE_CHARACTERS = 4000
+PROBE_TOKENS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    requests: int
+    seconds: float
+    memory_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Cost:
+    seconds: float
+    prefilled: int
+    decoded: int
+    steps: int
+
+
+def estimate(
+    worker: Worker,
+    upcoming: list[Request],
+    count: float,
+    sample: list[tuple[Request, Answer]],
+    batch_size: int | None,
+) -> Estimate:
+    """`upcoming` are some of the `count` requests that could be sent now. `sample` holds the
+    answers of a few whole rows."""
+    sample = [pair for pair in sample if pair[0].priority >= upcoming[0].priority]
+    first = [request for request, _ in sample if request.priority == upcoming[0].priority]
+    rows = count / len(first)  # in units of the sample
+    later = _distinct(request for request, _ in sample) - _distinct(first)
+    characters = _distinct(upcoming) * count / len(upcoming) + later * rows
+    lengths = [answer.completion_tokens for _, answer in sample]
+    decoded, batch = sum(lengths) * rows, min(batch_size or BATCH, max(round(count), 1))
+
+    probes = _cold(upcoming)
+    _measure(worker, [replace(probes[0], messages=[{"role": "user", "content": "Hi"}])], 2, 2)
+    prefill = _measure(worker, probes, len(probes), 1)
+    per_prefilled = prefill.seconds / max(prefill.prefilled, 1)
+    prefilled = characters * prefill.prefilled / max(_distinct(probes), 1)
+    few, full = (_measure(worker, probes[:2], size, PROBE_TOKENS) for size in (2, batch))
+    few_seconds, full_seconds = (
+        max(cost.seconds - cost.prefilled * per_prefilled, cost.seconds / 10)
+        for cost in (few, full)
+    )
+    # A step costs a fixed time, to read the weights, and more for each row in it.
+    per_step = min(few_seconds / few.steps, full_seconds / full.steps)
+    per_token = (full_seconds - per_step * full.steps) / max(full.decoded, 1)
+    steps = max(decoded / batch + max(lengths) / 2, max(lengths))
+    seconds = prefilled * per_prefilled + decoded * per_token + steps * per_step
+
+    usage, requests = worker.usage, round(len(sample) * rows)
+    held = batch * (prefilled + decoded) / max(requests, 1)
+    memory = usage.peak_memory_bytes + round(held * usage.kv_bytes_per_token)
+    return Estimate(requests, seconds, min(memory, usage.memory_budget_bytes or memory))
+
+
+def _distinct(requests: Iterable[Request]) -> int:
+    """The characters in the prompts' prefix tree: about what has to be prefilled."""
+    texts = sorted("\n".join(each["content"] for each in request.messages) for request in requests)
+    shared = sum(len(os.path.commonprefix(pair)) for pair in pairwise(texts))  # noqa: RUF071
+    return sum(map(len, texts)) - shared
+
+
+def _cold(upcoming: list[Request]) -> list[Request]:
+    """Some real prompts, changed at their start so that none of them is cached."""
+    probes: list[Request] = []
+    for request in upcoming[:BATCH]:
+        first, *rest = request.messages
+        messages = [first | {"content": f"~{first['content']}"}, *rest]
+        probes.append(Request("", request.model, messages, tools=request.tools))
+        if _distinct(probes) > PROBE_CHARACTERS:
+            break
+    return probes
+
+
+def _measure(worker: Worker, probes: list[Request], count: int, tokens: int) -> _Cost:
+    sampling, began = Sampling(max_tokens=tokens), time.monotonic()
+    requests = [
+        replace(probes[n % len(probes)], key=f"probe {began} {n}", sampling=sampling)
+        for n in range(count)
+    ]
+    before, waiting = replace(worker.usage), {request.key for request in requests}
+    worker.submit(requests)
+    while waiting:
+        waiting -= {event.key for event in worker.poll(0.25) if isinstance(event, Answer)}
+    after = worker.usage
+    return _Cost(
+        time.monotonic() - began,
+        after.prompt_computed - before.prompt_computed,
+        after.completion - before.completion,
+        max(after.steps - before.steps, 1),
+    )

@@ -1,0 +1,91 @@
+"""Takes a few rows through every step, keeping their answers for the real run."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from pipeline import outputs, store
+from pipeline.job import Job
+from pipeline.records import Answer, Request
+from pipeline.runner.counts import count_rows
+from pipeline.runner.driver import Driver
+from pipeline.runner.estimate import Estimate, estimate
+from pipeline.runner.models import Pins, settings_of
+from pipeline.runner.signals import Signals
+from pipeline.runner.survey import first_rows, side_walk
+from pipeline.runner.walk import Walk
+from pipeline.runner.watcher import Watcher
+from pipeline.summary import blank
+from pipeline.workers import Notice, Worker, start_worker
+from pipeline.workers.base import WINDOW
+
+UPCOMING = 2000  # the requests whose prompts are looked at for shared prefixes
+
+
+@dataclass(frozen=True, slots=True)
+class Shown:
+    """The rows of a preview, with the prompts that were sent for them."""
+
+    outcomes: list[store.Outcome]
+    steps: list[str]
+    asked: list[tuple[Request, Answer]]
+
+
+def preview(job: Job, rows: int, watcher: Watcher) -> tuple[Shown, Estimate | None]:
+    """The estimate is None if no row of the preview got as far as the work that is left."""
+    folder = job.output.run_folder
+    outputs.check_output(job.output, folder)
+    with Signals().handled(), store.explained(folder), store.locked(folder), ExitStack() as stack:
+        checkpoint = stack.enter_context(store.writing(folder))
+        stack.callback(checkpoint.commit)
+        answers, pins = checkpoint.answers, Pins(job, checkpoint.answers)
+        whole = stack.enter_context(side_walk(job, answers, pins, watcher.indexing, False))
+        head = stack.enter_context(side_walk(first_rows(job, rows), answers, pins))
+        pins.save(answers)
+
+        @functools.cache
+        def worker() -> Worker:
+            started = start_worker(settings_of(head.plan), job.run.cluster)
+            return stack.enter_context(closing(started))
+
+        shown = _drive(Driver(head, worker), checkpoint, watcher)
+        upcoming, count = _upcoming(whole, head, shown)
+        if not upcoming:
+            return shown, Estimate(0, 0, 0)
+        if not count or all(request.priority != upcoming[0].priority for request, _ in shown.asked):
+            return shown, None
+        return shown, estimate(worker(), upcoming, count, shown.asked, job.run.batch_size)
+
+
+def _drive(driver: Driver, checkpoint: store.Store, watcher: Watcher) -> Shown:
+    plan, summary = driver.walk.plan, blank("running")
+    asked: list[tuple[Request, Answer]] = []
+    plan.context.on_answer = lambda request, answer: asked.append((request, answer))
+    while not driver.walk.done:
+        for event in driver.turn():
+            watcher.notice(event.text if isinstance(event, Notice) else event.reason)
+        checkpoint.commit()
+        driver.count(summary)
+        watcher.progress(summary)
+    outcomes = plan.context.index.outcomes.read("kept", "filtered", "failed")
+    return Shown(list(outcomes), [step.name for step in plan.steps], asked)
+
+
+def _upcoming(whole: Walk, head: Walk, shown: Shown) -> tuple[list[Request], float]:
+    """Missing requests of the earliest step that has any, and how many such the job has."""
+    missing: list[Request] = []
+    while not whole.done and len(missing) < UPCOMING:
+        missing += whole.advance(WINDOW)
+        whole.abandon()
+    priority = min((request.priority for request in missing), default=0)
+    upcoming = [request for request in missing if request.priority == priority]
+    in_sample = sum(request.priority == priority for request, _ in shown.asked)
+    unseen = whole.plan.context.index.spool.count_queued()
+    count = len(upcoming) + unseen * in_sample / len(head.plan.context.index.spool)
+    if target := whole.plan.context.job.target:
+        count_rows(summary := blank("running"), whole)
+        kept = sum(outcome.status == "kept" for outcome in shown.outcomes)
+        count = min(count, (target - summary["rows"]["kept"]) * in_sample / max(kept, 0.5))
+    return upcoming, count
