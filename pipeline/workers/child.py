@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import pickle
 import sys
@@ -21,6 +22,8 @@ from pipeline.errors import PipelineError
 from pipeline.records import Answer, Engine, EngineSettings, Model, Usage
 from pipeline.workers.background import Submit
 from pipeline.workers.base import Notice, load_engine
+
+notice = logging.getLogger("pipeline.notice")  # for what the user should hear during loading
 
 HEARTBEAT_SECONDS = 0.25
 DOWNLOAD_NOTICE_SECONDS = 30
@@ -54,10 +57,20 @@ class Crash:
     traceback: str
 
 
+class _Relay(logging.Handler):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection = connection
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._connection.send(Notice(record.getMessage()))
+
+
 def main() -> NoReturn:
     connection = Connection(int(sys.argv[1]))
+    notice.addHandler(_Relay(connection))
     try:
-        engine = _load(connection.recv(), connection)
+        engine = _load(connection.recv())
         commands: SimpleQueue[bytes] = SimpleQueue()
         threading.Thread(target=_listen, args=(connection, commands), daemon=True).start()
         _serve(engine, connection, commands)
@@ -69,21 +82,20 @@ def main() -> NoReturn:
         os._exit(1)  # a broken engine's threads could hold up an orderly exit
 
 
-def _load(settings: EngineSettings, connection: Connection) -> Engine:
+def _load(settings: EngineSettings) -> Engine:
     """Download every model first, so that the night needs no network."""
     for model in filter(None, (*settings.models, settings.draft)):
         if not hub.on_disk(model):
-            _download(model, connection)
+            _download(model)
     return load_engine(settings)
 
 
-def _download(model: Model, connection: Connection) -> None:
+def _download(model: Model) -> None:
     """The notices also tell the parent that a slow download is no hang."""
-    connection.send(Notice(f"Downloading {model.name}. This happens once."))
+    notice.warning("Downloading %s. This happens once.", model.name)
     download = ThreadPoolExecutor(1).submit(hub.folder, model)
     while wait([download], DOWNLOAD_NOTICE_SECONDS).not_done:
-        size = hub.cached_bytes(model) / 1024**3
-        connection.send(Notice(f"Downloading {model.name}: {size:.2f} GB so far."))
+        notice.warning("Downloaded %.2f GB so far.", hub.cached_bytes(model) / 1024**3)
     download.result()
 
 

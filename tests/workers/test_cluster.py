@@ -1,8 +1,10 @@
 import os
 import shutil
+import socket
+import ssl
 import subprocess
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,6 +41,18 @@ def certificates(folder):
         ["sh", "-ec", script.split("```")[0]], cwd=folder, check=True, capture_output=True
     )
     return Tls(ca=folder / "tls/ca.pem", cert=folder / "tls/cert.pem", key=folder / "tls/key.pem")
+
+
+def is_greeted(address, ca, *identity):
+    """Whether the scheduler sends its handshake to a TLS client."""
+    context = ssl.create_default_context(cafile=ca)
+    context.check_hostname = False
+    if identity:
+        context.load_cert_chain(*identity)
+    port = int(address.rpartition(":")[2])
+    with suppress(OSError), context.wrap_socket(socket.create_connection(("127.0.0.1", port))) as s:
+        return bool(s.recv(1))
+    return False
 
 
 def test_local_workers_share_a_job_on_loopback_and_leave_nothing(monkeypatch, log):
@@ -96,6 +110,8 @@ def test_tls_admits_only_its_own_certificates(tmp_path, monkeypatch):
                 collect(worker, 1, Ready)
         with pytest.raises(JobError, match="needs the files"):
             collect(start_worker(settings(), Cluster(address=address)), 1, Ready)
+        assert not is_greeted(address, tls.ca)
+        assert is_greeted(address, tls.ca, tls.cert, tls.key)
         monkeypatch.setattr(connection, "CONNECT_SECONDS", 10)
         with closing(start_worker(settings(), Cluster(address=address, tls=tls))) as worker:
             worker.submit(requests(20))
