@@ -12,6 +12,8 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
 
+from tenacity import Retrying, stop_after_delay, wait_fixed
+
 from pipeline.errors import RunError
 from pipeline.overnight.awake import SYSTEMD
 from pipeline.overnight.schedule import Schedule, SchedulerName, environment
@@ -113,7 +115,9 @@ class Launchd(Scheduler):
         self._disable()
 
     def _enable(self) -> None:
-        _call("launchctl", "bootstrap", f"gui/{os.getuid()}", str(self._plist))
+        # launchd refuses a label for some seconds after it was unloaded.
+        retrying = Retrying(stop=stop_after_delay(15), wait=wait_fixed(0.5), reraise=True)
+        retrying(_call, "launchctl", "bootstrap", f"gui/{os.getuid()}", str(self._plist))
 
     def _disable(self) -> None:
         with suppress(RunError):  # it is not loaded

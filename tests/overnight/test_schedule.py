@@ -142,6 +142,12 @@ def test_the_launch_agent_is_not_throttled(job, home, calls):
     assert calls["launchctl"].read_text().splitlines() == expected
 
 
+def test_launchd_is_asked_again_while_it_unloads(job, stub):
+    calls = stub("launchctl", '[ "$(grep -c bootstrap "$0.calls")" -gt 1 ] || exit 5')
+    cli("add", job, "--at", "23:05", "--scheduler", "launchd")
+    assert calls.read_text().count("bootstrap") == 2
+
+
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
 def test_systemd_accepts_the_units(job, home, calls, tmp_path):
     cli("add", job, "--at", "23:00", "--scheduler", "systemd")

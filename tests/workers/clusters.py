@@ -48,7 +48,7 @@ class Dask:
 
     def engines(self, name):
         family = psutil.Process(self.processes[name].pid).children()
-        return [process for process in family if process.name() != "sh"]
+        return [process for process in family if "workers.child" in str(process.cmdline())]
 
     def kill(self, name):
         process = self.processes.pop(name)
