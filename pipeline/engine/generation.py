@@ -55,6 +55,7 @@ class Generation:
             self._force(tokenizer.markers.open if request.thinking else "")
             self.phase = Phase.REASONING if request.thinking else Phase.ANSWER
         self._keep_to_budget()
+        self._plain = self.phase is Phase.ANSWER and not self.matcher and not self._stop_span
 
     @property
     def constrained(self) -> bool:
@@ -72,6 +73,10 @@ class Generation:
         if token in self._tokenizer.stop_tokens:
             self.finish_reason, self.stop_token = "stop", True
             return False
+        if self._plain:
+            self._push(token)
+            self.finish_reason = "length" if len(self.tokens) >= self.limit else None
+            return not self.finish_reason
         phase, length = self.phase, len(self.tokens) + 1
         if self.constrained and token != self.opener:
             self.phase = Phase.ANSWER

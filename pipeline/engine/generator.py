@@ -110,9 +110,10 @@ class Generator:
 
     def _feed(self, row: Generation, size: int) -> Feed:
         start = row.sequence.length
-        self._usage.prompt_computed += max(min(size, row.prompt_length - start), 0)
+        if start < row.prompt_length:
+            self._usage.prompt_computed += min(size, row.prompt_length - start)
         wanted = 1 + len(row.draft) if start + size == len(row.tokens) else 0
-        return Feed(row.sequence, [*row.tokens[start : start + size], *row.draft], wanted)
+        return Feed(row.sequence, row.tokens[start : start + size].tolist() + row.draft, wanted)
 
     def _verify(self, rows: list[Generation], logits: Any, draws: Any, masks: Any) -> None:
         wanted = [row.sampling.logprobs for row in rows if row.sampling.logprobs is not None]

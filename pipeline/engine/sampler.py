@@ -45,20 +45,21 @@ class Draws:
     @classmethod
     def of(cls, rows: Sequence["Generation"], last_only: bool = False) -> "Draws":
         """For each row's next token, and for the one after each token of its draft."""
-        options: list[tuple[float, ...]] = []
-        seeds, edits = [], []
+        options: list[float] = []
+        seeds: list[int] = []
+        edits = []
         for row in rows:
-            s = row.sampling
+            s, drafted = row.sampling, len(row.draft) if last_only else 0
             edited = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty
-            for drafted in range(len(row.draft) if last_only else 0, len(row.draft) + 1):
+            while drafted <= len(row.draft):
                 if edited or s.logit_bias:
-                    edits.append(_edits(row, row.draft[:drafted], len(options)))
-                options.append((s.temperature, s.top_p, s.top_k or np.inf, s.min_p))
-                position = len(row.tokens) - row.prompt_length + drafted
-                seeds.append((row.request.seed % 2**64, position))
-        seed, positions = np.array(seeds, np.uint64).T
+                    edits.append(_edits(row, row.draft[:drafted], len(seeds) // 2))
+                options += s.temperature, s.top_p, s.top_k or 1e9, s.min_p
+                seeds += row.request.seed % 2**64, len(row.tokens) - row.prompt_length + drafted
+                drafted += 1
+        seed, positions = np.array(seeds, np.uint64).reshape(-1, 2).T
         keys = _mix64(_mix64(seed) + positions).view(np.uint32).reshape(-1, 2)
-        temperature, top_p, top_k, min_p = np.array(options, np.float32).T.copy()
+        temperature, top_p, top_k, min_p = np.array(options, np.float32).reshape(-1, 4).T.copy()
         merged = Edits(*map(np.concatenate, zip(*edits, strict=True))) if edits else None
         return cls(temperature, top_p, top_k, min_p, keys, merged)
 

@@ -67,16 +67,40 @@ REQUIRED = {
     "scoring_func": "sigmoid",
     "hidden_act": "silu",
 }
+ROPES = _same(REQUIRED["rope_parameters"], "full_attention sliding_attention")
+YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64, "rope_theta": 1e4}
 SPECIAL = {
     "gpt2": {"num_key_value_heads": 2},
     "lfm2": {"full_attn_idxs": [1, 3]},
     "lfm2_moe": {"full_attn_idxs": [1, 3]},
     "mamba2": {"expand": 1},
     "qwen3_5": {"num_experts": 0},
+    "baichuan_m1": {"sliding_window_layers": [0, 2], "conv_window": 2},
+    "dbrx": {
+        "ffn_config": {"ffn_hidden_size": 64, "moe_num_experts": 4, "moe_top_k": 2},
+        "attn_config": {"kv_n_heads": 1, "clip_qkv": 8, "rope_theta": 10000.0},
+    },
+    "exaone4": {"sliding_window_pattern": None},
+    "exaone_moe": {"is_moe_layer": [False, True] * 2},
+    "gemma4_text": {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 128},
+    "glm_moe_dsa": {"index_head_dim": 32, "index_n_heads": 2, "index_topk": 16},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "llama4_text": {"no_rope_layers": [1, 0] * 2},
+    "longcat_flash": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True},
+    **_same({"rope_parameters": ROPES}, "mellum spark2_5"),
+    "mimo_v2_flash": {"hybrid_layer_pattern": [0, 1] * 2, "moe_layer_freq": [0, 1] * 2},
+    "minicpm3": {"rope_scaling": {}},
+    "deepseek_v2": {"rope_scaling": YARN},
+    **_same({"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "ministral3 mistral4"),
+    "nemotron_h": {"hybrid_override_pattern": "M*-M"},
+    "plamo": {"n_shared_head": 2},
+    "qwen": {"kv_channels": 32, "num_key_value_heads": 2},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "logits_soft_cap": 30.0},
+    "step3p5": {"moe_top_k": 2},
 }
 # Multimodal checkpoints, and the language model inside each.
 WRAPS = {
-    **_same("qwen2", "qwen2_vl"),
+    "qwen2_vl": "qwen2",
     **_same("llama", "pixtral mistral3"),
     **_same("deepseek_v3", "kimi_vl kimi_k25"),
     "qwen3_vl": "qwen3",

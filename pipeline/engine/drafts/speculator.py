@@ -10,6 +10,7 @@ from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.thinking import Phase
 
 LONGEST_DRAFT = 31  # with the token before it, the least that a sliding window can take back
+_DRAFTED = Phase.ANSWER, Phase.REASONING  # the others last only a few tokens
 
 
 class Proposer(Protocol):
@@ -39,7 +40,7 @@ class Speculator:
             row
             for row, size in plan
             if size == 1 and row.sampled and row.sequence.length + 1 == len(row.tokens)
-            if row.phase in (Phase.ANSWER, Phase.REASONING)
+            if row.phase in _DRAFTED
         ]
         room = self._governor.most_drafted
         if self._jump:
@@ -64,7 +65,7 @@ class Speculator:
         return len(row.draft)
 
     def timed(self, feeds: list[Feed], seconds: float) -> None:
-        if all(feed.logits == len(feed.tokens) for feed in feeds):
+        if self._proposer and all(feed.logits == len(feed.tokens) for feed in feeds):
             self._governor.timed(sum(feed.logits for feed in feeds), seconds)
 
     def forget(self, row: Generation) -> None:

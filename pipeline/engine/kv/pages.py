@@ -45,6 +45,8 @@ class Plan:
         for height in _HEIGHTS:
             # A read takes tiles of this height while more than half of one would be used.
             counts = np.maximum(end - first + (height - 1) // 2, 0) // height
+            if not counts.any():
+                continue
             read = np.repeat(np.arange(len(counts)), counts)
             rank = np.arange(len(read)) - (np.cumsum(counts) - counts)[read]
             tokens = (first[read] + rank * height)[:, None] + np.arange(height)

@@ -26,13 +26,16 @@ class _Block:
     readers: int = 1
 
 
+_Span = tuple[int, int, _Block]  # a block's serial, the position it is read up to, and the block
+
+
 @dataclass(eq=False, slots=True)
 class _Chain(Sequence):
-    blocks: list[_Block]  # each is read up to the start of the next
+    frozen: list[_Span]
+    own: _Block
 
-    def spans(self) -> list[tuple[int, int, _Block]]:
-        ends = [block.start for block in self.blocks[1:]] + [self.length]
-        return [(b.serial, end, b) for b, end in zip(self.blocks, ends, strict=True)]
+    def spans(self) -> list[_Span]:
+        return [*self.frozen, (self.own.serial, self.length, self.own)]
 
 
 class _Cache(PackedCache):
@@ -78,20 +81,20 @@ class SharedLayout:
         self._free: list[int] = []  # a heap, so that untouched memory stays untouched
 
     def open(self, prefix: _Chain | None, length: int, room: int) -> _Chain | None:
-        chain = self._fork(prefix.blocks if prefix else [], length)
+        chain = self._fork(prefix.spans() if prefix else [], length)
         if self.reserve(chain, room):
             return chain
         self.close(chain)
         return None
 
-    def _fork(self, blocks: list[_Block], length: int) -> _Chain:
-        shared = [block for block in blocks if block.start < length]
-        for block in shared:
+    def _fork(self, spans: list[_Span], length: int) -> _Chain:
+        frozen = [(n, min(end, length), block) for n, end, block in spans if block.start < length]
+        for _, _, block in frozen:
             block.readers += 1
-        return _Chain(length, [*shared, _Block(length)])
+        return _Chain(length, frozen, _Block(length))
 
     def reserve(self, sequence: _Chain, room: int) -> bool:
-        own = sequence.blocks[-1]
+        own = sequence.own
         missing = -((own.start - room) // PAGE) - len(own.pages)
         if missing <= 0:
             return True
@@ -107,7 +110,7 @@ class SharedLayout:
         return True
 
     def close(self, sequence: _Chain) -> None:
-        for block in sequence.blocks:
+        for _, _, block in sequence.spans():
             block.readers -= 1
             if not block.readers:
                 for page in block.pages:
@@ -116,11 +119,12 @@ class SharedLayout:
     drop = close
 
     def snapshot(self, sequence: _Chain) -> _Chain:
-        own = sequence.blocks[-1]
+        own = sequence.own
         if used := -((own.start - sequence.length) // PAGE):
-            sequence.blocks.append(_Block(sequence.length, pages=own.pages[used:]))
+            sequence.frozen = sequence.spans()
+            sequence.own = _Block(sequence.length, pages=own.pages[used:])
             del own.pages[used:]
-        return self._fork(sequence.blocks, sequence.length)
+        return self._fork(sequence.frozen, sequence.length)
 
     def forward(self, feeds: list[Feed], network: Any = None, causal: bool = True) -> Any:
         for feed in feeds:
@@ -129,24 +133,20 @@ class SharedLayout:
         spans = [feed.sequence.spans() for feed in feeds]
         order = sorted(range(len(feeds)), key=spans.__getitem__)
         tokens: list[int] = []
-        places: list[tuple[int, int, int, int]] = []
-        readers: dict[tuple[int, int, _Block], list[int]] = {}
+        positions: list[int] = []
+        readers: dict[_Span, list[int]] = {}
         ends = [0] * len(feeds)
         for index in order:
             chain, new, _ = feeds[index]
-            own, first = chain.blocks[-1], len(tokens)
+            first = len(tokens)
             tokens += new
-            ends[index] = len(tokens)
-            for position in range(chain.length - len(new), chain.length):
-                page, cell = divmod(position - own.start, PAGE)
-                horizon = position + 1 if causal else chain.length
-                places.append((own.pages[page], cell, horizon, position))
+            positions += range(chain.length - len(new), chain.length)
+            ends[index] = end = len(tokens)
             for span in spans[index]:
-                readers.setdefault(span, [first, 0])[1] = len(tokens)
+                readers.setdefault(span, [first, 0])[1] = end
 
-        pages, cells, horizons, positions = np.array(places, np.int32).T.copy()
-        plan = Plan(pages, cells, horizons, _reads(readers))
-        offset = self._array(positions)
+        plan = _plan(readers, np.array(positions, np.int32), causal)
+        offset = self._array(np.array(positions, np.int32))
         picks = [i for f, end in zip(feeds, ends, strict=True) for i in range(end - f.logits, end)]
         caches = [_Cache(layer, plan, offset) for layer in self._layers]
         logits = (network or self._network)(self._array(tokens)[:, None], caches, picks)
@@ -175,16 +175,20 @@ class SharedLayout:
         return chain
 
 
-def _reads(readers: dict[tuple[int, int, _Block], list[int]]) -> np.ndarray:
-    """Expand each block, with the range of tokens that read it, into `Plan.reads`."""
-    pages: list[int] = []
-    rows = []
-    for (_, end, block), (first, last) in readers.items():
+def _plan(readers: dict[_Span, list[int]], positions: np.ndarray, causal: bool) -> Plan:
+    """Expand each block, with the range of tokens that read it, into pages."""
+    listed: list[int] = []
+    rows: list[int] = []
+    for (_, end, block), tokens in readers.items():
         used = -((block.start - end) // PAGE)
-        rows.append((used, block.start - len(pages) * PAGE, end, first, last))
-        pages += block.pages[:used]
-    table = np.array(rows)
-    _, origin, ends, firsts, lasts = np.repeat(table, table[:, 0], axis=0).T
-    position = origin + np.arange(len(pages)) * PAGE
-    columns = [pages, np.minimum(ends - position, PAGE), position, firsts, lasts]
-    return np.stack(columns, axis=1).astype(np.int32)
+        rows += used, block.start - len(listed) * PAGE, end, *tokens
+        listed += block.pages[:used]
+    table, pages = np.array(rows, np.int32).reshape(-1, 5), np.array(listed, np.int32)
+    reads = table.repeat(table[:, 0], axis=0)
+    starts = reads[:, 1] + np.arange(0, len(pages) * PAGE, PAGE)
+    reads[:, 0], reads[:, 1], reads[:, 2] = pages, np.minimum(reads[:, 2] - starts, PAGE), starts
+    # A feed's own block is the last that it lists, and the next feed's tokens follow its own.
+    own = table[np.append(table[1:, 3] >= table[:-1, 4], True)]
+    _, origins, lengths, _, _ = own.repeat(own[:, 4] - own[:, 3], axis=0).T
+    index, cells = np.divmod(positions - origins, PAGE)
+    return Plan(pages[index], cells, positions + 1 if causal else lengths.copy(), reads)
