@@ -27,6 +27,7 @@ _SCALARS = {
     time: pa.time64("us"),
     timedelta: pa.duration("us"),
 }
+_JSON_TYPES = {name: name for name in ("null", "bool", "int64", "uint64")} | {"double": "float64"}
 _SCHEMA_TYPES = {"string": "", "integer": 0, "number": 0.0, "boolean": False}
 
 
@@ -80,6 +81,17 @@ class Column:
         """Whether some values, here or further in, have to become text."""
         inner = [*self._fields.values(), *filter(None, [self._item])]
         return self._common_type() is None or any(column.mixed for column in inner)
+
+    def feature(self) -> dict[str, Any]:
+        """The type of these values as JSON, in the notation of a dataset card."""
+        kind = self._common_type()
+        if kind is None:
+            return {"dtype": "json"}
+        if self._item:
+            return {"list": self._item.feature()}
+        if self._fields:
+            return {"struct": [{"name": k, **each.feature()} for k, each in self._fields.items()]}
+        return {"dtype": _JSON_TYPES.get(str(kind), "string")}
 
     def array(self, values: list[Any]) -> pa.Array:
         kind = self.type

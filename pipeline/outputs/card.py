@@ -10,6 +10,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from pipeline.outputs.features import Features
 from pipeline.outputs.shapes import Facts
 from pipeline.outputs.writers import Shards
 from pipeline.values import plain
@@ -17,17 +18,21 @@ from pipeline.values import plain
 _HUB_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
 
 
-def card(name: str, output_format: str, shards: Shards, facts: Facts) -> str:
+def card(
+    name: str, output_format: str, shards: Shards, facts: Facts, features: Features | None
+) -> str:
     paths = {
         split: f"{split}{shards.suffix}" if len(files) == 1 else f"{split}/*{shards.suffix}"
         for split in _HUB_SPLITS
         if (files := shards.files.get(split))
     }
     data_files = [{"split": _HUB_SPLITS[split], "path": path} for split, path in paths.items()]
-    header = {
+    header: dict[str, Any] = {
         "tags": ["synthetic", "mlx"],
         "configs": [{"config_name": "default", "data_files": data_files}],
     }
+    if features and paths:
+        header["dataset_info"] = {"features": features.declared()}
     job = _yaml(facts.job)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", job))])
     models = [
@@ -71,4 +76,7 @@ def _yaml(value: Mapping[str, Any]) -> str:
 
 def _represent_text(representer: Any, text: str) -> Any:
     block = "\n" in text and text.replace("\n", "").isprintable()
-    return representer.represent_scalar("tag:yaml.org,2002:str", text, "|" if block else None)
+    # `datasets` reads YAML 1.1, where a bare `no` is false and `1:30` a number.
+    bare = text[:1].isalpha() and text.lower() not in ("yes", "no", "on", "off")
+    style = "|" if block else None if bare else '"'
+    return representer.represent_scalar("tag:yaml.org,2002:str", text, style)

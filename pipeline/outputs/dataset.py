@@ -12,6 +12,7 @@ from pipeline.errors import JobError, RunError
 from pipeline.outputs import shapes
 from pipeline.outputs.card import card
 from pipeline.outputs.destination import Destination
+from pipeline.outputs.features import Features
 from pipeline.outputs.shapes import Facts, Record
 from pipeline.outputs.writers import Shards, write_jsonl, write_parquet
 
@@ -44,9 +45,10 @@ def write_output(
             # Trainers look for train.jsonl by that name.
             numbered = spec.is_folder and spec.format not in ("chat", "preference")
             shards = Shards(draft, _suffix(spec), numbered)
-            notices = _write_shards(spec, records, facts, shards)
+            features = Features() if spec.is_folder and spec.format != "parquet" else None
+            notices = _write_shards(spec, records, facts, shards, features)
             if spec.is_folder:
-                text = card(spec.path.name, spec.format, shards, facts)
+                text = card(spec.path.name, spec.format, shards, facts, features)
                 (draft / "README.md").write_bytes(text.encode(errors="replace"))
                 destination.publish_folder()
                 drafted = [file for files in shards.files.values() for file in files]
@@ -65,7 +67,7 @@ def write_output(
 
 
 def _write_shards(
-    spec: Output, records: Iterable[Record], facts: Facts, shards: Shards
+    spec: Output, records: Iterable[Record], facts: Facts, shards: Shards, features: Features | None
 ) -> list[str]:
     lines = ((_split(spec, group), line) for group, line in shapes.lines(spec, records, facts))
     notices = []
@@ -76,7 +78,7 @@ def _write_shards(
                 f"Values with no common parquet type were written as text in: {', '.join(mixed)}."
             )
     else:
-        write_jsonl(lines, shards)
+        write_jsonl(lines, shards, features)
     shards.settle()
     if spec.format == "chat" and {"prompt", "completion"} <= set(spec.columns or ()):
         notices.append("mlx_lm.lora will train on the columns prompt and completion, not messages.")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from pipeline import values
+from pipeline.outputs.features import Features
 from pipeline.outputs.shapes import Facts
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class Shards:
                 files[:] = [file.rename(self.folder / split / file.name) for file in files]
 
 
-def write_jsonl(lines: Lines, shards: Shards) -> None:
+def write_jsonl(lines: Lines, shards: Shards, features: Features | None) -> None:
     with ExitStack() as stack:
         current: dict[str, tuple[Path, BinaryIO]] = {}
         for split, line in lines:
@@ -66,6 +67,8 @@ def write_jsonl(lines: Lines, shards: Shards) -> None:
                     current[split][1].close()
                 current[split] = path, stack.enter_context(path.open("wb", buffering=2**20))
             current[split][1].write(data)
+            if features:
+                features.add(line, len(data))
 
 
 def write_parquet(lines: Lines, shards: Shards, facts: Facts, names: list[str]) -> list[str]:

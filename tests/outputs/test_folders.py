@@ -1,6 +1,7 @@
 import errno
 import itertools
 import os
+from decimal import Decimal
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
@@ -56,6 +57,19 @@ def test_shards_load_as_one_table(tmp_path, monkeypatch, output_format):
     assert train == sorted(set(range(100)) - set(valid)) and len(valid) == written.rows["valid"]
     if output_format == "parquet":
         assert pq.read_table(tmp_path / "set/train")["n"].to_pylist() == train
+
+
+def test_datasets_loads_jsonl_whose_later_rows_differ(tmp_path, monkeypatch):
+    from datasets import load_dataset
+
+    monkeypatch.setattr(writers, "SHARD_ROWS", 1)
+    early = {"no": None, "mixed": 1, "grid": [], "qa": {"tags": []}, "void": None, "x": 1}
+    late = {"no": "a", "mixed": {"b": []}, "grid": [[1]], "qa": {"tags": [{"t": True}]}, "x": 0.5}
+    late |= {"1:30": "new", "price": Decimal("1.50")}
+    write(tmp_path / "set", records([early, late]))
+    loaded = load_dataset(str(tmp_path / "set"), cache_dir=str(tmp_path / "cache"))["train"]
+    assert loaded[0] == early | {"1:30": None, "price": None}
+    assert loaded[1] == late | {"void": None, "price": "1.50"}
 
 
 def test_mlx_lm_reads_a_chat_folder(tmp_path):
