@@ -3,24 +3,30 @@ model: HuggingFaceTB/SmolLM2-360M-Instruct
 input: ../data/handbook
 
 steps:
-  - name: passage
+  - name: note
     chunk: text
     size: 280
 
   # The samples of one passage share its KV cache.
-  - name: qa
+  - name: card
     system: |
       Write one question that the passage answers, and its answer.
 
       Passage: Water tomatoes in the morning. Wet leaves at night invite disease.
       {"question": "When should you water tomatoes?", "answer": "Water them in the morning."}
-    prompt: "Passage: {{ passage }}"
+    prompt: "Passage: {{ note }}"
     schema: schemas/card.json
     sampling: {temperature: 0.7, min_p: 0.1, max_tokens: 90, n: 3}
-  - dedup: "{{ qa.question }}"
+  - dedup: "{{ card.question }}"
 
+  # The free check goes first, so that the judge sees fewer rows.
+  - name: support
+    python: checks:support
+  - keep: support >= 0.7
+
+  # A judge this small passes nearly everything. Give this step a larger `model` for real work.
   - name: verdict
-    model: {chat_template: false}  # a small judge needs examples of both verdicts
+    model: {chat_template: false}
     prompt: |-
       Passage: Store knives dry, or they rust.
       Card: Why should spoons be frozen? Freezing keeps them sharp.
@@ -38,12 +44,12 @@ steps:
       Card: How do you care for garden roses? Iron the roses while they are damp.
       The card matches the passage: no
 
-      Passage: {{ passage }}
-      Card: {{ qa.question }} {{ qa.answer }}
+      Passage: {{ note }}
+      Card: {{ card.question }} {{ card.answer }}
       The card matches the passage:
     choices: [" yes", " no"]
   - keep: verdict == " yes"
 
 output:
   path: ../out/documents.parquet
-  columns: [path, passage, qa]
+  columns: [path, note, card]
