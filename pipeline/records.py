@@ -79,7 +79,7 @@ class Request:
     # honoured there, and are plain text everywhere else.
     trusted: tuple[tuple[int, int, int], ...] = ()
     priority: int = 0  # higher goes first
-    continues: bool = False  # another turn follows, so the KV is worth keeping
+    continues: bool = False  # a later request will begin the same way, so the KV is worth keeping
 
     @property
     def prefilled(self) -> bool:

@@ -1,6 +1,7 @@
 """Builds a model's generator: picks its layout, sizes its batches, and attaches its drafts."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -114,21 +115,28 @@ class Assembly:
         return remembered([what, layout, saved.identity(self.model), setup, room], measure)
 
     def _choose(self, budget: int) -> choose.Builder:
-        builders, asked = choose.working_layouts(self.network, self.model), self.settings.attention
-        if "single" in builders:
+        asked = self.settings.attention
+        wanted = (
+            asked if asked != "auto" else self._measured("layout", "", partial(self._race, budget))
+        )
+        name, build = next(choose.working_layouts(self.network, self.model, wanted))
+        if name == "single":
             self.notices.append(f"{self.model.name} cannot be batched, so it runs a row at a time.")
-        elif asked != "auto" and asked not in builders:
-            self.notices.append(f"{self.model.name} cannot use attention: {asked} as it is set up.")
-        if asked in builders or len(builders) == 1:
-            return builders.get(asked) or next(iter(builders.values()))
+        elif asked not in ("auto", name):
+            self.notices.append(
+                f"attention: {asked} does not suit {self.model.name}; using {name}."
+            )
+        return build
 
-        def seconds(name: str) -> float:
-            layout = builders[name](self.network, self.model, budget)
-            return tuning.typical_seconds(layout, 16) or 1e9
-
-        times = self._measured("layouts", "", lambda: {name: seconds(name) for name in builders})
-        # `shared` also saves memory, so it wins a near tie.
-        return builders["shared" if times["shared"] <= 1.05 * times["fused"] else "fused"]
+    def _race(self, budget: int) -> str:
+        builders = dict(choose.working_layouts(self.network, self.model))
+        if len(builders) == 1:
+            return next(iter(builders))
+        shared, fused = (
+            tuning.typical_seconds(build(self.network, self.model, budget), 16) or 1e9
+            for build in builders.values()
+        )
+        return "shared" if shared <= 1.05 * fused else "fused"  # `shared` also saves memory
 
     def _limits(
         self, layout: Layout, tokenizer: Tokenizer, curve: Any, scratch: int, positions: int
@@ -167,7 +175,7 @@ class Assembly:
     def _model_proposer(self, governor: Governor, budget: int) -> Proposer | None:
         model = self.settings.draft
         assert model
-        build = next(iter(choose.working_layouts(self.draft, model).values()))
+        _, build = next(choose.working_layouts(self.draft, model))
         if not (layout := build(self.draft, model, budget)).rewinds:
             self.notices.append(
                 f"The draft {model.name} is off: its cache cannot take tokens back."

@@ -81,7 +81,7 @@ class Generation:
         if self.constrained and token != self.opener:
             self.phase = Phase.ANSWER
             if not self.matcher.accept_token(token):  # the grammar left no token to choose
-                self.finish_reason = "stop"
+                self.finish_reason = "length"
                 return False
         self._push(token)
         if self.phase is not Phase.ANSWER or phase is not Phase.ANSWER:
@@ -90,7 +90,9 @@ class Generation:
             self._keep_to_budget()
         if self.phase is Phase.ANSWER:
             if self._stop_span and self._stop_at(self._tail(self._stop_span)) is not None:
-                self.finish_reason = "stop"
+                # A stop string that cuts constrained text leaves it as unfinished as any cut.
+                cut = self.matcher and not self.matcher.is_completed()
+                self.finish_reason = "length" if cut else "stop"
             elif self.grammars and self.matcher and self.grammars.exhausted(self.matcher):
                 self.finish_reason, self.stop_token = "stop", len(self.tokens) < self.limit
         if not self.finish_reason and len(self.tokens) >= self.limit:

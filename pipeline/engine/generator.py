@@ -100,11 +100,11 @@ class Generator:
         self._usage.steps += 1
 
         answers = []
-        for row, _ in plan:
+        for (row, _), feed in zip(plan, feeds, strict=True):
             if row.finish_reason:
                 answers.append(row.answer())
                 self._remove(row)
-            elif row.sequence.length < row.prompt_length:
+            elif not feed.logits:
                 self.scheduler.fed(row)
         return answers
 

@@ -33,7 +33,7 @@ def write(
         raise JobError(f"The prompt cannot be cached: {tokens}.")
     budget = device.claim(None)
     network = weights.load(weights.open_lazily(model), model, budget)
-    build = next(iter(choose.working_layouts(network, model).values()))
+    _, build = next(choose.working_layouts(network, model))
     layout = build(network, model, budget - device.used())
     if not (sequence := layout.open(None, 0, len(tokens))):
         raise RunError(f"The prompt's {len(tokens)} tokens do not fit in memory.")

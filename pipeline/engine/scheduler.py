@@ -135,7 +135,7 @@ class Scheduler:
         seat.stops = self._prefixes.shared(path, length)
         for node in seat.stops:
             node.builder = seat
-        if source:
+        if source and 2 * length > source.depth:  # more than borrowing its system prompt
             self._prefixes.used(source)
         self._seated.remove(seat)
         self._started[seat] = None

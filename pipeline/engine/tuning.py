@@ -19,8 +19,8 @@ def _seconds(layout: Any, feeds: list[Feed]) -> float:
 
 
 def _passes(layout: Any, rows: int, tokens: int) -> float | None:
-    """The best of two passes over fresh rows, or None if they do not fit."""
-    sequences = [layout.open(None, 0, 2 * tokens) for _ in range(rows)]
+    """The best of a few passes over fresh rows, or None if they do not fit."""
+    sequences = [layout.open(None, 0, 4 * tokens) for _ in range(rows)]
     try:
         if not all(sequences):
             return None
@@ -28,7 +28,8 @@ def _passes(layout: Any, rows: int, tokens: int) -> float | None:
             Feed(s, [(7 * i + j) % 97 for j in range(tokens)], 1) for i, s in enumerate(sequences)
         ]
         first = _seconds(layout, feeds)
-        return first if first > 2 * _SLOW else min(first, _seconds(layout, feeds))
+        repeats = 0 if first > 2 * _SLOW else 1 if first > _SLOW / 10 else 3
+        return min([first, *(_seconds(layout, feeds) for _ in range(repeats))])
     finally:
         for sequence in filter(None, sequences):
             layout.close(sequence)

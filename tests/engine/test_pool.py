@@ -9,9 +9,9 @@ from mlx.utils import tree_flatten
 from mlx_lm import load
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
+from pipeline.engine import compatibility, weights
 from pipeline.engine import pool as pools
-from pipeline.engine import weights
-from pipeline.errors import JobError
+from pipeline.errors import JobError, RunError
 from pipeline.records import EngineSettings, Model
 from tests.engine import tiny
 from tests.engine.oracle import ask, check_exact, drain, start, texts
@@ -80,3 +80,10 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path):
     assert not (folder / "own.py.ran").exists()
     start(Model(str(folder), trust_remote_code=True))
     assert (folder / "own.py.ran").exists()
+
+
+@pytest.mark.parametrize("changed", [None, lambda queries: queries])
+def test_a_changed_mlx_lm_is_named(monkeypatch, changed):
+    monkeypatch.setattr("mlx_lm.models.base.scaled_dot_product_attention", changed)
+    with pytest.raises(RunError, match=r"has changed models\.base\.scaled_dot_product_attention"):
+        compatibility.check()

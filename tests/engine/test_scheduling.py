@@ -131,3 +131,12 @@ def test_the_tree_keeps_each_insertions_tokens_and_empties():
     for leaf in leaves:
         tree.remove(leaf)
     assert not tree.root.children
+
+
+def test_kept_kv_waits_for_the_request_that_continues_it(model):
+    engine, system, document = generator(model), text(30), text(200, 1)
+    drain(engine, [ask(model, 0, document + "Ask.", system, options={"continues": True})])
+    drain(engine, [ask(model, 1, "Only the system prompt is the same.", system)])
+    before = engine.usage.prompt_computed
+    drain(engine, [ask(model, 2, document + "Judge.", system)])
+    assert engine.usage.prompt_computed - before < 30

@@ -194,6 +194,11 @@ def test_a_constrained_string_cannot_hold_a_control_token(smol):
     assert "<|im_start|>" not in [entry["token"] for entry in answer.logprobs]
 
 
+def test_constrained_text_cut_by_a_stop_string_is_unfinished(tiny_model):
+    whole = Constraint("grammar", 'root ::= "a;b"')
+    assert say(tiny_model(), "a;b", constraint=whole, stop=(";",)).finish_reason == "length"
+
+
 def test_a_wrong_constraint_is_explained(tiny_model, monkeypatch):
     model, broken = tiny_model(), Constraint("regex", "(a")
     with pytest.raises(JobError, match="The regex cannot be compiled: Regex"):

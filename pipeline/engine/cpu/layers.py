@@ -5,7 +5,9 @@ so when they are fed NumPy tokens, their own code runs with no copy and no wait 
 """
 
 import ctypes
+import logging
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -149,6 +151,8 @@ def size(model: nn.Module) -> int:
 
 def install(model: nn.Module) -> None:
     """Replace the model's layers, one at a time, so that its weights are never held twice."""
+    if not any(Path(matmul.multiply.stats.cache_path).glob("*multiply*.nbi")):
+        logging.getLogger("pipeline.notice").warning("Compiling CPU kernels. This happens once.")
     # glibc would hand each large activation back to the kernel, and fault it in again.
     trim_threshold, mmap_threshold = -1, -3
     ctypes.CDLL(None).mallopt(trim_threshold, 64 << 20)

@@ -28,28 +28,31 @@ _PROBE_BUDGET = 1 << 32
 _log = logging.getLogger(__name__)
 
 
-def working_layouts(network: Network, model: Model) -> dict[str, Builder]:
-    """For each kind of layout that gives the model's own logits, its fastest working form."""
+def working_layouts(
+    network: Network, model: Model, first: str = "shared"
+) -> Iterator[tuple[str, Builder]]:
+    """Each layout that gives the model's own logits, in its fastest form. Tried as asked for."""
     plain = replace(model, kv_bits=None, max_kv_size=None)
     forms: dict[str, list[Builder]] = {
         "shared": [partial(_shared, numpy_tokens=True), partial(_shared, numpy_tokens=False)],
         "fused": [partial(_fused, packed=True), partial(_fused, packed=False)],
     }
-    probe = _Probe(network)
-    found: dict[str, Builder] = {}
-    for name, builders in forms.items():
-        for build in builders:
+    probe, batches = _Probe(network), False
+    for name in sorted(forms, key=lambda name: name != first):
+        for build in forms[name]:
             try:
                 build(network, model, 0)
                 probe.check(build(network, plain, _PROBE_BUDGET))
             except Exception as error:  # a model may fail in any way on caches it did not expect
                 _log.debug("%s does not suit %s: %r", name, model.name, error)
-            else:
-                found[name] = build
-                break
-    if not found and model.max_kv_size:
-        raise JobError(f"{model.name} keeps its own kind of cache, so max_kv_size cannot apply.")
-    return found or {"single": lambda network, _, budget: SingleLayout(network, budget)}
+                continue
+            batches = True
+            yield name, build
+            break
+    if not batches:
+        if model.max_kv_size:
+            raise JobError(f"{model.name} has its own kind of cache, so max_kv_size cannot apply.")
+        yield "single", lambda network, _, budget: SingleLayout(network, budget)
 
 
 def quantization(cache: Any, model: Model) -> Quantization | None:

@@ -1,0 +1,62 @@
+"""What the engine assumes of mlx-lm beyond its documented interface, checked once at import."""
+
+import inspect
+from collections.abc import Callable
+from importlib.metadata import version
+from pkgutil import resolve_name
+from typing import Any
+
+from pipeline.errors import RunError
+
+
+def _state_is(*fields: str) -> Callable[[Any], bool]:
+    def check(kind: Any) -> bool:
+        cache = kind.from_state(fields)
+        return all(getattr(cache, field) == field for field in fields)
+
+    return check
+
+
+def _takes(*names: str) -> Callable[[Any], bool]:
+    return lambda function: tuple(inspect.signature(function).parameters) == names
+
+
+def _accepts(*names: str) -> Callable[[Any], bool]:
+    return lambda function: set(names) <= set(inspect.signature(function).parameters)
+
+
+ASSUMPTIONS: dict[str, Callable[[Any], bool]] = {
+    "models.base:scaled_dot_product_attention": _takes(
+        "queries", "keys", "values", "cache", "scale", "mask", "sinks"
+    ),
+    "models.activations:swiglu": callable,
+    "models.rope_utils:Llama3RoPE": callable,
+    "models.qwen3:TransformerBlock": callable,
+    "models.cache:KVCache": _state_is("keys", "values", "offset"),
+    "models.cache:QuantizedKVCache": _state_is("keys", "values", "offset", "group_size", "bits"),
+    "models.cache:RotatingKVCache": _state_is(
+        "keys", "values", "offset", "keep", "max_size", "_idx"
+    ),
+    "models.cache:ArraysCache.prepare": _accepts("lengths"),
+    "utils:load_model": _accepts("lazy", "trust_remote_code", "get_model_classes", "model_config"),
+    "tokenizer_utils:TokenizerWrapper.__init__": lambda function: (
+        {"_tokenizer", "_chat_template"} <= set(function.__code__.co_names)
+    ),
+}
+
+
+def check() -> None:
+    try:
+        import mlx.core  # noqa: F401
+    except ImportError as error:
+        raise RunError(f"MLX does not load; it needs Apple silicon or Linux: {error}") from error
+    for name, holds in ASSUMPTIONS.items():
+        try:
+            if holds(resolve_name(f"mlx_lm.{name}")):
+                continue
+        except (ImportError, AttributeError, TypeError, ValueError):
+            pass
+        raise RunError(
+            f"mlx-lm {version('mlx-lm')} has changed {name.replace(':', '.')}, which the engine "
+            "relies on. Install a version that works: pip install 'mlx-lm>=0.32.2,<0.33'"
+        )
