@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,8 +18,6 @@ from pipeline.job.fields import (
     job_folder,
     listed,
 )
-
-MAX_GRID_ROWS = 1_000_000_000
 
 Paths = Annotated[list[JobPath], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 Names = Annotated[list[Text], BeforeValidator(listed, json_schema_input_type=str | list[str])]
@@ -51,7 +48,7 @@ class Input(Section):
     """The column that identifies a row."""
     limit: Count | None = None
     """Use only the first rows."""
-    repeat: Annotated[Count, Field(le=MAX_GRID_ROWS)] = 1
+    repeat: Count = 1
     """Use each row this many times. Alone, it gives empty rows."""
     encoding: Text | None = None
 
@@ -72,9 +69,6 @@ class Input(Section):
             raise ValueError("give one of path, dataset, grid or repeat")
         if (self.config or self.split) and not self.dataset:
             raise ValueError("config and split go with dataset")
-        rows = math.prod(map(len, self.grid.values())) * self.repeat
-        if rows > MAX_GRID_ROWS:
-            raise ValueError(f"the grid has {rows:,} rows; the limit is {MAX_GRID_ROWS:,}")
         return self
 
 

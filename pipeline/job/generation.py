@@ -34,6 +34,12 @@ def _chat_template(value: Any, info: ValidationInfo) -> Path | Literal[False]:
     return locate(value, info)
 
 
+def _unambiguous(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() in ("yes", "no"):
+        raise ValueError(f"a chat template would take {value} as text; write true or false")
+    return value
+
+
 ChatTemplate = Annotated[
     Path | Literal[False],
     PlainValidator(_chat_template, json_schema_input_type=str | Literal[False]),
@@ -58,7 +64,9 @@ class Model(Section):
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
     chat_template: ChatTemplate | None = None
     """A template file, or false for raw prompts."""
-    template_args: dict[str, JsonValue] = Field(default={})
+    template_args: dict[str, Annotated[JsonValue, BeforeValidator(_unambiguous)]] = Field(
+        default={}
+    )
     eos_tokens: Tokens = Field(default=[])
     """More tokens that end an answer."""
     kv_bits: Literal[2, 3, 4, 5, 6, 8] | None = None

@@ -18,6 +18,7 @@ from pipeline.workers import Worker
 BATCH = 64  # of the decoding probe, unless the job sets one
 PROBE_CHARACTERS = 4000
 PROBE_TOKENS = 10
+SLACK = 1.5  # KV memory for each token held, given that caches grow in blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +70,7 @@ def estimate(
     seconds = prefilled * per_prefilled + decoded * per_token + steps * per_step
 
     usage, requests = worker.usage, round(len(sample) * rows)
-    held = batch * (prefilled + decoded) / max(requests, 1)
+    held = SLACK * batch * (prefilled + decoded) / max(requests, 1)
     memory = usage.peak_memory_bytes + round(held * usage.kv_bytes_per_token)
     return Estimate(requests, seconds, min(memory, usage.memory_budget_bytes or memory))
 

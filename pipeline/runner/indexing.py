@@ -18,9 +18,9 @@ Tick = Callable[[int], object]  # called now and then with the rows read; it may
 
 _TICK_ROWS = 256
 _COMMIT_ROWS = 16 * 1024
-_SORTED_ABOVE = 1024  # fewer rows go to the engine together, and it groups them itself
+_SORTED_ABOVE = 256  # fewer rows go to the engine together, and it groups them itself
 # A prompt's sketch is every 16th character. Twelve alike mean some 200 characters shared.
-_STRIDE, _SHARED, _SKETCH = 16, 12, 1024
+_STRIDE, _SHARED, _SKETCH = 16, 12, 4096
 
 
 def open_source(job: Job) -> inputs.Source:

@@ -50,7 +50,9 @@ class Pins:
         try:
             return hub.pin(known or model)
         except JobError as error:
-            raise JobError(f"{self._job.file or 'job'}: {error}") from None
+            is_default = self._job.model and self._job.model.name == model.name
+            where = self._job.where("model") if is_default else self._job.where()
+            raise JobError(f"{where}: {error}") from None
 
 
 def _record(spec: generation.Model) -> Model:

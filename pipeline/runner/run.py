@@ -99,12 +99,7 @@ class Run:
                 self._note(error)
                 if not store.is_damage(error):
                     with suppress(OSError, sqlite3.Error):  # the first failure is the one to tell
-                        self._commit()
-                        if self._driver and isinstance(error, RunError):
-                            write_rejected(self.job, checkpoint)
-                        write_report(
-                            self.job, checkpoint, 0.3 if self._signals.caught else REPORT_SECONDS
-                        )
+                        self._leave_word(error)
                 raise
             self._commit()
             write_report(self.job, checkpoint, REPORT_SECONDS)
@@ -180,6 +175,14 @@ class Run:
         self._store.commit()
         if driver:
             self._watcher.progress(self.summary)
+
+    def _leave_word(self, error: BaseException) -> None:
+        """Record a run that ended early, in the moment that a signal allows."""
+        self._commit()
+        if self._driver and isinstance(error, RunError):
+            write_rejected(self.job, self._store)
+        seconds = 0.3 if isinstance(error, KeyboardInterrupt) else REPORT_SECONDS
+        write_report(self.job, self._store, seconds)
 
     def _note(self, error: BaseException) -> None:
         """Put an early end into the summary."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from pipeline import inputs, store
 from pipeline.errors import JobError
 from pipeline.job import Job
+from pipeline.records import Answer
 from pipeline.runner import fingerprint
 from pipeline.runner.models import Pins
 from pipeline.store.history import Run
@@ -52,9 +54,11 @@ def _recount(job: Job, checkpoint: store.Store, last: Run | None, summary: Summa
         return
     from pipeline.runner.survey import side_walk, survey  # slow to import
 
-    end = time.monotonic() + RECOUNT_SECONDS
+    end = math.inf
 
-    def hurry(_: object) -> list:
+    def hurry(_: object) -> list[Answer]:
+        nonlocal end
+        end = min(end, time.monotonic() + RECOUNT_SECONDS)  # imports come before the first call
         if time.monotonic() > end:
             raise TimeoutError
         return []

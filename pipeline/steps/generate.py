@@ -50,6 +50,7 @@ class Generate(Step):
         self._thinking: dict[str, Any] = {"thinking": spec.thinking}
         if isinstance(spec.thinking, generation.Thinking):
             self._thinking = {"thinking": True, "thinking_budget": spec.thinking.budget}
+        self.is_continued = False  # whether the next step's prompt begins as this one's does
         self.user: Generate | None = None
         if isinstance(spec.turns, written.Simulation):
             self.user = Generate(
@@ -157,7 +158,7 @@ class Generate(Step):
             trusted=tuple(spans),
             # Rows that are nearer their end go first, so that a stopped job holds whole rows.
             priority=2 * item.step + bool(turn or attempt or self.user),
-            continues=continues,
+            continues=continues or self.is_continued,
             **options,
         )
 

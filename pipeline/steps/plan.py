@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import os
 from collections.abc import Collection
 from typing import Any
 
@@ -111,12 +112,20 @@ class Plan:
         step = Generate(self.context, location, spec.name, spec, twin)
         if spec.sampling.n > 1 or step.prompter.from_row:
             self.steps.append(Samples(step))
+        if self.generating:
+            self.generating[-1].is_continued = _begin_alike(self.generating[-1], step)
         self.steps.append(step)
         self.generating.append(step)
 
 
 def _asks(spec: WrittenGenerate) -> tuple[Any, ...]:
     return spec.system, spec.prompt, spec.messages, spec.turns
+
+
+def _begin_alike(first: Generate, second: Generate) -> bool:
+    """Whether two steps' prompts share a row's own text, as a writer's and its judge's may."""
+    texts = [f"{step.spec.system}\0{step.spec.prompt}" for step in (first, second)]
+    return first.model == second.model and "}}" in os.path.commonprefix(texts)  # noqa: RUF071
 
 
 def _check_known(names: list[str], known: Collection[str], where: str) -> None:

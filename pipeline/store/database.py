@@ -10,7 +10,7 @@ from pipeline.errors import JobError
 
 FORMAT = 1
 COMPANIONS = ("-wal", "-shm")
-_CACHE_KIB = 64 * 1024
+_CACHE_KIB = 128 * 1024
 
 # `answers` and `models` are the checkpoint proper, and `runs` and `log` its history. The other
 # tables are the index, which any run can rebuild.
@@ -88,10 +88,14 @@ def connect_to_read(path: Path) -> sqlite3.Connection:
 
 def connect_to_write(path: Path) -> sqlite3.Connection:
     db = sqlite3.connect(path, timeout=30)
-    # On macOS a plain fsync stops at the drive's cache. The page size binds only a new file.
     db.executescript(
-        "PRAGMA page_size = 8192; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
-        f"PRAGMA journal_size_limit = {_CACHE_KIB * 1024}; PRAGMA cache_size = -{_CACHE_KIB};"
+        f"""PRAGMA synchronous = FULL;
+        PRAGMA fullfsync = ON;  -- on macOS a plain fsync stops at the drive's cache
+        PRAGMA cache_size = -{_CACHE_KIB};
+        -- Keys are hashes, so each commit touches pages all over their index. A longer log
+        -- copies each of those back once for several commits.
+        PRAGMA wal_autocheckpoint = {_CACHE_KIB // 4};
+        PRAGMA journal_size_limit = {2 * _CACHE_KIB * 1024};"""
     )
     return db
 

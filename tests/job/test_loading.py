@@ -81,6 +81,7 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"k{n}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" fo
         ("sampling: {max_tokens: true}\n", ":4: .*expected a number"),
         ("sampling:\n  temperature: 0,7\n", ":5: .*no comma"),
         ("sampling: {top_p: 2}\n", ":4: sampling.top_p: should be less than or equal to 1"),
+        ("steps:\n- model: {template_args: {think: no}}\n", ":5: .*write true or false"),
         ("run: {until: 25:00}\n", ":4: .*time of day"),
         ("run: {memory: 8}\n", ":4: .*8GB"),
         ("regex: a\nchoices: [a]\n", "only one of regex and choices"),

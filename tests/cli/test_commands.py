@@ -1,0 +1,168 @@
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+
+import pipeline
+from pipeline.cli import COMMANDS, main
+from pipeline.cli.terminal import say
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+
+def test_help_lists_every_command_and_imports_nothing_heavy():
+    code = (
+        "import sys; from pipeline.cli import main; main(['--help'], standalone_mode=False);"
+        "print({'pydantic', 'numpy', 'pyarrow', 'mlx', 'rich', 'jinja2'} & set(sys.modules))"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert all(f"\n  {name} " in result.stdout for name in COMMANDS)
+    assert result.stdout.endswith("set()\n")
+
+
+def test_version_and_completion():
+    assert invoke("--version").stdout == f"pipeline {pipeline.__version__}\n"
+    assert "_PIPELINE_COMPLETE=zsh_complete" in invoke("completion", "zsh").stdout
+
+
+def test_init_writes_a_job_that_runs_and_overwrites_nothing(project):
+    assert invoke("init", str(project.folder)).exit_code == 0
+    assert project.cli("run", "--set", "model=./model").exit_code == 0
+    assert len(project.rows("out/answers.jsonl")) == 8
+    project.file.write_text("mine")
+    assert invoke("init", str(project.folder)).exit_code == 2
+    assert project.file.read_text() == "mine"
+
+
+def test_json_is_alone_on_stdout(project):
+    project.write("m.py", "import os\ndef f(row):\n    print('a')\n    os.system('echo b')\n")
+    project.input(["a", "b", "c"])
+    project.job(steps=[{}, {"python": "m:f", "name": "f"}])
+    stdout, stderr = project.start("--json", "--limit", "2").communicate(timeout=60)
+    assert json.loads(stdout)["rows"] == {"kept": 2, "filtered": 0, "failed": 0, "pending": 0}
+    assert "Dataset:" in stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--set", "input=nowhere.jsonl"], "nowhere.jsonl"),
+        (["--set", "sampling.temprature=1"], "did you mean"),
+        (["--until", "noon"], "--until: expected a time"),
+        (["--for", "6"], "--for: expected a duration"),
+        (["--set", "output=theirs.jsonl"], "did not write"),
+    ],
+)
+def test_a_wrong_command_line_exits_2(project, arguments, message):
+    project.input(["a"])
+    project.write("theirs.jsonl", "precious")
+    project.job()
+    result = project.cli("run", "--json", "--fresh", *arguments)
+    assert result.exit_code == 2 and message in result.stderr
+    assert json.loads(result.stdout)["state"] == "failed" and not project.log.exists()
+    assert (project.folder / "theirs.jsonl").read_text() == "precious"
+
+
+def test_quiet_prints_nothing(project):
+    project.input(["a"])
+    project.job()
+    assert project.cli("run", "--quiet").output == ""
+
+
+@pytest.mark.parametrize("command", ["run", "preview", "check"])
+def test_escape_codes_never_reach_the_terminal(project, counted_words, command):
+    project.input(["\x1b]0;title\x07", {"\x1b[2J": "\x9b"}])
+    project.job()
+    output = project.cli(command, color=True).output.replace("\x1b[0m", "")
+    assert "\\x1b[2J" in output
+    assert not any(code in output for code in ("\x1b[2J", "\x1b]", "\x07", "\x9b"))
+
+
+def test_no_color(monkeypatch):
+    styled = []
+    monkeypatch.setattr("click.echo", lambda text, stream: styled.append("\x1b" in text))
+    for value in ("", "1"):
+        monkeypatch.setenv("NO_COLOR", value)
+        say("text", color="red")
+    assert styled == [True, False]
+
+
+@pytest.fixture
+def counted_words(monkeypatch):
+    """The fake model has no tokenizer, so `check` counts words, of which ten fit."""
+
+    def check_requests(requests):
+        counts = (len(request.messages[-1]["content"].split()) for request in requests)
+        return (count if count <= 10 else "too long" for count in counts)
+
+    prompts = SimpleNamespace(check_requests=check_requests)
+    monkeypatch.setitem(sys.modules, "pipeline.engine.prompts", prompts)
+
+
+def test_check_says_what_a_run_would_do_and_writes_nothing(project, counted_words):
+    project.input(["a", "b c"])
+    project.job()
+    assert "reuse 0 answers and generate 2." in project.cli("check").stdout
+    assert not (project.folder / "out").exists() and not project.log.exists()
+    project.run()
+    project.input(["a", "b c", "new", "word " * 11])
+    result = project.cli("check")
+    assert result.exit_code == 0 and "reuse 2 answers and generate 1." in result.stdout
+    assert "in.jsonl:4, at response: too long" in result.stdout
+    project.input(["word " * 11] * 30)
+    assert project.cli("check").exit_code == 1
+
+
+def test_preview_shows_rows_that_the_run_reuses(project, monkeypatch):
+    monkeypatch.setenv("FAKE_STEP_SECONDS", "0.001")
+    project.input([f"{n} [[say answer {n}]]" for n in range(100)])
+    project.job(steps=[{}, {"name": "judge", "prompt": "Judge."}])
+    shown = project.cli("preview", "--rows", "3").stdout
+    assert "response: answer 2" in shown and "answer 3" not in shown
+    assert "about 194 requests" in shown and not (project.folder / "out" / "rows.jsonl").exists()
+    assert project.run()["requests"] == {"generated": 194, "reused": 6}
+    assert "Nothing else is left" in project.cli("preview").stdout
+
+
+def test_status_counts_the_job_as_it_is_now(project, monkeypatch):
+    monkeypatch.setattr("pipeline.runner.status.RECOUNT_SECONDS", 60)
+    project.input(["a", "b", "c"])
+    project.job(sampling={"temperature": 1, "n": 2})
+    assert project.status()["rows"]["pending"] == 6 and not (project.folder / "out").exists()
+    project.cli("run", "--limit", "1")
+    found = project.status()
+    assert (found["state"], found["rows"]["kept"], found["rows"]["pending"]) == ("stopped", 2, 4)
+    summary = project.run()
+    assert project.status() == summary
+    monkeypatch.setattr("pipeline.runner.status.RECOUNT_SECONDS", -1)
+    project.job(target=1)
+    assert "not what was last run" in project.cli("status").stdout
+
+
+def test_export_follows_an_edit_with_no_model(project):
+    project.input(["a", "b"])
+    project.job(steps=[{}])
+    assert project.cli("export").exit_code == 1
+    project.run()
+    project.input(["new", "a", "b"])
+    project.write("m.py", "def upper(row):\n    return row['prompt'].upper()\n")
+    project.job(steps=[{}, {"python": "m:upper", "name": "up"}, {"keep": "up != 'A'"}])
+    assert "1 row kept, 1 filtered, 1 pending" in project.cli("export").stdout
+    assert project.column("up") == ["B"] and len(project.requests()) == 2
+
+
+def shout(row):
+    return row["response"].upper()
+
+
+def test_a_job_made_in_python(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    steps = [{"prompt": "[[say {{ word }}]]"}, {"python": shout, "name": "loud"}]
+    grid = {"grid": {"word": ["a", "b"]}}
+    job = pipeline.Job(model="model", input=grid, steps=steps, output="out/rows.jsonl")
+    assert pipeline.run(job)["state"] == "complete" and project.column("loud") == ["A", "B"]
