@@ -40,9 +40,8 @@ def verdict(family: str) -> str:
             return "FAILED"
         if layout.name != "shared":
             break
-    return " and ".join(layouts) + (
-        ", padded" if layout.name == "fused" and not layout.packed else ""
-    )
+    form = getattr(layout, "form", "packed")
+    return " and ".join(layouts) + ("" if form == "packed" else f", {form}")
 
 
 if __name__ == "__main__":

@@ -100,9 +100,9 @@ class Assembly:
         proposer: Proposer | None = None
         if speculate == "dflash":
             size = min(settings.block_size or self.draft.args.block_size, LONGEST_DRAFT + 1)
-            proposer = dflash.DFlashProposer(governor, size, network, layout, scheduler)
+            proposer = dflash.DFlashProposer(size, network, layout, scheduler)
         elif speculate == "model":
-            proposer = self._model_proposer(governor, draft_budget)
+            proposer = self._model_proposer(draft_budget)
         elif speculate == "ngram":
             proposer = NgramProposer(governor, settings.block_size)
         jump = JumpForward(tokenizer) if speculate else None
@@ -172,7 +172,7 @@ class Assembly:
         self.notices.append(f"Speculation is off for {self.model.name}: {reason}.")
         return None
 
-    def _model_proposer(self, governor: Governor, budget: int) -> Proposer | None:
+    def _model_proposer(self, budget: int) -> Proposer | None:
         model = self.settings.draft
         assert model
         _, build = next(choose.working_layouts(self.draft, model))
@@ -182,7 +182,7 @@ class Assembly:
             )
             return None
         size = min((self.settings.block_size or 4) - 1, LONGEST_DRAFT)
-        return ModelProposer(governor, size, self.draft, layout, self.network.vocab_size)
+        return ModelProposer(size, self.draft, layout, self.network.vocab_size)
 
     def _report_unquantized(self, layout: Layout) -> None:
         skipped = [

@@ -10,7 +10,6 @@ from mlx_lm.models.cache import KVCache
 from pipeline import hub
 from pipeline.engine.drafts import dflash, ngram
 from pipeline.engine.drafts.governor import Governor
-from pipeline.engine.drafts.learned import LearnedProposer
 from pipeline.errors import JobError
 from pipeline.records import Model
 from tests.engine import tiny
@@ -115,26 +114,26 @@ def test_lookup_finds_the_longest_latest_match():
         assert ngram.lookup(array("i", tokens)) == max(matches, default=(0, 0))
 
 
-class Guesser(LearnedProposer):
-    def _passes(self, size):
-        return 1
-
-    def _draft(self, rows, size):
-        return [[1] * size for _ in rows]
-
-
 class Row:
     def __init__(self):
-        self.tokens = []
+        self.tokens = array("i", [0])
 
 
 @pytest.mark.parametrize(
-    ("curve", "token", "pays"),
-    [({1: 1, 64: 1.2}, 1, True), ({1: 1, 64: 1.2}, 2, False), ({1: 1, 64: 64}, 1, False)],
+    ("last_cost", "loops", "pays"), [(1.2, True, True), (64, True, False), (16, False, False)]
 )
-def test_auto_drafts_only_while_it_pays(curve, token, pays):
-    proposer, row, sizes = Guesser(Governor(curve, False, 99), 6), Row(), []
-    for _ in range(600):
+def test_auto_drafts_only_while_it_pays(last_cost, loops, pays):
+    proposer = ngram.NgramProposer(Governor({1: 1, 64: last_cost}, False, 99), 7)
+    row, rng, sizes = Row(), random.Random(0), []
+    for step in range(600):
         sizes.append(len(proposer.propose([row], 1)[0]))
-        row.tokens += [token] * 2
-    assert np.mean(sizes[-100:]) == pytest.approx(6 if pays else 0, abs=0.1)
+        row.tokens.append(step % 5 if loops else rng.randrange(12))
+    assert np.mean(sizes[-100:]) == pytest.approx(6 if pays else 0, abs=0.3)
+
+
+def test_slow_steps_make_drafts_dearer():
+    governor, chances = Governor({1: 1, 64: 1.2}, False, 99), np.full(8, 0.5)
+    assert governor.worth_feeding(8, chances) == 8
+    for _ in range(30):
+        governor.timed(8, 20)
+    assert governor.worth_feeding(8, chances) == 0

@@ -21,6 +21,7 @@ from tests.engine.oracle import (
 from tests.engine.tiny import FAMILIES
 
 CASES = [(f, "shared") for f in FAMILIES[:4]] + [(f, "fused") for f in FAMILIES]
+UNPADDED = ("mamba", "fused")
 
 
 def run(model, attention):
@@ -31,7 +32,7 @@ def run(model, attention):
     return requests, answers
 
 
-@pytest.mark.parametrize(("family", "attention"), CASES)
+@pytest.mark.parametrize(("family", "attention"), [*CASES, UNPADDED])
 def test_float32_matches_mlx_lm(tiny_model, either_path, family, attention):
     check_exact(*run(tiny_model(family), attention))
 

@@ -13,8 +13,6 @@ import numpy as np
 from mlx_lm.models import qwen3
 from mlx_lm.models.cache import KVCache
 
-from pipeline.engine.drafts.governor import Governor
-from pipeline.engine.drafts.learned import LearnedProposer
 from pipeline.engine.generation import Generation
 from pipeline.engine.kv.layout import Feed, Layout
 from pipeline.engine.network import Hooks, Network
@@ -87,34 +85,34 @@ class DraftedNetwork:
         return self._head(out[picks if isinstance(out, np.ndarray) else mx.array(picks)])[:, 0]
 
 
-class DFlashProposer(LearnedProposer):
+class DFlashProposer:
     def __init__(
         self,
-        governor: Governor,
         block_size: int,
         network: DraftedNetwork,
         layout: Layout,
         scheduler: Scheduler,
     ) -> None:
-        super().__init__(governor, block_size - 1)
+        self._size = block_size - 1
         self._network, self._layout, self._scheduler = network, layout, scheduler
 
-    def _passes(self, size: np.ndarray | int) -> int:
-        return 1
-
-    def _draft(self, rows: list[Generation], size: int) -> list[list[int]]:
-        """The whole block is always drafted, as in training, even if only `size` is used."""
-        ready = [row for row in rows if self._scheduler.make_room(row, len(row.tokens) + self.size)]
+    def propose(self, rows: list[Generation], fed: int) -> list[list[int]]:
+        ready = [
+            row for row in rows if self._scheduler.make_room(row, len(row.tokens) + self._size)
+        ]
         drafts = {}
-        if ready:
+        if ready and self._size:
             tokens = self.logits(ready).argmax(-1).reshape(len(ready), -1).tolist()
             drafts = dict(zip(ready, tokens, strict=True))
-        return [drafts.get(row, [])[:size] for row in rows]
+        return [drafts.get(row, []) for row in rows]
 
     def logits(self, rows: list[Generation]) -> Any:
-        masks = [self._network.draft.mask_token] * self.size
-        feeds = [Feed(row.sequence, [row.tokens[-1], *masks], self.size) for row in rows]
+        masks = [self._network.draft.mask_token] * self._size
+        feeds = [Feed(row.sequence, [row.tokens[-1], *masks], self._size) for row in rows]
         logits = self._layout.forward(feeds, self._network.block, causal=False)
         for row in rows:
-            row.sequence.length -= 1 + self.size
+            row.sequence.length -= 1 + self._size
         return logits
+
+    def forget(self, row: Generation) -> None:
+        """Its context goes with the row's KV."""

@@ -35,12 +35,8 @@ class Governor:
         beyond = np.maximum(tokens / self._sizes[-1], 1)
         return np.interp(tokens, self._sizes, self._times) * beyond + self._extra * tokens
 
-    def best(self, fed: int, added: np.ndarray, gains: np.ndarray, costs: np.ndarray) -> int | None:
-        """The option that gives most tokens a second, or None if drafting nothing does.
-
-        An option adds tokens to a step of `fed`, expects to keep `gains` of them, and takes
-        `costs` seconds to draft.
-        """
-        rates = (fed + gains) / (self.seconds(fed + added) + costs)
+    def worth_feeding(self, fed: int, chances: np.ndarray) -> int:
+        """How many draft tokens to add to a step of `fed`, given their chances, likeliest first."""
+        rates = (fed + chances.cumsum()) / self.seconds(fed + np.arange(1, len(chances) + 1))
         best = int(rates.argmax())
-        return best if rates[best] > _MARGIN * fed / self.seconds(fed) else None
+        return best + 1 if rates[best] > _MARGIN * fed / self.seconds(fed) else 0

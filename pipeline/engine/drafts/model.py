@@ -4,11 +4,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from pipeline.engine import sampler
-from pipeline.engine.drafts.governor import Governor
-from pipeline.engine.drafts.learned import LearnedProposer
 from pipeline.engine.generation import Generation
 from pipeline.engine.kv.layout import Feed, Layout
 from pipeline.engine.network import Network
@@ -25,22 +21,17 @@ class _Shadow:
     tokens: "array[int]"
 
 
-class ModelProposer(LearnedProposer):
-    def __init__(
-        self, governor: Governor, size: int, network: Network, layout: Layout, vocab_size: int
-    ) -> None:
-        super().__init__(governor, size)
+class ModelProposer:
+    def __init__(self, size: int, network: Network, layout: Layout, vocab_size: int) -> None:
+        self._size = size
         self._layout, self._sample = layout, sampler.for_network(network)
         self._width = min(network.vocab_size, vocab_size)  # either may be padded further
         self._shadows: dict[Generation, _Shadow] = {}
         self._latest: _Shadow | None = None  # a snapshot of the last prompt, for its neighbours
 
-    def _passes(self, size: np.ndarray | int) -> np.ndarray | int:
-        return size
-
-    def _draft(self, rows: list[Generation], size: int) -> list[list[int]]:
-        ready = [row for row in rows if self._catch_up(row, len(row.tokens) + size)]
-        for _ in range(size if ready else 0):
+    def propose(self, rows: list[Generation], fed: int) -> list[list[int]]:
+        ready = [row for row in rows if self._catch_up(row, len(row.tokens) + self._size)]
+        for _ in range(self._size if ready else 0):
             feeds = [self._feed(row, row.tokens + array("i", row.draft), 1) for row in ready]
             logits = self._layout.forward(feeds)[:, : self._width]
             # The target's own random numbers, so that the two agree whenever they can.
@@ -82,6 +73,5 @@ class ModelProposer(LearnedProposer):
         return False
 
     def forget(self, row: Generation) -> None:
-        super().forget(row)
         if shadow := self._shadows.pop(row, None):
             self._layout.close(shadow.sequence)

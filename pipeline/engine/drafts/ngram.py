@@ -58,12 +58,11 @@ class NgramProposer:
         lengths = np.minimum(np.array(matched)[:, None] + np.arange(self._size), _LONGEST)
         chances = odds[lengths].cumprod(axis=1)
         ranked = np.sort(chances, axis=None)[::-1]
-        added = np.arange(1, len(ranked) + 1)
-        best = self._governor.best(fed, added, ranked.cumsum(), np.zeros(1))
-        least = 2.0 if best is None else max(ranked[best], 1e-3)
+        count = self._governor.worth_feeding(fed, ranked)
+        least = max(ranked[count - 1], 1e-3) if count else np.inf
         if self._governor.forced:
             least = min(least, 0.5)
-        elif best is None and len(rows) > 8:
+        elif not count and len(rows) > 8:
             self._rest = _RESTS
         counts = (chances >= least).sum(axis=1)
         return [draft[:count] for draft, count in zip(drafts, counts, strict=True)]

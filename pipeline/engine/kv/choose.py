@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from random import Random
-from typing import Any
+from typing import Any, get_args
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.models import cache as stock
 
 from pipeline.engine.kv.buffer import Quantization
-from pipeline.engine.kv.fused import FusedLayout
+from pipeline.engine.kv.fused import Form, FusedLayout
 from pipeline.engine.kv.layout import Feed, Layout
 from pipeline.engine.kv.shared import SharedLayout
 from pipeline.engine.kv.single import SingleLayout
@@ -35,7 +35,7 @@ def working_layouts(
     plain = replace(model, kv_bits=None, max_kv_size=None)
     forms: dict[str, list[Builder]] = {
         "shared": [partial(_shared, numpy_tokens=True), partial(_shared, numpy_tokens=False)],
-        "fused": [partial(_fused, packed=True), partial(_fused, packed=False)],
+        "fused": [partial(_fused, form=form) for form in get_args(Form)],
     }
     probe, batches = _Probe(network), False
     for name in sorted(forms, key=lambda name: name != first):
@@ -77,12 +77,12 @@ def _shared(network: Network, model: Model, budget: int, numpy_tokens: bool) -> 
     return SharedLayout(network, how, budget, numpy_tokens)
 
 
-def _fused(network: Network, model: Model, budget: int, packed: bool) -> Layout:
+def _fused(network: Network, model: Model, budget: int, form: Form) -> Layout:
     def slots(cache: Any, how: Quantization | None = None) -> Any:
         match type(cache):
             case stock.CacheList:
                 return tuple(slots(part) for part in cache.caches)
-            case stock.ArraysCache if not packed:
+            case stock.ArraysCache if form != "packed":
                 return RecurrentSlots(cache)
             case stock.RotatingKVCache:
                 return AttentionSlots(cache, Ring(cache.max_size - cache.keep, cache.keep), None)
@@ -96,7 +96,7 @@ def _fused(network: Network, model: Model, budget: int, packed: bool) -> Layout:
         raise NotImplementedError(f"it has a {type(cache).__name__}")
 
     layers = [slots(cache, quantization(cache, model)) for cache in network.example]
-    return FusedLayout(network, layers, budget, packed)
+    return FusedLayout(network, layers, budget, form)
 
 
 class _Probe:

@@ -1,12 +1,13 @@
 """The `fused` layout: each row has a slot, a prefix is copied into it, and MLX's attention runs.
 
 It suits every kind of layer. A model whose attention goes through mlx-lm's helper gets its tokens
-packed, and only the attention is padded. Any other gets length-sorted, padded micro-batches.
+packed, and only the attention is padded. Any other gets length-sorted micro-batches: padded ones,
+or, if its recurrent state would absorb the padding, ones of equal length.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +17,8 @@ from pipeline.engine.kv.layout import Feed, Sequence
 from pipeline.engine.kv.slots import AttentionSlots, Batch, RecurrentSlots, Ring, Writes
 from pipeline.engine.kv.snapshots import Snapshot, Snapshots
 from pipeline.engine.network import Network, PackedCache
+
+Form = Literal["packed", "padded", "unpadded"]
 
 _GROWTH = 256  # cells added to every slot at once
 _SHORT = 16  # feeds up to this long are a row's next token and its draft
@@ -78,9 +81,10 @@ class _PackedCache(PackedCache):
 class FusedLayout(Snapshots):
     name = "fused"
 
-    def __init__(self, network: Network, layers: list[Any], budget: int, packed: bool) -> None:
+    def __init__(self, network: Network, layers: list[Any], budget: int, form: Form) -> None:
         """`layers` holds each layer's slots, or a tuple of them where mlx-lm has a CacheList."""
-        self._network, self._nested, self._budget, self.packed = network, layers, budget, packed
+        self._network, self._nested, self._budget = network, layers, budget
+        self.form, self.packed = form, form == "packed"
         self._layers = list(_leaves(layers, layers))
         rings = [layer.ring for layer, _ in self._layers if isinstance(layer, AttentionSlots)]
         self.rewinds = len(rings) == len(self._layers)
@@ -159,7 +163,7 @@ class FusedLayout(Snapshots):
     def forward(self, feeds: list[Feed], network: Any = None, causal: bool = True) -> Any:
         self._compact()
         network = network or self._network
-        groups = _micro_batches(feeds, _SHORT if self.packed else 1)
+        groups = _micro_batches(feeds, self.form)
         batches = [_batch(group, causal) for group in groups]
         if self.packed:
             logits = self._packed_pass(network, feeds, batches)
@@ -229,12 +233,13 @@ def _leaves(layers: list[Any], caches: list[Any] | None) -> Iterator[tuple[Any, 
             yield layer, cache
 
 
-def _micro_batches(feeds: list[Feed], short: int) -> list[list[Feed]]:
-    """Group feeds by length: the short ones together, the rest with at most a quarter padding."""
+def _micro_batches(feeds: list[Feed], form: Form) -> list[list[Feed]]:
+    """Group feeds by length, with at most a quarter padding, or with none."""
+    short, fill = _SHORT if form == "packed" else 1, 1 if form == "unpadded" else 0.75
     groups: list[list[Feed]] = []
     for feed in sorted(feeds, key=lambda feed: -len(feed.tokens)):
         width = len(groups[-1][0].tokens) if groups else 1 << 30
-        if width <= short or 0.75 * width <= len(feed.tokens):
+        if width <= short or fill * width <= len(feed.tokens):
             groups[-1].append(feed)
         else:
             groups.append([feed])
