@@ -23,10 +23,10 @@ def generate() -> None:
     job = pipeline.Job(
         model=MODEL,
         input={"grid": {"thing": THINGS}},
-        prompt="What is a {{ thing }}?",
-        regex=r"In short: [A-Z][^.\n]{10,120}\.",
+        prompt="What is a {{ thing }}? Answer in one short sentence.",
+        regex=r"In short: [A-Z][^.\n]+\.",
         sampling={"max_tokens": 48},
-        output={"path": OUT / "data", "format": "chat"},
+        output={"path": OUT / "data", "format": "chat", "prompt": "What is a {{ thing }}?"},
     )
     pipeline.run(job)
 
@@ -46,7 +46,7 @@ def train() -> None:
     mlx_lm(
         *("lora", "--train", "--model", weights, "--mask-prompt"),
         *("--data", OUT / "data", "--adapter-path", OUT / "adapter"),
-        *("--iters", "10", "--batch-size", "2", "--num-layers", "8", "--learning-rate", "2e-4"),
+        *("--iters", "10", "--batch-size", "2", "--num-layers", "8", "--learning-rate", "7e-5"),
     )
 
 
@@ -58,7 +58,7 @@ def ask(name: str, model: dict[str, str | Path]) -> None:
         sampling={"max_tokens": 32},
         output=output,
     )
-    pipeline.run(job)
+    pipeline.run(job, fresh=True)  # the adapter is new at every run of this script
     for line in output.read_text("utf-8").splitlines():
         print(f"{name}: {json.loads(line)['response']!r}")
 

@@ -20,7 +20,7 @@ def main() -> None:
     output = Path("out/countries.jsonl")
     job = pipeline.Job(
         model="HuggingFaceTB/SmolLM2-360M-Instruct",
-        input={"grid": {"country": ["France", "Japan", "Egypt", "Peru"]}},
+        input={"grid": {"country": ["France", "Japan", "Italy", "Germany"]}},
         prompt="Give the capital and the main language of {{ country }}, as JSON.",
         schema=Country,
         sampling={"max_tokens": 60},

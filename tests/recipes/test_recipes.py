@@ -32,7 +32,7 @@ def test_the_python_example_prints_its_rows(project, tmp_path, monkeypatch, caps
     monkeypatch.setattr(hub, "pin", lambda *_, **__: pinned)
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(ROOT / "examples/quickstart.py"), run_name="__main__")
-    assert "Peru capital=" in capsys.readouterr().out
+    assert "Italy capital=" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
