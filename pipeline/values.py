@@ -25,7 +25,7 @@ _NANOSECONDS = re.compile(r"\.\d{9}")
 
 def dumps(value: Any) -> bytes:
     """Encode a value so that `loads` gives it back with the same types."""
-    return msgpack.packb(value, default=_pack, unicode_errors="surrogatepass")
+    return msgpack.packb(value, default=_pack, buf_size=1024, unicode_errors="surrogatepass")
 
 
 def loads(data: bytes) -> Any:
