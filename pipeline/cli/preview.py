@@ -48,7 +48,7 @@ def preview(
         say(
             f"The rest is about {count(estimate.requests, 'request')}: "
             f"{duration(estimate.seconds)} once the model is loaded, "
-            f"and {size(estimate.memory_bytes)} of memory.",
+            f"and at least {size(estimate.memory_bytes)} of memory.",
             bold=True,
             out=True,
         )
