@@ -18,7 +18,8 @@ import mlx_lm.models  # isort: skip
 
 def verdict(family: str) -> str:
     try:
-        if tiny.parameters(family) > 20_000_000:
+        # phi3small writes to fixed token ids, far outside a tiny vocabulary.
+        if family == "phi3small" or tiny.parameters(family) > 20_000_000:
             return "not built"
         folder = tiny.checkpoint(harness.scratch(), family)
         model = Model(str(folder))

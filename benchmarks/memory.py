@@ -41,7 +41,7 @@ def steady(options: argparse.Namespace) -> None:
     os.environ["PIPELINE_CPU_KERNELS"] = "0"
     mx.disable_compile()
     for family in options.families or tiny.FAMILIES:
-        model = Model(str(tiny.checkpoint(harness.scratch(), family)))
+        model = Model(str(tiny.checkpoint(harness.scratch(), family, num_hidden_layers=2)))
         attention = "shared" if family in tiny.FAMILIES[:4] else "fused"
         pool, marks, rows = oracle.start(model, batch_size=2, attention=attention), {}, 0
         for mark in 2000, 20_000:

@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_lm.utils import load_config
 
 from pipeline import hub
-from pipeline.engine import tuning, weights
+from pipeline.engine import device, tuning, weights
 from pipeline.engine.drafts import dflash
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
@@ -28,6 +28,11 @@ from pipeline.errors import JobError
 from pipeline.records import EngineSettings, Model, Usage
 
 _SCRATCH = 0.3  # of a generator's memory: a third each for activations, attention and logits
+_SCORE_BYTES = 32  # for each query, key and head: a few float32 copies, and the tiles around them
+
+
+def _has_metal_kernel(cache: Any) -> bool:
+    return cache.keys.shape[-1] == cache.values.shape[-1] in (64, 80, 128)
 
 
 def open_draft(draft: Model, target: Model) -> Any:
@@ -148,11 +153,21 @@ class Assembly:
         # A token's widest activations are a few times the MLP's width, itself a few times this.
         token_bytes = 4 * 32 * tokenizer.config.get("hidden_size", 4096)
         heads = tokenizer.config.get("num_attention_heads") or 32
-        streams = self.network.cpu_kernels and layout.name == "shared" and not self.model.kv_bits
         return Limits(
             batch_size=1 if layout.name == "single" else min(batch, positions),
             prefill_step=min(step, max(scratch // token_bytes, 16)),
-            scores=1 << 60 if streams else scratch // (16 * heads),
+            scores=1 << 60 if self._streams(layout) else scratch // (_SCORE_BYTES * heads),
+        )
+
+    def _streams(self, layout: Layout) -> bool:
+        """Whether attention runs without ever storing its scores."""
+        if layout.name == "shared":
+            return self.network.cpu_kernels and not self.model.kv_bits
+        return (
+            layout.packed
+            and not device.on_cpu()
+            and mx.metal.is_available()
+            and all(_has_metal_kernel(cache) for cache in self.network.example)
         )
 
     def _method(self, layout: Layout) -> str | None:

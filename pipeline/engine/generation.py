@@ -49,11 +49,14 @@ class Generation:
         if self.phase is Phase.UNDECIDED and request.prefilled:
             self.phase = Phase.ANSWER
         self._reasoned = self.phase is Phase.REASONING
+        self._answer_began = False
         self._joins_prompt = request.prefilled or tokenizer.raw
         if self.phase is Phase.UNDECIDED and self.matcher and self.opener is None:
             # A mask can offer one token beside the grammar's, but not a marker made of several.
-            self._force(tokenizer.markers.open if request.thinking else "")
-            self.phase = Phase.REASONING if request.thinking else Phase.ANSWER
+            if request.thinking and tokenizer.mentions_thinking:
+                self._force(tokenizer.markers.open)
+            else:
+                self.phase = Phase.ANSWER
         self._keep_to_budget()
         self._plain = self.phase is Phase.ANSWER and not self.matcher and not self._stop_span
 
@@ -89,7 +92,7 @@ class Generation:
                 self._force(self._tokenizer.markers.gap)
             self._keep_to_budget()
         if self.phase is Phase.ANSWER:
-            if self._stop_span and self._stop_at(self._tail(self._stop_span)) is not None:
+            if self._stop_span and self._stop_at(self._answer_tail()) is not None:
                 # A stop string that cuts constrained text leaves it as unfinished as any cut.
                 cut = self.matcher and not self.matcher.is_completed()
                 self.finish_reason = "length" if cut else "stop"
@@ -124,6 +127,15 @@ class Generation:
         """The latest text of this phase. Decoding only this much keeps the cost linear."""
         start = max(self._phase_start, len(self.tokens) - count - _CHARACTER_TOKENS)
         return self._decode(start)
+
+    def _answer_tail(self) -> str:
+        """Where a stop string could end. The blank lines after reasoning are not yet answer."""
+        tail = self._tail(self._stop_span)
+        if self._reasoned and not self._answer_began:
+            tail = tail.lstrip()
+            self._answer_began = bool(tail)
+            self._phase_start = len(self.tokens) - bool(tail)
+        return tail
 
     def _decode(self, start: int) -> str:
         if start > self.prompt_length or self._joins_prompt:

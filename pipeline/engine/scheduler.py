@@ -24,7 +24,7 @@ _TURN_MARGIN = 8  # tokens at a prompt's end that the next turn's template may w
 class Limits:
     batch_size: int
     prefill_step: int
-    scores: int = 1 << 60  # query-key pairs in one step's prefill, which bounds its memory
+    scores: int = 1 << 60  # query-key pairs of a step's prefill, and of its decoding
 
 
 @dataclass(eq=False, slots=True)
@@ -113,6 +113,9 @@ class Scheduler:
         row, path = seat.row, seat.leaf.path()
         source, length = self._prefixes.best(path)
         if self._full or any(node.builder and node.depth > length for node in path):
+            return False
+        contexts = sum(len(other.row.tokens) for other in self._started)
+        if contexts and contexts + len(row.tokens) > self.limits.scores:
             return False
         prefix = self._prefixes.fetch(source) if source else None
         if source and prefix is None:  # its file was damaged

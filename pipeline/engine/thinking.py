@@ -79,8 +79,8 @@ class Channels(Markers):
                 thoughts.append(message)  # the prompt held its header
             elif header.endswith(self.label):
                 thoughts.append(content)
-            else:
-                answer = content
+            else:  # only a tool call's header says which tool it is for
+                answer = message if "to=" in header else content
         return "\n".join(thoughts).strip(), answer
 
 

@@ -111,7 +111,7 @@ def thinker(request, tmp_path):
     if request.param == "template opens":
         template, script = template + "<think>", script[7:]
     elif request.param == "spelled out":
-        extra = []
+        extra, template = [], template + "{# <think> #}"
     elif request.param == "channels":
         extra = HARMONY
         script = "<|channel|>analysis<|message|>Hmm, why 7?<|end|><|start|>assistant"
@@ -126,7 +126,7 @@ def thinker(request, tmp_path):
 
 @pytest.mark.parametrize("drafts", [False, True])
 def test_reasoning_is_kept_apart_and_only_the_answer_is_bound(thinker, drafts):
-    for options in {}, {"constraint": Constraint("regex", r"Final \d+")}, {"stop": ("why",)}:
+    for options in {}, {"constraint": Constraint("regex", r"Final \d+")}, {"stop": ("why", "\n")}:
         answer = thinker(drafts=drafts, **options)
         assert (answer.reasoning, answer.text, answer.answered) == ("Hmm, why 7?", "Final 42", True)
     assert thinker(constraint=Constraint("choices", '["yes"]')).text == "yes"
@@ -141,6 +141,19 @@ def test_at_its_budget_the_reasoning_closes_and_the_answer_comes(thinker):
 def test_a_row_cut_while_reasoning_has_no_answer(thinker):
     answer = thinker(max_tokens=12)
     assert (answer.answered, answer.text, answer.finish_reason) == (False, "", "length")
+
+
+def test_thinking_is_not_forced_on_a_model_that_has_none(tiny_model):
+    answer = say(
+        tiny_model(), "yes", constraint=Constraint("regex", "yes"), options={"thinking": True}
+    )
+    assert (answer.text, answer.reasoning) == ("yes", None)
+
+
+def test_a_tool_call_keeps_the_header_that_names_its_tool(tmp_path):
+    call = "<|start|>assistant<|channel|>commentary to=functions.f<|message|>{}"
+    answer = say(with_tokens(tmp_path, HARMONY), f"<|channel|>analysis<|message|>Hm<|end|>{call}")
+    assert (answer.reasoning, answer.text) == ("Hm", call)
 
 
 def test_thinking_false_reaches_the_template_and_overrules_the_model(tmp_path):

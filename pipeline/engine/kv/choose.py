@@ -32,17 +32,19 @@ def working_layouts(
     network: Network, model: Model, first: str = "shared"
 ) -> Iterator[tuple[str, Builder]]:
     """Each layout that gives the model's own logits, in its fastest form. Tried as asked for."""
-    plain = replace(model, kv_bits=None, max_kv_size=None)
     forms: dict[str, list[Builder]] = {
         "shared": [partial(_shared, numpy_tokens=True), partial(_shared, numpy_tokens=False)],
         "fused": [partial(_fused, form=form) for form in get_args(Form)],
     }
     probe, batches = _Probe(network), False
     for name in sorted(forms, key=lambda name: name != first):
+        # `shared` has kernels of its own for quantized KV. Eight bits try them, and change little.
+        bits = 8 if model.kv_bits and name == "shared" else None
+        plain = replace(model, kv_bits=bits, max_kv_size=None)
         for build in forms[name]:
             try:
                 build(network, model, 0)
-                probe.check(build(network, plain, _PROBE_BUDGET))
+                probe.check(build(network, plain, _PROBE_BUDGET), rounded=bool(bits))
             except Exception as error:  # a model may fail in any way on caches it did not expect
                 _log.debug("%s does not suit %s: %r", name, model.name, error)
                 continue
@@ -108,7 +110,7 @@ class _Probe:
         draw = partial(Random(0).choices, range(min(network.vocab_size, 10_000)))
         self._prefix = draw(k=self.PREFIX)
         self._rows = [draw(k=length + self.STEPS) for length in self.SUFFIXES]
-        self._tolerance = 2e-3 if network.dtype == mx.float32 else 0.15
+        self._exact = network.dtype == mx.float32
         self._expected = np.stack([self._alone(network, row) for row in self._rows])
 
     def _alone(self, network: Network, row: list[int]) -> np.ndarray:
@@ -126,11 +128,12 @@ class _Probe:
         for step in range(-self.STEPS, 0):
             yield _floats(layout.forward([Feed(row, [t[step]], 1) for row, t in rows]))
 
-    def check(self, layout: Layout) -> None:
+    def check(self, layout: Layout, rounded: bool) -> None:
+        tolerance = 2e-3 if self._exact and not rounded else 0.15
         difference = np.stack(list(self._batched(layout)), axis=1) - self._expected
         error = difference.std(axis=-1) / (self._expected.std(axis=-1) + 1e-9)
         # Rounding can send one token to another expert. A fault spoils a whole row.
-        if not (worst := np.median(error, axis=1).max()) <= self._tolerance:
+        if not (worst := np.median(error, axis=1).max()) <= tolerance:
             raise ValueError(f"its logits are off by {worst:.2g} of their spread")
 
 

@@ -239,7 +239,8 @@ def _micro_batches(feeds: list[Feed], form: Form) -> list[list[Feed]]:
     groups: list[list[Feed]] = []
     for feed in sorted(feeds, key=lambda feed: -len(feed.tokens)):
         width = len(groups[-1][0].tokens) if groups else 1 << 30
-        if width <= short or fill * width <= len(feed.tokens):
+        # Rows with no draft stay apart: Metal has a faster kernel for a single query.
+        if (width <= short and len(feed.tokens) > 1) or fill * width <= len(feed.tokens):
             groups[-1].append(feed)
         else:
             groups.append([feed])
