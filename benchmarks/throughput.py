@@ -3,6 +3,8 @@
     python -m benchmarks.throughput --pure --mlx-lm > results.jsonl
     python -m benchmarks.throughput --plot results.jsonl docs/throughput.png
 
+The plot needs matplotlib.
+
 --peer NAME=COMMAND times any other program. {workload} becomes the input file, and {texts} a file
 in which it may leave a JSON list of its texts. It must print a JSON object with `seconds`.
 """

@@ -1,6 +1,7 @@
 """A project folder with a fake model, for tests of whole jobs."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -12,6 +13,11 @@ from click.testing import CliRunner
 import pipeline
 from pipeline.cli import main
 from tests import fakes
+
+# Tests run two at a time, and idle threads that spin would take the other's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("MKL_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 ROOT = Path(__file__).parents[1]
 

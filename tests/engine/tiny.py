@@ -26,7 +26,7 @@ def _same(value, names):
 
 # Every size that an architecture's config may name. Each takes only the names it knows.
 SIZES = {
-    "vocab_size": 128,
+    **_same(128, "vocab_size num_vocab"),
     **_same(64, "hidden_size n_embd d_model block_dim model_dim hidden_dim dim_model_base"),
     **_same(4, "num_hidden_layers n_layer num_layers n_layers"),
     **_same(2, "num_attention_heads n_head n_heads num_heads swa_num_attention_heads"),
