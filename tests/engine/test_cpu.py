@@ -73,5 +73,5 @@ def test_attention(sinks):
 
 
 def test_a_fast_blas_comes_before_mlxs_own():
-    code = "import ctypes, pipeline.engine; ctypes.CDLL(None).cblas_sgemm"
+    code = "import ctypes, pipeline.engine; ctypes.CDLL(None).sgemm_"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -52,17 +52,16 @@ def _seconds(library: str) -> float:
 def _time_products(library: str) -> float:
     import numpy as np
 
-    multiply = ctypes.CDLL(library).cblas_sgemm
+    # Fortran's interface: MLX's own CBLAS wrapper calls it, and torch exports no other.
+    multiply = ctypes.CDLL(library).sgemm_
     rows, depth, width = 128, 1024, 2048
-    a, b, c = (np.ones(shape, "f") for shape in [(rows, depth), (width, depth), (rows, width)])
-    row_major, plain, transposed = 101, 111, 112
+    a, b, c = (np.ones(shape, "f") for shape in [(width, depth), (rows, depth), (rows, width)])
+    m, n, k = (ctypes.byref(ctypes.c_int(size)) for size in (width, rows, depth))
+    one, zero = (ctypes.byref(ctypes.c_float(value)) for value in (1, 0))
     times = []
     for _ in range(20):
         start = time.perf_counter()
-        multiply(
-            row_major, plain, transposed, rows, width, depth, ctypes.c_float(1),
-            a.ctypes, depth, b.ctypes, depth, ctypes.c_float(0), c.ctypes, width,
-        )  # fmt: skip
+        multiply(b"T", b"N", m, n, k, one, a.ctypes, k, b.ctypes, k, zero, c.ctypes, m, 1, 1)
         times.append(time.perf_counter() - start)
     return min(times) if (c == depth).all() else 0.0
 
