@@ -1,6 +1,6 @@
 """A three-step job against the same steps run as three jobs, each on the last one's output.
 
-    python -m benchmarks.steps
+python -m benchmarks.steps
 """
 
 import json
