@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
-from pipeline.cli.terminal import say, size
+from pipeline.cli.terminal import say
+from pipeline.text import size
 
 _ROWS = 32
 _LINE = "{:<26}{:>8}{:>10}{:>10}{:>13}{:>13}"

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import click
 
-from pipeline.cli.terminal import count, near, say, size
+from pipeline.cli.terminal import near, say
 from pipeline.errors import JobError
+from pipeline.text import count, size
 
 
 @click.command()

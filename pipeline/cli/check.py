@@ -5,8 +5,9 @@ from __future__ import annotations
 import click
 
 from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
-from pipeline.cli.terminal import count, say
+from pipeline.cli.terminal import say
 from pipeline.errors import RunError
+from pipeline.text import count
 
 
 @click.command()
@@ -15,11 +16,11 @@ from pipeline.errors import RunError
 def check(file: str, overrides: tuple[str, ...], limit: int | None, as_json: bool) -> None:
     """Validate a job and every row, with no weights loaded."""
     from pipeline.cli.progress import progress
-    from pipeline.runner import offline
+    from pipeline.runner.check import check as run_check
 
     job = load(file, overrides, limit)
     with stdout_reserved(), progress() as watcher:
-        checked = offline.check(job, watcher)
+        checked = run_check(job, watcher)
     rows, reused = checked.summary["rows"], checked.summary["requests"]["reused"]
     lines = [
         f"{file} is valid, with {count(checked.input_rows, 'input row')}.",

@@ -14,9 +14,9 @@ from pipeline.cli.terminal import near, say
 def export(file: str, overrides: tuple[str, ...], limit: int | None) -> None:
     """Write the output from what is done so far, with no model."""
     from pipeline.cli.progress import progress
-    from pipeline.runner import offline
+    from pipeline.runner.export import export as run_export
 
     job = load(file, overrides, limit)
     with progress() as watcher:
-        summary = offline.export(job, watcher)
+        summary = run_export(job, watcher)
     say(f"Wrote {near(job.output.path)}: {summaries.rows_line(summary)}.", out=True)

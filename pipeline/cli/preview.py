@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
-from pipeline.cli.terminal import count, duration, say, size
+from pipeline.cli.terminal import say
+from pipeline.text import count, duration, size
 
 if TYPE_CHECKING:
     from pipeline.runner.preview import Shown
@@ -56,9 +57,8 @@ def preview(
 
 
 def _show(shown: Shown) -> None:
-    firsts = {request.priority // 2: request for request, _ in reversed(shown.asked)}
-    for step, request in sorted(firsts.items()):
-        say(f"A prompt of {shown.steps[step]}", bold=True, out=True)
+    for step, request in shown.prompts.items():
+        say(f"A prompt of {step}", bold=True, out=True)
         for message in request.messages:
             _field(message["role"], message["content"], _LONG)
         say(out=True)

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from pipeline.cli.terminal import duration, say, silence
+from pipeline.cli.terminal import say, silence
 from pipeline.runner.watcher import Watcher
 from pipeline.summary import Summary
-from pipeline.text import printable
+from pipeline.text import duration, printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -5,9 +5,10 @@ from __future__ import annotations
 import click
 
 from pipeline.cli.options import job_options, load
-from pipeline.cli.terminal import count, say, size
+from pipeline.cli.terminal import say
 from pipeline.runner.watcher import Watcher
 from pipeline.summary import Summary
+from pipeline.text import count, size
 
 
 @click.command()
@@ -18,7 +19,7 @@ def prune(
     file: str, overrides: tuple[str, ...], limit: int | None, yes: bool, dry_run: bool
 ) -> None:
     """Delete the stored answers that the job no longer uses."""
-    from pipeline.runner import offline
+    from pipeline.runner.prune import prune as run_prune
 
     def confirm(unused: int, stored: int, summary: Summary) -> bool:
         say(f"The job no longer uses {unused:,} of {count(stored, 'stored answer')}.", out=True)
@@ -30,6 +31,6 @@ def prune(
             )
         return bool(unused) and not dry_run and (yes or click.confirm("Delete them?"))
 
-    freed = offline.prune(load(file, overrides, limit), Watcher(), confirm)
+    freed = run_prune(load(file, overrides, limit), Watcher(), confirm)
     if freed is not None:
         say(f"Deleted them, which freed {size(freed)}.", out=True)

@@ -8,7 +8,8 @@ import click
 
 from pipeline.cli import summaries
 from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
-from pipeline.cli.terminal import duration, say
+from pipeline.cli.terminal import say
+from pipeline.text import duration
 
 
 @click.command()

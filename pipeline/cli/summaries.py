@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pipeline.cli.terminal import count, duration, size
 from pipeline.summary import Summary
+from pipeline.text import count, duration, size
 
 
 def rows_line(summary: Summary) -> str:

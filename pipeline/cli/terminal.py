@@ -33,21 +33,6 @@ def silence(descriptor: int) -> None:
         os.dup2(nowhere.fileno(), descriptor)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours:,} h {minutes} min" if hours else f"{minutes} min"
-
-
-def size(count: float) -> str:
-    return f"{count / 1024**3:.1f} GB" if count >= 1024**3 else f"{count / 1024**2:.0f} MB"
-
-
 def near(path: str | Path) -> str:
     """A path as short as it can be from here."""
     with suppress(ValueError, OSError):

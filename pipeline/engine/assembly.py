@@ -1,15 +1,12 @@
 """Builds a model's generator: picks its layout, sizes its batches, and attaches its drafts."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.utils import load_config
 
-from pipeline import hub
-from pipeline.engine import device, tuning, weights
+from pipeline.engine import device, tuning
 from pipeline.engine.drafts import dflash
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
@@ -24,7 +21,6 @@ from pipeline.engine.prefix_cache import PrefixCache
 from pipeline.engine.prompts import Tokenizer, tokenizer_of
 from pipeline.engine.remembered import remembered
 from pipeline.engine.scheduler import Limits, Scheduler
-from pipeline.errors import JobError
 from pipeline.records import EngineSettings, Model, Usage
 
 _SCRATCH = 0.3  # of a generator's memory: a third each for activations, attention and logits
@@ -33,34 +29,6 @@ _SCORE_BYTES = 32  # for each query, key and head: a few float32 copies, and the
 
 def _has_metal_kernel(cache: Any) -> bool:
     return cache.keys.shape[-1] == cache.values.shape[-1] in (64, 80, 128)
-
-
-def open_draft(draft: Model, target: Model) -> Any:
-    """The draft, unread. One that does not belong to the target is refused."""
-    config, ours = load_config(hub.folder(draft, weights=False)), tokenizer_of(target)
-    names = config.get("architectures") or []
-    if "dflash_config" not in config and dflash.ARCHITECTURE not in names:
-        if tokenizer_of(draft).vocab != ours.vocab:
-            raise JobError(f"The draft {draft.name} has another tokenizer than {target.name}.")
-        return weights.open_lazily(draft)
-    if names != [dflash.ARCHITECTURE]:
-        raise JobError(f"The draft {draft.name} is a {names}; only {dflash.ARCHITECTURE} is read.")
-    for theirs, key in [
-        ("hidden_size", "hidden_size"),
-        ("vocab_size", "vocab_size"),
-        ("num_target_layers", "num_hidden_layers"),
-    ]:
-        if config.get(theirs) != ours.config.get(key):
-            raise JobError(
-                f"The draft {draft.name} is not for {target.name}: its {theirs} is "
-                f"{config.get(theirs)}, and the model's is {ours.config.get(key)}."
-            )
-    theta = (config.get("rope_parameters") or {}).get("rope_theta")  # as newer configs give it
-    return weights.open_lazily(
-        replace(draft, dtype=target.dtype),
-        get_model_classes=lambda config: (dflash.DraftModel, dflash.DraftArgs),
-        model_config={"rope_theta": config.get("rope_theta", theta)},
-    )
 
 
 @dataclass
@@ -121,10 +89,17 @@ class Assembly:
 
     def _choose(self, budget: int) -> choose.Builder:
         asked = self.settings.attention
-        wanted = (
-            asked if asked != "auto" else self._measured("layout", "", partial(self._race, budget))
-        )
-        name, build = next(choose.working_layouts(self.network, self.model, wanted))
+        probed: dict[str, choose.Builder] = {}
+
+        def race() -> str:
+            probed.update(choose.working_layouts(self.network, self.model))
+            return self._fastest(probed, budget)
+
+        name = asked if asked != "auto" else self._measured("layout", "", race)
+        if name in probed:
+            build = probed[name]
+        else:
+            name, build = next(choose.working_layouts(self.network, self.model, name))
         if name == "single":
             self.notices.append(f"{self.model.name} cannot be batched, so it runs a row at a time.")
         elif asked not in ("auto", name):
@@ -133,8 +108,7 @@ class Assembly:
             )
         return build
 
-    def _race(self, budget: int) -> str:
-        builders = dict(choose.working_layouts(self.network, self.model))
+    def _fastest(self, builders: dict[str, choose.Builder], budget: int) -> str:
         if len(builders) == 1:
             return next(iter(builders))
         shared, fused = (

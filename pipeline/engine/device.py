@@ -52,7 +52,3 @@ def peak() -> int:
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return most if sys.platform == "darwin" else most * 1024
-
-
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:.2f} GB"

@@ -10,14 +10,16 @@ from collections import defaultdict
 import mlx.core as mx
 
 from pipeline.engine import device, weights
-from pipeline.engine.assembly import Assembly, open_draft
+from pipeline.engine.assembly import Assembly
 from pipeline.engine.drafts.dflash import DraftModel
+from pipeline.engine.drafts.opening import open_draft
 from pipeline.engine.generator import Generator
 from pipeline.engine.grammar import check_constraint
 from pipeline.engine.network import Network
 from pipeline.engine.prompts import tokenizer_of
 from pipeline.errors import JobError
 from pipeline.records import Answer, EngineSettings, Model, Request, Usage
+from pipeline.text import size
 
 _TOGETHER = 0.7  # of the budget: the most that several models' weights may take
 _LEAST_WORKING_ROOM = 64 << 20
@@ -54,8 +56,8 @@ class Pool:
         if sizes[largest] + _LEAST_WORKING_ROOM > room:
             needed = budget - room + sizes[largest] + _LEAST_WORKING_ROOM
             raise JobError(
-                f"{modules[largest][1].name} needs at least {device.gigabytes(needed)} of memory, "
-                f"and run.memory allows {device.gigabytes(budget)}. Raise run.memory, or use a "
+                f"{modules[largest][1].name} needs at least {size(needed)} of memory, "
+                f"and run.memory allows {size(budget)}. Raise run.memory, or use a "
                 "smaller or quantized model."
             )
         self._sizes, self._together = sizes, sum(sizes.values()) <= _TOGETHER * room

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
+from pipeline import locks
 from pipeline.folders import state_folder
 from pipeline.overnight.deadline import Deadline
 
@@ -19,14 +20,6 @@ MARGIN_SECONDS = 5.0  # a run that began just after its `until` would take it fo
 def _open(name: str) -> IO[str]:
     state_folder().mkdir(parents=True, exist_ok=True)
     return (state_folder() / name).open("a")
-
-
-def _take(lock: IO[str]) -> bool:
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 @contextmanager
@@ -40,7 +33,7 @@ def occupy() -> Iterator[None]:
 
 def _is_idle() -> bool:
     with _open("running.lock") as lock:
-        return _take(lock)
+        return locks.take(lock)
 
 
 @contextmanager
@@ -49,7 +42,7 @@ def turn(deadline: Deadline, on_wait: Callable[[], None]) -> Iterator[bool]:
     with _open("queue.lock") as lock:
         for look in itertools.count():
             in_time = deadline.remaining() > MARGIN_SECONDS
-            if not in_time or (_take(lock) and _is_idle()):
+            if not in_time or (locks.take(lock) and _is_idle()):
                 break
             if not look:
                 on_wait()

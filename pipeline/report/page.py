@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -17,13 +16,12 @@ from pipeline.outputs import atomic_file
 from pipeline.report import charts
 from pipeline.report.profiles import Causes, Profile, cell
 from pipeline.summary import blank
+from pipeline.text import duration, printable, size
 
 if TYPE_CHECKING:
     from pipeline.job import Job
     from pipeline.store.outcomes import Outcome, Status
     from pipeline.store.store import Store
-
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def write_report(job: Job, store: Store, seconds: float = math.inf, live: bool = True) -> Path:
@@ -77,7 +75,7 @@ def write_report(job: Job, store: Store, seconds: float = math.inf, live: bool =
     )
     path = job.output.run_folder / "report.html"
     with atomic_file(path) as file:
-        file.write(_CONTROLS.sub("\ufffd", page).encode(errors="replace"))
+        file.write(printable(page).encode())
     return path
 
 
@@ -91,7 +89,8 @@ def _template() -> jinja2.Template:
     )
     filters: dict[str, Any] = {
         "number": _number,
-        "duration": _duration,
+        "duration": duration,
+        "size": size,
         "clock": lambda at, style="%a %d %b %H:%M": time.strftime(style, time.localtime(at)),
         "percent": lambda part, whole: f"{100 * part / whole if whole else 0:.0f}%",
         "cut": cell,
@@ -103,10 +102,3 @@ def _template() -> jinja2.Template:
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e15 else f"{value:.3g}"
-
-
-def _duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {rest} s" if minutes else f"{rest} s"

@@ -10,10 +10,14 @@ from dataclasses import replace
 from multiprocessing import get_context
 from typing import Any
 
+from pipeline import store
 from pipeline.errors import RunError
 from pipeline.job import Job
 from pipeline.records import Answer, Engine, EngineSettings, Request, Sampling
-from pipeline.runner.rehearsal import engine_settings, rehearse
+from pipeline.runner.driver import Driver
+from pipeline.runner.models import Pins, settings_of
+from pipeline.runner.survey import first_rows, side_walk
+from pipeline.runner.walk import Walk
 from pipeline.workers import Event
 from pipeline.workers.inline import InlineWorker
 
@@ -60,8 +64,13 @@ def _engine(name: str, settings: EngineSettings) -> Engine:
 def _measure(
     load: Callable[[], Job], rows: int, name: str
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    job = load()
-    settings = engine_settings(job)
+    job = first_rows(load(), rows)
+    with store.scratch() as nothing, side_walk(job, nothing.answers, Pins(job, None)) as walk:
+        return _time(walk, name)
+
+
+def _time(walk: Walk, name: str) -> tuple[dict[str, Any], dict[str, str]]:
+    settings = settings_of(walk.plan)
     engine = _engine(name, settings)
     # Not rows of the job, whose prefixes would then be computed already.
     hello = [{"role": "user", "content": "Warm up."}]
@@ -71,9 +80,11 @@ def _measure(
     while engine.pending:
         engine.step()
     before, recorder = replace(engine.usage, rounds=dict(engine.usage.rounds)), _Recorder(engine)
-    started = time.perf_counter()
-    finished = len(rehearse(job, rows, recorder).outcomes)
+    driver, started = Driver(walk, lambda: recorder), time.perf_counter()
+    while not walk.done:
+        driver.turn()
     seconds, usage = time.perf_counter() - started, engine.usage
+    finished = sum(count.rows for count in walk.plan.context.index.outcomes.tally())
     tokens = usage.completion - before.completion
     rounds = {kept: n - before.rounds.get(kept, 0) for kept, n in sorted(usage.rounds.items())}
     drafts = sum(rounds.values())

@@ -31,6 +31,7 @@ class Shown:
     outcomes: list[store.Outcome]
     steps: list[str]
     asked: list[tuple[Request, Answer]]
+    prompts: dict[str, Request]  # the first of each step, by its name
 
 
 def preview(job: Job, rows: int, watcher: Watcher) -> tuple[Shown, Estimate | None]:
@@ -62,7 +63,13 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[Shown, Estimate | No
 def _drive(driver: Driver, checkpoint: store.Store, watcher: Watcher) -> Shown:
     plan, summary = driver.walk.plan, blank("running")
     asked: list[tuple[Request, Answer]] = []
-    plan.context.on_answer = lambda request, answer: asked.append((request, answer))
+    prompts: dict[str, Request] = {}
+
+    def note(step: str, request: Request, answer: Answer) -> None:
+        asked.append((request, answer))
+        prompts.setdefault(step, request)
+
+    plan.context.on_answer = note
     while not driver.walk.done:
         for event in driver.turn():
             watcher.notice(event.text if isinstance(event, Notice) else event.reason)
@@ -70,7 +77,7 @@ def _drive(driver: Driver, checkpoint: store.Store, watcher: Watcher) -> Shown:
         driver.count(summary)
         watcher.progress(summary)
     outcomes = plan.context.index.outcomes.read("kept", "filtered", "failed")
-    return Shown(list(outcomes), [step.name for step in plan.steps], asked)
+    return Shown(list(outcomes), [step.name for step in plan.steps], asked, prompts)
 
 
 def _upcoming(whole: Walk, head: Walk, shown: Shown) -> tuple[list[Request], float]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from pipeline import store
+from pipeline.errors import RunError
 from pipeline.job import Job
 from pipeline.records import Answer, Request
 from pipeline.runner import indexing
@@ -53,3 +55,10 @@ def first_rows(job: Job, count: int) -> Job:
     """The job on the head of its input, with no target to stop it sooner."""
     spec = job.input.model_copy(update={"limit": min(count, job.input.limit or count)})
     return job.model_copy(update={"input": spec, "target": None})
+
+
+def begun_folder(job: Job) -> Path:
+    """The job's run folder, for a command that needs a checkpoint there."""
+    if not (job.output.run_folder / store.CHECKPOINT).exists():
+        raise RunError(f"Nothing has been generated for {job.output.path}; run the job first.")
+    return job.output.run_folder

@@ -51,7 +51,8 @@ class Context:
     index: Store
     retry_failed: bool = False
     calls_python: bool = True
-    on_answer: Callable[[Request, Answer], None] | None = None  # hears of stored ones too
+    # Hears of each answer, stored ones too, with the name of its step.
+    on_answer: Callable[[str, Request, Answer], None] | None = None
 
 
 class Step:

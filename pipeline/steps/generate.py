@@ -116,7 +116,7 @@ class Generate(Step):
                 answer = yield request
             item.requests += 1
             if self.context.on_answer:
-                self.context.on_answer(request, answer)
+                self.context.on_answer(self.name, request, answer)
             if answer.finish_reason == "error":
                 raise Failed(answer.error)
             try:

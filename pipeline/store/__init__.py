@@ -2,21 +2,13 @@
 
 from pipeline.store.answers import Answers
 from pipeline.store.database import is_damage
+from pipeline.store.failures import explain, explained
 from pipeline.store.ledgers import Candidate
 from pipeline.store.outcomes import Count, Entry, Outcome, Status
 from pipeline.store.salvage import salvage
 from pipeline.store.spool import Queued
-from pipeline.store.store import (
-    CHECKPOINT,
-    Store,
-    explain,
-    explained,
-    is_live,
-    locked,
-    reading,
-    scratch,
-    writing,
-)
+from pipeline.store.store import CHECKPOINT, Store, reading, scratch, writing
+from pipeline.store.writer import is_live, locked
 
 __all__ = [
     "CHECKPOINT",

@@ -1,16 +1,12 @@
-"""A job's checkpoint: one writer under a file lock, and any number of readers."""
+"""A job's checkpoint, opened for its one writer or for any number of readers."""
 
 from __future__ import annotations
 
-import fcntl
 import sqlite3
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import IO
 
-from pipeline.errors import RunError
 from pipeline.store import database
 from pipeline.store.answers import Answers
 from pipeline.store.history import History
@@ -19,7 +15,6 @@ from pipeline.store.outcomes import Outcomes
 from pipeline.store.spool import Facts, Spool
 
 CHECKPOINT = "checkpoint.sqlite"
-LOCK = "lock"
 # A larger file is not read through at each start; its damage is found when a run meets it.
 _CHECKED_BYTES = 256 * 1024**2
 
@@ -85,53 +80,3 @@ def reading(folder: Path) -> Iterator[Store]:
 def scratch() -> Iterator[Store]:
     with closing(database.connect_to_scratch()) as db:
         yield Store(db)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Be the only writer. The system frees the lock however the process ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / LOCK).open("a") as lock:
-        patience = time.monotonic() + 0.3  # `is_live` holds it for an instant
-        while not _take(lock, fcntl.LOCK_EX):
-            if time.monotonic() > patience:
-                raise RunError(f"This job is already running: {folder} is in use.")
-            time.sleep(0.02)
-        yield
-
-
-def is_live(folder: Path) -> bool:
-    try:
-        with (folder / LOCK).open() as lock:
-            return not _take(lock, fcntl.LOCK_SH)
-    except OSError:
-        return False
-
-
-def _take(lock: IO[str], mode: int) -> bool:
-    try:
-        fcntl.flock(lock, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-@contextmanager
-def explained(folder: Path) -> Iterator[None]:
-    """Turn the failures of a disk into messages."""
-    try:
-        yield
-    except (OSError, sqlite3.Error) as error:
-        raise RunError(explain(error, folder)) from error
-
-
-def explain(error: OSError | sqlite3.Error, folder: Path) -> str:
-    if database.is_damage(error):
-        return f"{folder / CHECKPOINT} is damaged. `pipeline run` keeps what can be read from it."
-    cause = getattr(error, "strerror", None) or str(error)
-    if "I/O error" in cause:
-        cause += " (is the disk full, or on a network?)"
-    return (
-        f"Cannot use {getattr(error, 'filename', None) or folder}: {cause}. "
-        "Finished rows are safe: put that right and run the same command again."
-    )

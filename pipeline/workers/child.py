@@ -20,6 +20,7 @@ from typing import NoReturn
 from pipeline import hub
 from pipeline.errors import PipelineError
 from pipeline.records import Answer, Engine, EngineSettings, Model, Usage
+from pipeline.text import size
 from pipeline.workers.background import Submit
 from pipeline.workers.base import Notice, load_engine
 
@@ -95,7 +96,7 @@ def _download(model: Model) -> None:
     notice.warning("Downloading %s. This happens once.", model.name)
     download = ThreadPoolExecutor(1).submit(hub.folder, model)
     while wait([download], DOWNLOAD_NOTICE_SECONDS).not_done:
-        notice.warning("Downloaded %.2f GB so far.", hub.cached_bytes(model) / 1024**3)
+        notice.warning("Downloaded %s so far.", size(hub.cached_bytes(model)))
     download.result()
 
 

@@ -10,6 +10,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait
 
 from pipeline.errors import PipelineError, RunError
 from pipeline.records import Answer, EngineSettings, Usage
+from pipeline.text import size
 from pipeline.workers import watchdog
 from pipeline.workers.background import BackgroundWorker, Cancel, Submit
 from pipeline.workers.backlog import Backlog
@@ -150,4 +151,4 @@ class Supervisor(BackgroundWorker):
             return ""
         budget = loaded.peak_memory_bytes + headroom
         self._settings = replace(self._settings, memory=budget)
-        return f"; its budget is now {budget / 1024**3:.1f} GB"
+        return f"; its budget is now {size(budget)}"

@@ -99,7 +99,7 @@ def test_a_small_budget_changes_no_answer(tiny_model, monkeypatch, family, atten
 
 
 def test_a_model_that_cannot_fit_is_refused_with_both_figures(tiny_model):
-    with pytest.raises(JobError, match=r"needs at least \d\.\d\d GB.* allows 0.01 GB"):
+    with pytest.raises(JobError, match=r"needs at least [\d.]+ [MG]B.* allows 10 MB"):
         start(tiny_model(), memory=10_000_000)
 
 

@@ -6,10 +6,7 @@ import random
 import pytest
 
 from pipeline import JobError, RunError
-from pipeline.job import load_job
-from pipeline.runner.rehearsal import engine_settings, rehearse
-from pipeline.workers import start_worker
-from tests.fakes import WORDS
+from tests.fakes import WORDS, FakeEngine
 
 
 def test_bad_rows_fail_alone_with_their_place(project):
@@ -63,8 +60,6 @@ def test_scattered_prefixes_are_sent_together_and_written_in_order(project, subm
 
 
 def test_unrelated_rows_start_in_input_order_within_a_window(project, monkeypatch):
-    from tests.fakes import FakeEngine
-
     pending, step = [], FakeEngine.step
     monkeypatch.setattr(FakeEngine, "step", lambda self: pending.append(self.pending) or step(self))
     monkeypatch.setattr("pipeline.workers.inline.InlineWorker.capacity", 1500)
@@ -127,13 +122,11 @@ def test_quick_failures_at_the_head_do_not_stop_a_sound_job(project, monkeypatch
         project.run(run={"max_error_rate": 0.1})
 
 
-def test_a_rehearsal_touches_no_checkpoint(project):
-    project.input(["a", "b", "c"])
-    project.job(choices=["x"], run={"prefix_cache": "1GB", "speculate": False})
-    job = load_job(project.file)
-    settings = engine_settings(job)
+def test_the_jobs_settings_reach_the_engine(project, monkeypatch):
+    started, start = [], FakeEngine.__init__
+    monkeypatch.setattr(FakeEngine, "__init__", lambda self, s: started.append(s) or start(self, s))
+    project.input(["a"])
+    project.run(choices=["x"], run={"prefix_cache": "1GB", "speculate": False})
+    (settings,) = started
     assert (settings.prefix_folder_bytes, settings.speculate) == (2**30, "off")
     assert settings.prefix_folder.startswith(str(project.run_folder)) and settings.constraints
-    rehearsal = rehearse(job, 2, start_worker(settings))
-    assert [outcome.columns["response"] for outcome in rehearsal.outcomes] == ["x", "x"]
-    assert not (project.folder / "out").exists()

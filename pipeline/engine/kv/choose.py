@@ -4,16 +4,14 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from random import Random
 from typing import Any, get_args
 
-import mlx.core as mx
-import numpy as np
 from mlx_lm.models import cache as stock
 
 from pipeline.engine.kv.buffer import Quantization
 from pipeline.engine.kv.fused import Form, FusedLayout
-from pipeline.engine.kv.layout import Feed, Layout
+from pipeline.engine.kv.layout import Layout
+from pipeline.engine.kv.probe import Probe
 from pipeline.engine.kv.shared import SharedLayout
 from pipeline.engine.kv.single import SingleLayout
 from pipeline.engine.kv.slots import AttentionSlots, LateQuantizedSlots, RecurrentSlots, Ring
@@ -36,7 +34,7 @@ def working_layouts(
         "shared": [partial(_shared, numpy_tokens=True), partial(_shared, numpy_tokens=False)],
         "fused": [partial(_fused, form=form) for form in get_args(Form)],
     }
-    probe, batches = _Probe(network), False
+    probe, batches = Probe(network), False
     for name in sorted(forms, key=lambda name: name != first):
         # `shared` has kernels of its own for quantized KV. Eight bits try them, and change little.
         bits = 8 if model.kv_bits and name == "shared" else None
@@ -99,43 +97,3 @@ def _fused(network: Network, model: Model, budget: int, form: Form) -> Layout:
 
     layers = [slots(cache, quantization(cache, model)) for cache in network.example]
     return FusedLayout(network, layers, budget, form)
-
-
-class _Probe:
-    """Rows of unequal length with a common prefix, and the logits they get one at a time."""
-
-    PREFIX, SUFFIXES, STEPS = 5, (9, 7, 2), 3
-
-    def __init__(self, network: Network) -> None:
-        draw = partial(Random(0).choices, range(min(network.vocab_size, 10_000)))
-        self._prefix = draw(k=self.PREFIX)
-        self._rows = [draw(k=length + self.STEPS) for length in self.SUFFIXES]
-        self._exact = network.dtype == mx.float32
-        self._expected = np.stack([self._alone(network, row) for row in self._rows])
-
-    def _alone(self, network: Network, row: list[int]) -> np.ndarray:
-        tokens = self._prefix + row
-        picks = list(range(len(tokens)))[-self.STEPS - 1 :]
-        caches = stock.make_prompt_cache(network.model)
-        return _floats(network(mx.array([tokens]), caches, picks))
-
-    def _batched(self, layout: Any) -> Iterator[np.ndarray]:
-        first = layout.open(None, 0, self.PREFIX)
-        layout.forward([Feed(first, self._prefix, 0)])
-        prefix = layout.snapshot(first)
-        rows = [(layout.open(prefix, self.PREFIX, 64), tokens) for tokens in self._rows]
-        yield _floats(layout.forward([Feed(row, t[: -self.STEPS], 1) for row, t in rows]))
-        for step in range(-self.STEPS, 0):
-            yield _floats(layout.forward([Feed(row, [t[step]], 1) for row, t in rows]))
-
-    def check(self, layout: Layout, rounded: bool) -> None:
-        tolerance = 2e-3 if self._exact and not rounded else 0.15
-        difference = np.stack(list(self._batched(layout)), axis=1) - self._expected
-        error = difference.std(axis=-1) / (self._expected.std(axis=-1) + 1e-9)
-        # Rounding can send one token to another expert. A fault spoils a whole row.
-        if not (worst := np.median(error, axis=1).max()) <= tolerance:
-            raise ValueError(f"its logits are off by {worst:.2g} of their spread")
-
-
-def _floats(logits: Any) -> np.ndarray:
-    return np.array(mx.array(logits).astype(mx.float32))

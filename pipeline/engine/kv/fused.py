@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import CacheList
 
-from pipeline.engine.kv.layout import Feed, Sequence
+from pipeline.engine.kv.layout import Feed, Sequence, picks
 from pipeline.engine.kv.slots import AttentionSlots, Batch, RecurrentSlots, Ring, Writes
 from pipeline.engine.kv.snapshots import Snapshot, Snapshots
 from pipeline.engine.network import Network, PackedCache
@@ -198,10 +198,8 @@ class FusedLayout(Snapshots):
             filled.append((batch, mx.array(tokens)))
         shared = mx.array(order), Writes(np.repeat(slots, counts), positions), mx.array(positions)
         caches = self._caches(lambda layer: _PackedCache(layer, filled, *shared))
-        picks = [i for f, end in zip(feeds, ends, strict=True) for i in range(end - f.logits, end)]
-        return network(
-            mx.array([[token] for feed in feeds for token in feed.tokens]), caches, picks
-        )
+        packed = mx.array([[token] for feed in feeds for token in feed.tokens])
+        return network(packed, caches, picks(feeds, ends))
 
     def _padded_pass(self, network: Any, feeds: list[Feed], batch: Batch) -> Any:
         tokens = np.zeros(batch.real.shape, np.int32)
@@ -217,8 +215,7 @@ class FusedLayout(Snapshots):
             )
         )
         ends = (np.arange(len(tokens)) * batch.width + batch.counts)[batch.counts > 0]
-        picks = [i for f, end in zip(feeds, ends, strict=True) for i in range(end - f.logits, end)]
-        logits = network(mx.array(tokens), caches, picks)
+        logits = network(mx.array(tokens), caches, picks(feeds, ends))
         for layer, cache in _leaves(self._nested, caches):
             if isinstance(layer, RecurrentSlots):
                 layer.after(batch, cache)

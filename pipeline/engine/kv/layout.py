@@ -1,5 +1,6 @@
 """What the scheduler and the step loop need from a KV layout. No tensor is named here."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +16,11 @@ class Feed(NamedTuple):
     sequence: Any
     tokens: list[int]
     logits: int  # how many of the last tokens need them
+
+
+def picks(feeds: list[Feed], ends: Iterable[int]) -> list[int]:
+    """The tokens of a pass that need logits, given where each feed ends among them."""
+    return [i for f, end in zip(feeds, ends, strict=True) for i in range(end - f.logits, end)]
 
 
 class Layout(Protocol):

@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from pipeline.engine.kv.buffer import Quantization, from_cache, to_cache
-from pipeline.engine.kv.layout import Feed, Sequence
+from pipeline.engine.kv.layout import Feed, Sequence, picks
 from pipeline.engine.kv.pages import PAGE, Pages, Plan
 from pipeline.engine.network import Network, PackedCache
 
@@ -147,9 +147,9 @@ class SharedLayout:
 
         plan = _plan(readers, np.array(positions, np.int32), causal)
         offset = self._array(np.array(positions, np.int32))
-        picks = [i for f, end in zip(feeds, ends, strict=True) for i in range(end - f.logits, end)]
         caches = [_Cache(layer, plan, offset) for layer in self._layers]
-        logits = (network or self._network)(self._array(tokens)[:, None], caches, picks)
+        network = network or self._network
+        logits = network(self._array(tokens)[:, None], caches, picks(feeds, ends))
         mx.async_eval([layer.arrays() for layer in self._layers])
         return logits
 

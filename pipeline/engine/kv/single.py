@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from pipeline.engine.kv.layout import Feed
+from pipeline.engine.kv.layout import Feed, picks
 from pipeline.engine.kv.snapshots import Snapshot, Snapshots
 from pipeline.engine.network import Network
 
@@ -47,9 +47,9 @@ class SingleLayout(Snapshots):
 
     def forward(self, feeds: list[Feed], network: Any = None, causal: bool = True) -> Any:
         parts = []
-        for row, tokens, wanted in feeds:
-            picks = list(range(len(tokens) - wanted, len(tokens)))
-            logits = self._network(mx.array([tokens]), row.caches, picks)
+        for feed in feeds:
+            row, tokens, wanted = feed
+            logits = self._network(mx.array([tokens]), row.caches, picks([feed], [len(tokens)]))
             mx.async_eval([cache.state for cache in row.caches])
             row.length += len(tokens)
             parts += [logits] if wanted else []

@@ -1,0 +1,41 @@
+"""Tells a draft's kind from its config, and refuses one that does not belong to the target."""
+
+from dataclasses import replace
+from typing import Any
+
+from mlx_lm.utils import load_config
+
+from pipeline import hub
+from pipeline.engine import weights
+from pipeline.engine.drafts import dflash
+from pipeline.engine.prompts import tokenizer_of
+from pipeline.errors import JobError
+from pipeline.records import Model
+
+
+def open_draft(draft: Model, target: Model) -> Any:
+    """The draft's module, none of whose weights has been read yet."""
+    config, ours = load_config(hub.folder(draft, weights=False)), tokenizer_of(target)
+    names = config.get("architectures") or []
+    if "dflash_config" not in config and dflash.ARCHITECTURE not in names:
+        if tokenizer_of(draft).vocab != ours.vocab:
+            raise JobError(f"The draft {draft.name} has another tokenizer than {target.name}.")
+        return weights.open_lazily(draft)
+    if names != [dflash.ARCHITECTURE]:
+        raise JobError(f"The draft {draft.name} is a {names}; only {dflash.ARCHITECTURE} is read.")
+    for theirs, key in [
+        ("hidden_size", "hidden_size"),
+        ("vocab_size", "vocab_size"),
+        ("num_target_layers", "num_hidden_layers"),
+    ]:
+        if config.get(theirs) != ours.config.get(key):
+            raise JobError(
+                f"The draft {draft.name} is not for {target.name}: its {theirs} is "
+                f"{config.get(theirs)}, and the model's is {ours.config.get(key)}."
+            )
+    theta = (config.get("rope_parameters") or {}).get("rope_theta")  # as newer configs give it
+    return weights.open_lazily(
+        replace(draft, dtype=target.dtype),
+        get_model_classes=lambda config: (dflash.DraftModel, dflash.DraftArgs),
+        model_config={"rope_theta": config.get("rope_theta", theta)},
+    )
