@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -18,6 +19,8 @@ from pipeline.job.fields import (
     job_folder,
     listed,
 )
+
+MAX_MADE_ROWS = 10_000_000  # by `grid` and `repeat`; each takes a place in the checkpoint
 
 Paths = Annotated[list[JobPath], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 Names = Annotated[list[Text], BeforeValidator(listed, json_schema_input_type=str | list[str])]
@@ -69,6 +72,12 @@ class Input(Section):
             raise ValueError("give one of path, dataset, grid or repeat")
         if (self.config or self.split) and not self.dataset:
             raise ValueError("config and split go with dataset")
+        made = math.prod(map(len, self.grid.values())) * self.repeat
+        if min(made, self.limit or made) > MAX_MADE_ROWS:
+            raise ValueError(
+                f"grid and repeat make more than the limit of {MAX_MADE_ROWS:,} rows; "
+                "lower them, or set input.limit"
+            )
         return self
 
 

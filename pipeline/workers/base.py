@@ -81,5 +81,6 @@ def total(usages: Iterable[Usage]) -> Usage:
         result.steps += usage.steps
         result.rounds = dict(Counter(result.rounds) + Counter(usage.rounds))
         result.peak_memory_bytes = max(result.peak_memory_bytes, usage.peak_memory_bytes)
+        result.kv_bytes_per_token = max(result.kv_bytes_per_token, usage.kv_bytes_per_token)
         result.memory_budget_bytes = usage.memory_budget_bytes or result.memory_budget_bytes
     return result

@@ -110,6 +110,8 @@ def test_a_wrong_file_names_its_line_and_cause(load, text, message):
         ("output.score=x", "goes with format preference"),
         ("output={path: d, format: preference}", "needs score"),
         ("input.grid.a=[1]", "only one of path and grid"),
+        ("input.repeat=10_000_001", "more than the limit of 10,000,000 rows"),
+        (f"input={json.dumps({'grid': {key: [*range(60)] for key in 'abcd'}})}", "than the limit"),
         ("sampling.temp=1", "--set: sampling.temp: unknown key"),
         ("sampling", "expected KEY=VALUE"),
         ("model=", "give a model"),

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import psutil
@@ -9,7 +10,9 @@ import pytest
 from tenacity import wait_none
 
 from pipeline.errors import JobError, RunError
+from pipeline.records import Usage
 from pipeline.workers import Ready, Restart, start_worker, supervisor, watchdog
+from pipeline.workers.base import total
 from tests.fakes import BUDGET, answer, read_log
 from tests.workers.helpers import by_key, collect, of, requests, settings, wait_for
 
@@ -43,6 +46,12 @@ def is_gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_no_figure_of_an_engine_is_lost_in_the_totals():
+    figures = {field.name: number for number, field in enumerate(fields(Usage), 1)}
+    usage = Usage(**figures | {"rounds": {2: 3}})
+    assert total([Usage(), usage]) == usage
 
 
 @pytest.mark.parametrize("inline", ["", "1"])
