@@ -68,9 +68,18 @@ def is_damage(error: BaseException) -> bool:
     return damaged or garbled
 
 
+def connect_unchecked(path: Path) -> sqlite3.Connection:
+    """A connection that changes no row, to a file in any state."""
+    # A writable connection moves the log into the file as it closes. But Apple's SQLite opens
+    # nothing read-only unless the log's files are there already.
+    mode = "ro" if all(Path(f"{path}{suffix}").exists() for suffix in COMPANIONS) else "rw"
+    db = sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True, timeout=30)
+    db.execute("PRAGMA query_only = ON")
+    return db
+
+
 def connect_to_read(path: Path) -> sqlite3.Connection:
-    """A connection that cannot change the file."""
-    db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, timeout=30)
+    db = connect_unchecked(path)
     try:
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:

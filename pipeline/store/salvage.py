@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import re
 import sqlite3
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.store.answers import is_sealed
-from pipeline.store.database import COMPANIONS, connect_to_write, create
+from pipeline.store.database import COMPANIONS, connect_to_write, connect_unchecked, create
 
 # SQLite lays a row's columns end to end: here a key, then the sealed record.
 _RECORD = re.compile(rb"([0-9a-f]{32})([0-9a-f]{8}\{[^\x00-\x1f]*\}\n)")
@@ -49,7 +50,9 @@ def _free_name(path: Path) -> Path:
 
 def _read(path: Path, table: str) -> Iterator[tuple[Any, ...]]:
     """The rows that SQLite can still reach, stepping over each page that it cannot."""
-    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
+    with closing(connect_unchecked(path)) as db:
+        if sys.version_info >= (3, 12):  # Apple turns this on, which disables the pragma below
+            db.setconfig(sqlite3.SQLITE_DBCONFIG_DEFENSIVE, False)
         db.text_factory = lambda data: data.decode(errors="replace")
         start = misses = 0
         while start < 2**40:

@@ -41,6 +41,25 @@ def test_a_newer_checkpoint_is_refused_untouched(project, checkpoint):
     assert checkpoint.read_bytes() == before
 
 
+def test_every_command_works_with_apples_sqlite(project, monkeypatch):
+    """It refuses to open a WAL database read-only while the log's two files are absent."""
+
+    def connect(name, stock=sqlite3.connect, **options):
+        file, read_only, _ = str(name).removeprefix("file://").partition("?mode=ro")
+        if read_only and not all(Path(file + suffix).exists() for suffix in ("-wal", "-shm")):
+            raise sqlite3.OperationalError("unable to open database file")
+        return stock(name, **options)
+
+    monkeypatch.setattr(sqlite3, "connect", connect)
+    project.input(["a"])
+    assert project.generated() == 1
+    for command in ("status", "export", "report", "prune"):
+        assert project.cli(command).exit_code == 0, command
+    file = project.run_folder / "checkpoint.sqlite"
+    file.write_bytes(overwrite(file.read_bytes(), 0, 100))
+    assert project.generated() == 0
+
+
 def overwrite(data, start, length):
     return data[:start] + random.Random(0).randbytes(length) + data[start + length :]
 
