@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
+from pipeline import locks
 from pipeline.errors import JobError, PipelineError, RunError
 from pipeline.folders import cache_folder
 from pipeline.records import Model
@@ -22,7 +23,8 @@ T = TypeVar("T")
 
 WEIGHTS = "model*.safetensors"
 # What mlx-lm downloads beside the weights, so that the two share one cache.
-METADATA = ["*.json", "*.py", "tokenizer.model", "*.tiktoken", "tiktoken.model", "*.txt", "*.jinja"]
+_KINDS = ["*.json", "*.py", "tokenizer.model", "*.tiktoken", "tiktoken.model", "*.txt", "*.jinja"]
+METADATA = [*_KINDS, "tokenizer.jsonl"]  # hashing that one too would orphan stored answers
 # The files that can change an answer. Notes kept in a model's folder do not make it another model.
 IDENTITY = [
     "config.json",
@@ -43,6 +45,11 @@ def pin(model: Model) -> Model:
 
     A model that is on disk is taken as it is, without asking the Hub for a newer one.
     """
+    if not _is_folder(model) and (cached := _cached(model, weights=False)):
+        # Another program may have fetched only some files. Once the cache has the commit's
+        # listing this needs no network, and with no network the files at hand have to do.
+        with contextlib.suppress(Exception):
+            _snapshot(replace(model, revision=cached.name), weights=False, offline=False)
     path = _find(model, weights=False)
     if _is_folder(model):
         return replace(model, revision=None, fingerprint=_fingerprint(model, path))
@@ -66,13 +73,17 @@ def on_disk(model: Model) -> bool:
 
 def cached_bytes(model: Model) -> int:
     """How much of a Hub model is on disk, unfinished files included."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
     size = 0
-    for blob in Path(HF_HUB_CACHE, f"models--{model.name.replace('/', '--')}").glob("blobs/*"):
+    for blob in _repository(model).glob("blobs/*"):
         with contextlib.suppress(OSError):  # renamed as its download finished
             size += blob.stat().st_blocks * 512
     return size
+
+
+def _repository(model: Model) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, f"models--{model.name.replace('/', '--')}")
 
 
 def _is_folder(model: Model) -> bool:
@@ -120,7 +131,17 @@ def _has_weights(path: Path) -> bool:
 
 
 def _download(model: Model, weights: bool) -> Path:
+    _clear_abandoned(_repository(model))
     return _ask_hub(model, lambda: _snapshot(model, weights, offline=False))
+
+
+def _clear_abandoned(repository: Path) -> None:
+    """A killed download leaves gigabytes under a name that the Hub never takes up again."""
+    for part in repository.glob("blobs/*.*.incomplete"):
+        lock = repository.parent / ".locks" / repository.name / f"{part.name.split('.')[0]}.lock"
+        with contextlib.suppress(OSError), lock.open("a") as file:
+            if locks.take(file):  # a download in progress holds it
+                part.unlink()
 
 
 def _ask_hub(model: Model, call: Callable[[], T]) -> T:
@@ -185,7 +206,7 @@ def _fingerprint(model: Model, path: Path) -> str:
         raise JobError(f"{model.name} has no {WEIGHTS} file. GGUF and .bin weights are not read.")
     patterns = [*IDENTITY, "*.py"] if model.trust_remote_code else IDENTITY
     for file in path.iterdir():
-        if file.is_file() and _matches(file.name, patterns) and _matches(file.name, METADATA):
+        if file.is_file() and _matches(file.name, patterns) and _matches(file.name, _KINDS):
             digests[file.name] = _digest(file)
     if model.adapter_path:
         digests |= {f"adapter/{name}": _digest(Path(model.adapter_path, name)) for name in ADAPTER}

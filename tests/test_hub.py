@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from huggingface_hub.utils import WeakFileLock
 from tenacity import wait_none
 
 from pipeline import hub
@@ -58,6 +59,28 @@ def test_a_lasting_failure_is_explained(flaky_hub, errors, kind, words):
     flaky_hub += errors
     with pytest.raises(kind, match=words):
         hub.folder(Model("owner/name"))
+
+
+@pytest.mark.parametrize("names", [["tokenizer_config.json"], ["config.json"]])
+def test_files_that_another_program_fetched_do_not_change_the_model(tmp_path, monkeypatch, names):
+    whole = hub.pin(SMOL)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    for name in names:
+        huggingface_hub.hf_hub_download(SMOL.name, name, revision=whole.revision)
+    assert hub.pin(replace(SMOL, revision=whole.revision)) == whole
+
+
+def test_only_what_a_killed_download_left_is_deleted(flaky_hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    blobs, held = tmp_path / "models--a--b/blobs", tmp_path / ".locks/models--a--b/live.lock"
+    for folder in (blobs, held.parent):
+        folder.mkdir(parents=True)
+    kept = {"whole", "resumable.incomplete", "live.0123abcd.incomplete"}
+    for name in (*kept, "killed.0123abcd.incomplete"):
+        (blobs / name).touch()
+    with WeakFileLock(held):
+        hub.folder(Model("a/b"))
+    assert {file.name for file in blobs.iterdir()} == kept
 
 
 def test_a_hub_model_is_the_same_listed_cached_offline_and_copied(tmp_path, monkeypatch):
