@@ -18,6 +18,7 @@ from tests import fakes
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("MKL_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("MLX_ENABLE_TF32", "0")  # on a GPU, float32 results are compared too closely
 
 ROOT = Path(__file__).parents[1]
 

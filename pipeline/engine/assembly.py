@@ -24,11 +24,11 @@ from pipeline.engine.scheduler import Limits, Scheduler
 from pipeline.records import EngineSettings, Model, Usage
 
 _SCRATCH = 0.3  # of a generator's memory: a third each for activations, attention and logits
-_SCORE_BYTES = 32  # for each query, key and head: a few float32 copies, and the tiles around them
+_MOST_KEPT = 512  # conversations: each holds arrays in every layer, and Metal counts those
 
 
 def _has_metal_kernel(cache: Any) -> bool:
-    return cache.keys.shape[-1] == cache.values.shape[-1] in (64, 80, 128)
+    return cache.keys.shape[-1] == cache.values.shape[-1] in (64, 80, 96, 128)
 
 
 @dataclass
@@ -66,7 +66,8 @@ class Assembly:
         )
         positions = max(scratch // (16 * network.vocab_size), 1)  # a few float32 copies of each
         limits = self._limits(layout, tokenizer, curve, scratch, positions)
-        scheduler = Scheduler(layout, PrefixCache(layout, 8 * limits.batch_size, disk), limits)
+        prefixes = PrefixCache(layout, min(8 * limits.batch_size, _MOST_KEPT), disk)
+        scheduler = Scheduler(layout, prefixes, limits)
 
         forced = settings.speculate != "auto"
         governor = Governor(dict(curve), forced, max(positions - limits.batch_size, LONGEST_DRAFT))
@@ -111,10 +112,11 @@ class Assembly:
     def _fastest(self, builders: dict[str, choose.Builder], budget: int) -> str:
         if len(builders) == 1:
             return next(iter(builders))
-        shared, fused = (
-            tuning.typical_seconds(build(self.network, self.model, budget), 16) or 1e9
-            for build in builders.values()
-        )
+        for _ in range(1 if device.on_cpu() else 2):  # a GPU compiles its kernels in the first
+            shared, fused = (
+                tuning.typical_seconds(build(self.network, self.model, budget), 16) or 1e9
+                for build in builders.values()
+            )
         return "shared" if shared <= 1.05 * fused else "fused"  # `shared` also saves memory
 
     def _limits(
@@ -127,10 +129,12 @@ class Assembly:
         # A token's widest activations are a few times the MLP's width, itself a few times this.
         token_bytes = 4 * 32 * tokenizer.config.get("hidden_size", 4096)
         heads = tokenizer.config.get("num_attention_heads") or 32
+        # A few copies of each score. `shared` makes them in float32, with tiles around them.
+        score_bytes = 32 if layout.name == "shared" else 6 * self.network.dtype.size
         return Limits(
             batch_size=1 if layout.name == "single" else min(batch, positions),
             prefill_step=min(step, max(scratch // token_bytes, 16)),
-            scores=1 << 60 if self._streams(layout) else scratch // (_SCORE_BYTES * heads),
+            scores=1 << 60 if self._streams(layout) else scratch // (score_bytes * heads),
         )
 
     def _streams(self, layout: Layout) -> bool:

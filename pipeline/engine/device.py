@@ -33,8 +33,12 @@ def claim(memory: int | float | None) -> int:
     if memory is None:
         memory = 0.6 if on_cpu() else 0.9  # a GPU's figure already leaves room for the system
     budget = int(memory * capacity()) if isinstance(memory, float) else memory
-    mx.set_cache_limit(budget // 25)
-    if not on_cpu() and mx.metal.is_available():
+    if on_cpu():
+        mx.set_cache_limit(budget // 25)
+        return budget
+    # MLX then frees cached buffers, and stops running layers ahead, before it exceeds this.
+    mx.set_memory_limit(budget)
+    if mx.metal.is_available():
         # Unwired weights get paged out between steps, but wiring nearly all RAM can panic a Mac.
         mx.set_wired_limit(min(budget, int(capacity() * 0.9)))
     return budget

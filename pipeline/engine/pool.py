@@ -77,18 +77,20 @@ class Pool:
         else:
             memory = (self._room - self._sizes[key]) // len(sharers)
         for sharer in sharers:
-            draft = self._load_draft() if sharer == settings.models[0] else None
+            draft = self._load_draft(network) if sharer == settings.models[0] else None
             parts = Assembly(sharer, network, settings, memory, self._usage, self._notices, draft)
             self.generators[sharer] = parts.generator()
             for requests in self._parked.pop(sharer, []):
                 self.generators[sharer].submit(requests)
         mx.clear_cache()
 
-    def _load_draft(self) -> Network | DraftModel | None:
+    def _load_draft(self, network: Network) -> Network | DraftModel | None:
         if not (draft := self._settings.draft):
             return None
         target = self._settings.models[0]
         if isinstance(module := open_draft(draft, target), DraftModel):
+            if not network.cpu_kernels:  # two kinds of half precision would meet in float32
+                module.set_dtype(network.dtype)
             weights.prepare(module, target, self._room)
             return module
         return weights.load(module, draft, self._room)

@@ -83,6 +83,14 @@ def test_dflash_logits_follow_the_published_recipe(tiny_model, either_path, tmp_
         assert np.abs(target.lm_head(module(block, caches))[0, 1:] - logits).max() < 1e-3
 
 
+def test_a_dflash_draft_takes_its_targets_type(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.engine.weights._widens", lambda *_: False)  # as on a GPU
+    model = tiny_model("qwen3", "bfloat16")
+    pool = start(model, speculate="draft", draft=dflash_draft(tmp_path)[0])
+    caches = pool.generators[model].layout._network.example
+    assert {cache.keys.dtype for cache in caches} == {mx.bfloat16}
+
+
 def test_a_draft_for_another_model_is_refused(tiny_model, tmp_path):
     other = tiny.save_tokenizer(tiny.checkpoint(tmp_path / "other"), extra=["<new>"])
     for draft, cause in [

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 from pipeline import hub
 from pipeline.records import Model
+from tests.engine import tiny
 from tests.engine.oracle import (
     ask,
     check_exact,
@@ -44,6 +46,18 @@ def test_low_precision_stays_within_rounding(tiny_model, family, attention, prec
     texts(answers)
     errors = [logprob_errors(r, a) for r, a in zip(requests, answers, strict=True) if a.logprobs]
     assert max(np.median(row) for row in errors if len(row) > 4) < 0.12
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bias", "layout"),
+    [("bfloat16", 1, "shared"), ("bfloat16", 6, "fused"), ("float16", 6, "shared")],
+)
+def test_scores_too_large_for_half_precision_rule_out_shared(tmp_path, dtype, bias, layout):
+    network, config = tiny.build("qwen2")
+    attention = tiny.randomize(network).layers[0].self_attn
+    attention.q_proj.bias, attention.k_proj.bias = mx.full(64, 1.0 * bias), mx.full(32, 1.0 * bias)
+    model = Model(str(tiny.save_tokenizer(tiny.save(tmp_path, network, config))), dtype=dtype)
+    assert start(model, attention="shared").generators[model].layout.name == layout
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "4bit"])

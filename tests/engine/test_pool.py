@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 import pytest
@@ -9,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm import load
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from pipeline.engine import compatibility, weights
+from pipeline.engine import compatibility, device, weights
 from pipeline.engine import pool as pools
 from pipeline.errors import JobError, RunError
 from pipeline.records import EngineSettings, Model
@@ -80,6 +81,20 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path):
     assert not (folder / "own.py.ran").exists()
     start(Model(str(folder), trust_remote_code=True))
     assert (folder / "own.py.ran").exists()
+
+
+@pytest.mark.parametrize(("memory", "budget", "wired"), [(None, 900, 900), (5000, 5000, 900)])
+def test_metal_is_told_the_budget_and_never_wired_past_its_advice(
+    monkeypatch, memory, budget, wired
+):
+    told = {}
+    monkeypatch.setattr(device, "on_cpu", lambda: False)
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 1000})
+    for name in ("set_memory_limit", "set_wired_limit"):
+        monkeypatch.setattr(mx, name, partial(told.__setitem__, name))
+    assert device.claim(memory) == budget
+    assert told == {"set_memory_limit": budget, "set_wired_limit": wired}
 
 
 @pytest.mark.parametrize("changed", [None, lambda queries: queries])

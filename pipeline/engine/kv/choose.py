@@ -43,6 +43,8 @@ def working_layouts(
             try:
                 build(network, model, 0)
                 probe.check(build(network, plain, _PROBE_BUDGET), rounded=bool(bits))
+                if name == "shared":
+                    probe.check_scores()
             except Exception as error:  # a model may fail in any way on caches it did not expect
                 _log.debug("%s does not suit %s: %r", name, model.name, error)
                 continue

@@ -21,6 +21,7 @@ from pipeline.engine.network import Network, PackedCache
 Form = Literal["packed", "padded", "unpadded"]
 
 _GROWTH = 256  # cells added to every slot at once
+_LAYER_BYTES = 1 << 32  # Metal gathers from a slice of a larger buffer with 32-bit offsets
 _SHORT = 16  # feeds up to this long are a row's next token and its draft
 
 
@@ -108,6 +109,8 @@ class FusedLayout(Snapshots):
         # Rows leave a fifth for the prefixes that save them from prefilling.
         allowed = self._budget - max(self._snapshot_bytes, self._budget // 5 if rows > 1 else 0)
         slots = min(1 << (rows - 1).bit_length(), allowed // self._bytes(1, capacity))
+        largest = max(layer.slot_bytes(capacity) for layer, _ in self._layers)
+        slots = min(slots, max(_LAYER_BYTES // largest, 1))
         if slots < rows:
             return False
         self._compact()

@@ -9,8 +9,11 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
+from pipeline.engine import device
 from pipeline.engine.kv.layout import Feed, Layout
-from pipeline.engine.network import Network
+from pipeline.engine.network import Network, PackedCache
+
+_SCORE_STEP = 0.5  # the widest gap between two neighbouring scores that is let pass
 
 
 class Probe:
@@ -22,7 +25,7 @@ class Probe:
         draw = partial(Random(0).choices, range(min(network.vocab_size, 10_000)))
         self._prefix = draw(k=self.PREFIX)
         self._rows = [draw(k=length + self.STEPS) for length in self.SUFFIXES]
-        self._exact = network.dtype == mx.float32
+        self._network = network
         self._expected = np.stack([self._alone(network, row) for row in self._rows])
 
     def _alone(self, network: Network, row: list[int]) -> np.ndarray:
@@ -41,12 +44,50 @@ class Probe:
             yield _floats(layout.forward([Feed(row, [t[step]], 1) for row, t in rows]))
 
     def check(self, layout: Layout, rounded: bool) -> None:
-        tolerance = 2e-3 if self._exact and not rounded else 0.15
+        tolerance = 0.15
+        if self._network.dtype == mx.float32 and not rounded:
+            tolerance = 2e-3 if device.on_cpu() else 2e-2  # a GPU may multiply in TF32
         difference = np.stack(list(self._batched(layout)), axis=1) - self._expected
         error = difference.std(axis=-1) / (self._expected.std(axis=-1) + 1e-9)
         # Rounding can send one token to another expert. A fault spoils a whole row.
         if not (worst := np.median(error, axis=1).max()) <= tolerance:
             raise ValueError(f"its logits are off by {worst:.2g} of their spread")
+
+    def check_scores(self) -> None:
+        """Refuse attention scores too large for the model's own type, in which `shared` has them.
+
+        Qwen2's can run to thousands. Rounding those spoils answers, but too subtly for `check`.
+        """
+        if self._network.dtype == mx.float32:
+            return
+        tokens = self._prefix + self._rows[0]
+        caches = [_ScoreGauge(len(tokens)) for _ in self._network.example]
+        self._network(mx.array(tokens)[:, None], caches, [])
+        largest = max(cache.largest for cache in caches)
+        if not largest * mx.finfo(self._network.dtype).eps <= _SCORE_STEP:
+            raise ValueError(f"its attention scores reach {largest:.0f}")
+
+
+class _ScoreGauge(PackedCache):
+    """Plain attention over one row, which notes its largest score."""
+
+    def __init__(self, length: int) -> None:
+        self.offset, self.largest = mx.arange(length), 0.0
+
+    def make_mask(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def write(self, keys: mx.array, values: mx.array) -> None:
+        self._pair = [x.swapaxes(0, 1)[None] for x in (keys, values)]
+
+    def attend(self, queries: mx.array, scale: float, mask: Any, sinks: Any) -> mx.array:
+        (keys, values), queries = self._pair, queries.swapaxes(0, 1)[None]
+        each = mx.repeat(keys, queries.shape[1] // keys.shape[1], axis=1).astype(mx.float32)
+        self.largest = float(mx.abs(mx.tril(scale * (queries @ each.swapaxes(2, 3)))).max())
+        out = mx.fast.scaled_dot_product_attention(
+            queries, keys, values, scale=scale, mask="causal", sinks=sinks
+        )
+        return out[0].swapaxes(0, 1)
 
 
 def _floats(logits: Any) -> np.ndarray:
