@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,7 +29,32 @@ def read(path: Path) -> Iterator[Entry]:
 
 def types(path: Path) -> dict[str, pa.DataType]:
     with _open(path) as (schema, _):
-        return {field.name: field.type for field in schema}
+        return declared(schema)
+
+
+def declared(schema: pa.Schema) -> dict[str, pa.DataType]:
+    """The type of each column whose values keep it."""
+    return {field.name: field.type for field in schema if not _holds_json(field.type)}
+
+
+def _holds_json(kind: pa.DataType) -> bool:
+    """`datasets` stores objects whose keys differ, such as messages, as JSON text."""
+    return "arrow.json" in str(kind)
+
+
+def _decoded(value: Any, kind: pa.DataType) -> Any:
+    if value is None or not _holds_json(kind):
+        return value
+    if isinstance(value, str):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    if isinstance(value, list):
+        return [_decoded(item, kind.value_type) for item in value]
+    if pa.types.is_map(kind):
+        return {key: _decoded(item, kind.item_type) for key, item in value.items()}
+    return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
 
 
 def entries(batches: Iterable[pa.RecordBatch]) -> Iterator[Entry]:
@@ -42,6 +68,10 @@ def entries(batches: Iterable[pa.RecordBatch]) -> Iterator[Entry]:
                 rows = batch.to_pylist(maps_as_pydicts=maps)
             except (ValueError, OverflowError, KeyError):
                 rows = [_row(batch, index, maps) for index in range(batch.num_rows)]
+            for field in batch.schema:
+                for row in rows if _holds_json(field.type) else ():
+                    if isinstance(row, dict):
+                        row[field.name] = _decoded(row[field.name], field.type)
             yield from enumerate(rows, number + 1)
             number += len(rows)
 

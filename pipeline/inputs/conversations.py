@@ -165,6 +165,8 @@ def _batch_request(body: dict[str, Any], url: Any) -> Conversation:
     sampling = {key: body[key] for key in _SAMPLING_KEYS if body.get(key) is not None}
     if body.get("max_completion_tokens") is not None:
         sampling["max_tokens"] = body["max_completion_tokens"]
+    if sampling.get("top_p") == 0:  # the likeliest token alone
+        sampling |= {"top_p": 1, "top_k": 1}
     if body.get("logprobs"):
         sampling["logprobs"] = body.get("top_logprobs") or 0
     tools = None if body.get("tool_choice") == "none" else _tools(body.get("tools"))
@@ -176,10 +178,12 @@ def _response_schema(response_format: Any) -> dict[str, Any] | None:
     match response_format:
         case None | {"type": "text"}:
             return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return schema
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": dict(named)} if "schema" not in named:
+            return {"type": "object"}
     raise ValueError("`response_format` must be text, json_object, or json_schema with a `schema`")
 
 

@@ -28,9 +28,11 @@ class HubDataset:
             yield from arrow_rows.entries(b for table in tables for b in table.to_batches())
 
     def types(self) -> dict[str, Any]:
+        from pipeline.inputs import arrow_rows
+
         with self._explained():
             features = self._stream.features
-        return {field.name: field.type for field in features.arrow_schema} if features else {}
+        return arrow_rows.declared(features.arrow_schema) if features else {}
 
     @cached_property
     def _stream(self) -> Any:

@@ -118,10 +118,18 @@ def _choice(index: int, row: dict[str, Any], step: str) -> dict[str, Any]:
     message = {"role": "assistant", "content": _as_text(row.get(step)), "refusal": None}
     if reasoning := row.get(f"{step}_reasoning"):
         message["reasoning_content"] = reasoning
-    logprobs = meta.get("logprobs")
+    logprobs = meta.get("logprobs") and _with_bytes(meta["logprobs"])
     return {
         "index": index,
         "message": message,
         "logprobs": {"content": logprobs, "refusal": None} if logprobs else None,
         "finish_reason": meta.get("finish_reason", "stop"),
     }
+
+
+def _with_bytes(logprobs: Any) -> Any:
+    """The format requires `bytes` beside each token, and lets it be null."""
+    if isinstance(logprobs, list):
+        return [_with_bytes(each) for each in logprobs]
+    inner = {key: _with_bytes(each) for key, each in logprobs.items() if key == "top_logprobs"}
+    return logprobs | inner | {"bytes": None}

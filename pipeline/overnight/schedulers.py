@@ -98,7 +98,8 @@ class Launchd(Scheduler):
     def advice(self) -> list[str]:
         advice = [
             "launchd does not wake a sleeping Mac. Stay logged in, with the power connected and "
-            "the lid open, and have it wake itself:\n"
+            "the lid open, and have it wake itself. This replaces any daily wake that "
+            "`pmset -g sched` shows:\n"
             f"  sudo pmset repeat wakeorpoweron MTWRFSU {self.schedule.at:%H:%M}:00"
         ]
         for name in ("Desktop", "Documents", "Downloads"):

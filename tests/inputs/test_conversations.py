@@ -64,6 +64,10 @@ def test_a_batch_request_brings_its_parameters():
     request = conversation({"custom_id": "a", "body": body})
     assert request.sampling == {"temperature": 0, "max_tokens": 9, "logprobs": 0}
     assert request.schema == {"type": "array"}
+    body |= {"top_p": 0, "response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}
+    request = conversation({"custom_id": "a", "body": body})
+    assert (request.sampling["top_p"], request.sampling["top_k"]) == (1, 1)
+    assert request.schema == {"type": "object"}
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,20 @@ def test_a_saved_dataset_is_read_by_split(tmp_path):
         numbers(dataset=str(tmp_path / "set"), split="dev")
 
 
+@pytest.mark.parametrize("save_as", ["to_parquet", "save_to_disk"])
+def test_what_datasets_stores_as_json_text_is_read_as_values(tmp_path, save_as):
+    from datasets import Dataset, Features, Json, List, Value
+
+    rows = [
+        {"messages": [{"role": "user"}, {"tool_calls": [1]}], "o": {"x": "a", "t": "[1]"}},
+        {"messages": None, "o": {"x": {"deep": 2}, "t": "{}"}},
+    ]
+    features = Features(messages=List(Json()), o={"x": Json(), "t": Value("string")})
+    getattr(Dataset.from_list(rows, features), save_as)(path := str(tmp_path / "set.parquet"))
+    opened = source(tmp_path, path=path)
+    assert [row.columns for row in opened.rows()] == rows and not opened.schema()
+
+
 def test_a_hub_dataset_is_streamed_at_its_commit(tmp_path, monkeypatch):
     import datasets
     import huggingface_hub

@@ -159,7 +159,9 @@ def test_preference(tmp_path):
 
 
 def test_batch_results_gather_samples_and_include_errors(tmp_path):
+    token = {"token": "x", "logprob": -1.0}
     usage = {"finish_reason": "length", "prompt_tokens": 5, "completion_tokens": 2}
+    usage["logprobs"] = [token | {"top_logprobs": [token]}]
     rows = [
         Record({"custom_id": "a", "response": text, "_meta": {"id": "a", "response": usage}}, "a")
         for text in ("x", "y")
@@ -171,4 +173,6 @@ def test_batch_results_gather_samples_and_include_errors(tmp_path):
     assert (good["custom_id"], good["error"], body["model"]) == ("a", None, "org/m")
     assert [(c["index"], c["message"]["content"]) for c in body["choices"]] == [(0, "x"), (1, "y")]
     assert body["usage"] == {"prompt_tokens": 5, "completion_tokens": 4, "total_tokens": 9}
+    token["bytes"] = None
+    assert body["choices"][0]["logprobs"]["content"] == [token | {"top_logprobs": [token]}]
     assert (bad["custom_id"], bad["response"], bad["error"]["message"]) == ("b", None, "too long")

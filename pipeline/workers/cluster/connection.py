@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import ssl
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -63,6 +64,8 @@ def _client(address: str, tls: Tls | None) -> Client:
             if security
             else "and whether it needs run.cluster.tls"
         )
+        if sys.platform == "darwin" and "No route to host" in str(cause):
+            advice = "and whether macOS keeps this program off the local network"
         raise RunError(
             f"The Dask scheduler at {address} could not be reached ({str(cause) or 'no answer'}). "
             f"Check that `dask scheduler` runs there, {advice}."

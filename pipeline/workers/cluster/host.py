@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import time
 from contextlib import ExitStack
@@ -80,6 +81,7 @@ def begin(token: str, settings: EngineSettings, sharing: int, dask_worker: Any) 
         if time.monotonic() < other.heard + YIELD_SECONDS:
             return False
         end(other.token, dask_worker)
+    logging.getLogger("distributed.worker").addFilter(_is_news)
     if dask_worker.nanny:  # it holds numerical libraries to one thread, as suits Dask's own tasks
         for name in THREADS:
             os.environ.pop(name, None)
@@ -90,6 +92,11 @@ def begin(token: str, settings: EngineSettings, sharing: int, dask_worker: Any) 
     session = dask_worker.extensions[SLOT] = Session(token, settings)
     dask_worker.loop.add_callback(_expire, session, dask_worker)
     return True
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Dask would log every exchange, ten a second."""
+    return "out-of-band function" not in str(record.msg)
 
 
 async def exchange(token: str, commands: list[Submit | Cancel], dask_worker: Any) -> Report:
