@@ -23,8 +23,8 @@ T = TypeVar("T")
 
 WEIGHTS = "model*.safetensors"
 # What mlx-lm downloads beside the weights, so that the two share one cache.
-_KINDS = ["*.json", "*.py", "tokenizer.model", "*.tiktoken", "tiktoken.model", "*.txt", "*.jinja"]
-METADATA = [*_KINDS, "tokenizer.jsonl"]  # hashing that one too would orphan stored answers
+METADATA = ["*.json", "*.py", "*.txt", "*.jinja"]
+METADATA += ["tokenizer.model", "tokenizer.jsonl", "*.tiktoken", "tiktoken.model"]
 # The files that can change an answer. Notes kept in a model's folder do not make it another model.
 IDENTITY = [
     "config.json",
@@ -206,7 +206,7 @@ def _fingerprint(model: Model, path: Path) -> str:
         raise JobError(f"{model.name} has no {WEIGHTS} file. GGUF and .bin weights are not read.")
     patterns = [*IDENTITY, "*.py"] if model.trust_remote_code else IDENTITY
     for file in path.iterdir():
-        if file.is_file() and _matches(file.name, patterns) and _matches(file.name, _KINDS):
+        if file.is_file() and _matches(file.name, patterns) and _matches(file.name, METADATA):
             digests[file.name] = _digest(file)
     if model.adapter_path:
         digests |= {f"adapter/{name}": _digest(Path(model.adapter_path, name)) for name in ADAPTER}

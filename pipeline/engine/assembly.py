@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from pipeline.engine import device, tuning
+from pipeline.engine.cpu import blas
 from pipeline.engine.drafts import dflash
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
@@ -46,7 +47,8 @@ class Assembly:
         scratch = min(int(self.memory * _SCRATCH), 3 << 30) // 3
         budget = self.memory - 3 * scratch
         draft_budget = budget // 4 if isinstance(self.draft, Network) else 0
-        build = self._choose(min(budget, 1 << 30))
+        with blas.one_thread(self.network.cpu_kernels):
+            build = self._choose(min(budget, 1 << 30))
         layout = build(self.network, self.model, budget - draft_budget)
         self._report_unquantized(layout)
         self.usage.kv_bytes_per_token = max(self.usage.kv_bytes_per_token, layout.token_bytes)
@@ -168,7 +170,8 @@ class Assembly:
     def _model_proposer(self, budget: int) -> Proposer | None:
         model = self.settings.draft
         assert model
-        _, build = next(choose.working_layouts(self.draft, model))
+        with blas.one_thread(self.draft.cpu_kernels):
+            _, build = next(choose.working_layouts(self.draft, model))
         if not (layout := build(self.draft, model, budget)).rewinds:
             self.notices.append(
                 f"The draft {model.name} is off: its cache cannot take tokens back."

@@ -8,6 +8,7 @@ from mlx_lm.utils import load_adapters, load_model
 
 from pipeline import hub
 from pipeline.engine import cpu, device
+from pipeline.engine.cpu import blas
 from pipeline.engine.network import Network
 from pipeline.errors import JobError
 from pipeline.records import Model
@@ -72,7 +73,8 @@ def prepare(module: Any, model: Model, room: int, kernels: bool = True) -> bool:
 def load(module: Any, model: Model, room: int) -> Network:
     kernels = prepare(module, model, room)
     try:
-        return Network(module, kernels)
+        with blas.one_thread(kernels):
+            return Network(module, kernels)
     except (ValueError, RuntimeError) as error:
         raise JobError(f"The model {model.name} does not run: {error}") from error
 

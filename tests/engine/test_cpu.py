@@ -1,5 +1,7 @@
 """Each CPU kernel against the MLX operation that it replaces, at awkward sizes."""
 
+import ctypes
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -75,3 +77,25 @@ def test_attention(sinks):
 def test_a_fast_blas_comes_before_mlxs_own():
     code = "import ctypes, pipeline.engine; ctypes.CDLL(None).sgemm_"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+_COUNT_THREADS = """
+import sys, psutil
+from pipeline.engine.pool import Pool
+from pipeline.records import EngineSettings, Model
+import mlx.core as mx
+
+Pool(EngineSettings((Model(sys.argv[1]),), batch_size=1, prefill_step=64))
+loaded = psutil.Process().num_threads()
+mx.eval(mx.ones((512, 512)) @ mx.ones((512, 512)))
+print(psutil.Process().num_threads() - loaded)
+"""
+
+
+def test_loading_starts_no_blas_threads_and_leaves_them_to_later_products(tiny_model, tmp_path):
+    if not hasattr(ctypes.CDLL(None), "mkl_serv_get_max_threads") or os.cpu_count() < 2:
+        pytest.skip("only MKL starts its threads at their first use")
+    model = tiny_model(config={"num_hidden_layers": 1, "head_dim": 128})
+    variables = {"MKL_NUM_THREADS": "2", "MLX_DISABLE_COMPILE": "1", "XDG_CACHE_HOME": tmp_path}
+    command = [sys.executable, "-c", _COUNT_THREADS, model.name]
+    assert subprocess.check_output(command, env=os.environ | variables).split() == [b"1"]
