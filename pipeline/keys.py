@@ -54,5 +54,5 @@ def _defaults(kind: Any) -> list[tuple[str, Any]]:
 
 @functools.lru_cache(maxsize=256)
 def _settings(model: Model, sampling: Sampling, constraint: Constraint | None) -> str:
-    shape = changed_fields(constraint) if constraint else None
+    shape = constraint and {"kind": constraint.kind, "source": constraint.source}
     return digest([model_identity(model), changed_fields(sampling), shape])

@@ -60,6 +60,7 @@ class Constraint:
 
     kind: Literal["schema", "regex", "choices", "grammar"]
     source: str
+    origin: str = field(default="", compare=False)  # where a job gives it, for messages
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,6 +83,16 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return text if text.isascii() else _UNSAFE.sub(lambda m: f"\\u{ord(m[0]):04x}", text)
 
 
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON decoder's hook, which refuses to choose between two values of one key."""
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        for key, item in pairs:
+            if item is not value[key] and item != value[key]:
+                raise ValueError(f"the key {key!r} appears twice, with different values")
+    return value
+
+
 def find_column(columns: Iterable[str], name: str) -> str | None:
     """The column called `name`, or the only one that differs from it in case or outer spaces."""
     if name in columns:

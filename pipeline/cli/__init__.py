@@ -10,6 +10,7 @@ import click
 from pipeline import __version__
 from pipeline.cli.terminal import say
 from pipeline.errors import JobError, PipelineError
+from pipeline.text import printable
 
 COMMANDS = (
     *("init", "check", "preview", "run", "status", "export", "report", "prune", "schedule"),
@@ -34,6 +35,9 @@ class _Commands(click.Group):
         except PipelineError as error:
             say(f"Error: {error}", color="red")
             ctx.exit(2 if isinstance(error, JobError) else 1)
+        except click.ClickException as error:  # click quotes arguments as they came
+            vars(error)["message"] = printable(error.message)
+            raise
         except KeyboardInterrupt as interrupt:
             ctx.exit(getattr(interrupt, "exit_code", 130))
 

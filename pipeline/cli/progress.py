@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from pipeline.cli.terminal import say, silence
 from pipeline.runner.watcher import Watcher
 from pipeline.summary import Summary
-from pipeline.text import duration, printable
+from pipeline.text import count, duration, printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -42,7 +42,7 @@ class _Lines(Watcher):
         self._done_at_start: int | None = None
 
     def indexing(self, rows: int) -> None:
-        self._show(f"Reading the input: {rows:,} rows")
+        self._show(f"Reading the input: {count(rows, 'row')}")
 
     def writing(self) -> None:
         self._show("Writing the output")

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -141,11 +141,16 @@ def _no_warnings() -> Iterator[None]:
             os.close(saved)
 
 
+@cache
+def _without_weights(model: Model) -> Grammars:
+    tokenizer = tokenizer_of(model)
+    return Grammars(tokenizer, max(tokenizer.vocab.values()) + 1)
+
+
 def check_constraint(
     model: Model, constraint: Constraint, grammars: Grammars | None = None
 ) -> None:
-    tokenizer = tokenizer_of(model)
     try:
-        (grammars or Grammars(tokenizer, max(tokenizer.vocab.values()) + 1)).matcher(constraint)
+        (grammars or _without_weights(model)).matcher(constraint)
     except ValueError as error:
-        raise JobError(str(error).replace("the", "The", 1)) from error
+        raise JobError(": ".join(filter(None, [constraint.origin, str(error)]))) from error

@@ -14,7 +14,8 @@ from typing import TextIO
 
 from pipeline.inputs import reading
 from pipeline.inputs.conversations import REQUEST_COLUMNS
-from pipeline.inputs.reading import Entry, Unreadable, is_text, lines, open_text
+from pipeline.inputs.reading import Entry, Guess, Unreadable, is_text, lines, open_text
+from pipeline.text import count
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_LINES = 200
@@ -29,6 +30,7 @@ class _Layout:
     separator: str
     header_line: int
     header: list[str]
+    titles: int  # records above the header
     fit: tuple[float, ...]  # higher is a likelier reading
 
 
@@ -48,11 +50,16 @@ def read(path: Path, encoding: str | None) -> Iterator[Entry]:
         names = _names(layout)
         spaced = len(names) > 1 and all(cell.startswith(" ") for cell in layout.header[1:])
         spaced &= not layout.header[0].startswith(" ")
+        if layout.titles:
+            above = count(layout.titles, "line")
+            yield layout.header_line, Guess(f"taken as the header, under a title of {above}")
         for line, cells in _records(chain(sample, source), layout.separator):
             # Joined files repeat their header, and one pasted from a chat ends in a code fence.
             if line > layout.header_line and cells not in (layout.header, ["```"]):
                 cells = [cell.removeprefix(" ") for cell in cells] if spaced else cells
                 yield line, _row(names, cells, layout.separator)
+            elif line > layout.header_line and cells == layout.header:
+                yield line, Guess("left out, as a repeat of the header")
 
 
 def _checked(text: TextIO) -> Iterator[str]:
@@ -121,51 +128,68 @@ def _layout(sample: list[str], separator: str) -> _Layout | None:
         records.extend(_records(sample, separator))
     if not records:
         return None
-    start = _header_index(records)
+    start = _header_index(records, sample)
     line, header = records[start]
     agreement = sum(len(cells) == len(header) for _, cells in records[start:]) / len(records)
-    fit = (_names_request(header), len(header) > 1, agreement)
-    return _Layout(separator, line, header, fit)
+    is_clean = len(header) > 1 and agreement == 1
+    fit = (is_clean, _names_request(header), len(header) > 1, agreement)
+    return _Layout(separator, line, header, start, fit)
 
 
-def _header_index(records: list[_Record]) -> int:
+def _header_index(records: list[_Record], sample: list[str]) -> int:
     """Skip titles: rows at the top that are narrower than the table below them."""
     rows = [cells for _, cells in records]
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
     width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
     top = range(min(_MAX_TITLE_ROWS, len(rows) - 1))
-    gaps = [i + 1 for i in range(len(rows) - 1) if records[i + 1][0] > records[i][0] + 1]
-    if width == 1:  # a title is as wide as the table, so only a name or a gap gives it away
-        named = [i for i in top if _names_request(rows[i])]
-        after_comments = next((i for i in top if not rows[i][0].startswith(("# ", "```"))), 0)
-        return named[0] if named else 1 if gaps == [1] and 1 in top else after_comments
+    # pandas writes "" for an empty cell of one column, which is no gap under a title.
+    gaps = [
+        i
+        for i in range(1, len(rows))
+        if records[i][0] > records[i - 1][0] + 1 and sample[records[i][0] - 2].strip() != '""'
+    ]
+    if width == 1:
+        return _lone_header_index([cells[0] for cells in rows[: len(top)]], gaps)
     for index in top:
         cells = rows[index]
         # pandas leaves its index column unnamed, and a spreadsheet pads a title with empty cells.
         named_cells = filled[index] + (not cells[0].strip())
         widest = max(filled[index + 1 : index + 1 + _MAX_TITLE_ROWS])
         if _names_request(cells) or named_cells >= widest:
-            # Under a one-word header, unquoted commas in prose also make rows look wider.
-            prose = len(rows[0]) == 1 == len(rows[0][0].split()) and _like_prose(cells)
-            return 0 if prose and index not in gaps else index
+            break
         if len(cells) == width and named_cells > max(1, widest // 2):
-            return index
-    return 0
+            break
+    else:
+        return 0
+    # Unquoted separators in prose also make rows look wider than the line above them.
+    set_apart = index in gaps or filled[0] < len(rows[0]) == len(cells) or _names_request(cells)
+    return index if set_apart or not _like_data(cells) else 0
+
+
+def _lone_header_index(cells: list[str], gaps: list[int]) -> int:
+    """In one column a title is as wide as the table, so only a name or a gap gives it away."""
+    first = next((i for i, cell in enumerate(cells) if not cell.startswith(("# ", "```"))), 0)
+    if len(cells) < first + 2 or _names_request([cells[first]]):
+        return first
+    named = next((i for i, cell in enumerate(cells) if _names_request([cell])), None)
+    if named is not None and (named in gaps or " " in cells[first].strip()):
+        return named
+    return 1 if gaps == [1] and not _like_data([cells[1]]) else first
 
 
 def _names_request(cells: list[str]) -> bool:
     return any(cell.strip().casefold() in REQUEST_COLUMNS for cell in cells)
 
 
-def _like_prose(cells: list[str]) -> bool:
-    return any(cell.startswith(" ") or cell.endswith((".", "?", "!")) for cell in cells)
+def _like_data(cells: list[str]) -> bool:
+    return any(c.startswith(" ") or c.endswith((".", "?", "!")) or c.isdigit() for c in cells)
 
 
 def _names(layout: _Layout) -> list[str]:
     names = [cell.strip() for cell in layout.header]
-    for name, count in Counter(filter(None, names)).items():
-        if count > 1:
-            raise Unreadable(f"{count} columns are named {name!r}; rename one", layout.header_line)
+    for name, times in Counter(filter(None, names)).items():
+        if times > 1:
+            raise Unreadable(f"{times} columns are named {name!r}; rename one", layout.header_line)
     return names
 
 

@@ -11,18 +11,21 @@ from typing import Any, TextIO
 
 from pipeline.inputs import reading
 from pipeline.inputs.conversations import REQUEST_COLUMNS
-from pipeline.inputs.reading import Entry, Unreadable, is_text, lines, open_text
+from pipeline.inputs.reading import Entry, Guess, Unreadable, is_text, lines, open_text
+from pipeline.values import unique_keys
 
 _TOO_DEEP = f"nested deeper than the limit of {reading.MAX_DEPTH} levels"
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_ARRAY = re.compile(r"\[\s*(\{|\]|$)")
 _TOKEN = re.compile(r"[^ \t\n\ufeff\x1a]")
+_ROW_KEYS = ("data", "rows", "records", "items", "examples")
 _KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[Entry]:
     """A .jsonl file. A broken line costs that row alone."""
     first, second = _opening(path, encoding)
-    array = first.startswith("[") and (not second or first.endswith(("[", "{", ",")))
+    array = _ARRAY.match(first) and (not second or first.endswith(("[", "{", ",")))
     indented = first == "{" and second.startswith('"')
     return _document(path, encoding) if array or indented else _lines(path, encoding)
 
@@ -62,6 +65,8 @@ def _document(path: Path, encoding: str | None) -> Iterator[Entry]:
         if wrapper is not None:
             for _ in takewhile(wrapper.__ne__, cursor.fields()):
                 cursor.skip()
+            if wrapper.casefold() not in _ROW_KEYS:
+                yield cursor.line, Guess(f"the rows are taken from the list under {wrapper!r}")
             yield from (cursor.row() for _ in cursor.members("[", "]"))
             return
         while token := cursor.peek():
@@ -80,7 +85,7 @@ def _wrapper(cursor: _Cursor) -> str | None:
     lists, is_row = [], False
     for key in cursor.fields():
         token, name = cursor.peek(), key.strip().casefold()
-        is_row |= name in REQUEST_COLUMNS and token != "{"
+        is_row |= (name in REQUEST_COLUMNS and token != "{") or (name, token) == ("text", '"')
         if token == "[":
             if {type(cursor.value()[0]) for _ in cursor.members("[", "]")} >= {dict}:
                 lists.append(key)
@@ -174,16 +179,7 @@ class _Cursor:
         return bool(more)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    value = dict(pairs)
-    if len(value) < len(pairs):
-        for key, item in pairs:
-            if item is not value[key] and item != value[key]:
-                raise ValueError(f"the key {key!r} appears twice, with different values")
-    return value
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, strict=False)
 
 
 def _row(value: Any, source: str) -> dict[str, Any] | str:

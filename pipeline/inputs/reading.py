@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
+
+from pipeline.text import encoding_of
 
 MAX_ROW_SIZE = 64 * 2**20  # characters in a line, a cell or a text file
 MAX_DEPTH = 100
 MAX_BLANK_LINES = 1_000_000  # one after another
 MAX_EXPANSION = 500  # times the compressed size, once past FREE_EXPANSION
 FREE_EXPANSION = 256 * 2**20
+_PROBED = 8 * 2**20  # of a compressed file, expanded before its first row is read
 
 TOO_LONG = f"longer than the limit of {MAX_ROW_SIZE // 2**20} MiB for one row"
 NOT_TEXT = "not valid UTF-8; name the file's encoding, as in `input: {path: ..., encoding: cp1252}`"
 
+
+@dataclass(frozen=True, slots=True)
+class Guess:
+    """A reading of a file that may be wrong, and so is told to the user."""
+
+    text: str
+
+
 # A reader yields each row's line, with its columns or the reason why it has none.
-Entry = tuple[int, dict[str, Any] | str]
+Entry = tuple[int, dict[str, Any] | str | Guess]
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
-_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _IMPOSTORS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV or text",
@@ -60,7 +64,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
         for magic, kind in _IMPOSTORS.items():
             if start.startswith(magic):
                 raise Unreadable(f"this file is {kind}")
-        encoding = _encoding(start, encoding)
+        encoding = encoding_of(start, encoding)
         errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
         try:
             with io.TextIOWrapper(stream, encoding, errors) as text:
@@ -107,19 +111,6 @@ def read_document(path: Path, encoding: str | None) -> str:
     return text
 
 
-def _encoding(start: bytes, asked: str | None) -> str:
-    for mark, name in _MARKS.items():
-        if start.startswith(mark):
-            return name
-    if asked:
-        return codecs.lookup(asked).name
-    # Without a mark, UTF-16 shows as a zero beside each ASCII character.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) // 8, 4 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
-
-
 class _Expanded(io.RawIOBase):
     """A compressed file's content, refused if it grows out of all proportion."""
 
@@ -151,7 +142,7 @@ class _Expanded(io.RawIOBase):
         """Read ahead without parsing, so that a refusal takes a second and not an hour."""
         buffer = bytearray(2**20)
         with self:
-            while self._file.tell() * MAX_EXPANSION < FREE_EXPANSION and self.readinto(buffer):
+            while self._file.tell() < _PROBED and self.readinto(buffer):
                 pass
 
     def close(self) -> None:

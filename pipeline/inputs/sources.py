@@ -15,13 +15,14 @@ from pipeline import values
 from pipeline.errors import JobError, RunError
 from pipeline.inputs import files
 from pipeline.inputs.hub_dataset import HubDataset
-from pipeline.inputs.reading import Entry, Unreadable
+from pipeline.inputs.reading import Guess, Unreadable
 from pipeline.records import Row
 
 if TYPE_CHECKING:
     from pipeline.job import Input
 
 MAX_TABLE_ROWS = 1_000_000
+MAX_NOTICES = 5
 
 
 def open_input(spec: Input, base: Path) -> Source:
@@ -36,7 +37,7 @@ def read_table(path: Path) -> list[dict[str, Any]]:
     """A small input, whole. Any broken row refuses it, since templates may draw any row."""
     table = []
     for file in sorted(files.find(path)[0], key=lambda file: file.path):
-        for row in _file_rows(file, str(file.path), None):
+        for row in _file_rows(file, str(file.path), None, []):
             if row.error:
                 raise JobError(_place(row))
             table.append(row.columns)
@@ -52,7 +53,7 @@ class Source(ABC):
 
     def __init__(self, spec: Input, name: str, identity: Any) -> None:
         self.files: list[Path] = []
-        self.notices: list[str] = []
+        self.notices: list[str] = []  # complete once the rows have been read
         self._name, self._limit, self._repeat = name, spec.limit, spec.repeat
         self.fingerprint = hashlib.sha256(
             values.dumps([identity, self._limit, self._repeat])
@@ -132,7 +133,7 @@ class _Files(Source):
 
     def _read(self) -> Iterator[Row]:
         for label, file in self._listed.items():
-            yield from _file_rows(file, label, self._encoding, alone=len(self._listed) == 1)
+            yield from _file_rows(file, label, self._encoding, self.notices, len(self._listed) == 1)
 
 
 class _Grid(Source):
@@ -157,15 +158,18 @@ class _Hub(Source):
         return self._dataset.types()
 
     def _read(self) -> Iterator[Row]:
-        return (_row(entry, self._name) for entry in self._dataset.entries())
+        return (_row(content, self._name, line) for line, content in self._dataset.entries())
 
 
 def _file_rows(
-    file: files.File, label: str, encoding: str | None, alone: bool = True
+    file: files.File, label: str, encoding: str | None, notices: list[str], alone: bool = True
 ) -> Iterator[Row]:
     try:
-        for entry in file.entries(encoding):
-            yield _row(entry, label)
+        for line, content in file.entries(encoding):
+            if not isinstance(content, Guess):
+                yield _row(content, label, line)
+            elif (notice := f"{label}:{line}: {content.text}.") not in notices:
+                notices += [notice][: MAX_NOTICES - len(notices)]
     except Unreadable as error:
         row = Row({}, label, error.line, str(error))
         if alone:
@@ -173,8 +177,7 @@ def _file_rows(
         yield row
 
 
-def _row(entry: Entry, file: str) -> Row:
-    line, content = entry
+def _row(content: Any, file: str, line: int) -> Row:
     return Row({}, file, line, content) if isinstance(content, str) else Row(content, file, line)
 
 

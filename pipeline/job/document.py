@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,18 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from pipeline.errors import JobError
 from pipeline.job.job import Location
+from pipeline.text import encoding_of
 
 MAX_BYTES = 1024**2
-MAX_VALUES = 200_000  # after aliases are expanded
+MAX_VALUES, MAX_CHARACTERS = 200_000, 16_000_000  # after aliases are expanded
 MAX_DEPTH = 100
 
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,100})")  # 007 stays text
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 _BRACKETS = re.compile(rf"(?:[\[{{]\s*){{{MAX_DEPTH + 1}}}")
+_CURLY = re.compile("\u201c[^\u201d]*\u201d?|\u2018[^\u2019]*\u2019?")
+_HASH_IN_TEXT = re.compile(r" #([#\d]|.*\{\{)")  # as in `item #3` and `end with #### N`
 _QUOTE_TEMPLATE = 'a value that starts with {{ needs quotes around it: "{{ ... }}"'
 
 
@@ -40,12 +43,14 @@ class Document:
     def __init__(self, text: str, name: str, *, numbered: bool = True) -> None:
         self.places: dict[Location, Place] = {}
         self._name, self._numbered = name, numbered
-        self._lines = text.splitlines()
-        self._values = 0
+        self._text, self._lines = text, text.split("\n")
+        self._values = self._characters = 0
+        if deep := _BRACKETS.search(text):  # the scanner would take seconds to find that out
+            line = text.count("\n", 0, deep.start())
+            raise JobError(f"{self._origin(line)}: nested more than {MAX_DEPTH} deep")
         try:
-            if _BRACKETS.search(text):  # the scanner would take seconds to find that out
-                raise RecursionError
-            node = YAML(typ="base", pure=True).compose(text)
+            with warnings.catch_warnings(action="ignore"):  # of an anchor's name used twice
+                node = YAML(typ="base", pure=True).compose(text)
         except RecursionError:
             raise JobError(f"{name}: nested more than {MAX_DEPTH} deep") from None
         except MarkedYAMLError as error:
@@ -59,8 +64,12 @@ class Document:
 
     def _build(self, node: Node, location: Location, line: int) -> Any:
         self._values += 1
-        if self._values > MAX_VALUES:
-            raise JobError(f"{self._name}: its aliases expand to over {MAX_VALUES:,} values")
+        self._characters += len(node.value) if isinstance(node, ScalarNode) else 0
+        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            raise JobError(
+                f"{self._origin(line)}: with any aliases expanded, the file is past the limit of "
+                f"{MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters"
+            )
         if len(location) > MAX_DEPTH:
             raise JobError(f"{self._origin(line)}: nested more than {MAX_DEPTH} deep")
         if not str(node.tag).startswith("tag:yaml.org,2002:") or "python/" in str(node.tag):
@@ -74,7 +83,19 @@ class Document:
             ]
         if isinstance(node, MappingNode):
             return self._mapping(node, location)
-        return scalar(node.value) if bare else _joined(node.value)
+        return self._bare(node) if bare else _joined(node.value)
+
+    def _bare(self, node: Node) -> Any:
+        """A value without quotes, unless YAML would read it otherwise than it was meant."""
+        origin = self._origin(node.end_mark.line)
+        if _CURLY.fullmatch(node.value):
+            raise JobError(f'{origin}: curly quotes do not quote, so use " instead')
+        if " " in node.value and _HASH_IN_TEXT.match(self._text, node.end_mark.index):
+            raise JobError(
+                f"{origin}: # would end this text. Put quotes around the text, "
+                "or two spaces before a comment"
+            )
+        return scalar(node.value)
 
     def _mapping(self, node: MappingNode, location: Location) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -106,7 +127,7 @@ class Document:
         problem = str(error.problem or error.context)
         if "\t" in text and ("\\t" in problem or text.lstrip(" ").startswith("\t")):
             problem = "YAML does not allow a tab here; indent with spaces"
-        elif re.search(r"(:|^\s*-)\s+\{[{%]", text):
+        elif re.match(r"[\s-]*(\w+:\s+)?\{[{%]|.*[{,]\s*\w+:\s+\{[{%]", text):
             problem = _QUOTE_TEMPLATE
         elif "escape" in problem:
             problem = "a backslash inside double quotes starts an escape; use single quotes"
@@ -114,6 +135,8 @@ class Document:
             problem += '; curly quotes do not quote, so use " instead'
         elif "mapping values are not allowed" in problem:
             problem = "check the indentation, and put quotes around text that holds a colon"
+        elif found := re.match(r"[\s-]*\w+:\s+(\*|\[.*\]\s*[^\s#])", text):
+            problem = f"a value that starts with {found[1][0]} needs quotes around it"
         elif error.context and error.problem and error.context_mark:
             problem += f" ({error.context}, from line {error.context_mark.line + 1})"
         return f"{self._origin(line)}: not valid YAML: {problem}"
@@ -142,9 +165,8 @@ def read_text(path: Path, name: str) -> str:
         raise JobError(f"cannot read {name}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise JobError(f"{name} is larger than the limit of {MAX_BYTES // 1024**2} MB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+        return re.sub(r"\r\n?", "\n", data.decode(encoding_of(data[:1024])))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise JobError(f"{name}:{line}: not UTF-8; save the file with that encoding") from None

@@ -21,7 +21,8 @@ from pydantic import (
 
 _BYTES = {"": 1, "k": 1024, "m": 1024**2, "g": 1024**3, "t": 1024**4}
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_SPAN = r"(\d+(?:\.\d+)?) ?(d(?:ays?)?|h(?:(?:ou)?rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) ?"
+_AMOUNT = r"(\d{1,15}(?:\.\d{1,15})?) ?"
+_SPAN = _AMOUNT + r"(d(?:ays?)?|h(?:(?:ou)?rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) ?"
 
 
 class Section(BaseModel):
@@ -42,7 +43,7 @@ def locate(name: str | Path, info: ValidationInfo) -> Path:
     text = os.fspath(name)
     if not text.strip():
         raise ValueError("the path is empty")
-    if re.search(r"[\x00-\x1f]", text):
+    if re.search(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", text):
         raise ValueError(f"{text!r} holds a control character; write paths with / and not \\")
     if re.match(r"[A-Za-z]:[\\/]|\\\\", text):
         raise ValueError(f"{text} is a Windows path; give the file's place on this machine")
@@ -102,12 +103,12 @@ def switch(value: Any) -> Any:
 
 def parse_size(value: Any) -> int | None:
     """Bytes for `8GB` or `512 MiB`, in powers of 1024 as a Mac's memory is; else None."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", str(value).strip().lower())
+    found = re.fullmatch(_AMOUNT + "([kmgt]?)(?:i?b)?", str(value).strip().lower())
     return int(float(found[1]) * _BYTES[found[2]]) if found else None
 
 
 def _memory(value: Any) -> int | float:
-    percent = re.fullmatch(r"(\d+(?:\.\d+)?) ?%", str(value).strip())
+    percent = re.fullmatch(_AMOUNT + "%", str(value).strip())
     share = float(percent[1]) / 100 if percent else value
     if isinstance(share, float) and 0 < share <= 1:
         return share

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_args
@@ -49,6 +50,8 @@ class _Draft:
         keys = dotted.strip().split(".")
         if not equals or not all(keys):
             raise JobError(f"--set {override}: expected KEY=VALUE, as in sampling.temperature=0.2")
+        if re.search("[\ud800-\udfff]", override):
+            raise JobError(f"--set {override}: this is not UTF-8 text")
         parent: Any = self.values
         location: Location = ()
         for key in keys[:-1]:
@@ -146,6 +149,8 @@ def _override_value(text: str) -> tuple[Any, dict[Location, Place]]:
 
 def _explain(location: Location, errors: list[ErrorDetails]) -> str:
     error = next((e for e in errors if not e["type"].endswith("_type")), errors[0])
+    if error["type"] == "extra_forbidden" and str(location[-1]).isdigit():
+        return "a comma ends the value before it; write numbers with none, as in 0.7 and 1000"
     if error["type"] == "extra_forbidden":
         return f"unknown key; {_suggest(location, error)}"
     if error["type"] == "missing":

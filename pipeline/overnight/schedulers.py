@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tenacity import Retrying, stop_after_delay, wait_fixed
 
-from pipeline.errors import RunError
+from pipeline.errors import JobError, RunError
 from pipeline.overnight.awake import SYSTEMD
 from pipeline.overnight.schedule import Schedule, SchedulerName, environment
 
@@ -93,7 +93,10 @@ class Launchd(Scheduler):
             "StandardOutPath": log,
             "StandardErrorPath": log,
         }
-        return {self._plist: plistlib.dumps(agent).decode()}
+        try:
+            return {self._plist: plistlib.dumps(agent).decode()}
+        except ValueError:
+            raise JobError("launchd takes no control character in a path or a --set.") from None
 
     def advice(self) -> list[str]:
         advice = [

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from pipeline import hub, outputs, store
-from pipeline.errors import RunError
+from pipeline.errors import JobError, RunError
 from pipeline.job import Job
-from pipeline.records import Answer, Request
+from pipeline.records import Answer, Constraint, Model, Request
 from pipeline.runner.counts import causes
 from pipeline.runner.error_rate import check_error_rate
 from pipeline.runner.models import Pins, settings_of
@@ -38,6 +38,7 @@ def check(job: Job, watcher: Watcher) -> Checked:
     def measure(requests: list[Request]) -> list[Answer]:
         errors = []
         for request, result in zip(requests, check_requests(requests), strict=True):
+            result = _own_schema_fault(request) or result
             if isinstance(result, str):
                 errors.append(Answer(request.key, finish_reason="error", error=result))
                 continue
@@ -50,12 +51,11 @@ def check(job: Job, watcher: Watcher) -> Checked:
     outputs.check_output(job.output, folder)
     with store.explained(folder), store.reading(folder) as checkpoint:
         pins = Pins(job, checkpoint.answers)
-        with side_walk(job, checkpoint.answers, pins, watcher.indexing, calls_python=False) as walk:
+        answers, tick = checkpoint.answers, watcher.indexing
+        with side_walk(job, answers, pins, tick, calls_python=False, tell=watcher.notice) as walk:
             plan, settings = walk.plan, settings_of(walk.plan)
             for model, constraint in settings.constraints:
-                from pipeline.engine.grammar import check_constraint  # seconds to import
-
-                check_constraint(model, constraint)
+                _compile(model, constraint)
             checked.summary = survey(walk, measure)
             index = plan.context.index
             checked.input_rows, checked.causes = len(index.spool), causes(index)
@@ -70,3 +70,19 @@ def check(job: Job, watcher: Watcher) -> Checked:
             except RunError as error:
                 checked.fatal = str(error)
     return checked
+
+
+def _compile(model: Model, constraint: Constraint) -> None:
+    from pipeline.engine.grammar import check_constraint  # seconds to import
+
+    check_constraint(model, constraint)
+
+
+def _own_schema_fault(request: Request) -> str | None:
+    """Why a schema that came with the row does not compile. A row's choices always do."""
+    try:
+        if request.constraint and request.constraint.kind == "schema":
+            _compile(request.model, request.constraint)
+    except JobError as error:
+        return str(error)
+    return None

@@ -15,6 +15,7 @@ from pipeline.steps import Plan
 from pipeline.store import Store
 
 Tick = Callable[[int], object]  # called now and then with the rows read; it may raise
+Tell = Callable[[str], None]
 
 _TICK_ROWS = 256
 _COMMIT_ROWS = 16 * 1024
@@ -34,7 +35,9 @@ def open_source(job: Job) -> inputs.Source:
     return source
 
 
-def prepare(plan: Plan, source: inputs.Source, tick: Tick, restart: bool = False) -> int:
+def prepare(
+    plan: Plan, source: inputs.Source, tick: Tick, tell: Tell, restart: bool = False
+) -> int:
     """Bring the index up to date with the job. Returns how many rows have left the input."""
     job, index = plan.context.job, plan.context.index
     departed = 0
@@ -45,6 +48,8 @@ def prepare(plan: Plan, source: inputs.Source, tick: Tick, restart: bool = False
             source.check_unchanged()
             departed = index.spool.departed()
             index.facts.set(input=version, columns=columns)
+    for notice in source.notices:
+        tell(notice)
     plan.check_columns(index.facts.get("columns"))
     version = fingerprint.of_job(job, source, plan.context.pin)
     if restart or index.facts.get("job") != version:

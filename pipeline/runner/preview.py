@@ -42,7 +42,9 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[Shown, Estimate | No
         checkpoint = stack.enter_context(store.writing(folder))
         stack.callback(checkpoint.commit)
         answers, pins = checkpoint.answers, Pins(job, checkpoint.answers)
-        whole = stack.enter_context(side_walk(job, answers, pins, watcher.indexing, False))
+        whole = stack.enter_context(
+            side_walk(job, answers, pins, watcher.indexing, False, watcher.notice)
+        )
         head = stack.enter_context(side_walk(first_rows(job, rows), answers, pins))
         pins.save(answers)
 

@@ -60,8 +60,6 @@ class Run:
                 outputs.check_output(self.job.output, self._folder)
                 with store.locked(self._folder), logged(self._folder), keep_awake(), occupy():
                     log.info("Running %s", self.job.file or "a job from Python")
-                    for notice in source.notices:
-                        self._tell(notice)
                     self._attempt_twice(source)
                     log.info("Ended: %s", json.dumps(self.summary))
         except BaseException as error:
@@ -110,7 +108,9 @@ class Run:
         plan = Plan(Context(self.job, pins, checkpoint.answers, checkpoint, self._retry_failed))
         tally = checkpoint.outcomes.tally()
         restart = self._fresh or (self._retry_failed and any(c.status == "failed" for c in tally))
-        self.summary["departed"] = indexing.prepare(plan, source, self._indexed, restart)
+        self.summary["departed"] = indexing.prepare(
+            plan, source, self._indexed, self._tell, restart
+        )
         pins.save(checkpoint.answers)
         if self._fresh:  # only now that the job is known to be sound
             checkpoint.answers.clear()

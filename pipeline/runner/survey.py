@@ -26,12 +26,13 @@ def side_walk(
     pins: Pins,
     tick: indexing.Tick = lambda rows: None,
     calls_python: bool = True,
+    tell: indexing.Tell = lambda notice: None,
 ) -> Iterator[Walk]:
     """A walk that leaves the checkpoint's index as the last run left it."""
     source = indexing.open_source(job)
     with store.scratch() as index:
         plan = Plan(Context(job, pins, answers, index, calls_python=calls_python))
-        indexing.prepare(plan, source, tick)
+        indexing.prepare(plan, source, tick, tell)
         yield Walk(plan)
 
 

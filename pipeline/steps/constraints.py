@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +44,16 @@ class Shaper:
         key = next((key for key in ("regex", "choices", "grammar") if getattr(spec, key)), "schema")
         source = spec.schema_ if key == "schema" else spec.choices
         if isinstance(source, str) and not _is_fixed_schema(source):
+            if key == "choices" and re.fullmatch(r"[\w\s-]+(,[\w\s-]+)+", source):
+                raise JobError(f"{step.where(key)}: a list needs brackets: [{source}]")
             self._expression = step.expression(source, key)
             return
         try:
             self.fixed = _fixed(spec, step.context.job.folder, step.where(key))
         except ValueError as error:
             raise JobError(f"{step.where(key)}: {error}") from None
+        if constraint := self.fixed.constraint:
+            self.fixed = replace(self.fixed, constraint=replace(constraint, origin=step.where(key)))
 
     def of(self, scope: View) -> Shape:
         if self.fixed:
@@ -207,7 +211,9 @@ def _finite(text: str) -> float:
     return number
 
 
-_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+_DECODER = json.JSONDecoder(
+    parse_float=_finite, parse_constant=_finite, object_pairs_hook=values.unique_keys
+)
 
 
 def _parse_json(text: str) -> Any:

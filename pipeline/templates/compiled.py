@@ -10,7 +10,7 @@ from jinja2 import TemplateSyntaxError, meta, nodes
 from jinja2.runtime import Context
 
 from pipeline.errors import JobError
-from pipeline.templates.sandbox import MAX_CHARACTERS, Dice, Literal, Sandbox, settled
+from pipeline.templates.sandbox import Literal, Rendering, Sandbox, settled
 
 Spans = list[tuple[int, int]]
 
@@ -44,7 +44,7 @@ class Compiled:
         self.needs = [name for name in _reads(tree, guarded=False) if name not in bound]
 
     def _variables(self, scope: Scope) -> dict[str, Any]:
-        variables = {**_SANDBOX.globals, "_dice": Dice((self._salt, scope.identity))}
+        variables = {**_SANDBOX.globals, "_rendering": Rendering((self._salt, scope.identity))}
         for name in self._names:
             try:  # noqa: SIM105
                 variables[name] = scope.lookup(name)
@@ -89,8 +89,6 @@ class Template(Compiled):
         try:
             for chunk in self._template.root_render_func(context):
                 start, end = end, end + len(chunk)
-                if end > MAX_CHARACTERS:
-                    raise OverflowError(f"the text is longer than {MAX_CHARACTERS:,} characters")
                 chunks.append(chunk)
                 if type(chunk) is Literal:
                     spans.append(

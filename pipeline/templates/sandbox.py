@@ -25,14 +25,15 @@ class Literal(str):
         return self
 
 
-class Dice:
-    """One rendering's randomness. Seeding is slow, so it waits for the first use."""
+class Rendering:
+    """The state of one evaluation for one row."""
 
     def __init__(self, seed: Any) -> None:
-        self._seed = seed
+        self._seed, self.written = seed, 0
 
     @cached_property
-    def generator(self) -> random.Random:
+    def dice(self) -> random.Random:
+        """Seeding is slow, so it waits for the first use."""
         return random.Random(repr(self._seed))
 
 
@@ -40,7 +41,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
     def __init__(self) -> None:
-        super().__init__(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_printable)
+        super().__init__(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_written)
         del self.globals["lipsum"]  # unseeded
         self.filters.update(
             sample=_sample, random=_random, regex_search=_regex_search, _literal=_literal
@@ -80,10 +81,19 @@ def settled(value: Any) -> Any:
     return value
 
 
+@pass_context
+def _written(context: Context, value: Any) -> str:
+    """All text passes here, that which a macro or a `set` block gathers too."""
+    text = value if isinstance(value, str) else str(_printable(value))
+    rendering = context["_rendering"]
+    rendering.written += len(text)
+    if rendering.written > MAX_CHARACTERS:
+        raise OverflowError(f"the text is longer than {MAX_CHARACTERS:,} characters")
+    return text
+
+
 def _printable(value: Any) -> Any:
     """Refuse what Jinja would put in a prompt as `None`, `Undefined` or an address in memory."""
-    if isinstance(value, str):
-        return value
     if value is None:
         raise ValueError('a value is null; to allow that, write {{ name or "" }}')
     if isinstance(value, bytes):
@@ -103,7 +113,7 @@ def _literal(_: Context, text: str) -> Literal:
 @pass_context
 def _sample(context: Context, items: Iterable[Any], count: int = 1) -> list[Any]:
     population = items if isinstance(items, list) else list(items)
-    return context["_dice"].generator.sample(population, min(count, len(population)))
+    return context["_rendering"].dice.sample(population, min(count, len(population)))
 
 
 @pass_context

@@ -83,6 +83,22 @@ def test_escape_codes_never_reach_the_terminal(project, counted_words, command):
     assert not any(code in output for code in ("\x1b[2J", "\x1b]", "\x07", "\x9b"))
 
 
+@pytest.mark.parametrize("arguments", [["run", "a", "\x1b[2J"], ["run", "--\x1b[2J"], ["\x1b[2J"]])
+def test_nor_do_those_in_a_wrong_command_line(arguments):
+    result = CliRunner().invoke(main, arguments, color=True)
+    assert result.exit_code == 2 and "[2J" in result.output and "\x1b" not in result.output
+
+
+@pytest.mark.parametrize("command", ["run", "preview", "check"])
+def test_a_guess_at_the_header_is_told_even_if_it_makes_the_job_wrong(
+    project, counted_words, command
+):
+    project.write("in.csv", "text,,\nhello,x,y\nbye,z,w\n")
+    project.job(input="in.csv", prompt="{{ text }}")
+    result = project.cli(command)
+    assert result.exit_code == 2 and "in.csv:2: taken as the header" in result.stderr
+
+
 def test_no_color(monkeypatch):
     styled = []
     monkeypatch.setattr("click.echo", lambda text, stream: styled.append("\x1b" in text))

@@ -1,6 +1,7 @@
-"""`pipeline cache` and `pipeline bench`, on tiny models."""
+"""`pipeline cache`, `bench` and `check`, on tiny models."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -63,6 +64,15 @@ def test_kv_flags_reach_the_file(tiny_model, tmp_path, monkeypatch, capsys, opti
     assert (pool.usage.prompt_computed == 4) is ("quantized_kv_start" not in options)
     theirs = continued(file, monkeypatch, capsys, "--ignore-chat-template", "--kv-group-size=32")
     assert theirs[:1] == expected[:1] if "kv_bits" in options else len(theirs) > 0
+
+
+def test_check_names_the_step_or_the_row_whose_constraint_does_not_compile(tiny_model, project):
+    broken = {"type": "string", "pattern": "(a)\\1"}
+    project.input([{"prompt": "a", "own": {"type": "null"}}, {"prompt": "b", "own": broken}])
+    project.job(model=tiny_model().name, steps=[{"schema": "own"}])
+    assert "in.jsonl:2, at response: the schema cannot be compiled" in project.cli("check").stdout
+    project.job(steps=[{}, {"name": "b", "schema": broken}])
+    assert re.search(r"job.yaml:\d+: steps.1.schema: .*compiled", project.cli("check").stderr)
 
 
 def test_bench_agrees_with_mlx_lm_and_writes_nothing(tiny_model, tmp_path, monkeypatch):

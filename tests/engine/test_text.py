@@ -214,7 +214,7 @@ def test_constrained_text_cut_by_a_stop_string_is_unfinished(tiny_model):
 
 def test_a_wrong_constraint_is_explained(tiny_model, monkeypatch):
     model, broken = tiny_model(), Constraint("regex", "(a")
-    with pytest.raises(JobError, match="The regex cannot be compiled: Regex"):
+    with pytest.raises(JobError, match=r"^the regex cannot be compiled: Regex"):
         grammar.check_constraint(model, broken)
     bad, good = drain(generator(model), [ask(model, 0, "x", constraint=broken), ask(model, 1, "x")])
     assert "cannot be compiled" in bad.error and not good.error

@@ -76,6 +76,11 @@ def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
         ("Week 3\nPrompt\nOne\n", [{"Prompt": "One"}]),
         ("Week 3\n\ntext\nOne\n", [{"text": "One"}]),
         ('a, b\n1, "x, y"\n2, z\n', [{"a": "1", "b": "x, y"}, {"a": "2", "b": "z"}]),
+        ("word\nask\nprompt\ngo\n", [{"word": word} for word in ("ask", "prompt", "go")]),
+        ("question\n\nWhat?\nWhy?\n", [{"question": "What?"}, {"question": "Why?"}]),
+        ('word\n""\ncat\ndog\n', [{"word": "cat"}, {"word": "dog"}]),
+        ("n,tag\n1,a|prompt\n2,b|c\n", [{"n": "1", "tag": "a|prompt"}, {"n": "2", "tag": "b|c"}]),
+        ("A B\nUp; now\nGo; on\n", [{"A B": "Up; now"}, {"A B": "Go; on"}]),
         ("When?,Why?\nnow,fun\n", [{"When?": "now", "Why?": "fun"}]),
         (",text\n0,a\n1,b\n", [{"column_1": "0", "text": "a"}, {"column_1": "1", "text": "b"}]),
         ("a,b,\n1,2,\n3\n", [{"a": "1", "b": "2"}, {"a": "3", "b": ""}]),
@@ -90,6 +95,12 @@ def test_typed_tables(tmp_path, text, rows):
     assert read(tmp_path, "a.csv", text) == rows
 
 
+def test_unquoted_commas_under_several_columns_fail_their_rows(tmp_path):
+    rows = read(tmp_path, "a.csv", "id,text\n1,Hi, there\n2,Yes, sure\n3,No, thanks\n4,ok\n")
+    assert all("put quotes around" in row for row in rows[:3])
+    assert rows[3:] == [{"id": "4", "text": "ok"}]
+
+
 @pytest.mark.parametrize("header", ["prompt", "text"])
 def test_unquoted_commas_do_not_turn_a_row_into_the_header(tmp_path, header):
     rows = read(tmp_path, "a.csv", f"{header}\nOne, two\nThree, four\nFive, six\nSeven\n")
@@ -102,6 +113,7 @@ def test_unquoted_commas_do_not_turn_a_row_into_the_header(tmp_path, header):
     [
         (b'{"a": ', "not valid JSON"),
         (b"[1, 2]", "not a list"),
+        (b"[INFO] started,", "not valid JSON"),
         (b'{"a": 1, "a": 2}', "appears twice"),
         (b'{"a": "caf\xe9"}', "encoding"),
         (b'{"a": "\\ud83d"}', "surrogate"),
@@ -160,6 +172,14 @@ def test_one_conversation_is_a_row_and_not_a_list_of_rows(tmp_path):
     assert read(tmp_path, "a.json", json.dumps(row, indent=1)) == [row]
 
 
+def test_a_document_with_a_list_in_it_is_a_row_or_the_guess_is_told(tmp_path):
+    row = {"title": "T", "authors": [{"name": "x"}]}
+    assert read(tmp_path, "a.json", json.dumps(row | {"text": "t"})) == [row | {"text": "t"}]
+    (tmp_path / "a.json").write_text(json.dumps(row))
+    list((opened := source(tmp_path, path=tmp_path / "a.json")).rows())
+    assert opened.notices == ["a.json:1: the rows are taken from the list under 'authors'."]
+
+
 def test_rows_know_the_line_on_which_they_start(tmp_path):
     for name, lines in [("a.csv", [2, 3, 5]), ("array.jsonl", [2, 7, 12])]:
         (tmp_path / name).write_text(FILES[name], "utf-8")
@@ -176,9 +196,12 @@ def test_the_size_of_a_row_is_limited(tmp_path, monkeypatch):
             read(tmp_path, name, content)
 
 
-def test_a_decompression_bomb_is_refused_before_its_first_row(tmp_path):
-    path = tmp_path / "a.jsonl.zst"
-    path.write_bytes(pa.compress(b'{"a":1}\n' * 2**20, "zstd", asbytes=True) * 1000)
+@pytest.mark.parametrize("ordinary", [0, 700_000])
+def test_a_decompression_bomb_is_refused_before_its_first_row(tmp_path, ordinary):
+    path, first = tmp_path / "a.jsonl.zst", {"a": random.Random(0).randbytes(ordinary).hex()}
+    parts = [f"{json.dumps(first)}\n".encode(), b'{"a":1}\n' * 2**20]
+    head, bomb = (pa.compress(part, "zstd", asbytes=True) for part in parts)
+    path.write_bytes(head + bomb * 1000)
     with pytest.raises(JobError, match="expands to more than"):
         next(source(tmp_path, path=path).rows())
 
@@ -210,6 +233,22 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, cells, se
     assert (
         read(tmp_path_factory.getbasetemp(), "fuzz.csv", table(rows, delimiter=separator)) == rows
     )
+
+
+CELLS = st.sampled_from(["prompt", "word", "A title", "1", "a, b", "a; b", "x|y", "Why?", ""])
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.integers(1, 3).flatmap(lambda n: st.lists(st.tuples(*[CELLS] * n), max_size=6)))
+def test_no_line_of_a_table_is_left_out_in_silence(tmp_path_factory, records):
+    path = tmp_path_factory.getbasetemp() / "fuzz.csv"
+    with path.open("w") as file:
+        csv.writer(file, lineterminator="\n").writerows(records)
+    try:
+        rows = list((opened := source(path.parent, path=path)).rows())
+    except JobError:
+        return
+    assert 1 + len(rows) == sum(map(any, records)) or opened.notices
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pipeline import Job, JobError
 from pipeline.cli.schema import job_schema
 from pipeline.job import load_job
+from pipeline.job.fields import parse_clock, parse_duration, parse_size
 
 BASE = "model: org/name\ninput: in.jsonl\noutput: out/rows.jsonl\n"
 
@@ -45,10 +46,35 @@ def test_values_mean_what_was_typed(load):
     assert (job.run.memory, job.run.speculate, job.run.batch_size) == (0.6, False, None)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_files_saved_on_windows(load, encoding):
     text = BASE + "prompt: |\n  é\n  b\nrun:\n"
     assert load(text.replace("\n", "\r\n"), base="", encoding=encoding).prompt == "é\nb\n"
+
+
+def test_comments_and_curly_quotes_within_a_text_are_left_alone(load):
+    job = load("prompt: \u201cA\u201d or b  # not {{ c }}\nsystem: Be brief # 1\nretries: 1 #2\n")
+    assert (job.prompt, job.system, job.retries) == ("\u201cA\u201d or b", "Be brief", 1)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from([*"0179.:% hmsdgb\u0663", "pm", "24", "9" * 400]), max_size=6))
+def test_any_text_is_a_quantity_or_a_message(pieces):
+    text = "".join(pieces)
+    assert (parse_size(text) or 0) >= 0
+    for parse, kind in (parse_clock, time), (parse_duration, timedelta):
+        try:
+            assert isinstance(parse(text), kind)
+        except ValueError as error:
+            assert str(error).startswith("expected a")
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.times(), st.integers(1, 10**6))
+def test_times_and_durations_read_back(at, seconds):
+    at, (hours, rest) = at.replace(microsecond=0), divmod(seconds, 3600)
+    assert parse_clock(f"{at:%H:%M:%S}") == parse_clock(f"{at:%I:%M:%S %p}") == at
+    assert parse_duration(f"{hours}h {rest // 60}min {rest % 60}s") == timedelta(seconds=seconds)
 
 
 def test_anchors_merge(load):
@@ -88,7 +114,19 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"k{n}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" fo
         ("system: s\nsteps: [{prompt: p}]\n", ":4: system: .*belongs in one of them"),
         ("steps:\n- prompt: a\n- prompt: b\n", ":6: .*two steps are named response"),
         ("steps:\n- set: 1\n", ":5: steps.0.name: this key is required"),
-        (BOMB, "aliases expand"),
+        (BOMB, r":\d+: with any aliases expanded"),
+        (f"a: &a {'x' * 500_000}\nb: [{'*a, ' * 99}]\n", "16,000,000 characters"),
+        ("choices: [\u201cyes\u201d, \u201cno\u201d]\n", ":4: curly quotes"),
+        ("prompt: \u2018Write {{ text }}\u2019\n", ":4: curly quotes"),
+        ("prompt: Answer question #3 on {{ text }}\n", ":4: # would end this text"),
+        ("system: End with #### and the number\n", ":4: # would end this text"),
+        ("prompt: Question: {{ text }}\n", ":4: .*colon"),
+        ("steps:\n- {name: a, prompt: {{ text }} b}\n", ":5: .*starts with {{ needs quotes"),
+        ("regex: [0-9]+\n", r":4: .*starts with \[ needs quotes"),
+        ("schema: *.json\n", r":4: .*starts with \* needs quotes"),
+        ("sampling: {temperature: 0,7}\n", ":4: .*a comma ends the value"),
+        ('schema: "out\\News.json"\n', ":4: .*control character"),
+        (f"run: {{memory: {'9' * 400}GB}}\n", ":4: .*8GB"),
         ("a: &a [*a]\n", "nested more than"),
         ("a: &a {<<: *a}\n", "nested more than"),
         ("a: " + "[" * 5000 + "]" * 5000, "nested more than"),
@@ -113,6 +151,7 @@ def test_a_wrong_file_names_its_line_and_cause(load, text, message):
         ("input.repeat=10_000_001", "more than the limit of 10,000,000 rows"),
         (f"input={json.dumps({'grid': {key: [*range(60)] for key in 'abcd'}})}", "than the limit"),
         ("sampling.temp=1", "--set: sampling.temp: unknown key"),
+        ("run.memory=\udcff", "not UTF-8"),
         ("sampling", "expected KEY=VALUE"),
         ("model=", "give a model"),
     ],

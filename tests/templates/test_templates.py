@@ -43,6 +43,7 @@ def test_rendering(source, columns, text):
         ("{{ 'a' * 10**10 }}", "longer than"),
         ("{{ 9 ** (9 ** 9) }}", "too large"),
         ("{% for _ in range(9999) %}{{ 'a' * 99999 }}{% endfor %}", "longer than"),
+        ("{% set s %}{% for _ in range(999) %}{{ 'a' * 99999 }}{% endfor %}{% endset %}", "longer"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
         ("{{ '4' > 3 }}", r"\| int"),
     ],
