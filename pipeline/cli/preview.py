@@ -62,9 +62,12 @@ def _show(shown: Shown) -> None:
         for message in request.messages:
             _field(message["role"], message["content"], _LONG)
         say(out=True)
+    above: dict[str, Any] = {}  # the samples and pieces of one row do not repeat its columns
     for outcome in shown.outcomes:
         meta = outcome.columns["_meta"]
+        above = above if above and above["_meta"]["source"] == meta["source"] else {}
         title = "{file}:{line}".format(**meta["source"])
+        title += f", id {meta['id']}" if "/" in meta["id"] else ""  # a piece of its input row
         title += f", sample {meta['sample']}" if meta["sample"] else ""
         if outcome.status == "kept":
             say(f"{title}: kept", color="green", bold=True, out=True)
@@ -72,8 +75,11 @@ def _show(shown: Shown) -> None:
             ending = f"{outcome.status} at {shown.steps[outcome.step]}: {outcome.reason}"
             say(f"{title}: {ending}", color="yellow", bold=True, out=True)
         for name, value in outcome.columns.items():
-            if name != "_meta":
-                _field(name, value, None if name in meta else _LONG)
+            if name in shown.prompts:
+                _field(name, value, None)
+            elif name != "_meta" and (name not in above or above[name] != value):
+                _field(name, value, _LONG)
+        above = outcome.columns
         if "answer" in outcome.export:
             _field("(invalid answer)", outcome.export["answer"], None)
         say(out=True)

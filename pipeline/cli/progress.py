@@ -39,7 +39,8 @@ class _Lines(Watcher):
         self._began = self._shown = time.monotonic()
         self._tokens: deque[tuple[float, int]] = deque([(0.0, 0)])
         self._text = ""
-        self._done_at_start: int | None = None
+        self._reused = 0  # rows done before the first answer
+        self._first: tuple[float, int] | None = None
 
     def indexing(self, rows: int) -> None:
         self._show(f"Reading the input: {count(rows, 'row')}")
@@ -57,20 +58,25 @@ class _Lines(Watcher):
         parts = [f"{done:,}/{total:,} rows"]
         if rows["failed"]:
             parts.append(f"{rows['failed']:,} failed")
-        if not summary["requests"]["generated"] or self._done_at_start is None:
-            self._done_at_start = done  # rows that were reused say nothing of the pace
         if seconds:
-            parts.append(f"{self._rate(seconds, tokens['completion']):,.0f} tokens/s")
+            rate = self._rate(seconds, tokens["completion"])
+            parts.append(f"{rate:,.0f} tokens/s" if tokens["completion"] else "reading prompts")
         elif summary["seconds"]["load"]:
             parts.append("loading the model")
         if tokens["prompt"]:
             reused = max(1 - tokens["prompt_computed"] / tokens["prompt"], 0)
             parts.append(f"{reused:.0%} of prompt reused")
-        if self._done_at_start < done < total:
-            parts.append(
-                f"{duration((total - done) * seconds / (done - self._done_at_start))} left"
-            )
+        if not summary["requests"]["generated"]:
+            self._reused = done
+        elif self._reused < done < total and (pace := self._pace(seconds, done)):
+            parts.append(f"about {duration((total - done) / pace)} left")
         self._show(", ".join(parts), done / total if total else None)
+
+    def _pace(self, seconds: float, done: int) -> float:
+        """Rows a second since the first one finished, or 0 if it is too soon to say. Until then a
+        whole batch was under way with nothing to show for it."""
+        then, before = self._first = self._first or (seconds, done)
+        return max(done - before, 0) / (seconds - then) if seconds > 1.2 * then else 0
 
     def _rate(self, seconds: float, tokens: int) -> float:
         self._tokens.append((seconds, tokens))

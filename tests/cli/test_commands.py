@@ -8,7 +8,9 @@ from click.testing import CliRunner
 
 import pipeline
 from pipeline.cli import COMMANDS, main
+from pipeline.cli.progress import progress
 from pipeline.cli.terminal import say
+from pipeline.summary import blank
 
 
 def invoke(*arguments):
@@ -99,6 +101,19 @@ def test_a_guess_at_the_header_is_told_even_if_it_makes_the_job_wrong(
     assert result.exit_code == 2 and "in.csv:2: taken as the header" in result.stderr
 
 
+def test_the_time_left_leaves_out_the_wait_for_the_first_batch(monkeypatch):
+    shown, summary = [], blank("running")
+    monkeypatch.setattr(
+        "pipeline.cli.progress._Lines._show", lambda _, text, __: shown.append(text)
+    )
+    with progress() as watcher:
+        for seconds, done in [(0, 0), (50, 0), (100, 2), (101, 9), (160, 32)]:
+            summary["rows"] |= {"kept": done, "pending": 62 - done}
+            summary["seconds"]["generate"], summary["requests"]["generated"] = seconds, seconds
+            watcher.progress(summary)
+    assert [line.partition("about ")[2] for line in shown] == [""] * 4 + ["60 s left"]
+
+
 def test_no_color(monkeypatch):
     styled = []
     monkeypatch.setattr("click.echo", lambda text, stream: styled.append("\x1b" in text))
@@ -143,6 +158,14 @@ def test_preview_shows_rows_that_the_run_reuses(project, monkeypatch):
     assert "about 194 requests" in shown and not (project.folder / "out" / "rows.jsonl").exists()
     assert project.run()["requests"] == {"generated": 194, "reused": 6}
     assert "Nothing else is left" in project.cli("preview").stdout
+
+
+def test_preview_tells_pieces_apart_and_shows_their_row_once(project):
+    project.input([{"id": "a", "words": ["x", "y"]}, {"id": "b", "words": ["x", "y"]}])
+    project.job(steps=[{"explode": "words", "name": "word"}, {"prompt": "{{ word }}"}])
+    shown = project.cli("preview").stdout
+    assert "in.jsonl:2, id b/1: kept" in shown
+    assert (shown.count("  words: "), shown.count("  word: ")) == (2, 4)
 
 
 def test_status_counts_the_job_as_it_is_now(project, monkeypatch):
