@@ -69,13 +69,15 @@ class Trial:
         self.process: psutil.Popen | None = None
         self.committed: list[tuple[set[str], int]] = []  # keys, and the log's length by then
 
-    def start(self, step_seconds: float = 0, file_limit: int | None = None) -> psutil.Popen:
+    def start(
+        self, step_seconds: float = 0, file_limit: int | None = None, logged: bool = True
+    ) -> psutil.Popen:
         environment = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "1"}
         if self.is_fake:
             environment |= {
                 "_PIPELINE_ENGINE": fakes.ENGINE,
                 "FAKE_STEP_SECONDS": str(step_seconds),
-                "FAKE_LOG": str(self.log) if step_seconds else "",
+                "FAKE_LOG": str(self.log) if logged else "",
             }
         batch = self.rng.choice([8, 16, 24] if self.is_fake else [2, 3, 4])
         command = ["-m", "pipeline", "run", "job.yaml", "--quiet", f"--set=run.batch_size={batch}"]
@@ -125,7 +127,7 @@ class Trial:
         try:
             if ballast:
                 ballast.write_bytes(bytes(max(0, shutil.disk_usage(ballast.parent).free - room)))
-            self.start(file_limit=None if ballast else room)
+            self.start(file_limit=None if ballast else room, logged=False)  # the log has no room
             message = self.end(0, 1)
         finally:
             if ballast:

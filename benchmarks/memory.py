@@ -32,7 +32,7 @@ def budget(options: argparse.Namespace) -> None:
             print(json.dumps({"prompt": workloads.passage(rng, sentences)}), file=file)
     settings = f"run.memory={options.budget}", "sampling.max_tokens=16"
     summary, _ = harness.run_job(options, "chat", *settings)
-    peak = summary["peak_memory_bytes"] / 1e9
+    peak = summary["peak_memory_bytes"] / 1024**3
     harness.report(budget=options.budget, peak_gb=peak, **summary["rows"], **summary["tokens"])
 
 

@@ -74,7 +74,7 @@ def measure(options: argparse.Namespace, name: str) -> None:
         kept=summary["rows"]["kept"],
         distinct=distinct,
         **summary["tokens"],
-        peak_gb=summary["peak_memory_bytes"] / 1e9,
+        peak_gb=summary["peak_memory_bytes"] / 1024**3,
     )
 
     def beside(engine: str, theirs: float, their_texts: list[str]) -> None:

@@ -10,7 +10,7 @@ Cues in a request's last message:
     [[error]]      give an error answer
     [[long]]       run on to max_tokens
     [[flaky]]      break the constraint for about half of all seeds
-    [[sleep S]]    take S seconds, idle        [[work S]]   take S seconds, computing
+    [[work S]]     take S seconds, computing
     [[crash]]      abort the process           [[raise]]    raise an exception
     [[oom]]        abort as Metal does when out of memory; [[oom N]] only with a budget above N
     [[hang]]       never return, idle          [[spin]]     never return, holding the GIL
@@ -18,7 +18,6 @@ Cues in a request's last message:
 Variables:
 
     FAKE_LOG            a file that gets a JSON line for each load and each submitted request
-    FAKE_LOAD_SECONDS   how long loading takes
     FAKE_STEP_SECONDS   how long a step takes; a request then takes one to three steps
     FAKE_LOAD_ERROR     refuse to load, with this message
 """
@@ -71,7 +70,6 @@ class FakeEngine:
         for model in settings.models:
             if model.fingerprint:
                 hub.folder(model)
-        time.sleep(float(os.environ.get("FAKE_LOAD_SECONDS", 0)))
 
     @property
     def pending(self):
@@ -171,7 +169,8 @@ def _cues(request):
 def _misbehave(cues, budget):
     if not cues:
         return
-    time.sleep(1e6 if "hang" in cues else float(cues.get("sleep", 0)))
+    if "hang" in cues:
+        time.sleep(1e6)
     end = time.monotonic() + float(cues.get("work", 0))
     while time.monotonic() < end:
         pass

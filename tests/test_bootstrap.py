@@ -2,11 +2,11 @@
 
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.conftest import ROOT
+
 NOTE = 'echo "$(basename "$0") $*" | head -n 1 >>"$CALLS"'
 # An environment's Python, whose pip finds a CPU torch only where the machine says so.
 INNER = f"""#!/bin/sh

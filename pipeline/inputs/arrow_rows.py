@@ -42,6 +42,11 @@ def _holds_json(kind: pa.DataType) -> bool:
     return "arrow.json" in str(kind)
 
 
+def _with_values(row: dict[str, Any], encoded: list[pa.Field]) -> dict[str, Any] | str:
+    row |= {field.name: _decoded(row[field.name], field.type) for field in encoded}
+    return reading.TOO_DEEP if reading.is_too_deep(row) else row
+
+
 def _decoded(value: Any, kind: pa.DataType) -> Any:
     if value is None or not _holds_json(kind):
         return value
@@ -68,10 +73,8 @@ def entries(batches: Iterable[pa.RecordBatch]) -> Iterator[Entry]:
                 rows = batch.to_pylist(maps_as_pydicts=maps)
             except (ValueError, OverflowError, KeyError):
                 rows = [_row(batch, index, maps) for index in range(batch.num_rows)]
-            for field in batch.schema:
-                for row in rows if _holds_json(field.type) else ():
-                    if isinstance(row, dict):
-                        row[field.name] = _decoded(row[field.name], field.type)
+            if encoded := [field for field in batch.schema if _holds_json(field.type)]:
+                rows = [row if isinstance(row, str) else _with_values(row, encoded) for row in rows]
             yield from enumerate(rows, number + 1)
             number += len(rows)
 

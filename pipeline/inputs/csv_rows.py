@@ -8,18 +8,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import TextIO
 
 from pipeline.inputs import reading
-from pipeline.inputs.conversations import REQUEST_COLUMNS
+from pipeline.inputs.csv_header import find_header, names_request
 from pipeline.inputs.reading import Entry, Guess, Unreadable, is_text, lines, open_text
 from pipeline.text import count
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_LINES = 200
-_MAX_TITLE_ROWS = 10
 _DECLARATION = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's own first line
 
 _Record = tuple[int, list[str]]
@@ -31,6 +30,7 @@ class _Layout:
     header_line: int
     header: list[str]
     titles: int  # records above the header
+    has_rival: bool
     fit: tuple[float, ...]  # higher is a likelier reading
 
 
@@ -53,6 +53,8 @@ def read(path: Path, encoding: str | None) -> Iterator[Entry]:
         if layout.titles:
             above = count(layout.titles, "line")
             yield layout.header_line, Guess(f"taken as the header, under a title of {above}")
+        elif layout.has_rival or (len(names) == 1 and any(each.has_rival for each in layouts)):
+            yield layout.header_line, Guess("taken as the header; if it is a title, delete it")
         for line, cells in _records(chain(sample, source), layout.separator):
             # Joined files repeat their header, and one pasted from a chat ends in a code fence.
             if line > layout.header_line and cells not in (layout.header, ["```"]):
@@ -128,61 +130,18 @@ def _layout(sample: list[str], separator: str) -> _Layout | None:
         records.extend(_records(sample, separator))
     if not records:
         return None
-    start = _header_index(records, sample)
+    # pandas writes "" for an empty cell of one column, which is no gap under a title.
+    gaps = [
+        index
+        for index, ((above, _), (line, _)) in enumerate(pairwise(records), 1)
+        if line > above + 1 and sample[line - 2].strip() != '""'
+    ]
+    start, has_rival = find_header([cells for _, cells in records], gaps)
     line, header = records[start]
     agreement = sum(len(cells) == len(header) for _, cells in records[start:]) / len(records)
     is_clean = len(header) > 1 and agreement == 1
-    fit = (is_clean, _names_request(header), len(header) > 1, agreement)
-    return _Layout(separator, line, header, start, fit)
-
-
-def _header_index(records: list[_Record], sample: list[str]) -> int:
-    """Skip titles: rows at the top that are narrower than the table below them."""
-    rows = [cells for _, cells in records]
-    filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
-    width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
-    top = range(min(_MAX_TITLE_ROWS, len(rows) - 1))
-    # pandas writes "" for an empty cell of one column, which is no gap under a title.
-    gaps = [
-        i
-        for i in range(1, len(rows))
-        if records[i][0] > records[i - 1][0] + 1 and sample[records[i][0] - 2].strip() != '""'
-    ]
-    if width == 1:
-        return _lone_header_index([cells[0] for cells in rows[: len(top)]], gaps)
-    for index in top:
-        cells = rows[index]
-        # pandas leaves its index column unnamed, and a spreadsheet pads a title with empty cells.
-        named_cells = filled[index] + (not cells[0].strip())
-        widest = max(filled[index + 1 : index + 1 + _MAX_TITLE_ROWS])
-        if _names_request(cells) or named_cells >= widest:
-            break
-        if len(cells) == width and named_cells > max(1, widest // 2):
-            break
-    else:
-        return 0
-    # Unquoted separators in prose also make rows look wider than the line above them.
-    set_apart = index in gaps or filled[0] < len(rows[0]) == len(cells) or _names_request(cells)
-    return index if set_apart or not _like_data(cells) else 0
-
-
-def _lone_header_index(cells: list[str], gaps: list[int]) -> int:
-    """In one column a title is as wide as the table, so only a name or a gap gives it away."""
-    first = next((i for i, cell in enumerate(cells) if not cell.startswith(("# ", "```"))), 0)
-    if len(cells) < first + 2 or _names_request([cells[first]]):
-        return first
-    named = next((i for i, cell in enumerate(cells) if _names_request([cell])), None)
-    if named is not None and (named in gaps or " " in cells[first].strip()):
-        return named
-    return 1 if gaps == [1] and not _like_data([cells[1]]) else first
-
-
-def _names_request(cells: list[str]) -> bool:
-    return any(cell.strip().casefold() in REQUEST_COLUMNS for cell in cells)
-
-
-def _like_data(cells: list[str]) -> bool:
-    return any(c.startswith(" ") or c.endswith((".", "?", "!")) or c.isdigit() for c in cells)
+    fit = (is_clean, names_request(header), len(header) > 1, agreement)
+    return _Layout(separator, line, header, start, has_rival, fit)
 
 
 def _names(layout: _Layout) -> list[str]:

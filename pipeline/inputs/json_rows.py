@@ -14,7 +14,6 @@ from pipeline.inputs.conversations import REQUEST_COLUMNS
 from pipeline.inputs.reading import Entry, Guess, Unreadable, is_text, lines, open_text
 from pipeline.values import unique_keys
 
-_TOO_DEEP = f"nested deeper than the limit of {reading.MAX_DEPTH} levels"
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _ARRAY = re.compile(r"\[\s*(\{|\]|$)")
 _TOKEN = re.compile(r"[^ \t\n\ufeff\x1a]")
@@ -155,6 +154,8 @@ class _Cursor:
             else:
                 # A number at the buffer's end may go on in the next piece.
                 if len(self._buffer) - end > 2 or not self._fill():
+                    if end - self._at > reading.MAX_ROW_SIZE:
+                        raise Unreadable(reading.TOO_LONG, self.line)
                     source = self._buffer[self._at : end]
                     self._advance(end)
                     return value, source
@@ -188,20 +189,11 @@ def _row(value: Any, source: str) -> dict[str, Any] | str:
         return f'a row must be a JSON object such as {{"prompt": "..."}}, not {kind}'
     if not is_text(source):
         return reading.NOT_TEXT
-    if source.count("{") + source.count("[") > reading.MAX_DEPTH and _too_deep(value):
-        return _TOO_DEEP
+    if source.count("{") + source.count("[") > reading.MAX_DEPTH and reading.is_too_deep(value):
+        return reading.TOO_DEEP
     if _SURROGATE.search(source) and not is_text(json.dumps(value, ensure_ascii=False)):
         return "its text holds half of a surrogate pair, as a cut emoji does"
     return value
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(reading.MAX_DEPTH):
-        items = (i for each in level for i in (each.values() if isinstance(each, dict) else each))
-        if not (level := [item for item in items if isinstance(item, dict | list)]):
-            return False
-    return True
 
 
 def _message(error: json.JSONDecodeError) -> str:
@@ -211,4 +203,4 @@ def _message(error: json.JSONDecodeError) -> str:
 def _cause(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON: {_message(error)} at column {error.colno}"
-    return _TOO_DEEP if isinstance(error, RecursionError) else str(error).partition(";")[0]
+    return reading.TOO_DEEP if isinstance(error, RecursionError) else str(error).partition(";")[0]

@@ -19,6 +19,7 @@ FREE_EXPANSION = 256 * 2**20
 _PROBED = 8 * 2**20  # of a compressed file, expanded before its first row is read
 
 TOO_LONG = f"longer than the limit of {MAX_ROW_SIZE // 2**20} MiB for one row"
+TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 NOT_TEXT = "not valid UTF-8; name the file's encoding, as in `input: {path: ..., encoding: cp1252}`"
 
 
@@ -96,6 +97,15 @@ def is_text(text: str) -> bool:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:
         return False
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        items = (i for each in level for i in (each.values() if isinstance(each, dict) else each))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return False
+    return True
 
 
 def read_document(path: Path, encoding: str | None) -> str:

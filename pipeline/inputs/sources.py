@@ -17,12 +17,30 @@ from pipeline.inputs import files
 from pipeline.inputs.hub_dataset import HubDataset
 from pipeline.inputs.reading import Guess, Unreadable
 from pipeline.records import Row
+from pipeline.text import count
 
 if TYPE_CHECKING:
     from pipeline.job import Input
 
 MAX_TABLE_ROWS = 1_000_000
-MAX_NOTICES = 5
+
+
+class Guesses:
+    """What the readers guessed: each kind once, with its first place and how many more it has."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, dict[str, int]] = {}
+
+    def add(self, guess: Guess, file: str, line: int) -> None:
+        self._places.setdefault(guess.text, {}).setdefault(file, line)
+
+    def __iter__(self) -> Iterator[str]:
+        for text, lines in self._places.items():
+            file, line = next(iter(lines.items()))
+            others = (
+                f" Likewise in {count(len(lines) - 1, 'other file')}." if len(lines) > 1 else ""
+            )
+            yield f"{file}:{line}: {text}.{others}"
 
 
 def open_input(spec: Input, base: Path) -> Source:
@@ -33,11 +51,11 @@ def open_input(spec: Input, base: Path) -> Source:
     return _Files(spec, [base / path for path in paths], base) if paths else _Grid(spec)
 
 
-def read_table(path: Path) -> list[dict[str, Any]]:
+def read_table(path: Path, guesses: Guesses) -> list[dict[str, Any]]:
     """A small input, whole. Any broken row refuses it, since templates may draw any row."""
     table = []
     for file in sorted(files.find(path)[0], key=lambda file: file.path):
-        for row in _file_rows(file, str(file.path), None, []):
+        for row in _file_rows(file, str(file.path), None, guesses):
             if row.error:
                 raise JobError(_place(row))
             table.append(row.columns)
@@ -53,11 +71,17 @@ class Source(ABC):
 
     def __init__(self, spec: Input, name: str, identity: Any) -> None:
         self.files: list[Path] = []
-        self.notices: list[str] = []  # complete once the rows have been read
+        self._guesses = Guesses()
+        self._remarks: list[str] = []
         self._name, self._limit, self._repeat = name, spec.limit, spec.repeat
         self.fingerprint = hashlib.sha256(
             values.dumps([identity, self._limit, self._repeat])
         ).hexdigest()
+
+    @property
+    def notices(self) -> list[str]:
+        """Complete once the rows have been read."""
+        return [*self._remarks, *self._guesses]
 
     def rows(self) -> Iterator[Row]:
         """Raises JobError if the input as a whole is unreadable or empty."""
@@ -102,7 +126,7 @@ class _Files(Source):
         super().__init__(spec, ", ".join(names), [names, self._stamps, spec.encoding])
         self.files = sorted(by_path)
         if skipped := sorted(path for _, unknown in found for path in unknown):
-            self.notices.append(
+            self._remarks.append(
                 f"Skipped {len(skipped):,} input file(s) of unknown format, "
                 f"such as {_label(skipped[0], base)}."
             )
@@ -133,7 +157,9 @@ class _Files(Source):
 
     def _read(self) -> Iterator[Row]:
         for label, file in self._listed.items():
-            yield from _file_rows(file, label, self._encoding, self.notices, len(self._listed) == 1)
+            yield from _file_rows(
+                file, label, self._encoding, self._guesses, len(self._listed) == 1
+            )
 
 
 class _Grid(Source):
@@ -162,14 +188,14 @@ class _Hub(Source):
 
 
 def _file_rows(
-    file: files.File, label: str, encoding: str | None, notices: list[str], alone: bool = True
+    file: files.File, label: str, encoding: str | None, guesses: Guesses, alone: bool = True
 ) -> Iterator[Row]:
     try:
         for line, content in file.entries(encoding):
-            if not isinstance(content, Guess):
+            if isinstance(content, Guess):
+                guesses.add(content, label, line)
+            else:
                 yield _row(content, label, line)
-            elif (notice := f"{label}:{line}: {content.text}.") not in notices:
-                notices += [notice][: MAX_NOTICES - len(notices)]
     except Unreadable as error:
         row = Row({}, label, error.line, str(error))
         if alone:

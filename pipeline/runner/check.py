@@ -80,9 +80,10 @@ def _compile(model: Model, constraint: Constraint) -> None:
 
 def _own_schema_fault(request: Request) -> str | None:
     """Why a schema that came with the row does not compile. A row's choices always do."""
+    constraint = request.constraint
     try:
-        if request.constraint and request.constraint.kind == "schema":
-            _compile(request.model, request.constraint)
+        if constraint and constraint.kind == "schema" and not constraint.origin:
+            _compile(request.model, constraint)
     except JobError as error:
         return str(error)
     return None

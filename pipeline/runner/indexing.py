@@ -44,11 +44,16 @@ def prepare(
     if index.facts.get("input") != (version := fingerprint.of_input(job, source)):
         with index.all_or_nothing():
             index.facts.set(input=None, job=None)
-            columns = _spool(job, source.rows(), index, tick)
+            try:
+                columns = _spool(job, source.rows(), index, tick)
+            except JobError:  # which a wrong guess at the header may have caused
+                for notice in source.notices:
+                    tell(notice)
+                raise
             source.check_unchanged()
             departed = index.spool.departed()
-            index.facts.set(input=version, columns=columns)
-    for notice in source.notices:
+            index.facts.set(input=version, columns=columns, notices=source.notices)
+    for notice in (*index.facts.get("notices", []), *plan.guesses):
         tell(notice)
     plan.check_columns(index.facts.get("columns"))
     version = fingerprint.of_job(job, source, plan.context.pin)

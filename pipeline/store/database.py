@@ -70,11 +70,16 @@ def is_damage(error: BaseException) -> bool:
 
 def connect_unchecked(path: Path) -> sqlite3.Connection:
     """A connection that changes no row, to a file in any state."""
-    # A writable connection moves the log into the file as it closes. But Apple's SQLite opens
-    # nothing read-only unless the log's files are there already.
-    mode = "ro" if all(Path(f"{path}{suffix}").exists() for suffix in COMPANIONS) else "rw"
-    db = sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True, timeout=30)
-    db.execute("PRAGMA query_only = ON")
+    address = path.absolute().as_uri()
+    db = sqlite3.connect(f"{address}?mode=ro", uri=True, timeout=30)
+    try:
+        db.execute("PRAGMA user_version")
+    except sqlite3.DatabaseError as error:
+        # Apple's SQLite reads a WAL database only if it may create the log's files.
+        if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_CANTOPEN:
+            db.close()
+            db = sqlite3.connect(f"{address}?mode=rw", uri=True, timeout=30)
+            db.execute("PRAGMA query_only = ON")
     return db
 
 

@@ -10,7 +10,7 @@ from jinja2 import TemplateSyntaxError, meta, nodes
 from jinja2.runtime import Context
 
 from pipeline.errors import JobError
-from pipeline.templates.sandbox import Literal, Rendering, Sandbox, settled
+from pipeline.templates.sandbox import Literal, Rendering, Sandbox, check_length, settled
 
 Spans = list[tuple[int, int]]
 
@@ -89,6 +89,7 @@ class Template(Compiled):
         try:
             for chunk in self._template.root_render_func(context):
                 start, end = end, end + len(chunk)
+                check_length(end)
                 chunks.append(chunk)
                 if type(chunk) is Literal:
                     spans.append(

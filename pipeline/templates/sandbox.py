@@ -83,13 +83,17 @@ def settled(value: Any) -> Any:
 
 @pass_context
 def _written(context: Context, value: Any) -> str:
-    """All text passes here, that which a macro or a `set` block gathers too."""
+    """Counts text as it is made, since a macro or a `set` block gathers all before it yields."""
     text = value if isinstance(value, str) else str(_printable(value))
     rendering = context["_rendering"]
     rendering.written += len(text)
-    if rendering.written > MAX_CHARACTERS:
-        raise OverflowError(f"the text is longer than {MAX_CHARACTERS:,} characters")
+    check_length(rendering.written)
     return text
+
+
+def check_length(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise OverflowError(f"the text is longer than {MAX_CHARACTERS:,} characters")
 
 
 def _printable(value: Any) -> Any:

@@ -96,9 +96,16 @@ def test_a_guess_at_the_header_is_told_even_if_it_makes_the_job_wrong(
     project, counted_words, command
 ):
     project.write("in.csv", "text,,\nhello,x,y\nbye,z,w\n")
-    project.job(input="in.csv", prompt="{{ text }}")
-    result = project.cli(command)
-    assert result.exit_code == 2 and "in.csv:2: taken as the header" in result.stderr
+    project.input(["a"])
+    for keys in (
+        {"input": "in.csv", "prompt": "{{ text }}"},
+        {},  # again, with the index that the first attempt left
+        {"input": {"path": "in.csv", "id": "text"}},
+        {"input": "in.jsonl", "tables": {"t": "in.csv"}},
+    ):
+        project.job(**keys)
+        result = project.cli(command)
+        assert result.exit_code == 2 and "in.csv:2: taken as the header" in result.stderr
 
 
 def test_the_time_left_leaves_out_the_wait_for_the_first_batch(monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 from mlx_lm import generate as mlx_lm_generate
 from mlx_lm.generate import main as mlx_lm_main
+from mlx_lm.models.cache import load_prompt_cache
 
 from pipeline.cli import main
 from tests.engine.oracle import ask, drain, start, stock, text, texts
@@ -63,7 +64,11 @@ def test_kv_flags_reach_the_file(tiny_model, tmp_path, monkeypatch, capsys, opti
     assert texts(drain(pool, [request])) == [expected]
     assert (pool.usage.prompt_computed == 4) is ("quantized_kv_start" not in options)
     theirs = continued(file, monkeypatch, capsys, "--ignore-chat-template", "--kv-group-size=32")
-    assert theirs[:1] == expected[:1] if "kv_bits" in options else len(theirs) > 0
+    (layer, *_) = load_prompt_cache(str(file))
+    assert getattr(layer, "max_size", None) == options.get("max_kv_size")
+    assert getattr(layer, "bits", None) == (None if len(options) == 3 else options.get("kv_bits"))
+    if "kv_bits" in options:  # mlx-lm rounds its own way from here on, and rotates its own way
+        assert theirs[:1] == expected[:1]
 
 
 def test_check_names_the_step_or_the_row_whose_constraint_does_not_compile(tiny_model, project):

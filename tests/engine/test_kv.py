@@ -166,3 +166,12 @@ def test_saved_prefixes_stay_within_their_size(tiny_model, tmp_path):
     drain(pool, [ask(model, i, f"{i}?", text(300, i // 2)) for i in range(8)])
     sizes = [file.stat().st_size for file in tmp_path.iterdir()]
     assert len(sizes) == 2 and sum(sizes) <= 800_000
+
+
+def test_a_layers_slots_stay_within_what_metal_can_index(tiny_model, monkeypatch):
+    model = tiny_model()
+    pool, requests = start(model), hard_requests(model)
+    layout = pool.generators[model].layout
+    monkeypatch.setattr("pipeline.engine.kv.fused._LAYER_BYTES", 2 * 256 * 2 * 32 * 4)
+    check_exact(requests, drain(pool, requests))
+    assert layout._slots == 2

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from dataclasses import replace
 
 import pytest
@@ -212,7 +213,16 @@ def test_constrained_text_cut_by_a_stop_string_is_unfinished(tiny_model):
     assert say(tiny_model(), "a;b", constraint=whole, stop=(";",)).finish_reason == "length"
 
 
-def test_a_wrong_constraint_is_explained(tiny_model, monkeypatch):
+def test_a_constraint_that_compiles_too_slowly_is_given_up(tiny_model, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 0.01)
+    monkeypatch.setattr(grammar.Grammars, "_compile", lambda *_: released.wait())
+    with pytest.raises(JobError, match=r"^here: the regex .* more than 0.01 s"):
+        grammar.check_constraint(tiny_model(), Constraint("regex", "slow", "here"))
+    released.set()
+
+
+def test_a_wrong_constraint_is_explained(tiny_model):
     model, broken = tiny_model(), Constraint("regex", "(a")
     with pytest.raises(JobError, match=r"^the regex cannot be compiled: Regex"):
         grammar.check_constraint(model, broken)

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.errors import JobError, RunError
-from pipeline.inputs import read_table
+from pipeline.inputs import Guesses, read_table
 from pipeline.values import dumps, loads, plain
 from tests.inputs.helpers import source
 
@@ -180,6 +180,32 @@ def test_a_hub_dataset_is_streamed_at_its_commit(tmp_path, monkeypatch):
 
 def test_a_table_with_a_broken_row_is_refused(tmp_path):
     save(tmp_path, {"good.csv": "a\n1\n2\n", "bad.jsonl": "{}\n{oops\n"})
-    assert read_table(tmp_path / "good.csv") == [{"a": "1"}, {"a": "2"}]
+    assert read_table(tmp_path / "good.csv", Guesses()) == [{"a": "1"}, {"a": "2"}]
     with pytest.raises(JobError, match=r"bad\.jsonl:2"):
-        read_table(tmp_path / "bad.jsonl")
+        read_table(tmp_path / "bad.jsonl", Guesses())
+
+
+def test_the_size_of_a_table_is_limited(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.inputs.sources.MAX_TABLE_ROWS", 2)
+    save(tmp_path, {"a.jsonl": "{}\n" * 3})
+    with pytest.raises(JobError, match="at most 2 rows"):
+        read_table(tmp_path / "a.jsonl", Guesses())
+
+
+def test_each_kind_of_guess_is_told_once(tmp_path):
+    save(
+        tmp_path, {f"{n}.csv": "a,b\n1,2\na,b\n" * 9 for n in range(9)} | {"z.csv": "T\n\na,b\n1,2"}
+    )
+    list((opened := source(tmp_path, path=tmp_path)).rows())
+    assert opened.notices == [
+        "0.csv:3: left out, as a repeat of the header. Likewise in 8 other files.",
+        "z.csv:3: taken as the header, under a title of 1 line.",
+    ]
+
+
+@pytest.mark.parametrize("depth", [150, 600])
+def test_a_json_cell_nested_too_deep_fails_its_row(tmp_path, depth):
+    cells = pa.array(["[" * depth + "]" * depth, "[]"], pa.json_())
+    pq.write_table(pa.table({"a": cells}), tmp_path / "a.parquet")
+    deep, plain = source(tmp_path, path=tmp_path).rows()
+    assert "nested deeper" in deep.error and plain.columns == {"a": []}

@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import random
+import re
 
 import pyarrow as pa
 import pytest
@@ -80,7 +81,9 @@ def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
         ("question\n\nWhat?\nWhy?\n", [{"question": "What?"}, {"question": "Why?"}]),
         ('word\n""\ncat\ndog\n', [{"word": "cat"}, {"word": "dog"}]),
         ("n,tag\n1,a|prompt\n2,b|c\n", [{"n": "1", "tag": "a|prompt"}, {"n": "2", "tag": "b|c"}]),
-        ("A B\nUp; now\nGo; on\n", [{"A B": "Up; now"}, {"A B": "Go; on"}]),
+        ("Sales\nland,2020\nFR,1\n", [{"land": "FR", "2020": "1"}]),
+        ("My poll\nid,Why?\n1,fun\n", [{"id": "1", "Why?": "fun"}]),
+        ("Prompts\nprompt\nOne\n", [{"prompt": "One"}]),
         ("When?,Why?\nnow,fun\n", [{"When?": "now", "Why?": "fun"}]),
         (",text\n0,a\n1,b\n", [{"column_1": "0", "text": "a"}, {"column_1": "1", "text": "b"}]),
         ("a,b,\n1,2,\n3\n", [{"a": "1", "b": "2"}, {"a": "3", "b": ""}]),
@@ -106,6 +109,15 @@ def test_unquoted_commas_do_not_turn_a_row_into_the_header(tmp_path, header):
     rows = read(tmp_path, "a.csv", f"{header}\nOne, two\nThree, four\nFive, six\nSeven\n")
     assert all(header in row or "put quotes around" in row for row in rows)
     assert rows[-1] == {header: "Seven"}
+
+
+@pytest.mark.parametrize(
+    "text", ["Poll\nid,Why?\n1,a\n2,b\n", "a\nb\nprompt\nc\n", "a\n\nWhy?\nb\n"]
+)
+def test_a_first_line_that_may_be_a_title_is_told_of(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    list((opened := source(tmp_path, path=tmp_path)).rows())
+    assert opened.notices == ["a.csv:1: taken as the header; if it is a title, delete it."]
 
 
 @pytest.mark.parametrize(
@@ -188,12 +200,19 @@ def test_rows_know_the_line_on_which_they_start(tmp_path):
 
 def test_the_size_of_a_row_is_limited(tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "MAX_ROW_SIZE", 100_000)
-    long = json.dumps({"a": "x" * 300_000})
+    long = json.dumps({"a": "x" * 100_001})
     assert read(tmp_path, "a.jsonl", f'{long}\n{{"a": 1}}\n') == [reading.TOO_LONG, {"a": 1}]
     cell = 'a\n"' + "line\n" * 60_000 + '"\n'
-    for name, content in [("a.json", f"[{long}]"), ("a.txt", long), ("a.csv", cell)]:
+    for name, content in [("a.json", f"[{long}, {{}}]"), ("a.txt", long), ("a.csv", cell)]:
         with pytest.raises(JobError, match="longer than the limit"):
             read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_a_run_of_blank_lines_is_limited(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(reading, "MAX_BLANK_LINES", 9)
+    with pytest.raises(JobError, match=f"{name}:11: more than 9 blank lines"):
+        read(tmp_path, name, "{}" + "\n" * 11)
 
 
 @pytest.mark.parametrize("ordinary", [0, 700_000])
@@ -248,7 +267,10 @@ def test_no_line_of_a_table_is_left_out_in_silence(tmp_path_factory, records):
         rows = list((opened := source(path.parent, path=path)).rows())
     except JobError:
         return
-    assert 1 + len(rows) == sum(map(any, records)) or opened.notices
+    told = " ".join(opened.notices)
+    titles = int(re.search(r"title of (\d+)", f"{told} title of 0")[1])
+    header, *rest = [cells for cells in records if any(cells)][titles:]
+    assert len(rows) >= len(rest) - rest.count(header) * ("repeat of the header" in told)
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -61,7 +61,7 @@ def test_comments_and_curly_quotes_within_a_text_are_left_alone(load):
 @given(st.lists(st.sampled_from([*"0179.:% hmsdgb\u0663", "pm", "24", "9" * 400]), max_size=6))
 def test_any_text_is_a_quantity_or_a_message(pieces):
     text = "".join(pieces)
-    assert (parse_size(text) or 0) >= 0
+    assert parse_size(text) is None or text.strip()[0].isdigit()
     for parse, kind in (parse_clock, time), (parse_duration, timedelta):
         try:
             assert isinstance(parse(text), kind)

@@ -1,7 +1,6 @@
 """The jobs and examples that ship, with the fake engine in their models' place."""
 
 import runpy
-from pathlib import Path
 
 import pytest
 
@@ -9,8 +8,8 @@ import pipeline
 from pipeline import hub
 from pipeline.job import load_job
 from pipeline.records import Model
+from tests.conftest import ROOT
 
-ROOT = Path(__file__).parents[2]
 CHECKS = runpy.run_path(str(ROOT / "jobs/checks.py"))
 
 

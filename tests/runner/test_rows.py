@@ -48,7 +48,7 @@ def test_an_output_that_is_an_input_is_refused(project, output):
     assert project.rows("in.jsonl") == [{"prompt": "a"}]
 
 
-def test_scattered_prefixes_are_sent_together_and_written_in_order(project, submitted):
+def test_scattered_prefixes_are_sent_together_and_written_in_order(project):
     rng = random.Random(0)
     header, *documents = (" ".join(rng.choices(WORDS, k=100)) for _ in range(151))
     prompts = [f"{header} {documents[n % 150]} question {n}" for n in range(3000)]

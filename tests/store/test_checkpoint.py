@@ -41,13 +41,29 @@ def test_a_newer_checkpoint_is_refused_untouched(project, checkpoint):
     assert checkpoint.read_bytes() == before
 
 
+def test_a_copy_with_its_log_is_read_and_left_as_it_is(project, checkpoint):
+    with closing(sqlite3.connect(checkpoint)) as db:
+        db.execute("PRAGMA user_version = 99")
+        files = {file: file.read_bytes() for file in (checkpoint, Path(f"{checkpoint}-wal"))}
+    for file, data in files.items():
+        file.write_bytes(data)
+    assert "newer release" in project.cli("status").stderr
+    assert {file: file.read_bytes() for file in files} == files
+
+
 def test_every_command_works_with_apples_sqlite(project, monkeypatch):
     """It refuses to open a WAL database read-only while the log's two files are absent."""
+
+    class Refusing(sqlite3.Connection):
+        def execute(self, *_):
+            error = sqlite3.OperationalError("unable to open database file")
+            error.sqlite_errorcode = sqlite3.SQLITE_CANTOPEN
+            raise error
 
     def connect(name, stock=sqlite3.connect, **options):
         file, read_only, _ = str(name).removeprefix("file://").partition("?mode=ro")
         if read_only and not all(Path(file + suffix).exists() for suffix in ("-wal", "-shm")):
-            raise sqlite3.OperationalError("unable to open database file")
+            return Refusing(":memory:")
         return stock(name, **options)
 
     monkeypatch.setattr(sqlite3, "connect", connect)

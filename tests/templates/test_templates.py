@@ -44,6 +44,7 @@ def test_rendering(source, columns, text):
         ("{{ 9 ** (9 ** 9) }}", "too large"),
         ("{% for _ in range(9999) %}{{ 'a' * 99999 }}{% endfor %}", "longer than"),
         ("{% set s %}{% for _ in range(999) %}{{ 'a' * 99999 }}{% endfor %}{% endset %}", "longer"),
+        ("{% filter center(20000000) %}x{% endfilter %}", "longer than"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
         ("{{ '4' > 3 }}", r"\| int"),
     ],

@@ -9,9 +9,8 @@ from pathlib import Path
 import psutil
 
 from pipeline.workers.cluster.connection import LOOPBACK
+from tests.conftest import ROOT
 from tests.workers.helpers import wait_for
-
-ROOT = Path(__file__).parents[2]
 
 
 class Dask:
