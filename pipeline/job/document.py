@@ -129,6 +129,10 @@ class Document:
             problem = "YAML does not allow a tab here; indent with spaces"
         elif re.match(r"[\s-]*(\w+:\s+)?\{[{%]|.*[{,]\s*\w+:\s+\{[{%]", text):
             problem = _QUOTE_TEMPLATE
+        elif text.startswith("```"):
+            problem = "delete the code fence around the job"
+        elif any("\xa0" in each for each in self._lines[max(line - 1, 0) : line + 1]):
+            problem = "this line or the one above has a no-break space; type an ordinary one"
         elif "escape" in problem:
             problem = "a backslash inside double quotes starts an escape; use single quotes"
         elif re.search("[\u201c\u201d\u2018\u2019]", text):

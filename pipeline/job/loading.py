@@ -157,7 +157,8 @@ def _explain(location: Location, errors: list[ErrorDetails]) -> str:
         return "this key is required"
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
-    message = "Input should be a mapping" if error["type"] == "model_type" else error["msg"]
+    wanted = {"model_type": "should be a mapping", "path_type": "should be a path"}
+    message = wanted.get(error["type"], error["msg"])
     given = "nothing" if error["input"] is None else f"{error['input']!r:.60}"
     return f"{message.removeprefix('Input ').partition(', unable')[0]} (got {given})"
 
