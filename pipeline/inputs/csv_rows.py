@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
@@ -130,12 +130,8 @@ def _layout(sample: list[str], separator: str) -> _Layout | None:
         records.extend(_records(sample, separator))
     if not records:
         return None
-    # pandas writes "" for an empty cell of one column, which is no gap under a title.
-    gaps = [
-        index
-        for index, ((above, _), (line, _)) in enumerate(pairwise(records), 1)
-        if line > above + 1 and sample[line - 2].strip() != '""'
-    ]
+    above = [sample[line - 2] for line, _ in records[1:]]
+    gaps = [index for index, text in enumerate(above, 1) if not text.strip(f"{separator} \n")]
     start, has_rival = find_header([cells for _, cells in records], gaps)
     line, header = records[start]
     agreement = sum(len(cells) == len(header) for _, cells in records[start:]) / len(records)

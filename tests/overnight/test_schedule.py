@@ -186,6 +186,11 @@ def test_print_installs_nothing_and_no_file_holds_a_secret(job, calls, monkeypat
     assert not any(file.exists() for file in calls.values()) and "No job" in cli("list")
 
 
+def test_what_a_plist_cannot_hold_is_named(job):
+    options = ["--at", "23:00", "--set", "system=\x1b", "--scheduler", "launchd", "--print"]
+    assert "no control character" in cli("add", job, *options, code=2)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

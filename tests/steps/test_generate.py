@@ -122,6 +122,8 @@ def test_a_pydantic_class_runs_its_validators(project):
         ({"schema": {"$ref": "other.json"}}, "none is fetched"),
         ({"schema": "nowhere.json"}, "cannot read"),
         ({"schema": "nowhere:Class"}, "no module nowhere"),
+        ({"choices": "yes, no"}, r"a list needs brackets: \[yes, no\]"),
+        ({"schema": '{"type": "string", "type": "null"}'}, "'type' appears twice"),
         ({"regex": "("}, "not a regular expression"),
         ({"prompt": "{{ promt }}"}, r"job.yaml:5: prompt: promt is undefined; did you mean prompt"),
         ({"name": "prompt"}, "already has a column prompt; set name"),
