@@ -66,7 +66,10 @@ def test_local_workers_share_a_job_on_loopback_and_leave_nothing(monkeypatch, lo
         sockets = [each for process in family for each in process.net_connections()]
     assert "whenever it ran this row" in answers.pop("k7").error
     assert answers == expected(batch[:7] + batch[8:])
-    assert worker.usage.completion == sum(each.completion_tokens for each in answers.values())
+    # A row that an idle worker takes over may be finished by both, and both count their work.
+    tokens = {key: each.completion_tokens for key, each in answers.items()}
+    sent = sum(tokens.get(each["key"], 0) for each in read_log(log))
+    assert sum(tokens.values()) <= worker.usage.completion <= sent
     assert {load["memory"] for load in read_log(log, "load")} == {0.25}
     assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
     assert wait_for(lambda: set(psutil.Process().children()) <= before)
