@@ -49,10 +49,11 @@ def changed_fields(record: Any) -> dict[str, Any]:
 
 @functools.cache
 def _defaults(kind: Any) -> list[tuple[str, Any]]:
-    return sorted((field.name, field.default) for field in dataclasses.fields(kind))
+    """A field that is left out of comparisons is only a label, and stays out of keys too."""
+    return sorted((each.name, each.default) for each in dataclasses.fields(kind) if each.compare)
 
 
 @functools.lru_cache(maxsize=256)
 def _settings(model: Model, sampling: Sampling, constraint: Constraint | None) -> str:
-    shape = constraint and {"kind": constraint.kind, "source": constraint.source}
+    shape = changed_fields(constraint) if constraint else None
     return digest([model_identity(model), changed_fields(sampling), shape])

@@ -28,6 +28,14 @@ def encoding_of(start: bytes, asked: str | None = None) -> str:
     return "utf-8"
 
 
+def is_text(text: str) -> bool:
+    """False if it holds an undecodable byte or half a surrogate pair."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
 def printable(text: str) -> str:
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 

@@ -15,6 +15,7 @@ from pipeline import hub
 from pipeline.engine.thinking import find_markers
 from pipeline.errors import JobError
 from pipeline.records import Model, Request
+from pipeline.text import is_text
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
 _LONGEST_TOKEN = 100  # characters; text longer than a context of these is refused untokenized
@@ -122,12 +123,8 @@ class Tokenizer:
                 f"the prompt has {len(text)} characters; "
                 f"the model's context is {self.context} tokens"
             )
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise ValueError(
-                "the prompt holds half of a surrogate pair, which is not text"
-            ) from None
+        if not is_text(text):
+            raise ValueError("the prompt holds half of a surrogate pair, which is not text")
         return text
 
     def _apply_template(

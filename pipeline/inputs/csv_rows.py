@@ -14,8 +14,8 @@ from typing import TextIO
 
 from pipeline.inputs import reading
 from pipeline.inputs.csv_header import find_header, names_request
-from pipeline.inputs.reading import Entry, Guess, Unreadable, is_text, lines, open_text
-from pipeline.text import count
+from pipeline.inputs.reading import Entry, Guess, Unreadable, lines, open_text
+from pipeline.text import count, is_text
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_LINES = 200
@@ -56,12 +56,13 @@ def read(path: Path, encoding: str | None) -> Iterator[Entry]:
         elif layout.has_rival or (len(names) == 1 and any(each.has_rival for each in layouts)):
             yield layout.header_line, Guess("taken as the header; if it is a title, delete it")
         for line, cells in _records(chain(sample, source), layout.separator):
-            # Joined files repeat their header, and one pasted from a chat ends in a code fence.
-            if line > layout.header_line and cells not in (layout.header, ["```"]):
+            if line <= layout.header_line:
+                continue
+            if cells == layout.header:  # joined files repeat it
+                yield line, Guess("left out, as a repeat of the header")
+            elif cells != ["```"]:  # a table pasted from a chat ends in a code fence
                 cells = [cell.removeprefix(" ") for cell in cells] if spaced else cells
                 yield line, _row(names, cells, layout.separator)
-            elif line > layout.header_line and cells == layout.header:
-                yield line, Guess("left out, as a repeat of the header")
 
 
 def _checked(text: TextIO) -> Iterator[str]:

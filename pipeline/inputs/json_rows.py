@@ -11,7 +11,8 @@ from typing import Any, TextIO
 
 from pipeline.inputs import reading
 from pipeline.inputs.conversations import REQUEST_COLUMNS
-from pipeline.inputs.reading import Entry, Guess, Unreadable, is_text, lines, open_text
+from pipeline.inputs.reading import Entry, Guess, Unreadable, lines, open_text
+from pipeline.text import is_text
 from pipeline.values import unique_keys
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")

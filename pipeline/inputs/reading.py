@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from pipeline.text import encoding_of
+from pipeline.text import encoding_of, is_text
 
 MAX_ROW_SIZE = 64 * 2**20  # characters in a line, a cell or a text file
 MAX_DEPTH = 100
@@ -89,14 +89,6 @@ def lines(text: TextIO) -> Iterator[tuple[int, str | None]]:
         yield number, None
         while line and not line.endswith("\n"):
             line = text.readline(2**20)
-
-
-def is_text(text: str) -> bool:
-    """False if it holds an undecodable byte or half a surrogate pair."""
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeEncodeError:
-        return False
 
 
 def is_too_deep(value: Any) -> bool:

@@ -43,7 +43,7 @@ class Document:
     def __init__(self, text: str, name: str, *, numbered: bool = True) -> None:
         self.places: dict[Location, Place] = {}
         self._name, self._numbered = name, numbered
-        self._text, self._lines = text, text.split("\n")
+        self._text = text
         self._values = self._characters = 0
         if deep := _BRACKETS.search(text):  # the scanner would take seconds to find that out
             line = text.count("\n", 0, deep.start())
@@ -123,7 +123,8 @@ class Document:
     def _syntax_error(self, error: MarkedYAMLError) -> str:
         marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
         line = marks[0].line if marks else 0
-        text = "".join(self._lines[line : line + 1])
+        lines = self._text.split("\n")
+        text = "".join(lines[line : line + 1])
         problem = str(error.problem or error.context)
         if "\t" in text and ("\\t" in problem or text.lstrip(" ").startswith("\t")):
             problem = "YAML does not allow a tab here; indent with spaces"
@@ -131,7 +132,7 @@ class Document:
             problem = _QUOTE_TEMPLATE
         elif text.startswith("```"):
             problem = "delete the code fence around the job"
-        elif any("\xa0" in each for each in self._lines[max(line - 1, 0) : line + 1]):
+        elif any("\xa0" in each for each in lines[max(line - 1, 0) : line + 1]):
             problem = "this line or the one above has a no-break space; type an ordinary one"
         elif "escape" in problem:
             problem = "a backslash inside double quotes starts an escape; use single quotes"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_args
@@ -16,6 +15,7 @@ from pipeline.errors import JobError
 from pipeline.job.document import Document, Place, read_text, scalar
 from pipeline.job.job import Job, Location, Misplaced
 from pipeline.job.steps import OTHER_STEPS
+from pipeline.text import is_text
 
 MAX_MESSAGES = 10
 # The key that a lone value stands for, so that `--set input.limit=5` works on `input: a.jsonl`.
@@ -50,7 +50,7 @@ class _Draft:
         keys = dotted.strip().split(".")
         if not equals or not all(keys):
             raise JobError(f"--set {override}: expected KEY=VALUE, as in sampling.temperature=0.2")
-        if re.search("[\ud800-\udfff]", override):
+        if not is_text(override):
             raise JobError(f"--set {override}: this is not UTF-8 text")
         parent: Any = self.values
         location: Location = ()

@@ -64,6 +64,7 @@ def test_kv_flags_reach_the_file(tiny_model, tmp_path, monkeypatch, capsys, opti
     assert texts(drain(pool, [request])) == [expected]
     assert (pool.usage.prompt_computed == 4) is ("quantized_kv_start" not in options)
     theirs = continued(file, monkeypatch, capsys, "--ignore-chat-template", "--kv-group-size=32")
+    assert len(theirs) > 0
     (layer, *_) = load_prompt_cache(str(file))
     assert getattr(layer, "max_size", None) == options.get("max_kv_size")
     assert getattr(layer, "bits", None) == (None if len(options) == 3 else options.get("kv_bits"))

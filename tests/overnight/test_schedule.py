@@ -5,7 +5,6 @@ import plistlib
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -13,6 +12,7 @@ from click.testing import CliRunner
 from pipeline.cli import main
 from pipeline.cli.check import check
 from pipeline.overnight.schedule import Schedule, closing_time
+from tests.conftest import ROOT
 from tests.fakes import ENGINE, fake_model
 
 CRONTAB = """
@@ -28,7 +28,7 @@ TOKEN = "hf_" + "x" * 34
 @pytest.fixture
 def job(home, monkeypatch):
     monkeypatch.setenv("_PIPELINE_ENGINE", ENGINE)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setattr(check, "callback", lambda **_: None)
     (home / "in").mkdir()
     (home / "in/monday.jsonl").write_text('{"prompt": "one"}\n')

@@ -26,13 +26,13 @@ class Probe:
         self._prefix = draw(k=self.PREFIX)
         self._rows = [draw(k=length + self.STEPS) for length in self.SUFFIXES]
         self._network = network
-        self._expected = np.stack([self._alone(network, row) for row in self._rows])
+        self._expected = np.stack([self._alone(row) for row in self._rows])
 
-    def _alone(self, network: Network, row: list[int]) -> np.ndarray:
+    def _alone(self, row: list[int]) -> np.ndarray:
         tokens = self._prefix + row
         picks = list(range(len(tokens)))[-self.STEPS - 1 :]
-        caches = make_prompt_cache(network.model)
-        return _floats(network(mx.array([tokens]), caches, picks))
+        caches = make_prompt_cache(self._network.model)
+        return _floats(self._network(mx.array([tokens]), caches, picks))
 
     def _batched(self, layout: Any) -> Iterator[np.ndarray]:
         first = layout.open(None, 0, self.PREFIX)
