@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -99,3 +100,11 @@ def test_loading_starts_no_blas_threads_and_leaves_them_to_later_products(tiny_m
     variables = {"MKL_NUM_THREADS": "2", "MLX_DISABLE_COMPILE": "1", "XDG_CACHE_HOME": tmp_path}
     command = [sys.executable, "-c", _COUNT_THREADS, model.name]
     assert subprocess.check_output(command, env=os.environ | variables).split() == [b"1"]
+
+
+def test_openmp_is_told_to_spin_briefly_before_it_loads():
+    code = "import pipeline.engine, torch"
+    variables = {k: v for k, v in os.environ.items() if "OMP_" not in k}
+    variables["OMP_DISPLAY_ENV"] = "verbose"
+    done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True)
+    assert set(re.findall(rb"GOMP_SPINCOUNT = '(\d+)'", done.stderr)) == {b"3000"}

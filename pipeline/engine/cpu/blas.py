@@ -16,6 +16,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+# OpenMP's idle threads spin for milliseconds by default, and beside a busy process they keep the
+# thread that they wait for off its core. This many spins still bridge the gap between two kernels.
+_SPINS = "3000"
+
 # How to read and set the thread count of the libraries that may share numba's OpenMP runtime.
 _THREAD_COUNTS = [
     ("mkl_serv_get_max_threads", "mkl_serv_set_num_threads"),
@@ -27,6 +31,8 @@ def load() -> None:
     """Load the library named by PIPELINE_BLAS, or else the fastest one installed."""
     if sys.platform != "linux" or "mlx.core" in sys.modules:
         return
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
     if not shutil.which("g++"):
         os.environ.setdefault("MLX_DISABLE_COMPILE", "1")  # on a CPU, mx.compile calls g++
     if library := os.environ.get("PIPELINE_BLAS") or _fastest():
