@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks import harness
-from pipeline.engine import sampler, weights
+from pipeline.engine.decode import sampler
 from pipeline.engine.kv.layout import Feed
+from pipeline.engine.model import weights
 from pipeline.engine.pool import Pool
 from pipeline.records import EngineSettings, Request
 from tests.engine import fake_model
@@ -132,8 +133,8 @@ def masks(options: argparse.Namespace) -> None:
 def host(options: argparse.Namespace) -> None:
     """The real scheduler, step loop and page planning, around a model that does nothing."""
     from pipeline.engine.kv.shared import SharedLayout
-    from pipeline.engine.prefix_cache import PrefixCache
-    from pipeline.engine.scheduler import Limits, Scheduler
+    from pipeline.engine.schedule.prefix_cache import PrefixCache
+    from pipeline.engine.schedule.scheduler import Limits, Scheduler
 
     class Nothing:
         cpu_kernels, example = (

@@ -22,7 +22,7 @@ import numpy as np
 from benchmarks import harness
 from pipeline import hub
 from pipeline.engine.baseline import MlxLm
-from pipeline.engine.prompts import tokenizer_of
+from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.records import EngineSettings, Model, Request
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from pipeline.engine import device, tuning
-from pipeline.engine.cpu import blas
+from pipeline.engine.backends.cpu import blas
 from pipeline.engine.drafts import dflash
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
@@ -17,11 +17,11 @@ from pipeline.engine.drafts.speculator import LONGEST_DRAFT, Proposer, Speculato
 from pipeline.engine.generator import Generator
 from pipeline.engine.kv import choose, saved
 from pipeline.engine.kv.layout import Layout
-from pipeline.engine.network import Network
-from pipeline.engine.prefix_cache import PrefixCache
-from pipeline.engine.prompts import Tokenizer, tokenizer_of
+from pipeline.engine.model.network import Network
 from pipeline.engine.remembered import remembered
-from pipeline.engine.scheduler import Limits, Scheduler
+from pipeline.engine.schedule.prefix_cache import PrefixCache
+from pipeline.engine.schedule.scheduler import Limits, Scheduler
+from pipeline.engine.text.prompts import Tokenizer, tokenizer_of
 from pipeline.records import EngineSettings, Model, Usage
 
 _SCRATCH = 0.3  # of a generator's memory: a third each for activations, attention and logits

@@ -12,11 +12,12 @@ from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
-from pipeline.engine import device, weights
-from pipeline.engine.generation import Generation
-from pipeline.engine.grammar import Grammars
-from pipeline.engine.prefix_tree import common_length
-from pipeline.engine.prompts import tokenizer_of
+from pipeline.engine import device
+from pipeline.engine.model import weights
+from pipeline.engine.schedule.prefix_tree import common_length
+from pipeline.engine.schedule.sequence import Generation
+from pipeline.engine.text.grammar import Grammars
+from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.records import Answer, EngineSettings, Model, Request, Usage
 
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from pipeline.engine import sampler
+from pipeline.engine.decode import sampler
 from pipeline.engine.drafts.speculator import Speculator
-from pipeline.engine.generation import Generation
-from pipeline.engine.grammar import Grammars
 from pipeline.engine.kv.layout import Feed, Layout
-from pipeline.engine.network import Network
-from pipeline.engine.prompts import Tokenizer
-from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.model.network import Network
+from pipeline.engine.schedule.scheduler import Scheduler
+from pipeline.engine.schedule.sequence import Generation
+from pipeline.engine.text.grammar import Grammars
+from pipeline.engine.text.prompts import Tokenizer
 from pipeline.records import Answer, Request, Usage
 
 

@@ -9,14 +9,15 @@ from collections import defaultdict
 
 import mlx.core as mx
 
-from pipeline.engine import device, weights
+from pipeline.engine import device
 from pipeline.engine.assembly import Assembly
 from pipeline.engine.drafts.dflash import DraftModel
 from pipeline.engine.drafts.opening import open_draft
 from pipeline.engine.generator import Generator
-from pipeline.engine.grammar import check_constraint
-from pipeline.engine.network import Network
-from pipeline.engine.prompts import tokenizer_of
+from pipeline.engine.model import weights
+from pipeline.engine.model.network import Network
+from pipeline.engine.text.grammar import check_constraint
+from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.errors import JobError
 from pipeline.records import Answer, EngineSettings, Model, Request, Usage
 from pipeline.text import size

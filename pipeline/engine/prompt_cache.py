@@ -8,11 +8,12 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import CacheList
 
-from pipeline.engine import device, weights
+from pipeline.engine import device
 from pipeline.engine.kv import choose, saved
 from pipeline.engine.kv.buffer import Quantization, decode, to_cache
 from pipeline.engine.kv.layout import Feed
-from pipeline.engine.prompts import tokenizer_of
+from pipeline.engine.model import weights
+from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.errors import JobError, RunError
 from pipeline.records import Model, Request
 

@@ -31,7 +31,7 @@ class Checked:
 
 def check(job: Job, watcher: Watcher) -> Checked:
     """Changes nothing on disk, and calls no `python` step."""
-    from pipeline.engine.prompts import check_requests
+    from pipeline.engine.text.prompts import check_requests
 
     checked, folder = Checked(), job.output.run_folder
 
@@ -73,7 +73,7 @@ def check(job: Job, watcher: Watcher) -> Checked:
 
 
 def _compile(model: Model, constraint: Constraint) -> None:
-    from pipeline.engine.grammar import check_constraint  # seconds to import
+    from pipeline.engine.text.grammar import check_constraint  # seconds to import
 
     check_constraint(model, constraint)
 

@@ -139,7 +139,7 @@ def counted_words(monkeypatch):
         return (count if count <= 10 else "too long" for count in counts)
 
     prompts = SimpleNamespace(check_requests=check_requests)
-    monkeypatch.setitem(sys.modules, "pipeline.engine.prompts", prompts)
+    monkeypatch.setitem(sys.modules, "pipeline.engine.text.prompts", prompts)
 
 
 def test_check_says_what_a_run_would_do_and_writes_nothing(project, counted_words):

@@ -38,7 +38,7 @@ def _in_float32(gather_mm, a, b, *args, **kwargs):
 
 @pytest.fixture
 def cpu_kernels(monkeypatch, pure_mlx):
-    from pipeline.engine import cpu
+    from pipeline.engine.backends import cpu
 
     monkeypatch.delenv("PIPELINE_CPU_KERNELS")
     if not cpu.kernels_enabled():

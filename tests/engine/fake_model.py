@@ -13,10 +13,10 @@ from pipeline.engine.drafts.jump import JumpForward
 from pipeline.engine.drafts.ngram import NgramProposer
 from pipeline.engine.drafts.speculator import Speculator
 from pipeline.engine.generator import Generator
-from pipeline.engine.prefix_cache import PrefixCache
-from pipeline.engine.prefix_tree import common_length
-from pipeline.engine.prompts import tokenizer_of
-from pipeline.engine.scheduler import Limits, Scheduler
+from pipeline.engine.schedule.prefix_cache import PrefixCache
+from pipeline.engine.schedule.prefix_tree import common_length
+from pipeline.engine.schedule.scheduler import Limits, Scheduler
+from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.records import Usage
 
 

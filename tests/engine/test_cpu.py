@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
 @pytest.fixture
 def layers():
-    from pipeline.engine.cpu import layers
+    from pipeline.engine.backends.cpu import layers
 
     return layers
 
@@ -53,7 +53,7 @@ def test_elementwise(layers):
 
 @pytest.mark.parametrize("sinks", [False, True])
 def test_attention(sinks):
-    from pipeline.engine.cpu.pages import HostPages
+    from pipeline.engine.backends.cpu.pages import HostPages
 
     keys, values, queries = (mx.random.normal((150, h, d)) for h, d in [(2, 24), (2, 40), (6, 24)])
     sinks = mx.random.normal((6,)) if sinks else None

@@ -84,7 +84,7 @@ def test_dflash_logits_follow_the_published_recipe(tiny_model, either_path, tmp_
 
 
 def test_a_dflash_draft_takes_its_targets_type(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.engine.weights._widens", lambda *_: False)  # as on a GPU
+    monkeypatch.setattr("pipeline.engine.model.weights._widens", lambda *_: False)  # as on a GPU
     model = tiny_model("qwen3", "bfloat16")
     pool = start(model, speculate="draft", draft=dflash_draft(tmp_path)[0])
     caches = pool.generators[model].layout._network.example

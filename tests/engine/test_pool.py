@@ -10,8 +10,9 @@ from mlx.utils import tree_flatten
 from mlx_lm import load
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from pipeline.engine import compatibility, device, weights
+from pipeline.engine import device
 from pipeline.engine import pool as pools
+from pipeline.engine.model import compatibility, weights
 from pipeline.errors import JobError, RunError
 from pipeline.records import EngineSettings, Model
 from tests.engine import tiny

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from mlx_lm.sample_utils import make_repetition_penalty
 
-from pipeline.engine import cpu, sampler
+from pipeline.engine.backends import cpu
+from pipeline.engine.decode import sampler
 from pipeline.records import Sampling
 
 

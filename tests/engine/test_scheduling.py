@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline.engine.prefix_tree import PrefixTree
-from pipeline.engine.prompts import tokenizer_of
+from pipeline.engine.schedule.prefix_tree import PrefixTree
+from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.records import Constraint
 from tests.engine.fake_model import generator
 from tests.engine.oracle import ask, drain, text, texts

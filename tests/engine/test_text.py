@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from pipeline import hub
-from pipeline.engine import grammar
-from pipeline.engine.prompts import check_requests, tokenizer_of
+from pipeline.engine.text import grammar
+from pipeline.engine.text.prompts import check_requests, tokenizer_of
 from pipeline.errors import JobError
 from pipeline.records import Constraint, Model
 from tests.engine import tiny

@@ -13,10 +13,10 @@ import numpy as np
 from mlx_lm.models import qwen3
 from mlx_lm.models.cache import KVCache
 
-from pipeline.engine.generation import Generation
 from pipeline.engine.kv.layout import Feed, Layout
-from pipeline.engine.network import Hooks, Network
-from pipeline.engine.scheduler import Scheduler
+from pipeline.engine.model.network import Hooks, Network
+from pipeline.engine.schedule.scheduler import Scheduler
+from pipeline.engine.schedule.sequence import Generation
 
 ARCHITECTURE = "DFlashDraftModel"
 

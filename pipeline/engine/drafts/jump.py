@@ -4,8 +4,8 @@ The text is certain but its tokens are not: a model may split it in its own way,
 token on into what follows. So the tokens that the model used for a text are remembered.
 """
 
-from pipeline.engine.generation import Generation
-from pipeline.engine.prompts import Tokenizer
+from pipeline.engine.schedule.sequence import Generation
+from pipeline.engine.text.prompts import Tokenizer
 
 _REMEMBERED = 4096
 

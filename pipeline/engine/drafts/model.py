@@ -4,11 +4,11 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.engine import sampler
-from pipeline.engine.generation import Generation
+from pipeline.engine.decode import sampler
 from pipeline.engine.kv.layout import Feed, Layout
-from pipeline.engine.network import Network
-from pipeline.engine.prefix_tree import common_length
+from pipeline.engine.model.network import Network
+from pipeline.engine.schedule.prefix_tree import common_length
+from pipeline.engine.schedule.sequence import Generation
 
 _CHUNK = 128
 

@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 
 from pipeline.engine.drafts.governor import Governor, Odds
-from pipeline.engine.generation import Generation
+from pipeline.engine.schedule.sequence import Generation
 
 _SHORTEST, _LONGEST = 2, 12  # tokens in a match; longer ones count as the longest
 _RESTS = 7  # steps to sit out after finding that nothing would pay

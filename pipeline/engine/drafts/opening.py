@@ -6,9 +6,9 @@ from typing import Any
 from mlx_lm.utils import load_config
 
 from pipeline import hub
-from pipeline.engine import weights
 from pipeline.engine.drafts import dflash
-from pipeline.engine.prompts import tokenizer_of
+from pipeline.engine.model import weights
+from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.errors import JobError
 from pipeline.records import Model
 

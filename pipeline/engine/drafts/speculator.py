@@ -4,10 +4,10 @@ from typing import Protocol
 
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
-from pipeline.engine.generation import Generation
 from pipeline.engine.kv.layout import Feed
-from pipeline.engine.scheduler import Scheduler
-from pipeline.engine.thinking import Phase
+from pipeline.engine.schedule.scheduler import Scheduler
+from pipeline.engine.schedule.sequence import Generation
+from pipeline.engine.text.thinking import Phase
 
 LONGEST_DRAFT = 31  # with the token before it, the least that a sliding window can take back
 _DRAFTED = Phase.ANSWER, Phase.REASONING  # the others last only a few tokens

@@ -15,7 +15,7 @@ from pipeline.engine.kv.probe import Probe
 from pipeline.engine.kv.shared import SharedLayout
 from pipeline.engine.kv.single import SingleLayout
 from pipeline.engine.kv.slots import AttentionSlots, LateQuantizedSlots, RecurrentSlots, Ring
-from pipeline.engine.network import Network
+from pipeline.engine.model.network import Network
 from pipeline.errors import JobError
 from pipeline.records import Model
 

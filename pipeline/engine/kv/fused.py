@@ -16,7 +16,7 @@ from mlx_lm.models.cache import CacheList
 from pipeline.engine.kv.layout import Feed, Sequence, picks
 from pipeline.engine.kv.slots import AttentionSlots, Batch, RecurrentSlots, Ring, Writes
 from pipeline.engine.kv.snapshots import Snapshot, Snapshots
-from pipeline.engine.network import Network, PackedCache
+from pipeline.engine.model.network import Network, PackedCache
 
 Form = Literal["packed", "padded", "unpadded"]
 

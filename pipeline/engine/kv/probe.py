@@ -11,7 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from pipeline.engine import device
 from pipeline.engine.kv.layout import Feed, Layout
-from pipeline.engine.network import Network, PackedCache
+from pipeline.engine.model.network import Network, PackedCache
 
 _SCORE_STEP = 0.5  # the widest gap between two neighbouring scores that is let pass
 

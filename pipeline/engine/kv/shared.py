@@ -15,7 +15,7 @@ import numpy as np
 from pipeline.engine.kv.buffer import Quantization, from_cache, to_cache
 from pipeline.engine.kv.layout import Feed, Sequence, picks
 from pipeline.engine.kv.pages import PAGE, Pages, Plan
-from pipeline.engine.network import Network, PackedCache
+from pipeline.engine.model.network import Network, PackedCache
 
 
 @dataclass(eq=False, slots=True)
@@ -74,7 +74,7 @@ class SharedLayout:
         self._limit = budget // (PAGE * self.token_bytes)
         self._layers: list[Any] = plain
         if network.cpu_kernels and not any(quantization):
-            from pipeline.engine.cpu.pages import HostPages
+            from pipeline.engine.backends.cpu.pages import HostPages
 
             self._layers = [HostPages(cache, self._limit) for cache in network.example]
         self._size = 0

@@ -8,7 +8,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from pipeline.engine.kv.layout import Feed, picks
 from pipeline.engine.kv.snapshots import Snapshot, Snapshots
-from pipeline.engine.network import Network
+from pipeline.engine.model.network import Network
 
 
 class SingleLayout(Snapshots):

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import prange
 
-from pipeline.engine.cpu.simd import LANES, exp, kernel, load, splat, store
+from pipeline.engine.backends.cpu.simd import LANES, exp, kernel, load, splat, store
 
 
 @kernel(parallel=True, fastmath=True)

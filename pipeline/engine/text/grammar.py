@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.engine.prompts import Tokenizer, tokenizer_of
+from pipeline.engine.text.prompts import Tokenizer, tokenizer_of
 from pipeline.errors import JobError
 from pipeline.records import Constraint, Model
 
 if TYPE_CHECKING:
-    from pipeline.engine.generation import Generation
+    from pipeline.engine.schedule.sequence import Generation
 
 COMPILE_SECONDS = 60
 

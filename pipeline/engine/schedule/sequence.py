@@ -4,12 +4,12 @@ from array import array
 from collections import Counter
 from typing import TYPE_CHECKING, Any, Literal
 
-from pipeline.engine.thinking import Phase
+from pipeline.engine.text.thinking import Phase
 from pipeline.records import Answer, Request
 
 if TYPE_CHECKING:
-    from pipeline.engine.grammar import Grammars
-    from pipeline.engine.prompts import Tokenizer
+    from pipeline.engine.text.grammar import Grammars
+    from pipeline.engine.text.prompts import Tokenizer
 
 _MARKER_TOKENS = 12  # enough to spell any reasoning marker
 _CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character

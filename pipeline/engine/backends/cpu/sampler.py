@@ -5,9 +5,18 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from pipeline.engine.cpu.layers import host
-from pipeline.engine.cpu.simd import LANES, exp, kernel, lane_max, load, maximum, splat, store
-from pipeline.engine.sampler import BLOCK, Draws
+from pipeline.engine.backends.cpu.layers import host
+from pipeline.engine.backends.cpu.simd import (
+    LANES,
+    exp,
+    kernel,
+    lane_max,
+    load,
+    maximum,
+    splat,
+    store,
+)
+from pipeline.engine.decode.sampler import BLOCK, Draws
 
 _EXCLUDED = np.float32(-np.inf)
 

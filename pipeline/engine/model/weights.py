@@ -7,9 +7,10 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import load_adapters, load_model
 
 from pipeline import hub
-from pipeline.engine import cpu, device
-from pipeline.engine.cpu import blas
-from pipeline.engine.network import Network
+from pipeline.engine import device
+from pipeline.engine.backends import cpu
+from pipeline.engine.backends.cpu import blas
+from pipeline.engine.model.network import Network
 from pipeline.errors import JobError
 from pipeline.records import Model
 
@@ -49,7 +50,7 @@ def stored_size(module: Any) -> int:
 def size(module: Any, model: Model, room: int) -> int:
     """The bytes that `prepare` will leave the weights taking."""
     if _suits_kernels(module, room):
-        from pipeline.engine.cpu import layers
+        from pipeline.engine.backends.cpu import layers
 
         return layers.size(module)
     widened = _widens(module, model, room)
@@ -59,7 +60,7 @@ def size(module: Any, model: Model, room: int) -> int:
 def prepare(module: Any, model: Model, room: int, kernels: bool = True) -> bool:
     """Read the weights in the fastest form that fits. True if that uses the CPU kernels."""
     if kernels := kernels and _suits_kernels(module, room):
-        from pipeline.engine.cpu import layers
+        from pipeline.engine.backends.cpu import layers
 
         layers.install(module)
     elif _widens(module, model, room):
@@ -82,7 +83,7 @@ def load(module: Any, model: Model, room: int) -> Network:
 def _suits_kernels(module: Any, room: int) -> bool:
     if not cpu.kernels_enabled():
         return False
-    from pipeline.engine.cpu import layers
+    from pipeline.engine.backends.cpu import layers
 
     # Unpacking quantized weights makes them several times larger.
     return layers.size(module) <= max(0.8 * room, 2 * stored_size(module))

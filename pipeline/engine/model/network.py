@@ -54,7 +54,7 @@ class Hooks:
         swaps: list[tuple[str, Any, Any]]
         swaps = [("scaled_dot_product_attention", base.scaled_dot_product_attention, _attention)]
         if cpu_kernels:
-            from pipeline.engine.cpu import layers
+            from pipeline.engine.backends.cpu import layers
 
             swaps.append(("swiglu", activations.swiglu, layers.swiglu))
         calls = {inspect.getattr_static(type(m), "__call__", None) for m in model.modules()}

@@ -5,7 +5,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from pipeline.engine.kv.layout import Layout, Sequence
-from pipeline.engine.prefix_tree import Node, PrefixTree
+from pipeline.engine.schedule.prefix_tree import Node, PrefixTree
 
 if TYPE_CHECKING:
     from pipeline.engine.kv.saved import SavedPrefixes

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numba import prange
 
-from pipeline.engine.cpu.simd import (
+from pipeline.engine.backends.cpu.simd import (
     LANES,
     broadcast,
     claim,

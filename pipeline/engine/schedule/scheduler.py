@@ -10,11 +10,11 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from pipeline.engine.kv.layout import Layout
-from pipeline.engine.prefix_cache import PrefixCache
-from pipeline.engine.prefix_tree import Node
+from pipeline.engine.schedule.prefix_cache import PrefixCache
+from pipeline.engine.schedule.prefix_tree import Node
 
 if TYPE_CHECKING:
-    from pipeline.engine.generation import Generation
+    from pipeline.engine.schedule.sequence import Generation
 
 _GROWTH = 64  # tokens of KV that a row reserves at a time
 _TURN_MARGIN = 8  # tokens at a prompt's end that the next turn's template may write differently

@@ -16,8 +16,8 @@ import numpy as np
 from mlx.utils import tree_map
 from mlx_lm.models.rope_utils import Llama3RoPE
 
-from pipeline.engine.cpu import elementwise, matmul
-from pipeline.engine.cpu.simd import LANES, THREADS
+from pipeline.engine.backends.cpu import elementwise, matmul
+from pipeline.engine.backends.cpu.simd import LANES, THREADS
 
 _PRODUCTS = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
 

@@ -12,7 +12,7 @@ from mlx_lm.utils import load_config, load_tokenizer
 from tokenizers import Tokenizer as Backend
 
 from pipeline import hub
-from pipeline.engine.thinking import find_markers
+from pipeline.engine.text.thinking import find_markers
 from pipeline.errors import JobError
 from pipeline.records import Model, Request
 from pipeline.text import is_text

@@ -15,8 +15,8 @@ import mlx.core as mx
 import numpy as np
 
 if TYPE_CHECKING:
-    from pipeline.engine.generation import Generation
-    from pipeline.engine.network import Network
+    from pipeline.engine.model.network import Network
+    from pipeline.engine.schedule.sequence import Generation
 
 BLOCK = 256
 REPETITION_WINDOW = 20  # as in mlx-lm
@@ -94,7 +94,7 @@ def _edits(row: "Generation", drafted: list[int], position: int) -> Edits:
 def for_network(network: "Network") -> Callable[[Any, Draws, np.ndarray | None], list[int]]:
     if not network.cpu_kernels:
         return sample
-    from pipeline.engine.cpu import sampler
+    from pipeline.engine.backends.cpu import sampler
 
     option, keys = np.ones(1, np.float32), np.zeros((1, 2), np.uint32)
     draws = Draws(option, option, option, option, keys, None)

@@ -6,9 +6,9 @@ import mlx.core as mx
 import numpy as np
 from numba import prange
 
-from pipeline.engine.cpu.layers import host, like
-from pipeline.engine.cpu.matmul import TILE, aligned, tile
-from pipeline.engine.cpu.simd import (
+from pipeline.engine.backends.cpu.layers import host, like
+from pipeline.engine.backends.cpu.matmul import TILE, aligned, tile
+from pipeline.engine.backends.cpu.simd import (
     LANES,
     THREADS,
     claim,

@@ -1,0 +1,1 @@
+"""The code that differs between devices."""

@@ -1,0 +1,1 @@
+"""What each step feeds, and which prefixes are kept. No tensors."""
