@@ -32,7 +32,7 @@ def verdict(family: str) -> str:
     for attention in "shared", "fused":
         try:
             pool = oracle.start(model, attention=attention)
-            layout = pool.generators[model].layout
+            layout = pool.generators[model].runner.layout
             if layout.name not in layouts:
                 oracle.check_exact(requests, oracle.drain(pool, requests))
                 layouts.append(layout.name)

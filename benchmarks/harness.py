@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,32 @@ def drain(engine: Engine, batch: list[Request]) -> tuple[float, list[str]]:
     while engine.pending:
         texts |= {answer.key: answer.text for answer in engine.step()}
     return time.perf_counter() - started, [texts[request.key] for request in batch]
+
+
+def distinct_positions(prompts: list[Any]) -> list[int]:
+    """The position of each node of the prompts' prefix tree: the least that must be prefilled."""
+    positions, previous = list[int](), list[int]()
+    for prompt in sorted(prompts):
+        pairs = enumerate(zip(prompt, previous, strict=False))
+        shared = next((i for i, (a, b) in pairs if a != b), min(len(prompt), len(previous)))
+        positions += range(shared, len(prompt))
+        previous = prompt
+    return positions
+
+
+@cache
+def family_model(family: str, tokenizer: str) -> str:
+    """The folder of a small random model with a family's real head sizes and a real tokenizer."""
+    from tests.engine import tiny
+
+    source = hub.folder(hub.pin(Model(tokenizer)), weights=False)
+    words = json.loads((source / "config.json").read_text())["vocab_size"]
+    sizes = {"vocab_size": words, "vocab_size_per_layer_input": words}
+    sizes |= {"hidden_size": 256, "intermediate_size": 512}
+    folder = tiny.checkpoint(scratch(), family, "bfloat16", **tiny.real_heads(family) | sizes)
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copyfile(source / name, folder / name)
+    return str(folder)
 
 
 def agreeing(first: list[Any], second: list[Any]) -> str:

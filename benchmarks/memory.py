@@ -54,7 +54,7 @@ def steady(options: argparse.Namespace) -> None:
                 pool.step()
             gc.collect()
             mx.synchronize()
-            layout, graph = pool.generators[model].layout, io.StringIO()
+            layout, graph = pool.generators[model].runner.layout, io.StringIO()
             arrays = [x for x in gc.get_referents(*gc.get_objects()) if type(x) is mx.array]
             mx.export_to_dot(graph, *arrays)
             marks[mark] = {

@@ -44,7 +44,11 @@ if __name__ == "__main__":
         harness.report(
             workload=options.name,
             settings=settings,
-            chosen=[pool.generators[model].layout.name, limits.batch_size, limits.prefill_step],
+            chosen=[
+                pool.generators[model].runner.layout.name,
+                limits.batch_size,
+                limits.prefill_step,
+            ],
             seconds=seconds[pool],
             speed_up=seconds[pools[0]] / seconds[pool],
             agree=harness.agreeing(*(sorted(texts[p].items()) for p in (pools[0], pool))),

@@ -48,9 +48,9 @@ def decoding(batch: list[Request], tokens: int) -> tuple[Any, list[Any]]:
     settings = EngineSettings((model,), batch_size=len(batch), prefill_step=2048, speculate="off")
     generator = Pool(settings).generators[model]
     generator.submit(batch)
-    while any(len(row.tokens) - row.prompt_length < tokens for row in generator.scheduler.seat()):
+    while any(len(row.tokens) - row.prompt_length < tokens for row in generator.scheduler.admit()):
         generator.step()
-    return generator, generator.scheduler.seat()
+    return generator, generator.scheduler.admit()
 
 
 def forward(generator: Any, rows: list[Any]) -> Any:

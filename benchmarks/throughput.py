@@ -15,7 +15,6 @@ import shlex
 import subprocess
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -42,12 +41,8 @@ def least_work(batch: list[Request], output_tokens: int) -> tuple[int, float]:
     width, layers = config["hidden_size"], config["num_hidden_layers"]
     kv = width * config["num_key_value_heads"] // config["num_attention_heads"]
     per_token = 2 * layers * width * (2 * width + 2 * kv + 3 * config["intermediate_size"])
-    prompts, positions, previous = tokenizer_of(batch[0].model).prompts(batch), [], list[Any]()
-    for prompt in sorted(map(list, prompts)):
-        pairs = enumerate(zip(prompt, previous, strict=False))
-        shared = next((i for i, (a, b) in pairs if a != b), min(len(prompt), len(previous)))
-        positions += range(shared, len(prompt))
-        previous = prompt
+    prompts = tokenizer_of(batch[0].model).prompts(batch)
+    positions = harness.distinct_positions(prompts)
     context = (sum(map(len, prompts)) + output_tokens / 2) / len(prompts)
     attended = sum(positions) + output_tokens * context
     flop = per_token * (len(positions) + output_tokens) + 4 * layers * width * attended

@@ -1,30 +1,38 @@
 """mlx-lm's own generators behind the Engine protocol, for `pipeline bench` to compare with."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import cache
-from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from pipeline.engine import device
+from pipeline.engine.backends.base import Backend
+from pipeline.engine.decode.draws import grammar_masks
 from pipeline.engine.model import weights
 from pipeline.engine.schedule.prefix_tree import common_length
-from pipeline.engine.schedule.sequence import Generation
+from pipeline.engine.text.completion import Completion
 from pipeline.engine.text.grammar import Grammars
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.records import Answer, EngineSettings, Model, Request, Usage
 
+_Sampler = Callable[[mx.array], mx.array]
+_Processor = Callable[[mx.array, mx.array], mx.array]
+
+# mlx-lm samples a whole batch in one call only if its rows have the very same sampler.
+_shared_sampler = cache(make_sampler)
+
 
 class _Follower:
-    """Reads mlx-lm's tokens into a Generation, which knows about stops, reasoning and grammars."""
+    """Reads mlx-lm's tokens into a Completion, which knows about stops, reasoning and grammars."""
 
-    def __init__(self, row: Generation) -> None:
+    def __init__(self, row: Completion) -> None:
         self.row, self._read, self._started = row, row.prompt_length, False
 
     def read(self, token: int) -> None:
@@ -39,9 +47,9 @@ class _Follower:
         self._started, row = True, self.row
         if self._read < len(row.tokens):  # text that the row wrote for the model
             return mx.where(mx.arange(logits.shape[-1]) == row.tokens[self._read], logits, -mx.inf)
-        if row.finish_reason or not row.constrained or not row.grammars:
+        if (masks := grammar_masks([(row, [])], logits.shape[-1])) is None:
             return logits
-        bits = np.unpackbits(row.grammars.masks([row]).view(np.uint8), bitorder="little")
+        bits = np.unpackbits(masks.view(np.uint8), bitorder="little")
         return mx.where(mx.array(bits[: logits.shape[-1]]), logits, -mx.inf)
 
 
@@ -64,9 +72,9 @@ class MlxLm:
         for model, constraint in settings.constraints:
             self._grammars(model).matcher(constraint)
 
-    def _load(self, model: Model) -> Any:
+    def _load(self, model: Model) -> nn.Module:
         module = weights.open_lazily(model)
-        weights.prepare(module, model, self._budget, kernels=False)
+        Backend(self._budget).prepare(module, model)
         return module
 
     def _make_grammars(self, model: Model) -> Grammars:
@@ -116,11 +124,12 @@ class MlxLm:
             else:
                 yield from map(self._alone, rows)
 
-    def _row(self, request: Request, prompt: list[int]) -> Generation:
-        grammars = self._grammars(request.model) if request.constraint else None
-        return Generation(request, prompt, tokenizer_of(request.model), grammars)
+    def _row(self, request: Request, prompt: list[int]) -> Completion:
+        rule = request.constraint
+        matcher = self._grammars(request.model).matcher(rule) if rule else None
+        return Completion(request, prompt, tokenizer_of(request.model), matcher)
 
-    def _options(self, row: Generation) -> tuple[list[int], Any, list[Any]]:
+    def _options(self, row: Completion) -> tuple[list[int], _Sampler, list[_Processor]]:
         s, prompt = row.sampling, row.tokens[: row.prompt_length].tolist()
         processors = make_logits_processors(
             logit_bias=dict(s.logit_bias),
@@ -133,9 +142,9 @@ class MlxLm:
         if row.matcher or row.request.thinking is False or row.request.thinking_budget is not None:
             # mlx-lm runs its processors a token ahead of its results, so this one has its own row.
             processors.append(_Follower(self._row(row.request, prompt)))
-        return prompt, make_sampler(s.temperature, s.top_p, s.min_p, top_k=s.top_k), processors
+        return prompt, _shared_sampler(s.temperature, s.top_p, s.min_p, top_k=s.top_k), processors
 
-    def _alone(self, row: Generation) -> Answer:
+    def _alone(self, row: Completion) -> Answer:
         prompt, sampler, processors = self._options(row)
         follower, network = _Follower(row), self._network(row.request.model)
         for token, _ in generate_step(
@@ -146,7 +155,7 @@ class MlxLm:
                 break
         return row.answer()
 
-    def _batch(self, model: Model, rows: list[Generation], size: int) -> Iterator[Answer]:
+    def _batch(self, model: Model, rows: list[Completion], size: int) -> Iterator[Answer]:
         network = self._network(model)
         generator = BatchGenerator(
             network, completion_batch_size=size, prefill_batch_size=min(8, size)
@@ -161,7 +170,7 @@ class MlxLm:
             [prompt[shared:] for prompt in prompts],
             caches=[deepcopy(prefix) for _ in rows] if shared else None,
             max_tokens=[row.sampling.max_tokens + 1 for row in rows],
-            samplers=samplers if any(row.sampling.temperature for row in rows) else None,
+            samplers=samplers,
             logits_processors=processors if any(processors) else None,
         )
         followers = dict(zip(uids, map(_Follower, rows), strict=True))

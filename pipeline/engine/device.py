@@ -15,6 +15,10 @@ def on_cpu() -> bool:
     return mx.default_device() == mx.cpu
 
 
+def on_metal() -> bool:
+    return not on_cpu() and mx.metal.is_available()
+
+
 def capacity() -> int:
     """What the GPU recommends using, or the memory of the machine or its container."""
     if not on_cpu():
@@ -38,7 +42,7 @@ def claim(memory: int | float | None) -> int:
         return budget
     # MLX then frees cached buffers, and stops running layers ahead, before it exceeds this.
     mx.set_memory_limit(budget)
-    if mx.metal.is_available():
+    if on_metal():
         # Unwired weights get paged out between steps, but wiring nearly all RAM can panic a Mac.
         mx.set_wired_limit(min(budget, int(capacity() * 0.9)))
     return budget

@@ -8,14 +8,16 @@ import gc
 from collections import defaultdict
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from pipeline.engine import device
-from pipeline.engine.assembly import Assembly
+from pipeline.engine.assembly import Assembly, Loaded
+from pipeline.engine.backends.base import Backend
+from pipeline.engine.backends.choose import backend_for
 from pipeline.engine.drafts.dflash import DraftModel
 from pipeline.engine.drafts.opening import open_draft
 from pipeline.engine.generator import Generator
 from pipeline.engine.model import weights
-from pipeline.engine.model.network import Network
 from pipeline.engine.text.grammar import check_constraint
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.errors import JobError
@@ -49,10 +51,14 @@ class Pool:
             tokenizer_of(model)
         modules = {weights.identity(m): (weights.open_lazily(m), m) for m in settings.models}
         self._room = room = budget - device.used()
-        sizes = {key: weights.size(*pair, room) for key, pair in modules.items()}
+        sizes = {
+            key: self._backend(x).weight_bytes(x, model) for key, (x, model) in modules.items()
+        }
         if settings.draft:
             first, draft = settings.models[0], open_draft(settings.draft, settings.models[0])
-            sizes[weights.identity(first)] += weights.size(draft, settings.draft, room)
+            sizes[weights.identity(first)] += self._backend(draft).weight_bytes(
+                draft, settings.draft
+            )
         largest = max(sizes, key=sizes.__getitem__)
         if sizes[largest] + _LEAST_WORKING_ROOM > room:
             needed = budget - room + sizes[largest] + _LEAST_WORKING_ROOM
@@ -63,6 +69,9 @@ class Pool:
             )
         self._sizes, self._together = sizes, sum(sizes.values()) <= _TOGETHER * room
 
+    def _backend(self, module: nn.Module) -> Backend:
+        return backend_for(module, self._room, self._notices, self._settings.gpu_fault)
+
     def _load(self, model: Model) -> None:
         """Load a model's weights, and build the generator of every model that shares them."""
         settings, key = self._settings, weights.identity(model)
@@ -71,30 +80,31 @@ class Pool:
             self._current = None
             gc.collect()
             mx.clear_cache()
-        network = weights.load(weights.open_lazily(model), model, self._room)
+        loaded = self._read(weights.open_lazily(model), model)
         sharers = [m for m in dict.fromkeys(settings.models) if weights.identity(m) == key]
         if self._together:
             memory = (self._room - sum(self._sizes.values())) // len(set(settings.models))
         else:
             memory = (self._room - self._sizes[key]) // len(sharers)
         for sharer in sharers:
-            draft = self._load_draft(network) if sharer == settings.models[0] else None
-            parts = Assembly(sharer, network, settings, memory, self._usage, self._notices, draft)
+            draft = self._load_draft(loaded) if sharer == settings.models[0] else None
+            parts = Assembly(sharer, *loaded, settings, memory, self._usage, self._notices, draft)
             self.generators[sharer] = parts.generator()
             for requests in self._parked.pop(sharer, []):
                 self.generators[sharer].submit(requests)
         mx.clear_cache()
 
-    def _load_draft(self, network: Network) -> Network | DraftModel | None:
+    def _read(self, module: nn.Module, model: Model) -> Loaded:
+        backend = self._backend(module)
+        return Loaded(backend.load(module, model), backend)
+
+    def _load_draft(self, target: Loaded) -> Loaded | DraftModel | None:
         if not (draft := self._settings.draft):
             return None
-        target = self._settings.models[0]
-        if isinstance(module := open_draft(draft, target), DraftModel):
-            if not network.cpu_kernels:  # two kinds of half precision would meet in float32
-                module.set_dtype(network.dtype)
-            weights.prepare(module, target, self._room)
+        if isinstance(module := open_draft(draft, self._settings.models[0]), DraftModel):
+            target.backend.prepare(module, draft, target.network.dtype)
             return module
-        return weights.load(module, draft, self._room)
+        return self._read(module, draft)
 
     @property
     def usage(self) -> Usage:
@@ -140,7 +150,7 @@ class Pool:
 
     def running(self) -> list[str]:
         generator = None if self._due() else self._next()
-        return [row.request.key for row in generator.scheduler.seat()] if generator else []
+        return [row.request.key for row in generator.scheduler.admit()] if generator else []
 
     def step(self) -> list[Answer]:
         if model := self._due():

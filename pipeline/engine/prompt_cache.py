@@ -3,16 +3,18 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import CacheList
+from mlx_lm.models.cache import CacheList, KVCache
 
 from pipeline.engine import device
-from pipeline.engine.kv import choose, saved
-from pipeline.engine.kv.buffer import Quantization, decode, to_cache
+from pipeline.engine.backends.choose import backend_for
+from pipeline.engine.kv import saved
+from pipeline.engine.kv.buffer import Encoded
 from pipeline.engine.kv.layout import Feed
+from pipeline.engine.layouts import working_layouts
 from pipeline.engine.model import weights
+from pipeline.engine.model.specs import Quantization, is_quantized
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.errors import JobError, RunError
 from pipeline.records import Model, Request
@@ -33,22 +35,30 @@ def write(
     if isinstance(tokens, str):
         raise JobError(f"The prompt cannot be cached: {tokens}.")
     budget = device.claim(None)
-    network = weights.load(weights.open_lazily(model), model, budget)
-    _, build = next(choose.working_layouts(network, model))
-    layout = build(network, model, budget - device.used())
-    if not (sequence := layout.open(None, 0, len(tokens))):
-        raise RunError(f"The prompt's {len(tokens)} tokens do not fit in memory.")
+    module = weights.open_lazily(model)
+    backend = backend_for(module, budget, [])
+    network = backend.load(module, model)
+    _, build = next(working_layouts(network, backend, model))
+    layout, too_large = (
+        build(network, budget - device.used()),
+        RunError(f"The prompt's {len(tokens)} tokens do not fit in memory."),
+    )
+    if not (kv := layout.open(None, 0, len(tokens))):
+        raise too_large
     step = min(_STEP, layout.max_feed)
     for start in range(0, len(tokens), step):
-        layout.forward([Feed(sequence, tokens[start : start + step], 0)])
+        feed = Feed(kv, start, tokens[start : start + step])
+        if not layout.reserve(kv, start, feed.end):
+            raise too_large
+        layout.forward([feed])
         mx.synchronize()
-        progress(sequence.length, len(tokens))
-    if not (snapshot := layout.snapshot(sequence)):
-        raise RunError(f"The prompt's {len(tokens)} tokens do not fit in memory.")
-    caches, owner = layout.export(snapshot), saved.identity(model)
+        progress(feed.end, len(tokens))
+    if not (snapshot := layout.snapshot(kv, len(tokens))):
+        raise too_large
+    caches, owner = layout.export(snapshot, len(tokens)), saved.identity(model)
     if model.kv_bits and model.quantized_kv_start:
-        pairs = zip(caches, network.example, strict=True)
-        caches = [_whole(c) if choose.quantization(example, model) else c for c, example in pairs]
+        pairs = zip(caches, network.specs, strict=True)
+        caches = [_whole(cache) if is_quantized(spec, model) else cache for cache, spec in pairs]
         owner = json.dumps({"for": "mlx-lm alone"})
     try:
         saved.write(path, caches, tokens, owner, **metadata)
@@ -57,12 +67,12 @@ def write(
     return device.peak()
 
 
-def _whole(cache: CacheList) -> Any:
+def _whole(cache: CacheList) -> KVCache:
     """mlx-lm has no cache that is quantized from some position on, so it gets a plain one."""
     exact, late = cache.caches
     how = Quantization(late.group_size, late.bits)
     keys, values = (
-        [mx.concatenate([head, decode(parts, how)[:, :, exact.offset :]], axis=2)]
+        mx.concatenate([head, Encoded(parts, how).decode()[:, :, exact.offset :]], axis=2)
         for head, parts in [(exact.keys, late.keys), (exact.values, late.values)]
     )
-    return to_cache(keys, values, None)
+    return KVCache.from_state((keys, values, keys.shape[2]))

@@ -5,33 +5,51 @@ import hashlib
 import json
 import os
 import platform
+import subprocess
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import psutil
 
 from pipeline.folders import cache_folder
 
+VERSION = 2  # raise it with any change that could give a measurement another result
+
+T = TypeVar("T")
+
 
 @cache
-def _machine() -> list[Any]:
-    processor = platform.processor()
-    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        processor = next((line for line in lines if line.startswith("model name")), processor)
-    return [platform.machine(), processor, os.cpu_count(), psutil.virtual_memory().total]
+def chip() -> str:
+    if platform.system() == "Darwin":
+        query = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(query, capture_output=True, text=True).stdout.strip()
+    with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
+        return next(x for x in lines if x.startswith("model name")).partition(":")[2].strip()
+    return platform.machine()
 
 
-def remembered(subject: Any, measure: Callable[[], Any]) -> Any:
+def folder() -> Path:
+    return cache_folder() / "measurements"
+
+
+def _path(subject: object) -> Path:
+    # A new macOS brings a new Metal compiler.
+    machine = chip(), os.cpu_count(), psutil.virtual_memory().total, platform.mac_ver()[0]
+    name = hashlib.sha256(repr([VERSION, subject, machine]).encode()).hexdigest()[:24]
+    return folder() / f"{name}.json"
+
+
+def remembered(subject: object, measure: Callable[[], T]) -> T:
     """The JSON result of `measure`, taken once for each subject and machine."""
-    name = hashlib.sha256(repr([subject, _machine()]).encode()).hexdigest()[:24]
-    folder = cache_folder() / "measurements"
-    path = folder / f"{name}.json"
     with contextlib.suppress(OSError, ValueError):
-        return json.loads(path.read_text())
-    result = measure()
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(result))
+        return json.loads(_path(subject).read_text())
+    remember(subject, result := measure())
     return result
+
+
+def remember(subject: object, result: object) -> None:
+    with contextlib.suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True)
+        _path(subject).write_text(json.dumps(result))

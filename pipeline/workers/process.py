@@ -27,6 +27,10 @@ OUT_OF_MEMORY = re.compile(
     r"|cannot allocate|metal::malloc|resource limit",
     re.IGNORECASE,
 )
+GPU_FAULT = re.compile(
+    r"GPU (Address Fault|Hang|Timeout)|CallbackError(PageFault|Hang|Timeout)"
+    r"|build metal library|custom_kernel_paged"
+)
 
 
 @dataclass(frozen=True, slots=True)

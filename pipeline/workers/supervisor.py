@@ -16,7 +16,7 @@ from pipeline.workers.background import BackgroundWorker, Cancel, Submit
 from pipeline.workers.backlog import Backlog
 from pipeline.workers.base import Notice, Ready, Restart, total
 from pipeline.workers.child import Crash, Progress
-from pipeline.workers.process import Death, Ended, EngineProcess
+from pipeline.workers.process import GPU_FAULT, Death, Ended, EngineProcess
 
 log = logging.getLogger(__name__)
 
@@ -132,11 +132,15 @@ class Supervisor(BackgroundWorker):
         self._emit(*events)
 
     def _recover(self, life: Life, death: Death) -> None:
-        if life.crash and not self._ready and not death.memory:
+        on_gpu = GPU_FAULT.search(death.reason) and not self._settings.gpu_fault
+        if life.crash and not self._ready and not death.memory and not on_gpu:
             raise RunError(f"The model could not be loaded: {life.crash.summary}")
         reason = f"it {death.reason}"
         if death.memory and life.loaded and not self._backlog.searching:
             reason += self._shrink(life.loaded)
+        if on_gpu:  # the next engine does without the kernels that may have caused it
+            self._asked = replace(self._asked, gpu_fault=True)
+            self._settings = replace(self._settings, gpu_fault=True)
         self._emit(Restart(reason))
         if culprit := self._backlog.blame(self.running, death.outside):
             self._settings = self._asked  # the budget was not at fault

@@ -1,12 +1,15 @@
+import shutil
+import sys
 from functools import cache, partial
 
 import mlx.core as mx
 import pytest
 
 from pipeline import hub
-from pipeline.engine import tuning
+from pipeline.engine import device, tuning
+from pipeline.engine.backends.metal import kernels
 from pipeline.records import Model
-from tests.engine import tiny
+from tests.engine import metal_shim, tiny
 
 
 @pytest.fixture(scope="session")
@@ -38,10 +41,8 @@ def _in_float32(gather_mm, a, b, *args, **kwargs):
 
 @pytest.fixture
 def cpu_kernels(monkeypatch, pure_mlx):
-    from pipeline.engine.backends import cpu
-
     monkeypatch.delenv("PIPELINE_CPU_KERNELS")
-    if not cpu.kernels_enabled():
+    if sys.platform != "linux" or mx.default_device() != mx.cpu:
         pytest.skip("the CPU kernels run on Linux")
 
 
@@ -56,5 +57,24 @@ def steady_costs(request, monkeypatch):
     """Timings would make drafting differ between runs, so tests get a device with spare compute."""
     if request.module.__name__.endswith("test_tuning"):
         return
-    monkeypatch.setattr(tuning, "decode_curve", lambda layout: [(1, 1.0), (64, 1.5)])
+    monkeypatch.setattr(tuning, "decode_curve", lambda *_: [(1, 1.0), (64, 1.5)])
     monkeypatch.setattr("pipeline.engine.assembly.remembered", lambda _, measure: measure())
+
+
+@pytest.fixture
+def metal(monkeypatch):
+    """Metal kernels run: on the GPU where there is one, and else under the shim."""
+    if not device.on_metal():
+        if not shutil.which("c++"):
+            pytest.skip("the shim needs a C++ compiler")
+        monkeypatch.setattr(mx.fast, "metal_kernel", metal_shim.metal_kernel)
+    kernels._kernel.cache_clear()
+    yield
+    kernels._kernel.cache_clear()
+
+
+@pytest.fixture
+def mac(monkeypatch, tmp_path):
+    """The engine takes itself to be on a Mac, and has measured nothing there."""
+    monkeypatch.setattr("pipeline.engine.backends.choose.on_metal", lambda: True)
+    monkeypatch.setattr("pipeline.engine.remembered.cache_folder", lambda: tmp_path / "cache")

@@ -3,26 +3,32 @@
 import zlib
 from array import array
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
 
+from pipeline.engine.backends.base import Backend
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
 from pipeline.engine.drafts.ngram import NgramProposer
 from pipeline.engine.drafts.speculator import Speculator
 from pipeline.engine.generator import Generator
+from pipeline.engine.kv.layout import model_input
+from pipeline.engine.runner import Runner
+from pipeline.engine.schedule.costs import StepCosts
 from pipeline.engine.schedule.prefix_cache import PrefixCache
 from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.engine.schedule.scheduler import Limits, Scheduler
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.records import Usage
 
+FLAT = [(1, 1.0), (256, 1.1)]
+# As a quantized product on Metal: dearer by the token at first, and then by the tile.
+STEPPED = [(1, 0.5), (16, 1.25), (32, 1.25), (33, 2.25), (64, 2.25), (128, 4.25), (256, 8.25)]
+
 
 @dataclass(eq=False)
 class Memory:
-    length: int
     tokens: list
     room: int
 
@@ -42,33 +48,40 @@ class FakeLayout:
         self.held.add(memory)
         return memory
 
-    def open(self, prefix, length, room):
-        assert not prefix or (prefix in self.held and (self.trims or length == prefix.length))
-        return self._take(Memory(length, prefix.tokens[:length] if prefix else [], room))
+    def snapshot_bytes(self, length):
+        return length
 
-    def reserve(self, sequence, room):
-        if sum(m.room for m in self.held) - sequence.room + room > self.budget:
+    def score_bytes(self, tokens):
+        return 0
+
+    def open(self, prefix, length, room):
+        assert not prefix or (prefix in self.held and (self.trims or length == len(prefix.tokens)))
+        return self._take(Memory(prefix.tokens[:length] if prefix else [], room))
+
+    def reserve(self, kv, start, end):
+        if sum(m.room for m in self.held) - kv.room + end > self.budget:
             return False
-        sequence.room = max(room, sequence.room)
+        kv.room = max(end, kv.room)
         return True
 
-    def snapshot(self, sequence):
-        length = sequence.length
-        return self._take(Memory(length, sequence.tokens[:length], length))
+    def snapshot(self, kv, length):
+        assert length <= len(kv.tokens)
+        return self._take(Memory(kv.tokens[:length], length))
 
-    def close(self, sequence):
-        self.held.remove(sequence)
+    def close(self, kv):
+        self.held.remove(kv)
 
     drop = close
 
-    def forward(self, feeds):
+    def forward(self, feeds, unread=None):
         self.passes.append([len(feed.tokens) for feed in feeds])
         out = []
-        for memory, tokens, wanted in feeds:
-            memory.tokens[memory.length :] = tokens
-            memory.length += len(tokens)
-            assert memory in self.held and memory.length <= memory.room
-            ends = range(memory.length - wanted + 1, memory.length + 1)
+        for feed in feeds:
+            memory = feed.kv
+            assert memory in self.held and feed.start <= len(memory.tokens)
+            assert feed.start < feed.end <= memory.room
+            memory.tokens[feed.start :] = model_input(np.array(feed.tokens), unread).tolist()
+            ends = range(feed.end - feed.logits + 1, feed.end + 1)
             out += [self.logits(memory.tokens[:end]) for end in ends]
         return mx.array(np.array(out, np.float32)) if out else None
 
@@ -95,19 +108,33 @@ def scripted(request, script):
                     array("i", said[:end][::-1]), array("i", answer[::-1])
                 ),
             )
-        token = [*said, min(tokenizer.stop_tokens)][position]
+        token = [*said, min(tokenizer.stop_tokens)][min(position, len(said))]
         return 20.0 * (np.arange(len(tokenizer.vocab)) == token)
 
     return logits
 
 
-def generator(model, logits=hashed, batch=4, step=16, budget=1 << 30, trims=True, drafts=False):
+def generator(
+    model,
+    logits=hashed,
+    batch=4,
+    step=16,
+    budget=1 << 30,
+    trims=True,
+    drafts=False,
+    curve=FLAT,
+    overlaps=True,
+):
+    """`drafts` may also be "auto"."""
     tokenizer, layout = tokenizer_of(model), FakeLayout(logits, budget, trims)
-    scheduler = Scheduler(layout, PrefixCache(layout, 8), Limits(batch, step))
-    governor = Governor({1: 1.0, 256: 1.1}, True, 256)
-    jump, ngram = (JumpForward(tokenizer), NgramProposer(governor, 8)) if drafts else (None, None)
-    speculator = Speculator(scheduler, tokenizer.stop_tokens, governor, jump, ngram)
-    network = SimpleNamespace(vocab_size=len(tokenizer.vocab), cpu_kernels=False)
-    result = Generator(network, tokenizer, layout, scheduler, speculator, usage := Usage())
-    result.usage = usage
+    costs, usage, backend = StepCosts(curve), Usage(), Backend(0)
+    backend.overlaps, auto = overlaps, drafts == "auto"
+    scheduler = Scheduler(layout, PrefixCache(layout, 8), Limits(batch, step), costs, usage)
+    speculator = Speculator(layout, tokenizer.stop_tokens, 256, governor := Governor(costs), auto)
+    if drafts:
+        speculator.jump = JumpForward(tokenizer)
+        speculator.proposer = NgramProposer(governor, 8, forced=not auto)
+    runner = Runner(layout, backend)
+    result = Generator(tokenizer, len(tokenizer.vocab), scheduler, runner, speculator)
+    result.usage, result.layout = usage, layout
     return result

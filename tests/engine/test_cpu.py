@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,8 +12,6 @@ import numpy as np
 import pytest
 from mlx_lm.models.activations import swiglu
 from mlx_lm.models.rope_utils import Llama3RoPE
-
-from pipeline.engine.kv.pages import PAGE, Pages, Plan
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
@@ -49,30 +46,6 @@ def test_elementwise(layers):
     offsets = mx.array([0, 1, 7, 90, 300])
     for rope in nn.RoPE(22), nn.RoPE(8, scale=0.5), Llama3RoPE(22, scaling_config={"factor": 8}):
         close(layers.RoPE(rope)(x / 30, offsets), rope(x / 30, offset=offsets))
-
-
-@pytest.mark.parametrize("sinks", [False, True])
-def test_attention(sinks):
-    from pipeline.engine.backends.cpu.pages import HostPages
-
-    keys, values, queries = (mx.random.normal((150, h, d)) for h, d in [(2, 24), (2, 40), (6, 24)])
-    sinks = mx.random.normal((6,)) if sinks else None
-    example = SimpleNamespace(keys=keys[:1, :, None], values=values[:1, :, None])
-    order, positions = np.array([2, 0, 3], np.int32), np.arange(150, dtype=np.int32)
-    reads = [(p, min(PAGE, 150 - i * PAGE), i * PAGE, 0, 150) for i, p in enumerate(order)]
-    plan = Plan(
-        order[positions // PAGE], positions % PAGE, positions + 1, np.array(reads, np.int32)
-    )
-    heads_first = [x.swapaxes(0, 1)[None] for x in (queries, keys, values)]
-    expected = mx.fast.scaled_dot_product_attention(
-        *heads_first, scale=2, mask="causal", sinks=sinks
-    )
-    fast = HostPages(example, 4)
-    fast.keys[:] = fast.values[:] = np.nan  # what was never written must never be read
-    for pages in fast, Pages(example, None):
-        pages.grow(4)
-        pages.write(plan, keys, values)
-        close(pages.attend(plan, queries, 2, sinks), expected[0].swapaxes(0, 1))
 
 
 def test_a_fast_blas_comes_before_mlxs_own():

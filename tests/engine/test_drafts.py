@@ -7,23 +7,15 @@ import numpy as np
 import pytest
 from mlx_lm.models.cache import KVCache
 
-from pipeline import hub
-from pipeline.engine.drafts import dflash, ngram
-from pipeline.engine.drafts.governor import Governor
+from pipeline.engine.drafts import ngram
 from pipeline.errors import JobError
-from pipeline.records import Model
+from pipeline.records import Constraint, Model
 from tests.engine import tiny
 from tests.engine.oracle import ask, drain, hard_requests, start, stock, text, texts
+from tests.engine.tiny import dflash_draft
 
-CASES = [("qwen3", "shared"), ("qwen3", "fused"), ("gemma3_text", "fused")]
-
-
-def dflash_draft(folder, **changes):
-    _, config = tiny.config_of("qwen3", num_hidden_layers=2, block_size=5, num_target_layers=4)
-    config["dflash_config"] = {"target_layer_ids": [0, 2], "mask_token_id": 3}
-    config |= {"architectures": [dflash.ARCHITECTURE], **changes}
-    module = tiny.randomize(dflash.DraftModel(dflash.DraftArgs.from_dict(config)))
-    return hub.pin(Model(str(tiny.save(folder, module, config)))), module
+CASES = [("qwen3", "shared"), ("qwen3", "fused"), ("gemma4_text", "fused")]
+CASES += [("gemma4_text", "shared"), ("qwen3_5", "shared")]
 
 
 def requests_for(model):
@@ -39,7 +31,11 @@ def requests_for(model):
 @pytest.mark.parametrize(("family", "attention"), CASES)
 def test_drafts_change_no_answer(tiny_model, tmp_path, family, attention, method):
     model = tiny_model(family)
-    drafts = {"itself": model, "another": tiny_model("llama"), "dflash": dflash_draft(tmp_path)[0]}
+    drafts = {
+        "itself": model,
+        "another": tiny_model(family, config={"seed": 1}),
+        "dflash": dflash_draft(tmp_path)[0],
+    }
     settings = {"speculate": "draft", "draft": drafts[method]} if method in drafts else {}
     pool = start(model, attention=attention, **{"speculate": "ngram", **settings})
     requests = requests_for(model)
@@ -50,7 +46,31 @@ def test_drafts_change_no_answer(tiny_model, tmp_path, family, attention, method
     ]
     assert pool.usage.draft_accepted
     assert pool.usage.completion == sum(answer.completion_tokens for answer in answers)
-    assert (pool.usage.draft_accepted == pool.usage.drafted) is (method == "itself")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma4_text", "qwen3_5", "lfm2", "mamba2"])
+def test_a_model_that_drafts_for_itself_is_always_right(tiny_model, either_path, family):
+    model = tiny_model(family)
+    pool = start(model, attention="shared", speculate="draft", draft=model)
+    options = {"logit_bias": ((127, -100),), "max_tokens": 30, "frequency_penalty": 0.5}
+    drain(pool, [ask(model, i, text(9 * i), temperature=i % 2, **options) for i in range(3)])
+    assert pool.usage.draft_accepted == pool.usage.drafted > 50
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5", "lfm2"])
+def test_a_draft_model_of_any_shared_family_takes_tokens_back(tiny_model, family):
+    model, rule = tiny_model(family), Constraint("regex", "[a-z]{3}[0-9][a-zA-Z]{60}")
+    pool = start(model, attention="shared", speculate="draft", draft=model)
+    # The draft knows nothing of the grammar, so it errs early, and later only if it rewinds badly.
+    letters = tuple((token, 50.0) for token in range(52))
+    drain(
+        pool,
+        [
+            ask(model, i, text(i), constraint=rule, logit_bias=letters, max_tokens=64)
+            for i in range(3)
+        ],
+    )
+    assert 0.75 * pool.usage.drafted < pool.usage.draft_accepted < pool.usage.drafted
 
 
 def test_padded_passes_take_drafts_too(tiny_model):
@@ -69,8 +89,9 @@ def test_dflash_logits_follow_the_published_recipe(tiny_model, either_path, tmp_
     for _ in range(12):
         pool.step()
     generator = pool.generators[model]
-    rows = generator.scheduler.seat()
-    got = np.array(generator._speculator._proposer.logits(rows)).reshape(len(rows), 4, -1)
+    rows = generator.scheduler.admit()
+    assert all(generator.runner.layout.reserve(s.kv, s.computed, s.length + 4) for s in rows)
+    got = np.array(generator._speculator.proposer.logits(rows)).reshape(len(rows), 4, -1)
 
     target, _ = stock(model.name)
     for row, logits in zip(rows, got, strict=True):
@@ -84,11 +105,13 @@ def test_dflash_logits_follow_the_published_recipe(tiny_model, either_path, tmp_
 
 
 def test_a_dflash_draft_takes_its_targets_type(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.engine.model.weights._widens", lambda *_: False)  # as on a GPU
+    monkeypatch.setattr(
+        "pipeline.engine.backends.base.Backend._widens", lambda *_: False
+    )  # as on a GPU
     model = tiny_model("qwen3", "bfloat16")
     pool = start(model, speculate="draft", draft=dflash_draft(tmp_path)[0])
-    caches = pool.generators[model].layout._network.example
-    assert {cache.keys.dtype for cache in caches} == {mx.bfloat16}
+    specs = pool.generators[model].runner.layout._network.specs
+    assert {spec.dtype for spec in specs} == {mx.bfloat16}
 
 
 def test_a_draft_for_another_model_is_refused(tiny_model, tmp_path):
@@ -102,7 +125,7 @@ def test_a_draft_for_another_model_is_refused(tiny_model, tmp_path):
             start(tiny_model("qwen3"), speculate="draft", draft=draft)
 
 
-def test_recurrent_state_turns_speculation_off_and_says_so(tiny_model):
+def test_recurrent_state_in_slots_turns_speculation_off_and_says_so(tiny_model):
     model = tiny_model("lfm2")
     pool = start(model, speculate="ngram")
     texts(drain(pool, requests_for(model)[-1:]))
@@ -120,28 +143,3 @@ def test_lookup_finds_the_longest_latest_match():
             if tokens[end - length : end] == tokens[-length:]
         ]
         assert ngram.lookup(array("i", tokens)) == max(matches, default=(0, 0))
-
-
-class Row:
-    def __init__(self):
-        self.tokens = array("i", [0])
-
-
-@pytest.mark.parametrize(
-    ("last_cost", "loops", "pays"), [(1.2, True, True), (64, True, False), (16, False, False)]
-)
-def test_auto_drafts_only_while_it_pays(last_cost, loops, pays):
-    proposer = ngram.NgramProposer(Governor({1: 1, 64: last_cost}, False, 99), 7)
-    row, rng, sizes = Row(), random.Random(0), []
-    for step in range(600):
-        sizes.append(len(proposer.propose([row], 1)[0]))
-        row.tokens.append(step % 5 if loops else rng.randrange(12))
-    assert np.mean(sizes[-100:]) == pytest.approx(6 if pays else 0, abs=0.3)
-
-
-def test_slow_steps_make_drafts_dearer():
-    governor, chances = Governor({1: 1, 64: 1.2}, False, 99), np.full(8, 0.5)
-    assert governor.worth_feeding(8, chances) == 8
-    for _ in range(30):
-        governor.timed(8, 20)
-    assert governor.worth_feeding(8, chances) == 0

@@ -2,13 +2,11 @@
 
 from dataclasses import replace
 
-import mlx.core as mx
 import numpy as np
 import pytest
 
 from pipeline import hub
 from pipeline.records import Model
-from tests.engine import tiny
 from tests.engine.oracle import (
     ask,
     check_exact,
@@ -20,16 +18,16 @@ from tests.engine.oracle import (
     text,
     texts,
 )
-from tests.engine.tiny import FAMILIES
+from tests.engine.tiny import FAMILIES, SHARED
 
-CASES = [(f, "shared") for f in FAMILIES[:4]] + [(f, "fused") for f in FAMILIES]
+CASES = [(f, "shared") for f in SHARED] + [(f, "fused") for f in FAMILIES]
 UNPADDED = ("mamba", "fused")
 
 
 def run(model, attention):
     pool, requests = start(model, attention=attention), hard_requests(model)
     answers = drain(pool, requests)
-    assert pool.generators[model].layout.name == attention
+    assert pool.generators[model].runner.layout.name == attention
     assert pool.usage.prompt_computed < 0.6 * pool.usage.prompt
     return requests, answers
 
@@ -46,18 +44,6 @@ def test_low_precision_stays_within_rounding(tiny_model, family, attention, prec
     texts(answers)
     errors = [logprob_errors(r, a) for r, a in zip(requests, answers, strict=True) if a.logprobs]
     assert max(np.median(row) for row in errors if len(row) > 4) < 0.12
-
-
-@pytest.mark.parametrize(
-    ("dtype", "bias", "layout"),
-    [("bfloat16", 1, "shared"), ("bfloat16", 6, "fused"), ("float16", 6, "shared")],
-)
-def test_scores_too_large_for_half_precision_rule_out_shared(tmp_path, dtype, bias, layout):
-    network, config = tiny.build("qwen2")
-    attention = tiny.randomize(network).layers[0].self_attn
-    attention.q_proj.bias, attention.k_proj.bias = mx.full(64, 1.0 * bias), mx.full(32, 1.0 * bias)
-    model = Model(str(tiny.save_tokenizer(tiny.save(tmp_path, network, config))), dtype=dtype)
-    assert start(model, attention="shared").generators[model].layout.name == layout
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "4bit"])
@@ -101,7 +87,7 @@ def test_a_model_that_misreads_batch_masks_runs_alone_and_says_so(tiny_model, mo
     model = tiny_model()
     pool, requests = start(model), hard_requests(model)
     check_exact(requests, drain(pool, requests))
-    assert pool.generators[model].layout.name == "single"
+    assert pool.generators[model].runner.layout.name == "single"
     assert "a row at a time" in " ".join(pool.notices())
     assert pool.usage.prompt_computed < 0.6 * pool.usage.prompt
 

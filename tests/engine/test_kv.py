@@ -34,6 +34,8 @@ def logprobs(answers):
     ("family", "attention", "options"),
     [
         ("llama", "shared", QUANTIZED),
+        ("gpt_oss", "shared", QUANTIZED),
+        ("qwen3_5", "fused", QUANTIZED),
         ("llama", "fused", QUANTIZED | {"kv_bits": 4}),
         ("llama", "fused", QUANTIZED | {"quantized_kv_start": 45}),
         ("gpt_oss", "fused", QUANTIZED),
@@ -47,7 +49,7 @@ def test_kv_options_do_not_depend_on_batching_or_chunking(tiny_model, family, at
     requests = hard_requests(model)[2:8]
     pool = start(model, attention=attention, prefill_step=7)
     together = drain(pool, requests)
-    assert pool.generators[model].layout.name == attention
+    assert pool.generators[model].runner.layout.name == attention
     single = start(model, batch_size=1, prefill_step=512, speculate="off")
     alone = [drain(single, [request])[0] for request in requests]
     # Rounding can move a value to the next quantization level, so a rare row may differ.
@@ -68,7 +70,7 @@ def test_positions_before_quantized_kv_start_are_exact(tiny_model):
 def test_eight_bits_take_at_most_sixty_percent_and_skipped_layers_are_named(tiny_model):
     def row_bytes(**options):
         model = tiny_model("llama", "bfloat16", {"head_dim": 64}, dtype="bfloat16", **options)
-        return start(model).generators[model].layout.token_bytes
+        return start(model).generators[model].runner.layout.snapshot_bytes(1024)
 
     assert row_bytes(kv_bits=8) <= 0.6 * row_bytes()
     assert "skips layers 0, 2 " in " ".join(start(tiny_model("gpt_oss", **QUANTIZED)).notices())
@@ -83,16 +85,19 @@ def test_max_kv_size_keeps_the_first_four_and_the_latest(tiny_model):
     tokens = tokenizer.encode(text(70) + answer.text)
     best = [network(mx.array([[token]]), cache=caches).argmax().item() for token in tokens[:-1]]
     assert best[69:] == tokens[70:]
-    layout = pool.generators[model].layout
-    assert layout._bytes(1, 256) == layout._bytes(1, 100_000)
+    layout = pool.generators[model].runner.layout
+    assert layout.snapshot_bytes(256) == layout.snapshot_bytes(100_000)
 
 
-@pytest.mark.parametrize(("family", "attention"), [("llama", "shared"), ("lfm2", "fused")])
+@pytest.mark.parametrize(
+    ("family", "attention"),
+    [("llama", "shared"), ("lfm2", "shared"), ("gpt_oss", "shared"), ("lfm2", "fused")],
+)
 def test_a_small_budget_changes_no_answer(tiny_model, monkeypatch, family, attention):
     model = tiny_model(family)
     requests = [ask(model, i, text(9 + 50 * i, i), text(40), max_tokens=20) for i in range(5)]
     real = pools.Assembly
-    monkeypatch.setattr(pools, "Assembly", lambda m, n, s, _, *rest: real(m, n, s, 800_000, *rest))
+    monkeypatch.setattr(pools, "Assembly", lambda *a: real(*a[:4], 800_000, *a[5:]))
     pool = start(model, attention=attention)
     check_exact(requests, drain(pool, requests))
     assert "do not fit" in drain(pool, [ask(model, "huge", text(2000))])[0].error
@@ -103,9 +108,8 @@ def test_a_model_that_cannot_fit_is_refused_with_both_figures(tiny_model):
         start(tiny_model(), memory=10_000_000)
 
 
-@pytest.mark.parametrize(
-    ("family", "attention"), [("llama", "shared"), ("gpt_oss", "fused"), ("qwen3_5", "fused")]
-)
+@pytest.mark.parametrize("attention", ["shared", "fused"])
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5"])
 def test_nothing_accumulates_between_steps(tiny_model, family, attention):
     model = tiny_model(family)
     pool, levels = start(model, attention=attention, speculate="off"), []
@@ -126,8 +130,10 @@ def long_requests(model):
     [
         ("llama", "shared", "fused"),
         ("llama", "fused", "shared"),
-        ("gemma3_text", "fused", "fused"),
-        ("qwen3_5", "fused", "fused"),
+        ("gemma3_text", "shared", "fused"),
+        ("gemma4_text", "fused", "shared"),
+        ("qwen3_5", "shared", "fused"),
+        ("qwen3_5", "fused", "shared"),
     ],
 )
 def test_a_saved_prefix_serves_the_next_run(
@@ -171,7 +177,7 @@ def test_saved_prefixes_stay_within_their_size(tiny_model, tmp_path):
 def test_a_layers_slots_stay_within_what_metal_can_index(tiny_model, monkeypatch):
     model = tiny_model()
     pool, requests = start(model), hard_requests(model)
-    layout = pool.generators[model].layout
+    layout = pool.generators[model].runner.layout
     monkeypatch.setattr("pipeline.engine.kv.fused._LAYER_BYTES", 2 * 256 * 2 * 32 * 4)
     check_exact(requests, drain(pool, requests))
     assert layout._slots == 2

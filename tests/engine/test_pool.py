@@ -12,7 +12,8 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from pipeline.engine import device
 from pipeline.engine import pool as pools
-from pipeline.engine.model import compatibility, weights
+from pipeline.engine.backends.base import Backend
+from pipeline.engine.model import compatibility
 from pipeline.errors import JobError, RunError
 from pipeline.records import EngineSettings, Model
 from tests.engine import tiny
@@ -22,8 +23,8 @@ from tests.engine.oracle import ask, check_exact, drain, start, texts
 @pytest.mark.parametrize("together", [True, False])
 def test_each_models_weights_are_loaded_once(tiny_model, monkeypatch, together):
     first, second = tiny_model(), tiny_model("qwen3")
-    models, loads, real = (first, second, replace(first, eos_tokens=(127,))), [], weights.load
-    monkeypatch.setattr(weights, "load", lambda m, *a: loads.append(a[0].name) or real(m, *a))
+    models, loads, real = (first, second, replace(first, eos_tokens=(127,))), [], Backend.load
+    monkeypatch.setattr(Backend, "load", lambda *a: loads.append(a[2].name) or real(*a))
     monkeypatch.setattr(pools, "_TOGETHER", float(together))
     pool = pools.Pool(EngineSettings(models, batch_size=2, prefill_step=64, attention="shared"))
     requests = [ask(models[i % 3], i, f"row {i}") for i in range(9)]
@@ -41,7 +42,7 @@ def test_running_names_every_row_that_the_next_step_finishes(tiny_model):
     while pool.pending:
         suspects = pool.running()
         done += (keys := [answer.key for answer in pool.step()])
-        assert set(keys) <= set(suspects) and len(suspects) <= 2
+        assert set(keys) <= set(suspects) and len(suspects) <= 4  # two steps are under way
     assert sorted(done) == list("01234")
 
 

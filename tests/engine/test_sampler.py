@@ -1,13 +1,17 @@
+import math
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx_lm.sample_utils import make_repetition_penalty
 
-from pipeline.engine.backends import cpu
+from pipeline.engine.backends.choose import backend_for
 from pipeline.engine.decode import sampler
+from pipeline.engine.decode.draws import Draws
 from pipeline.records import Sampling
 
 
@@ -19,7 +23,6 @@ def rows(count, prompt=(), answer=(), **options):
             tokens=[*prompt, *answer],
             prompt_length=len(prompt),
             counts=Counter(answer),
-            draft=[],
         )
         for seed in range(count)
     ]
@@ -27,11 +30,12 @@ def rows(count, prompt=(), answer=(), **options):
 
 @pytest.fixture
 def sample(either_path):
-    return sampler.for_network(SimpleNamespace(cpu_kernels=cpu.kernels_enabled()))
+    return backend_for(nn.Linear(1, 1), 1 << 30, []).sample
 
 
 def choose(sample, logits, batch, masks=None):
-    return sample(mx.array(np.tile(logits, (len(batch), 1))), sampler.Draws.of(batch), masks)
+    draws = replace(Draws.of((row, []) for row in batch), masks=masks)
+    return sample(mx.array(np.tile(logits, (len(batch), 1))), draws).tolist()
 
 
 @pytest.mark.parametrize(
@@ -70,8 +74,9 @@ def test_both_samplers_choose_the_same_tokens(cpu_kernels):
     logits = 3 * rng.normal(size=1000).astype(np.float32)
     batch = rows(100, [3, 4], [5, 5], temperature=1.3, top_p=0.5, top_k=40, presence_penalty=1)
     batch += rows(100, temperature=0.7, min_p=0.05) + rows(5)
+    batch += rows(50, temperature=2, top_p=0.3) + rows(50, temperature=3, top_k=300)
     masks = rng.integers(-(2**31), 2**31, (len(batch), 32), np.int32)
-    fast = sampler.for_network(SimpleNamespace(cpu_kernels=True))
+    fast = backend_for(nn.Linear(1, 1), 1 << 30, []).sample
     chosen = choose(fast, logits, batch, masks)
     assert chosen == choose(sampler.sample, logits, batch, masks)
     assert all(masks[row, token // 32] >> token % 32 & 1 for row, token in enumerate(chosen))
@@ -103,6 +108,55 @@ def test_repetition_penalty_is_mlx_lms(sample):
 
 
 def test_logprobs_list_the_token_then_the_likeliest():
-    ((chosen, first, second),) = sampler.logprobs(mx.log(mx.array([[1.0, 6, 3]])), [0], 2)
-    assert [chosen[0], first[0], second[0]] == [0, 1, 2]
-    assert np.exp([chosen[1], first[1], second[1]]) == pytest.approx([0.1, 0.6, 0.3])
+    ids, values = sampler.logprobs(mx.log(mx.array([[1.0, 6, 3]])), mx.array([0]), 2)
+    assert ids.tolist() == [[0, 1, 2]]
+    assert np.exp(values[0]) == pytest.approx([0.1, 0.6, 0.3])
+
+
+SIZE = 9000
+SHAPES = {
+    "flat": lambda noise: 0.3 * noise,
+    "peaked": lambda noise: 4 * noise,
+    "side by side": lambda noise: -np.log(np.arange(1, SIZE + 1)) + 0.1 * noise,
+    "ties": lambda noise: np.round(2 * noise),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("top_k", "top_p"), [(20, 0.8), (256, 1), (257, 1), (0, 0.9), (0, 0.02), (1000, 0.5)]
+)
+def test_filters_keep_what_a_full_sort_would(sample, shape, top_k, top_p):
+    logits = SHAPES[shape](np.random.default_rng(0).normal(size=SIZE)).astype(np.float32)
+    p = np.exp(logits.astype(float))
+    ranked = -np.sort(-p / p.sum())
+    stays = (ranked.cumsum() - ranked < top_p) & (np.arange(SIZE) < (top_k or SIZE))
+    kept = ranked[ranked >= ranked[stays].min()]
+    drawn = p[choose(sample, logits, rows(300, temperature=1, top_k=top_k, top_p=top_p))] / p.sum()
+    assert drawn.min() >= kept.min() * (1 - 1e-6)
+    # Kolmogorov and Smirnov's test, on how likely each drawn token was.
+    levels = np.unique(kept) * (1 - 1e-6)
+    expected = np.array([kept[kept >= level].sum() for level in levels[:: -(-len(levels) // 200)]])
+    seen = [(drawn >= level).mean() for level in levels[:: -(-len(levels) // 200)]]
+    assert np.abs(seen - expected / kept.sum()).max() < 2 / 300**0.5
+
+
+@pytest.mark.parametrize("options", [{"top_k": 20}, {"top_p": 0.9}, {"top_k": 5000}])
+def test_the_graph_reads_no_value_and_sorts_no_vocabulary(options):
+    draws = Draws.of((row, []) for row in rows(2, [1], [2], temperature=1, **options))
+
+    def work(logits):
+        return sampler.logprobs(logits, sampler.sample(logits, draws), 5)
+
+    events = []
+    mx.export_function(events.append, work, mx.zeros((2, 151_936)))  # raises if a value is read
+    sorts = [e for e in events if "Sort" in e.get("name", "") or "Partition" in e.get("name", "")]
+    assert max(event["inputs"][0][1][-1] for event in sorts) < 151_936 / 30
+
+
+def test_queued_redraws_make_an_overrun_rarer_than_one_in_a_billion():
+    for share in 0.99, 0.9, 0.5, 0.01, 1e-6:
+        mean, rounds = -math.log(share), sampler._rounds(share)
+        tail = sum(share * mean**n / math.factorial(n) for n in range(rounds, rounds + 60))
+        assert 1e-12 < tail < 1.01e-9
+    assert sampler._rounds(1) == 0

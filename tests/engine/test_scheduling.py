@@ -7,7 +7,7 @@ import pytest
 from pipeline.engine.schedule.prefix_tree import PrefixTree
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.records import Constraint
-from tests.engine.fake_model import generator
+from tests.engine.fake_model import FLAT, STEPPED, generator
 from tests.engine.oracle import ask, drain, text, texts
 
 
@@ -37,7 +37,7 @@ def random_requests(model, rng):
     ]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_no_setting_arrival_order_or_shortage_changes_an_answer(model, seed):
     rng = random.Random(seed)
     requests = random_requests(model, rng)
@@ -48,7 +48,9 @@ def test_no_setting_arrival_order_or_shortage_changes_an_answer(model, seed):
         step=rng.choice([3, 40, 999]),
         budget=rng.choice([280, 450, 1 << 30]),
         trims=seed % 2,
-        drafts=seed % 3,
+        drafts=[False, True, "auto"][seed % 3],
+        curve=rng.choice([FLAT, STEPPED]),
+        overlaps=seed % 4 < 3,
     )
     waiting, answers = rng.sample(requests, len(requests)), []
     cancelled = replace(requests[0], key="cancelled")
@@ -110,7 +112,7 @@ def test_later_steps_go_first(model):
     engine = generator(model, batch=1)
     engine.submit([ask(model, "early", "a")])
     engine.submit([ask(model, "late", "b", options={"priority": 1})])
-    assert [row.request.key for row in engine.scheduler.seat()] == ["late"]
+    assert [row.request.key for row in engine.scheduler.admit()] == ["late"]
 
 
 def test_a_row_too_large_for_the_budget_fails_alone(model):

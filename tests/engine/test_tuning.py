@@ -16,7 +16,7 @@ def test_auto_settings_are_measured_once(tiny_model, monkeypatch):
     check_exact(requests, drain(first, requests))
     monkeypatch.setattr(tuning, "_seconds", None)
     generators = [pool.generators[model] for pool in (first, start(model, **auto))]
-    assert len({(g.layout.name, g.scheduler.limits.batch_size) for g in generators}) == 1
+    assert len({(g.runner.layout.name, g.scheduler.limits.batch_size) for g in generators}) == 1
 
 
 def test_the_batch_grows_with_the_cost_of_a_pass():

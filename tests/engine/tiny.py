@@ -10,14 +10,19 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from pipeline import hub
+from pipeline.engine.drafts import dflash
+from pipeline.records import Model
+
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 CONTROLS = ["<|im_start|>", "<|im_end|>"]
 WINDOW = 12
-FAMILIES = ["llama", "qwen3", "qwen3_moe", "gpt2"]  # these four have only full attention
-FAMILIES += ["gemma3_text", "gpt_oss", "qwen3_5", "lfm2", "mamba2", "deepseek_v3"]
+SHARED = ["llama", "qwen3", "qwen3_moe", "gpt2", "gemma3_text", "gemma4_text", "gpt_oss"]
+SHARED += ["qwen3_5", "lfm2", "mamba2"]
+FAMILIES = [*SHARED, "deepseek_v3"]  # which does its own attention
 
 
 def _same(value, names):
@@ -117,6 +122,34 @@ WRAPS = {
     "lfm2-vl": "lfm2",
 }
 
+# The families that Macs mostly run, with their real head sizes, windows and patterns of layers.
+REAL_HEADS = {
+    "llama": {"num_hidden_layers": 4, "head_dim": 128, "num_attention_heads": 4},
+    "qwen3_5": {
+        **{"num_hidden_layers": 4, "full_attention_interval": 4, "linear_conv_kernel_dim": 4},
+        **{"head_dim": 256, "num_attention_heads": 4},
+        **_same(128, "linear_key_head_dim linear_value_head_dim"),
+    },
+    "gemma4_text": {
+        **{"num_hidden_layers": 10, "num_kv_shared_layers": 5, "sliding_window_pattern": 5},
+        **{"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 4},
+        **{"sliding_window": 512, "hidden_size_per_layer_input": 32},
+    },
+    "gpt_oss": {
+        "num_hidden_layers": 4,
+        "head_dim": 64,
+        "num_attention_heads": 8,
+        "sliding_window": 128,
+    },
+}
+
+
+def real_heads(family, depth=1):
+    """`depth` repeats the pattern of layers."""
+    return {
+        name: x * depth if name.endswith("_layers") else x for name, x in REAL_HEADS[family].items()
+    }
+
 
 def config_of(family, **changes):
     module = importlib.import_module(f"mlx_lm.models.{family}")
@@ -196,3 +229,11 @@ def checkpoint(folder, family="llama", precision="float32", seed=0, **changes):
         config["quantization"] = {"group_size": 32, "bits": 4}
         nn.quantize(model, 32, 4, class_predicate=lambda _, m: hasattr(m, "to_quantized"))
     return save_tokenizer(save(folder, model, config))
+
+
+def dflash_draft(folder, **changes):
+    _, config = config_of("qwen3", num_hidden_layers=2, block_size=5, num_target_layers=4)
+    config["dflash_config"] = {"target_layer_ids": [0, 2], "mask_token_id": 3}
+    config |= {"architectures": [dflash.ARCHITECTURE], **changes}
+    module = randomize(dflash.DraftModel(dflash.DraftArgs.from_dict(config)))
+    return hub.pin(Model(str(save(folder, module, config)))), module

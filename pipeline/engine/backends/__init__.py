@@ -1,1 +1,1 @@
-"""The code that differs between devices."""
+"""All that differs between devices, as one object that is chosen when a model is loaded."""

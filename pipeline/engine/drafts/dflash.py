@@ -4,8 +4,9 @@ Its context is a projection of the target's hidden states, one for each token. T
 target's layout as extra layers, so it is shared, rewound and budgeted with the rest.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypedDict
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,19 +14,26 @@ import numpy as np
 from mlx_lm.models import qwen3
 from mlx_lm.models.cache import KVCache
 
+from pipeline.engine.drafts.speculator import Guesses
 from pipeline.engine.kv.layout import Feed, Layout
-from pipeline.engine.model.network import Hooks, Network
-from pipeline.engine.schedule.scheduler import Scheduler
-from pipeline.engine.schedule.sequence import Generation
+from pipeline.engine.model.hooks import Array, Function, Hooks
+from pipeline.engine.model.network import Network, take
+from pipeline.engine.model.specs import StockCache, spec_of
+from pipeline.engine.schedule.sequence import Sequence
 
 ARCHITECTURE = "DFlashDraftModel"
+
+
+class _Options(TypedDict, total=False):
+    target_layer_ids: list[int]
+    mask_token_id: int
 
 
 @dataclass
 class DraftArgs(qwen3.ModelArgs):
     block_size: int = 16
     num_target_layers: int = 0
-    dflash_config: Any = None
+    dflash_config: _Options = field(default_factory=_Options)
 
 
 class DraftModel(nn.Module):
@@ -39,9 +47,9 @@ class DraftModel(nn.Module):
         self.layers = [qwen3.TransformerBlock(args) for _ in range(args.num_hidden_layers)]
         self.norm = nn.RMSNorm(args.hidden_size, eps=args.rms_norm_eps)
 
-    def remember(self, hidden: list[Any], caches: list[Any]) -> None:
+    def remember(self, hidden: list[Array], caches: list[StockCache]) -> None:
         """Add the target's hidden states to the context."""
-        join: Any = np.concatenate if isinstance(hidden[0], np.ndarray) else mx.concatenate
+        join: Function = np.concatenate if isinstance(hidden[0], np.ndarray) else mx.concatenate
         context = self.hidden_norm(self.fc(join(hidden, axis=-1)))
         for layer, cache in zip(self.layers, caches, strict=True):
             attention = layer.self_attn
@@ -50,7 +58,7 @@ class DraftModel(nn.Module):
             values = attention.v_proj(context).reshape(shape).swapaxes(1, 2)
             cache.update_and_fetch(attention.rope(keys, offset=cache.offset), values)
 
-    def __call__(self, x: Any, caches: list[Any]) -> Any:
+    def __call__(self, x: mx.array, caches: list[StockCache]) -> mx.array:
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, None, cache)
         return self.norm(x)
@@ -59,60 +67,58 @@ class DraftModel(nn.Module):
 class DraftedNetwork:
     """A target whose every pass also extends its draft's context."""
 
-    def __init__(self, target: Network, draft: DraftModel, cpu_kernels: bool) -> None:
-        self._target, self.draft = target, draft
-        self._hooks = Hooks(draft, cpu_kernels)
-        self.cpu_kernels, self.vocab_size = target.cpu_kernels and cpu_kernels, target.vocab_size
+    def __init__(
+        self, target: Network, draft: DraftModel, stand_ins: Mapping[Function, Function]
+    ) -> None:
+        self._target, self.draft, self._hooks = target, draft, Hooks(draft, stand_ins)
         parts = dict(target.model.named_modules())
-        self._embed = next(m for name, m in parts.items() if name.endswith("embed_tokens"))
+        name = next(name for name in parts if name.endswith("embed_tokens"))
+        self._embed = parts[name]
+        # Gemma scales its embeddings outside the table.
+        self._scale = getattr(parts[name.rpartition(".")[0]], "embed_scale", 1.0)
         heads = [m for name, m in parts.items() if name.endswith("lm_head")]
         self._head = heads[0] if heads else self._embed.as_linear
         own = [KVCache() for _ in draft.layers]
         draft.remember([self._embed(mx.array([[0]]))] * len(draft.taps), own)
-        self.example, self._split = target.example + own, len(target.example)
+        self.specs = target.specs + [spec_of(c, draft.args.num_attention_heads) for c in own]
+        self._split = len(target.specs)
 
-    def __call__(self, tokens: Any, caches: list[Any], picks: list[int]) -> Any:
-        self._target.hidden = dict.fromkeys(self.draft.taps)
-        logits = self._target(tokens, caches[: self._split], picks)
-        hidden, self._target.hidden = self._target.hidden, {}
-        self.draft.remember(list(hidden.values()), caches[self._split :])
+    def __call__(
+        self, tokens: Array, caches: list[StockCache], picks: list[int], narrows: bool = False
+    ) -> Array | None:
+        taps: dict[int, Array | None] = dict.fromkeys(self.draft.taps)
+        logits = self._target(tokens, caches[: self._split], picks, narrows, taps)
+        self.draft.remember([x for x in taps.values() if x is not None], caches[self._split :])
         return logits
 
-    def block(self, tokens: Any, caches: list[Any], picks: list[int]) -> Any:
+    def block(
+        self, tokens: Array, caches: list[StockCache], picks: list[int], narrows: bool = False
+    ) -> Array:
         """The draft's logits for a packed block."""
         with self._hooks.installed():
-            out = self.draft(self._embed(tokens), caches[self._split :])
-        return self._head(out[picks if isinstance(out, np.ndarray) else mx.array(picks)])[:, 0]
+            out = self.draft(self._embed(tokens) * self._scale, caches[self._split :])
+        return self._head(take(out, np.array(picks, np.int32)))[:, 0]
 
 
 class DFlashProposer:
-    def __init__(
-        self,
-        block_size: int,
-        network: DraftedNetwork,
-        layout: Layout,
-        scheduler: Scheduler,
-    ) -> None:
-        self._size = block_size - 1
-        self._network, self._layout, self._scheduler = network, layout, scheduler
+    def __init__(self, block_size: int, network: DraftedNetwork, layout: Layout) -> None:
+        self._size, self._network, self._layout = block_size - 1, network, layout
 
-    def propose(self, rows: list[Generation], fed: int) -> list[list[int]]:
+    def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Guesses:
         ready = [
-            row for row in rows if self._scheduler.make_room(row, len(row.tokens) + self._size)
+            s for s in sequences if self._layout.reserve(s.kv, s.computed, s.length + self._size)
         ]
-        drafts = {}
-        if ready and self._size:
-            tokens = self.logits(ready).argmax(-1).reshape(len(ready), -1).tolist()
-            drafts = dict(zip(ready, tokens, strict=True))
-        return [drafts.get(row, []) for row in rows]
+        if not ready or not self._size:
+            return Guesses([[] for _ in sequences])
+        mx.async_eval(tokens := self.logits(ready).argmax(-1))
+        return Guesses.on_device(sequences, ready, tokens)
 
-    def logits(self, rows: list[Generation]) -> Any:
+    def logits(self, sequences: list[Sequence]) -> Array:
         masks = [self._network.draft.mask_token] * self._size
-        feeds = [Feed(row.sequence, [row.tokens[-1], *masks], self._size) for row in rows]
-        logits = self._layout.forward(feeds, self._network.block, causal=False)
-        for row in rows:
-            row.sequence.length -= 1 + self._size
+        feeds = [Feed(s.kv, s.computed, [s.tokens[-1], *masks], self._size) for s in sequences]
+        logits = self._layout.forward(feeds, block=self._network.block)
+        assert logits is not None
         return logits
 
-    def forget(self, row: Generation) -> None:
-        """Its context goes with the row's KV."""
+    def forget(self, sequence: Sequence) -> None:
+        """Its context goes with the sequence's KV."""

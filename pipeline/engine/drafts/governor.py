@@ -1,8 +1,12 @@
-"""Decides how much to draft, from what a step costs and how often drafts have been right."""
+"""Decides how much to draft, from what a step costs and what drafts have gained so far."""
 
 import numpy as np
 
+from pipeline.engine.schedule.costs import StepCosts
+
 _MARGIN = 1.03  # the gain that a draft must promise, since both estimates are noisy
+_ALLOWANCE = 0.015  # the share of the run's time that may be lost on drafts
+_CALIBRATION = 32  # one step in this many has no drafts, which shows what they add
 
 
 class Odds:
@@ -20,23 +24,48 @@ class Odds:
 
 
 class Governor:
-    def __init__(self, curve: dict[int, float], forced: bool, most_drafted: int) -> None:
-        """`curve` gives the seconds of a pass by its number of tokens, at a short context."""
-        self.forced, self.most_drafted = forced, most_drafted
-        self._sizes = np.array(sorted(curve))
-        self._times = np.maximum.accumulate([curve[size] for size in self._sizes])
-        self._extra = 0.0  # for each token, beyond the curve: attention, masks and sampling
+    def __init__(self, costs: StepCosts) -> None:
+        self._costs = costs
+        # What a step with drafts costs beyond its tokens: the device waits while they are verified.
+        self._overhead = 0.0
+        self._balance = 0.0  # seconds gained by drafts, and the allowance
+        self._age = _CALIBRATION  # steps with drafts since one without was timed
 
-    def timed(self, tokens: int, seconds: float) -> None:
-        extra = self._extra + (seconds - float(self.seconds(tokens))) / tokens / 8
-        self._extra = max(extra, 0.0)
+    @property
+    def allows(self) -> bool:
+        return self._balance >= 0 and (self._age + 1) % _CALIBRATION > 0
 
-    def seconds(self, tokens: np.ndarray | int) -> np.ndarray:
-        beyond = np.maximum(tokens / self._sizes[-1], 1)
-        return np.interp(tokens, self._sizes, self._times) * beyond + self._extra * tokens
-
-    def worth_feeding(self, fed: int, chances: np.ndarray) -> int:
-        """How many draft tokens to add to a step of `fed`, given their chances, likeliest first."""
-        rates = (fed + chances.cumsum()) / self.seconds(fed + np.arange(1, len(chances) + 1))
+    def worth_feeding(self, fed: int, values: np.ndarray) -> int:
+        """How many draft tokens to add to a step of `fed`, given their values, highest first."""
+        seconds = self._costs.seconds(fed + np.arange(1, len(values) + 1)) + self._overhead
+        rates = (fed + values.cumsum()) / seconds
         best = int(rates.argmax())
-        return best + 1 if rates[best] > _MARGIN * fed / self.seconds(fed) else 0
+        return best + 1 if rates[best] > _MARGIN * self._costs.rate(fed) else 0
+
+    def weights(self, fed: int, remaining: np.ndarray) -> np.ndarray:
+        """What a token of each row is worth when no other rows are waiting. Their mean is one.
+
+        Any token saves its own cost. Only one of the rows that finish last saves a whole step.
+        """
+        fixed = min(float(self._costs.seconds(1) / self._costs.seconds(fed)), 1.0)
+        late = (remaining / remaining.max()) ** 8
+        return 1 - fixed + fixed * late / late.mean()
+
+    def observe(self, fed: int, drafted: int, accepted: int, seconds: float, prefill: bool) -> None:
+        """A step that would have had `fed` tokens. Those with prefill follow another curve."""
+        costs = self._costs
+        self._balance += _ALLOWANCE * seconds
+        if not drafted:
+            self._age += self._age % _CALIBRATION == _CALIBRATION - 1
+            if not prefill:
+                costs.observe(fed, seconds)
+                self._age, self._overhead = 0, 0.99 * self._overhead
+            return
+        expected = float(costs.seconds(fed + drafted))
+        if not prefill and self._age < 4:
+            self._overhead = max(self._overhead + (seconds - expected - self._overhead) / 4, 0.0)
+        elif not prefill:
+            costs.observe(fed + drafted, max(seconds - self._overhead, seconds / 2))
+        self._age += 1
+        speed = (fed + accepted) / (expected + self._overhead) / costs.rate(fed)
+        self._balance += (speed - 1) * seconds

@@ -4,7 +4,7 @@ The text is certain but its tokens are not: a model may split it in its own way,
 token on into what follows. So the tokens that the model used for a text are remembered.
 """
 
-from pipeline.engine.schedule.sequence import Generation
+from pipeline.engine.schedule.sequence import Sequence
 from pipeline.engine.text.prompts import Tokenizer
 
 _REMEMBERED = 4096
@@ -14,28 +14,26 @@ class JumpForward:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._spellings: dict[bytes, list[int]] = {}
-        self._watched: dict[Generation, list[tuple[bytes, int]]] = {}
+        self._watched: dict[Sequence, list[tuple[bytes, int]]] = {}
 
-    def propose(self, row: Generation) -> list[int]:
-        self._learn(row)
-        try:
-            text = row.matcher.find_jump_forward_string()
-        except (UnicodeDecodeError, ValueError):  # the row is in the middle of a character
+    def propose(self, row: Sequence) -> list[int]:
+        if not (grammar := row.grammar):
             return []
-        if not text:
+        self._learn(row, grammar.pieces)
+        if not (text := grammar.forced_text()):
             return []
         forced = text.encode()
         self._watched.setdefault(row, []).append((forced, len(row.tokens)))
         known = self._spellings.get(forced)
         return self._tokenizer.encode(text)[:-1] if known is None else known
 
-    def _learn(self, row: Generation) -> None:
+    def _learn(self, row: Sequence, pieces: list[bytes]) -> None:
         watched = self._watched.get(row)
-        while watched and row.grammars:
+        while watched:
             forced, start = watched[0]
             size, inside = 0, []
             for token in row.tokens[start:]:
-                size += len(row.grammars.pieces[token])
+                size += len(pieces[token])
                 if size <= len(forced):
                     inside.append(token)
             if size < len(forced):
@@ -45,5 +43,5 @@ class JumpForward:
             self._spellings[forced] = inside
             del watched[0]
 
-    def forget(self, row: Generation) -> None:
+    def forget(self, row: Sequence) -> None:
         self._watched.pop(row, None)

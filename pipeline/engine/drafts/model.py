@@ -2,76 +2,84 @@
 
 from array import array
 from dataclasses import dataclass
-from typing import Any
 
-from pipeline.engine.decode import sampler
-from pipeline.engine.kv.layout import Feed, Layout
-from pipeline.engine.model.network import Network
+import mlx.core as mx
+
+from pipeline.engine.backends.base import Backend
+from pipeline.engine.decode.draws import Draws
+from pipeline.engine.drafts.speculator import Guesses
+from pipeline.engine.kv.layout import Feed, Layout, read_tokens
+from pipeline.engine.model.hooks import Array
 from pipeline.engine.schedule.prefix_tree import common_length
-from pipeline.engine.schedule.sequence import Generation
+from pipeline.engine.schedule.sequence import Sequence
 
 _CHUNK = 128
 
 
 @dataclass
-class _Shadow:
-    """The draft model's KV for one row, and the tokens in it."""
-
-    sequence: Any
-    tokens: "array[int]"
+class _DraftKV:
+    kv: object
+    tokens: "array[int]"  # those in it
 
 
 class ModelProposer:
-    def __init__(self, size: int, network: Network, layout: Layout, vocab_size: int) -> None:
-        self._size = size
-        self._layout, self._sample = layout, sampler.for_network(network)
-        self._width = min(network.vocab_size, vocab_size)  # either may be padded further
-        self._shadows: dict[Generation, _Shadow] = {}
-        self._latest: _Shadow | None = None  # a snapshot of the last prompt, for its neighbours
+    def __init__(self, size: int, layout: Layout, backend: Backend, vocab_size: int) -> None:
+        """`vocab_size` is the lesser of the two models', since either may be padded further."""
+        self._size, self._layout, self._backend, self._width = size, layout, backend, vocab_size
+        self._held: dict[Sequence, _DraftKV] = {}
+        self._latest: _DraftKV | None = None  # a snapshot of the last prompt, for its neighbours
 
-    def propose(self, rows: list[Generation], fed: int) -> list[list[int]]:
-        ready = [row for row in rows if self._catch_up(row, len(row.tokens) + self._size)]
-        for _ in range(self._size if ready else 0):
-            feeds = [self._feed(row, row.tokens + array("i", row.draft), 1) for row in ready]
-            logits = self._layout.forward(feeds)[:, : self._width]
+    def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Guesses:
+        if not self._size or not (ready := [s for s in sequences if self._catch_up(s)]):
+            return Guesses([[] for _ in sequences])
+        held = [self._held[sequence] for sequence in ready]
+        feeds = [self._feed(own, s.tokens, 1) for own, s in zip(held, ready, strict=True)]
+        drawn: list[Array] = []
+        for _ in range(self._size):
+            logits = self._layout.forward(feeds, drawn[-1] if drawn else None)
+            assert logits is not None
+            # As in the step loop, a pass's inputs are read while the device is busy with it.
+            for own, token in zip(held, read_tokens(drawn[-1]) if drawn else [], strict=False):
+                own.tokens.append(token)
+            drafts = (
+                own.tokens[len(s.tokens) :].tolist() for own, s in zip(held, ready, strict=True)
+            )
             # The target's own random numbers, so that the two agree whenever they can.
-            draws = sampler.Draws.of(ready, last_only=True)
-            for row, token in zip(ready, self._sample(logits, draws, None), strict=True):
-                row.draft.append(token)
-        drafts = [row.draft for row in rows]
-        for row in rows:
-            row.draft = []
-        return drafts
+            draws = Draws.of(zip(ready, drafts, strict=True))
+            drawn.append(self._backend.sample(logits[:, : self._width], draws))
+            feeds = [Feed(own.kv, len(own.tokens), [~i], 1, 1) for i, own in enumerate(held)]
+        unread = mx.stack([mx.array(tokens) for tokens in drawn], axis=1).flatten()
+        mx.async_eval(unread)
+        return Guesses.on_device(sequences, ready, unread)
 
-    def _feed(self, row: Generation, tokens: "array[int]", logits: int) -> Feed:
-        shadow = self._shadows[row]
-        new, shadow.tokens = tokens[shadow.sequence.length :], tokens
-        return Feed(shadow.sequence, [min(token, self._width - 1) for token in new], logits)
+    def _feed(self, own: _DraftKV, tokens: "array[int]", logits: int) -> Feed:
+        start, own.tokens = len(own.tokens), tokens[:]
+        new = [min(token, self._width - 1) for token in tokens[start:]]
+        return Feed(own.kv, start, new, logits, draft=logits)
 
-    def _catch_up(self, row: Generation, room: int) -> bool:
-        """Bring a row's KV to within a short feed of its tokens. False if there is no room."""
-        if fresh := row not in self._shadows:
+    def _catch_up(self, sequence: Sequence) -> bool:
+        """Bring its KV to within a short feed of its tokens. False if there is no room."""
+        known, room = sequence.tokens[:-1], len(sequence.tokens) + self._size
+        if fresh := sequence not in self._held:
             latest = self._latest
-            length = common_length(latest.tokens, row.tokens[:-1]) if latest else 0
-            if not (sequence := self._layout.open(latest and latest.sequence, length, room)):
+            length = common_length(latest.tokens, known) if latest else 0
+            if not (kv := self._layout.open(latest and latest.kv, length, room)):
                 return False
-            self._shadows[row] = _Shadow(sequence, row.tokens[:length])
-        shadow = self._shadows[row]
-        shadow.sequence.length = common_length(shadow.tokens, row.tokens[:-1])
-        while self._layout.reserve(shadow.sequence, room):
-            if len(row.tokens) - shadow.sequence.length > 2:
-                end = shadow.sequence.length + min(_CHUNK, self._layout.max_feed)
-                self._layout.forward([self._feed(row, row.tokens[:-1][:end], 0)])
-            elif fresh and self._layout.trims:
-                fresh = False
-                if self._latest:
-                    self._layout.drop(self._latest.sequence)
-                snapshot = self._layout.snapshot(shadow.sequence)
-                self._latest = _Shadow(snapshot, shadow.tokens) if snapshot else None
-            else:
-                return True
-        return False
+            self._held[sequence] = _DraftKV(kv, known[:length])
+        own = self._held[sequence]
+        del own.tokens[common_length(own.tokens, known) :]
+        while len(known) - len(own.tokens) > 1:
+            end = min(len(own.tokens) + min(_CHUNK, self._layout.max_feed), len(known))
+            if not self._layout.reserve(own.kv, len(own.tokens), end):
+                return False
+            self._layout.forward([self._feed(own, known[:end], 0)])
+        if fresh and self._layout.trims:
+            if self._latest:
+                self._layout.drop(self._latest.kv)
+            snapshot = self._layout.snapshot(own.kv, len(own.tokens))
+            self._latest = _DraftKV(snapshot, own.tokens[:]) if snapshot else None
+        return self._layout.reserve(own.kv, len(own.tokens), room)
 
-    def forget(self, row: Generation) -> None:
-        if shadow := self._shadows.pop(row, None):
-            self._layout.close(shadow.sequence)
+    def forget(self, sequence: Sequence) -> None:
+        if own := self._held.pop(sequence, None):
+            self._layout.close(own.kv)

@@ -5,7 +5,8 @@ from array import array
 import numpy as np
 
 from pipeline.engine.drafts.governor import Governor, Odds
-from pipeline.engine.schedule.sequence import Generation
+from pipeline.engine.drafts.speculator import Guesses
+from pipeline.engine.schedule.sequence import Sequence
 
 _SHORTEST, _LONGEST = 2, 12  # tokens in a match; longer ones count as the longest
 _RESTS = 7  # steps to sit out after finding that nothing would pay
@@ -31,43 +32,49 @@ def lookup(tokens: "array[int]") -> tuple[int, int]:
 
 
 class NgramProposer:
-    def __init__(self, governor: Governor, block_size: int | None) -> None:
-        self._governor, self._size = governor, (block_size or 16) - 1
+    def __init__(self, governor: Governor, block_size: int | None, forced: bool) -> None:
+        """If `forced`, it also drafts any token that is more likely right than wrong."""
+        self._governor, self._size, self._forced = governor, (block_size or 16) - 1, forced
         self._odds = [Odds(1 - 1 / max(n / 1.3, 1)) for n in range(_LONGEST + 1)]  # by match length
-        self._guesses: dict[Generation, tuple[int, int, list[int]]] = {}
+        self._guesses: dict[Sequence, tuple[int, int, list[int]]] = {}
         self._rest = 0
 
-    def propose(self, rows: list[Generation], fed: int) -> list[list[int]]:
-        if self._rest:
-            self._rest -= 1
-            return [[]] * len(rows)
-        drafts: list[list[int]] = []
+    def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Guesses:
+        if self._rest or not self._size:
+            self._rest = max(self._rest - 1, 0)
+            return Guesses([[] for _ in sequences])
+        guesses: list[list[int]] = []
         matched = []
-        for row in rows:
+        for row in sequences:
             self.forget(row)
             length, sequel = lookup(row.tokens)
             # A sequel that reaches the end is a loop, which goes on as it went.
-            draft = (row.tokens[sequel : sequel + self._size] * self._size)[: self._size]
-            drafts.append(draft.tolist() if length else [])
+            guess = (row.tokens[sequel : sequel + self._size] * self._size)[: self._size]
+            guesses.append(guess.tolist() if length else [])
             matched.append(length)
             if length:
-                self._guesses[row] = len(row.tokens), length, drafts[-1]
+                self._guesses[row] = len(row.tokens), length, guesses[-1]
 
         # Each token that is right makes the match one longer.
         odds = np.array([0, *map(float, self._odds[1:])])
         lengths = np.minimum(np.array(matched)[:, None] + np.arange(self._size), _LONGEST)
-        chances = odds[lengths].cumprod(axis=1)
-        ranked = np.sort(chances, axis=None)[::-1]
-        count = self._governor.worth_feeding(fed, ranked)
-        least = max(ranked[count - 1], 1e-3) if count else np.inf
-        if self._governor.forced:
-            least = min(least, 0.5)
-        elif not count and len(rows) > 8:
+        chances = values = odds[lengths].cumprod(axis=1)
+        if ending:
+            remaining = np.array([row.limit - len(row.tokens) for row in sequences])
+            values = chances * self._governor.weights(fed, remaining)[:, None]
+        # The guess at a token that is already sampled, but unread, is not fed.
+        unread = np.array([row.unread for row in sequences])
+        values = np.where(unread[:, None] & (np.arange(self._size) == 0), 0, values)
+        ranked = np.argsort(-values, axis=None, kind="stable")
+        count = self._governor.worth_feeding(fed, values.flat[ranked])
+        counts = np.bincount(ranked[:count] // self._size, minlength=len(sequences)) + unread
+        if self._forced:
+            counts = np.maximum(counts, (chances >= 0.5).sum(axis=1))
+        elif not count and len(sequences) > 8:
             self._rest = _RESTS
-        counts = (chances >= least).sum(axis=1)
-        return [draft[:count] for draft, count in zip(drafts, counts, strict=True)]
+        return Guesses([guess[:count] for guess, count in zip(guesses, counts, strict=True)])
 
-    def forget(self, row: Generation) -> None:
+    def forget(self, row: Sequence) -> None:
         """Score the row's last guess. That is free, so it is done even for one never fed."""
         start, length, draft = self._guesses.pop(row, (0, 0, []))
         for index, (guess, token) in enumerate(zip(draft, row.tokens[start:], strict=False)):

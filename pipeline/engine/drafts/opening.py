@@ -1,9 +1,10 @@
 """Tells a draft's kind from its config, and refuses one that does not belong to the target."""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
-from mlx_lm.utils import load_config
+import mlx.nn as nn
+from mlx_lm.utils import load_config, load_model
 
 from pipeline import hub
 from pipeline.engine.drafts import dflash
@@ -13,7 +14,7 @@ from pipeline.errors import JobError
 from pipeline.records import Model
 
 
-def open_draft(draft: Model, target: Model) -> Any:
+def open_draft(draft: Model, target: Model) -> nn.Module:
     """The draft's module, none of whose weights has been read yet."""
     config, ours = load_config(hub.folder(draft, weights=False)), tokenizer_of(target)
     names = config.get("architectures") or []
@@ -34,8 +35,9 @@ def open_draft(draft: Model, target: Model) -> Any:
                 f"{config.get(theirs)}, and the model's is {ours.config.get(key)}."
             )
     theta = (config.get("rope_parameters") or {}).get("rope_theta")  # as newer configs give it
-    return weights.open_lazily(
-        replace(draft, dtype=target.dtype),
+    load = partial(
+        load_model,
         get_model_classes=lambda config: (dflash.DraftModel, dflash.DraftArgs),
         model_config={"rope_theta": config.get("rope_theta", theta)},
     )
+    return weights.open_lazily(replace(draft, dtype=target.dtype), load)

@@ -1,74 +1,109 @@
 """Gathers each step's drafts: what a grammar forces, then what a proposer guesses."""
 
-from typing import Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
+from pipeline.engine.drafts.audit import DraftAudit
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
-from pipeline.engine.kv.layout import Feed
-from pipeline.engine.schedule.scheduler import Scheduler
-from pipeline.engine.schedule.sequence import Generation
+from pipeline.engine.kv.layout import LONGEST_DRAFT, Layout, read_tokens
+from pipeline.engine.model.hooks import Array
+from pipeline.engine.schedule.sequence import Scheduled, Sequence
 from pipeline.engine.text.thinking import Phase
 
-LONGEST_DRAFT = 31  # with the token before it, the least that a sliding window can take back
 _DRAFTED = Phase.ANSWER, Phase.REASONING  # the others last only a few tokens
 
 
+class Guesses(NamedTuple):
+    """What follows each sequence's tokens on the host. ~i stands for token i of `unread`."""
+
+    tokens: list[list[int]]
+    unread: Array | None = None
+
+    @classmethod
+    def on_device(cls, asked: list[Sequence], drafted: list[Sequence], unread: Array) -> "Guesses":
+        """`unread` has as many tokens for each of `drafted`, one sequence after another."""
+        size = len(unread) // len(drafted)
+        own = {s: [~(row * size + i) for i in range(size)] for row, s in enumerate(drafted)}
+        return cls([own.get(sequence, []) for sequence in asked], unread)
+
+
 class Proposer(Protocol):
-    def propose(self, rows: list[Generation], fed: int) -> list[list[int]]:
-        """A draft for each row, in a step that already feeds `fed` tokens."""
+    def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Guesses:
+        """For a step that already feeds `fed` tokens. `ending` if no other rows are waiting."""
 
-    def forget(self, row: Generation) -> None: ...
+    def forget(self, sequence: Sequence) -> None: ...
 
 
+@dataclass
 class Speculator:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        stop_tokens: frozenset[int],
-        governor: Governor,
-        jump: JumpForward | None,
-        proposer: Proposer | None,
-    ) -> None:
-        self._scheduler, self._stop_tokens, self._governor = scheduler, stop_tokens, governor
-        self._jump, self._proposer = jump, proposer
+    layout: Layout
+    stop_tokens: frozenset[int]
+    most: int  # drafted tokens in a step, since each needs logits
+    governor: Governor
+    governed: bool  # whether the governor may stop all drafting
+    jump: JumpForward | None = None
+    proposer: Proposer | None = None
+    auditor: DraftAudit | None = None  # for a draft model
+    unread: Array | None = None  # this step's drafts, if they are on the device
 
-    def propose(self, plan: list[tuple[Generation, int]]) -> None:
-        """Set the `draft` of rows that are decoding."""
-        if not self._jump and not self._proposer:
+    def propose(self, decoding: list[Scheduled], fed: int, ending: bool) -> None:
+        self.unread = None
+        if not (self.jump or self.proposer) or (self.governed and not self.governor.allows):
             return
-        rows = [
-            row
-            for row, size in plan
-            if size == 1 and row.sampled and row.sequence.length + 1 == len(row.tokens)
-            if row.phase in _DRAFTED
+        entries = [
+            entry
+            for entry in decoding
+            if entry.end > entry.sequence.prompt_length and entry.sequence.phase in _DRAFTED
         ]
-        room = self._governor.most_drafted
-        if self._jump:
-            for row in rows:
-                if row.constrained:
-                    room -= self._offer(row, self._jump.propose(row)[:room])
-        fed = sum(size + len(row.draft) for row, size in plan)
-        if self._proposer and (rows := [row for row in rows if not row.draft]):
-            for row, draft in zip(rows, self._proposer.propose(rows, fed), strict=True):
-                room -= self._offer(row, draft[:room])
+        room = self.most
+        if self.jump:
+            for entry in entries:
+                room -= self._offer(entry, self.jump.propose(entry.sequence), room)
+        if self.proposer and (entries := [entry for entry in entries if not entry.draft]):
+            sequences = [entry.sequence for entry in entries]
+            guesses, self.unread = self.proposer.propose(sequences, fed + self.most - room, ending)
+            for entry, guess in zip(entries, guesses, strict=True):
+                room -= self._offer(entry, guess, room)
 
-    def _offer(self, row: Generation, draft: list[int]) -> int:
-        if not draft:
+    def _offer(self, entry: Scheduled, guess: list[int], room: int) -> int:
+        if not guess:
             return 0
-        draft = draft[: min(LONGEST_DRAFT, row.limit - len(row.tokens) - 1)]
+        sequence = entry.sequence
         # The token after a draft is sampled anyway, so a stop token need never be fed.
-        draft = draft[: next((i for i, t in enumerate(draft) if t in self._stop_tokens), None)]
-        if row.constrained and row.grammars:
-            draft = row.grammars.legal_part(row.matcher, draft)
-        if self._scheduler.make_room(row, len(row.tokens) + len(draft)):
-            row.draft = draft
-        return len(row.draft)
+        guess = guess[: next((i for i, t in enumerate(guess) if t in self.stop_tokens), None)]
+        if sequence.grammar and self.unread is None:
+            guess = sequence.grammar.legal_part(guess)
+        # If the newest token is unread, the guess begins with a guess at that one.
+        draft = guess[sequence.unread :][: min(LONGEST_DRAFT, room, sequence.limit - entry.end - 1)]
+        if draft and self.layout.reserve(sequence.kv, entry.start, entry.end + len(draft)):
+            entry.draft = draft
+        return len(entry.draft)
 
-    def timed(self, feeds: list[Feed], seconds: float) -> None:
-        if self._proposer and all(feed.logits == len(feed.tokens) for feed in feeds):
-            self._governor.timed(sum(feed.logits for feed in feeds), seconds)
+    def read_drafts(self, plan: list[Scheduled]) -> None:
+        if self.unread is not None:
+            tokens = read_tokens(self.unread)
+            for entry in plan:
+                entry.draft = [tokens[~token] if token < 0 else token for token in entry.draft]
 
-    def forget(self, row: Generation) -> None:
-        for proposer in self._jump, self._proposer:
+    def needs_result(self, plan: list[Scheduled]) -> bool:
+        """A draft model starts from the host's tokens, so none of them may be unread."""
+        return self.auditor is not None or any(entry.draft for entry in plan)
+
+    def observe(self, plan: list[Scheduled], seconds: float) -> None:
+        fed = sum(entry.end - entry.start for entry in plan)
+        drafting = [entry for entry in plan if entry.draft]
+        accepted = sum(entry.accepted for entry in drafting)
+        if not self.auditor:
+            drafted = sum(len(entry.draft) for entry in drafting)
+            self.governor.observe(fed, drafted, accepted, seconds, prefill=fed > len(plan))
+        elif drafting:
+            self.auditor.observe([entry.sequence for entry in drafting], fed, accepted, seconds)
+
+    def audit(self) -> bool:
+        return self.auditor is not None and self.auditor.run()
+
+    def forget(self, sequence: Sequence) -> None:
+        for proposer in self.jump, self.proposer:
             if proposer:
-                proposer.forget(row)
+                proposer.forget(sequence)

@@ -1,71 +1,116 @@
-"""The array behind one layer's keys or values, plain or quantized."""
+"""The arrays behind one layer's keys and values, plain or quantized."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import mlx.core as mx
-from mlx_lm.models.cache import KVCache, QuantizedKVCache
+import numpy as np
+from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache
+
+from pipeline.engine.model.specs import AttentionSpec, Quantization, StockCache
 
 
-class Quantization(NamedTuple):
-    group_size: int
-    bits: int
+class Encoded(NamedTuple):
+    """Keys or values as they are stored: one array, or else codes, scales and biases."""
+
+    parts: list[mx.array]
+    quantization: Quantization | None
+
+    @classmethod
+    def of(cls, x: mx.array, how: Quantization | None) -> "Encoded":
+        return cls(list(mx.quantize(x, *how)) if how else [x], how)
+
+    def map(self, change: Callable[[mx.array], mx.array]) -> "Encoded":
+        return Encoded([change(part) for part in self.parts], self.quantization)
+
+    def decode(self) -> mx.array:
+        if not (how := self.quantization):
+            return self.parts[0]
+        codes, scales, biases = self.parts
+        return mx.dequantize(codes, scales, biases, how.group_size, how.bits)
+
+
+@dataclass
+class Places:
+    """Where some tokens lie. Layers of the same shape share the index that follows from it."""
+
+    rows: np.ndarray
+    cells: np.ndarray
+    _indices: dict[tuple[int, int], mx.array] = field(default_factory=dict)
+
+    def index(self, heads: int, cells: int) -> mx.array:
+        """(tokens, heads). One index, made on the host, lets a write be a single kernel."""
+        if (heads, cells) not in self._indices:
+            flat = (self.rows[:, None] * heads + np.arange(heads)) * cells + self.cells[:, None]
+            self._indices[heads, cells] = mx.array(flat.astype(np.uint32))
+        return self._indices[heads, cells]
 
 
 class Buffer:
-    """(rows, heads, cells, width), where a row is a slot or a page. Writes are in place."""
+    """(rows, heads, cells, size), where a row is a slot or a page. It is kept flat but for size."""
 
-    def __init__(self, example: mx.array, quantization: Quantization | None) -> None:
-        self.quantization = quantization
-        self.dtype, self.width = example.dtype, example.shape[3]
-        parts = self._encode(example[:, :, :1])
-        self.cell_bytes = sum(part.nbytes for part in parts)
-        self.parts = [mx.zeros((0, p.shape[1], 0, p.shape[3]), p.dtype) for p in parts]
+    def __init__(self, spec: AttentionSpec, size: int) -> None:
+        self._heads, self._dtype, self._quantization = spec.kv_heads, spec.dtype, spec.quantization
+        self._rows = self._cells = 0
+        example = self.encode(mx.zeros((spec.kv_heads, size))).parts
+        self.cell_bytes = sum(part.nbytes for part in example)
+        self.parts = [mx.zeros((0, part.shape[1]), part.dtype) for part in example]
 
-    def _encode(self, x: mx.array) -> list[mx.array]:
-        return list(mx.quantize(x, *self.quantization)) if self.quantization else [x]
+    def encode(self, x: mx.array) -> Encoded:
+        return Encoded.of(x.astype(self._dtype), self._quantization)
+
+    def index(self, places: Places) -> mx.array:
+        return places.index(self._heads, self._cells)
+
+    def view(self) -> Encoded:
+        return Encoded([self._shaped(part) for part in self.parts], self._quantization)
+
+    def _shaped(self, part: mx.array) -> mx.array:
+        return part.reshape(self._rows, self._heads, self._cells, part.shape[1])
 
     def resize(self, rows: int, cells: int) -> None:
+        if (rows, cells) == (self._rows, self._cells):
+            return
         for index, old in enumerate(self.parts):
-            kept = old[:rows, :, :cells]
-            if old.shape[0] != rows or old.shape[2] != cells:
-                new = mx.zeros((rows, old.shape[1], cells, old.shape[3]), old.dtype)
-                if kept.size:
-                    new[: kept.shape[0], :, : kept.shape[2]] = kept
-                self.parts[index] = new
-                mx.eval(new)  # now, so that only one layer is ever held twice
+            kept = self._shaped(old)[:rows, :, :cells]
+            new = mx.zeros((rows, self._heads, cells, old.shape[1]), old.dtype)
+            if kept.size:
+                new[: kept.shape[0], :, : kept.shape[2]] = kept
+            self.parts[index] = new.flatten(0, 2)
+            mx.eval(self.parts[index])  # now, so that only one layer is ever held twice
+        self._rows, self._cells = rows, cells
 
-    def write(self, rows: mx.array, cells: mx.array, x: mx.array) -> None:
-        """Store x, (tokens, heads, width), each token at its own row and cell."""
-        for part, new in zip(self.parts, self._encode(x.astype(self.dtype)), strict=True):
-            part[rows, :, cells] = new
+    def write(self, places: Places, new: Encoded) -> None:
+        """Store (tokens, heads, size), in place."""
+        for part, x in zip(self.parts, new.parts, strict=True):
+            part[self.index(places)] = x.astype(part.dtype)
 
-    def read(self, rows: slice | mx.array, cells: int) -> mx.array:
-        parts = [part[:, :, :cells][rows] for part in self.parts]
-        return decode(parts, self.quantization)
-
-    def export(self, rows: mx.array, cells: mx.array) -> list[mx.array]:
-        """A copy of some tokens, still encoded, in the shape that mlx-lm's caches hold."""
-        return [mx.contiguous(part[rows, :, cells].swapaxes(0, 1))[None] for part in self.parts]
-
-    def restore(self, rows: mx.array, cells: mx.array, parts: list[mx.array]) -> None:
-        for part, saved in zip(self.parts, parts, strict=True):
-            part[rows, :, cells] = saved[0].swapaxes(0, 1).astype(part.dtype)
+    def gather(self, index: mx.array) -> Encoded:
+        return Encoded([part[index] for part in self.parts], self._quantization)
 
 
-def decode(parts: list[mx.array], how: Quantization | None) -> mx.array:
-    return (
-        mx.dequantize(parts[0], parts[1], parts[2], how.group_size, how.bits) if how else parts[0]
-    )
+def buffers(spec: AttentionSpec) -> tuple[Buffer, Buffer]:
+    return Buffer(spec, spec.key_size), Buffer(spec, spec.value_size)
 
 
-def to_cache(keys: list[mx.array], values: list[mx.array], how: Quantization | None) -> Any:
-    length = keys[0].shape[2]
-    if how:
-        return QuantizedKVCache.from_state((tuple(keys), tuple(values), length, *how))
-    return KVCache.from_state((keys[0], values[0], length))
+def token_bytes(spec: AttentionSpec) -> int:
+    return sum(buffer.cell_bytes for buffer in buffers(spec))
 
 
-def from_cache(cache: Any, length: int) -> list[list[mx.array]]:
-    """The parts of the first `length` keys, and of their values."""
-    pair = [[x] if isinstance(x, mx.array) else x for x in (cache.keys, cache.values)]
-    return [[part[:, :, :length] for part in parts] for parts in pair]
+def to_cache(spec: AttentionSpec, keys: Encoded, values: Encoded, length: int) -> StockCache:
+    """mlx-lm's cache for (tokens, heads, size): all `length` of them, or those in the window."""
+    k, v = ([mx.contiguous(part.swapaxes(0, 1))[None] for part in x.parts] for x in (keys, values))
+    if spec.window:
+        size = spec.keep + spec.window
+        return RotatingKVCache.from_state((k[0], v[0], length, spec.keep, size, min(length, size)))
+    if keys.quantization:
+        return QuantizedKVCache.from_state((tuple(k), tuple(v), length, *keys.quantization))
+    return KVCache.from_state((k[0], v[0], length))
+
+
+def from_cache(spec: AttentionSpec, cache: StockCache, length: int) -> list[Encoded]:
+    """The reverse of `to_cache`, for the first `length` tokens."""
+    pair = ([x] if isinstance(x, mx.array) else x for x in (cache.keys, cache.values))
+    encoded = (Encoded(list(parts), spec.quantization) for parts in pair)
+    return [x.map(lambda part: part[0, :, :length].swapaxes(0, 1)) for x in encoded]

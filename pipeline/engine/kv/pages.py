@@ -1,126 +1,178 @@
-"""Attention over pages that many rows may read, in a fixed number of MLX calls.
+"""One layer's pages, and attention over them in MLX's own operations.
 
-The work is cut into tiles: some neighbouring queries against one page. `gather_mm` multiplies
-every tile with its page where the page lies, and each query's tiles meet under one softmax.
+A long feed gathers what it sees, and goes through MLX's attention. Short feeds are cut into tiles:
+some neighbouring queries against one page. `gather_mm` multiplies every tile with its page, and
+each query's tiles meet under one softmax.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.kv.buffer import Buffer, Quantization
+from pipeline.engine.kv.attention import HIDDEN, after, causal_attention
+from pipeline.engine.kv.buffer import Buffer, Encoded, Places, buffers
+from pipeline.engine.kv.page_plan import NO_WINDOW, PagePlan, expand
+from pipeline.engine.kv.paging import PAGE
+from pipeline.engine.model.specs import AttentionSpec
 
-PAGE = 64
-_HEIGHTS = (32, 4, 1)  # queries in a tile: prefill and shared prefixes, drafts, a row's own pages
-_HIDDEN = -1e30
-
-
-class Tiles(NamedTuple):
-    tokens: mx.array  # (tiles, height); padding points one past the last token
-    pages: mx.array  # (tiles,)
-    visible: mx.array  # (tiles, 1, height, 1, PAGE)
+_HEIGHTS = (32, 4, 1)  # queries in a tile: shared prefixes, drafts, a row's own pages
+_GATHER_BYTES = 64 << 20  # of keys and values at once, unless one head has more
 
 
-@dataclass
-class Plan:
-    """One pass's writes and reads, which every layer shares."""
+class LayerPages(Protocol):
+    """What each backend stores a layer's KV in. Arrays are (tokens, heads, size)."""
 
-    pages: np.ndarray  # where each token is written
-    cells: np.ndarray
-    horizons: np.ndarray  # each token sees the positions below this
-    reads: np.ndarray  # rows of: page, cells filled, first position, first token, end token
+    def score_bytes(self, tokens: int) -> int: ...
 
-    @cached_property
-    def places(self) -> tuple[mx.array, mx.array]:
-        return mx.array(self.pages), mx.array(self.cells)
+    def resize(self, pages: int) -> None: ...
 
-    @cached_property
-    def tiles(self) -> list[Tiles]:
-        page, filled, position, first, end = self.reads.T
-        horizons = np.append(self.horizons, 0)
-        result = []
-        for height in _HEIGHTS:
-            # A read takes tiles of this height while more than half of one would be used.
-            counts = np.maximum(end - first + (height - 1) // 2, 0) // height
-            if not counts.any():
-                continue
-            read = np.repeat(np.arange(len(counts)), counts)
-            rank = np.arange(len(read)) - (np.cumsum(counts) - counts)[read]
-            tokens = (first[read] + rank * height)[:, None] + np.arange(height)
-            tokens = np.where(tokens < end[read, None], tokens, len(self.horizons))
-            first = first + counts * height
-            seen = np.minimum(filled[read, None], horizons[tokens] - position[read, None])
-            needed = (seen > 0).any(axis=1)
-            if needed.any():
-                visible = mx.arange(PAGE) < mx.array(seen[needed])[:, None, :, None, None]
-                indices = (mx.array(x[needed].astype(np.uint32)) for x in (tokens, page[read]))
-                result.append(Tiles(next(indices), next(indices), visible))
-        return result
+    def pending(self) -> list[mx.array]:
+        """What must be evaluated for the writes so far to happen."""
+
+    def write(self, places: Places, keys: mx.array, values: mx.array) -> None: ...
+
+    def attend(
+        self, plan: PagePlan, queries: mx.array, scale: float, sinks: mx.array | None
+    ) -> mx.array: ...
+
+    def export(self, places: Places) -> list[Encoded]:
+        """Keys and values, as they are stored."""
+
+    def restore(self, places: Places, keys: Encoded, values: Encoded) -> None: ...
 
 
 class Pages:
-    """One layer's pages."""
+    def __init__(self, spec: AttentionSpec, fused: bool) -> None:
+        """`fused` says whether MLX's attention is one kernel at these head sizes."""
+        self.spec, self._fused = spec, fused
+        self.keys, self.values = buffers(spec)
 
-    def __init__(self, example: Any, quantization: Quantization | None) -> None:
-        self.keys = Buffer(example.keys, quantization)
-        self.values = Buffer(example.values, quantization)
+    def score_bytes(self, tokens: int) -> int:
+        return 32 * self.spec.query_heads * (tokens <= max(_HEIGHTS))  # a few float32 copies
 
-    def grow(self, pages: int) -> None:
+    def resize(self, pages: int) -> None:
         self.keys.resize(pages, PAGE)
         self.values.resize(pages, PAGE)
 
-    def arrays(self) -> list[mx.array]:
+    def pending(self) -> list[mx.array]:
         return self.keys.parts + self.values.parts
 
-    def write(self, plan: Plan, keys: mx.array, values: mx.array) -> None:
-        self.keys.write(*plan.places, keys)
-        self.values.write(*plan.places, values)
+    def write(self, places: Places, keys: mx.array, values: mx.array) -> None:
+        self.restore(places, self.keys.encode(keys), self.values.encode(values))
 
-    def attend(self, plan: Plan, queries: mx.array, scale: float, sinks: mx.array | None) -> Any:
-        count, heads, depth = queries.shape
-        kv_heads = self.keys.parts[0].shape[1]
+    def restore(self, places: Places, keys: Encoded, values: Encoded) -> None:
+        self.keys.write(places, keys)
+        self.values.write(places, values)
+
+    def export(self, places: Places) -> list[Encoded]:
+        index = self._index(places)
+        return [self.keys.gather(index), self.values.gather(index)]
+
+    def _index(self, places: Places) -> mx.array:
+        return self.keys.index(places)
+
+    def attend(
+        self, plan: PagePlan, queries: mx.array, scale: float, sinks: mx.array | None
+    ) -> mx.array:
+        done = len(plan.short.horizons)
+        pieces = [self._decode(plan.short, queries[:done], scale, sinks)] if done else []
+        for count, places in plan.long:
+            own = queries[done : done + count].swapaxes(0, 1)[None]
+            index = after(self._index(places), pieces)
+            pieces.append(self._prefill(own, index, scale, plan.window, sinks)[0].swapaxes(0, 1))
+            done += count
+        return mx.concatenate(pieces)
+
+    def _prefill(
+        self,
+        queries: mx.array,
+        index: mx.array,
+        scale: float,
+        window: int | None,
+        sinks: mx.array | None,
+    ) -> mx.array:
+        spec, pieces = self.spec, list[mx.array]()
+        head_bytes = len(index) * (spec.key_size + spec.value_size) * spec.dtype.size
+        step, group = max(_GATHER_BYTES // head_bytes, 1), queries.shape[1] // spec.kv_heads
+        for first in range(0, spec.kv_heads, step):
+            rows = after(index.T[None, first : first + step], pieces)
+            keys, values = self.keys.gather(rows).decode(), self.values.gather(rows).decode()
+            heads = slice(first * group, (first + step) * group)
+            own, floors = queries[:, heads], None if sinks is None else sinks[heads]
+            pieces.append(causal_attention(own, keys, values, scale, window, floors, self._fused))
+        return mx.concatenate(pieces, axis=1)
+
+    def _decode(
+        self, plan: PagePlan, queries: mx.array, scale: float, sinks: mx.array | None
+    ) -> mx.array:
+        (count, heads, size), kv_heads = queries.shape, self.spec.kv_heads
         shape = (count + 1, kv_heads, heads // kv_heads)
-        grouped = mx.pad(queries * scale, [(0, 1), (0, 0), (0, 0)]).reshape(*shape, depth)
+        scaled = queries.astype(mx.float32) * scale
+        grouped = mx.pad(scaled, [(0, 1), (0, 0), (0, 0)]).reshape(*shape, size)
         # A sink is one more score in the softmax, with no value.
-        floor = mx.full((heads,), _HIDDEN) if sinks is None else sinks.astype(mx.float32)
+        floor = mx.full((heads,), HIDDEN) if sinks is None else sinks.astype(mx.float32)
         floor = mx.broadcast_to(floor.reshape(shape[1:]), shape)
 
         top, scored = floor, []
-        for tiles in plan.tiles:
-            blocks = tiles.pages[:, None] * kv_heads + mx.arange(kv_heads, dtype=mx.uint32)
-            scores = _product(grouped[tiles.tokens].swapaxes(1, 2), self.keys, blocks, True)
-            scores = mx.where(tiles.visible, scores.astype(mx.float32), _HIDDEN)
+        for tiles in plan.once(_tiles, kv_heads):
+            scores = _product(grouped[tiles.tokens].swapaxes(1, 2), self.keys, tiles, True)
+            scores = mx.where(tiles.visible, scores, HIDDEN)
             top = top.at[tiles.tokens].maximum(scores.max(-1).swapaxes(1, 2))
-            scored.append((tiles.tokens, blocks, scores))
+            scored.append((tiles, scores))
 
-        total, out = mx.exp(floor - top), mx.zeros((*shape, self.values.width))
-        for tokens, blocks, scores in scored:
-            weights = mx.exp(scores - top[tokens].swapaxes(1, 2)[..., None])
-            total = total.at[tokens].add(weights.sum(-1).swapaxes(1, 2))
-            part = _product(weights.astype(queries.dtype), self.values, blocks, False)
-            out = out.at[tokens].add(part.swapaxes(1, 2).astype(mx.float32))
+        total, out = mx.exp(floor - top), mx.zeros((*shape, self.spec.value_size))
+        for tiles, scores in scored:
+            weights = mx.exp(scores - top[tiles.tokens].swapaxes(1, 2)[..., None])
+            total = total.at[tiles.tokens].add(weights.sum(-1).swapaxes(1, 2))
+            part = _product(weights, self.values, tiles, False)
+            out = out.at[tiles.tokens].add(part.swapaxes(1, 2))
         return (out / total[..., None])[:count].reshape(count, heads, -1).astype(queries.dtype)
 
-    def export(self, pages: np.ndarray, cells: np.ndarray) -> tuple[list[mx.array], ...]:
-        return tuple(b.export(mx.array(pages), mx.array(cells)) for b in (self.keys, self.values))
 
-    def restore(self, pages: np.ndarray, cells: np.ndarray, keys: Any, values: Any) -> None:
-        self.keys.restore(mx.array(pages), mx.array(cells), keys)
-        self.values.restore(mx.array(pages), mx.array(cells), values)
+class _Tiles(NamedTuple):
+    tokens: mx.array  # (tiles, height); padding points one past the last token
+    visible: mx.array  # (tiles, 1, height, 1, PAGE)
+    blocks: mx.array  # (tiles, KV heads): each head's page, among all
+    used: mx.array  # the distinct pages
+    used_blocks: mx.array  # as `blocks`, among those
 
 
-def _product(x: mx.array, buffer: Buffer, blocks: mx.array, transpose: bool) -> mx.array:
-    """x, (tiles, KV heads, height, group, depth), times each tile's page."""
-    flat = x.flatten(2, 3)
-    if how := buffer.quantization:
-        codes, scales, biases = buffer.parts
+def _tiles(plan: PagePlan, kv_heads: int) -> list[_Tiles]:
+    page, filled, position, first, end = plan.reads.T
+    horizons, cells, result = np.append(plan.horizons, 0), np.arange(PAGE), []
+    for height in _HEIGHTS:
+        # A read takes tiles of this height while more than half of one would be used.
+        counts = np.maximum(end - first + (height - 1) // 2, 0) // height
+        read, rank = expand(counts)
+        if not len(read):
+            continue
+        tokens = (first[read] + rank * height)[:, None] + np.arange(height)
+        tokens = np.where(tokens < end[read, None], tokens, len(plan.horizons))
+        first = first + counts * height
+        ahead = (horizons[tokens] - position[read, None])[:, None, :, None, None]
+        seen = np.minimum(filled[read, None, None, None, None], ahead)
+        visible = (cells < seen) & (cells >= ahead - (plan.window or NO_WINDOW))
+        used, among = np.unique(page[read], return_inverse=True)
+        blocks, used_blocks = (
+            x[:, None] * kv_heads + np.arange(kv_heads) for x in (page[read], among)
+        )
+        indices = [mx.array(x.astype(np.uint32)) for x in (tokens, blocks, used, used_blocks)]
+        result.append(_Tiles(indices[0], mx.array(visible), *indices[1:]))
+    return result
+
+
+def _product(x: mx.array, buffer: Buffer, tiles: _Tiles, transpose: bool) -> mx.array:
+    """x, (tiles, KV heads, height, group, size), times each tile's page, in float32."""
+    flat, (parts, how), blocks = x.flatten(2, 3), buffer.view(), tiles.blocks
+    if how:
+        codes, scales, biases = parts
         out = mx.gather_qmm(
             flat, codes, scales, biases, rhs_indices=blocks, transpose=transpose, **how._asdict()
         )
     else:
-        pages = buffer.parts[0]
+        pages = parts[0]
+        if pages.dtype != mx.float32:  # or MLX would widen the whole pool
+            pages, blocks = pages[tiles.used].astype(mx.float32), tiles.used_blocks
         out = mx.gather_mm(flat, pages.swapaxes(2, 3) if transpose else pages, rhs_indices=blocks)
     return out.reshape(*x.shape[:-1], -1)

@@ -8,13 +8,13 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
 
+from pipeline.engine.model.specs import StockCache
 from pipeline.records import Model
 
 FORMAT = "1"
@@ -23,7 +23,7 @@ _OURS = "prefix-*.safetensors"
 
 def identity(model: Model, draft: Model | None = None) -> str:
     """Everything that the KV of given tokens depends on."""
-    facts: dict[str, Any] = {
+    facts: dict[str, object] = {
         "weights": model.fingerprint or [model.name, model.adapter_path],
         "dtype": model.dtype,
         "max_kv_size": model.max_kv_size,
@@ -33,7 +33,9 @@ def identity(model: Model, draft: Model | None = None) -> str:
     return json.dumps({name: value for name, value in facts.items() if value}, sort_keys=True)
 
 
-def write(path: Path, caches: list[Any], tokens: Sequence[int], owner: str, **extra: str) -> None:
+def write(
+    path: Path, caches: list[StockCache], tokens: Sequence[int], owner: str, **extra: str
+) -> None:
     metadata = {
         "pipeline_format": FORMAT,
         "identity": owner,
@@ -48,7 +50,7 @@ def write(path: Path, caches: list[Any], tokens: Sequence[int], owner: str, **ex
         partial.unlink(missing_ok=True)
 
 
-def _checksum(caches: list[Any], tokens: Sequence[int]) -> str:
+def _checksum(caches: list[StockCache], tokens: Sequence[int]) -> str:
     total = zlib.crc32(json.dumps(list(tokens)).encode())
     for leaf in dict(tree_flatten([cache.state for cache in caches])).values():
         if isinstance(leaf, mx.array):
@@ -90,7 +92,7 @@ class SavedPrefixes:
             raise ValueError("it is from another model, adapter or KV setting")
         return [int(token) for token in json.loads(metadata.get("0.tokens", ""))]
 
-    def load(self, path: Path) -> list[Any] | None:
+    def load(self, path: Path) -> list[StockCache] | None:
         try:
             caches, metadata = load_prompt_cache(str(path), return_metadata=True)
             intact = metadata["checksum"] == _checksum(caches, self._tokens(path))
@@ -107,7 +109,7 @@ class SavedPrefixes:
     def writable(self) -> bool:
         return self._folder is not None
 
-    def save(self, caches: list[Any], tokens: Sequence[int]) -> Path | None:
+    def save(self, caches: list[StockCache], tokens: Sequence[int]) -> Path | None:
         """Keep a prefix, in place of those used longest ago."""
         room = self._limit - sum(cache.nbytes for cache in caches) - 8 * len(tokens) - (1 << 15)
         if self._folder is None or room < 0:

@@ -1,194 +1,284 @@
 """The `shared` layout: a prefix's KV is stored once, and all its rows read it together.
 
-A sequence is a chain of blocks, of which it writes only the last. A pass packs every token of every
-feed along the batch axis, each at its own position, so the model computes no padding.
+Every pass is packed, so the model computes no padding. Attention layers keep pages, from one pool
+for each window size. Recurrent layers keep a state for each sequence, and one for each snapshot.
 """
 
-import heapq
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
-from typing import Any
+from functools import cached_property
+from itertools import accumulate
 
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.kv.buffer import Quantization, from_cache, to_cache
-from pipeline.engine.kv.layout import Feed, Sequence, picks
-from pipeline.engine.kv.pages import PAGE, Pages, Plan
-from pipeline.engine.model.network import Network, PackedCache
+from pipeline.engine.kv import recurrent
+from pipeline.engine.kv.buffer import Places, from_cache, to_cache, token_bytes
+from pipeline.engine.kv.layout import Feed, model_input, picks, positions
+from pipeline.engine.kv.page_plan import SHORT_FEED, PagePlan, Span
+from pipeline.engine.kv.pages import LayerPages
+from pipeline.engine.kv.paging import PAGE, PagePool, PageTable
+from pipeline.engine.model.hooks import Array, PackedCache
+from pipeline.engine.model.network import Forward
+from pipeline.engine.model.specs import (
+    AttentionSpec,
+    LayerSpec,
+    RecurrentSpec,
+    StockCache,
+    flat_caches,
+    flat_specs,
+    nested_caches,
+)
 
 
 @dataclass(eq=False, slots=True)
-class _Block:
-    start: int  # the position of its first token
-    serial: int = field(default_factory=count().__next__)
-    pages: list[int] = field(default_factory=list)
-    readers: int = 1
+class PagedKV:
+    """A sequence's, or a snapshot's."""
+
+    tables: dict[PagePool, PageTable]
+    state: recurrent.State
+    state_bytes: int
 
 
-_Span = tuple[int, int, _Block]  # a block's serial, the position it is read up to, and the block
+@dataclass
+class _PagedLayer:
+    spec: AttentionSpec
+    pool: PagePool
+    pages: LayerPages
 
 
-@dataclass(eq=False, slots=True)
-class _Chain(Sequence):
-    frozen: list[_Span]
-    own: _Block
+@dataclass
+class _PackedFeeds:
+    """A pass's feeds in the order of its tokens."""
 
-    def spans(self) -> list[_Span]:
-        return [*self.frozen, (self.own.serial, self.length, self.own)]
+    feeds: list[Feed[PagedKV]]
+    causal: bool
+    on_host: bool
+    _plans: dict[tuple[PagePool, int | None], PagePlan] = field(default_factory=dict)
+
+    @cached_property
+    def offset(self) -> Array:
+        return positions(self.feeds) if self.on_host else mx.array(positions(self.feeds))
+
+    @cached_property
+    def narrowed(self) -> "_PackedFeeds":
+        feeds = [feed.narrowed() for feed in self.feeds if feed.logits]
+        return _PackedFeeds(feeds, self.causal, self.on_host)
+
+    def plan(self, pool: PagePool, window: int | None = None) -> PagePlan:
+        window = min(filter(None, (window, pool.window)), default=None)
+        if (pool, window) not in self._plans:
+            spans = [Span(feed.kv.tables[pool], feed.start, feed.end) for feed in self.feeds]
+            self._plans[pool, window] = PagePlan(spans, window, self.causal)
+        return self._plans[pool, window]
 
 
-class _Cache(PackedCache):
-    def __init__(self, layer: Any, plan: Plan, offset: Any) -> None:
-        self.layer, self.plan, self.offset = layer, plan, offset
+class _PagedCache(PackedCache):
+    def __init__(self, layer: _PagedLayer, feeds: _PackedFeeds) -> None:
+        self._layer, self._feeds = layer, feeds
 
-    def make_mask(self, _: int, window_size: int | None = None, **__: Any) -> None:
-        if window_size is not None:
-            raise NotImplementedError("it has a sliding window")
+    @property
+    def offset(self) -> Array:
+        return (self._feeds.narrowed if self.narrowed else self._feeds).offset
 
-    def write(self, keys: Any, values: Any) -> None:
-        self.layer.write(self.plan, keys, values)
+    def write(self, keys: mx.array, values: mx.array) -> None:
+        places = self._feeds.plan(self._layer.pool).places
+        self._layer.pages.write(places, keys.squeeze(2), values.squeeze(2))
 
-    def attend(self, queries: Any, scale: float, mask: Any, sinks: Any) -> Any:
-        if mask is not None:
-            raise NotImplementedError("it makes its own attention mask")
-        return self.layer.attend(self.plan, queries, scale, sinks)
+    def attend(
+        self, queries: mx.array, scale: float, window: int | None, sinks: mx.array | None
+    ) -> mx.array:
+        feeds = self._feeds.narrowed if self.narrowed else self._feeds
+        plan = feeds.plan(self._layer.pool, window)
+        out = self._layer.pages.attend(plan, queries.squeeze(2), scale, sinks)
+        return out.reshape(*queries.shape[:3], -1)
 
 
 class SharedLayout:
     name = "shared"
-    packed = rewinds = trims = True
+    packed = rewinds = True
     max_feed = 1 << 30
 
     def __init__(
         self,
-        network: Network,
-        quantization: list[Quantization | None],
+        network: Forward,
+        specs: list[LayerSpec],
         budget: int,
-        numpy_tokens: bool = False,
+        make_pages: Callable[[AttentionSpec, int], LayerPages],
+        narrows: bool,
+        on_host: bool = False,
     ) -> None:
-        self._network, self._quantization = network, quantization
-        self._array: Any = np.array if numpy_tokens else mx.array
-        plain = [Pages(*pair) for pair in zip(network.example, quantization, strict=True)]
-        self.token_bytes = sum(layer.keys.cell_bytes + layer.values.cell_bytes for layer in plain)
-        self._limit = budget // (PAGE * self.token_bytes)
-        self._layers: list[Any] = plain
-        if network.cpu_kernels and not any(quantization):
-            from pipeline.engine.backends.cpu.pages import HostPages
+        """`make_pages` is given the most pages that fit. `on_host` feeds the model NumPy arrays."""
+        self._network, self._specs, self._spare = network, specs, budget
+        self._narrows, self._on_host = narrows, on_host
+        flat = dict(enumerate(flat_specs(specs)))
+        attention = {i: spec for i, spec in flat.items() if isinstance(spec, AttentionSpec)}
+        if any(spec.keep or spec.quantized_from for spec in attention.values()):
+            raise NotImplementedError("pages treat the first positions like all others")
+        windows = sorted({spec.window for spec in attention.values()}, key=lambda size: size or 0)
+        pools = {window: PagePool(window) for window in windows}
+        for spec in attention.values():
+            pools[spec.window].page_bytes += PAGE * token_bytes(spec)
+        self._pools, self._layers = list(pools.values()), dict[int, _PagedLayer]()
+        for index, spec in attention.items():
+            pool = pools[spec.window]
+            self._layers[index] = _PagedLayer(
+                spec, pool, make_pages(spec, budget // pool.page_bytes)
+            )
+        states = {i: spec for i, spec in flat.items() if isinstance(spec, RecurrentSpec)}
+        self._recurrent, self._count = recurrent.RecurrentLayers(states), len(flat)
+        self._running: dict[PagedKV, None] = {}
+        self.trims = not states and not any(windows)
 
-            self._layers = [HostPages(cache, self._limit) for cache in network.example]
-        self._size = 0
-        self._free: list[int] = []  # a heap, so that untouched memory stays untouched
+    def snapshot_bytes(self, length: int) -> int:
+        kept = ((length - pool.oldest(length)) * pool.page_bytes // PAGE for pool in self._pools)
+        return sum(kept) + self._recurrent.nbytes
 
-    def open(self, prefix: _Chain | None, length: int, room: int) -> _Chain | None:
-        chain = self._fork(prefix.spans() if prefix else [], length)
-        if self.reserve(chain, room):
-            return chain
-        self.close(chain)
+    def score_bytes(self, tokens: int) -> int:
+        return max((layer.pages.score_bytes(tokens) for layer in self._layers.values()), default=0)
+
+    def open(self, prefix: PagedKV | None, length: int, room: int) -> PagedKV | None:
+        # A step makes the new state beside the old.
+        if not (kv := self._fork(prefix or self._empty(0), length, 2 * self._recurrent.nbytes)):
+            return None
+        # A window's later pages are taken as its earlier ones are let go.
+        ends = [min(room, length + pool.window) if pool.window else room for pool in self._pools]
+        self._running[kv] = None
+        if all(self._extend(kv, pool, end) for pool, end in zip(self._pools, ends, strict=True)):
+            return kv
+        self.close(kv)
         return None
 
-    def _fork(self, spans: list[_Span], length: int) -> _Chain:
-        frozen = [(n, min(end, length), block) for n, end, block in spans if block.start < length]
-        for _, _, block in frozen:
-            block.readers += 1
-        return _Chain(length, frozen, _Block(length))
+    def _empty(self, length: int, caches: list[StockCache] | None = None) -> PagedKV:
+        tables = {pool: PageTable([], [pool.oldest(length)]) for pool in self._pools}
+        return PagedKV(tables, self._recurrent.new(length, caches), 0)
 
-    def reserve(self, sequence: _Chain, room: int) -> bool:
-        own = sequence.own
-        missing = -((own.start - room) // PAGE) - len(own.pages)
-        if missing <= 0:
-            return True
-        if (short := missing - len(self._free)) > 0:
-            if self._size + short > self._limit:
+    def _fork(self, source: PagedKV, length: int, state_bytes: int) -> PagedKV | None:
+        if not self._take(state_bytes):
+            return None
+        tables = {pool: pool.fork(table, length) for pool, table in source.tables.items()}
+        state = recurrent.State(source.state.batch, source.state.row, length)
+        return PagedKV(tables, state, state_bytes)
+
+    def reserve(self, kv: PagedKV, start: int, end: int) -> bool:
+        if kv.state.undo:
+            kv.state.commit(start)
+        for pool, table in kv.tables.items():
+            if pool.window:
+                pool.slide(table, start)
+            if end > table.bounds[-1] and not self._extend(kv, pool, end):
                 return False
-            size = min(max(self._size * 2, self._size + short), self._limit)
-            for layer in self._layers:
-                layer.grow(size)
-            self._free += range(self._size, size)
-            self._size = size
-        own.pages += [heapq.heappop(self._free) for _ in range(missing)]
         return True
 
-    def close(self, sequence: _Chain) -> None:
-        for _, _, block in sequence.spans():
-            block.readers -= 1
-            if not block.readers:
-                for page in block.pages:
-                    heapq.heappush(self._free, page)
+    def _extend(self, kv: PagedKV, pool: PagePool, end: int) -> bool:
+        if (short := kv.tables[pool].missing(end) - pool.free) > 0:
+            if not self._can_spare(short * pool.page_bytes, beside=pool):
+                return False
+            # Growing copies the pool, so it doubles, but leaves room for what else may grow.
+            self._resize(
+                pool, pool.size + max(short, min(pool.size, self._spare // pool.page_bytes // 2))
+            )
+        pool.extend(kv.tables[pool], end)
+        return True
 
-    drop = close
+    def _take(self, size: int) -> bool:
+        if fits := self._can_spare(size):
+            self._spare -= size
+        return fits
 
-    def snapshot(self, sequence: _Chain) -> _Chain:
-        own = sequence.own
-        if used := -((own.start - sequence.length) // PAGE):
-            sequence.frozen = sequence.spans()
-            sequence.own = _Block(sequence.length, pages=own.pages[used:])
-            del own.pages[used:]
-        return self._fork(sequence.frozen, sequence.length)
+    def _can_spare(self, size: int, beside: PagePool | None = None) -> bool:
+        """Shrinks the other pools, if that is what it takes."""
+        if size > self._spare:
+            least = {pool: pool.least_size for pool in self._pools if pool is not beside}
+            if size <= self._spare + sum((p.size - n) * p.page_bytes for p, n in least.items()):
+                for pool, pages in least.items():
+                    self._resize(pool, pages)
+        return size <= self._spare
 
-    def forward(self, feeds: list[Feed], network: Any = None, causal: bool = True) -> Any:
-        for feed in feeds:
-            feed.sequence.length += len(feed.tokens)
-        # In this order, the tokens that read any one block are neighbours.
-        spans = [feed.sequence.spans() for feed in feeds]
-        order = sorted(range(len(feeds)), key=spans.__getitem__)
-        tokens: list[int] = []
-        positions: list[int] = []
-        readers: dict[_Span, list[int]] = {}
-        ends = [0] * len(feeds)
-        for index in order:
-            chain, new, _ = feeds[index]
-            first = len(tokens)
-            tokens += new
-            positions += range(chain.length - len(new), chain.length)
-            ends[index] = end = len(tokens)
-            for span in spans[index]:
-                readers.setdefault(span, [first, 0])[1] = end
+    def _resize(self, pool: PagePool, size: int) -> None:
+        self._spare -= (size - pool.size) * pool.page_bytes
+        pool.resize(size)
+        for layer in self._layers.values():
+            if layer.pool is pool:
+                layer.pages.resize(size)
 
-        plan = _plan(readers, np.array(positions, np.int32), causal)
-        offset = self._array(np.array(positions, np.int32))
-        caches = [_Cache(layer, plan, offset) for layer in self._layers]
-        network = network or self._network
-        logits = network(self._array(tokens)[:, None], caches, picks(feeds, ends))
-        mx.async_eval([layer.arrays() for layer in self._layers])
+    def close(self, kv: PagedKV) -> None:
+        del self._running[kv]
+        self.drop(kv)
+
+    def drop(self, snapshot: PagedKV) -> None:
+        self._spare += snapshot.state_bytes
+        for pool, table in snapshot.tables.items():
+            pool.release(table.pages)
+
+    def snapshot(self, kv: PagedKV, length: int) -> PagedKV | None:
+        if self._recurrent.specs:
+            recurrent.rewind([(kv.state, length)])
+        if snapshot := self._fork(kv, length, self._recurrent.nbytes):
+            recurrent.detach([snapshot.state])
+        return snapshot
+
+    def forward(
+        self, feeds: list[Feed[PagedKV]], unread: Array | None = None, block: Forward | None = None
+    ) -> Array | None:
+        # In this order, the tokens that read any one page are neighbours.
+        ranks = [
+            (len(feed.tokens) > SHORT_FEED, [table.pages for table in feed.kv.tables.values()])
+            for feed in feeds
+        ]
+        order = sorted(range(len(feeds)), key=ranks.__getitem__)
+        packed = _PackedFeeds([feeds[index] for index in order], block is None, self._on_host)
+        ends = dict(zip(order, accumulate(len(feed.tokens) for feed in packed.feeds), strict=True))
+
+        caches: dict[int, object] = {i: _PagedCache(x, packed) for i, x in self._layers.items()}
+        states = self._recurrent_pass(packed.feeds) if self._recurrent.specs and not block else None
+        for index, spec in self._recurrent.specs.items():
+            caches[index] = states and recurrent.PackedState(index, spec, states)
+
+        tokens = np.array([[token] for feed in packed.feeds for token in feed.tokens], np.int32)
+        inputs = model_input(tokens, unread)
+        logits = (block or self._network)(
+            np.array(inputs) if self._on_host else inputs,
+            nested_caches(self._specs, map(caches.get, range(self._count))),
+            picks(feeds, map(ends.__getitem__, range(len(feeds)))),
+            self._narrows,
+        )
+        mx.async_eval(
+            [x.pages.pending() for x in self._layers.values()], states and states.pending()
+        )
         return logits
 
-    def _places(self, chain: _Chain) -> tuple[np.ndarray, np.ndarray]:
-        pages, cells = [], []
-        for _, end, block in chain.spans():
-            offsets = np.arange(end - block.start, dtype=np.int32)
-            pages.append(np.array(block.pages, np.int32)[offsets // PAGE])
-            cells.append(offsets % PAGE)
-        return np.concatenate(pages), np.concatenate(cells)
+    def _recurrent_pass(self, feeds: list[Feed[PagedKV]]) -> recurrent.RecurrentPass:
+        fed, batches = {feed.kv for feed in feeds}, {feed.kv.state.batch for feed in feeds}
+        resting = (kv.state for kv in self._running if kv not in fed)
+        recurrent.detach([state for state in resting if state.batch in batches])
+        return recurrent.RecurrentPass(
+            [(feed.kv.state, feed.start, len(feed.tokens), feed.draft) for feed in feeds]
+        )
 
-    def export(self, snapshot: _Chain) -> list[Any]:
-        places = self._places(snapshot)
-        pairs = [layer.export(*places) for layer in self._layers]
-        return [to_cache(k, v, how) for (k, v), how in zip(pairs, self._quantization, strict=True)]
+    def _places(self, kv: PagedKV, length: int) -> dict[PagePool, Places]:
+        return {p: Places(*t.locate(p.oldest(length), length)) for p, t in kv.tables.items()}
 
-    def restore(self, caches: list[Any], length: int) -> _Chain | None:
-        if chain := self.open(None, 0, length):
-            chain.length = length
-            for layer, cache in zip(self._layers, caches, strict=True):
-                layer.restore(*self._places(chain), *from_cache(cache, length))
-                mx.eval(layer.arrays())
-        return chain
+    def export(self, snapshot: PagedKV, length: int) -> list[StockCache]:
+        places = self._places(snapshot, length)
+        caches = {i: self._recurrent.export(snapshot.state, i) for i in self._recurrent.specs}
+        for index, layer in self._layers.items():
+            keys, values = layer.pages.export(places[layer.pool])
+            caches[index] = to_cache(layer.spec, keys, values, length)
+        mx.eval([cache.state for cache in caches.values()])
+        return nested_caches(self._specs, map(caches.get, range(self._count)))
 
-
-def _plan(readers: dict[_Span, list[int]], positions: np.ndarray, causal: bool) -> Plan:
-    """Expand each block, with the range of tokens that read it, into pages."""
-    listed: list[int] = []
-    rows: list[int] = []
-    for (_, end, block), tokens in readers.items():
-        used = -((block.start - end) // PAGE)
-        rows += used, block.start - len(listed) * PAGE, end, *tokens
-        listed += block.pages[:used]
-    table, pages = np.array(rows, np.int32).reshape(-1, 5), np.array(listed, np.int32)
-    reads = table.repeat(table[:, 0], axis=0)
-    starts = reads[:, 1] + np.arange(0, len(pages) * PAGE, PAGE)
-    reads[:, 0], reads[:, 1], reads[:, 2] = pages, np.minimum(reads[:, 2] - starts, PAGE), starts
-    # A feed's own block is the last that it lists, and the next feed's tokens follow its own.
-    own = table[np.append(table[1:, 3] >= table[:-1, 4], True)]
-    _, origins, lengths, _, _ = own.repeat(own[:, 4] - own[:, 3], axis=0).T
-    index, cells = np.divmod(positions - origins, PAGE)
-    return Plan(pages[index], cells, positions + 1 if causal else lengths.copy(), reads)
+    def restore(self, caches: list[StockCache], length: int) -> PagedKV | None:
+        flat = flat_caches(self._specs, caches)
+        if not self._take(self._recurrent.nbytes):
+            return None
+        kv = self._empty(length, flat)
+        kv.state_bytes = self._recurrent.nbytes
+        if not all(self._extend(kv, pool, length) for pool in self._pools):
+            self.drop(kv)
+            return None
+        places = self._places(kv, length)
+        for index, layer in self._layers.items():
+            layer.pages.restore(places[layer.pool], *from_cache(layer.spec, flat[index], length))
+            mx.eval(layer.pages.pending())
+        return kv

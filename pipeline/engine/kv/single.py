@@ -1,17 +1,19 @@
 """The layout of last resort: the model's own caches, and a pass for each row."""
 
 import copy
-from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from pipeline.engine.kv.layout import Feed, picks
+from pipeline.engine.kv.layout import Feed, model_input, picks
 from pipeline.engine.kv.snapshots import Snapshot, Snapshots
-from pipeline.engine.model.network import Network
+from pipeline.engine.model.hooks import Array
+from pipeline.engine.model.network import Forward, Network
+from pipeline.engine.model.specs import StockCache
 
 
-class SingleLayout(Snapshots):
+class SingleLayout(Snapshots[Snapshot]):
     name = "single"
     packed = rewinds = trims = False
     max_feed = 1 << 30
@@ -20,37 +22,41 @@ class SingleLayout(Snapshots):
         self._network, self._budget = network, budget
         self._rooms: dict[Snapshot, int] = {}
 
-    def _bytes(self, rows: int, length: int) -> int:
+    def snapshot_bytes(self, length: int) -> int:
         # mlx-lm's caches grow in steps of 256 tokens, and the example holds one step.
-        return rows * -(-length // 256) * sum(cache.nbytes for cache in self._network.example)
+        return -(-length // 256) * self._network.example_bytes
+
+    def score_bytes(self, tokens: int) -> int:
+        return 6 * self._network.dtype.size * (self._network.query_heads or 32)
 
     def _spare(self) -> int:
-        rows = sum(self._bytes(1, room) for room in self._rooms.values())
-        return self._budget - self._snapshot_bytes - rows
+        return self._budget - self._held_bytes - sum(map(self.snapshot_bytes, self._rooms.values()))
 
-    def _export(self, row: Snapshot) -> list[Any]:
-        return copy.deepcopy(row.caches)
+    def _copy(self, kv: Snapshot, length: int) -> list[StockCache]:
+        return copy.deepcopy(kv.caches)
 
     def open(self, prefix: Snapshot | None, length: int, room: int) -> Snapshot | None:
-        caches = self._export(prefix) if prefix else make_prompt_cache(self._network.model)
-        row = Snapshot(length, caches)
-        return row if self.reserve(row, room) else None
+        kv = Snapshot(
+            self._copy(prefix, length) if prefix else make_prompt_cache(self._network.model)
+        )
+        return kv if self.reserve(kv, length, room) else None
 
-    def reserve(self, sequence: Snapshot, room: int) -> bool:
-        held = self._rooms.get(sequence, 0)
-        if fits := self._bytes(1, room) - self._bytes(1, held) <= self._spare():
-            self._rooms[sequence] = max(held, room)
+    def reserve(self, kv: Snapshot, start: int, end: int) -> bool:
+        held = self._rooms.get(kv, 0)
+        if fits := self.snapshot_bytes(end) - self.snapshot_bytes(held) <= self._spare():
+            self._rooms[kv] = max(held, end)
         return fits
 
-    def close(self, sequence: Snapshot) -> None:
-        del self._rooms[sequence]
+    def close(self, kv: Snapshot) -> None:
+        del self._rooms[kv]
 
-    def forward(self, feeds: list[Feed], network: Any = None, causal: bool = True) -> Any:
+    def forward(
+        self, feeds: list[Feed[Snapshot]], unread: Array | None = None, block: Forward | None = None
+    ) -> Array | None:
         parts = []
         for feed in feeds:
-            row, tokens, wanted = feed
-            logits = self._network(mx.array([tokens]), row.caches, picks([feed], [len(tokens)]))
-            mx.async_eval([cache.state for cache in row.caches])
-            row.length += len(tokens)
-            parts += [logits] if wanted else []
-        return mx.concatenate(parts) if parts else None
+            tokens = model_input(np.array([feed.tokens]), unread)
+            parts.append(self._network(tokens, feed.kv.caches, picks([feed], [len(feed.tokens)])))
+            mx.async_eval([cache.state for cache in feed.kv.caches])
+        wanted = [part for part in parts if isinstance(part, mx.array)]
+        return mx.concatenate(wanted) if wanted else None

@@ -1,13 +1,17 @@
 """One layer's state in the `fused` layout: a slot for each row, for each kind of layer."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import ArraysCache, CacheList, RotatingKVCache
+from mlx_lm.models.cache import ArraysCache, CacheList
 
-from pipeline.engine.kv.buffer import Buffer, Quantization, from_cache, to_cache
+from pipeline.engine.kv.attention import unfused_attention
+from pipeline.engine.kv.buffer import Encoded, Places, buffers, from_cache, to_cache
+from pipeline.engine.kv.layout import LONGEST_DRAFT
+from pipeline.engine.model.specs import AttentionSpec, RecurrentSpec, StockCache
+
+SHORT_FEED = 16  # feeds up to this long are a row's next token and its draft
 
 
 @dataclass(frozen=True)
@@ -20,15 +24,15 @@ class Ring:
     @property
     def slack(self) -> int:
         """Cells beyond the window, so that a feed overwrites nothing its first token sees."""
-        return min(max(self.window, 32), 256)
+        return min(max(self.window, LONGEST_DRAFT + 1), 256)
 
     @property
     def size(self) -> int:
         return self.keep + self.window + self.slack
 
-    def cells(self, positions: np.ndarray) -> mx.array:
+    def cells(self, positions: np.ndarray) -> np.ndarray:
         wrapped = self.keep + (positions - self.keep) % (self.size - self.keep)
-        return mx.array(np.where(positions < self.keep, positions, wrapped).astype(np.int32))
+        return np.where(positions < self.keep, positions, wrapped)
 
     def remembered(self, length: int) -> np.ndarray:
         positions = np.arange(length)
@@ -36,7 +40,7 @@ class Ring:
 
 
 @dataclass
-class Batch:
+class MicroBatch:
     """A rectangle of queries. A row that only fills a gap between slots has a count of zero."""
 
     slots: np.ndarray
@@ -51,7 +55,7 @@ class Batch:
         first, last = int(self.slots[0]), int(self.slots[-1])
         # A slice is a view of the buffers. Indices copy, but only the rows of this batch.
         whole = last - first + 1 == len(self.slots)
-        self.rows: Any = slice(first, last + 1) if whole else mx.array(self.slots)
+        self.rows = slice(first, last + 1) if whole else mx.array(self.slots)
 
     def mask(self, ring: Ring, window: int | None) -> mx.array:
         if (ring, window) not in self._masks:
@@ -75,20 +79,20 @@ class Writes:
 
     slots: np.ndarray
     positions: np.ndarray
-    _places: dict[Ring, tuple[mx.array, mx.array]] = field(default_factory=dict)
+    _places: dict[Ring, Places] = field(default_factory=dict)
 
-    def places(self, ring: Ring) -> tuple[mx.array, mx.array]:
+    def places(self, ring: Ring) -> Places:
         if ring not in self._places:
-            self._places[ring] = mx.array(self.slots), ring.cells(self.positions)
+            self._places[ring] = Places(self.slots, ring.cells(self.positions))
         return self._places[ring]
 
 
 class AttentionSlots:
     """Keys and values, for full attention or a sliding window."""
 
-    def __init__(self, example: Any, ring: Ring, quantization: Quantization | None) -> None:
-        self.ring, self._quantization = ring, quantization
-        self._buffers = [Buffer(x, quantization) for x in (example.keys, example.values)]
+    def __init__(self, spec: AttentionSpec) -> None:
+        self.spec, self._buffers = spec, buffers(spec)
+        self.ring = Ring(spec.window, spec.keep) if spec.window else Ring()
 
     def slot_bytes(self, capacity: int) -> int:
         return sum(buffer.cell_bytes for buffer in self._buffers) * min(capacity, self.ring.size)
@@ -102,37 +106,56 @@ class AttentionSlots:
 
     def write(self, writes: Writes, *pair: mx.array) -> None:
         for buffer, x in zip(self._buffers, pair, strict=True):
-            buffer.write(*writes.places(self.ring), x)
+            buffer.write(writes.places(self.ring), buffer.encode(x))
 
-    def read(self, batch: Batch) -> list[mx.array]:
-        return [buffer.read(batch.rows, batch.length) for buffer in self._buffers]
+    def stored(self, batch: MicroBatch) -> list[list[Encoded]]:
+        """The batch's keys and its values, each as runs of positions."""
+        views = (buffer.view() for buffer in self._buffers)
+        return [[view.map(lambda x: x[:, :, : batch.length][batch.rows])] for view in views]
 
-    def _places(self, slot: int, length: int) -> tuple[mx.array, mx.array]:
-        positions = self.ring.remembered(length)
-        return mx.full(len(positions), slot), self.ring.cells(positions)
+    def read(self, batch: MicroBatch) -> list[mx.array]:
+        return [mx.concatenate([run.decode() for run in x], axis=2) for x in self.stored(batch)]
 
-    def export(self, slot: int, length: int) -> Any:
-        keys, values = (buffer.export(*self._places(slot, length)) for buffer in self._buffers)
-        if self.ring == Ring():
-            return to_cache(keys, values, self._quantization)
-        keep, size = self.ring.keep, self.ring.keep + self.ring.window
-        return RotatingKVCache.from_state(
-            (keys[0], values[0], length, keep, size, min(length, size))
+    def attend(
+        self,
+        batch: MicroBatch,
+        queries: mx.array,
+        scale: float,
+        window: int | None,
+        sinks: mx.array | None,
+    ) -> mx.array:
+        mask = batch.mask(self.ring, window)
+        # Unpacking pays only for a prompt, whose many queries share the work.
+        if self.spec.quantization and batch.width <= SHORT_FEED:
+            keys, values = self.stored(batch)
+            return unfused_attention(queries, keys, values, scale, mask, sinks)
+        return mx.fast.scaled_dot_product_attention(
+            queries, *self.read(batch), scale=scale, mask=mask, sinks=sinks
         )
 
-    def restore(self, slot: int, cache: Any, length: int) -> None:
+    def _places(self, slot: int, length: int) -> Places:
+        positions = self.ring.remembered(length)
+        return Places(np.full(len(positions), slot), self.ring.cells(positions))
+
+    def export(self, slot: int, length: int) -> StockCache:
+        places = self._places(slot, length)
+        keys, values = (buffer.gather(buffer.index(places)) for buffer in self._buffers)
+        return to_cache(self.spec, keys, values, length)
+
+    def restore(self, slot: int, cache: StockCache | None, length: int) -> None:
         """Load a cache that `export` made. A new row needs nothing: the mask hides old cells."""
         if cache is not None:
-            for buffer, parts in zip(self._buffers, from_cache(cache, length), strict=True):
-                buffer.restore(*self._places(slot, length), parts)
+            for buffer, x in zip(self._buffers, from_cache(self.spec, cache, length), strict=True):
+                buffer.write(self._places(slot, length), x)
 
 
 class LateQuantizedSlots(AttentionSlots):
-    """Quantized keys and values, beside an exact copy of the first `start` positions."""
+    """Quantized keys and values, beside an exact copy of the first positions."""
 
-    def __init__(self, example: Any, quantization: Quantization, start: int) -> None:
-        super().__init__(example, Ring(), quantization)
-        self._start, self._exact = start, AttentionSlots(example, Ring(), None)
+    def __init__(self, spec: AttentionSpec) -> None:
+        super().__init__(spec)
+        self._start = spec.quantized_from
+        self._exact = AttentionSlots(replace(spec, quantization=None))
 
     def slot_bytes(self, capacity: int) -> int:
         return super().slot_bytes(capacity) + self._exact.slot_bytes(min(capacity, self._start + 1))
@@ -149,16 +172,20 @@ class LateQuantizedSlots(AttentionSlots):
         # Later positions all land in one spare cell.
         self._exact.write(Writes(writes.slots, np.minimum(writes.positions, self._start)), *pair)
 
-    def read(self, batch: Batch) -> list[mx.array]:
-        pairs = zip(self._exact.read(batch), super().read(batch), strict=True)
-        start = self._start
-        return [mx.concatenate([a[:, :, :start], b[:, :, start:]], axis=2) for a, b in pairs]
+    def stored(self, batch: MicroBatch) -> list[list[Encoded]]:
+        start, exact = self._start, self._exact.stored(batch)
+        if batch.length <= start:
+            return exact
+        return [
+            [head.map(lambda x: x[:, :, :start]), tail.map(lambda x: x[:, :, start:])]
+            for (head,), (tail,) in zip(exact, super().stored(batch), strict=True)
+        ]
 
-    def export(self, slot: int, length: int) -> Any:
+    def export(self, slot: int, length: int) -> StockCache:
         exact = self._exact.export(slot, min(length, self._start))
         return CacheList(exact, super().export(slot, length))
 
-    def restore(self, slot: int, cache: Any, length: int) -> None:
+    def restore(self, slot: int, cache: StockCache | None, length: int) -> None:
         if cache is not None:
             self._exact.restore(slot, cache[0], min(length, self._start))
             super().restore(slot, cache[1], length)
@@ -167,17 +194,12 @@ class LateQuantizedSlots(AttentionSlots):
 class RecurrentSlots:
     """The fixed-size state of a convolution or state-space layer."""
 
-    def __init__(self, example: Any) -> None:
-        self._size = len(example.cache)
-        self._bytes = example.nbytes
-        self._states = {
-            index: mx.zeros((0, *state.shape[1:]), state.dtype)
-            for index, state in enumerate(example.cache)
-            if state is not None
-        }
+    def __init__(self, spec: RecurrentSpec) -> None:
+        self._spec = spec
+        self._states = {index: x[:0] for index, x in enumerate(spec.zeros) if x is not None}
 
     def slot_bytes(self, capacity: int) -> int:
-        return 2 * self._bytes  # a step makes the new state beside the old
+        return 2 * self._spec.nbytes  # a step makes the new state beside the old
 
     def resize(self, slots: int, capacity: int) -> None:
         for index, old in self._states.items():
@@ -189,18 +211,18 @@ class RecurrentSlots:
         return list(self._states.values())
 
     def _cache(self, rows: slice | mx.array) -> ArraysCache:
-        cache = ArraysCache(self._size)
+        cache = ArraysCache(len(self._spec.zeros))
         for index, state in self._states.items():
             cache[index] = state[rows]
         return cache
 
-    def before(self, batch: Batch) -> ArraysCache:
+    def before(self, batch: MicroBatch) -> ArraysCache:
         cache = self._cache(batch.rows)
         if not batch.real[batch.counts > 0].all():
             cache.prepare(lengths=np.maximum(batch.counts, 1).tolist())
         return cache
 
-    def after(self, batch: Batch, cache: ArraysCache) -> None:
+    def after(self, batch: MicroBatch, cache: ArraysCache) -> None:
         fed = np.flatnonzero(batch.counts)
         for index, state in self._states.items():
             if len(fed) == len(batch.slots):
@@ -214,3 +236,21 @@ class RecurrentSlots:
     def restore(self, slot: int, cache: ArraysCache | None, length: int) -> None:
         for index, state in self._states.items():
             state[slot] = 0 if cache is None else cache[index][0]
+
+
+Slots = AttentionSlots | RecurrentSlots
+
+
+def slots_for(spec: AttentionSpec | RecurrentSpec) -> Slots:
+    if isinstance(spec, RecurrentSpec):
+        return RecurrentSlots(spec)
+    return LateQuantizedSlots(spec) if spec.quantized_from else AttentionSlots(spec)
+
+
+def move(layer: Slots, slots: int, source: int, target: int) -> None:
+    """Copy one whole slot onto another. Every array has an equal share of rows for each."""
+    for array in layer.arrays():
+        share = len(array) // slots
+        copy = array[mx.arange(source * share, (source + 1) * share)]
+        mx.eval(copy)  # a write cannot be in place while something still reads the array
+        array[target * share : (target + 1) * share] = copy

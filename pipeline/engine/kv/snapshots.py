@@ -2,51 +2,48 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic
 
-from pipeline.engine.kv.layout import Sequence
+from pipeline.engine.kv.layout import KV
+from pipeline.engine.model.specs import StockCache
 
 
 @dataclass(eq=False, slots=True)
-class Snapshot(Sequence):
-    caches: list[Any]
+class Snapshot:
+    caches: list[StockCache]
 
     @property
     def nbytes(self) -> int:
         return sum(cache.nbytes for cache in self.caches)
 
 
-class Snapshots(ABC):
-    _snapshot_bytes = 0
+class Snapshots(ABC, Generic[KV]):
+    _held_bytes = 0
 
     @abstractmethod
     def _spare(self) -> int:
         """The bytes of the budget that nothing uses."""
 
     @abstractmethod
-    def _bytes(self, rows: int, length: int) -> int: ...
+    def snapshot_bytes(self, length: int) -> int: ...
 
     @abstractmethod
-    def _export(self, row: Any) -> list[Any]: ...
+    def _copy(self, kv: KV, length: int) -> list[StockCache]: ...
 
-    @property
-    def token_bytes(self) -> int:
-        return self._bytes(1, 1024) // 1024
-
-    def snapshot(self, sequence: Sequence) -> Snapshot | None:
-        if self._bytes(1, sequence.length) > self._spare():
+    def snapshot(self, kv: KV, length: int) -> Snapshot | None:
+        if self.snapshot_bytes(length) > self._spare():
             return None
-        return self.restore(self._export(sequence), sequence.length)
+        return self.restore(self._copy(kv, length), length)
 
-    def restore(self, caches: list[Any], length: int) -> Snapshot | None:
-        snapshot = Snapshot(length, caches)
+    def restore(self, caches: list[StockCache], length: int) -> Snapshot | None:
+        snapshot = Snapshot(caches)
         if snapshot.nbytes > self._spare():
             return None
-        self._snapshot_bytes += snapshot.nbytes
+        self._held_bytes += snapshot.nbytes
         return snapshot
 
     def drop(self, snapshot: Snapshot) -> None:
-        self._snapshot_bytes -= snapshot.nbytes
+        self._held_bytes -= snapshot.nbytes
 
-    def export(self, snapshot: Snapshot) -> list[Any]:
+    def export(self, snapshot: Snapshot, length: int) -> list[StockCache]:
         return snapshot.caches

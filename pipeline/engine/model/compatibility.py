@@ -4,31 +4,34 @@ import inspect
 from collections.abc import Callable
 from importlib.metadata import version
 from pkgutil import resolve_name
-from typing import Any
 
 from pipeline.errors import RunError
 
+_Member = Callable[..., object]  # a function or class of mlx-lm's
 
-def _state_is(*fields: str) -> Callable[[Any], bool]:
-    def check(kind: Any) -> bool:
-        cache = kind.from_state(fields)
+
+def _state_is(*fields: str) -> Callable[[_Member], bool]:
+    def check(kind: _Member) -> bool:
+        cache = kind.from_state(fields)  # type: ignore[attr-defined]
         return all(getattr(cache, field) == field for field in fields)
 
     return check
 
 
-def _takes(*names: str) -> Callable[[Any], bool]:
+def _takes(*names: str) -> Callable[[_Member], bool]:
     return lambda function: tuple(inspect.signature(function).parameters) == names
 
 
-def _accepts(*names: str) -> Callable[[Any], bool]:
+def _accepts(*names: str) -> Callable[[_Member], bool]:
     return lambda function: set(names) <= set(inspect.signature(function).parameters)
 
 
-ASSUMPTIONS: dict[str, Callable[[Any], bool]] = {
+ASSUMPTIONS: dict[str, Callable[[_Member], bool]] = {
     "models.base:scaled_dot_product_attention": _takes(
         "queries", "keys", "values", "cache", "scale", "mask", "sinks"
     ),
+    "models.gated_delta:gated_delta_update": _accepts("state"),
+    "models.ssm:ssm_update": _accepts("state"),
     "models.activations:swiglu": callable,
     "models.rope_utils:Llama3RoPE": callable,
     "models.qwen3:TransformerBlock": callable,

@@ -1,125 +1,170 @@
-"""An mlx-lm model, with the few hooks that the engine needs. The model's own code does the rest."""
+"""One pass through an mlx-lm model, which computes no more than the wanted logits need."""
 
-import inspect
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models import activations, base
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models import base
+from mlx_lm.models.cache import CacheList, make_prompt_cache
+
+from pipeline.engine.model.hooks import (
+    Array,
+    Function,
+    Hooks,
+    PackedCache,
+    RecurrentCache,
+    wrap,
+)
+from pipeline.engine.model.specs import LayerSpec, StockCache, spec_of
 
 _LAYERS_PER_FLUSH = 4
 
 
-class PackedCache(ABC):
-    """The cache of a pass whose batch axis holds single tokens, from any number of rows.
+class Forward(Protocol):
+    def __call__(
+        self, tokens: Array, caches: list[StockCache], picks: list[int], narrows: bool = False
+    ) -> Array | None:
+        """The logits of the picked tokens, counted through the whole batch, or None for none.
 
-    `offset` gives each token its position. Only the cache knows which tokens belong together,
-    so it also does the attention.
-    """
-
-    offset: Any
-
-    @abstractmethod
-    def write(self, keys: Any, values: Any) -> None: ...
-
-    @abstractmethod
-    def attend(self, queries: Any, scale: float, mask: Any, sinks: Any) -> Any: ...
-
-    def update_and_fetch(self, keys: Any, values: Any) -> tuple["PackedCache", "PackedCache"]:
-        """Returns itself in place of arrays, so a model that reads them fails loudly."""
-        self.write(*(x.reshape(x.shape[0], x.shape[1], x.shape[3]) for x in (keys, values)))
-        return self, self
+        With `narrows`, a packed pass drops its other tokens once their KV is stored.
+        """
 
 
-def _attention(
-    queries: Any, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None
-) -> Any:
-    if not isinstance(keys, PackedCache):
-        return base.scaled_dot_product_attention(queries, keys, values, cache, scale, mask, sinks)
-    tokens, heads, _, depth = queries.shape
-    out = keys.attend(queries.reshape(tokens, heads, depth), scale, mask, sinks)
-    return out.reshape(tokens, heads, 1, -1)
+class Decoder(Forward, Protocol):
+    """What a layout runs."""
 
-
-class Hooks:
-    """Swaps the helpers that a model's files imported by name, for the length of a pass."""
-
-    def __init__(self, model: nn.Module, cpu_kernels: bool) -> None:
-        swaps: list[tuple[str, Any, Any]]
-        swaps = [("scaled_dot_product_attention", base.scaled_dot_product_attention, _attention)]
-        if cpu_kernels:
-            from pipeline.engine.backends.cpu import layers
-
-            swaps.append(("swiglu", activations.swiglu, layers.swiglu))
-        calls = {inspect.getattr_static(type(m), "__call__", None) for m in model.modules()}
-        files = [call.__globals__ for call in calls if inspect.isfunction(call)]
-        self._swaps = [(f, *swap) for f in files for swap in swaps if f.get(swap[0]) is swap[1]]
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        for file, name, _, ours in self._swaps:
-            file[name] = ours
-        try:
-            yield
-        finally:
-            for file, name, theirs, _ in self._swaps:
-                file[name] = theirs
+    specs: list[LayerSpec]
 
 
 class _NoLogitsWanted(Exception):
     pass
 
 
-class Network:
-    def __init__(self, model: nn.Module, cpu_kernels: bool = False) -> None:
-        self.model, self.cpu_kernels = model, cpu_kernels
-        self.hooks = Hooks(model, cpu_kernels)
-        self.example = make_prompt_cache(model)  # shows what each layer keeps, and its shapes
-        logits = model(mx.array([[0, 1]]), cache=self.example)
-        mx.eval(logits, [cache.state for cache in self.example])
-        self.vocab_size: int = logits.shape[-1]
-        self.dtype = logits.dtype
-        self.hidden: dict[int, Any] = {}  # the last pass's outputs of the layers that are keys here
-        self._picks: Any = None
-        for index, layer in enumerate(model.layers):
-            _after(layer, partial(self._after_layer, index))
-        _after(_trunk(model), self._pick)
+@dataclass
+class _Pass:
+    size: int
+    picks: np.ndarray
+    caches: list[StockCache]
+    last: PackedCache | None  # after this one is written, only picked tokens matter
+    taps: dict[int, Array | None]
+    kept: np.ndarray | None = None  # those tokens, once the others are dropped
+    recurrent: RecurrentCache | None = None  # of the layer that is running
 
-    def __call__(self, tokens: Any, caches: list[Any], picks: list[int]) -> Any:
-        """The logits of the picked tokens, counted through the whole batch, or None for none."""
-        indices = np.array(picks, np.int32)
-        self._picks = indices if isinstance(tokens, np.ndarray) else mx.array(indices)
+
+class Network:
+    def __init__(self, model: nn.Module, stand_ins: Mapping[Function, Function]) -> None:
+        self.model, self._hooks = model, Hooks(model, stand_ins)
+        self._pass: _Pass | None = None
+
+        heads = [0]
+        attention: Function = base.scaled_dot_product_attention
+
+        def count_heads(queries: mx.array, *args: object, **options: object) -> mx.array:
+            heads.append(queries.shape[1])
+            return attention(queries, *args, **options)
+
+        example = make_prompt_cache(model)
+        with Hooks(model, {attention: count_heads}).installed():
+            logits = model(mx.array([[0, 1]]), cache=example)
+        mx.eval(logits, [cache.state for cache in example])
+        self.vocab_size: int = logits.shape[-1]
+        self.dtype: mx.Dtype = logits.dtype
+        self.query_heads = max(heads)  # zero if the model does its own attention
+        self.specs = [spec_of(cache, self.query_heads) for cache in example]
+        self.example_bytes: int = sum(cache.nbytes for cache in example)
+
+        for index, layer in enumerate(model.layers):
+            wrap(layer, partial(self._layer, index))
+        for module in model.modules():
+            if isinstance(module, nn.Conv1d):
+                wrap(module, self._convolution)
+        wrap(_trunk(model), self._pick)
+
+    def __call__(
+        self,
+        tokens: Array,
+        caches: list[StockCache],
+        picks: list[int],
+        narrows: bool = False,
+        taps: dict[int, Array | None] | None = None,
+    ) -> Array | None:
+        """`taps` is filled with the output, for every token, of the layers that are its keys."""
+        last = caches[-1] if narrows and len(picks) < len(tokens) else None
+        last = last if isinstance(last, PackedCache) else None
+        self._pass = _Pass(tokens.size, np.array(picks, np.int32), caches, last, taps or {})
         try:
-            with self.hooks.installed():
+            with self._hooks.installed():
                 logits = self.model(tokens, cache=caches).reshape(len(picks), self.vocab_size)
         except _NoLogitsWanted:
             return None
         finally:
-            self._picks = None
+            self._pass = None
         if isinstance(logits, mx.array):
             mx.async_eval(logits)
         return logits
 
-    def _after_layer(self, index: int, out: Any) -> Any:
-        if index in self.hidden:
-            self.hidden[index] = out
+    def _layer(self, index: int, call: Function, *args: object, **options: object) -> object:
+        if not (now := self._pass):
+            return call(*args, **options)
+        given = _opened([*args, *options.values()])
+        now.recurrent = next((x for x in given if isinstance(x, RecurrentCache)), None)
+        if now.last and now.kept is None and index > max(now.taps, default=-1):
+            if any(x is now.last for x in given):
+                now.last.store_from(partial(call, *args, **options))
+                self._narrow(now)
+            elif now.last.written:
+                self._narrow(now)
+        if now.kept is not None:
+            args = tuple(_rows(x, now.size, now.kept) for x in args)
+            options = {name: _rows(x, now.size, now.kept) for name, x in options.items()}
+
+        result = call(*args, **options)
+        out = result[0] if isinstance(result, tuple) else result
+        if index in now.taps:
+            now.taps[index] = out
         if index % _LAYERS_PER_FLUSH == 1 and isinstance(out, mx.array):
             mx.async_eval(out)  # the device starts while Python builds the rest of the graph
-        return out
+        return result
 
-    def _pick(self, hidden: Any) -> Any:
-        if self._picks is None:
-            return hidden
-        if not len(self._picks):
+    def _narrow(self, now: _Pass) -> None:
+        if not len(now.picks):
             raise _NoLogitsWanted
-        picks = mx.array(self._picks) if isinstance(hidden, mx.array) else self._picks
-        return hidden.reshape(-1, 1, hidden.shape[-1])[picks]
+        now.kept = np.sort(now.picks)
+        now.picks = np.searchsorted(now.kept, now.picks).astype(np.int32)
+        for cache in _opened(now.caches):
+            if isinstance(cache, PackedCache):
+                cache.narrow()
+
+    def _convolution(self, call: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:
+        cache = self._pass and self._pass.recurrent
+        return cache.convolve(call, x) if cache else call(x)
+
+    def _pick(self, call: Callable[..., Array], *args: object, **options: object) -> Array:
+        hidden = call(*args, **options)
+        if not self._pass:
+            return hidden
+        if not len(self._pass.picks):
+            raise _NoLogitsWanted
+        return take(hidden.reshape(-1, 1, hidden.shape[-1]), self._pass.picks)
+
+
+def take(x: Array, rows: np.ndarray) -> Array:
+    return x[mx.array(rows)] if isinstance(x, mx.array) else x[rows]
+
+
+def _opened(values: list[object]) -> list[object]:
+    return [
+        x for value in values for x in (value.caches if isinstance(value, CacheList) else [value])
+    ]
+
+
+def _rows(x: object, size: int, kept: np.ndarray) -> object:
+    """A layer's argument, cut down to the kept tokens if it still has a row for every token."""
+    return take(x, kept) if isinstance(x, mx.array | np.ndarray) and x.shape[:1] == (size,) else x
 
 
 def _trunk(model: nn.Module) -> nn.Module:
@@ -130,15 +175,3 @@ def _trunk(model: nn.Module) -> nn.Module:
         if callable(module) and any(item is first for items in lists for item in items):
             return module
     return model
-
-
-def _after(module: Any, change: Callable[[Any], Any]) -> None:
-    """Pass the module's results through `change`, leaving its attributes where they are."""
-    kind = type(module)
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._change(kind.__call__(self, *args, **kwargs))
-
-    # On the instance, not in the class, so that dropping the model frees it.
-    object.__setattr__(module, "_change", change)
-    object.__setattr__(module, "__class__", type(kind.__name__, (kind,), {"__call__": call}))

@@ -1,32 +1,26 @@
-"""Loads a model's weights, after saying how much memory they will take."""
-
-from typing import Any
+"""Opens a model's weights without reading them, so that their size is known first."""
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_adapters, load_model
 
 from pipeline import hub
-from pipeline.engine import device
-from pipeline.engine.backends import cpu
-from pipeline.engine.backends.cpu import blas
-from pipeline.engine.model.network import Network
+from pipeline.engine.model.hooks import Function
 from pipeline.errors import JobError
 from pipeline.records import Model
 
 
-def identity(model: Model) -> tuple[Any, ...]:
+def identity(model: Model) -> tuple[str | None, ...]:
     """Equal for models that can share one copy of the weights."""
     return model.name, model.revision, model.adapter_path, model.dtype
 
 
-def open_lazily(model: Model, **options: Any) -> Any:
+def open_lazily(model: Model, load: Function = load_model) -> nn.Module:
     """The mlx-lm model, none of whose weights has been read yet."""
     folder = hub.folder(model)
     try:
-        module, _ = load_model(
-            folder, lazy=True, trust_remote_code=model.trust_remote_code, **options
-        )
+        module, _ = load(folder, lazy=True, trust_remote_code=model.trust_remote_code)
         if model.adapter_path:
             load_adapters(module, model.adapter_path).eval()
     except (ValueError, KeyError, TypeError, OSError, RuntimeError) as error:
@@ -39,57 +33,9 @@ def open_lazily(model: Model, **options: Any) -> Any:
     return module
 
 
-def _arrays(module: Any) -> list[mx.array]:
+def arrays(module: nn.Module) -> list[mx.array]:
     return list(dict(tree_flatten(module.parameters())).values())
 
 
-def stored_size(module: Any) -> int:
-    return sum(array.nbytes for array in _arrays(module))
-
-
-def size(module: Any, model: Model, room: int) -> int:
-    """The bytes that `prepare` will leave the weights taking."""
-    if _suits_kernels(module, room):
-        from pipeline.engine.backends.cpu import layers
-
-        return layers.size(module)
-    widened = _widens(module, model, room)
-    return stored_size(module) * (2 if widened else 1)
-
-
-def prepare(module: Any, model: Model, room: int, kernels: bool = True) -> bool:
-    """Read the weights in the fastest form that fits. True if that uses the CPU kernels."""
-    if kernels := kernels and _suits_kernels(module, room):
-        from pipeline.engine.backends.cpu import layers
-
-        layers.install(module)
-    elif _widens(module, model, room):
-        module.set_dtype(mx.float32)
-    for array in _arrays(module):
-        mx.eval(array)
-    mx.clear_cache()
-    return kernels
-
-
-def load(module: Any, model: Model, room: int) -> Network:
-    kernels = prepare(module, model, room)
-    try:
-        with blas.one_thread(kernels):
-            return Network(module, kernels)
-    except (ValueError, RuntimeError) as error:
-        raise JobError(f"The model {model.name} does not run: {error}") from error
-
-
-def _suits_kernels(module: Any, room: int) -> bool:
-    if not cpu.kernels_enabled():
-        return False
-    from pipeline.engine.backends.cpu import layers
-
-    # Unpacking quantized weights makes them several times larger.
-    return layers.size(module) <= max(0.8 * room, 2 * stored_size(module))
-
-
-def _widens(module: Any, model: Model, room: int) -> bool:
-    """Only float32 reaches the BLAS."""
-    narrow = any(array.itemsize == 2 for array in _arrays(module))
-    return device.on_cpu() and not model.dtype and narrow and 2 * stored_size(module) <= 0.8 * room
+def stored_size(module: nn.Module) -> int:
+    return sum(array.nbytes for array in arrays(module))

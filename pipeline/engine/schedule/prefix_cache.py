@@ -2,13 +2,10 @@
 
 from array import array
 from collections import deque
-from typing import TYPE_CHECKING
 
-from pipeline.engine.kv.layout import Layout, Sequence
+from pipeline.engine.kv.layout import Layout
+from pipeline.engine.kv.saved import SavedPrefixes
 from pipeline.engine.schedule.prefix_tree import Node, PrefixTree
-
-if TYPE_CHECKING:
-    from pipeline.engine.kv.saved import SavedPrefixes
 
 _WORTH_SHARING = 16  # tokens that a snapshot must spare other rows
 _WORTH_SAVING = 256  # tokens that a file must add to those already on disk
@@ -16,7 +13,7 @@ _RECENT = 32  # finished prompts that stay in the tree, for rows that arrive one
 
 
 class PrefixCache:
-    def __init__(self, layout: Layout, turns: int, disk: "SavedPrefixes | None" = None) -> None:
+    def __init__(self, layout: Layout, turns: int, disk: SavedPrefixes | None = None) -> None:
         """`turns` is how many conversations may keep their KV while they wait for a next turn."""
         self._layout, self._disk, self._turns = layout, disk, turns
         self.tree = PrefixTree()
@@ -47,7 +44,7 @@ class PrefixCache:
                 return node.donor, node.depth
         return exact, depth
 
-    def fetch(self, node: Node) -> Sequence | None:
+    def fetch(self, node: Node) -> object | None:
         if node.snapshot is None and node.saved and self._disk:
             if caches := self._disk.load(node.saved):
                 while not (snapshot := self._layout.restore(caches, node.depth)) and self.evict():
@@ -60,10 +57,10 @@ class PrefixCache:
         self._held[node] = None
         return node.snapshot
 
-    def publish(self, node: Node, sequence: Sequence, tokens: "array[int]") -> None:
+    def publish(self, node: Node, kv: object, tokens: "array[int]") -> None:
         if node.snapshot is not None:
             return
-        while not (snapshot := self._layout.snapshot(sequence)):
+        while not (snapshot := self._layout.snapshot(kv, node.depth)):
             if not self.evict():
                 return
         node.snapshot, self._held[node] = snapshot, None
@@ -71,14 +68,16 @@ class PrefixCache:
         if self._disk and self._disk.writable and node.live > 1:
             on_disk = max((n.depth for n in node.ancestry() if n.saved), default=0)
             if node.depth - on_disk >= _WORTH_SAVING:
-                node.saved = self._disk.save(self._layout.export(snapshot), tokens[: node.depth])
+                node.saved = self._disk.save(
+                    self._layout.export(snapshot, node.depth), tokens[: node.depth]
+                )
 
-    def keep(self, sequence: Sequence, tokens: "array[int]") -> None:
+    def keep(self, kv: object, tokens: "array[int]") -> None:
         """Hold a conversation's KV for its next turn."""
-        node = self.tree.insert(tokens[: sequence.length], live=False)
+        node = self.tree.insert(tokens, live=False)
         self.used(node)
         self._kept[node] = None
-        self.publish(node, sequence, tokens)
+        self.publish(node, kv, tokens)
         if len(self._kept) > self._turns:
             self.used(next(iter(self._kept)))
 
@@ -107,8 +106,18 @@ class PrefixCache:
             del self._held[node]
 
     def evict(self, needed_too: bool = False, spare: Node | None = None) -> bool:
-        """Drop the oldest snapshot that no unfinished row is below, or else one that some are."""
+        """Drop the snapshot that is worth least, and the oldest among equals.
+
+        One that an unfinished row is below goes only with `needed_too`.
+        """
         nodes = [n for n in self._held if n is not spare and (needed_too or not n.live)]
         if nodes:
-            self._drop(min(nodes, key=lambda node: node.live > 0))
+            self._drop(min(nodes, key=self._worth))
         return bool(nodes)
+
+    def _worth(self, node: Node) -> float:
+        """The tokens of prefill that a snapshot is known to save, for each of its bytes."""
+        if not (uses := node.live + (node in self._kept)):
+            return 0.0
+        above = next((n.depth for n in node.ancestry() if n is not node and n.has_kv), 0)
+        return uses * (node.depth - above) / self._layout.snapshot_bytes(node.depth)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,9 +22,9 @@ class Node:
     children: dict[int, Node] = field(default_factory=dict)
     users: int = 0  # insertions that pass through it
     live: int = 0  # those of them that are unfinished rows
-    snapshot: Any = None
+    snapshot: object | None = None  # the layout's
     saved: Path | None = None
-    builder: Any = None  # the row that is about to leave a snapshot here
+    pending: bool = False  # a running sequence is about to leave a snapshot here
     donor: Node | None = None  # a descendant whose KV begins with this node's
 
     @property

@@ -1,202 +1,278 @@
-"""Chooses what each step feeds: who is admitted, who prefills how much, and who is pushed back.
+"""Chooses what each step feeds, and applies its result. Nothing else changes a sequence's length.
 
-A row is queued, then seated, then started, when it gets its KV. The first row to reach a prefix
-that others share leaves a snapshot there; they stay seated until it has.
+A sequence waits, is admitted to the batch, and runs once it has KV. The first to reach a prefix
+that others share leaves a snapshot there, and they start when it has. A step is scheduled before
+the last one's tokens are known, so a sequence that has just stopped may be fed once more, in vain.
 """
 
 import heapq
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, Any
 
 from pipeline.engine.kv.layout import Layout
+from pipeline.engine.schedule.costs import TILE, StepCosts
 from pipeline.engine.schedule.prefix_cache import PrefixCache
-from pipeline.engine.schedule.prefix_tree import Node
+from pipeline.engine.schedule.sequence import Scheduled, Sequence
+from pipeline.engine.schedule.tiles import fit_to_tiles
+from pipeline.records import Usage
 
-if TYPE_CHECKING:
-    from pipeline.engine.schedule.sequence import Generation
+# Gives drafts to decoding entries. It is told the step's tokens, and whether none are waiting.
+Propose = Callable[[list[Scheduled], int, bool], None]
+Logprobs = list[list[tuple[int, float]]]
 
-_GROWTH = 64  # tokens of KV that a row reserves at a time
 _TURN_MARGIN = 8  # tokens at a prompt's end that the next turn's template may write differently
+_STEPS_PER_TURN = 8  # a change in the batch copies recurrent state, so turns last a while
 
 
 @dataclass(frozen=True)
 class Limits:
     batch_size: int
     prefill_step: int
-    scores: int = 1 << 60  # query-key pairs of a step's prefill, and of its decoding
-
-
-@dataclass(eq=False, slots=True)
-class _Seat:
-    rank: tuple[Any, ...]
-    row: "Generation"
-    leaf: Node
-    room: int = 0
-    stops: list[Node] = field(default_factory=list)  # where it owes a snapshot
-
-    def __lt__(self, other: "_Seat") -> bool:
-        return self.rank < other.rank
+    score_bytes: int = 1 << 60  # for the attention of a step's prefill, and of its decoding
 
 
 class Scheduler:
-    def __init__(self, layout: Layout, prefixes: PrefixCache, limits: Limits) -> None:
+    def __init__(
+        self, layout: Layout, prefixes: PrefixCache, limits: Limits, costs: StepCosts, usage: Usage
+    ) -> None:
         self._layout, self._prefixes, self.limits = layout, prefixes, limits
-        self._seats: dict[str, _Seat] = {}
-        self._queue: list[_Seat] = []
-        self._seated: list[_Seat] = []
-        self._started: dict[_Seat, None] = {}  # oldest first
-        self._arrivals = count()
+        self._costs, self._usage = costs, usage
+        self._sequences: dict[str, Sequence] = {}
+        self._waiting: list[tuple[tuple[object, ...], Sequence]] = []  # a heap
+        self._admitted: list[Sequence] = []
+        self._running: dict[Sequence, None] = {}  # oldest first
+        self._arrivals, self._steps = count(), count()
         self._expected = 256.0  # the length of an answer, going by those so far
-        self._full = False  # memory ran short, and no row has left since
-        self.too_large: list[Generation] = []
+        self._full = False  # memory ran short, and no sequence has left since
+        self.too_large: list[Sequence] = []
 
     def __len__(self) -> int:
-        return len(self._seats)
+        return len(self._sequences)
 
-    def find(self, key: str) -> "Generation | None":
-        return self._seats[key].row if key in self._seats else None
+    def find(self, key: str) -> Sequence | None:
+        return self._sequences.get(key)
 
-    def add(self, rows: list["Generation"]) -> None:
+    def _holds(self, sequence: Sequence) -> bool:
+        return self._sequences.get(sequence.request.key) is sequence
+
+    def add(self, sequences: list[Sequence]) -> None:
         # The last token is left out of the tree: feeding it is what gives the first logits.
-        leaves = [self._prefixes.tree.insert(row.tokens[:-1], live=True) for row in rows]
+        for sequence in sequences:
+            sequence.leaf = self._prefixes.tree.insert(sequence.tokens[:-1], live=True)
         arrival = next(self._arrivals)
-        for index, (row, leaf) in enumerate(zip(rows, leaves, strict=True)):
-            # Rows of one prefix are neighbours, and longer rows come first.
-            groups = [(-n.depth, n.serial) for n in self._prefixes.shared(leaf.path(), 0)]
-            rank = (-row.request.priority, arrival, [*groups, (-leaf.depth, -1)], index)
-            self._seats[row.request.key] = seat = _Seat(rank, row, leaf)
-            heapq.heappush(self._queue, seat)
+        for index, sequence in enumerate(sequences):
+            # Sequences of one prefix are neighbours, and longer ones come first.
+            leaf = sequence.leaf
+            groups = [(-node.depth, node.serial) for node in self._prefixes.shared(leaf.path(), 0)]
+            rank = (-sequence.request.priority, arrival, [*groups, (-leaf.depth, -1)], index)
+            self._sequences[sequence.request.key] = sequence
+            heapq.heappush(self._waiting, (rank, sequence))
 
-    def seat(self) -> list["Generation"]:
-        """Fill the batch from the queue. Returns the rows that the next step may feed."""
-        free = self.limits.batch_size - len(self._started) - len(self._seated)
-        # Where prefill needs a pass of its own, rows enter several at a time.
-        if self._layout.packed or free >= min(self.limits.batch_size // 8, len(self._queue)):
-            while free > 0 and self._queue:
-                seat = heapq.heappop(self._queue)
-                if self._seats.get(seat.row.request.key) is seat:
-                    self._seated.append(seat)
-                    free -= 1
-        return [seat.row for seat in (*self._started, *self._seated)]
+    def admit(self) -> list[Sequence]:
+        """Fill the batch. Returns the sequences that the next step may touch."""
+        size = self.limits.batch_size
+        free = size - len(self._admitted) - sum(s.length < s.limit for s in self._running)
+        if not self._layout.packed:  # prefill needs a pass of its own, so several enter at a time
+            free = free if free >= min(size // 8, len(self._waiting)) else 0
+        elif size >= TILE and len(self) < 2 * size:
+            free = len(self)  # the last few take turns with the rest, or they would run on alone
+        while free > 0 and self._waiting:
+            _, sequence = heapq.heappop(self._waiting)
+            if self._holds(sequence):
+                self._admitted.append(sequence)
+                free -= 1
+        return [*self._running, *self._admitted]
 
-    def schedule(self) -> list[tuple["Generation", int]]:
-        """Rows, each with how many of its unfed tokens to feed."""
-        self.seat()
-        for seat in [seat for seat in self._started if len(seat.row.tokens) > seat.room]:
-            self._grow(seat)
-        plan, tokens, scores = [], self.limits.prefill_step, self.limits.scores
-        for seat in (*self._started, *self._seated):
-            row = seat.row
-            if row.sequence is not None and row.sequence.length == len(row.tokens) - 1:
-                plan.append((row, 1))
+    def schedule(self, propose: Propose) -> list[Scheduled]:
+        self.admit()
+        decoding = self._decode()
+        prefilling, more = self._prefill()
+        # Making room for one sequence may have preempted another.
+        decoding, prefilling = ([e for e in x if e.sequence.kv] for x in (decoding, prefilling))
+        fed = len(decoding) + sum(entry.size for entry in prefilling)
+        propose(
+            decoding,
+            fed - fed % self._costs.tile if more and fed > TILE else fed,
+            not self._waiting,
+        )
+        fit_to_tiles(decoding, prefilling, more, self._costs)
+        return decoding + prefilling
+
+    def _decode(self) -> list[Scheduled]:
+        if next(self._steps) % _STEPS_PER_TURN == 0:
+            for sequence in self._running:
+                sequence.turn = _turn(sequence)
+        ready = [s for s in self._running if s.computed + 1 == s.length < s.limit]
+        return [
+            Scheduled(sequence, sequence.computed, sequence.computed + 1, True)
+            for sequence in sorted(ready, key=lambda s: s.turn)[: self.limits.batch_size]
+            if sequence.kv and self._make_room(sequence, 1)
+        ]
+
+    def _prefill(self) -> tuple[list[Scheduled], bool]:
+        """The chunks, and whether the step's limit is what ended them."""
+        chunks, tokens, scores = [], self.limits.prefill_step, self.limits.score_bytes
+        for sequence in [
+            s for s in (*self._running, *self._admitted) if not s.kv or s.computed + 1 < s.length
+        ]:
+            if tokens <= 0 or scores <= 0:
+                break
+            if not (sequence.kv or self._start(sequence)):
                 continue
-            if tokens <= 0 or scores <= 0 or (row.sequence is None and not self._start(seat)):
-                continue
-            end = min(self._next_stop(seat), row.sequence.length + tokens)
-            size = min(end - row.sequence.length, max(scores // end, 1), self._layout.max_feed)
-            plan.append((row, size))
-            tokens, scores = tokens - size, scores - size * end
-        return plan
+            start = sequence.computed
+            size = min(self._next_stop(sequence) - start, tokens, self._layout.max_feed)
+            if each := self._layout.score_bytes(size) * (start + size):
+                size = min(size, max(scores // each, 1))
+            if size := self._make_room(sequence, size):
+                chunks.append(
+                    Scheduled(sequence, start, start + size, start + size == sequence.length)
+                )
+                tokens, scores = tokens - size, scores - size * each
+        return chunks, tokens <= 0
 
-    def _turn_stop(self, row: "Generation") -> int:
+    def _turn_stop(self, sequence: Sequence) -> int:
         """KV that cannot be trimmed is also kept a little before the prompt's end."""
-        keeps = row.request.continues and not self._layout.trims
-        return row.prompt_length - _TURN_MARGIN if keeps else 0
+        keeps = sequence.request.continues and not self._layout.trims
+        return sequence.prompt_length - _TURN_MARGIN if keeps else 0
 
-    def _next_stop(self, seat: _Seat) -> int:
-        row = seat.row
-        stops = [*(node.depth for node in seat.stops), self._turn_stop(row), len(row.tokens)]
-        return min(stop for stop in stops if stop > row.sequence.length)
+    def _next_stop(self, sequence: Sequence) -> int:
+        stops = [*(n.depth for n in sequence.branches), self._turn_stop(sequence), sequence.length]
+        return min(stop for stop in stops if stop > sequence.computed)
 
-    def _start(self, seat: _Seat) -> bool:
-        row, path = seat.row, seat.leaf.path()
+    def _start(self, sequence: Sequence) -> bool:
+        path, size = sequence.leaf.path(), len(sequence.tokens)
         source, length = self._prefixes.best(path)
-        if self._full or any(node.builder and node.depth > length for node in path):
+        if self._full or any(node.pending and node.depth > length for node in path):
             return False
-        contexts = sum(len(other.row.tokens) for other in self._started)
-        if contexts and contexts + len(row.tokens) > self.limits.scores:
+        contexts = sum(len(other.tokens) for other in self._running)
+        if contexts and (contexts + size) * self._layout.score_bytes(1) > self.limits.score_bytes:
             return False
         prefix = self._prefixes.fetch(source) if source else None
         if source and prefix is None:  # its file was damaged
-            return self._start(seat)
-        room = max(len(row.tokens), min(row.limit, row.prompt_length + int(self._expected)))
-        while not (sequence := self._layout.open(prefix, length, room)):
-            if self._prefixes.evict(needed_too=not self._started, spare=source):
+            return self._start(sequence)
+        room = max(size, min(sequence.limit, sequence.prompt_length + int(self._expected)))
+        while not (kv := self._layout.open(prefix, length, room)):
+            if self._prefixes.evict(needed_too=not self._running, spare=source):
                 continue
-            if self._started:
+            if self._running:
                 self._full = True
                 return False
-            if room > len(row.tokens):
-                room = len(row.tokens)
+            if room > size:
+                room = size
             elif source:
                 source, prefix, length = None, None, 0
             else:
-                self._refuse(seat)
+                self._refuse(sequence)
                 return False
-        row.sequence, seat.room = sequence, room
-        seat.stops = self._prefixes.shared(path, length)
-        for node in seat.stops:
-            node.builder = seat
+        sequence.kv, sequence.computed, sequence.turn = kv, length, _turn(sequence)
+        sequence.branches = self._prefixes.shared(path, length)
+        for node in sequence.branches:
+            node.pending = True
         if source and 2 * length > source.depth:  # more than borrowing its system prompt
             self._prefixes.used(source)
-        self._seated.remove(seat)
-        self._started[seat] = None
+        self._admitted.remove(sequence)
+        self._running[sequence] = None
         return True
 
-    def make_room(self, row: "Generation", length: int) -> bool:
-        """Reserve KV up to `length`, if it is free for the taking."""
-        seat = self._seats[row.request.key]
-        if length > seat.room:
-            room = max(length, min(length + _GROWTH, row.limit))
-            if not self._layout.reserve(row.sequence, room):
-                return False
-            seat.room = room
-        return True
-
-    def _grow(self, seat: _Seat) -> None:
-        while seat in self._started and not self.make_room(seat.row, len(seat.row.tokens)):
-            if self._prefixes.evict(needed_too=len(self._started) == 1):
+    def _make_room(self, sequence: Sequence, size: int) -> int:
+        """Reserve KV for up to `size` more tokens, and return for how many."""
+        start = sequence.computed
+        while sequence.kv and not self._layout.reserve(sequence.kv, start, start + size):
+            alone = len(self._running) == 1
+            if self._prefixes.evict(needed_too=alone):
                 continue
-            if len(self._started) == 1:
-                self._refuse(seat)
-            else:  # the newest row has the least to lose, and keeps its tokens
-                newest = next(reversed(self._started))
-                self._stop(newest)
-                self._seated.insert(0, newest)
+            if size > 1:
+                size //= 2
+            elif not alone:  # the newest has the least to lose, and keeps its tokens
+                self._stop(newest := next(reversed(self._running)))
+                self._admitted.insert(0, newest)
                 self._full = True
+            elif sequence.unread:  # that token may yet end it
+                return 0
+            else:
+                self._refuse(sequence)
+        return size if sequence.kv else 0
 
-    def fed(self, row: "Generation") -> None:
-        """Leave the snapshots that a row owes, now that it has been fed up to them."""
-        seat = self._seats[row.request.key]
-        if seat.stops and seat.stops[0].depth == row.sequence.length:
-            node = seat.stops.pop(0)
-            node.builder = None
-            self._prefixes.publish(node, row.sequence, row.tokens)
-            seat.room = 0  # a snapshot may take the page that the row was filling
-        if self._turn_stop(row) == row.sequence.length:
-            self._prefixes.keep(row.sequence, row.tokens)
+    def advance(self, plan: list[Scheduled]) -> None:
+        """The plan's pass is queued. Leave the snapshots that it reaches."""
+        self._usage.steps += 1
+        sampled = 0
+        for entry in plan:
+            sequence = entry.sequence
+            sequence.computed, sequence.sampled_at = entry.end, sampled
+            sampled += entry.logits
+            self._usage.prompt_computed += max(
+                min(entry.end, sequence.prompt_length) - entry.start, 0
+            )
+            if sequence.branches and sequence.branches[0].depth == entry.end:
+                node = sequence.branches.pop(0)
+                node.pending = False
+                self._prefixes.publish(node, sequence.kv, sequence.tokens)
+            if self._turn_stop(sequence) == entry.end:
+                self._prefixes.keep(sequence.kv, sequence.tokens[: entry.end])
 
-    def remove(self, row: "Generation") -> None:
-        seat = self._seats.pop(row.request.key)
-        if row.finish_reason:
-            self._expected += (len(row.tokens) - row.prompt_length + 16 - self._expected) / 8
-            if row.request.continues:
-                self._prefixes.keep(row.sequence, row.tokens)
-        if seat in self._started:
-            self._stop(seat)
-        elif seat in self._seated:
-            self._seated.remove(seat)
-        self._prefixes.retire(seat.leaf)
+    def apply(self, plan: list[Scheduled], tokens: list[int], logprobs: Logprobs) -> list[Sequence]:
+        """Give each sequence the tokens sampled for it. Returns those that finished."""
+        finished, first = [], 0
+        for entry in plan:
+            sequence, own = entry.sequence, slice(first, first := first + entry.logits)
+            # Since it was scheduled, a sequence may have stopped, or had text written for it.
+            if entry.samples and entry.end == len(sequence.tokens) and self._holds(sequence):
+                last = self._accept(entry, tokens[own], logprobs[own])
+                if sequence.finish_reason:
+                    self._finish(sequence, last)
+                    finished.append(sequence)
+        return finished
+
+    def _accept(self, entry: Scheduled, tokens: list[int], logprobs: Logprobs) -> int:
+        """Append tokens up to the first that differs from the draft, and return that one."""
+        sequence, usage = entry.sequence, self._usage
+        usage.prompt += 0 if sequence.started else sequence.prompt_length
+        sequence.started = True
+        for accepted, token in enumerate(tokens):
+            if logprobs:
+                sequence.note_logprobs(logprobs[accepted])
+            if not sequence.append(token) or [token] != entry.draft[accepted : accepted + 1]:
+                break
+        usage.completion += len(sequence.tokens) - entry.end + sequence.stop_token
+        if entry.draft:
+            entry.accepted = accepted
+            sequence.computed += accepted
+            usage.drafted += len(entry.draft)
+            usage.draft_accepted += accepted
+            usage.rounds[accepted + 1] = usage.rounds.get(accepted + 1, 0) + 1
+        return token
+
+    def _finish(self, sequence: Sequence, last: int) -> None:
+        self._expected += (len(sequence.tokens) - sequence.prompt_length + 16 - self._expected) / 8
+        if sequence.request.continues and sequence.kv:
+            fed = sequence.tokens + array("i", [last])  # a stop token may be in the KV already
+            self._prefixes.keep(sequence.kv, fed[: sequence.computed])
+        self.remove(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        del self._sequences[sequence.request.key]
+        if sequence in self._running:
+            self._stop(sequence)
+        elif sequence in self._admitted:
+            self._admitted.remove(sequence)
+        self._prefixes.retire(sequence.leaf)
         self._full = False
 
-    def _stop(self, seat: _Seat) -> None:
-        del self._started[seat]
-        self._layout.close(seat.row.sequence)
-        seat.row.sequence = None
-        for node in seat.stops:
-            node.builder = None
+    def _stop(self, sequence: Sequence) -> None:
+        del self._running[sequence]
+        self._layout.close(sequence.kv)
+        sequence.kv, sequence.computed = None, 0
+        for node in sequence.branches:
+            node.pending = False
 
-    def _refuse(self, seat: _Seat) -> None:
-        self.remove(seat.row)
-        self.too_large.append(seat.row)
+    def _refuse(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.too_large.append(sequence)
+
+
+def _turn(sequence: Sequence) -> tuple[int, int]:
+    """Those with the most to go come first, so that a batch ends together."""
+    return -sequence.request.priority, len(sequence.tokens) - sequence.limit

@@ -1,169 +1,53 @@
-"""One request on its way through the engine. All of a row's state is here, and moves with it."""
+"""A request inside the scheduler, and its part in one step."""
 
-from array import array
-from collections import Counter
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field
 
-from pipeline.engine.text.thinking import Phase
-from pipeline.records import Answer, Request
-
-if TYPE_CHECKING:
-    from pipeline.engine.text.grammar import Grammars
-    from pipeline.engine.text.prompts import Tokenizer
-
-_MARKER_TOKENS = 12  # enough to spell any reasoning marker
-_CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
+from pipeline.engine.kv.layout import Feed
+from pipeline.engine.schedule.prefix_tree import Node
+from pipeline.engine.text.completion import Completion
 
 
-class Generation:
-    def __init__(
-        self,
-        request: Request,
-        prompt: list[int],
-        tokenizer: "Tokenizer",
-        grammars: "Grammars | None" = None,
-    ) -> None:
-        self.request, self.sampling = request, request.sampling
-        self._tokenizer, self.grammars = tokenizer, grammars
-        self.tokens = array("i", prompt)  # the prompt, then the answer so far
-        self.prompt_length = len(prompt)
-        self.limit = len(prompt) + self.sampling.max_tokens
-        if not request.model.max_kv_size or "n_positions" in tokenizer.config:
-            self.limit = min(self.limit, tokenizer.context)
-        self.sequence: Any = None  # its KV, while it runs
-        self.draft: list[int] = []
-        self.counts: Counter[int] = Counter()
-        self.logprobs: list[dict[str, Any]] | None = None if self.sampling.logprobs is None else []
-        self.matcher: Any = (
-            grammars.matcher(request.constraint) if grammars and request.constraint else None
-        )
-        self.finish_reason: Literal["stop", "length"] | None = None
-        self.sampled = False  # whether it has had a token yet
-        self.stop_token = False  # whether it ended on one, which counts but is not in `tokens`
-        self._stop_span = max((len(s.encode()) for s in self.sampling.stop), default=0)
+class Sequence(Completion):
+    """Only the scheduler changes these."""
 
-        self._budget = 0 if request.thinking is False else request.thinking_budget
-        self.phase, self._phase_start = Phase.ANSWER, len(prompt)
-        if tokenizer.mentions_thinking or request.thinking:
-            self.phase = tokenizer.markers.after_prompt(tokenizer.decode(prompt[-_MARKER_TOKENS:]))
-        if self.phase is Phase.UNDECIDED and request.prefilled:
-            self.phase = Phase.ANSWER
-        self._reasoned = self.phase is Phase.REASONING
-        self._answer_began = False
-        self._joins_prompt = request.prefilled or tokenizer.raw
-        if self.phase is Phase.UNDECIDED and self.matcher and self.opener is None:
-            # A mask can offer one token beside the grammar's, but not a marker made of several.
-            if request.thinking and tokenizer.mentions_thinking:
-                self._force(tokenizer.markers.open)
-            else:
-                self.phase = Phase.ANSWER
-        self._keep_to_budget()
-        self._plain = self.phase is Phase.ANSWER and not self.matcher and not self._stop_span
+    leaf: Node  # its prompt, in the prefix tree
+    branches: list[Node]  # where it is to leave a snapshot
+    turn: tuple[int, int]  # when a step cannot take every sequence, the lowest go first
+    kv: object | None = None  # the layout's handle, while it runs
+    computed = 0  # how many tokens are in that KV, or queued to be
+    sampled_at = 0  # where its newest token is among those of its last step
+    started = False  # whether it has had a token yet
 
     @property
-    def constrained(self) -> bool:
-        return self.matcher is not None and self.phase in (Phase.ANSWER, Phase.UNDECIDED)
+    def unread(self) -> bool:
+        """Whether its newest token is still on the device."""
+        return self.computed == len(self.tokens)
 
     @property
-    def opener(self) -> int | None:
-        """The token that would open the reasoning, while the model has the choice."""
-        if self.phase is not Phase.UNDECIDED:
-            return None
-        return self._tokenizer.vocab.get(self._tokenizer.markers.open)
+    def length(self) -> int:
+        return len(self.tokens) + self.unread
 
-    def append(self, token: int) -> bool:
-        """Take a sampled token. False if the logits after it, from a draft, no longer apply."""
-        if token in self._tokenizer.stop_tokens:
-            self.finish_reason, self.stop_token = "stop", True
-            return False
-        if self._plain:
-            self._push(token)
-            self.finish_reason = "length" if len(self.tokens) >= self.limit else None
-            return not self.finish_reason
-        phase, length = self.phase, len(self.tokens) + 1
-        if self.constrained and token != self.opener:
-            self.phase = Phase.ANSWER
-            if not self.matcher.accept_token(token):  # the grammar left no token to choose
-                self.finish_reason = "length"
-                return False
-        self._push(token)
-        if self.phase is not Phase.ANSWER or phase is not Phase.ANSWER:
-            if self.phase is Phase.ANSWER and self.matcher and self._reasoned:
-                self._force(self._tokenizer.markers.gap)
-            self._keep_to_budget()
-        if self.phase is Phase.ANSWER:
-            if self._stop_span and self._stop_at(self._answer_tail()) is not None:
-                # A stop string that cuts constrained text leaves it as unfinished as any cut.
-                cut = self.matcher and not self.matcher.is_completed()
-                self.finish_reason = "length" if cut else "stop"
-            elif self.grammars and self.matcher and self.grammars.exhausted(self.matcher):
-                self.finish_reason, self.stop_token = "stop", len(self.tokens) < self.limit
-        if not self.finish_reason and len(self.tokens) >= self.limit:
-            self.finish_reason = "length"
-        return not self.finish_reason and self.phase is phase and len(self.tokens) == length
 
-    def _push(self, token: int) -> None:
-        self.tokens.append(token)
-        self.counts[token] += 1
-        if self.phase is not Phase.ANSWER:
-            phase = self._tokenizer.markers.advance(self.phase, self._tail(_MARKER_TOKENS))
-            self._reasoned |= phase in (Phase.REASONING, Phase.HEADER)
-            if phase is not self.phase and self._reasoned:
-                self._phase_start = len(self.tokens)
-            self.phase = phase
+@dataclass(eq=False, slots=True)
+class Scheduled:
+    """One entry of a step's plan: positions of a sequence to feed, and a guess at the next."""
 
-    def _force(self, text: str) -> None:
-        """Write for the model. The next step feeds these tokens as it would a prompt's."""
-        for token in self._tokenizer.encode(text)[: self.limit - len(self.tokens)]:
-            self._push(token)
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool  # whether `end` is the sequence's end
+    draft: list[int] = field(default_factory=list)
+    accepted: int = 0  # how much of the draft was right, once that is known
 
-    def _keep_to_budget(self) -> None:
-        spent = len(self.tokens) - self._phase_start
-        if self.phase is Phase.REASONING and self._budget is not None and spent >= self._budget:
-            markers = self._tokenizer.markers
-            self._force(markers.interruption + markers.gap)
+    @property
+    def size(self) -> int:
+        return self.end - self.start + len(self.draft)
 
-    def _tail(self, count: int) -> str:
-        """The latest text of this phase. Decoding only this much keeps the cost linear."""
-        start = max(self._phase_start, len(self.tokens) - count - _CHARACTER_TOKENS)
-        return self._decode(start)
+    @property
+    def logits(self) -> int:
+        return 1 + len(self.draft) if self.samples else 0
 
-    def _answer_tail(self) -> str:
-        """Where a stop string could end. The blank lines after reasoning are not yet answer."""
-        tail = self._tail(self._stop_span)
-        if self._reasoned and not self._answer_began:
-            tail = tail.lstrip()
-            self._answer_began = bool(tail)
-            self._phase_start = len(self.tokens) - bool(tail)
-        return tail
-
-    def _decode(self, start: int) -> str:
-        if start > self.prompt_length or self._joins_prompt:
-            # Some tokenizers drop the space before a text's first word.
-            before = self._tokenizer.decode(self.tokens[start - 1 : start])
-            if (text := self._tokenizer.decode(self.tokens[start - 1 :])).startswith(before):
-                return text[len(before) :]
-        return self._tokenizer.decode(self.tokens[start:])
-
-    def _stop_at(self, text: str) -> int | None:
-        return min((at for s in self.sampling.stop if (at := text.find(s)) >= 0), default=None)
-
-    def answer(self) -> Answer:
-        text, reasoning = self._decode(self.prompt_length), None
-        if self.finish_reason == "length":
-            text = text.rstrip("\ufffd")  # the first bytes of a character that was cut
-        if self._reasoned:
-            reasoning, text = self._tokenizer.markers.split(text)
-        answered = not self._reasoned or (
-            self.phase is Phase.ANSWER and (bool(text) or self.finish_reason == "stop")
-        )
-        return Answer(
-            key=self.request.key,
-            text=text[: self._stop_at(text)],
-            finish_reason=self.finish_reason or "length",
-            prompt_tokens=self.prompt_length,
-            completion_tokens=len(self.tokens) - self.prompt_length + self.stop_token,
-            reasoning=reasoning,
-            answered=answered,
-            logprobs=self.logprobs,
-        )
+    def feed(self) -> Feed:
+        sequence = self.sequence
+        tokens = sequence.tokens[self.start : self.end].tolist() or [~sequence.sampled_at]
+        return Feed(sequence.kv, self.start, tokens + self.draft, self.logits, len(self.draft))

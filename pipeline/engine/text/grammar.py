@@ -1,15 +1,17 @@
 """Constraints as xgrammar matchers, and the token masks that they give."""
 
+from __future__ import annotations
+
 import json
 import os
 import re
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from pipeline.errors import JobError
 from pipeline.records import Constraint, Model
 
 if TYPE_CHECKING:
-    from pipeline.engine.schedule.sequence import Generation
+    import xgrammar
 
 COMPILE_SECONDS = 60
 
@@ -29,30 +31,29 @@ class Grammars:
         import xgrammar  # brings torch, so only a job with a constraint pays for it
 
         self._xgrammar = xgrammar
-        self._stops = sorted(token for token in tokenizer.stop_tokens if token < vocab_size)
+        self.stops = sorted(token for token in tokenizer.stop_tokens if token < vocab_size)
         info = xgrammar.TokenizerInfo.from_huggingface(
-            tokenizer.hf, vocab_size=vocab_size, stop_token_ids=self._stops or None
+            tokenizer.hf, vocab_size=vocab_size, stop_token_ids=self.stops or None
         )
         self._compiler = xgrammar.GrammarCompiler(info, cache_limit_bytes=1 << 28)
         self.pieces: list[bytes] = info.decoded_vocab
-        self._bitmask = np.empty((1, -(-vocab_size // 32)), np.int32)
         # A grammar sees a control token as the text that spells it, so a string could hold one.
-        self._allowed = np.full(self._bitmask.shape[1], -1, np.int32)
+        self.allowed = np.full(-(-vocab_size // 32), -1, np.int32)
         for token, added in tokenizer.hf.added_tokens_decoder.items():
-            if added.special and token < vocab_size and token not in self._stops:
-                _set(self._allowed, token, False)
+            if added.special and token < vocab_size and token not in self.stops:
+                _set(self.allowed, token, False)
         self._compiled = lru_cache(maxsize=128)(self._compile_in_time)
 
-    def matcher(self, constraint: Constraint) -> Any:
+    def matcher(self, constraint: Constraint) -> Matcher:
         """Raises ValueError for a constraint that does not compile."""
         compiled = self._compiled(constraint)
         if isinstance(compiled, str):
             raise ValueError(f"the {constraint.kind} cannot be compiled: {compiled}")
-        return self._xgrammar.GrammarMatcher(compiled)
+        return Matcher(self, self._xgrammar.GrammarMatcher(compiled))
 
-    def _compile_in_time(self, constraint: Constraint) -> Any:
+    def _compile_in_time(self, constraint: Constraint) -> xgrammar.CompiledGrammar | str:
         """The grammar, or what is wrong with it. xgrammar has no timeout, hence the thread."""
-        outcome: list[Any] = []
+        outcome: list[xgrammar.CompiledGrammar | str] = []
 
         def work() -> None:
             try:
@@ -67,7 +68,7 @@ class Grammars:
             thread.join(COMPILE_SECONDS)
         return outcome[0] if outcome else f"it takes more than {COMPILE_SECONDS} s"
 
-    def _compile(self, constraint: Constraint) -> Any:
+    def _compile(self, constraint: Constraint) -> xgrammar.CompiledGrammar:
         match constraint.kind:
             case "schema":  # free whitespace would let a model pad until max_tokens
                 return self._compiler.compile_json_schema(constraint.source, any_whitespace=False)
@@ -78,48 +79,64 @@ class Grammars:
                 return self._compiler.compile_grammar("root ::= " + " | ".join(choices))
         return self._compiler.compile_grammar(constraint.source)
 
-    def masks(self, rows: Sequence["Generation"]) -> np.ndarray:
-        """A mask for each row's next token and for each position after one of its draft's."""
-        count = sum(1 + len(row.draft) for row in rows)
-        if count > len(self._bitmask):
-            self._bitmask = np.empty((2 * count, self._bitmask.shape[1]), np.int32)
-        masks, index = self._bitmask[:count], 0
-        for row in rows:
-            own = masks[index : index + 1 + len(row.draft)]
-            index += len(own)
-            if not row.constrained:
-                own[:] = -1
-                continue
-            row.matcher.fill_next_token_bitmask(own, 0)
-            for position, token in enumerate(row.draft, 1):
-                row.matcher.accept_token(token)
-                row.matcher.fill_next_token_bitmask(own, position)
-            if row.draft:
-                row.matcher.rollback(len(row.draft))
-            own &= self._allowed
-            if (opener := row.opener) is not None:
-                _set(own[0], opener, True)
-        return masks
 
-    def legal_part(self, matcher: Any, draft: list[int]) -> list[int]:
-        """The draft, up to the first token that the grammar refuses."""
-        count = 0
-        while (
-            count < len(draft) and self.pieces[draft[count]] and matcher.accept_token(draft[count])
-        ):
-            count += 1
-        matcher.rollback(count)
-        return draft[:count]
+class Matcher:
+    """One answer's place in its grammar."""
 
-    def exhausted(self, matcher: Any) -> bool:
+    def __init__(self, grammars: Grammars, matcher: xgrammar.GrammarMatcher) -> None:
+        self._grammars, self._matcher = grammars, matcher
+        self.pieces = grammars.pieces
+
+    def accept(self, token: int) -> bool:
+        return self._matcher.accept_token(token)
+
+    @property
+    def completed(self) -> bool:
+        return self._matcher.is_completed()
+
+    @property
+    def exhausted(self) -> bool:
         """Whether only a stop token can follow, so that no step need be spent on it."""
-        if not matcher.is_completed():
+        if not self.completed:
             return False
-        mask = np.empty_like(self._bitmask[:1])
-        matcher.fill_next_token_bitmask(mask)
-        for token in self._stops:
+        mask = np.empty_like(self._grammars.allowed[None])
+        self.fill(mask, [], None)
+        for token in self._grammars.stops:
             _set(mask[0], token, False)
-        return not (mask & self._allowed).any()
+        return not mask.any()
+
+    def forced_text(self) -> str:
+        try:
+            return self._matcher.find_jump_forward_string()
+        except (UnicodeDecodeError, ValueError):  # the answer is in the middle of a character
+            return ""
+
+    def legal_part(self, draft: list[int]) -> list[int]:
+        """The draft, up to the first token that the grammar refuses."""
+        return draft[: sum(1 for _ in self._follow(draft))]
+
+    def fill(self, masks: np.ndarray, draft: list[int], also: int | None) -> None:
+        """The mask for the next token, which may `also` be one more, and for each after a draft's.
+
+        Those after a token that the grammar refuses are left alone: their draws are never used.
+        """
+        self._matcher.fill_next_token_bitmask(masks, 0)
+        for position in self._follow(draft):
+            self._matcher.fill_next_token_bitmask(masks, position)
+        masks &= self._grammars.allowed
+        if also is not None:
+            _set(masks[0], also, True)
+
+    def _follow(self, draft: list[int]) -> Iterator[int]:
+        """Accept each legal token and yield how many are in. At the end, take them all back."""
+        count = 0
+        for token in draft:
+            if token in self._grammars.stops or not self.pieces[token] or not self.accept(token):
+                break
+            count += 1
+            yield count
+        if count:
+            self._matcher.rollback(count)
 
 
 def _set(mask: np.ndarray, token: int, allowed: bool) -> None:

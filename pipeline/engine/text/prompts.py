@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from itertools import groupby, islice
-from typing import Any
 
 from mlx_lm.utils import load_config, load_tokenizer
 from tokenizers import Tokenizer as Backend
@@ -14,7 +13,7 @@ from tokenizers import Tokenizer as Backend
 from pipeline import hub
 from pipeline.engine.text.thinking import find_markers
 from pipeline.errors import JobError
-from pipeline.records import Model, Request
+from pipeline.records import Message, Model, Request
 from pipeline.text import is_text
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
@@ -25,7 +24,7 @@ class Tokenizer:
     def __init__(self, model: Model) -> None:
         self.model = model
         folder = hub.folder(model, weights=False)
-        options: dict[str, Any] = {"trust_remote_code": model.trust_remote_code}
+        options: dict[str, object] = {"trust_remote_code": model.trust_remote_code}
         if model.chat_template:
             options["chat_template"] = model.chat_template
         try:
@@ -75,7 +74,7 @@ class Tokenizer:
 
     def prompts(self, requests: list[Request], unfinished: bool = False) -> list[list[int] | str]:
         """Each request's tokens, or why it has none. `unfinished` leaves its last message open."""
-        results: list[Any] = [None] * len(requests)
+        results: list[list[int] | str] = [""] * len(requests)
         texts = {}
         for index, request in enumerate(requests):
             try:
@@ -127,9 +126,7 @@ class Tokenizer:
             raise ValueError("the prompt holds half of a surrogate pair, which is not text")
         return text
 
-    def _apply_template(
-        self, messages: list[dict[str, Any]], request: Request, continued: bool
-    ) -> str:
+    def _apply_template(self, messages: list[Message], request: Request, continued: bool) -> str:
         options = json.loads(self.model.template_args)
         if request.thinking is not None:
             options["enable_thinking"] = request.thinking
@@ -155,7 +152,7 @@ class Tokenizer:
                 )
             raise ValueError(refusal) from error
 
-    def _guard(self, value: Any, trusted: Iterable[tuple[int, ...]] = ()) -> Any:
+    def _guard(self, value: object, trusted: Iterable[tuple[int, ...]] = ()) -> object:
         """Hide control tokens outside the trusted spans behind a mark that no row can guess."""
 
         def hide(found: re.Match[str]) -> str:

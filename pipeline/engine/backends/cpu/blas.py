@@ -40,7 +40,7 @@ def load() -> None:
 
 
 @contextmanager
-def one_thread(wanted: bool = True) -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """For the few products that MLX does while a model for the CPU kernels is loaded.
 
     One parallel product leaves a second OpenMP team behind. With more threads than cores, OpenMP
@@ -49,7 +49,7 @@ def one_thread(wanted: bool = True) -> Iterator[None]:
     import mlx.core as mx
 
     ours = ctypes.CDLL(None)
-    counts = {put: ours[get]() for get, put in _THREAD_COUNTS if wanted and hasattr(ours, get)}
+    counts = {put: ours[get]() for get, put in _THREAD_COUNTS if hasattr(ours, get)}
     for put in counts:
         ours[put](1)
     try:

@@ -8,7 +8,7 @@ import ctypes
 import logging
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,21 +18,24 @@ from mlx_lm.models.rope_utils import Llama3RoPE
 
 from pipeline.engine.backends.cpu import elementwise, matmul
 from pipeline.engine.backends.cpu.simd import LANES, THREADS
+from pipeline.engine.model.hooks import Array
+
+X = TypeVar("X", bound=Array)
 
 _PRODUCTS = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
 
 
-def host(x: Any) -> np.ndarray:
+def host(x: Array) -> np.ndarray:
     if isinstance(x, mx.array):
         x = np.array(x if x.dtype == mx.float32 else x.astype(mx.float32), copy=False)
     return np.ascontiguousarray(x, np.float32)
 
 
-def like(given: Any, result: np.ndarray) -> Any:
-    return result if isinstance(given, np.ndarray) else mx.array(result)
+def like(given: X, result: np.ndarray) -> X:
+    return cast(X, result if isinstance(given, np.ndarray) else mx.array(result))
 
 
-def _dense(layer: Any) -> np.ndarray:
+def _dense(layer: nn.Module) -> np.ndarray:
     weight = layer.weight
     if "scales" in layer:
         scales, biases = layer.scales, layer.get("biases")
@@ -45,13 +48,13 @@ def _dense(layer: Any) -> np.ndarray:
 
 
 class Linear(nn.Module):
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: nn.Module) -> None:
         super().__init__()
         weight = _dense(stock)
         self._width, self._panels = len(weight), matmul.pack(weight)
         self._bias = host(stock.bias) if "bias" in stock else None
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: X) -> X:
         rows = host(x).reshape(-1, x.shape[-1])
         # Threads that write halves of one cache line slow each other, once there are many rows.
         allocate = matmul.aligned if len(rows) > 8 else np.empty
@@ -62,27 +65,27 @@ class Linear(nn.Module):
 
 
 class Embedding(nn.Module):
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: nn.Module) -> None:
         super().__init__()
         self._stock = stock
         self._head: Linear | None = None
         mx.eval(stock.parameters())
 
-    def __call__(self, tokens: Any) -> Any:
+    def __call__(self, tokens: X) -> X:
         return like(tokens, host(self._stock(mx.array(tokens))))
 
-    def as_linear(self, x: Any) -> Any:
+    def as_linear(self, x: X) -> X:
         if self._head is None:  # only a tied head needs the packed copy
             self._head = Linear(self._stock)
         return self._head(x)
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, stock: nn.RMSNorm) -> None:
+    def __init__(self, stock: nn.Module) -> None:
         super().__init__()
         self.weight, self.eps, self._weight = stock.weight, stock.eps, host(stock.weight)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: X) -> X:
         rows = host(x).reshape(-1, x.shape[-1])
         out = np.empty_like(rows)
         elementwise.rms_norm(rows, self._weight, self.eps, out)
@@ -90,7 +93,7 @@ class RMSNorm(nn.Module):
 
 
 class RoPE(nn.Module):
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: nn.Module) -> None:
         super().__init__()
         self._stock = stock
         if isinstance(stock, Llama3RoPE):
@@ -99,7 +102,7 @@ class RoPE(nn.Module):
             rates = stock.scale * stock.base ** -(np.arange(0, stock.dims, 2) / stock.dims)
         self._rates = host(rates).tobytes()
 
-    def __call__(self, x: Any, offset: Any = 0) -> Any:
+    def __call__(self, x: X, offset: Array | int = 0) -> X:
         if isinstance(offset, int) or x.ndim != 4 or x.shape[2] != 1:
             return self._stock(x, offset=offset)
         heads = host(x).reshape(x.shape[0], -1, x.shape[-1])
@@ -114,13 +117,13 @@ def _angles(positions: bytes, rates: bytes) -> tuple[np.ndarray, np.ndarray]:
     return np.cos(angles), np.sin(angles)
 
 
-def swiglu(gate: Any, x: Any) -> Any:
+def swiglu(gate: X, x: X) -> X:
     out = np.empty(x.shape, np.float32)
     elementwise.swiglu(host(gate).reshape(-1), host(x).reshape(-1), out.reshape(-1))
     return like(x, out)
 
 
-def _stand_in(layer: Any) -> Any:
+def _stand_in(layer: nn.Module) -> nn.Module:
     kind = type(layer)
     if kind in (nn.Linear, nn.QuantizedLinear):
         return Linear(layer)

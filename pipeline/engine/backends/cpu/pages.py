@@ -1,7 +1,5 @@
 """The `shared` layout's pages and attention. `kv/pages.py` is the plain version, and its oracle."""
 
-from typing import Any
-
 import mlx.core as mx
 import numpy as np
 from numba import prange
@@ -21,7 +19,10 @@ from pipeline.engine.backends.cpu.simd import (
     splat,
     store,
 )
-from pipeline.engine.kv.pages import PAGE, Plan
+from pipeline.engine.kv.buffer import Encoded, Places
+from pipeline.engine.kv.page_plan import NO_WINDOW, PagePlan
+from pipeline.engine.kv.paging import PAGE
+from pipeline.engine.model.specs import AttentionSpec
 
 _HIDDEN = np.float32(-1e30)
 
@@ -29,39 +30,44 @@ _HIDDEN = np.float32(-1e30)
 class HostPages:
     """One layer's pages. Keys are stored transposed, so both products run along a vector."""
 
-    def __init__(self, example: Any, limit: int) -> None:
-        _, heads, _, key_width = example.keys.shape
-        self.width = example.values.shape[3]
+    def __init__(self, spec: AttentionSpec, limit: int) -> None:
+        self.width = spec.value_size
         # The kernel commits memory only when a page is first written, so nothing has to grow.
-        self.keys = aligned((limit, heads, key_width, PAGE))
-        self.values = aligned((limit, heads, PAGE, self.width + -self.width % LANES))
+        self.keys = aligned((limit, spec.kv_heads, spec.key_size, PAGE))
+        self.values = aligned((limit, spec.kv_heads, PAGE, self.width + -self.width % LANES))
 
-    def grow(self, pages: int) -> None:
+    def score_bytes(self, tokens: int) -> int:
+        return 0
+
+    def resize(self, pages: int) -> None:
         pass
 
-    def arrays(self) -> list[mx.array]:
+    def pending(self) -> list[mx.array]:
         return []
 
-    def write(self, plan: Plan, keys: Any, values: Any) -> None:
-        _write(self.keys, self.values, plan.pages, plan.cells, host(keys), host(values))
+    def write(self, places: Places, keys: mx.array, values: mx.array) -> None:
+        pages, cells = (x.astype(np.int32, copy=False) for x in (places.rows, places.cells))
+        _write(self.keys, self.values, pages, cells, host(keys), host(values))
 
-    def attend(self, plan: Plan, queries: Any, scale: float, sinks: mx.array | None) -> Any:
+    def attend(
+        self, plan: PagePlan, queries: mx.array, scale: float, sinks: mx.array | None
+    ) -> mx.array:
         tokens, heads, _ = queries.shape
         out = np.empty((tokens, heads, self.width), np.float32)
         floors = np.full(heads, _HIDDEN) if sinks is None else host(sinks)
         _attend(
             host(queries), np.float32(scale), floors, self.keys, self.values,
-            plan.reads, plan.horizons, THREADS, out,
+            plan.reads, plan.horizons, plan.window or NO_WINDOW, THREADS, out,
         )  # fmt: skip
         return like(queries, out)
 
-    def export(self, pages: np.ndarray, cells: np.ndarray) -> tuple[list[mx.array], ...]:
+    def export(self, places: Places) -> list[Encoded]:
+        pages, cells = places.rows, places.cells
         pair = self.keys[pages, :, :, cells], self.values[pages, :, cells, : self.width]
-        return tuple([mx.array(part.swapaxes(0, 1)[None])] for part in pair)
+        return [Encoded([mx.array(part)], None) for part in pair]
 
-    def restore(self, pages: np.ndarray, cells: np.ndarray, keys: Any, values: Any) -> None:
-        pair = (host(parts[0][0].swapaxes(0, 1)) for parts in (keys, values))
-        _write(self.keys, self.values, pages, cells, *pair)
+    def restore(self, places: Places, keys: Encoded, values: Encoded) -> None:
+        self.write(places, keys.decode(), values.decode())
 
 
 @kernel(parallel=True)
@@ -81,18 +87,21 @@ def _write(
 @kernel(parallel=True)
 def _attend(
     queries: np.ndarray, scale: float, floors: np.ndarray, keys: np.ndarray, values: np.ndarray,
-    reads: np.ndarray, horizons: np.ndarray, threads: int, out: np.ndarray,
+    reads: np.ndarray, horizons: np.ndarray, window: int, threads: int, out: np.ndarray,
 ) -> None:  # fmt: skip
     counter = np.empty(1, np.int64)
     counter[0] = 0
     for _ in prange(threads):
-        _attend_tasks(queries, scale, floors, keys, values, reads, horizons, threads, counter, out)
+        _attend_tasks(
+            queries, scale, floors, keys, values, reads, horizons, window, threads, counter, out
+        )
 
 
 @kernel()
 def _attend_tasks(
     queries: np.ndarray, scale: float, floors: np.ndarray, keys: np.ndarray, values: np.ndarray,
-    reads: np.ndarray, horizons: np.ndarray, threads: int, counter: np.ndarray, out: np.ndarray,
+    reads: np.ndarray, horizons: np.ndarray, window: int, threads: int, counter: np.ndarray,
+    out: np.ndarray,
 ) -> None:  # fmt: skip
     tokens = len(queries)
     span = min(16, max(-(-tokens // (2 * threads)), 2))
@@ -101,7 +110,7 @@ def _attend_tasks(
         if index * span >= tokens:
             return
         _attend_head(
-            queries, scale, floors, keys, values, reads, horizons,
+            queries, scale, floors, keys, values, reads, horizons, window,
             head, index * span, min(index * span + span, tokens), out,
         )  # fmt: skip
 
@@ -109,7 +118,8 @@ def _attend_tasks(
 @kernel()
 def _attend_head(
     queries: np.ndarray, scale: float, floors: np.ndarray, keys: np.ndarray, values: np.ndarray,
-    reads: np.ndarray, horizons: np.ndarray, head: int, first: int, last: int, out: np.ndarray,
+    reads: np.ndarray, horizons: np.ndarray, window: int, head: int, first: int, last: int,
+    out: np.ndarray,
 ) -> None:  # fmt: skip
     """Tokens `first` to `last` against one KV head, page by page, under a running softmax."""
     _, kv_heads, depth, _ = keys.shape
@@ -134,7 +144,8 @@ def _attend_head(
         for row in range(begin, end, TILE):
             rows, seen = min(TILE, end - row), 0
             for r in range(rows):
-                seen = max(seen, min(filled, limits[row + r] - position))
+                if limits[row + r] - window < position + filled:
+                    seen = max(seen, min(filled, limits[row + r] - position))
             if seen == 0:
                 continue
             # Each product fetches what the next will read: these values, then the next keys.
@@ -144,7 +155,9 @@ def _attend_head(
                     scores, cell, PAGE, rows, False, (block * PAGE + cell) * width, LANES,
                 )  # fmt: skip
             for r in range(rows):
-                visible = max(0, min(filled, limits[row + r] - position))
+                visible = max(0, min(seen, limits[row + r] - position))
+                for cell in range(min(limits[row + r] - window - position, visible)):
+                    scores[r, cell] = -np.inf
                 _weigh(scores, r, visible, seen, tops, totals, sums, row + r)
             for i in range(0, width, LANES):
                 tile(

@@ -1,6 +1,4 @@
-"""`engine/sampler.py`'s draw, row by row while the logits are in cache. Same tokens."""
-
-from typing import Any
+"""`decode/sampler.py`'s draw, row by row while the logits are in cache. Same tokens."""
 
 import numpy as np
 from numba import prange
@@ -16,24 +14,25 @@ from pipeline.engine.backends.cpu.simd import (
     splat,
     store,
 )
-from pipeline.engine.decode.sampler import BLOCK, Draws
+from pipeline.engine.decode.draws import BLOCK, SORTED_TOP_K, Draws
+from pipeline.engine.model.hooks import Array
 
 _EXCLUDED = np.float32(-np.inf)
 
 
-def sample(logits: Any, draws: Draws, masks: np.ndarray | None) -> list[int]:
+def sample(logits: Array, draws: Draws) -> np.ndarray:
     """Overwrites the logits, if they are a NumPy array."""
     values = host(logits) if isinstance(logits, np.ndarray) else host(logits).copy()
     if draws.edits:
         positions, tokens, divisors, shifts = draws.edits
         old = values[positions, tokens]
         values[positions, tokens] = np.where(old < 0, old * divisors, old / divisors) + shifts
-    chosen = np.empty(len(values), np.int64)
-    masks = np.empty((0, 0), np.int32) if masks is None else masks
+    chosen = np.empty(len(values), np.int32)
+    masks = np.empty((0, 0), np.int32) if draws.masks is None else draws.masks
     _sample(
         values, masks, draws.temperature, draws.top_p, draws.top_k, draws.min_p, draws.keys, chosen
     )
-    return chosen.tolist()
+    return chosen
 
 
 @kernel(parallel=True)
@@ -109,6 +108,9 @@ def _draw(weights: np.ndarray, top_p: float, top_k: float, min_p: float, key: np
     sums = np.empty(len(weights) // BLOCK, np.float32)
     floor = np.float32(0)
     mass = _sums(weights, floor, sums)[0] * top_p
+    if top_k <= SORTED_TOP_K:
+        min_p = max(min_p, _cutoff(weights, int(top_k), mass if top_p < 1 else np.inf))
+        top_p, top_k = 1.0, len(weights)
     if min_p > 0:
         floor = np.float32(min_p * (1 - 2**-23))
         _sums(weights, floor, sums)
@@ -122,6 +124,24 @@ def _draw(weights: np.ndarray, top_p: float, top_k: float, min_p: float, key: np
         likelier, count = _sums(weights, floor, sums)
         if count == 0 or (count < top_k and (likelier < mass or top_p >= 1)):
             return token
+
+
+@kernel()
+def _cutoff(weights: np.ndarray, top_k: int, mass: float) -> float:
+    """The least weight that stays, found among the `top_k` largest."""
+    best = np.zeros(top_k, np.float32)
+    for weight in weights:
+        if weight > best[top_k - 1]:
+            at = top_k - 1
+            while at and best[at - 1] < weight:
+                best[at] = best[at - 1]
+                at -= 1
+            best[at] = weight
+    for weight in best:
+        mass -= float(weight)
+        if mass <= 0:
+            break
+    return weight
 
 
 @kernel()

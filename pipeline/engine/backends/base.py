@@ -1,0 +1,81 @@
+"""The backend of MLX's own operations. The others replace parts of it."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from pipeline.engine import device
+from pipeline.engine.decode import sampler
+from pipeline.engine.decode.draws import Draws
+from pipeline.engine.kv.pages import LayerPages, Pages
+from pipeline.engine.model import weights
+from pipeline.engine.model.hooks import Array, Function
+from pipeline.engine.model.network import Network
+from pipeline.engine.model.specs import AttentionSpec
+from pipeline.errors import JobError
+from pipeline.records import Model
+
+
+class Backend:
+    overlaps = True  # the device works through a queue while the host goes on
+    tiled = False  # a product may cost by whole tiles of tokens
+    takes_numpy = False  # a model's own code may run on NumPy arrays
+
+    def __init__(self, room: int) -> None:
+        """`room` is the memory that is left for models."""
+        self._room = room
+
+    def kernels(self) -> list[str]:
+        """The names of those of our own that are in use."""
+        return []
+
+    def stand_ins(self) -> Mapping[Function, Function]:
+        """Replacements for mlx-lm's helpers."""
+        return {}
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Around the passes that only try a model out."""
+        return nullcontext()
+
+    def weight_bytes(self, module: nn.Module, model: Model) -> int:
+        """What `prepare` will leave the weights taking."""
+        return weights.stored_size(module) * (2 if self._widens(module, model) else 1)
+
+    def prepare(self, module: nn.Module, model: Model, dtype: mx.Dtype | None = None) -> None:
+        """Read the weights, in the fastest form that fits. `dtype` is that of their inputs."""
+        if dtype:  # two kinds of half precision would meet in float32
+            module.set_dtype(dtype)
+        elif self._widens(module, model):
+            module.set_dtype(mx.float32)
+        for array in weights.arrays(module):
+            mx.eval(array)
+        mx.clear_cache()
+
+    def _widens(self, module: nn.Module, model: Model) -> bool:
+        """On a CPU, only float32 reaches the BLAS."""
+        narrow = any(array.itemsize == 2 for array in weights.arrays(module))
+        fits = 2 * weights.stored_size(module) <= 0.8 * self._room
+        return device.on_cpu() and not model.dtype and narrow and fits
+
+    def load(self, module: nn.Module, model: Model) -> Network:
+        self.prepare(module, model)
+        try:
+            with self.loading():
+                return Network(module, self.stand_ins())
+        except (ValueError, RuntimeError) as error:
+            raise JobError(f"The model {model.name} does not run: {error}") from error
+
+    def fuses(self, spec: AttentionSpec) -> bool:
+        """Whether MLX's attention over a prompt is one kernel, which stores no scores."""
+        return False
+
+    def pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
+        """One layer's. It will never hold more than `limit`."""
+        return Pages(spec, self.fuses(spec))
+
+    def sample(self, logits: Array, draws: Draws) -> Array:
+        assert isinstance(logits, mx.array)
+        mx.async_eval(tokens := sampler.sample(logits, draws))
+        return tokens

@@ -1,0 +1,62 @@
+"""The backend of a Mac. PIPELINE_METAL_KERNELS=0 leaves it with MLX's own operations."""
+
+import os
+from functools import partial
+from importlib.metadata import version
+
+from pipeline.engine.backends.base import Backend
+from pipeline.engine.backends.metal import kernels, trial
+from pipeline.engine.backends.metal.pages import KERNELS
+from pipeline.engine.kv.pages import LayerPages, Pages
+from pipeline.engine.model.specs import AttentionSpec
+from pipeline.engine.remembered import folder, remember, remembered
+
+_FUSED_HEAD_SIZES = 64, 72, 80, 96, 128
+
+
+class MetalBackend(Backend):
+    tiled = True
+
+    def __init__(self, room: int, notices: list[str], gpu_fault: bool) -> None:
+        """`gpu_fault` says that the engine before this one died of one."""
+        super().__init__(room)
+        self._notices, self._gpu_fault = notices, gpu_fault
+        self._passed: dict[AttentionSpec, list[str]] = {}
+
+    def kernels(self) -> list[str]:
+        used = [name for name in KERNELS if any(name in x for x in self._passed.values())]
+        return [f"Metal {name}" for name in used]
+
+    def fuses(self, spec: AttentionSpec) -> bool:
+        return spec.key_size == spec.value_size in _FUSED_HEAD_SIZES
+
+    def pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
+        if spec not in self._passed:
+            self._passed[spec] = passed = []
+            for name in KERNELS if os.environ.get("PIPELINE_METAL_KERNELS") != "0" else ():
+                if not self._passes(name, spec):
+                    break
+                passed.append(name)
+        kind = KERNELS[self._passed[spec][-1]] if self._passed[spec] else Pages
+        return kind(spec, self.fuses(spec))
+
+    def _passes(self, name: str, spec: AttentionSpec) -> bool:
+        sources = [kernels.source(file) for file in ("attend", "element", "merge", "write")]
+        subject = ["kernel", name, spec, version("mlx"), sources]
+        passed = remembered(subject, partial(self._try, name, spec)) == trial.PASSED
+        if passed and self._gpu_fault:
+            remember(subject, self._told(name, "was in use when the GPU faulted"))
+            return False
+        return passed
+
+    def _try(self, name: str, spec: AttentionSpec) -> str:
+        verdict = trial.verdict(name, spec)
+        return verdict if verdict in (trial.PASSED, trial.SLOWER) else self._told(name, verdict)
+
+    def _told(self, name: str, verdict: str) -> str:
+        if not any(f"Metal {name} kernel" in notice for notice in self._notices):
+            self._notices.append(
+                f"The Metal {name} kernel {verdict}, so this and later runs go on without it. "
+                f"To try it again, delete {folder()}."
+            )
+        return verdict

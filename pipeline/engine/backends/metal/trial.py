@@ -1,0 +1,121 @@
+"""Tries a kernel on this machine: it must compile, match the plain path, and win a race.
+
+Run as a module, this prints the verdict, so that a kernel that crashes takes no engine with it.
+"""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from time import perf_counter
+
+import mlx.core as mx
+
+from pipeline.engine.backends.metal.pages import KERNELS
+from pipeline.engine.kv.page_plan import PagePlan, Span
+from pipeline.engine.kv.pages import Pages
+from pipeline.engine.kv.paging import PagePool, PageTable
+from pipeline.engine.model.specs import AttentionSpec, Quantization
+
+PASSED, SLOWER = "passed", "was slower"
+
+ROWS, PREFIX, OWN = 32, 1000, 500  # a batch some way into its answers
+_TIMEOUT = 40  # seconds; less than a supervisor waits for an engine that does nothing
+_COMMAND = [sys.executable, "-P", "-m", __name__]
+
+
+def verdict(kernel: str, spec: AttentionSpec) -> str:
+    """PASSED, SLOWER, or how it failed."""
+    shape = json.dumps(vars(spec) | {"dtype": str(spec.dtype).rpartition(".")[2]})
+    try:
+        done = subprocess.run(
+            [*_COMMAND, kernel, shape], capture_output=True, text=True, timeout=_TIMEOUT
+        )
+    except subprocess.TimeoutExpired:
+        return "hung"
+    if done.returncode == 0:
+        return done.stdout.strip()
+    cause = done.stderr.strip().rpartition("\n")[2][:200] or f"exit status {done.returncode}"
+    return f"crashed ({cause})"
+
+
+def run(kernel: str, spec: AttentionSpec) -> str:
+    """The race is against what would run otherwise: the kernels before this one, or none."""
+    kinds: list[type[Pages]] = [Pages, *KERNELS.values()]
+    place = kinds.index(KERNELS[kernel])
+    plain, rival, ours = (_Scene(kinds[index], spec) for index in (0, place - 1, place))
+    try:
+        # With several tokens a row, then one; then a prompt, which reads through MLX.
+        for tokens, sinks in (3, False), (1, True), (40, False):
+            expected, got = (s.step(tokens, sinks).astype(mx.float32) for s in (plain, ours))
+            if not (error := float(mx.abs(got - expected).max() / mx.abs(expected).max())) < 0.03:
+                return f"gave wrong results (off by {error:.2g})"
+        times = [(rival.seconds(), ours.seconds()) for _ in range(3)]
+    except (RuntimeError, ValueError) as error:
+        return f"failed ({' '.join(str(error).split())[:200]})"
+    theirs, own = map(min, zip(*times, strict=True))
+    return PASSED if own < theirs else SLOWER
+
+
+class _Scene:
+    """One layer's pages, filled with the same random rows whatever their kind."""
+
+    def __init__(self, kind: type[Pages], spec: AttentionSpec) -> None:
+        self._spec, self._pages, pool = spec, kind(spec, fused=False), PagePool(None)
+        prefix, self._length = PageTable([], [0]), PREFIX + OWN
+        size = prefix.missing(PREFIX) + ROWS * prefix.missing(OWN + 64)
+        pool.resize(size)
+        self._pages.resize(size)
+        pool.extend(prefix, PREFIX)
+        self._tables = [pool.fork(prefix, PREFIX) for _ in range(ROWS)]
+        self._fill(Span(prefix, 0, PREFIX))
+        for table in self._tables:
+            pool.extend(table, self._length + 64)
+            self._fill(Span(table, PREFIX, self._length))
+
+    def _inputs(self, plan: PagePlan) -> list[mx.array]:
+        spec, count = self._spec, len(plan.horizons)
+        sizes = spec.key_size, spec.key_size, spec.value_size
+        heads = spec.query_heads, spec.kv_heads, spec.kv_heads
+        keys = mx.random.split(mx.random.key(int(plan.places.rows[0]) + 1000 * count), 3)
+        return [
+            mx.random.normal((count, *shape), key=key).astype(spec.dtype)
+            for *shape, key in zip(heads, sizes, keys, strict=True)
+        ]
+
+    def _fill(self, span: Span) -> None:
+        plan = PagePlan([span], None)
+        self._pages.write(plan.places, *self._inputs(plan)[1:])
+        mx.eval(self._pages.pending())
+
+    def _plan(self, tokens: int) -> PagePlan:
+        tables = self._tables if tokens < 32 else self._tables[:1]
+        spans = [Span(table, self._length, self._length + tokens) for table in tables]
+        return PagePlan(spans, self._spec.window)
+
+    def _layer(self, plan: PagePlan, inputs: list[mx.array], sinks: mx.array | None) -> mx.array:
+        self._pages.write(plan.places, *inputs[1:])
+        # Sharp enough that a few tokens decide each result, so a misplaced one shows.
+        out = self._pages.attend(plan, inputs[0], 3 * self._spec.key_size**-0.5, sinks)
+        mx.async_eval(out, self._pages.pending())
+        return out
+
+    def step(self, tokens: int, sinks: bool) -> mx.array:
+        plan = self._plan(tokens)
+        floors = mx.linspace(0, 12, self._spec.query_heads).astype(self._spec.dtype)
+        return self._layer(plan, self._inputs(plan), floors if sinks else None)
+
+    def seconds(self) -> float:
+        plan = self._plan(1)
+        mx.eval(inputs := self._inputs(plan))
+        started = perf_counter()
+        for _ in range(8):
+            self._layer(plan, inputs, None)
+            mx.synchronize()  # a real step reaches this layer again only much later
+        return perf_counter() - started
+
+
+if __name__ == "__main__":
+    given = AttentionSpec(**json.loads(sys.argv[2]))
+    how = given.quantization and Quantization(*given.quantization)
+    print(run(sys.argv[1], replace(given, dtype=getattr(mx, str(given.dtype)), quantization=how)))

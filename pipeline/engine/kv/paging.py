@@ -1,0 +1,85 @@
+"""Which pages hold which positions of a sequence. No tensor is named here.
+
+A page is written by the sequence that took it, and read by any that started from a snapshot of it.
+Those begin a page of their own, so no page is ever copied.
+"""
+
+import heapq
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+
+import numpy as np
+
+PAGE = 64
+
+
+@dataclass(eq=False, slots=True)
+class PageTable:
+    pages: list[int]
+    bounds: list[int]  # page i holds the positions from bounds[i] up to bounds[i + 1]
+
+    def covering(self, start: int, end: int) -> slice:
+        """Which of the pages hold these positions."""
+        return slice(max(bisect_right(self.bounds, start) - 1, 0), bisect_left(self.bounds, end))
+
+    def missing(self, end: int) -> int:
+        return max(-((self.bounds[-1] - end) // PAGE), 0)
+
+    def locate(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """The page and the cell of each position."""
+        positions, bounds = np.arange(start, end), np.array(self.bounds)
+        index = np.searchsorted(bounds, positions, side="right") - 1
+        return np.array(self.pages)[index], positions - bounds[index]
+
+
+class PagePool:
+    """Hands out pages to the layers of one window size. A page's number holds in all of them."""
+
+    def __init__(self, window: int | None) -> None:
+        self.window, self.page_bytes = window, 0
+        self._readers: list[int] = []
+        self._free: list[int] = []  # a heap, so that untouched memory stays untouched
+
+    @property
+    def size(self) -> int:
+        return len(self._readers)
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def least_size(self) -> int:
+        return next((page + 1 for page in reversed(range(self.size)) if self._readers[page]), 0)
+
+    def resize(self, size: int) -> None:
+        self._readers = self._readers[:size] + [0] * (size - self.size)
+        self._free = [page for page, readers in enumerate(self._readers) if not readers]
+
+    def oldest(self, length: int) -> int:
+        """The first position that a sequence of this length must keep."""
+        return max(length - self.window, 0) if self.window else 0
+
+    def fork(self, table: PageTable, length: int) -> PageTable:
+        kept = table.covering(self.oldest(length), length)
+        for page in table.pages[kept]:
+            self._readers[page] += 1
+        return PageTable(table.pages[kept], [*table.bounds[kept], length])
+
+    def extend(self, table: PageTable, end: int) -> None:
+        for _ in range(table.missing(end)):
+            table.pages.append(page := heapq.heappop(self._free))
+            table.bounds.append(table.bounds[-1] + PAGE)
+            self._readers[page] = 1
+
+    def slide(self, table: PageTable, length: int) -> None:
+        """Let go of the pages behind the window."""
+        if behind := table.covering(self.oldest(length), length).start:
+            self.release(table.pages[:behind])
+            del table.pages[:behind], table.bounds[:behind]
+
+    def release(self, pages: list[int]) -> None:
+        for page in pages:
+            self._readers[page] -= 1
+            if not self._readers[page]:
+                heapq.heappush(self._free, page)

@@ -1,0 +1,27 @@
+"""Cuts a step down to whole tiles, on a device where a part of one costs as much as all of it."""
+
+from pipeline.engine.schedule.costs import StepCosts
+from pipeline.engine.schedule.sequence import Scheduled
+
+
+def fit_to_tiles(
+    decoding: list[Scheduled], prefilling: list[Scheduled], more_prefill: bool, costs: StepCosts
+) -> None:
+    """Takes tokens from the end of one list. They lose nothing but their turn."""
+    decoded, prefilled = (sum(entry.size for entry in part) for part in (decoding, prefilling))
+    total = decoded + prefilled
+    if total < costs.tile or not (excess := total % costs.tile):
+        return
+    if more_prefill and excess < prefilled:
+        _cut(prefilling, excess)
+    elif excess <= decoded and costs.rate(total - excess) > costs.rate(total):
+        _cut(decoding, excess)
+
+
+def _cut(entries: list[Scheduled], excess: int) -> None:
+    while excess and excess >= entries[-1].size:
+        excess -= entries.pop().size
+    if excess and (last := entries[-1]).draft:
+        last.draft = last.draft[:-excess]
+    elif excess:
+        last.end, last.samples = last.end - excess, False

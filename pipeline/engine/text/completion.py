@@ -1,0 +1,168 @@
+"""A request's tokens so far, and the rules that end it: stops, limits, reasoning and grammars."""
+
+from array import array
+from collections import Counter
+from typing import Literal
+
+from pipeline.engine.text.grammar import Matcher
+from pipeline.engine.text.prompts import Tokenizer
+from pipeline.engine.text.thinking import Phase
+from pipeline.records import Answer, Request
+
+_MARKER_TOKENS = 12  # enough to spell any reasoning marker
+_CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
+
+
+class Completion:
+    def __init__(
+        self, request: Request, prompt: list[int], tokenizer: Tokenizer, matcher: Matcher | None
+    ) -> None:
+        self.request, self.sampling = request, request.sampling
+        self._tokenizer, self.matcher = tokenizer, matcher
+        self.tokens = array("i", prompt)  # the prompt, then the answer so far
+        self.prompt_length = len(prompt)
+        self.limit = len(prompt) + self.sampling.max_tokens
+        if not request.model.max_kv_size or "n_positions" in tokenizer.config:
+            self.limit = min(self.limit, tokenizer.context)
+        self.counts: Counter[int] = Counter()
+        self.logprobs: list[dict[str, object]] | None = (
+            None if self.sampling.logprobs is None else []
+        )
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.stop_token = False  # whether it ended on one, which counts but is not in `tokens`
+        self._stop_span = max((len(s.encode()) for s in self.sampling.stop), default=0)
+
+        self._budget = 0 if request.thinking is False else request.thinking_budget
+        self.phase, self._phase_start = Phase.ANSWER, len(prompt)
+        if tokenizer.mentions_thinking or request.thinking:
+            self.phase = tokenizer.markers.after_prompt(tokenizer.decode(prompt[-_MARKER_TOKENS:]))
+        if self.phase is Phase.UNDECIDED and request.prefilled:
+            self.phase = Phase.ANSWER
+        self._reasoned = self.phase is Phase.REASONING
+        self._answer_began = False
+        self._joins_prompt = request.prefilled or tokenizer.raw
+        if self.phase is Phase.UNDECIDED and self.matcher and self.opener is None:
+            # A mask can offer one token beside the grammar's, but not a marker made of several.
+            if request.thinking and tokenizer.mentions_thinking:
+                self._force(tokenizer.markers.open)
+            else:
+                self.phase = Phase.ANSWER
+        self._keep_to_budget()
+        self._plain = self.phase is Phase.ANSWER and not self.matcher and not self._stop_span
+
+    @property
+    def grammar(self) -> Matcher | None:
+        """What the next token must match, if anything."""
+        answering = self.phase in (Phase.ANSWER, Phase.UNDECIDED) and not self.finish_reason
+        return self.matcher if answering else None
+
+    @property
+    def opener(self) -> int | None:
+        """The token that would open the reasoning, while the model has the choice."""
+        if self.phase is not Phase.UNDECIDED:
+            return None
+        return self._tokenizer.vocab.get(self._tokenizer.markers.open)
+
+    def append(self, token: int) -> bool:
+        """Take a sampled token. False if the logits after it, from a draft, no longer apply."""
+        if token in self._tokenizer.stop_tokens:
+            self.finish_reason, self.stop_token = "stop", True
+            return False
+        if self._plain:
+            self._push(token)
+            self.finish_reason = "length" if len(self.tokens) >= self.limit else None
+            return not self.finish_reason
+        phase, length = self.phase, len(self.tokens) + 1
+        if (grammar := self.grammar) and token != self.opener:
+            self.phase = Phase.ANSWER
+            if not grammar.accept(token):  # the grammar left no token to choose
+                self.finish_reason = "length"
+                return False
+        self._push(token)
+        if self.phase is not Phase.ANSWER or phase is not Phase.ANSWER:
+            if self.phase is Phase.ANSWER and self.matcher and self._reasoned:
+                self._force(self._tokenizer.markers.gap)
+            self._keep_to_budget()
+        if self.phase is Phase.ANSWER:
+            if self._stop_span and self._stop_at(self._answer_tail()) is not None:
+                # A stop string that cuts constrained text leaves it as unfinished as any cut.
+                cut = self.matcher and not self.matcher.completed
+                self.finish_reason = "length" if cut else "stop"
+            elif self.matcher and self.matcher.exhausted:
+                self.finish_reason, self.stop_token = "stop", len(self.tokens) < self.limit
+        if not self.finish_reason and len(self.tokens) >= self.limit:
+            self.finish_reason = "length"
+        return not self.finish_reason and self.phase is phase and len(self.tokens) == length
+
+    def note_logprobs(self, scores: list[tuple[int, float]]) -> None:
+        """For the token about to be appended: its own, and then the likeliest tokens'."""
+        if self.logprobs is None or scores[0][0] in self._tokenizer.stop_tokens:
+            return
+        chosen, *top = ({"token": self._tokenizer.decode([t]), "logprob": p} for t, p in scores)
+        self.logprobs.append({**chosen, "top_logprobs": top[: self.sampling.logprobs]})
+
+    def _push(self, token: int) -> None:
+        self.tokens.append(token)
+        self.counts[token] += 1
+        if self.phase is not Phase.ANSWER:
+            phase = self._tokenizer.markers.advance(self.phase, self._tail(_MARKER_TOKENS))
+            self._reasoned |= phase in (Phase.REASONING, Phase.HEADER)
+            if phase is not self.phase and self._reasoned:
+                self._phase_start = len(self.tokens)
+            self.phase = phase
+
+    def _force(self, text: str) -> None:
+        """Write for the model. The next step feeds these tokens as it would a prompt's."""
+        for token in self._tokenizer.encode(text)[: self.limit - len(self.tokens)]:
+            self._push(token)
+
+    def _keep_to_budget(self) -> None:
+        spent = len(self.tokens) - self._phase_start
+        if self.phase is Phase.REASONING and self._budget is not None and spent >= self._budget:
+            markers = self._tokenizer.markers
+            self._force(markers.interruption + markers.gap)
+
+    def _tail(self, count: int) -> str:
+        """The latest text of this phase. Decoding only this much keeps the cost linear."""
+        start = max(self._phase_start, len(self.tokens) - count - _CHARACTER_TOKENS)
+        return self._decode(start)
+
+    def _answer_tail(self) -> str:
+        """Where a stop string could end. The blank lines after reasoning are not yet answer."""
+        tail = self._tail(self._stop_span)
+        if self._reasoned and not self._answer_began:
+            tail = tail.lstrip()
+            self._answer_began = bool(tail)
+            self._phase_start = len(self.tokens) - bool(tail)
+        return tail
+
+    def _decode(self, start: int) -> str:
+        if start > self.prompt_length or self._joins_prompt:
+            # Some tokenizers drop the space before a text's first word.
+            before = self._tokenizer.decode(self.tokens[start - 1 : start])
+            if (text := self._tokenizer.decode(self.tokens[start - 1 :])).startswith(before):
+                return text[len(before) :]
+        return self._tokenizer.decode(self.tokens[start:])
+
+    def _stop_at(self, text: str) -> int | None:
+        return min((at for s in self.sampling.stop if (at := text.find(s)) >= 0), default=None)
+
+    def answer(self) -> Answer:
+        text, reasoning = self._decode(self.prompt_length), None
+        if self.finish_reason == "length":
+            text = text.rstrip("\ufffd")  # the first bytes of a character that was cut
+        if self._reasoned:
+            reasoning, text = self._tokenizer.markers.split(text)
+        answered = not self._reasoned or (
+            self.phase is Phase.ANSWER and (bool(text) or self.finish_reason == "stop")
+        )
+        return Answer(
+            key=self.request.key,
+            text=text[: self._stop_at(text)],
+            finish_reason=self.finish_reason or "length",
+            prompt_tokens=self.prompt_length,
+            completion_tokens=len(self.tokens) - self.prompt_length + self.stop_token,
+            reasoning=reasoning,
+            answered=answered,
+            logprobs=self.logprobs,
+        )
