@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import pipeline.engine  # noqa: F401
 from benchmarks import harness
 from pipeline.records import Model
 from tests.engine import oracle, tiny

@@ -5,8 +5,8 @@ import numpy as np
 from pipeline.engine.schedule.costs import StepCosts
 
 _MARGIN = 1.03  # the gain that a draft must promise, since both estimates are noisy
-_ALLOWANCE = 0.015  # the share of the run's time that may be lost on drafts
-_CALIBRATION = 32  # one step in this many has no drafts, which shows what they add
+_ALLOWANCE = 0.02  # the share of the run's time that may be lost on drafts
+_LONGEST_STREAK = 24  # of steps with drafts; then one without shows what they are gaining
 
 
 class Odds:
@@ -15,57 +15,75 @@ class Odds:
     def __init__(self, prior: float) -> None:
         self._right, self._tried = 4 * prior, 4.0
 
-    def record(self, right: bool) -> None:
+    def record(self, right: bool, expected: float = 1.0) -> None:
+        """With `expected` chances, the odds become a ratio to them."""
         self._right = 0.995 * self._right + right
-        self._tried = 0.995 * self._tried + 1
+        self._tried = 0.995 * self._tried + expected
 
     def __float__(self) -> float:
         return self._right / self._tried
 
 
 class Governor:
+    """Steps without drafts keep the costs true. Steps with them show what drafts add."""
+
     def __init__(self, costs: StepCosts) -> None:
         self._costs = costs
-        # What a step with drafts costs beyond its tokens: the device waits while they are verified.
-        self._overhead = 0.0
+        # The device waits while drafts are verified, and recurrent state is copied and replayed.
+        self._overhead = 0.1 * float(costs.seconds(1))
+        self._price = 1.0  # of a draft token against a row's own, whose KV it reads for free
         self._balance = 0.0  # seconds gained by drafts, and the allowance
-        self._age = _CALIBRATION  # steps with drafts since one without was timed
+        self._streak = 0  # steps with drafts since one without
+        self._calibrated = False
 
     @property
     def allows(self) -> bool:
-        return self._balance >= 0 and (self._age + 1) % _CALIBRATION > 0
+        return self._balance >= 0 and self._streak < _LONGEST_STREAK
+
+    def _seconds(self, fed: int, drafted: np.ndarray | int) -> np.ndarray:
+        plain = self._costs.seconds(fed)
+        return plain + self._overhead + self._price * (self._costs.seconds(fed + drafted) - plain)
 
     def worth_feeding(self, fed: int, values: np.ndarray) -> int:
         """How many draft tokens to add to a step of `fed`, given their values, highest first."""
-        seconds = self._costs.seconds(fed + np.arange(1, len(values) + 1)) + self._overhead
-        rates = (fed + values.cumsum()) / seconds
+        rates = (fed + values.cumsum()) / self._seconds(fed, np.arange(1, len(values) + 1))
         best = int(rates.argmax())
         return best + 1 if rates[best] > _MARGIN * self._costs.rate(fed) else 0
 
     def weights(self, fed: int, remaining: np.ndarray) -> np.ndarray:
         """What a token of each row is worth when no other rows are waiting. Their mean is one.
 
-        Any token saves its own cost. Only one of the rows that finish last saves a whole step.
+        Each token saves its own cost, but only those of the rows that finish last save a step.
         """
-        fixed = min(float(self._costs.seconds(1) / self._costs.seconds(fed)), 1.0)
+        growth = float(self._costs.seconds(4 * fed) / self._costs.seconds(fed))
+        fixed = max((4 - growth) / 3, 0.0)  # the share of a step's cost that no token adds to
         late = (remaining / remaining.max()) ** 8
         return 1 - fixed + fixed * late / late.mean()
 
     def observe(self, fed: int, drafted: int, accepted: int, seconds: float, prefill: bool) -> None:
-        """A step that would have had `fed` tokens. Those with prefill follow another curve."""
-        costs = self._costs
+        """A step that would have had `fed` tokens. The costs do not hold for one with prefill."""
         self._balance += _ALLOWANCE * seconds
         if not drafted:
-            self._age += self._age % _CALIBRATION == _CALIBRATION - 1
             if not prefill:
-                costs.observe(fed, seconds)
-                self._age, self._overhead = 0, 0.99 * self._overhead
+                self._costs.observe(fed, seconds, 0.25 if self._calibrated else 1)
+                self._calibrated = True
+            self._streak = 0
+            self._overhead *= 0.995  # so that drafts are tried again some time
             return
-        expected = float(costs.seconds(fed + drafted))
-        if not prefill and self._age < 4:
-            self._overhead = max(self._overhead + (seconds - expected - self._overhead) / 4, 0.0)
+        self._streak += 1
+        cost = float(self._seconds(fed, drafted))
+        if self._calibrated and not prefill:
+            measured = min(seconds, 3 * cost)  # a first step of its size may compile kernels
+            self._learn(fed, drafted, measured - cost)
+            seconds = cost = measured
         elif not prefill:
-            costs.observe(fed + drafted, max(seconds - self._overhead, seconds / 2))
-        self._age += 1
-        speed = (fed + accepted) / (expected + self._overhead) / costs.rate(fed)
-        self._balance += (speed - 1) * seconds
+            self._streak = _LONGEST_STREAK
+        self._balance += ((fed + accepted) / cost / self._costs.rate(fed) - 1) * seconds
+
+    def _learn(self, fed: int, drafted: int, error: float) -> None:
+        """Normalised least mean squares: few tokens blame the overhead, and many their price."""
+        plain = float(self._costs.seconds(fed))
+        fixed, added = 0.2 * plain, float(self._costs.seconds(fed + drafted)) - plain
+        step = 0.25 * error / (fixed**2 + added**2)
+        self._overhead = max(self._overhead + step * fixed**2, 0.0)
+        self._price = max(self._price + step * added, 0.2)

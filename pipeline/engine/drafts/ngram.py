@@ -1,6 +1,7 @@
 """Prompt lookup: what followed a row's latest tokens the last time they appeared in it."""
 
 from array import array
+from collections import defaultdict
 
 import numpy as np
 
@@ -37,6 +38,8 @@ class NgramProposer:
         self._governor, self._size, self._forced = governor, (block_size or 16) - 1, forced
         self._odds = [Odds(1 - 1 / max(n / 1.3, 1)) for n in range(_LONGEST + 1)]  # by match length
         self._guesses: dict[Sequence, tuple[int, int, list[int]]] = {}
+        # Rows differ, and the one that ends a job is the one whose guesses have been worst.
+        self._luck: dict[Sequence, Odds] = defaultdict(lambda: Odds(1.0))
         self._rest = 0
 
     def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Guesses:
@@ -46,7 +49,7 @@ class NgramProposer:
         guesses: list[list[int]] = []
         matched = []
         for row in sequences:
-            self.forget(row)
+            self._score(row)
             length, sequel = lookup(row.tokens)
             # A sequel that reaches the end is a loop, which goes on as it went.
             guess = (row.tokens[sequel : sequel + self._size] * self._size)[: self._size]
@@ -58,7 +61,8 @@ class NgramProposer:
         # Each token that is right makes the match one longer.
         odds = np.array([0, *map(float, self._odds[1:])])
         lengths = np.minimum(np.array(matched)[:, None] + np.arange(self._size), _LONGEST)
-        chances = values = odds[lengths].cumprod(axis=1)
+        luck = np.array([min(float(self._luck[row]), 1) for row in sequences])
+        chances = values = (odds[lengths] * luck[:, None]).cumprod(axis=1)
         if ending:
             remaining = np.array([row.limit - len(row.tokens) for row in sequences])
             values = chances * self._governor.weights(fed, remaining)[:, None]
@@ -74,10 +78,16 @@ class NgramProposer:
             self._rest = _RESTS
         return Guesses([guess[:count] for guess, count in zip(guesses, counts, strict=True)])
 
-    def forget(self, row: Sequence) -> None:
+    def forget(self, sequence: Sequence) -> None:
+        self._score(sequence)
+        self._luck.pop(sequence, None)
+
+    def _score(self, row: Sequence) -> None:
         """Score the row's last guess. That is free, so it is done even for one never fed."""
         start, length, draft = self._guesses.pop(row, (0, 0, []))
         for index, (guess, token) in enumerate(zip(draft, row.tokens[start:], strict=False)):
-            self._odds[min(length + index, _LONGEST)].record(guess == token)
+            odds = self._odds[min(length + index, _LONGEST)]
+            self._luck[row].record(guess == token, float(odds))
+            odds.record(guess == token)
             if guess != token:
                 break

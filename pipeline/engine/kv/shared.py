@@ -30,6 +30,8 @@ from pipeline.engine.model.specs import (
     nested_caches,
 )
 
+_LEAST_GROWTH = 64  # pages
+
 
 @dataclass(eq=False, slots=True)
 class PagedKV:
@@ -174,10 +176,9 @@ class SharedLayout:
         if (short := kv.tables[pool].missing(end) - pool.free) > 0:
             if not self._can_spare(short * pool.page_bytes, beside=pool):
                 return False
-            # Growing copies the pool, so it doubles, but leaves room for what else may grow.
-            self._resize(
-                pool, pool.size + max(short, min(pool.size, self._spare // pool.page_bytes // 2))
-            )
+            # Growing copies the pool and waits, so it doubles, but leaves room for the others.
+            more = min(max(pool.size, _LEAST_GROWTH), self._spare // pool.page_bytes // 2)
+            self._resize(pool, pool.size + max(short, more))
         pool.extend(kv.tables[pool], end)
         return True
 

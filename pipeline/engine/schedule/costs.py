@@ -31,7 +31,7 @@ class StepCosts:
     def rate(self, tokens: int) -> float:
         return tokens / float(self.seconds(tokens))
 
-    def observe(self, tokens: int, seconds: float, weight: float = 0.25) -> None:
+    def observe(self, tokens: int, seconds: float, weight: float) -> None:
         expected = float(self._measured(tokens))
         self._scale += weight * (min(seconds / expected, 1) - self._scale)
         self._extra += weight * (max(seconds - expected, 0) / tokens - self._extra)
