@@ -181,7 +181,7 @@ def temporaries(family: str, precision: str, context: int = 32_000) -> dict[str,
 
 
 def products(family: str, precision: str) -> dict[str, list[int]]:
-    """Products with weights for a prompt: those over all its tokens, and all. Gemma has E2B's layers."""
+    """A prompt's products with weights: those over all its tokens, and all. Gemma is E2B."""
     e2b = {"num_hidden_layers": 35, "num_kv_shared_layers": 20} if family == "gemma4_text" else {}
     model, result = model_of(family, precision, **e2b), {}
 

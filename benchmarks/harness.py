@@ -95,6 +95,23 @@ def drain(engine: Engine, batch: list[Request]) -> tuple[float, list[str]]:
     return time.perf_counter() - started, [texts[request.key] for request in batch]
 
 
+def in_turns(engines: list[Any], batch: list[Request]) -> tuple[list[float], list[list[str]]]:
+    """Each engine's seconds and texts, when they run a little at a time."""
+    import mlx.core as mx
+
+    seconds, texts = dict.fromkeys(engines, 0.0), {engine: dict[str, str]() for engine in engines}
+    for engine in engines:
+        engine.submit(batch)
+    while busy := [engine for engine in engines if engine.pending]:
+        engine = min(busy, key=seconds.__getitem__)
+        started = time.perf_counter()
+        while engine.pending and time.perf_counter() < started + 0.25:
+            texts[engine] |= {answer.key: answer.text for answer in engine.step()}
+        mx.synchronize()  # or the next engine would pay for what this one has queued
+        seconds[engine] += time.perf_counter() - started
+    return list(seconds.values()), [[own[r.key] for r in batch] for own in texts.values()]
+
+
 def distinct_positions(prompts: list[Any]) -> list[int]:
     """The position of each node of the prompts' prefix tree: the least that must be prefilled."""
     positions, previous = list[int](), list[int]()

@@ -42,7 +42,7 @@ def steady(options: argparse.Namespace) -> None:
     mx.disable_compile()
     for family in options.families or tiny.FAMILIES:
         model = Model(str(tiny.checkpoint(harness.scratch(), family, num_hidden_layers=2)))
-        attention = "shared" if family in tiny.FAMILIES[:4] else "fused"
+        attention = "shared" if family in tiny.SHARED else "fused"
         pool, marks, rows = oracle.start(model, batch_size=2, attention=attention), {}, 0
         for mark in 2000, 20_000:
             while pool.usage.steps < mark:

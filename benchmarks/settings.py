@@ -8,7 +8,6 @@ and take steps in turn, so that a machine whose speed drifts treats them alike.
 """
 
 import json
-import time
 from dataclasses import replace
 
 from benchmarks import harness
@@ -30,16 +29,8 @@ if __name__ == "__main__":
         Pool(replace(base, **s | ({"draft": hub.pin(Model(s["draft"]))} if "draft" in s else {})))
         for s in options.settings
     ]
-    seconds, texts = dict.fromkeys(pools, 0.0), {pool: dict[str, str]() for pool in pools}
-    for pool in pools:
-        pool.submit(batch)
-    while busy := [pool for pool in pools if pool.pending]:
-        pool = min(busy, key=seconds.__getitem__)
-        started = time.perf_counter()
-        while pool.pending and time.perf_counter() < started + 0.25:
-            texts[pool] |= {answer.key: answer.text for answer in pool.step()}
-        seconds[pool] += time.perf_counter() - started
-    for pool, settings in zip(pools, options.settings, strict=True):
+    seconds, texts = harness.in_turns(pools, batch)
+    for index, (pool, settings) in enumerate(zip(pools, options.settings, strict=True)):
         usage, limits = pool.usage, pool.generators[model].scheduler.limits
         harness.report(
             workload=options.name,
@@ -49,9 +40,9 @@ if __name__ == "__main__":
                 limits.batch_size,
                 limits.prefill_step,
             ],
-            seconds=seconds[pool],
-            speed_up=seconds[pools[0]] / seconds[pool],
-            agree=harness.agreeing(*(sorted(texts[p].items()) for p in (pools[0], pool))),
+            seconds=seconds[index],
+            speed_up=seconds[0] / seconds[index],
+            agree=harness.agreeing(texts[0], texts[index]),
             steps=usage.steps,
             accepted=f"{usage.draft_accepted}/{usage.drafted}",
         )

@@ -16,9 +16,14 @@ from typing import Any
 import numpy as np
 
 from benchmarks import harness
-from pipeline.engine.decode import sampler
+from pipeline.engine.backends.base import Backend
+from pipeline.engine.backends.metal import kernels
+from pipeline.engine.decode.draws import Draws
 from pipeline.engine.kv.layout import Feed
+from pipeline.engine.kv.paging import PAGE
+from pipeline.engine.kv.shared import SharedLayout
 from pipeline.engine.model import weights
+from pipeline.engine.model.specs import AttentionSpec
 from pipeline.engine.pool import Pool
 from pipeline.records import EngineSettings, Request
 from tests.engine import fake_model
@@ -47,6 +52,7 @@ def decoding(batch: list[Request], tokens: int) -> tuple[Any, list[Any]]:
     model = batch[0].model
     settings = EngineSettings((model,), batch_size=len(batch), prefill_step=2048, speculate="off")
     generator = Pool(settings).generators[model]
+    generator.runner.backend.overlaps = False
     generator.submit(batch)
     while any(len(row.tokens) - row.prompt_length < tokens for row in generator.scheduler.admit()):
         generator.step()
@@ -54,14 +60,10 @@ def decoding(batch: list[Request], tokens: int) -> tuple[Any, list[Any]]:
 
 
 def forward(generator: Any, rows: list[Any]) -> Any:
-    """The rows' next pass, taken back so that it can be repeated."""
-    feeds = [Feed(row.sequence, [row.tokens[-1]], 1) for row in rows]
-    for row in rows:
-        generator.scheduler.make_room(row, len(row.tokens))
-    logits = generator.layout.forward(feeds)
-    for row in rows:
-        row.sequence.length -= 1
-    return logits
+    """The rows' next pass, which can be repeated."""
+    layout = generator.runner.layout
+    assert all(layout.reserve(row.kv, row.computed, row.length) for row in rows)
+    return layout.forward([Feed(row.kv, row.computed, [row.tokens[-1]], 1, 1) for row in rows])
 
 
 def sampling(options: argparse.Namespace) -> None:
@@ -78,7 +80,8 @@ def sampling(options: argparse.Namespace) -> None:
     def step(generator: Any, rows: list[Any], **settings: Any) -> None:
         for row in rows:
             row.sampling = replace(row.request.sampling, **settings)
-        generator._sample(forward(generator, rows), sampler.Draws.of(rows), None)
+        draws = Draws.of((row, []) for row in rows)
+        mx.eval(generator.runner.backend.sample(forward(generator, rows), draws))
 
     for copies in 1, 3:
         weights.open_lazily = partial(widened, copies=copies)  # type: ignore[assignment]
@@ -103,15 +106,15 @@ def masks(options: argparse.Namespace) -> None:
     def per_request(rows: list[Any]) -> None:
         own = [np.empty((1, words), np.int32) for _ in rows]
         for row, mask in zip(rows, own, strict=True):
-            row.matcher.fill_next_token_bitmask(mask)
+            row.matcher._matcher.fill_next_token_bitmask(mask)
         np.concatenate(own)
 
     def one_buffer(rows: list[Any]) -> None:
         for index, row in enumerate(rows):
-            row.matcher.fill_next_token_bitmask(buffer, index)
+            row.matcher._matcher.fill_next_token_bitmask(buffer, index)
 
     def batch_matcher(rows: list[Any]) -> None:
-        together.batch_fill_next_token_bitmask([row.matcher for row in rows], buffer)
+        together.batch_fill_next_token_bitmask([row.matcher._matcher for row in rows], buffer)
 
     def step(fill: Callable[[list[Any]], Any], rows: list[Any], overlap: bool) -> None:
         logits = forward(generator, rows)
@@ -132,34 +135,27 @@ def masks(options: argparse.Namespace) -> None:
 
 def host(options: argparse.Namespace) -> None:
     """The real scheduler, step loop and page planning, around a model that does nothing."""
-    from pipeline.engine.kv.shared import SharedLayout
-    from pipeline.engine.schedule.prefix_cache import PrefixCache
-    from pipeline.engine.schedule.scheduler import Limits, Scheduler
+    spec, rng = AttentionSpec(1, 1, 1, 1, mx.float32), np.random.default_rng(0)
 
-    class Nothing:
-        cpu_kernels, example = (
-            False,
-            [argparse.Namespace(keys=(x := mx.zeros((1, 1, 1, 1))), values=x)],
+    def nothing(tokens: Any, caches: list[Any], picks: list[int], narrows: bool) -> Any:
+        plan = caches[0]._feeds.plan(caches[0]._layer.pool)
+        plan.places.index(1, PAGE), plan.once(kernels._divide, 16)
+        return np.empty((len(picks), 0)) if picks else None
+
+    for name, drafts in ("chat", False), ("chat", "auto"), ("fewshot", "auto"):
+        batch = harness.requests(options, name)[:64]
+        layout = SharedLayout(nothing, [spec], 1 << 22, Backend(0).pages, narrows=False)
+        engine = fake_model.generator(
+            batch[0].model, batch=64, step=1 << 20, drafts=drafts, layout=layout
         )
-
-        def __call__(self, tokens: Any, caches: list[Any], picks: list[int]) -> Any:
-            caches[0].plan.tiles  # noqa: B018
-            return picks or None
-
-    for name, drafts in ("chat", False), ("chat", True), ("fewshot", True):
-        batch, rng = harness.requests(options, name)[:64], np.random.default_rng(0)
-        engine = fake_model.generator(batch[0].model, drafts=drafts)
-        engine.layout = layout = SharedLayout(Nothing(), [None], 1 << 22)  # type: ignore[arg-type]
-        engine.scheduler = Scheduler(layout, PrefixCache(layout, 8), Limits(64, 1 << 20))
-        engine._speculator._scheduler, engine._speculator._governor.forced = engine.scheduler, False
-        engine._sample = lambda picks, *_, rng=rng: rng.integers(20, 9000, len(picks)).tolist()
+        engine.runner.backend.sample = lambda logits, _: rng.integers(20, 9000, len(logits))
         engine.submit(batch)
         times = []
         while engine.pending:
             started = time.perf_counter()
             engine.step()
             times.append(1e6 * (time.perf_counter() - started))
-        harness.report(workload=name, lookup=drafts, rows=len(batch), host_us=median(times))
+        harness.report(workload=name, speculate=drafts, rows=len(batch), host_us=median(times))
 
 
 def profile(options: argparse.Namespace) -> None:
@@ -182,7 +178,7 @@ def profile(options: argparse.Namespace) -> None:
             for part, names in parts.items()
         }
         passes = sum(t[3] for (_, _, f), t in calls if f == "forward") / seconds
-        fills = sum(t[3] for (_, _, f), t in calls if f == "masks") / seconds
+        fills = sum(t[3] for (_, _, f), t in calls if f == "grammar_masks") / seconds
         harness.report(workload=name, **shares, masks=fills, outside_passes=1 - passes)
 
 

@@ -13,6 +13,7 @@ Cues in a request's last message:
     [[work S]]     take S seconds, computing
     [[crash]]      abort the process           [[raise]]    raise an exception
     [[oom]]        abort as Metal does when out of memory; [[oom N]] only with a budget above N
+    [[fault]]      abort as Metal does when a kernel faults, unless told that one has
     [[hang]]       never return, idle          [[spin]]     never return, holding the GIL
 
 Variables:
@@ -62,6 +63,7 @@ class FakeEngine:
         budget = settings.memory if isinstance(settings.memory, int) else BUDGET
         self.usage = Usage(peak_memory_bytes=1_000_000, memory_budget_bytes=budget)
         self.step_seconds = float(os.environ.get("FAKE_STEP_SECONDS", 0))
+        self.gpu_fault = settings.gpu_fault
         self.waiting = {}  # priority -> key -> request
         self.batch = {}  # key -> [request, steps left]
         _log([{"event": "load", "memory": settings.memory}])
@@ -104,7 +106,7 @@ class FakeEngine:
             slot[1] -= 1
             if not slot[1]:
                 request = self.batch.pop(key)[0]
-                _misbehave(_cues(request), self.usage.memory_budget_bytes)
+                _misbehave(_cues(request), self.usage.memory_budget_bytes, self.gpu_fault)
                 answers.append(answer(request))
         self.usage.steps += 1
         self.usage.prompt += sum(each.prompt_tokens for each in answers)
@@ -166,7 +168,7 @@ def _cues(request):
     return dict(re.findall(r"\[\[(\w+) ?(.*?)\]\](?!\])", text, re.S)) if "[[" in text else {}
 
 
-def _misbehave(cues, budget):
+def _misbehave(cues, budget, gpu_fault):
     if not cues:
         return
     if "hang" in cues:
@@ -181,7 +183,9 @@ def _misbehave(cues, budget):
     out_of_memory = "oom" in cues and budget > float(cues["oom"] or 0)
     if out_of_memory:
         os.write(2, b"[METAL] Command buffer execution failed: Insufficient Memory\n")
-    if out_of_memory or "crash" in cues:
+    if faults := "fault" in cues and not gpu_fault:
+        os.write(2, b"[METAL] Command buffer execution failed: Caused GPU Address Fault Error\n")
+    if out_of_memory or faults or "crash" in cues:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.abort()
 

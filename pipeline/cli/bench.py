@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import click
@@ -12,6 +13,7 @@ from pipeline.cli.terminal import say
 from pipeline.text import size
 
 _ROWS = 32
+_FENCE = "```"  # so that the columns stay aligned when it is pasted into a report
 _LINE = "{:<26}{:>8}{:>10}{:>10}{:>13}{:>13}"
 
 
@@ -26,7 +28,7 @@ def bench(
 
     Each takes the first 32 input rows (or --limit) through every step, after a warm-up. No
     checkpoint or output is touched. Texts are compared with the first line's, so only greedy
-    ones can agree with mlx-lm's.
+    ones can agree with mlx-lm's. mlx-lm runs at its fastest batch size.
     """
     from pipeline.runner import bench as contest
 
@@ -35,6 +37,7 @@ def bench(
     names += [contest.PLAIN] if loader().run.speculate or speculation else []
     results: list[dict[str, Any]] = []
     tell = partial(say, out=not as_json)
+    tell(_FENCE)
     tell(_LINE.format("", "rows/s", "tokens/s", "speed-up", "peak memory", "texts agree"))
     runs = contest.compare(loader, limit or _ROWS, [*names, contest.OURS])
     while True:
@@ -50,8 +53,29 @@ def bench(
     gain = _gain(results[-1], results[-2]) if contest.PLAIN in names else None
     if as_json:
         print_json({"results": results, "speculation_speed_up": gain})
-    elif gain:
-        _histogram(results[-1], gain)
+    else:
+        _setup(results)
+        if gain:
+            _histogram(results[-1], gain)
+    tell(_FENCE)
+
+
+def _setup(results: list[dict[str, Any]]) -> None:
+    """What a reader of someone else's figures needs to know."""
+    versions = ", ".join(f"{name} {version(name)}" for name in ("pipeline", "mlx", "mlx-lm"))
+    lines = ["", f"Machine:  {results[-1]['machine']}", f"Versions: {versions}"]
+    for model in results[-1]["models"]:
+        lines += [
+            f"Model:    {model['model']}",
+            f"  Layout:  {model['layout']}",
+            f"  Kernels: {', '.join(model['kernels']) or 'only those of MLX'}",
+            "  Step:    {batch_size} rows, {prefill_step} prompt tokens".format(**model)
+            + (f", in tiles of {model['tile']}" if model["tile"] > 1 else ""),
+        ]
+    for result in results:
+        if tried := ", ".join(map(str, result.get("batch_sizes_tried", []))):
+            lines.append(f"mlx-lm:   batches of {result['batch_size']}, the fastest of {tried}")
+    say("\n".join(lines), out=True)
 
 
 def _gain(result: dict[str, Any], base: dict[str, Any]) -> float:

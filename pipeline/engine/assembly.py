@@ -57,9 +57,8 @@ class Assembly:
         settings, tokenizer, network = self.settings, tokenizer_of(self.model), self.network
         scratch = min(int(self.memory * _SCRATCH), 3 << 30) // 3
         budget = self.memory - 3 * scratch
-        draft_budget = budget // 4 if isinstance(self.draft, Loaded) else 0
         build = self._choose(budget)
-        layout = build(network, budget - draft_budget)
+        layout = build(network, budget)
         self._report_unquantized(layout)
         token_bytes = layout.snapshot_bytes(1024) // 1024
         self.usage.kv_bytes_per_token = max(self.usage.kv_bytes_per_token, token_bytes)
@@ -76,7 +75,8 @@ class Assembly:
             size = min(settings.block_size or self.draft.args.block_size, LONGEST_DRAFT + 1)
             proposer = DFlashProposer(size, drafted, layout)
         elif speculates and isinstance(self.draft, Loaded):
-            proposer = self._model_proposer(self.draft, draft_budget)
+            if proposer := self._model_proposer(self.draft, budget // 4):
+                layout = build(network, budget - budget // 4)
         elif speculates:
             proposer = NgramProposer(governor, settings.block_size, settings.speculate != "auto")
         named = settings.draft if self.draft and proposer else None

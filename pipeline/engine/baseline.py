@@ -12,7 +12,7 @@ from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
-from pipeline.engine import device
+from pipeline.engine import device, machine
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.decode.draws import grammar_masks
 from pipeline.engine.model import weights
@@ -64,7 +64,7 @@ class MlxLm:
         self._batch_size = (settings.batch_size or 32) if batched else None
         self._usage, self._budget = Usage(), device.claim(settings.memory)
         self._queue: deque[list[Request]] = deque()
-        self._answers: Iterator[Answer] = iter(())
+        self._answers: Iterator[Answer | None] = iter(())  # None after a step that ends no row
         self.pending = 0
         self._network, self._grammars = cache(self._load), cache(self._make_grammars)
         for model in settings.models:
@@ -85,6 +85,9 @@ class MlxLm:
         self._usage.peak_memory_bytes = device.peak()
         return self._usage
 
+    def setup(self) -> dict[str, object]:
+        return {"machine": machine.description()}
+
     def submit(self, requests: list[Request]) -> None:
         self._queue.append(requests)
         self.pending += len(requests)
@@ -99,8 +102,10 @@ class MlxLm:
         return []
 
     def step(self) -> list[Answer]:
-        if (answer := next(self._answers, None)) is None:
-            # Whatever has arrived since the last batch makes the next.
+        try:
+            if (answer := next(self._answers)) is None:
+                return []
+        except StopIteration:  # whatever has arrived since the last batch makes the next
             requests = [request for block in self._queue for request in block]
             self._queue.clear()
             self._answers = self._generate(requests)
@@ -110,7 +115,7 @@ class MlxLm:
         self._usage.completion += answer.completion_tokens
         return [answer]
 
-    def _generate(self, requests: list[Request]) -> Iterator[Answer]:
+    def _generate(self, requests: list[Request]) -> Iterator[Answer | None]:
         for model in dict.fromkeys(request.model for request in requests):
             own, rows = [request for request in requests if request.model == model], []
             for request, prompt in zip(own, tokenizer_of(model).prompts(own), strict=True):
@@ -155,10 +160,13 @@ class MlxLm:
                 break
         return row.answer()
 
-    def _batch(self, model: Model, rows: list[Completion], size: int) -> Iterator[Answer]:
+    def _batch(self, model: Model, rows: list[Completion], size: int) -> Iterator[Answer | None]:
         network = self._network(model)
         generator = BatchGenerator(
-            network, completion_batch_size=size, prefill_batch_size=min(8, size)
+            network,
+            completion_batch_size=size,
+            prefill_batch_size=min(8, size),
+            stream=mx.default_stream(mx.default_device()),
         )
         prompts, samplers, processors = map(list, zip(*map(self._options, rows), strict=True))
         shared = min(common_length(rows[0].tokens, row.tokens[:-1]) for row in rows)
@@ -175,7 +183,8 @@ class MlxLm:
         )
         followers = dict(zip(uids, map(_Follower, rows), strict=True))
         while followers:
-            for response in generator.next_generated():
+            yield None
+            for response in generator.next()[1]:
                 follower = followers[response.uid]
                 follower.read(response.token)
                 if follower.row.finish_reason or response.finish_reason:

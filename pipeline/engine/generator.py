@@ -46,9 +46,9 @@ class Generator:
         started = perf_counter()
         if not (plan := self.scheduler.schedule(self._speculator.propose)):
             return self._apply()
-        logits = self.runner.launch(
-            plan, self._last.tokens if self._last else self._speculator.unread
-        )
+        # A draft model's steps are applied at once, so its tokens and the last step's never meet.
+        unread = self._last.tokens if self._last else self._speculator.device_drafts
+        logits = self.runner.launch(plan, unread)
         self.scheduler.advance(plan)
         # The device is busy with this pass while the host reads what went into it.
         self._apply()
@@ -71,6 +71,16 @@ class Generator:
     def grammars(self) -> Grammars:
         return Grammars(self._tokenizer, self._vocab_size)
 
+    def setup(self) -> dict[str, object]:
+        layout, limits = self.runner.layout, self.scheduler.limits
+        return {
+            "layout": layout.name,
+            "kernels": self.runner.backend.kernels(layout.name),
+            "batch_size": limits.batch_size,
+            "prefill_step": limits.prefill_step,
+            "tile": self.scheduler.costs.tile,
+        }
+
     @property
     def pending(self) -> int:
         return len(self.scheduler) + len(self._answers)
@@ -83,7 +93,8 @@ class Generator:
                     sequences[request.key] = self._sequence(request, prompt)
             except ValueError as error:
                 self._refuse(request, str(error))
-        self.scheduler.add(list(sequences.values()))
+        self._answers += [s.answer() for s in sequences.values() if s.finish_reason]
+        self.scheduler.add([s for s in sequences.values() if not s.finish_reason])
 
     def _sequence(self, request: Request, prompt: list[int] | str) -> Sequence:
         if isinstance(prompt, str):

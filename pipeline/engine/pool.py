@@ -10,7 +10,7 @@ from collections import defaultdict
 import mlx.core as mx
 import mlx.nn as nn
 
-from pipeline.engine import device
+from pipeline.engine import device, machine
 from pipeline.engine.assembly import Assembly, Loaded
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.backends.choose import backend_for
@@ -35,6 +35,7 @@ class Pool:
         self._notices: list[str] = []
         self.generators: dict[Model, Generator] = {}
         self._parked: dict[Model, list[list[Request]]] = defaultdict(list)  # for unloaded models
+        self._setups: dict[Model, dict[str, object]] = {}
         self._current: Generator | None = None
         self._plan_memory()
         self._load(settings.models[0])
@@ -89,9 +90,10 @@ class Pool:
         for sharer in sharers:
             draft = self._load_draft(loaded) if sharer == settings.models[0] else None
             parts = Assembly(sharer, *loaded, settings, memory, self._usage, self._notices, draft)
-            self.generators[sharer] = parts.generator()
+            self.generators[sharer] = generator = parts.generator()
+            self._setups[sharer] = {"model": sharer.name, **generator.setup()}
             for requests in self._parked.pop(sharer, []):
-                self.generators[sharer].submit(requests)
+                generator.submit(requests)
         mx.clear_cache()
 
     def _read(self, module: nn.Module, model: Model) -> Loaded:
@@ -115,6 +117,10 @@ class Pool:
     def pending(self) -> int:
         parked = sum(len(block) for blocks in self._parked.values() for block in blocks)
         return parked + sum(generator.pending for generator in self.generators.values())
+
+    def setup(self) -> dict[str, object]:
+        """What was chosen for this machine, for `pipeline bench` to report."""
+        return {"machine": machine.description(), "models": list(self._setups.values())}
 
     def submit(self, requests: list[Request]) -> None:
         by_model = defaultdict(list)

@@ -3,16 +3,11 @@
 import contextlib
 import hashlib
 import json
-import os
-import platform
-import subprocess
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
-
+from pipeline.engine import machine
 from pipeline.folders import cache_folder
 
 VERSION = 2  # raise it with any change that could give a measurement another result
@@ -20,24 +15,12 @@ VERSION = 2  # raise it with any change that could give a measurement another re
 T = TypeVar("T")
 
 
-@cache
-def chip() -> str:
-    if platform.system() == "Darwin":
-        query = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
-        return subprocess.run(query, capture_output=True, text=True).stdout.strip()
-    with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
-        return next(x for x in lines if x.startswith("model name")).partition(":")[2].strip()
-    return platform.machine()
-
-
 def folder() -> Path:
     return cache_folder() / "measurements"
 
 
 def _path(subject: object) -> Path:
-    # A new macOS brings a new Metal compiler.
-    machine = chip(), os.cpu_count(), psutil.virtual_memory().total, platform.mac_ver()[0]
-    name = hashlib.sha256(repr([VERSION, subject, machine]).encode()).hexdigest()[:24]
+    name = hashlib.sha256(repr([VERSION, subject, machine.description()]).encode()).hexdigest()[:24]
     return folder() / f"{name}.json"
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from multiprocessing import get_context
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline import store
 from pipeline.errors import RunError
@@ -21,13 +21,22 @@ from pipeline.runner.walk import Walk
 from pipeline.workers import Event
 from pipeline.workers.inline import InlineWorker
 
+if TYPE_CHECKING:
+    from pipeline.engine.baseline import MlxLm
+    from pipeline.engine.pool import Pool
+
 SINGLE, BATCHED, PLAIN, OURS = "mlx-lm", "mlx-lm batched", "pipeline, no speculation", "pipeline"
+
+Result = dict[str, Any]  # JSON
+Texts = dict[str, str]  # by request
+
+_LEAST_BATCH, _LARGEST_BATCH = 4, 256
 
 
 class _Recorder(InlineWorker):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self.texts: dict[str, str] = {}
+        self.texts: Texts = {}
 
     def poll(self, timeout: float) -> list[Event]:
         events = super().poll(timeout)
@@ -35,43 +44,72 @@ class _Recorder(InlineWorker):
         return events
 
 
-def compare(load: Callable[[], Job], rows: int, names: list[str]) -> Iterator[dict[str, Any]]:
-    """A result for each contender, which runs in a process of its own for a true peak memory."""
-    reference: dict[str, str] | None = None
+def compare(load: Callable[[], Job], rows: int, names: list[str]) -> Iterator[Result]:
+    """A result for each contender. The first one's texts are the reference."""
+    reference: Texts = {}
     for name in names:
         try:
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                result, texts = process.submit(_measure, load, rows, name).result()
+            if name == BATCHED:
+                result, texts = _at_best_batch_size(load, rows, len(reference) or rows)
+            else:
+                result, texts = _in_own_process(load, rows, name, None)
         except BrokenProcessPool as error:
             raise RunError(
                 f"{name} crashed, perhaps out of memory. Try a lower --limit."
             ) from error
-        reference = texts if reference is None else reference
+        reference = reference or texts
         agreeing = sum(reference.get(key) == text for key, text in texts.items())
         yield {"name": name, **result, "texts": len(texts), "texts_agreeing": agreeing}
 
 
-def _engine(name: str, settings: EngineSettings) -> Engine:
+def _at_best_batch_size(load: Callable[[], Job], rows: int, requests: int) -> tuple[Result, Texts]:
+    """Starts with every request in one batch, and halves that for as long as it is faster."""
+    size, tried = min(1 << (requests - 1).bit_length(), _LARGEST_BATCH), []
+    best: tuple[Result, Texts] | None = None
+    while size >= _LEAST_BATCH or not best:
+        try:
+            result, texts = _in_own_process(load, rows, BATCHED, size)
+        except BrokenProcessPool:  # out of memory, most likely
+            if size <= _LEAST_BATCH and not best:
+                raise
+        else:
+            tried.append(size)
+            if best and result["tokens_per_second"] <= best[0]["tokens_per_second"]:
+                break
+            best = result | {"batch_size": size}, texts
+        size //= 2
+    return best[0] | {"batch_sizes_tried": tried}, best[1]
+
+
+def _in_own_process(
+    load: Callable[[], Job], rows: int, name: str, batch_size: int | None
+) -> tuple[Result, Texts]:
+    """So that the peak memory is its own."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_measure, load, rows, name, batch_size).result()
+
+
+def _engine(name: str, settings: EngineSettings, batch_size: int | None) -> MlxLm | Pool:
     from pipeline.engine.baseline import MlxLm
     from pipeline.engine.pool import Pool
 
     if name in (SINGLE, BATCHED):
-        return MlxLm(settings, batched=name == BATCHED)
+        return MlxLm(replace(settings, batch_size=batch_size), batched=name == BATCHED)
     settings = replace(settings, prefix_folder=None, prefix_files=())
     return Pool(replace(settings, speculate="off", draft=None) if name == PLAIN else settings)
 
 
 def _measure(
-    load: Callable[[], Job], rows: int, name: str
-) -> tuple[dict[str, Any], dict[str, str]]:
+    load: Callable[[], Job], rows: int, name: str, batch_size: int | None
+) -> tuple[Result, Texts]:
     job = first_rows(load(), rows)
     with store.scratch() as nothing, side_walk(job, nothing.answers, Pins(job, None)) as walk:
-        return _time(walk, name)
+        return _time(walk, name, batch_size)
 
 
-def _time(walk: Walk, name: str) -> tuple[dict[str, Any], dict[str, str]]:
+def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]:
     settings = settings_of(walk.plan)
-    engine = _engine(name, settings)
+    engine = _engine(name, settings, batch_size)
     # Not rows of the job, whose prefixes would then be computed already.
     hello = [{"role": "user", "content": "Warm up."}]
     engine.submit(
@@ -99,4 +137,5 @@ def _time(walk: Walk, name: str) -> tuple[dict[str, Any], dict[str, str]]:
         "draft_accepted": usage.draft_accepted - before.draft_accepted,
         "mean_accepted_length": sum(k * n for k, n in rounds.items()) / drafts if drafts else None,
         "accepted_lengths": rounds,
+        **engine.setup(),
     }, recorder.texts

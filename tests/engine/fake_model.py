@@ -124,9 +124,10 @@ def generator(
     drafts=False,
     curve=FLAT,
     overlaps=True,
+    layout=None,
 ):
     """`drafts` may also be "auto"."""
-    tokenizer, layout = tokenizer_of(model), FakeLayout(logits, budget, trims)
+    tokenizer, layout = tokenizer_of(model), layout or FakeLayout(logits, budget, trims)
     costs, usage, backend = StepCosts(curve), Usage(), Backend(0)
     backend.overlaps, auto = overlaps, drafts == "auto"
     scheduler = Scheduler(layout, PrefixCache(layout, 8), Limits(batch, step), costs, usage)

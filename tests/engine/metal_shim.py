@@ -70,7 +70,8 @@ def _compile(generated):
         static size_t* bytes;
         extern "C" const char* launch(void** d, size_t* b, uint* grid, uint width, int backward) {{
           data = d, bytes = b;
-          return shim::dispatch([] {{ {instance}({", ".join(arguments)}); }}, grid, width, backward);
+          auto body = [] {{ {instance}({", ".join(arguments)}); }};
+          return shim::dispatch(body, grid, width, backward);
         }}"""
     with tempfile.TemporaryDirectory() as folder:
         command = [

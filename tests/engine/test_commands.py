@@ -3,15 +3,21 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 from mlx_lm import generate as mlx_lm_generate
+from mlx_lm import sample_utils
 from mlx_lm.generate import main as mlx_lm_main
 from mlx_lm.models.cache import load_prompt_cache
 
 from pipeline.cli import main
+from pipeline.engine import machine
+from pipeline.engine.baseline import MlxLm
+from pipeline.records import EngineSettings
+from pipeline.runner import bench
 from tests.engine.oracle import ask, drain, start, stock, text, texts
 
 DOCUMENT = text(100).strip()
@@ -102,3 +108,35 @@ def test_bench_agrees_with_mlx_lm_and_writes_nothing(tiny_model, tmp_path, monke
     assert [(r["rows"], r["texts"], r["texts_agreeing"]) for r in results] == [(3, 9, 9)] * 4
     assert [bool(r["accepted_lengths"]) for r in results] == [False, False, False, True]
     assert [path.name for path in tmp_path.iterdir()] == ["job.yaml"]
+    assert results[1]["batch_sizes_tried"][:2] == [16, 8]
+
+    block = CliRunner().invoke(main, ["bench", str(tmp_path / "job.yaml"), "--speculation"]).stdout
+    assert block.startswith("```\n") and block.endswith("```\n")
+    assert (
+        machine.description() in block and "Layout:  shared\n  Kernels: only those of MLX" in block
+    )
+
+
+@pytest.mark.parametrize(
+    ("fastest", "tried"), [(32, [32, 16]), (8, [32, 16, 8, 4]), (4, [32, 16, 8, 4])]
+)
+def test_bench_finds_mlx_lms_best_batch_size_below_one_that_crashes(monkeypatch, fastest, tried):
+    def measure(load, rows, name, size):
+        if size > 32:
+            raise BrokenProcessPool
+        return {"tokens_per_second": 100 - abs(size - fastest)}, {}
+
+    monkeypatch.setattr(bench, "_in_own_process", measure)
+    (result,) = bench.compare(None, 100, [bench.BATCHED])
+    assert (result["batch_size"], result["batch_sizes_tried"]) == (fastest, tried)
+
+
+def test_mlx_lm_samples_its_whole_batch_in_one_call(tiny_model, monkeypatch):
+    model, sorted_rows, top_p = tiny_model(), [], sample_utils.apply_top_p
+    monkeypatch.setattr(
+        sample_utils, "apply_top_p", lambda x, p: sorted_rows.append(len(x)) or top_p(x, p)
+    )
+    engine = MlxLm(EngineSettings((model,)), batched=True)
+    options = {"temperature": 1, "top_p": 0.9, "logit_bias": ((127, -100),)}
+    drain(engine, [ask(model, i, "x", seed=i, **options) for i in range(6)])
+    assert set(sorted_rows) == {6}

@@ -11,7 +11,17 @@ from pipeline.engine.drafts import ngram
 from pipeline.errors import JobError
 from pipeline.records import Constraint, Model
 from tests.engine import tiny
-from tests.engine.oracle import ask, drain, hard_requests, start, stock, text, texts
+from tests.engine.oracle import (
+    ask,
+    check_exact,
+    drain,
+    hard_requests,
+    logprob_errors,
+    start,
+    stock,
+    text,
+    texts,
+)
 from tests.engine.tiny import dflash_draft
 
 CASES = [("qwen3", "shared"), ("qwen3", "fused"), ("gemma4_text", "fused")]
@@ -143,3 +153,34 @@ def test_lookup_finds_the_longest_latest_match():
             if tokens[end - length : end] == tokens[-length:]
         ]
         assert ngram.lookup(array("i", tokens)) == max(matches, default=(0, 0))
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5", "lfm2"])
+def test_forced_text_is_jumped_over_on_hybrids_and_gemma(tiny_model, either_path, family):
+    model, rule = tiny_model(family), Constraint("regex", "([a-z] is a long fixed text; ){2}")
+    pool = start(model, attention="shared", speculate="ngram")
+    requests = [ask(model, i, text(i), constraint=rule, max_tokens=60) for i in range(3)]
+    check_exact(requests, drain(pool, requests))
+    assert pool.usage.steps < 20
+
+
+@pytest.mark.parametrize(("draft_seconds", "told"), [(0.1, False), (9.0, True)])
+def test_a_named_draft_always_drafts_and_is_reported_if_it_loses(
+    tiny_model, monkeypatch, draft_seconds, told
+):
+    model, now = tiny_model(), [0.0]
+    pool = start(model, attention="shared", speculate="draft", draft=model, block_size=2)
+    generator = pool.generators[model]
+
+    def charge(layout, seconds):
+        forward = layout.forward
+        layout.forward = lambda *args: now.append(now[-1] + seconds) or forward(*args)
+
+    charge(generator.runner.layout, 1.0)
+    charge(generator._speculator.proposer._layout, draft_seconds)
+    for module in "generator", "drafts.audit":
+        monkeypatch.setattr(f"pipeline.engine.{module}.perf_counter", lambda: now[-1])
+    requests = [ask(model, 0, "x", max_tokens=101, logit_bias=((127, -100),))]
+    answers = drain(pool, requests)
+    assert pool.usage.rounds == {2: 50} and logprob_errors(requests[0], answers[0]).max() < 2e-3
+    assert ["about 0.20x the speed" in notice for notice in pool.notices()] == [True] * told

@@ -2,6 +2,8 @@
 
 import gc
 from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
 
 import mlx.core as mx
 import numpy as np
@@ -9,6 +11,8 @@ import pytest
 from mlx_lm.models.cache import RotatingKVCache
 
 from pipeline.engine import pool as pools
+from pipeline.engine.kv.buffer import buffers
+from pipeline.engine.model.specs import AttentionSpec
 from pipeline.errors import JobError
 from tests.engine.oracle import (
     ask,
@@ -181,3 +185,72 @@ def test_a_layers_slots_stay_within_what_metal_can_index(tiny_model, monkeypatch
     monkeypatch.setattr("pipeline.engine.kv.fused._LAYER_BYTES", 2 * 256 * 2 * 32 * 4)
     check_exact(requests, drain(pool, requests))
     assert layout._slots == 2
+
+
+@pytest.mark.parametrize(("family", "late"), [("llama", 0), ("llama", 20), ("qwen3_5", 0)])
+def test_fused_decodes_without_unpacking_its_cache(tiny_model, monkeypatch, family, late):
+    model = tiny_model(family, **QUANTIZED, quantized_kv_start=late)
+    pool = start(model, prefill_step=256)
+    pool.submit([ask(model, 0, text(60), logit_bias=((127, -100),))])
+    pool.step()
+    monkeypatch.setattr(mx, "dequantize", None)
+    assert [answer.completion_tokens for _ in range(20) for answer in pool.step()] == [12]
+
+
+def test_a_sliding_windows_memory_does_not_grow_with_the_answer(tiny_model):
+    model = tiny_model("gpt_oss", config={"num_hidden_layers": 2, "layer_types": None})
+    pool, used = start(model, attention="shared", speculate="off"), []
+    full, window = pool.generators[model].runner.layout._pools
+    pool.submit([ask(model, 0, text(600), max_tokens=150, logit_bias=((127, -100),))])
+    while pool.pending:
+        used.append([pages.size - pages.free for pages in (full, window)])
+        pool.step()
+    assert np.max(used, axis=0).tolist() == [13, 2]
+
+
+def test_pools_give_back_memory_that_another_needs(tiny_model, monkeypatch):
+    model, real = tiny_model("gpt_oss"), pools.Assembly
+    monkeypatch.setattr(pools, "Assembly", lambda *a: real(*a[:4], 800_000, *a[5:]))
+    pool, long = start(model, attention="shared"), [ask(model, "long", text(720))]
+    drain(pool, [ask(model, i, text(90, i)) for i in range(4)])
+    window = pool.generators[model].runner.layout._pools[1]
+    before = window.size
+    check_exact(long, drain(pool, long))
+    assert window.size < before
+
+
+def test_a_buffer_that_shrinks_frees_its_memory():
+    keys, _ = buffers(AttentionSpec(8, 8, 64, 64, mx.float32))
+    keys.resize(100, 64)
+    before = mx.get_active_memory()
+    keys.resize(1, 64)
+    mx.synchronize()
+    assert before - mx.get_active_memory() > 12_000_000
+
+
+@pytest.mark.parametrize("attention", ["shared", "fused"])
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5"])
+def test_a_prefix_saved_by_the_first_release_still_loads(
+    tiny_model, either_path, family, attention
+):
+    """Each file holds `text(20)`, and was written by that release's `pipeline cache`."""
+    model = tiny_model(family, chat_template=False)
+    file = Path(__file__).parent / "release-0.1.0" / f"{family}.safetensors"
+    with patch("pipeline.engine.kv.saved.identity", lambda *_: '{"weights": "tiny"}'):
+        pool = start(model, attention=attention, prefix_files=(str(file),))
+    requests = [ask(model, 0, text(20) + "Why?")]
+    (answer,), (fresh,) = drain(pool, requests), drain(start(model), requests)
+    assert answer.text == fresh.text
+    assert logprobs([answer]) == pytest.approx(logprobs([fresh]), abs=2e-3)
+    assert pool.usage.prompt_computed == 4
+
+
+def test_a_row_that_fits_alone_is_not_refused_for_where_its_pages_lie(tiny_model, monkeypatch):
+    model, real, page = tiny_model("gpt_oss"), pools.Assembly, 2 * 2 * 32 * 4 * 64
+    monkeypatch.setattr(pools, "Assembly", lambda *a: real(*a[:4], int(6.5 * page / 0.7), *a[5:]))
+    pool, endless = start(model, attention="shared", speculate="off"), ((97, -100),)
+    drain(pool, [ask(model, i, "x", max_tokens=1) for i in range(24)])
+    first = {"max_tokens": 8, "options": {"priority": 1}, "logit_bias": endless}
+    requests = [ask(model, i, text(3, i), **first) for i in range(2)]
+    requests.append(ask(model, "long", "hi", max_tokens=230, logit_bias=endless))
+    assert drain(pool, requests)[-1].completion_tokens == 230

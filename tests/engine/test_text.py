@@ -228,3 +228,10 @@ def test_a_wrong_constraint_is_explained(tiny_model):
         grammar.check_constraint(model, broken)
     bad, good = drain(generator(model), [ask(model, 0, "x", constraint=broken), ask(model, 1, "x")])
     assert "cannot be compiled" in bad.error and not good.error
+
+
+def test_text_written_for_the_model_can_use_up_max_tokens(tmp_path):
+    model = with_tokens(tmp_path, ["<think>", "</think>"], tiny.TEMPLATE + "<think>")
+    requests = [ask(model, i, "Hi", options={"thinking_budget": 0}, max_tokens=3) for i in range(2)]
+    answers = drain(generator(model), requests)
+    assert [(a.finish_reason, a.completion_tokens) for a in answers] == [("length", 3)] * 2

@@ -1,7 +1,9 @@
+import mlx.core as mx
 import pytest
 
 from pipeline.engine import tuning
 from pipeline.engine.remembered import remembered
+from pipeline.engine.schedule.costs import StepCosts
 from tests.engine.oracle import check_exact, drain, hard_requests, start
 
 
@@ -30,3 +32,32 @@ def test_a_damaged_measurement_is_taken_again(tmp_path):
     assert remembered("x", lambda: 1) == remembered("x", lambda: 2) == 1
     next(tmp_path.rglob("*.json")).write_text("{")
     assert remembered("x", lambda: 3) == 3
+
+
+def test_a_new_version_measures_again(monkeypatch):
+    assert remembered("layout", lambda: "fused") == "fused"
+    monkeypatch.setattr("pipeline.engine.remembered.VERSION", -1)
+    assert remembered("layout", lambda: "shared") == "shared"
+
+
+@pytest.mark.parametrize(("slow", "fast"), [("shared", "fused"), ("fused", "shared")])
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5"])
+def test_auto_takes_the_layout_that_is_faster_at_a_long_context(
+    tiny_model, monkeypatch, family, slow, fast
+):
+    def seconds(layout, feeds):
+        mx.eval(layout.forward(feeds))
+        return 10.0 if (layout.name == slow) == (feeds[0].start >= 1000) else 3.0
+
+    monkeypatch.setattr(tuning, "_seconds", seconds)
+    model = tiny_model(family)
+    for _ in "measured", "remembered":
+        assert start(model, attention="auto").generators[model].runner.layout.name == fast
+
+
+@pytest.mark.parametrize(("tile", "tiled", "found"), [(32, True, 32), (1, True, 1), (32, False, 1)])
+def test_a_stepped_cost_is_found_by_measuring(monkeypatch, tile, tiled, found):
+    monkeypatch.setattr(tuning, "_fresh", lambda _, rows, tokens: (40 + rows + -rows % tile) / 1e3)
+    costs = StepCosts(tuning.decode_curve(None, tiled))
+    assert costs.tile == found
+    assert (costs.seconds(40) == costs.seconds(64)) == (found == 32)

@@ -221,6 +221,7 @@ def save_tokenizer(folder, extra=(), template=TEMPLATE):
 
 
 def checkpoint(folder, family="llama", precision="float32", seed=0, **changes):
+    mx.random.seed(seed)  # some layers draw their first values
     model, config = build(family, **changes)
     randomize(model, seed)
     if precision != "float32":

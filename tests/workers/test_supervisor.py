@@ -167,3 +167,11 @@ def test_a_script_needs_no_main_guard_and_leaves_no_orphan(tmp_path, log):
         assert run.stdout.read() == b"started\n"
     assert child in family
     wait_for(lambda: all(is_gone(process.pid) for process in family))
+
+
+def test_after_a_gpu_fault_the_next_engine_is_told_and_no_row_is_lost(start):
+    worker, batch = start(), requests(5, {2: "[[fault]]"})
+    worker.submit(batch)
+    events = collect(worker, 5)
+    assert by_key(events) == {request.key: answer(request) for request in batch}
+    assert ["Address Fault" in restart.reason for restart in of(Restart, events)] == [True]

@@ -27,8 +27,8 @@ class Backend:
         """`room` is the memory that is left for models."""
         self._room = room
 
-    def kernels(self) -> list[str]:
-        """The names of those of our own that are in use."""
+    def kernels(self, layout: str = "shared") -> list[str]:
+        """The names of those of our own that a layout uses."""
         return []
 
     def stand_ins(self) -> Mapping[Function, Function]:

@@ -30,7 +30,7 @@ class DraftAudit:
         if len(self._steps) < self._interval:
             return False
         feeds = [
-            Feed(s.kv, s.computed, [s.tokens[s.computed]], logits=1, draft=1)
+            Feed(s.kv, s.computed, [s.tokens[s.computed]], logits=1, undoable=1)
             for s in self._sequences
             if s.kv and self._layout.reserve(s.kv, s.computed, s.computed + 1)
         ]

@@ -5,7 +5,7 @@ import numpy as np
 from pipeline.engine.schedule.costs import StepCosts
 
 _MARGIN = 1.03  # the gain that a draft must promise, since both estimates are noisy
-_ALLOWANCE = 0.02  # the share of the run's time that may be lost on drafts
+_ALLOWANCE = 0.015  # the share of the run's time that may be lost on drafts
 _LONGEST_STREAK = 24  # of steps with drafts; then one without shows what they are gaining
 
 
@@ -34,7 +34,8 @@ class Governor:
         self._price = 1.0  # of a draft token against a row's own, whose KV it reads for free
         self._balance = 0.0  # seconds gained by drafts, and the allowance
         self._streak = 0  # steps with drafts since one without
-        self._calibrated = False
+        # A step's time over its cost, by whether it has prefill, whose tokens need no logits.
+        self._scales: dict[bool, float] = {}
 
     @property
     def allows(self) -> bool:
@@ -50,35 +51,44 @@ class Governor:
         best = int(rates.argmax())
         return best + 1 if rates[best] > _MARGIN * self._costs.rate(fed) else 0
 
-    def weights(self, fed: int, remaining: np.ndarray) -> np.ndarray:
-        """What a token of each row is worth when no other rows are waiting. Their mean is one.
-
-        Each token saves its own cost, but only those of the rows that finish last save a step.
-        """
+    def _fixed_share(self, fed: int) -> float:
+        """Of a step's cost: what no token adds to. At a job's end only fewer steps save that."""
         growth = float(self._costs.seconds(4 * fed) / self._costs.seconds(fed))
-        fixed = max((4 - growth) / 3, 0.0)  # the share of a step's cost that no token adds to
-        late = (remaining / remaining.max()) ** 8
+        return max((4 - growth) / 3, 0.0)
+
+    def weights(self, fed: int, remaining: np.ndarray) -> np.ndarray:
+        """What a token of each row may be worth at a job's end. Their mean is one."""
+        fixed, late = self._fixed_share(fed), (remaining / remaining.max()) ** 8
         return 1 - fixed + fixed * late / late.mean()
 
-    def observe(self, fed: int, drafted: int, accepted: int, seconds: float, prefill: bool) -> None:
-        """A step that would have had `fed` tokens. The costs do not hold for one with prefill."""
+    def worth(self, fed: int, remaining: np.ndarray, accepted: np.ndarray) -> float:
+        """What a step's accepted tokens were worth at a job's end."""
+        fixed, steps = self._fixed_share(fed), remaining.max() - (remaining - accepted).max()
+        return float((1 - fixed) * accepted.sum() + fixed * fed * steps)
+
+    def observe(self, fed: int, drafted: int, gained: float, seconds: float, prefill: bool) -> None:
+        """A step that would have had `fed` tokens, and `gained` this much in accepted ones."""
         self._balance += _ALLOWANCE * seconds
         if not drafted:
-            if not prefill:
-                self._costs.observe(fed, seconds, 0.25 if self._calibrated else 1)
-                self._calibrated = True
+            self._calibrate(fed, seconds, prefill)
             self._streak = 0
             self._overhead *= 0.995  # so that drafts are tried again some time
-            return
-        self._streak += 1
-        cost = float(self._seconds(fed, drafted))
-        if self._calibrated and not prefill:
-            measured = min(seconds, 3 * cost)  # a first step of its size may compile kernels
-            self._learn(fed, drafted, measured - cost)
-            seconds = cost = measured
-        elif not prefill:
+        elif scale := self._scales.get(prefill):
+            expected = float(self._seconds(fed, drafted))
+            # A first step of its size may compile kernels, which says nothing of later ones.
+            self._learn(fed, drafted, min(seconds / scale - expected, 2 * expected))
+            self._balance += scale * (fed + gained) / self._costs.rate(fed) - seconds
+            self._streak += 1
+        else:  # only the costs from load time can judge it, and those are not trusted with a gain
+            self._balance += min((fed + gained) / self._costs.rate(fed) - seconds, 0)
             self._streak = _LONGEST_STREAK
-        self._balance += ((fed + accepted) / cost / self._costs.rate(fed) - 1) * seconds
+
+    def _calibrate(self, fed: int, seconds: float, prefill: bool) -> None:
+        weight = 0.25 if prefill in self._scales else 1
+        if not prefill:
+            self._costs.observe(fed, seconds, weight)
+        old, new = self._scales.get(prefill, 0), seconds / float(self._costs.seconds(fed))
+        self._scales[prefill] = old + weight * (new - old) if prefill else 1.0
 
     def _learn(self, fed: int, drafted: int, error: float) -> None:
         """Normalised least mean squares: few tokens blame the overhead, and many their price."""

@@ -55,7 +55,7 @@ class ModelProposer:
     def _feed(self, own: _DraftKV, tokens: "array[int]", logits: int) -> Feed:
         start, own.tokens = len(own.tokens), tokens[:]
         new = [min(token, self._width - 1) for token in tokens[start:]]
-        return Feed(own.kv, start, new, logits, draft=logits)
+        return Feed(own.kv, start, new, logits, undoable=logits)
 
     def _catch_up(self, sequence: Sequence) -> bool:
         """Bring its KV to within a short feed of its tokens. False if there is no room."""

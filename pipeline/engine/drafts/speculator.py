@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from pipeline.engine.drafts.audit import DraftAudit
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
@@ -45,10 +47,11 @@ class Speculator:
     jump: JumpForward | None = None
     proposer: Proposer | None = None
     auditor: DraftAudit | None = None  # for a draft model
-    unread: Array | None = None  # this step's drafts, if they are on the device
+    device_drafts: Array | None = None  # a draft model's, for this step
+    _ending: bool = False
 
     def propose(self, decoding: list[Scheduled], fed: int, ending: bool) -> None:
-        self.unread = None
+        self.device_drafts, self._ending = None, ending
         if not (self.jump or self.proposer) or (self.governed and not self.governor.allows):
             return
         entries = [
@@ -62,7 +65,9 @@ class Speculator:
                 room -= self._offer(entry, self.jump.propose(entry.sequence), room)
         if self.proposer and (entries := [entry for entry in entries if not entry.draft]):
             sequences = [entry.sequence for entry in entries]
-            guesses, self.unread = self.proposer.propose(sequences, fed + self.most - room, ending)
+            guesses, self.device_drafts = self.proposer.propose(
+                sequences, fed + self.most - room, ending
+            )
             for entry, guess in zip(entries, guesses, strict=True):
                 room -= self._offer(entry, guess, room)
 
@@ -72,7 +77,7 @@ class Speculator:
         sequence = entry.sequence
         # The token after a draft is sampled anyway, so a stop token need never be fed.
         guess = guess[: next((i for i, t in enumerate(guess) if t in self.stop_tokens), None)]
-        if sequence.grammar and self.unread is None:
+        if sequence.grammar and self.device_drafts is None:
             guess = sequence.grammar.legal_part(guess)
         # If the newest token is unread, the guess begins with a guess at that one.
         draft = guess[sequence.unread :][: min(LONGEST_DRAFT, room, sequence.limit - entry.end - 1)]
@@ -81,8 +86,8 @@ class Speculator:
         return len(entry.draft)
 
     def read_drafts(self, plan: list[Scheduled]) -> None:
-        if self.unread is not None:
-            tokens = read_tokens(self.unread)
+        if self.device_drafts is not None:
+            tokens = read_tokens(self.device_drafts)
             for entry in plan:
                 entry.draft = [tokens[~token] if token < 0 else token for token in entry.draft]
 
@@ -92,13 +97,17 @@ class Speculator:
 
     def observe(self, plan: list[Scheduled], seconds: float) -> None:
         fed = sum(entry.end - entry.start for entry in plan)
-        drafting = [entry for entry in plan if entry.draft]
-        accepted = sum(entry.accepted for entry in drafting)
-        if not self.auditor:
-            drafted = sum(len(entry.draft) for entry in drafting)
-            self.governor.observe(fed, drafted, accepted, seconds, prefill=fed > len(plan))
-        elif drafting:
-            self.auditor.observe([entry.sequence for entry in drafting], fed, accepted, seconds)
+        drafted, accepted = sum(len(e.draft) for e in plan), np.array([e.accepted for e in plan])
+        if self.auditor:
+            if drafted:
+                drafting = [entry.sequence for entry in plan if entry.draft]
+                self.auditor.observe(drafting, fed, int(accepted.sum()), seconds)
+            return
+        gained = float(accepted.sum())
+        if gained and self._ending:
+            remaining = np.array([entry.sequence.limit - entry.end for entry in plan])
+            gained = self.governor.worth(fed, remaining, accepted)
+        self.governor.observe(fed, drafted, gained, seconds, fed > len(plan))
 
     def audit(self) -> bool:
         return self.auditor is not None and self.auditor.run()

@@ -41,7 +41,7 @@ def causal_attention(
 
 
 def after(x: mx.array, earlier: list[mx.array]) -> mx.array:
-    """Holds back the work on x, so that the last piece's temporaries are gone when it starts."""
+    """Queues the work on x behind the last piece, whose temporaries can then be reused."""
     return mx.depends([x], earlier[-1:])[0] if earlier else x
 
 

@@ -77,7 +77,8 @@ class Buffer:
             new = mx.zeros((rows, self._heads, cells, old.shape[1]), old.dtype)
             if kept.size:
                 new[: kept.shape[0], :, : kept.shape[2]] = kept
-            self.parts[index] = new.flatten(0, 2)
+            # After shrinking, `new` is a view that would keep the old array alive.
+            self.parts[index] = mx.contiguous(new).flatten(0, 2)
             mx.eval(self.parts[index])  # now, so that only one layer is ever held twice
         self._rows, self._cells = rows, cells
 

@@ -25,7 +25,7 @@ class Feed(NamedTuple, Generic[KV]):
     start: int
     tokens: list[int]  # ~i stands for token i of those that are still on the device
     logits: int = 0  # how many of the last tokens need them
-    draft: int = 0  # how many of the last tokens may be taken back
+    undoable: int = 0  # how many of the last tokens may be taken back
 
     @property
     def end(self) -> int:

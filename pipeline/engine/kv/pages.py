@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.engine.kv.attention import HIDDEN, after, causal_attention
 from pipeline.engine.kv.buffer import Buffer, Encoded, Places, buffers
-from pipeline.engine.kv.page_plan import NO_WINDOW, PagePlan, expand
+from pipeline.engine.kv.page_plan import NO_WINDOW, SHORT_FEED, PagePlan, expand
 from pipeline.engine.kv.paging import PAGE
 from pipeline.engine.model.specs import AttentionSpec
 
@@ -49,7 +49,11 @@ class Pages:
         self.keys, self.values = buffers(spec)
 
     def score_bytes(self, tokens: int) -> int:
-        return 32 * self.spec.query_heads * (tokens <= max(_HEIGHTS))  # a few float32 copies
+        if tokens > SHORT_FEED:
+            return 0
+        # A few float32 copies of each score, and perhaps a share of a widened copy of the pages.
+        copy = 0 if _in_place(self.keys) else 3 * (self.keys.cell_bytes + self.values.cell_bytes)
+        return 32 * self.spec.query_heads + copy // tokens
 
     def resize(self, pages: int) -> None:
         self.keys.resize(pages, PAGE)
@@ -162,17 +166,22 @@ def _tiles(plan: PagePlan, kv_heads: int) -> list[_Tiles]:
     return result
 
 
+def _in_place(buffer: Buffer) -> bool:
+    """For a float32 product, MLX would widen any other kind of pool whole."""
+    return buffer.parts[0].dtype == mx.float32
+
+
 def _product(x: mx.array, buffer: Buffer, tiles: _Tiles, transpose: bool) -> mx.array:
     """x, (tiles, KV heads, height, group, size), times each tile's page, in float32."""
-    flat, (parts, how), blocks = x.flatten(2, 3), buffer.view(), tiles.blocks
-    if how:
-        codes, scales, biases = parts
+    flat, stored, blocks = x.flatten(2, 3), buffer.view(), tiles.blocks
+    if not _in_place(buffer):
+        stored, blocks = stored.map(lambda part: part[tiles.used]), tiles.used_blocks
+    if how := stored.quantization:
+        codes, scales, biases = stored.parts
         out = mx.gather_qmm(
             flat, codes, scales, biases, rhs_indices=blocks, transpose=transpose, **how._asdict()
         )
     else:
-        pages = parts[0]
-        if pages.dtype != mx.float32:  # or MLX would widen the whole pool
-            pages, blocks = pages[tiles.used].astype(mx.float32), tiles.used_blocks
+        pages = stored.parts[0].astype(mx.float32)
         out = mx.gather_mm(flat, pages.swapaxes(2, 3) if transpose else pages, rhs_indices=blocks)
     return out.reshape(*x.shape[:-1], -1)

@@ -254,7 +254,7 @@ class SharedLayout:
         resting = (kv.state for kv in self._running if kv not in fed)
         recurrent.detach([state for state in resting if state.batch in batches])
         return recurrent.RecurrentPass(
-            [(feed.kv.state, feed.start, len(feed.tokens), feed.draft) for feed in feeds]
+            [(feed.kv.state, feed.start, len(feed.tokens), feed.undoable) for feed in feeds]
         )
 
     def _places(self, kv: PagedKV, length: int) -> dict[PagePool, Places]:

@@ -75,14 +75,14 @@ class PrefixCache:
     def keep(self, kv: object, tokens: "array[int]") -> None:
         """Hold a conversation's KV for its next turn."""
         node = self.tree.insert(tokens, live=False)
-        self.used(node)
+        self.release(node)  # the same conversation may be kept already
         self._kept[node] = None
         self.publish(node, kv, tokens)
         if len(self._kept) > self._turns:
-            self.used(next(iter(self._kept)))
+            self.release(next(iter(self._kept)))
 
-    def used(self, node: Node) -> None:
-        """A row has started from this node, so a kept conversation has had its next turn."""
+    def release(self, node: Node) -> None:
+        """Stop keeping the conversation at this node, if there is one."""
         if node in self._kept:
             del self._kept[node]
             self._remove(node)

@@ -38,14 +38,15 @@ class Scheduler:
         self, layout: Layout, prefixes: PrefixCache, limits: Limits, costs: StepCosts, usage: Usage
     ) -> None:
         self._layout, self._prefixes, self.limits = layout, prefixes, limits
-        self._costs, self._usage = costs, usage
+        self.costs, self._usage = costs, usage
         self._sequences: dict[str, Sequence] = {}
         self._waiting: list[tuple[tuple[object, ...], Sequence]] = []  # a heap
         self._admitted: list[Sequence] = []
         self._running: dict[Sequence, None] = {}  # oldest first
         self._arrivals, self._steps = count(), count()
         self._expected = 256.0  # the length of an answer, going by those so far
-        self._full = False  # memory ran short, and no sequence has left since
+        # Memory ran short. None may start until one leaves, or they would preempt each other.
+        self._full = False
         self.too_large: list[Sequence] = []
 
     def __len__(self) -> int:
@@ -94,29 +95,25 @@ class Scheduler:
         fed = len(decoding) + sum(entry.size for entry in prefilling)
         propose(
             decoding,
-            fed - fed % self._costs.tile if more and fed > TILE else fed,
+            fed - fed % self.costs.tile if more and fed > TILE else fed,
             not self._waiting,
         )
-        fit_to_tiles(decoding, prefilling, more, self._costs)
+        fit_to_tiles(decoding, prefilling, more, self.costs)
         return decoding + prefilling
 
     def _decode(self) -> list[Scheduled]:
         if next(self._steps) % _STEPS_PER_TURN == 0:
             for sequence in self._running:
                 sequence.turn = _turn(sequence)
-        ready = [s for s in self._running if s.computed + 1 == s.length < s.limit]
-        return [
-            Scheduled(sequence, sequence.computed, sequence.computed + 1, True)
-            for sequence in sorted(ready, key=lambda s: s.turn)[: self.limits.batch_size]
-            if sequence.kv and self._make_room(sequence, 1)
-        ]
+        ready = [s for s in self._running if not s.needs_prefill and s.length < s.limit]
+        ready = sorted(ready, key=lambda s: s.turn)[: self.limits.batch_size]
+        ready = [sequence for sequence in ready if self._make_room(sequence, 1)]
+        return [Scheduled(s, s.computed, s.computed + 1, True) for s in ready if s.kv]
 
     def _prefill(self) -> tuple[list[Scheduled], bool]:
         """The chunks, and whether the step's limit is what ended them."""
         chunks, tokens, scores = [], self.limits.prefill_step, self.limits.score_bytes
-        for sequence in [
-            s for s in (*self._running, *self._admitted) if not s.kv or s.computed + 1 < s.length
-        ]:
+        for sequence in [s for s in (*self._running, *self._admitted) if s.needs_prefill]:
             if tokens <= 0 or scores <= 0:
                 break
             if not (sequence.kv or self._start(sequence)):
@@ -170,8 +167,8 @@ class Scheduler:
         sequence.branches = self._prefixes.shared(path, length)
         for node in sequence.branches:
             node.pending = True
-        if source and 2 * length > source.depth:  # more than borrowing its system prompt
-            self._prefixes.used(source)
+        if source and 2 * length > source.depth:  # a next turn, not just its system prompt
+            self._prefixes.release(source)
         self._admitted.remove(sequence)
         self._running[sequence] = None
         return True
@@ -186,11 +183,14 @@ class Scheduler:
             if size > 1:
                 size //= 2
             elif not alone:  # the newest has the least to lose, and keeps its tokens
-                self._stop(newest := next(reversed(self._running)))
-                self._admitted.insert(0, newest)
+                self._preempt(next(reversed(self._running)))
                 self._full = True
             elif sequence.unread:  # that token may yet end it
                 return 0
+            elif sequence.restarted_at < len(sequence.tokens):
+                # Its pages lie where the batch left them. From an empty pool it may well fit.
+                sequence.restarted_at, self._full = len(sequence.tokens), False
+                self._preempt(sequence)
             else:
                 self._refuse(sequence)
         return size if sequence.kv else 0
@@ -267,6 +267,10 @@ class Scheduler:
         sequence.kv, sequence.computed = None, 0
         for node in sequence.branches:
             node.pending = False
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self._admitted.insert(0, sequence)
 
     def _refuse(self, sequence: Sequence) -> None:
         self.remove(sequence)

@@ -17,15 +17,21 @@ class Sequence(Completion):
     computed = 0  # how many tokens are in that KV, or queued to be
     sampled_at = 0  # where its newest token is among those of its last step
     started = False  # whether it has had a token yet
+    restarted_at = 0  # its length when it last ran out of memory alone
 
     @property
     def unread(self) -> bool:
-        """Whether its newest token is still on the device."""
+        """Whether its next token is sampled but still on the device: all the others are fed."""
         return self.computed == len(self.tokens)
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.unread
+
+    @property
+    def needs_prefill(self) -> bool:
+        """Otherwise only its newest token is unfed, and it decodes."""
+        return self.kv is None or self.computed + 1 < self.length
 
 
 @dataclass(eq=False, slots=True)

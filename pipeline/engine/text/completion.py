@@ -48,6 +48,8 @@ class Completion:
             else:
                 self.phase = Phase.ANSWER
         self._keep_to_budget()
+        if len(self.tokens) >= self.limit:  # text written for the model has used up max_tokens
+            self.finish_reason = "length"
         self._plain = self.phase is Phase.ANSWER and not self.matcher and not self._stop_span
 
     @property

@@ -27,8 +27,8 @@ class CpuBackend(Backend):
         """Unpacking quantized weights makes them several times larger."""
         return layers.size(module) <= max(0.8 * self._room, 2 * weights.stored_size(module))
 
-    def kernels(self) -> list[str]:
-        return ["CPU products, attention and sampling"]
+    def kernels(self, layout: str = "shared") -> list[str]:
+        return ["CPU products", "CPU sampling", *["CPU attention"] * (layout == "shared")]
 
     def stand_ins(self) -> Mapping[Function, Function]:
         return {activations.swiglu: layers.swiglu}

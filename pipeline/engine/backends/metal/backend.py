@@ -1,5 +1,6 @@
 """The backend of a Mac. PIPELINE_METAL_KERNELS=0 leaves it with MLX's own operations."""
 
+import logging
 import os
 from functools import partial
 from importlib.metadata import version
@@ -12,6 +13,7 @@ from pipeline.engine.model.specs import AttentionSpec
 from pipeline.engine.remembered import folder, remember, remembered
 
 _FUSED_HEAD_SIZES = 64, 72, 80, 96, 128
+_notice = logging.getLogger("pipeline.notice")
 
 
 class MetalBackend(Backend):
@@ -23,9 +25,9 @@ class MetalBackend(Backend):
         self._notices, self._gpu_fault = notices, gpu_fault
         self._passed: dict[AttentionSpec, list[str]] = {}
 
-    def kernels(self) -> list[str]:
+    def kernels(self, layout: str = "shared") -> list[str]:
         used = [name for name in KERNELS if any(name in x for x in self._passed.values())]
-        return [f"Metal {name}" for name in used]
+        return [f"Metal {name}" for name in used if layout == "shared"]
 
     def fuses(self, spec: AttentionSpec) -> bool:
         return spec.key_size == spec.value_size in _FUSED_HEAD_SIZES
@@ -50,6 +52,8 @@ class MetalBackend(Backend):
         return passed
 
     def _try(self, name: str, spec: AttentionSpec) -> str:
+        # This also tells a supervisor that the wait is no hang.
+        _notice.warning("Trying the Metal %s kernel for this model. This happens once.", name)
         verdict = trial.verdict(name, spec)
         return verdict if verdict in (trial.PASSED, trial.SLOWER) else self._told(name, verdict)
 

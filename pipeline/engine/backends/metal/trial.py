@@ -4,6 +4,7 @@ Run as a module, this prints the verdict, so that a kernel that crashes takes no
 """
 
 import json
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -20,6 +21,9 @@ from pipeline.engine.model.specs import AttentionSpec, Quantization
 PASSED, SLOWER = "passed", "was slower"
 
 ROWS, PREFIX, OWN = 32, 1000, 500  # a batch some way into its answers
+# Whether all rows or one, tokens for each, a window, and sinks. MLX compiles another kernel for the
+# small inputs of one row, and 40 tokens are a prompt, which is read through MLX.
+_STEPS = (True, 3, None, False), (True, 1, 100, True), (False, 1, 5, False), (False, 40, None, True)
 _TIMEOUT = 40  # seconds; less than a supervisor waits for an engine that does nothing
 _COMMAND = [sys.executable, "-P", "-m", __name__]
 
@@ -34,7 +38,9 @@ def verdict(kernel: str, spec: AttentionSpec) -> str:
     except subprocess.TimeoutExpired:
         return "hung"
     if done.returncode == 0:
-        return done.stdout.strip()
+        return done.stdout.strip().rpartition("\n")[2]
+    if done.returncode in (-signal.SIGINT, -signal.SIGTERM):
+        raise KeyboardInterrupt  # the run is being stopped, which is no verdict
     cause = done.stderr.strip().rpartition("\n")[2][:200] or f"exit status {done.returncode}"
     return f"crashed ({cause})"
 
@@ -45,9 +51,9 @@ def run(kernel: str, spec: AttentionSpec) -> str:
     place = kinds.index(KERNELS[kernel])
     plain, rival, ours = (_Scene(kinds[index], spec) for index in (0, place - 1, place))
     try:
-        # With several tokens a row, then one; then a prompt, which reads through MLX.
-        for tokens, sinks in (3, False), (1, True), (40, False):
-            expected, got = (s.step(tokens, sinks).astype(mx.float32) for s in (plain, ours))
+        # All are queued before any is read, so that a write that overtakes a read would show.
+        results = [[scene.step(*step) for step in _STEPS] for scene in (plain, ours)]
+        for expected, got in zip(*results, strict=True):
             if not (error := float(mx.abs(got - expected).max() / mx.abs(expected).max())) < 0.03:
                 return f"gave wrong results (off by {error:.2g})"
         times = [(rival.seconds(), ours.seconds()) for _ in range(3)]
@@ -88,10 +94,9 @@ class _Scene:
         self._pages.write(plan.places, *self._inputs(plan)[1:])
         mx.eval(self._pages.pending())
 
-    def _plan(self, tokens: int) -> PagePlan:
-        tables = self._tables if tokens < 32 else self._tables[:1]
-        spans = [Span(table, self._length, self._length + tokens) for table in tables]
-        return PagePlan(spans, self._spec.window)
+    def _plan(self, everyone: bool, tokens: int, window: int | None) -> PagePlan:
+        tables = self._tables if everyone else self._tables[:1]
+        return PagePlan([Span(x, self._length, self._length + tokens) for x in tables], window)
 
     def _layer(self, plan: PagePlan, inputs: list[mx.array], sinks: mx.array | None) -> mx.array:
         self._pages.write(plan.places, *inputs[1:])
@@ -100,13 +105,13 @@ class _Scene:
         mx.async_eval(out, self._pages.pending())
         return out
 
-    def step(self, tokens: int, sinks: bool) -> mx.array:
-        plan = self._plan(tokens)
+    def step(self, everyone: bool, tokens: int, window: int | None, sinks: bool) -> mx.array:
+        plan = self._plan(everyone, tokens, window)
         floors = mx.linspace(0, 12, self._spec.query_heads).astype(self._spec.dtype)
-        return self._layer(plan, self._inputs(plan), floors if sinks else None)
+        return self._layer(plan, self._inputs(plan), floors if sinks else None).astype(mx.float32)
 
     def seconds(self) -> float:
-        plan = self._plan(1)
+        plan = self._plan(True, 1, self._spec.window)
         mx.eval(inputs := self._inputs(plan))
         started = perf_counter()
         for _ in range(8):
