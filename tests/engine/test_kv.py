@@ -248,7 +248,7 @@ def test_a_prefix_saved_by_the_first_release_still_loads(
 def test_a_row_that_fits_alone_is_not_refused_for_where_its_pages_lie(tiny_model, monkeypatch):
     model, real, page = tiny_model("gpt_oss"), pools.Assembly, 2 * 2 * 32 * 4 * 64
     monkeypatch.setattr(pools, "Assembly", lambda *a: real(*a[:4], int(6.5 * page / 0.7), *a[5:]))
-    pool, endless = start(model, attention="shared", speculate="off"), ((97, -100),)
+    pool, endless = start(model, attention="shared", speculate="off"), ((127, -100),)
     drain(pool, [ask(model, i, "x", max_tokens=1) for i in range(24)])
     first = {"max_tokens": 8, "options": {"priority": 1}, "logit_bias": endless}
     requests = [ask(model, i, text(3, i), **first) for i in range(2)]

@@ -68,7 +68,7 @@ def test_python_results_last_until_the_module_changes(project):
     project.input([{"n": 6}, {"n": 3}, {"n": 0}])
     project.run()
     assert calls.read_text() == "..."
-    project.write("tools.py", source.format(str(calls)).replace("12", "18"))
+    project.write("tools.py", source.format(str(calls)).replace("12 //", "18 //"))
     project.run()
     assert project.column("half") == [3, 6]
 
