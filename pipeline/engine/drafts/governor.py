@@ -56,6 +56,10 @@ class Governor:
         growth = float(self._costs.seconds(4 * fed) / self._costs.seconds(fed))
         return max((4 - growth) / 3, 0.0)
 
+    def least_chance(self, fed: int) -> float:
+        """Below this a forced token does not pay: its own cost, over a row's share of the step."""
+        return float(np.clip(1 - self._fixed_share(fed), 0.3, 0.8))
+
     def weights(self, fed: int, remaining: np.ndarray) -> np.ndarray:
         """What a token of each row may be worth at a job's end. Their mean is one."""
         fixed, late = self._fixed_share(fed), (remaining / remaining.max()) ** 8

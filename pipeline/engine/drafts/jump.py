@@ -1,47 +1,63 @@
 """Jump-forward: text that a grammar leaves no choice about is a draft.
 
 The text is certain but its tokens are not: a model may split it in its own way, or run its last
-token on into what follows. So the tokens that the model used for a text are remembered.
+token on into what follows. So the tokens that the model used for a text are remembered, and a draft
+ends where it becomes too likely to be wrong.
 """
 
+import math
+from typing import NamedTuple
+
+from pipeline.engine.drafts.governor import Odds
 from pipeline.engine.schedule.sequence import Sequence
 from pipeline.engine.text.prompts import Tokenizer
 
 _REMEMBERED = 4096
 
 
+class _Jump(NamedTuple):
+    text: bytes
+    start: int
+    guess: list[int]
+
+
 class JumpForward:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._spellings: dict[bytes, list[int]] = {}
-        self._watched: dict[Sequence, list[tuple[bytes, int]]] = {}
+        self._watched: dict[Sequence, list[_Jump]] = {}
+        self._odds = Odds(0.99)  # for one token, when those before it were right
 
-    def propose(self, row: Sequence) -> list[int]:
-        if not (grammar := row.grammar):
+    def propose(self, sequence: Sequence, least_chance: float) -> list[int]:
+        if not (grammar := sequence.grammar):
             return []
-        self._learn(row, grammar.pieces)
+        self._learn(sequence, grammar.pieces)
         if not (text := grammar.forced_text()):
             return []
-        forced = text.encode()
-        self._watched.setdefault(row, []).append((forced, len(row.tokens)))
-        known = self._spellings.get(forced)
-        return self._tokenizer.encode(text)[:-1] if known is None else known
+        if (guess := self._spellings.get(forced := text.encode())) is None:
+            guess = self._tokenizer.encode(text)[:-1]
+        self._watched.setdefault(sequence, []).append(_Jump(forced, len(sequence.tokens), guess))
+        return guess[: int(math.log(least_chance) / math.log(min(float(self._odds), 0.999)))]
 
-    def _learn(self, row: Sequence, pieces: list[bytes]) -> None:
-        watched = self._watched.get(row)
+    def _learn(self, sequence: Sequence, pieces: list[bytes]) -> None:
+        watched = self._watched.get(sequence)
         while watched:
-            forced, start = watched[0]
+            forced, start, guess = watched[0]
             size, inside = 0, []
-            for token in row.tokens[start:]:
+            for token in sequence.tokens[start : start + len(forced)]:
                 size += len(pieces[token])
                 if size <= len(forced):
                     inside.append(token)
             if size < len(forced):
                 return
+            for guessed, token in zip(guess, sequence.tokens[start:], strict=False):
+                self._odds.record(guessed == token)
+                if guessed != token:
+                    break
             if len(self._spellings) >= _REMEMBERED:
                 self._spellings.clear()
             self._spellings[forced] = inside
             del watched[0]
 
-    def forget(self, row: Sequence) -> None:
-        self._watched.pop(row, None)
+    def forget(self, sequence: Sequence) -> None:
+        self._watched.pop(sequence, None)

@@ -60,9 +60,10 @@ class Speculator:
             if entry.end > entry.sequence.prompt_length and entry.sequence.phase in _DRAFTED
         ]
         room = self.most
-        if self.jump:
-            for entry in entries:
-                room -= self._offer(entry, self.jump.propose(entry.sequence), room)
+        if self.jump and (constrained := [entry for entry in entries if entry.sequence.grammar]):
+            least = self.governor.least_chance(fed)
+            for entry in constrained:
+                room -= self._offer(entry, self.jump.propose(entry.sequence, least), room)
         if self.proposer and (entries := [entry for entry in entries if not entry.draft]):
             sequences = [entry.sequence for entry in entries]
             guesses, self.device_drafts = self.proposer.propose(

@@ -79,9 +79,10 @@ class Network:
 
         for index, layer in enumerate(model.layers):
             wrap(layer, partial(self._layer, index))
-        for module in model.modules():
-            if isinstance(module, nn.Conv1d):
-                wrap(module, self._convolution)
+        convolutions = [module for module in model.modules() if isinstance(module, nn.Conv1d)]
+        self._convolves = bool(convolutions)
+        for module in convolutions:
+            wrap(module, self._convolution)
         wrap(_trunk(model), self._pick)
 
     def __call__(
@@ -110,7 +111,7 @@ class Network:
     def _layer(self, index: int, call: Function, *args: object, **options: object) -> object:
         if not (now := self._pass):
             return call(*args, **options)
-        given = _opened([*args, *options.values()])
+        given = _opened([*args, *options.values()]) if now.last or self._convolves else []
         now.recurrent = next((x for x in given if isinstance(x, RecurrentCache)), None)
         if now.last and now.kept is None and index > max(now.taps, default=-1):
             if any(x is now.last for x in given):
