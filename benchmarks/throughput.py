@@ -13,6 +13,7 @@ import argparse
 import json
 import shlex
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -80,6 +81,13 @@ def measure(options: argparse.Namespace, name: str) -> None:
 
     for label, _, command in (spec.partition("=") for spec in options.peer):
         beside(label, *peer(command, options.workloads / f"{name}.jsonl"))
+    if options.busy:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
+            try:
+                slowed, slowed_texts = harness.run_job(options, name, *options.set)
+            finally:
+                hog.kill()
+        beside("pipeline, beside a busy process", slowed["seconds"]["generate"], slowed_texts)
     if options.pure:
         pure, pure_texts = harness.run_job(options, name, *options.set, pure=True)
         beside("pipeline, pure MLX", pure["seconds"]["generate"], pure_texts)
@@ -111,6 +119,7 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", default=harness.FOUR)
     parser.add_argument("--set", action="append", default=[], help="as in `pipeline run`")
     parser.add_argument("--pure", action="store_true", help="also with no CPU kernels")
+    parser.add_argument("--busy", action="store_true", help="also beside one busy process")
     parser.add_argument("--mlx-lm", action="store_true", help="also mlx-lm's batch generator")
     parser.add_argument("--peer", action="append", default=[])
     parser.add_argument("--plot", nargs=2, type=Path, metavar=("RESULTS", "PICTURE"))

@@ -75,7 +75,8 @@ def _setup(results: list[dict[str, Any]]) -> None:
     for result in results:
         if tried := ", ".join(map(str, result.get("batch_sizes_tried", []))):
             lines.append(f"mlx-lm:   batches of {result['batch_size']}, the fastest of {tried}")
-    say("\n".join(lines), out=True)
+    notices = dict.fromkeys(text for result in results for text in result["notices"])
+    say("\n".join([*lines, *notices]), out=True)
 
 
 def _gain(result: dict[str, Any], base: dict[str, Any]) -> float:

@@ -1,6 +1,7 @@
 """Prefills one prompt into a file that both mlx-lm and `run.prefix_cache` continue from."""
 
 import json
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,13 +37,16 @@ def write(
         raise JobError(f"The prompt cannot be cached: {tokens}.")
     budget = device.claim(None)
     module = weights.open_lazily(model)
-    backend = backend_for(module, budget, [])
+    notices: list[str] = []
+    backend = backend_for(module, budget, notices)
     network = backend.load(module, model)
     _, build = next(working_layouts(network, backend, model))
     layout, too_large = (
         build(network, budget - device.used()),
         RunError(f"The prompt's {len(tokens)} tokens do not fit in memory."),
     )
+    for notice in notices:
+        logging.getLogger("pipeline.notice").warning(notice)
     if not (kv := layout.open(None, 0, len(tokens))):
         raise too_large
     step = min(_STEP, layout.max_feed)

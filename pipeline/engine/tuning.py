@@ -93,14 +93,13 @@ def batch_size(points: Curve) -> int:
 
 def typical_seconds(layout: Layout, rows: int, context: int) -> float:
     """A job whose rows share half their context, prefill 64 tokens each, and answer in 64."""
-    half = context // 2
-    with _opened(layout, 1, half + 256) as kvs:
-        chunk = min(layout.max_feed, 64)
-        prefill = _best(layout, kvs, half, chunk) * 64 / chunk
-        snapshot = layout.snapshot(kvs[0], half + 256) if kvs else None
+    half, chunk = context // 2, min(layout.max_feed, 64, max(context // 8, 1))
+    with _opened(layout, 1, half) as kvs:
+        prefill = _best(layout, kvs, half - 4 * chunk, chunk) * 64 / chunk
+        snapshot = layout.snapshot(kvs[0], half) if kvs else None
     if not snapshot:
         return math.inf
     started = time.perf_counter()
-    with _opened(layout, rows, context + 4, snapshot, half + 256) as kvs:
+    with _opened(layout, rows, context + 4, snapshot, half) as kvs:
         opening = time.perf_counter() - started
         return opening + rows * prefill + 64 * _best(layout, kvs, context, 1)

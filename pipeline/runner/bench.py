@@ -18,7 +18,7 @@ from pipeline.runner.driver import Driver
 from pipeline.runner.models import Pins, settings_of
 from pipeline.runner.survey import first_rows, side_walk
 from pipeline.runner.walk import Walk
-from pipeline.workers import Event
+from pipeline.workers import Event, Notice
 from pipeline.workers.inline import InlineWorker
 
 if TYPE_CHECKING:
@@ -37,10 +37,12 @@ class _Recorder(InlineWorker):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self.texts: Texts = {}
+        self.notices: list[str] = []
 
     def poll(self, timeout: float) -> list[Event]:
         events = super().poll(timeout)
         self.texts |= {e.key: e.text for e in events if isinstance(e, Answer) and not e.error}
+        self.notices += [event.text for event in events if isinstance(event, Notice)]
         return events
 
 
@@ -137,5 +139,6 @@ def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]
         "draft_accepted": usage.draft_accepted - before.draft_accepted,
         "mean_accepted_length": sum(k * n for k, n in rounds.items()) / drafts if drafts else None,
         "accepted_lengths": rounds,
+        "notices": recorder.notices,
         **engine.setup(),
     }, recorder.texts

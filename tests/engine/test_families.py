@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 from pipeline import hub
 from pipeline.records import Model
+from tests.engine import tiny
 from tests.engine.oracle import (
     ask,
     check_exact,
@@ -120,3 +122,19 @@ def test_real_gpt2_takes_raw_prompts(either_path):
     requests = [ask(model, i, p, max_tokens=5, logprobs=None) for i, p in enumerate(prompts)]
     answers = drain(start(model, attention="shared"), requests)
     assert texts(answers) == [greedy_text(request) for request in requests]
+
+
+def test_scores_too_large_for_half_precision_stay_in_shared(tmp_path, monkeypatch):
+    def as_on_metal(*arrays, **options):
+        """Its fused attention accumulates in float32, and is what the probe compares with."""
+        return real(*(x.astype(mx.float32) for x in arrays), **options).astype(arrays[0].dtype)
+
+    real = mx.fast.scaled_dot_product_attention
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", as_on_metal)
+    network, config = tiny.build("qwen2")
+    attention = tiny.randomize(network).layers[0].self_attn
+    attention.q_proj.bias, attention.k_proj.bias = mx.full(64, 6.0), mx.full(32, 6.0)
+    network.set_dtype(mx.bfloat16)
+    model = Model(str(tiny.save_tokenizer(tiny.save(tmp_path, network, config))), dtype="bfloat16")
+    errors = [logprob_errors(*pair) for pair in zip(*run(model, "shared"), strict=True)]
+    assert np.median(np.concatenate(errors)) < 0.03

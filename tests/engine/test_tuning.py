@@ -61,3 +61,10 @@ def test_a_stepped_cost_is_found_by_measuring(monkeypatch, tile, tiled, found):
     costs = StepCosts(tuning.decode_curve(None, tiled))
     assert costs.tile == found
     assert (costs.seconds(40) == costs.seconds(64)) == (found == 32)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5"])
+def test_a_model_with_a_short_context_is_raced_within_it(tiny_model, family):
+    model = tiny_model(family, config={"max_position_embeddings": 128})
+    requests = hard_requests(model)[:1]
+    check_exact(requests, drain(start(model, attention="auto"), requests))

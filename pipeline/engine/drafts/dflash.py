@@ -14,7 +14,7 @@ import numpy as np
 from mlx_lm.models import qwen3
 from mlx_lm.models.cache import KVCache
 
-from pipeline.engine.drafts.speculator import Guesses
+from pipeline.engine.drafts.speculator import Proposal
 from pipeline.engine.kv.layout import Feed, Layout
 from pipeline.engine.model.hooks import Array, Function, Hooks
 from pipeline.engine.model.network import Network, take
@@ -104,14 +104,14 @@ class DFlashProposer:
     def __init__(self, block_size: int, network: DraftedNetwork, layout: Layout) -> None:
         self._size, self._network, self._layout = block_size - 1, network, layout
 
-    def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Guesses:
+    def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Proposal:
         ready = [
             s for s in sequences if self._layout.reserve(s.kv, s.computed, s.length + self._size)
         ]
         if not ready or not self._size:
-            return Guesses([[] for _ in sequences])
+            return Proposal([[] for _ in sequences])
         mx.async_eval(tokens := self.logits(ready).argmax(-1))
-        return Guesses.on_device(sequences, ready, tokens)
+        return Proposal.on_device(sequences, ready, tokens)
 
     def logits(self, sequences: list[Sequence]) -> Array:
         masks = [self._network.draft.mask_token] * self._size

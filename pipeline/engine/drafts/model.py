@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.decode.draws import Draws
-from pipeline.engine.drafts.speculator import Guesses
+from pipeline.engine.drafts.speculator import Proposal
 from pipeline.engine.kv.layout import Feed, Layout, read_tokens
 from pipeline.engine.model.hooks import Array
 from pipeline.engine.schedule.prefix_tree import common_length
@@ -29,9 +29,9 @@ class ModelProposer:
         self._held: dict[Sequence, _DraftKV] = {}
         self._latest: _DraftKV | None = None  # a snapshot of the last prompt, for its neighbours
 
-    def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Guesses:
+    def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Proposal:
         if not self._size or not (ready := [s for s in sequences if self._catch_up(s)]):
-            return Guesses([[] for _ in sequences])
+            return Proposal([[] for _ in sequences])
         held = [self._held[sequence] for sequence in ready]
         feeds = [self._feed(own, s.tokens, 1) for own, s in zip(held, ready, strict=True)]
         drawn: list[Array] = []
@@ -50,7 +50,7 @@ class ModelProposer:
             feeds = [Feed(own.kv, len(own.tokens), [~i], 1, 1) for i, own in enumerate(held)]
         unread = mx.stack([mx.array(tokens) for tokens in drawn], axis=1).flatten()
         mx.async_eval(unread)
-        return Guesses.on_device(sequences, ready, unread)
+        return Proposal.on_device(sequences, ready, unread)
 
     def _feed(self, own: _DraftKV, tokens: "array[int]", logits: int) -> Feed:
         start, own.tokens = len(own.tokens), tokens[:]

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from pipeline.engine.drafts.governor import Governor, Odds
-from pipeline.engine.drafts.speculator import Guesses
+from pipeline.engine.drafts.speculator import Proposal
 from pipeline.engine.schedule.sequence import Sequence
 
 _SHORTEST, _LONGEST = 2, 12  # tokens in a match; longer ones count as the longest
@@ -42,10 +42,10 @@ class NgramProposer:
         self._luck: dict[Sequence, Odds] = defaultdict(lambda: Odds(1.0))
         self._rest = 0
 
-    def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Guesses:
+    def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Proposal:
         if self._rest or not self._size:
             self._rest = max(self._rest - 1, 0)
-            return Guesses([[] for _ in sequences])
+            return Proposal([[] for _ in sequences])
         guesses: list[list[int]] = []
         matched = []
         for row in sequences:
@@ -76,7 +76,7 @@ class NgramProposer:
             counts = np.maximum(counts, (chances >= 0.5).sum(axis=1))
         elif not count and len(sequences) > 8:
             self._rest = _RESTS
-        return Guesses([guess[:count] for guess, count in zip(guesses, counts, strict=True)])
+        return Proposal([guess[:count] for guess, count in zip(guesses, counts, strict=True)])
 
     def forget(self, sequence: Sequence) -> None:
         self._score(sequence)

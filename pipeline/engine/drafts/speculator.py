@@ -16,14 +16,14 @@ from pipeline.engine.text.thinking import Phase
 _DRAFTED = Phase.ANSWER, Phase.REASONING  # the others last only a few tokens
 
 
-class Guesses(NamedTuple):
+class Proposal(NamedTuple):
     """What follows each sequence's tokens on the host. ~i stands for token i of `unread`."""
 
     tokens: list[list[int]]
     unread: Array | None = None
 
     @classmethod
-    def on_device(cls, asked: list[Sequence], drafted: list[Sequence], unread: Array) -> "Guesses":
+    def on_device(cls, asked: list[Sequence], drafted: list[Sequence], unread: Array) -> "Proposal":
         """`unread` has as many tokens for each of `drafted`, one sequence after another."""
         size = len(unread) // len(drafted)
         own = {s: [~(row * size + i) for i in range(size)] for row, s in enumerate(drafted)}
@@ -31,7 +31,7 @@ class Guesses(NamedTuple):
 
 
 class Proposer(Protocol):
-    def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Guesses:
+    def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Proposal:
         """For a step that already feeds `fed` tokens. `ending` if no other rows are waiting."""
 
     def forget(self, sequence: Sequence) -> None: ...

@@ -31,7 +31,7 @@ class _Batch:
 
 
 @dataclass(eq=False)
-class _Group:
+class _FeedGroup:
     """Feeds of one length, in one pass."""
 
     before: list[tuple[_Batch, int]]
@@ -52,7 +52,7 @@ class _Group:
 
 
 class _Undo(NamedTuple):
-    group: _Group
+    group: _FeedGroup
     row: int
     start: int
     end: int
@@ -155,7 +155,7 @@ class RecurrentPass:
             firsts, states, starts, _, drafts = zip(*members, strict=True)
             before = [(state.batch, state.row) for state in states]
             tokens = np.add.outer(firsts, np.arange(length)).astype(np.int32)
-            group = _Group(before, tokens, _Batch(len(states)), {} if any(drafts) else None)
+            group = _FeedGroup(before, tokens, _Batch(len(states)), {} if any(drafts) else None)
             self.groups.append(group)
             for row, (state, start, draft) in enumerate(zip(states, starts, drafts, strict=True)):
                 state.undo = (

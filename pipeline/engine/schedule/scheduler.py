@@ -23,7 +23,7 @@ Propose = Callable[[list[Scheduled], int, bool], None]
 Logprobs = list[list[tuple[int, float]]]
 
 _TURN_MARGIN = 8  # tokens at a prompt's end that the next turn's template may write differently
-_STEPS_PER_TURN = 8  # a change in the batch copies recurrent state, so turns last a while
+_STEPS_PER_RANKING = 8  # a change in the batch copies recurrent state, so ranks last a while
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,9 @@ class Scheduler:
             # Sequences of one prefix are neighbours, and longer ones come first.
             leaf = sequence.leaf
             groups = [(-node.depth, node.serial) for node in self._prefixes.shared(leaf.path(), 0)]
-            rank = (-sequence.request.priority, arrival, [*groups, (-leaf.depth, -1)], index)
+            order = (-sequence.request.priority, arrival, [*groups, (-leaf.depth, -1)], index)
             self._sequences[sequence.request.key] = sequence
-            heapq.heappush(self._waiting, (rank, sequence))
+            heapq.heappush(self._waiting, (order, sequence))
 
     def admit(self) -> list[Sequence]:
         """Fill the batch. Returns the sequences that the next step may touch."""
@@ -93,20 +93,18 @@ class Scheduler:
         # Making room for one sequence may have preempted another.
         decoding, prefilling = ([e for e in x if e.sequence.kv] for x in (decoding, prefilling))
         fed = len(decoding) + sum(entry.size for entry in prefilling)
-        propose(
-            decoding,
-            fed - fed % self.costs.tile if more and fed > TILE else fed,
-            not self._waiting,
-        )
+        if more and fed > TILE:  # prefill will fill the last tile, so no draft is free
+            fed -= fed % self.costs.tile
+        propose(decoding, fed, not self._waiting)
         fit_to_tiles(decoding, prefilling, more, self.costs)
         return decoding + prefilling
 
     def _decode(self) -> list[Scheduled]:
-        if next(self._steps) % _STEPS_PER_TURN == 0:
+        if next(self._steps) % _STEPS_PER_RANKING == 0:
             for sequence in self._running:
-                sequence.turn = _turn(sequence)
+                sequence.rank = _rank(sequence)
         ready = [s for s in self._running if not s.needs_prefill and s.length < s.limit]
-        ready = sorted(ready, key=lambda s: s.turn)[: self.limits.batch_size]
+        ready = sorted(ready, key=lambda s: s.rank)[: self.limits.batch_size]
         ready = [sequence for sequence in ready if self._make_room(sequence, 1)]
         return [Scheduled(s, s.computed, s.computed + 1, True) for s in ready if s.kv]
 
@@ -123,9 +121,8 @@ class Scheduler:
             if each := self._layout.score_bytes(size) * (start + size):
                 size = min(size, max(scores // each, 1))
             if size := self._make_room(sequence, size):
-                chunks.append(
-                    Scheduled(sequence, start, start + size, start + size == sequence.length)
-                )
+                end = start + size
+                chunks.append(Scheduled(sequence, start, end, samples=end == sequence.length))
                 tokens, scores = tokens - size, scores - size * each
         return chunks, tokens <= 0
 
@@ -163,7 +160,7 @@ class Scheduler:
             else:
                 self._refuse(sequence)
                 return False
-        sequence.kv, sequence.computed, sequence.turn = kv, length, _turn(sequence)
+        sequence.kv, sequence.computed, sequence.rank = kv, length, _rank(sequence)
         sequence.branches = self._prefixes.shared(path, length)
         for node in sequence.branches:
             node.pending = True
@@ -277,6 +274,6 @@ class Scheduler:
         self.too_large.append(sequence)
 
 
-def _turn(sequence: Sequence) -> tuple[int, int]:
+def _rank(sequence: Sequence) -> tuple[int, int]:
     """Those with the most to go come first, so that a batch ends together."""
     return -sequence.request.priority, len(sequence.tokens) - sequence.limit

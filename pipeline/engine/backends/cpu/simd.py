@@ -13,7 +13,13 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import models, overload, register_model
+
+# An intrinsic is given its arguments' types, and returns a signature and the code's generator.
+_Intrinsic = tuple[Signature, Callable[..., object]]
+_Decorator = Callable[..., Any]  # numba's, which change a function's signature
 
 LANES = 32 if binding.get_host_cpu_features().get("avx512f") else 16
 
@@ -21,8 +27,8 @@ LANES = 32 if binding.get_host_cpu_features().get("avx512f") else 16
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 
-kernel: Any = partial(numba.njit, cache=True, nogil=True, error_model="numpy")
-intrinsic: Any = numba.extending.intrinsic
+kernel: Callable[..., _Decorator] = partial(numba.njit, cache=True, nogil=True, error_model="numpy")
+intrinsic: _Decorator = numba.extending.intrinsic
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(ir.IntType(32), LANES)
@@ -38,26 +44,34 @@ Vector = _VectorType()
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
 
-def _pointer(context: Any, builder: Any, signature: Any, args: Any, to: Any) -> Any:
+def _pointer(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    args: list[ir.Value],
+    to: ir.Type,
+) -> ir.Value:
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     return builder.bitcast(builder.gep(data, [args[1]]), to.as_pointer())
 
 
-def _constant(kind: Any, value: float) -> Any:
+def _constant(kind: ir.VectorType, value: float) -> ir.Value:
     return ir.Constant(kind, [value] * kind.count)
 
 
-def _call(builder: Any, name: str, *args: Any, result: Any = _FLOATS) -> Any:
+def _call(builder: ir.IRBuilder, name: str, *args: ir.Value, result: ir.Type = _FLOATS) -> ir.Value:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
     return builder.call(function, args, fastmath=("reassoc", "nnan"))
 
 
 @intrinsic
-def load(_: Any, array: Any, offset: Any) -> Any:
+def load(_: object, array: types.Type, offset: types.Type) -> _Intrinsic:
     """Floats from a float32 array, or from a uint16 one that holds interleaved bfloat16."""
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def build(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+    ) -> ir.Value:
         if array.dtype == types.float32:
             return builder.load(_pointer(context, builder, signature, args, _FLOATS), align=4)
         # A bfloat16 is the top half of a float32, so each word widens by a shift and a mask.
@@ -71,18 +85,22 @@ def load(_: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def store(_: object, array: types.Type, offset: types.Type, value: types.Type) -> _Intrinsic:
+    def build(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+    ) -> None:
         builder.store(args[2], _pointer(context, builder, signature, args, _FLOATS), align=4)
 
     return types.void(array, types.intp, Vector), build
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
+def prefetch(_: object, array: types.Type, offset: types.Type) -> _Intrinsic:
     """Start fetching a cache line. The offset may lie past the end."""
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def build(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+    ) -> None:
         address = _pointer(context, builder, signature, args, ir.IntType(8))
         word = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
@@ -93,31 +111,35 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def claim(_: Any, counter: Any) -> Any:
+def claim(_: object, counter: types.Type) -> _Intrinsic:
     """The next task's number. Threads take tasks as they finish, since cores differ in speed."""
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def build(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+    ) -> ir.Value:
         data = context.make_array(counter)(context, builder, args[0]).data
         return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
 
     return types.int64(counter), build
 
 
-def _spread(builder: Any, value: Any) -> Any:
+def _spread(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     one = builder.insert_element(ir.Constant(_FLOATS, None), value, ir.IntType(32)(0))
     return builder.shuffle_vector(one, one, ir.Constant(_INTS, None))
 
 
 @intrinsic
-def splat(_: Any, value: Any) -> Any:
+def splat(_: object, value: types.Type) -> _Intrinsic:
     return Vector(types.float32), lambda context, builder, sig, args: _spread(builder, args[0])
 
 
 @intrinsic
-def broadcast(_: Any, array: Any, offset: Any) -> Any:
+def broadcast(_: object, array: types.Type, offset: types.Type) -> _Intrinsic:
     """One element in every lane."""
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def build(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+    ) -> ir.Value:
         address = _pointer(context, builder, signature, args, ir.FloatType())
         return _spread(builder, builder.load(address))
 
@@ -125,29 +147,35 @@ def broadcast(_: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+def fma(_: object, a: types.Type, b: types.Type, c: types.Type) -> _Intrinsic:
     return Vector(a, b, c), lambda context, builder, sig, args: _call(builder, "fmuladd", *args)
 
 
 @intrinsic
-def maximum(_: Any, a: Any, b: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def maximum(_: object, a: types.Type, b: types.Type) -> _Intrinsic:
+    def build(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+    ) -> ir.Value:
         return builder.select(builder.fcmp_ordered(">", *args), *args)
 
     return Vector(a, b), build
 
 
 @intrinsic
-def lane_max(_: Any, a: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def lane_max(_: object, a: types.Type) -> _Intrinsic:
+    def build(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+    ) -> ir.Value:
         return _call(builder, "vector.reduce.fmax", args[0], result=ir.FloatType())
 
     return types.float32(a), build
 
 
 @intrinsic
-def lane_sum(_: Any, a: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def lane_sum(_: object, a: types.Type) -> _Intrinsic:
+    def build(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+    ) -> ir.Value:
         zero = ir.FloatType()(0)
         return _call(builder, "vector.reduce.fadd", zero, args[0], result=ir.FloatType())
 
@@ -155,10 +183,12 @@ def lane_sum(_: Any, a: Any) -> Any:
 
 
 @intrinsic
-def exp(_: Any, a: Any) -> Any:
+def exp(_: object, a: types.Type) -> _Intrinsic:
     """e**a to float32's precision, as 2**n times a Taylor series. Zero below -80."""
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def build(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
+    ) -> ir.Value:
         const, call = partial(_constant, _FLOATS), partial(_call, builder)
         x = builder.select(builder.fcmp_ordered("<", args[0], const(80)), args[0], const(80))
         n = call("rint", builder.fmul(x, const(1.4426950408889634)))
@@ -175,13 +205,13 @@ def exp(_: Any, a: Any) -> Any:
     return Vector(a), build
 
 
-def _arithmetic(symbol: Callable[..., Any], instruction: str) -> None:
+def _arithmetic(symbol: Callable[..., object], instruction: str) -> None:
     @intrinsic
-    def apply(_: Any, a: Any, b: Any) -> Any:
+    def apply(_: object, a: types.Type, b: types.Type) -> _Intrinsic:
         return Vector(a, b), lambda _, builder, sig, args: getattr(builder, instruction)(*args)
 
     @overload(symbol, strict=False)
-    def _(a: Any, b: Any) -> Any:
+    def _(a: types.Type, b: types.Type) -> object:
         return (lambda a, b: apply(a, b)) if a == b == Vector else None
 
 
