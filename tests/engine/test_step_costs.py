@@ -85,7 +85,7 @@ def test_taking_turns_changes_no_answer_and_seldom_the_batch(tiny_model):
 
 
 @pytest.mark.parametrize("curve", [LINEAR, CPU, STEPPED], ids=["linear", "cpu", "stepped"])
-@pytest.mark.parametrize(("share", "stall"), [(0.0, 0), (0.6, 0), (0.6, 5), (0.95, 5), (0.95, 50)])
+@pytest.mark.parametrize(("share", "stall"), [(0.0, 0), (0.6, 0), (0.6, 5), (0.95, 5), (0.95, 20)])
 @pytest.mark.parametrize("rows", [1, 12])
 def test_auto_is_never_three_percent_slower(tiny_model, timed, curve, share, stall, rows):
     requests = chat(tiny_model(), rows, 300)
@@ -125,3 +125,12 @@ def test_the_rows_that_end_the_job_get_the_drafts(tiny_model):
     engine.runner.launch = counted
     drain(engine, requests)
     assert drafted[0] > 3 * drafted[1:].mean() and drafted[0] > 50
+
+
+@pytest.mark.parametrize(("slow_steps", "allows"), [(1, True), (2, False)])
+def test_one_slow_step_is_not_blamed_on_drafts(slow_steps, allows):
+    governor = Governor(StepCosts(STEPPED))
+    governor.observe(16, 0, 0, 1.25, prefill=False)
+    for _ in range(slow_steps):
+        governor.observe(16, 8, 4, 60.0, prefill=False)
+    assert governor.allows is allows

@@ -6,6 +6,7 @@ from pipeline.engine.schedule.costs import StepCosts
 
 _MARGIN = 1.03  # the gain that a draft must promise, since both estimates are noisy
 _ALLOWANCE = 0.015  # the share of the run's time that may be lost on drafts
+_OUTLIER = 1.5  # times what a step was expected to take
 _LONGEST_STREAK = 24  # of steps with drafts; then one without shows what they are gaining
 
 
@@ -33,9 +34,11 @@ class Governor:
         self._overhead = 0.1 * float(costs.seconds(1))
         self._price = 1.0  # of a draft token against a row's own, whose KV it reads for free
         self._balance = 0.0  # seconds gained by drafts, and the allowance
+        self._was_slow, self._doubt = False, 0.0  # seconds that count only if the next is slow too
         self._streak = 0  # steps with drafts since one without
         # A step's time over its cost, by whether it has prefill, whose tokens need no logits.
         self._scales: dict[bool, float] = {}
+        self._credits: dict[bool, float] = {}  # what the last step with drafts was taken to save
 
     @property
     def allows(self) -> bool:
@@ -79,19 +82,29 @@ class Governor:
             self._overhead *= 0.995  # so that drafts are tried again some time
         elif scale := self._scales.get(prefill):
             expected = float(self._seconds(fed, drafted))
-            # A first step of its size may compile kernels, which says nothing of later ones.
-            self._learn(fed, drafted, min(seconds / scale - expected, 2 * expected))
-            self._balance += scale * (fed + gained) / self._costs.rate(fed) - seconds
+            # One slow step may have grown a pool or compiled a kernel. Two are the drafts' doing.
+            slow = seconds > _OUTLIER * scale * expected
+            self._balance -= self._doubt if slow else 0
+            self._doubt = seconds - scale * expected if slow and not self._was_slow else 0.0
+            seconds -= self._doubt
+            self._was_slow = slow
+            self._learn(fed, drafted, seconds / scale - expected)
+            self._credits[prefill] = scale * (fed + gained) / self._costs.rate(fed)
+            self._balance += self._credits[prefill] - seconds
             self._streak += 1
-        else:  # only the costs from load time can judge it, and those are not trusted with a gain
-            self._balance += min((fed + gained) / self._costs.rate(fed) - seconds, 0)
+        else:  # there is no step without drafts to compare it with yet
             self._streak = _LONGEST_STREAK
 
     def _calibrate(self, fed: int, seconds: float, prefill: bool) -> None:
-        weight = 0.25 if prefill in self._scales else 1
+        weight = 1.0
+        if scale := self._scales.get(prefill):
+            expected = scale * float(self._costs.seconds(fed))
+            weight, seconds = 0.5, min(seconds, _OUTLIER * expected)
+            # Steps slow down as contexts grow, so this one is the fairer measure of the last.
+            self._balance += self._credits.pop(prefill, 0) * (seconds / expected - 1)
         if not prefill:
             self._costs.observe(fed, seconds, weight)
-        old, new = self._scales.get(prefill, 0), seconds / float(self._costs.seconds(fed))
+        old, new = scale or 0, seconds / float(self._costs.seconds(fed))
         self._scales[prefill] = old + weight * (new - old) if prefill else 1.0
 
     def _learn(self, fed: int, drafted: int, error: float) -> None:
