@@ -133,4 +133,4 @@ def test_one_slow_step_is_not_blamed_on_drafts(slow_steps, allows):
     governor.observe(16, 0, 0, 1.25, prefill=False)
     for _ in range(slow_steps):
         governor.observe(16, 8, 4, 60.0, prefill=False)
-    assert governor.allows is allows
+    assert governor.allows(prefill=False) is allows and governor.allows(prefill=True)

@@ -2,12 +2,10 @@
 
 import numpy as np
 
+from pipeline.engine.drafts.account import DraftAccount
 from pipeline.engine.schedule.costs import StepCosts
 
 _MARGIN = 1.03  # the gain that a draft must promise, since both estimates are noisy
-_ALLOWANCE = 0.015  # the share of the run's time that may be lost on drafts
-_OUTLIER = 1.5  # times what a step was expected to take
-_LONGEST_STREAK = 24  # of steps with drafts; then one without shows what they are gaining
 
 
 class Odds:
@@ -33,16 +31,11 @@ class Governor:
         # The device waits while drafts are verified, and recurrent state is copied and replayed.
         self._overhead = 0.1 * float(costs.seconds(1))
         self._price = 1.0  # of a draft token against a row's own, whose KV it reads for free
-        self._balance = 0.0  # seconds gained by drafts, and the allowance
-        self._was_slow, self._doubt = False, 0.0  # seconds that count only if the next is slow too
-        self._streak = 0  # steps with drafts since one without
-        # A step's time over its cost, by whether it has prefill, whose tokens need no logits.
-        self._scales: dict[bool, float] = {}
-        self._credits: dict[bool, float] = {}  # what the last step with drafts was taken to save
+        # Steps with prefill are long and vary, and their noise must not stop the others' drafts.
+        self._accounts = {prefill: DraftAccount() for prefill in (False, True)}
 
-    @property
-    def allows(self) -> bool:
-        return self._balance >= 0 and self._streak < _LONGEST_STREAK
+    def allows(self, prefill: bool) -> bool:
+        return self._accounts[prefill].allows
 
     def _seconds(self, fed: int, drafted: np.ndarray | int) -> np.ndarray:
         plain = self._costs.seconds(fed)
@@ -75,37 +68,18 @@ class Governor:
 
     def observe(self, fed: int, drafted: int, gained: float, seconds: float, prefill: bool) -> None:
         """A step that would have had `fed` tokens, and `gained` this much in accepted ones."""
-        self._balance += _ALLOWANCE * seconds
-        if not drafted:
-            self._calibrate(fed, seconds, prefill)
-            self._streak = 0
-            self._overhead *= 0.995  # so that drafts are tried again some time
-        elif scale := self._scales.get(prefill):
+        account, cost = self._accounts[prefill], float(self._costs.seconds(fed))
+        if drafted:
             expected = float(self._seconds(fed, drafted))
-            # One slow step may have grown a pool or compiled a kernel. Two are the drafts' doing.
-            slow = seconds > _OUTLIER * scale * expected
-            self._balance -= self._doubt if slow else 0
-            self._doubt = seconds - scale * expected if slow and not self._was_slow else 0.0
-            seconds -= self._doubt
-            self._was_slow = slow
-            self._learn(fed, drafted, seconds / scale - expected)
-            self._credits[prefill] = scale * (fed + gained) / self._costs.rate(fed)
-            self._balance += self._credits[prefill] - seconds
-            self._streak += 1
-        else:  # there is no step without drafts to compare it with yet
-            self._streak = _LONGEST_STREAK
-
-    def _calibrate(self, fed: int, seconds: float, prefill: bool) -> None:
-        weight = 1.0
-        if scale := self._scales.get(prefill):
-            expected = scale * float(self._costs.seconds(fed))
-            weight, seconds = 0.5, min(seconds, _OUTLIER * expected)
-            # Steps slow down as contexts grow, so this one is the fairer measure of the last.
-            self._balance += self._credits.pop(prefill, 0) * (seconds / expected - 1)
-        if not prefill:
+            error = account.drafted(expected, cost * (1 + gained / fed), seconds)
+            if not prefill:
+                self._learn(fed, drafted, error)
+            return
+        self._overhead *= 0.995  # so that drafts are tried again some time
+        weight, seconds = 0.5 if account.scale else 1, account.plain(cost, seconds)
+        if not prefill:  # the costs themselves follow these steps
             self._costs.observe(fed, seconds, weight)
-        old, new = scale or 0, seconds / float(self._costs.seconds(fed))
-        self._scales[prefill] = old + weight * (new - old) if prefill else 1.0
+            account.scale = 1.0
 
     def _learn(self, fed: int, drafted: int, error: float) -> None:
         """Normalised least mean squares: few tokens blame the overhead, and many their price."""

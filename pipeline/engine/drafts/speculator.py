@@ -52,7 +52,7 @@ class Speculator:
 
     def propose(self, decoding: list[Scheduled], fed: int, ending: bool) -> None:
         self.device_drafts, self._ending = None, ending
-        if not (self.jump or self.proposer) or (self.governed and not self.governor.allows):
+        if self.governed and not self.governor.allows(prefill=fed > len(decoding)):
             return
         entries = [
             entry
