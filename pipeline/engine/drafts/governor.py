@@ -6,6 +6,7 @@ from pipeline.engine.drafts.account import DraftAccount
 from pipeline.engine.schedule.costs import StepCosts
 
 _MARGIN = 1.03  # the gain that a draft must promise, since both estimates are noisy
+_NEGLIGIBLE = 0.015  # of a step
 
 
 class Odds:
@@ -36,6 +37,10 @@ class Governor:
 
     def allows(self, prefill: bool) -> bool:
         return self._accounts[prefill].allows
+
+    def dwarfs_overhead(self, fed: int) -> bool:
+        """Whether a step is so long that a token which is sure to be needed cannot lose in it."""
+        return self._overhead < _NEGLIGIBLE * float(self._costs.seconds(fed))
 
     def _seconds(self, fed: int, drafted: np.ndarray | int) -> np.ndarray:
         plain = self._costs.seconds(fed)

@@ -52,7 +52,9 @@ class Speculator:
 
     def propose(self, decoding: list[Scheduled], fed: int, ending: bool) -> None:
         self.device_drafts, self._ending = None, ending
-        if self.governed and not self.governor.allows(prefill=fed > len(decoding)):
+        prefill = fed > len(decoding)
+        allowed = not self.governed or self.governor.allows(prefill)
+        if not allowed and not (prefill and self.governor.dwarfs_overhead(fed)):
             return
         entries = [
             entry
@@ -64,7 +66,11 @@ class Speculator:
             least = self.governor.least_chance(fed)
             for entry in constrained:
                 room -= self._offer(entry, self.jump.propose(entry.sequence, least), room)
-        if self.proposer and (entries := [entry for entry in entries if not entry.draft]):
+        if (
+            allowed
+            and self.proposer
+            and (entries := [entry for entry in entries if not entry.draft])
+        ):
             sequences = [entry.sequence for entry in entries]
             guesses, self.device_drafts = self.proposer.propose(
                 sequences, fed + self.most - room, ending
