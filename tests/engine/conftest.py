@@ -78,3 +78,16 @@ def mac(monkeypatch, tmp_path):
     """The engine takes itself to be on a Mac, and has measured nothing there."""
     monkeypatch.setattr("pipeline.engine.backends.choose.on_metal", lambda: True)
     monkeypatch.setattr("pipeline.engine.remembered.cache_folder", lambda: tmp_path / "cache")
+
+
+@pytest.fixture
+def plant(metal, monkeypatch):
+    """Puts a fault into one kernel's source."""
+
+    def plant(file, right, wrong):
+        source = kernels.source
+        assert right in source(file)
+        planted = source(file).replace(right, wrong)
+        monkeypatch.setattr(kernels, "source", lambda x: planted if x == file else source(x))
+
+    return plant

@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from pipeline.engine import device
-from pipeline.engine.backends.metal import kernels, trial
+from pipeline.engine.backends.metal import trial
 from pipeline.engine.model.specs import AttentionSpec, Quantization
 from tests.engine.oracle import ask, check_exact, drain, hard_requests, start, text, texts
 
@@ -128,8 +128,6 @@ def test_the_race_takes_real_times(small_trial):
         ("merge", "float sum", "float float sum", "failed"),
     ],
 )
-def test_a_wrong_kernel_fails_its_trial(small_trial, monkeypatch, file, right, wrong, told):
-    source = kernels.source
-    planted = source(file).replace(right, wrong)
-    monkeypatch.setattr(kernels, "source", lambda name: planted if name == file else source(name))
+def test_a_wrong_kernel_fails_its_trial(small_trial, plant, file, right, wrong, told):
+    plant(file, right, wrong)
     assert told in trial.run("write" if file == "write" else "attention", SPEC)

@@ -164,11 +164,8 @@ BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);  // "
         ("write", "index[source]", "index[source + 1]", "bounds"),
     ],
 )
-def test_the_shim_notices_a_planted_fault(metal, monkeypatch, file, right, wrong, symptom):
-    source = kernels.source
-    assert right in source(file)
-    planted = source(file).replace(right, wrong)
-    monkeypatch.setattr(kernels, "source", lambda name: planted if name == file else source(name))
+def test_the_shim_notices_a_planted_fault(plant, file, right, wrong, symptom):
+    plant(file, right, wrong)
     with pytest.raises(RuntimeError, match=symptom):
         error(with_kernels, SMALL, sizes=(1, 3))
 
