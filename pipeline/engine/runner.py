@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
-from pipeline.engine.kv.layout import Layout, read_tokens
+from pipeline.engine.kv.layout import Layout, on_device, read_tokens
 from pipeline.engine.model.hooks import Array
 from pipeline.engine.schedule.scheduler import Logprobs
 from pipeline.engine.schedule.sequence import Scheduled
@@ -43,12 +43,8 @@ class Runner:
         tops = [row.sampling.logprobs for row, _ in rows if row.sampling.logprobs is not None]
         if not tops:
             return Sampled(plan, self.backend.sample(logits, draws), None)
-        raw = _on_device(logits)  # before sampling, which may overwrite a NumPy array
+        raw = on_device(logits)  # before sampling, which may overwrite a NumPy array
         tokens = self.backend.sample(logits, draws)
-        logprobs = sampler.logprobs(raw, _on_device(tokens), min(max(tops), logits.shape[1]))
+        logprobs = sampler.logprobs(raw, on_device(tokens), min(max(tops), logits.shape[1]))
         mx.async_eval(logprobs)
         return Sampled(plan, tokens, logprobs)
-
-
-def _on_device(x: Array) -> mx.array:
-    return x if isinstance(x, mx.array) else mx.array(x)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 _ALLOWANCE = 0.015  # the share of the run's time that may be lost on drafts
+_ADVANCE = 2.0  # steps' worth of it at the start, or one early miss would stop drafts for long
 _OUTLIER = 1.5  # times what a step was expected to take
 _LONGEST_STREAK = 24  # of steps with drafts; then one without shows what they are gaining
 
@@ -24,8 +25,7 @@ class DraftAccount:
 
     def plain(self, cost: float, seconds: float) -> float:
         """Enter a step without drafts. Returns its seconds, less any one-off delay."""
-        # The first also gives half a step to start with, or one unlucky timing would stop drafts.
-        self._balance += (_ALLOWANCE if self.scale else 0.5) * seconds
+        self._balance += (_ALLOWANCE if self.scale else _ADVANCE) * seconds
         if expected := self.scale * cost:
             seconds = min(seconds, _OUTLIER * expected)
             # Steps slow down as contexts grow, so this one is the fairer measure of the last.

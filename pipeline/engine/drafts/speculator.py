@@ -49,12 +49,14 @@ class Speculator:
     auditor: DraftAudit | None = None  # for a draft model
     device_drafts: Array | None = None  # a draft model's, for this step
     _ending: bool = False
+    _prefill: bool = False  # whether this step has some, which decides its account
 
     def propose(self, decoding: list[Scheduled], fed: int, ending: bool) -> None:
-        self.device_drafts, self._ending = None, ending
-        prefill = fed > len(decoding)
-        allowed = not self.governed or self.governor.allows(prefill)
-        if not allowed and not (prefill and self.governor.dwarfs_overhead(fed)):
+        self.device_drafts, self._ending, self._prefill = None, ending, fed > len(decoding)
+        if not self.jump:  # speculation is off
+            return
+        allowed = not self.governed or self.governor.allows(self._prefill)
+        if not allowed and not (self._prefill and self.governor.dwarfs_overhead(fed)):
             return
         entries = [
             entry
@@ -62,7 +64,7 @@ class Speculator:
             if entry.end > entry.sequence.prompt_length and entry.sequence.phase in _DRAFTED
         ]
         room = self.most
-        if self.jump and (constrained := [entry for entry in entries if entry.sequence.grammar]):
+        if constrained := [entry for entry in entries if entry.sequence.grammar]:
             least = self.governor.least_chance(fed)
             for entry in constrained:
                 room -= self._offer(entry, self.jump.propose(entry.sequence, least), room)
@@ -114,7 +116,7 @@ class Speculator:
         if gained and self._ending:
             remaining = np.array([entry.sequence.limit - entry.end for entry in plan])
             gained = self.governor.worth(fed, remaining, accepted)
-        self.governor.observe(fed, drafted, gained, seconds, fed > len(plan))
+        self.governor.observe(fed, drafted, gained, seconds, self._prefill)
 
     def audit(self) -> bool:
         return self.auditor is not None and self.auditor.run()

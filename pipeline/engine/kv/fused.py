@@ -23,7 +23,7 @@ from pipeline.engine.kv.micro_batches import (
     micro_batch,
 )
 from pipeline.engine.kv.slots import (
-    SHORT_FEED,
+    DECODE_WIDTH,
     AttentionSlots,
     RecurrentSlots,
     Ring,
@@ -85,7 +85,7 @@ class FusedLayout(Snapshots[Slot]):
 
     def score_bytes(self, tokens: int) -> int:
         def stores(spec: AttentionSpec) -> bool:
-            in_place = spec.quantization is not None and tokens <= SHORT_FEED
+            in_place = spec.quantization is not None and tokens <= DECODE_WIDTH
             return in_place or not self.packed or not self._fuses(spec)
 
         specs = (layer.spec for layer in self._attention if stores(layer.spec))

@@ -51,9 +51,12 @@ def model_input(tokens: np.ndarray, unread: Array | None) -> mx.array:
     known = mx.array(tokens, mx.int32)
     if unread is None or tokens.min() >= 0:
         return known
-    sampled = unread if isinstance(unread, mx.array) else mx.array(unread)
-    sampled = sampled[mx.array(np.maximum(~tokens, 0), mx.int32)]
+    sampled = on_device(unread)[mx.array(np.maximum(~tokens, 0), mx.int32)]
     return sampled if tokens.max() < 0 else mx.where(known < 0, sampled, known)
+
+
+def on_device(x: Array) -> mx.array:
+    return x if isinstance(x, mx.array) else mx.array(x)
 
 
 def read_tokens(tokens: Array) -> list[int]:

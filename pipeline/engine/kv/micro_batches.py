@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.engine.kv.layout import Feed, positions
 from pipeline.engine.kv.slots import (
-    SHORT_FEED,
+    DECODE_WIDTH,
     AttentionSlots,
     MicroBatch,
     Writes,
@@ -112,7 +112,7 @@ class SlotCache(PackedCache):
 
 def by_length(feeds: list[Feed[Slot]], form: Form) -> list[list[Feed[Slot]]]:
     """Group feeds by length, with at most a quarter padding, or with none."""
-    short, fill = SHORT_FEED if form == "packed" else 1, 1 if form == "unpadded" else 0.75
+    short, fill = DECODE_WIDTH if form == "packed" else 1, 1 if form == "unpadded" else 0.75
     groups: list[list[Feed[Slot]]] = []
     for feed in sorted(feeds, key=lambda feed: -len(feed.tokens)):
         width = len(groups[-1][0].tokens) if groups else 1 << 30
@@ -127,7 +127,7 @@ def by_length(feeds: list[Feed[Slot]], form: Form) -> list[list[Feed[Slot]]]:
 def micro_batch(feeds: list[Feed[Slot]], causal: bool) -> MicroBatch:
     table = np.array([(feed.kv.index, feed.start, len(feed.tokens)) for feed in feeds], np.int32)
     slots = np.arange(table[0, 0], table[-1, 0] + 1)
-    if table[:, 2].max() <= SHORT_FEED and len(slots) <= 2 * len(feeds):
+    if table[:, 2].max() <= DECODE_WIDTH and len(slots) <= 2 * len(feeds):
         # Computing a few gaps costs less than copying the KV of every row around them.
         whole = np.zeros((len(slots), 3), np.int32)
         whole[:, 0], whole[table[:, 0] - slots[0]] = slots, table

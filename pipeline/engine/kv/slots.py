@@ -11,7 +11,7 @@ from pipeline.engine.kv.buffer import Encoded, Places, buffers, from_cache, to_c
 from pipeline.engine.kv.layout import LONGEST_DRAFT
 from pipeline.engine.model.specs import AttentionSpec, RecurrentSpec, StockCache
 
-SHORT_FEED = 16  # feeds up to this long are a row's next token and its draft
+DECODE_WIDTH = 16  # feeds up to this long are a row's next token and its draft
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class AttentionSlots:
     ) -> mx.array:
         mask = batch.mask(self.ring, window)
         # Unpacking pays only for a prompt, whose many queries share the work.
-        if self.spec.quantization and batch.width <= SHORT_FEED:
+        if self.spec.quantization and batch.width <= DECODE_WIDTH:
             keys, values = self.stored(batch)
             return unfused_attention(queries, keys, values, scale, mask, sinks)
         return mx.fast.scaled_dot_product_attention(

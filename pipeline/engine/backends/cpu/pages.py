@@ -19,12 +19,11 @@ from pipeline.engine.backends.cpu.simd import (
     splat,
     store,
 )
+from pipeline.engine.kv.attention import HIDDEN
 from pipeline.engine.kv.buffer import Encoded, Places
 from pipeline.engine.kv.page_plan import NO_WINDOW, PagePlan
 from pipeline.engine.kv.paging import PAGE
 from pipeline.engine.model.specs import AttentionSpec
-
-_HIDDEN = np.float32(-1e30)
 
 
 class HostPages:
@@ -54,7 +53,7 @@ class HostPages:
     ) -> mx.array:
         tokens, heads, _ = queries.shape
         out = np.empty((tokens, heads, self.width), np.float32)
-        floors = np.full(heads, _HIDDEN) if sinks is None else host(sinks)
+        floors = np.full(heads, HIDDEN, np.float32) if sinks is None else host(sinks)
         _attend(
             host(queries), np.float32(scale), floors, self.keys, self.values,
             plan.reads, plan.horizons, plan.window or NO_WINDOW, THREADS, out,
