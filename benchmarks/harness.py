@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workloads
-from pipeline import hub
 from pipeline.records import Constraint, Engine, Model, Request, Sampling
+from pipeline.system import hub
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 FOUR = ["chat", "fewshot", "docqa", "extract"]

@@ -25,11 +25,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from pipeline.feedback.summary import Summary
 from pipeline.job import load_job
 from pipeline.runner.driver import Driver
 from pipeline.runner.run import Run
 from pipeline.runner.watcher import Watcher
-from pipeline.summary import Summary
 from tests.fakes import ENGINE, WORDS, fake_model
 
 ASK = {"system": "You answer briefly.", "prompt": "{{ document }}\n\n{{ question }}"}

@@ -11,9 +11,9 @@ import json
 from dataclasses import replace
 
 from benchmarks import harness
-from pipeline import hub
 from pipeline.engine.pool import Pool
 from pipeline.records import EngineSettings, Model
+from pipeline.system import hub
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)

@@ -15,8 +15,8 @@ import statistics
 import time
 from contextlib import closing
 
-from pipeline import hub
 from pipeline.records import Answer, EngineSettings, Model, Request, Sampling
+from pipeline.system import hub
 from pipeline.workers.base import Worker, load_engine
 from pipeline.workers.inline import InlineWorker
 from pipeline.workers.supervisor import Supervisor

@@ -20,10 +20,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import harness
-from pipeline import hub
 from pipeline.engine.baseline import MlxLm
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.records import EngineSettings, Model, Request
+from pipeline.system import hub
 
 
 def product_rate() -> float:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from pipeline.errors import JobError, PipelineError, RunError
-from pipeline.summary import Summary
+from pipeline.feedback.errors import JobError, PipelineError, RunError
+from pipeline.feedback.summary import Summary
 
 if TYPE_CHECKING:
     from pipeline.job import Job

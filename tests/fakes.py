@@ -33,9 +33,9 @@ import time
 from itertools import islice
 from pathlib import Path
 
-from pipeline import hub
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.records import Answer, Usage
+from pipeline.system import hub
 
 ENGINE = "tests.fakes:FakeEngine"
 BUDGET = 8_000_000_000

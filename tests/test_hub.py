@@ -9,9 +9,9 @@ import pytest
 from huggingface_hub.utils import WeakFileLock
 from tenacity import wait_none
 
-from pipeline import hub
-from pipeline.errors import JobError, RunError
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.records import Model
+from pipeline.system import hub
 from tests.fakes import fake_model
 
 SMOL = Model("HuggingFaceTB/SmolLM2-135M-Instruct")

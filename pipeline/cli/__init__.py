@@ -9,8 +9,8 @@ import click
 
 from pipeline import __version__
 from pipeline.cli.terminal import say
-from pipeline.errors import JobError, PipelineError
-from pipeline.text import printable
+from pipeline.feedback.errors import JobError, PipelineError
+from pipeline.feedback.wording import printable
 
 COMMANDS = (
     *("init", "check", "preview", "run", "status", "export", "report", "prune", "schedule"),

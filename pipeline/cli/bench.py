@@ -10,7 +10,7 @@ import click
 
 from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
 from pipeline.cli.terminal import say
-from pipeline.text import size
+from pipeline.feedback.wording import size
 
 _ROWS = 32
 _FENCE = "```"  # so that the columns stay aligned when it is pasted into a report

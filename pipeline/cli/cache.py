@@ -10,8 +10,8 @@ from pathlib import Path
 import click
 
 from pipeline.cli.terminal import near, say
-from pipeline.errors import JobError
-from pipeline.text import count, size
+from pipeline.feedback.errors import JobError
+from pipeline.feedback.wording import count, size
 
 
 @click.command()
@@ -49,8 +49,8 @@ def cache(
     `mlx_lm.generate --prompt-cache-file` continues from the file, and so does a job that names it
     in run.prefix_cache. Under a chat template the text is the start of the user's message.
     """
-    from pipeline import hub
     from pipeline.records import Model
+    from pipeline.system import hub
 
     path = prompt_cache_file.expanduser()
     if path.suffix != ".safetensors":

@@ -6,8 +6,8 @@ import click
 
 from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
 from pipeline.cli.terminal import say
-from pipeline.errors import RunError
-from pipeline.text import count
+from pipeline.feedback.errors import RunError
+from pipeline.feedback.wording import count
 
 
 @click.command()

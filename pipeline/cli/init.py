@@ -11,7 +11,7 @@ import click
 
 from pipeline.cli.schema import job_schema
 from pipeline.cli.terminal import say
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 
 _JOB = """\
 # yaml-language-server: $schema=job.schema.json

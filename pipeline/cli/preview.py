@@ -10,10 +10,10 @@ import click
 
 from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
 from pipeline.cli.terminal import say
-from pipeline.text import count, duration, size
+from pipeline.feedback.wording import count, duration, size
 
 if TYPE_CHECKING:
-    from pipeline.runner.preview import Shown
+    from pipeline.runner.preview import PreviewRows
 
 _LONG = 600  # characters of an input column or a prompt; answers are shown whole
 
@@ -26,8 +26,8 @@ def preview(
     file: str, overrides: tuple[str, ...], limit: int | None, rows: int, as_json: bool
 ) -> None:
     """Show a few rows through all steps, and estimate the rest."""
-    from pipeline import values
     from pipeline.cli.progress import progress
+    from pipeline.records import values
     from pipeline.runner.preview import preview as run_preview
     from pipeline.runner.publishing import rejection
 
@@ -56,7 +56,7 @@ def preview(
     say("These answers are stored, and `pipeline run` will reuse them.", out=True)
 
 
-def _show(shown: Shown) -> None:
+def _show(shown: PreviewRows) -> None:
     for step, request in shown.prompts.items():
         say(f"A prompt of {step}", bold=True, out=True)
         for message in request.messages:
@@ -86,7 +86,7 @@ def _show(shown: Shown) -> None:
 
 
 def _field(name: str, value: Any, longest: int | None) -> None:
-    from pipeline.values import to_json
+    from pipeline.records.values import to_json
 
     text = value if isinstance(value, str) else to_json(value)
     if longest and len(text) > longest:

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from pipeline.cli.terminal import say, silence
+from pipeline.feedback.summary import Summary
+from pipeline.feedback.wording import count, duration, printable
 from pipeline.runner.watcher import Watcher
-from pipeline.summary import Summary
-from pipeline.text import count, duration, printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress

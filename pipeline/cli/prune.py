@@ -6,9 +6,9 @@ import click
 
 from pipeline.cli.options import job_options, load
 from pipeline.cli.terminal import say
+from pipeline.feedback.summary import Summary
+from pipeline.feedback.wording import count, size
 from pipeline.runner.watcher import Watcher
-from pipeline.summary import Summary
-from pipeline.text import count, size
 
 
 @click.command()

@@ -6,7 +6,7 @@ import click
 
 from pipeline.cli.options import job_options, load
 from pipeline.cli.terminal import near, say
-from pipeline.errors import RunError
+from pipeline.feedback.errors import RunError
 
 
 @click.command()

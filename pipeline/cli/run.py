@@ -9,8 +9,8 @@ import click
 from pipeline.cli import summaries
 from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
 from pipeline.cli.terminal import near, say
-from pipeline.errors import JobError, PipelineError
-from pipeline.summary import blank
+from pipeline.feedback.errors import JobError, PipelineError
+from pipeline.feedback.summary import blank
 
 if TYPE_CHECKING:
     from pipeline.runner.run import Run

@@ -14,7 +14,7 @@ from pipeline.cli.check import check
 from pipeline.cli.options import job_options, load, stdout_reserved
 from pipeline.cli.run import run
 from pipeline.cli.terminal import near, say
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 
 if TYPE_CHECKING:
     from pipeline.overnight.schedule import Schedule, SchedulerName

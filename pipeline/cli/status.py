@@ -9,7 +9,7 @@ import click
 from pipeline.cli import summaries
 from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
 from pipeline.cli.terminal import say
-from pipeline.text import duration
+from pipeline.feedback.wording import duration
 
 
 @click.command()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pipeline.summary import Summary
-from pipeline.text import count, duration, size
+from pipeline.feedback.summary import Summary
+from pipeline.feedback.wording import count, duration, size
 
 
 def rows_line(summary: Summary) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from pipeline.text import printable
+from pipeline.feedback.wording import printable
 
 
 def say(text: str = "", *, color: str | None = None, bold: bool = False, out: bool = False) -> None:

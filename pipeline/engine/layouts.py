@@ -13,7 +13,7 @@ from pipeline.engine.kv.shared import SharedLayout
 from pipeline.engine.kv.single import SingleLayout
 from pipeline.engine.model.network import Decoder, Forward, Network
 from pipeline.engine.model.specs import LayerSpec, with_options
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.records import Model
 
 Builder = Callable[[Decoder, int], Layout]  # from a network and a budget

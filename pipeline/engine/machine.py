@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.text import size
+from pipeline.feedback.wording import size
 
 
 @cache

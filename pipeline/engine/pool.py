@@ -20,9 +20,9 @@ from pipeline.engine.generator import Generator
 from pipeline.engine.model import weights
 from pipeline.engine.text.grammar import check_constraint
 from pipeline.engine.text.prompts import tokenizer_of
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
+from pipeline.feedback.wording import size
 from pipeline.records import Answer, EngineSettings, Model, Request, Usage
-from pipeline.text import size
 
 _TOGETHER = 0.7  # of the budget: the most that several models' weights may take
 _LEAST_WORKING_ROOM = 64 << 20

@@ -17,7 +17,7 @@ from pipeline.engine.layouts import working_layouts
 from pipeline.engine.model import weights
 from pipeline.engine.model.specs import Quantization, is_quantized
 from pipeline.engine.text.prompts import tokenizer_of
-from pipeline.errors import JobError, RunError
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.records import Model, Request
 
 _STEP = 256

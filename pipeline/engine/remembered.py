@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from pipeline.engine import machine
-from pipeline.folders import cache_folder
+from pipeline.system.folders import cache_folder
 
 VERSION = 2  # raise it with any change that could give a measurement another result
 

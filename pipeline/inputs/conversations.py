@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.records import Message
-from pipeline.values import find_column, plain
+from pipeline.records.values import find_column, plain
 
 # In order of precedence.
 REQUEST_COLUMNS = ("messages", "prompt", "turns", "conversations", "instruction")

@@ -12,10 +12,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
+from pipeline.feedback.wording import count
 from pipeline.inputs import reading
 from pipeline.inputs.csv_header import find_header, names_request
 from pipeline.inputs.reading import Entry, Guess, Unreadable, lines, open_text
-from pipeline.text import count, is_text
+from pipeline.system.encoding import is_text
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_LINES = 200

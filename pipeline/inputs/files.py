@@ -12,7 +12,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.inputs import csv_rows, json_rows, reading
 from pipeline.inputs.reading import Entry, Unreadable
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from pipeline.errors import JobError, PipelineError
+from pipeline.feedback.errors import JobError, PipelineError
 from pipeline.inputs.files import choose_split
 from pipeline.inputs.reading import Entry
 

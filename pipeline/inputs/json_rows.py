@@ -12,8 +12,8 @@ from typing import Any, TextIO
 from pipeline.inputs import reading
 from pipeline.inputs.conversations import REQUEST_COLUMNS
 from pipeline.inputs.reading import Entry, Guess, Unreadable, lines, open_text
-from pipeline.text import is_text
-from pipeline.values import unique_keys
+from pipeline.records.values import unique_keys
+from pipeline.system.encoding import is_text
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _ARRAY = re.compile(r"\[\s*(\{|\]|$)")

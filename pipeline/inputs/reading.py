@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from pipeline.text import encoding_of, is_text
+from pipeline.system.encoding import encoding_of, is_text
 
 MAX_ROW_SIZE = 64 * 2**20  # characters in a line, a cell or a text file
 MAX_DEPTH = 100

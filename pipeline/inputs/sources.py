@@ -11,13 +11,12 @@ from itertools import islice, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline import values
-from pipeline.errors import JobError, RunError
+from pipeline.feedback.errors import JobError, RunError
+from pipeline.feedback.wording import count
 from pipeline.inputs import files
 from pipeline.inputs.hub_dataset import HubDataset
 from pipeline.inputs.reading import Guess, Unreadable
-from pipeline.records import Row
-from pipeline.text import count
+from pipeline.records import Row, values
 
 if TYPE_CHECKING:
     from pipeline.job import Input

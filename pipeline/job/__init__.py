@@ -3,6 +3,6 @@
 from pipeline.job.data import Input, Output, Split
 from pipeline.job.job import Job
 from pipeline.job.loading import load_job
-from pipeline.job.run import Cluster, Run, Tls
+from pipeline.job.run import Cluster, RunSpec, Tls
 
-__all__ = ["Cluster", "Input", "Job", "Output", "Run", "Split", "Tls", "load_job"]
+__all__ = ["Cluster", "Input", "Job", "Output", "RunSpec", "Split", "Tls", "load_job"]

@@ -12,9 +12,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.job.job import Location
-from pipeline.text import encoding_of
+from pipeline.system.encoding import encoding_of
 
 MAX_BYTES = 1024**2
 MAX_VALUES, MAX_CHARACTERS = 200_000, 16_000_000  # after aliases are expanded

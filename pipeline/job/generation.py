@@ -52,7 +52,7 @@ Stops = Annotated[list[Text], BeforeValidator(listed, json_schema_input_type=str
 Penalty = Annotated[Number, Field(ge=-2, le=2)]
 
 
-class Model(Section):
+class ModelSpec(Section):
     """A model and the way it is loaded."""
 
     name: FolderOrHubId | None = None
@@ -76,10 +76,10 @@ class Model(Section):
     """Keep only the first four tokens and the latest, this many in all."""
 
 
-ModelOrName = Annotated[Model, shorthand(lambda name: {"name": name}, str | Model)]
+ModelOrName = Annotated[ModelSpec, shorthand(lambda name: {"name": name}, str | ModelSpec)]
 
 
-class Sampling(Section):
+class SamplingSpec(Section):
     """How tokens are chosen, under OpenAI's names."""
 
     temperature: Annotated[Number, Field(ge=0)] = 0.0

@@ -10,9 +10,9 @@ from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
 from pipeline.job.data import Input, Output
 from pipeline.job.fields import Count, JobPath, Name, Section, job_folder, shorthand
-from pipeline.job.generation import Model, Sampling
-from pipeline.job.run import Run
-from pipeline.job.steps import Generate, Generating, Simulation, Step
+from pipeline.job.generation import ModelSpec, SamplingSpec
+from pipeline.job.run import RunSpec
+from pipeline.job.steps import GenerateSpec, Generating, Simulation, Step
 
 Location = tuple[str | int, ...]
 S = TypeVar("S", bound=Section)
@@ -30,7 +30,7 @@ class Job(Generating):
     target: Count | None = None
     """Stop once this many rows are kept."""
     output: Annotated[Output, shorthand(lambda path: {"path": path}, str | Output)]
-    run: Run = Field(default_factory=Run)
+    run: RunSpec = Field(default_factory=RunSpec)
 
     _folder: Path | None = PrivateAttr(None)
     _file: Path | None = PrivateAttr(None)
@@ -54,12 +54,12 @@ class Job(Generating):
         """Each step with its place in the file, and with the top level's defaults merged in."""
         if self.steps is None:
             keys = self.model_fields_set & set(Generating.model_fields) - _DEFAULTS
-            only = Generate().model_copy(update={key: getattr(self, key) for key in keys})
+            only = GenerateSpec().model_copy(update={key: getattr(self, key) for key in keys})
             return [((), _inherit(only, self.model, self.sampling))]
         resolved: list[tuple[Location, Step]] = []
         sampling = self.sampling
         for number, step in enumerate(self.steps):
-            if isinstance(step, Generate):
+            if isinstance(step, GenerateSpec):
                 step = _inherit(step, self.model, sampling)
                 sampling = sampling.model_copy(update={"n": 1})
             resolved.append((("steps", number), step))
@@ -79,7 +79,7 @@ class Job(Generating):
             if step.name in columns:
                 raise Misplaced(location, f"two steps are named {step.name}; set name on each")
             columns.update([step.name] if step.name else [])
-            if isinstance(step, Generate):
+            if isinstance(step, GenerateSpec):
                 _check_generate(location, step)
         return self
 
@@ -92,7 +92,7 @@ class Misplaced(ValueError):
         self.location = location
 
 
-def _check_generate(location: Location, step: Generate) -> None:
+def _check_generate(location: Location, step: GenerateSpec) -> None:
     if step.model is None or step.model.name is None:
         raise Misplaced((*location, "model"), "give a model: a Hugging Face id or a folder")
     if step.sampling.n > 1 and step.sampling.temperature == 0:
@@ -104,7 +104,7 @@ def _merge(default: S, own: S) -> S:
     return default.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
 
 
-def _inherit(step: Generate, model: Model | None, sampling: Sampling) -> Generate:
+def _inherit(step: GenerateSpec, model: ModelSpec | None, sampling: SamplingSpec) -> GenerateSpec:
     own = step.model
     if model is not None and own is not None and own.name in (None, model.name):
         own = _merge(model, own).model_copy(update={"name": model.name})

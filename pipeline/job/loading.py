@@ -11,11 +11,11 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.job.document import Document, Place, read_text, scalar
 from pipeline.job.job import Job, Location, Misplaced
 from pipeline.job.steps import OTHER_STEPS
-from pipeline.text import is_text
+from pipeline.system.encoding import is_text
 
 MAX_MESSAGES = 10
 # The key that a lone value stands for, so that `--set input.limit=5` works on `input: a.jsonl`.

@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pipeline import keys
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
+from pipeline.records import keys
 
 
 def version(reference: str, folder: Path) -> str:

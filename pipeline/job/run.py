@@ -78,7 +78,7 @@ PrefixCache = Annotated[
 ClusterOrAddress = Annotated[Cluster, shorthand(lambda text: {"address": text}, str | Cluster)]
 
 
-class Run(Section):
+class RunSpec(Section):
     """Settings that change speed and timing, and no result."""
 
     batch_size: Auto = None

@@ -29,7 +29,7 @@ from pipeline.job.fields import (
     locate,
     reference,
 )
-from pipeline.job.generation import ModelOrName, Sampling, Thinking
+from pipeline.job.generation import ModelOrName, SamplingSpec, Thinking
 
 REFERENCE = re.compile(r"[\w./-]+:[\w.]+")
 
@@ -84,7 +84,7 @@ class Generating(Section):
     """The allowed answers, or an expression that gives them."""
     grammar: Grammar | None = None
     """EBNF, inline or in a file."""
-    sampling: Sampling = Field(default_factory=Sampling)
+    sampling: SamplingSpec = Field(default_factory=SamplingSpec)
     thinking: bool | Thinking | None = None
     retries: Annotated[Natural, Field(le=100)] = 2
     """Further attempts at an answer that is cut or invalid."""
@@ -99,7 +99,7 @@ class Generating(Section):
         return self
 
 
-class Generate(Generating):
+class GenerateSpec(Generating):
     """Adds the model's answer as a column."""
 
     kind: ClassVar[str] = "generate"
@@ -109,7 +109,7 @@ class Simulation(Section):
     """A conversation whose user is a model too."""
 
     count: Annotated[Count, Field(le=1000)]
-    user: Generate
+    user: GenerateSpec
     """The step that writes each user message. It sees `history`."""
 
     @model_validator(mode="after")
@@ -122,7 +122,7 @@ class Simulation(Section):
 Generating.model_rebuild()  # now that Simulation exists, so that `Job` inherits whole fields
 
 
-class Keep(Section):
+class KeepSpec(Section):
     """Filters rows."""
 
     kind: ClassVar[str] = "keep"
@@ -131,7 +131,7 @@ class Keep(Section):
     name: Name | None = None
 
 
-class Dedup(Section):
+class DedupSpec(Section):
     """Keeps the first of each set of duplicates, in input order."""
 
     kind: ClassVar[str] = "dedup"
@@ -142,7 +142,7 @@ class Dedup(Section):
     name: Name | None = None
 
 
-class Set(Section):
+class SetSpec(Section):
     """Adds a column from an expression."""
 
     kind: ClassVar[str] = "set"
@@ -150,7 +150,7 @@ class Set(Section):
     name: Name
 
 
-class Python(Section):
+class PythonSpec(Section):
     """Adds the result of a function, which is called with the row as a dict."""
 
     kind: ClassVar[str] = "python"
@@ -159,7 +159,7 @@ class Python(Section):
     name: Name
 
 
-class Explode(Section):
+class ExplodeSpec(Section):
     """Makes one row for each item of a list."""
 
     kind: ClassVar[str] = "explode"
@@ -167,7 +167,7 @@ class Explode(Section):
     name: Name
 
 
-class Chunk(Section):
+class ChunkSpec(Section):
     """Makes one row for each piece of a text."""
 
     kind: ClassVar[str] = "chunk"
@@ -184,7 +184,7 @@ class Chunk(Section):
         return self
 
 
-class Best(Section):
+class BestSpec(Section):
     """Keeps the top row of each group."""
 
     kind: ClassVar[str] = "best"
@@ -201,15 +201,15 @@ def _tag(step: Any) -> str:
     return f"<{getattr(step, 'kind', 'generate')}>"
 
 
-OTHER_STEPS = (Keep, Dedup, Set, Python, Explode, Chunk, Best)
+OTHER_STEPS = (KeepSpec, DedupSpec, SetSpec, PythonSpec, ExplodeSpec, ChunkSpec, BestSpec)
 Step = Annotated[
-    Annotated[Generate, Tag("<generate>")]
-    | Annotated[Keep, Tag("<keep>")]
-    | Annotated[Dedup, Tag("<dedup>")]
-    | Annotated[Set, Tag("<set>")]
-    | Annotated[Python, Tag("<python>")]
-    | Annotated[Explode, Tag("<explode>")]
-    | Annotated[Chunk, Tag("<chunk>")]
-    | Annotated[Best, Tag("<best>")],
+    Annotated[GenerateSpec, Tag("<generate>")]
+    | Annotated[KeepSpec, Tag("<keep>")]
+    | Annotated[DedupSpec, Tag("<dedup>")]
+    | Annotated[SetSpec, Tag("<set>")]
+    | Annotated[PythonSpec, Tag("<python>")]
+    | Annotated[ExplodeSpec, Tag("<explode>")]
+    | Annotated[ChunkSpec, Tag("<chunk>")]
+    | Annotated[BestSpec, Tag("<best>")],
     Discriminator(_tag),
 ]

@@ -2,6 +2,6 @@
 
 from pipeline.outputs.dataset import Written, check_output, write_output
 from pipeline.outputs.replacing import atomic_file
-from pipeline.outputs.shapes import Facts, Record
+from pipeline.outputs.shapes import DatasetInfo, Record
 
-__all__ = ["Facts", "Record", "Written", "atomic_file", "check_output", "write_output"]
+__all__ = ["DatasetInfo", "Record", "Written", "atomic_file", "check_output", "write_output"]

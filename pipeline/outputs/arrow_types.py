@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.values import plain, to_json
+from pipeline.records.values import plain, to_json
 
 MAX_FIELDS = 1000  # an object with more keys than this is a mapping of data, not a record
 MAX_DEPTH = 24  # parquet readers refuse deep schemas, and a list counts twice

@@ -11,15 +11,15 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from pipeline.outputs.features import Features
-from pipeline.outputs.shapes import Facts
+from pipeline.outputs.shapes import DatasetInfo
 from pipeline.outputs.writers import Shards
-from pipeline.values import plain
+from pipeline.records.values import plain
 
 _HUB_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
 
 
 def card(
-    name: str, output_format: str, shards: Shards, facts: Facts, features: Features | None
+    name: str, output_format: str, shards: Shards, facts: DatasetInfo, features: Features | None
 ) -> str:
     paths = {
         split: f"{split}{shards.suffix}" if len(files) == 1 else f"{split}/*{shards.suffix}"

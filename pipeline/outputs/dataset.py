@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.errors import JobError, RunError
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.outputs import shapes
 from pipeline.outputs.card import card
 from pipeline.outputs.destination import Destination
 from pipeline.outputs.features import Features
-from pipeline.outputs.shapes import Facts, Record
+from pipeline.outputs.shapes import DatasetInfo, Record
 from pipeline.outputs.writers import Shards, write_jsonl, write_parquet
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def check_output(spec: Output, run_folder: Path) -> None:
 
 
 def write_output(
-    spec: Output, records: Iterable[Record], facts: Facts, run_folder: Path
+    spec: Output, records: Iterable[Record], facts: DatasetInfo, run_folder: Path
 ) -> Written:
     """Replace the dataset, whole or not at all. `records` is read once."""
     destination = Destination(spec.path, run_folder)
@@ -67,7 +67,11 @@ def write_output(
 
 
 def _write_shards(
-    spec: Output, records: Iterable[Record], facts: Facts, shards: Shards, features: Features | None
+    spec: Output,
+    records: Iterable[Record],
+    facts: DatasetInfo,
+    shards: Shards,
+    features: Features | None,
 ) -> list[str]:
     lines = ((_split(spec, group), line) for group, line in shapes.lines(spec, records, facts))
     notices = []

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.outputs.replacing import atomic_file, replace_file, replace_folder
 
 

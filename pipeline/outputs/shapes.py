@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from pipeline.records import Message, Model
-from pipeline.values import find_column, to_json
+from pipeline.records.values import find_column, to_json
 
 if TYPE_CHECKING:
     from pipeline.job import Output
@@ -26,7 +26,7 @@ class Record:
 
 
 @dataclass(frozen=True, slots=True)
-class Facts:
+class DatasetInfo:
     """What is known about a dataset before its rows are seen."""
 
     job: dict[str, Any] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Facts:
 
 
 def lines(
-    spec: Output, records: Iterable[Record], facts: Facts
+    spec: Output, records: Iterable[Record], facts: DatasetInfo
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each line of the dataset, with its group."""
     if spec.format == "openai-batch":
@@ -83,7 +83,7 @@ def _preference(parts: dict[str, Any]) -> dict[str, Any]:
     return {key: parts[key] for key in keys if parts.get(key) is not None}
 
 
-def _batch_result(samples: list[Record], facts: Facts) -> dict[str, Any]:
+def _batch_result(samples: list[Record], facts: DatasetInfo) -> dict[str, Any]:
     """One line of an OpenAI Batch results file. A request's samples are its choices."""
     columns = samples[0].columns
     identity = str(columns["_meta"]["id"])

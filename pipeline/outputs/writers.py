@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from pipeline import values
 from pipeline.outputs.features import Features
-from pipeline.outputs.shapes import Facts
+from pipeline.outputs.shapes import DatasetInfo
+from pipeline.records import values
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -71,7 +71,7 @@ def write_jsonl(lines: Lines, shards: Shards, features: Features | None) -> None
                 features.add(line, len(data))
 
 
-def write_parquet(lines: Lines, shards: Shards, facts: Facts, names: list[str]) -> list[str]:
+def write_parquet(lines: Lines, shards: Shards, facts: DatasetInfo, names: list[str]) -> list[str]:
     """Returns the columns that had to become text. `names` are the columns if there is no row."""
     import pyarrow.parquet as pq
 
@@ -114,7 +114,7 @@ def _row_groups(lines: Lines) -> Iterator[tuple[str, list[dict[str, Any]], bytes
 class _Table:
     """The output's columns. One keeps the input's type for as long as its values fit that."""
 
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: DatasetInfo) -> None:
         from pipeline.outputs.arrow_types import Column
 
         self._schemas = facts.step_schemas

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
-from pipeline import locks
-from pipeline.folders import state_folder
 from pipeline.overnight.deadline import Deadline
+from pipeline.system import locks
+from pipeline.system.folders import state_folder
 
 LOOK_SECONDS = 1.0
 MARGIN_SECONDS = 5.0  # a run that began just after its `until` would take it for tomorrow's

@@ -12,9 +12,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from pipeline.errors import RunError
-from pipeline.folders import state_folder
+from pipeline.feedback.errors import RunError
 from pipeline.overnight.deadline import next_time
+from pipeline.system.folders import state_folder
 
 SchedulerName = Literal["launchd", "systemd", "cron"]
 

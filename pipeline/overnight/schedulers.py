@@ -14,12 +14,12 @@ from pathlib import Path
 
 from tenacity import Retrying, stop_after_delay, wait_fixed
 
-from pipeline.errors import JobError, RunError
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.overnight.awake import SYSTEMD
 from pipeline.overnight.schedule import Schedule, SchedulerName, environment
 
 
-class Scheduler(ABC):
+class SystemScheduler(ABC):
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
 
@@ -72,7 +72,7 @@ class Scheduler(ABC):
         return "\n".join([*lines, f"exec {shlex.join(self.schedule.command())} >>{log} 2>&1\n"])
 
 
-class Launchd(Scheduler):
+class Launchd(SystemScheduler):
     @property
     def _label(self) -> str:
         return f"local.pipeline.{self.schedule.name}"
@@ -128,7 +128,7 @@ class Launchd(Scheduler):
             _call("launchctl", "bootout", f"gui/{os.getuid()}/{self._label}")
 
 
-class Systemd(Scheduler):
+class Systemd(SystemScheduler):
     @property
     def _timer(self) -> Path:
         config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
@@ -171,7 +171,7 @@ class Systemd(Scheduler):
             _call("systemctl", "--user", "disable", "--now", self._timer.name)
 
 
-class Cron(Scheduler):
+class Cron(SystemScheduler):
     @property
     def _mark(self) -> str:
         return f" # pipeline:{self.schedule.name}"
@@ -211,10 +211,14 @@ class Cron(Scheduler):
         _call("crontab", "-", feed=others + os.fsencode(line))
 
 
-SCHEDULERS: dict[str, type[Scheduler]] = {"launchd": Launchd, "systemd": Systemd, "cron": Cron}
+SCHEDULERS: dict[str, type[SystemScheduler]] = {
+    "launchd": Launchd,
+    "systemd": Systemd,
+    "cron": Cron,
+}
 
 
-def scheduler_of(schedule: Schedule) -> Scheduler:
+def scheduler_of(schedule: Schedule) -> SystemScheduler:
     return SCHEDULERS[schedule.scheduler](schedule)
 
 

@@ -8,7 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
-from pipeline.store.history import Run, Sample
+from pipeline.store.history import RunRecord, Sample
 
 _BINS = 24
 _POINTS = 240
@@ -45,7 +45,7 @@ class Timeline:
     ticks: list[float]  # the time at five evenly spaced places
 
 
-def timeline(runs: list[Run], samples: list[Sample]) -> Timeline | None:
+def timeline(runs: list[RunRecord], samples: list[Sample]) -> Timeline | None:
     by_id = {run.id: run for run in runs}
     elapsed: list[float] = []
     tokens: list[int] = []

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from pipeline.feedback.summary import blank
+from pipeline.feedback.wording import duration, printable, size
 from pipeline.outputs import atomic_file
 from pipeline.report import charts
 from pipeline.report.profiles import Causes, Profile, cell
-from pipeline.summary import blank
-from pipeline.text import duration, printable, size
 
 if TYPE_CHECKING:
     from pipeline.job import Job

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.values import plain, to_json
+from pipeline.records.values import plain, to_json
 
 MAX_FIELDS = 30
 MAX_CATEGORIES = 20

@@ -11,7 +11,7 @@ from multiprocessing import get_context
 from typing import TYPE_CHECKING, Any
 
 from pipeline import store
-from pipeline.errors import RunError
+from pipeline.feedback.errors import RunError
 from pipeline.job import Job
 from pipeline.records import Answer, Engine, EngineSettings, Request, Sampling
 from pipeline.runner.driver import Driver

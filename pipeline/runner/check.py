@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from pipeline import hub, outputs, store
-from pipeline.errors import JobError, RunError
+from pipeline import outputs, store
+from pipeline.feedback.errors import JobError, RunError
+from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
 from pipeline.records import Answer, Constraint, Model, Request
 from pipeline.runner.counts import causes
@@ -13,7 +14,7 @@ from pipeline.runner.error_rate import check_error_rate
 from pipeline.runner.models import Pins, settings_of
 from pipeline.runner.survey import side_walk, survey
 from pipeline.runner.watcher import Watcher
-from pipeline.summary import Summary, blank
+from pipeline.system import hub
 
 
 @dataclass(slots=True)

@@ -6,9 +6,9 @@ import re
 from collections import Counter
 from itertools import groupby, islice
 
+from pipeline.feedback.summary import Stage, Summary
 from pipeline.runner.walk import Walk
 from pipeline.store import Count, Store
-from pipeline.summary import Stage, Summary
 
 
 def count_rows(summary: Summary, walk: Walk) -> None:

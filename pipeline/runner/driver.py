@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from pipeline.feedback.summary import Summary
 from pipeline.records import Answer, Usage
 from pipeline.runner.counts import count_rows
 from pipeline.runner.walk import SLICE_SECONDS, Walk
-from pipeline.summary import Summary
 from pipeline.workers import Notice, Ready, Restart, Worker
 from pipeline.workers.base import WINDOW
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from pipeline.errors import RunError
+from pipeline.feedback.errors import RunError
 from pipeline.runner.counts import causes
 from pipeline.runner.walk import Walk
 

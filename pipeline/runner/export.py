@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 from pipeline import inputs, outputs, store
+from pipeline.feedback.summary import Summary
 from pipeline.job import Job
 from pipeline.runner import fingerprint
 from pipeline.runner.models import Pins
@@ -12,7 +13,6 @@ from pipeline.runner.publishing import publish
 from pipeline.runner.survey import begun_folder, side_walk, survey
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Context, Plan
-from pipeline.summary import Summary
 
 
 def export(job: Job, watcher: Watcher) -> Summary:

@@ -9,22 +9,22 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pipeline import __version__, inputs, keys
+from pipeline import __version__, inputs
 from pipeline.job import Input, Job, generation, modules
 from pipeline.job.steps import REFERENCE
-from pipeline.records import Model
+from pipeline.records import Model, keys
 
 
 def of_input(job: Job, source: inputs.Source) -> str:
     return keys.digest([__version__, source.fingerprint, job.input.id])
 
 
-def of_job(job: Job, source: inputs.Source, pin: Callable[[generation.Model], Model]) -> str:
+def of_job(job: Job, source: inputs.Source, pin: Callable[[generation.ModelSpec], Model]) -> str:
     """Found without compiling a step or importing the user's code, so that `status` is quick."""
 
     def content(value: Any, key: str = "") -> Any:
         match value:
-            case generation.Model():
+            case generation.ModelSpec():
                 return keys.model_identity(pin(value))
             case BaseModel():
                 return {name: content(part, name) for name, part in value}

@@ -91,7 +91,7 @@ class Siblings(Gate):
             candidates = sorted(group.here.values(), key=lambda each: each.place)
             ends = [end(candidates, key=_score) for end in (max, min) if candidates]
             for member in group.here:
-                member.rivals = ends if group.is_whole else []
+                member.extremes = ends if group.is_whole else []
             self._ready.extend(group.here)
 
     def release(self) -> Iterator[Item]:
@@ -114,7 +114,7 @@ class Named(Gate):
         self._index.extremes.add(self.step, group, candidate)
         if not self.is_scored:
             raise Pending
-        item.rivals = self._index.extremes.get(self.step, group)
+        item.extremes = self._index.extremes.get(self.step, group)
         self._ready.append(item)
 
     def release(self) -> Iterator[Item]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from pipeline import inputs, keys, values
-from pipeline.errors import JobError
+from pipeline import inputs
+from pipeline.feedback.errors import JobError
 from pipeline.inputs.conversations import REQUEST_COLUMNS
 from pipeline.job import Job
-from pipeline.records import Row
+from pipeline.records import Row, keys, values
 from pipeline.runner import fingerprint
 from pipeline.steps import Plan
 from pipeline.store import Store

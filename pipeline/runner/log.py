@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pipeline.errors import PipelineError
-from pipeline.text import printable
+from pipeline.feedback.errors import PipelineError
+from pipeline.feedback.wording import printable
 
 log = logging.getLogger("pipeline")
 

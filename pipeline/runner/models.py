@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.job import Job, generation
 from pipeline.job.document import read_text
 from pipeline.job.run import Draft
@@ -28,7 +28,7 @@ class Pins:
         self._job, self._answers, self._trusting = job, answers, trusting
         self._found: dict[Model, Model] = {}
 
-    def __call__(self, spec: generation.Model) -> Model:
+    def __call__(self, spec: generation.ModelSpec) -> Model:
         model = _record(spec)
         if model not in self._found:
             self._found[model] = self._pin(model)
@@ -45,7 +45,7 @@ class Pins:
             return known
         if self._trusting and not is_local:
             return model  # never run, so it has no answers to find
-        from pipeline import hub  # slow to import, and `status` does not get this far
+        from pipeline.system import hub  # slow to import, and `status` does not get this far
 
         try:
             return hub.pin(known or model)
@@ -55,7 +55,7 @@ class Pins:
             raise JobError(f"{where}: {error}") from None
 
 
-def _record(spec: generation.Model) -> Model:
+def _record(spec: generation.ModelSpec) -> Model:
     options: dict[str, Any] = dict(spec) | {
         "adapter_path": spec.adapter_path and str(spec.adapter_path),
         "template_args": json.dumps(spec.template_args, sort_keys=True),

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from pipeline import outputs, store
+from pipeline.feedback.summary import blank
 from pipeline.job import Job
 from pipeline.records import Answer, Request
 from pipeline.runner.counts import count_rows
@@ -17,7 +18,6 @@ from pipeline.runner.signals import Signals
 from pipeline.runner.survey import first_rows, side_walk
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
-from pipeline.summary import blank
 from pipeline.workers import Notice, Worker, start_worker
 from pipeline.workers.base import WINDOW
 
@@ -25,7 +25,7 @@ UPCOMING = 2000  # the requests whose prompts are looked at for shared prefixes
 
 
 @dataclass(frozen=True, slots=True)
-class Shown:
+class PreviewRows:
     """The rows of a preview, with the prompts that were sent for them."""
 
     outcomes: list[store.Outcome]
@@ -34,7 +34,7 @@ class Shown:
     prompts: dict[str, Request]  # the first of each step, by its name
 
 
-def preview(job: Job, rows: int, watcher: Watcher) -> tuple[Shown, Estimate | None]:
+def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimate | None]:
     """The estimate is None if no row of the preview got as far as the work that is left."""
     folder = job.output.run_folder
     outputs.check_output(job.output, folder)
@@ -62,7 +62,7 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[Shown, Estimate | No
         return shown, estimate(worker(), upcoming, count, shown.asked, job.run.batch_size)
 
 
-def _drive(driver: Driver, checkpoint: store.Store, watcher: Watcher) -> Shown:
+def _drive(driver: Driver, checkpoint: store.Store, watcher: Watcher) -> PreviewRows:
     plan, summary = driver.walk.plan, blank("running")
     asked: list[tuple[Request, Answer]] = []
     prompts: dict[str, Request] = {}
@@ -79,10 +79,10 @@ def _drive(driver: Driver, checkpoint: store.Store, watcher: Watcher) -> Shown:
         driver.count(summary)
         watcher.progress(summary)
     outcomes = plan.context.index.outcomes.read("kept", "filtered", "failed")
-    return Shown(list(outcomes), [step.name for step in plan.steps], asked, prompts)
+    return PreviewRows(list(outcomes), [step.name for step in plan.steps], asked, prompts)
 
 
-def _upcoming(whole: Walk, head: Walk, shown: Shown) -> tuple[list[Request], float]:
+def _upcoming(whole: Walk, head: Walk, shown: PreviewRows) -> tuple[list[Request], float]:
     """Missing requests of the earliest step that has any, and how many such the job has."""
     missing: list[Request] = []
     while not whole.done and len(missing) < UPCOMING:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pipeline import store
+from pipeline.feedback.summary import Summary
 from pipeline.job import Job
 from pipeline.runner.models import Pins
 from pipeline.runner.survey import begun_folder, side_walk, survey
 from pipeline.runner.watcher import Watcher
-from pipeline.summary import Summary
 
 
 def prune(job: Job, watcher: Watcher, confirm: Callable[[int, int, Summary], bool]) -> int | None:

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pipeline import inputs, outputs, values
+from pipeline import inputs, outputs
+from pipeline.feedback.summary import Summary
 from pipeline.job import Job
+from pipeline.records import values
 from pipeline.steps import Plan
 from pipeline.store import Outcome, Store
-from pipeline.summary import Summary
 
 REJECTED = "rejected.jsonl"
 
@@ -21,7 +22,7 @@ def publish(plan: Plan, source: inputs.Source, summary: Summary, created: float)
     """Returns what the user should be told."""
     job, index = plan.context.job, plan.context.index
     write_rejected(job, index)
-    facts = outputs.Facts(
+    facts = outputs.DatasetInfo(
         job=_portable(job.model_dump(exclude_unset=True, by_alias=True, warnings=False), job),
         models=list(dict.fromkeys(step.model for step in plan.generating)),
         counts=summary["rows"],

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from pipeline import inputs, outputs, store
-from pipeline.errors import PipelineError, RunError
+from pipeline.feedback.errors import PipelineError, RunError
+from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
 from pipeline.overnight.awake import keep_awake
 from pipeline.overnight.deadline import Deadline
@@ -27,7 +28,6 @@ from pipeline.runner.signals import Signals
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Context, Plan
-from pipeline.summary import Summary, blank
 from pipeline.workers import Restart, start_worker
 
 COMMIT_SECONDS = 0.7  # with a slice of work on top, under a second

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline import inputs, store
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
+from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
 from pipeline.records import Answer
 from pipeline.runner import fingerprint
 from pipeline.runner.models import Pins
-from pipeline.store.history import Run
-from pipeline.summary import Summary, blank
+from pipeline.store.history import RunRecord
 
 RECOUNT_SECONDS = 0.3
 
@@ -45,7 +45,7 @@ def status(job: Job) -> Status:
         return Status(summary, updated, note)
 
 
-def _recount(job: Job, checkpoint: store.Store, last: Run | None, summary: Summary) -> None:
+def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary: Summary) -> None:
     """If the job was edited, or run with a limit, count it as it is now, where that is quick."""
     if job.input.dataset and not Path(job.input.dataset).is_absolute():
         return  # its version would have to be asked of the Hub

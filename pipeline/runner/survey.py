@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline import store
-from pipeline.errors import RunError
+from pipeline.feedback.errors import RunError
+from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
 from pipeline.records import Answer, Request
 from pipeline.runner import indexing
@@ -15,7 +16,6 @@ from pipeline.runner.counts import count_rows
 from pipeline.runner.models import Pins
 from pipeline.runner.walk import Walk
 from pipeline.steps import Context, Plan
-from pipeline.summary import Summary, blank
 from pipeline.workers.base import WINDOW
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pipeline.records import Answer, Request
 from pipeline.runner.gates import InOrder, Named, gates_of
-from pipeline.steps import Asking, Ended, Item, Pending, Plan, Ranking
+from pipeline.steps import Calling, Ended, Item, Pending, Plan, Ranking
 from pipeline.store import Entry, Queued, Status
 from pipeline.templates import RenderError
 
@@ -51,10 +51,10 @@ class Walk:
         # With a target, outcomes too are taken in input order, so that the same rows count.
         self._exit = InOrder(len(self.plan.steps)) if self._target else None
         self.items: set[Item] = set()
-        self._waiting: dict[str, list[tuple[Item, Asking[None]]]] = {}
+        self._waiting: dict[str, list[tuple[Item, Calling[None]]]] = {}
         self._rows: dict[int, _OpenRow] = {}
         self._bytes = 0
-        self._ready: deque[tuple[Item, Asking[None] | None, Answer | None, bool]] = deque()
+        self._ready: deque[tuple[Item, Calling[None] | None, Answer | None, bool]] = deque()
         self._outbox: list[Request] = []
         if self._target and self._kept >= self._target:
             self._stop()
@@ -151,7 +151,7 @@ class Walk:
         return bool(self._ready)
 
     def _move(
-        self, item: Item, asking: Asking[None] | None, answer: Answer | None, released: bool
+        self, item: Item, asking: Calling[None] | None, answer: Answer | None, released: bool
     ) -> None:
         """Take an item through steps until it waits, forks or ends."""
         steps, used = self.plan.steps, item.requests + (answer is not None)
@@ -160,7 +160,7 @@ class Walk:
                 if asking is None:
                     if not released and (gate := self._gates.get(item.step)):
                         return gate.hold(item)
-                    if isinstance(steps[item.step], Ranking) and not item.rivals:
+                    if isinstance(steps[item.step], Ranking) and not item.extremes:
                         raise Pending
                     result = steps[item.step].apply(item)
                     if isinstance(result, list):
@@ -177,7 +177,7 @@ class Walk:
         finally:
             self.reused += item.requests - used
 
-    def _wait(self, item: Item, asking: Asking[None], answer: Answer | None) -> bool:
+    def _wait(self, item: Item, asking: Calling[None], answer: Answer | None) -> bool:
         try:
             request = asking.send(answer) if answer else next(asking)
         except StopIteration:

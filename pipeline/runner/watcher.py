@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pipeline.summary import Summary
+from pipeline.feedback.summary import Summary
 
 
 class Watcher:

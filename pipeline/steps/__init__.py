@@ -1,8 +1,8 @@
 """What happens to a row between the input and the output."""
 
-from pipeline.steps.base import Asking, Context, Ended, Failed, Pending, Step
+from pipeline.steps.base import Calling, Context, Ended, Failed, Pending, Step
 from pipeline.steps.groups import Ranking
 from pipeline.steps.item import Item
 from pipeline.steps.plan import Plan
 
-__all__ = ["Asking", "Context", "Ended", "Failed", "Item", "Pending", "Plan", "Ranking", "Step"]
+__all__ = ["Calling", "Context", "Ended", "Failed", "Item", "Pending", "Plan", "Ranking", "Step"]

@@ -18,7 +18,7 @@ C = TypeVar("C", bound=Compiled)
 T = TypeVar("T")
 
 # Work that yields each request whose answer is not stored, and is sent the answer.
-Asking = Generator[Request, Answer, T]
+Calling = Generator[Request, Answer, T]
 
 
 class Ended(Exception):
@@ -46,7 +46,7 @@ class Context:
     """What steps are built from. `answers` and `index` may be in different stores."""
 
     job: Job
-    pin: Callable[[written.Model], Model]
+    pin: Callable[[written.ModelSpec], Model]
     answers: Answers
     index: Store
     retry_failed: bool = False
@@ -67,7 +67,7 @@ class Step:
         self.fan_out = 1  # how many items one becomes, as far as is known beforehand
         self.seed = context.job.sampling.seed
 
-    def apply(self, item: Item) -> list[Item] | Asking[None] | None:
+    def apply(self, item: Item) -> list[Item] | Calling[None] | None:
         """Change the item, replace it with others, or start asking the model. Raises `Ended`."""
         raise NotImplementedError
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline import values
 from pipeline.job import steps as written
 from pipeline.job.job import Location
+from pipeline.records import values
 from pipeline.steps.base import Context, Failed, Filtered, Step, brief
 from pipeline.steps.item import Item
 from pipeline.templates import expression_or_template
@@ -29,7 +29,9 @@ class Read(Step):
 
 
 class Keep(Step):
-    def __init__(self, context: Context, location: Location, name: str, spec: written.Keep) -> None:
+    def __init__(
+        self, context: Context, location: Location, name: str, spec: written.KeepSpec
+    ) -> None:
         super().__init__(context, location, name)
         self._test = self.expression(spec.keep, "keep")
 
@@ -39,7 +41,9 @@ class Keep(Step):
 
 
 class Set(Step):
-    def __init__(self, context: Context, location: Location, name: str, spec: written.Set) -> None:
+    def __init__(
+        self, context: Context, location: Location, name: str, spec: written.SetSpec
+    ) -> None:
         super().__init__(context, location, name)
         self._value = self.compile(expression_or_template, spec.set, "set")
         self.columns[name] = {}
@@ -68,7 +72,7 @@ class _Divide(Step):
 
 class Explode(_Divide):
     def __init__(
-        self, context: Context, location: Location, name: str, spec: written.Explode
+        self, context: Context, location: Location, name: str, spec: written.ExplodeSpec
     ) -> None:
         super().__init__(context, location, name)
         self._items = self.expression(spec.explode, "explode")
@@ -82,7 +86,7 @@ class Explode(_Divide):
 
 class Chunk(_Divide):
     def __init__(
-        self, context: Context, location: Location, name: str, spec: written.Chunk
+        self, context: Context, location: Location, name: str, spec: written.ChunkSpec
     ) -> None:
         super().__init__(context, location, name)
         self._text = self.compile(expression_or_template, spec.chunk, "chunk")

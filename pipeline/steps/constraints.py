@@ -13,12 +13,11 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from pipeline import values
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.job import modules
 from pipeline.job import steps as written
 from pipeline.job.document import MAX_BYTES, MAX_DEPTH, Document, read_text
-from pipeline.records import Constraint
+from pipeline.records import Constraint, values
 from pipeline.steps.base import Failed, Step, brief
 from pipeline.steps.item import View
 
@@ -38,7 +37,7 @@ FREE = Shape(None, _TEXT, str)
 class Shaper:
     """Gives a step's shape, which is `fixed` unless it comes from each row."""
 
-    def __init__(self, step: Step, spec: written.Generate) -> None:
+    def __init__(self, step: Step, spec: written.GenerateSpec) -> None:
         self.fixed: Shape | None = None
         self._build = of_schema if spec.choices is None else _of_choices
         key = next((key for key in ("regex", "choices", "grammar") if getattr(spec, key)), "schema")
@@ -73,7 +72,7 @@ def _is_fixed_schema(text: str) -> bool:
     return bool(written.REFERENCE.fullmatch(text) or re.match(r'\s*\{\s*["}]', text))
 
 
-def _fixed(spec: written.Generate, folder: Path, where: str) -> Shape:
+def _fixed(spec: written.GenerateSpec, folder: Path, where: str) -> Shape:
     if spec.regex:
         return _of_regex(spec.regex)
     if spec.choices:

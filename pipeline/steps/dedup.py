@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.job import steps as written
 from pipeline.job.job import Location
 from pipeline.steps.base import Context, Filtered, Step
@@ -24,7 +24,7 @@ class Dedup(Step):
     in_order = True
 
     def __init__(
-        self, context: Context, location: Location, name: str, spec: written.Dedup
+        self, context: Context, location: Location, name: str, spec: written.DedupSpec
     ) -> None:
         super().__init__(context, location, name)
         self._text = self.template(spec.dedup, "dedup")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from pipeline import values
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.job import Output
+from pipeline.records import values
 from pipeline.steps.base import Context, Filtered, Step
 from pipeline.steps.generate import Generate
 from pipeline.steps.groups import Ranking
@@ -107,7 +107,7 @@ class Preference(Export, Ranking):
         return replace(super().candidate(item), text=text)
 
     def parts(self, item: Item) -> dict[str, Any]:
-        highest, lowest = item.rivals
+        highest, lowest = item.extremes
         gap = round(highest.score - lowest.score, 9)  # 0.3 - 0.1 reaches a margin of 0.2
         if highest.score == lowest.score or highest.text == lowest.text:
             raise Filtered("its group is a tie")

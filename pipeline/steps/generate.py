@@ -7,18 +7,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline import keys
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.job import generation
 from pipeline.job import steps as written
 from pipeline.job.job import Location
-from pipeline.records import Answer, Message, Request, Sampling
+from pipeline.records import Answer, Message, Request, Sampling, keys
+from pipeline.records.values import find_column
 from pipeline.steps import constraints
-from pipeline.steps.base import Asking, Context, Failed, Step
+from pipeline.steps.base import Calling, Context, Failed, Step
 from pipeline.steps.constraints import Shape, Shaper
 from pipeline.steps.item import Exchange, Item, View
-from pipeline.steps.prompts import Prompt, Prompter, Said, conversation_of
-from pipeline.values import find_column
+from pipeline.steps.prompts import Prompt, Prompter, RenderedMessage, conversation_of
 
 
 @dataclass(slots=True)
@@ -27,7 +26,7 @@ class Reply:
     value: Any  # the text, or the object under a schema
 
 
-class History(list[Message]):
+class Transcript(list[Message]):
     """The conversation so far, which a template can loop over or print."""
 
     def __str__(self) -> str:
@@ -35,14 +34,19 @@ class History(list[Message]):
 
 
 class Generate(Step):
-    """`twin` counts the earlier steps that are written alike, so that each draws its own sample."""
+    """`repeat` counts the earlier steps that are written alike, so that each draws anew."""
 
     def __init__(
-        self, context: Context, location: Location, name: str, spec: written.Generate, twin: Any
+        self,
+        context: Context,
+        location: Location,
+        name: str,
+        spec: written.GenerateSpec,
+        repeat: Any,
     ) -> None:
         super().__init__(context, location, name)
         assert spec.model
-        self.spec, self.seed, self._twin = spec, spec.sampling.seed, twin
+        self.spec, self.seed, self._repeat = spec, spec.sampling.seed, repeat
         self.model = context.pin(spec.model)
         self.prompter = Prompter(self, spec, raw=self.model.chat_template is False)
         self.shaper = Shaper(self, spec)
@@ -54,7 +58,7 @@ class Generate(Step):
         self.user: Generate | None = None
         if isinstance(spec.turns, written.Simulation):
             self.user = Generate(
-                context, (*location, "turns", "user"), name, spec.turns.user, [twin]
+                context, (*location, "turns", "user"), name, spec.turns.user, [repeat]
             )
             if self.user.prompter.from_row:
                 raise JobError(f"{self.user.where()}: a simulated user needs prompt or messages")
@@ -65,7 +69,7 @@ class Generate(Step):
         if spec.turns is not None or self.prompter.from_row:
             self.optional_columns.append(f"{name}_messages")
 
-    def apply(self, item: Item) -> Asking[None]:
+    def apply(self, item: Item) -> Calling[None]:
         # Every sample of a row gets the same prompt, `sample` and `random` included.
         identity = (item.meta["id"], [each for each in item.samples if each[0] != self.name])
         scope = View(item, identity, {})
@@ -85,14 +89,14 @@ class Generate(Step):
         item.exchanges[self.name] = Exchange(messages, prompt.tools, replies[-1].answer.reasoning)
         self._record(item, replies, messages if turns else None)
 
-    def speak(self, item: Item, said: list[Said], turn: int) -> Asking[Said]:
+    def speak(self, item: Item, said: list[RenderedMessage], turn: int) -> Calling[RenderedMessage]:
         """As a simulated user, write the next message."""
-        history = History(each.message for each in said if each.message["role"] != "system")
+        history = Transcript(each.message for each in said if each.message["role"] != "system")
         scope = View(item, (item.identity, turn), {"history": history})
         reply = yield from self._ask(scope, self.prompter.build(item, scope), turn, continues=False)
-        return Said({"role": "user", "content": reply.answer.text})
+        return RenderedMessage({"role": "user", "content": reply.answer.text})
 
-    def _ask(self, scope: View, prompt: Prompt, turn: int, continues: bool) -> Asking[Reply]:
+    def _ask(self, scope: View, prompt: Prompt, turn: int, continues: bool) -> Calling[Reply]:
         """Go through the stored attempts, and make new ones while that can help."""
         item, retry_failed = scope.item, self.context.retry_failed
         own = row_sampling(self.spec, prompt.sampling)
@@ -102,7 +106,7 @@ class Generate(Step):
             shape = constraints.of_row(prompt.schema)
         is_random = sampling.temperature > 0 and sampling.top_k != 1
         tries = 1 + (self.spec.retries if shape.constraint and is_random else 0)
-        draw = [item.meta["id"], self._lineage(item), self._twin, own.seed, turn]
+        draw = [item.meta["id"], self._lineage(item), self._repeat, own.seed, turn]
         attempt, allowed, problem = 0, tries, ""
         while True:
             request = self._request(item, prompt, sampling, shape, [*draw, attempt], continues)
@@ -205,18 +209,18 @@ class Samples(Step):
         return children
 
 
-def row_sampling(spec: written.Generate, own: dict[str, Any]) -> generation.Sampling:
+def row_sampling(spec: written.GenerateSpec, own: dict[str, Any]) -> generation.SamplingSpec:
     """The step's sampling under what an OpenAI Batch row asks for."""
     if not own:
         return spec.sampling
     try:
-        return generation.Sampling.model_validate(spec.sampling.model_dump() | own)
+        return generation.SamplingSpec.model_validate(spec.sampling.model_dump() | own)
     except ValidationError as error:
         first = error.errors()[0]
         raise Failed(f"this row's {first['loc'][0]} is wrong: {first['msg']}") from None
 
 
-def _sampling(spec: generation.Sampling) -> Sampling:
+def _sampling(spec: generation.SamplingSpec) -> Sampling:
     options = {field.name: getattr(spec, field.name) for field in fields(Sampling)}
     logprobs = spec.logprobs
     options["logprobs"] = None if logprobs is False else 0 if logprobs is True else logprobs
@@ -235,10 +239,12 @@ def _parse(answer: Answer, shape: Shape, sampling: Sampling) -> Any:
     return shape.parse(answer.text)
 
 
-def _add_reply(said: list[Said], text: str) -> None:
+def _add_reply(said: list[RenderedMessage], text: str) -> None:
     """A reply is a new message, or else completes a last one from the assistant."""
     last = said[-1]
     if last.message["role"] == "assistant":
-        said[-1] = Said(last.message | {"content": last.message["content"] + text}, last.trusted)
+        said[-1] = RenderedMessage(
+            last.message | {"content": last.message["content"] + text}, last.trusted
+        )
     else:
-        said.append(Said({"role": "assistant", "content": text}))
+        said.append(RenderedMessage({"role": "assistant", "content": text}))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
-from pipeline import keys, values
 from pipeline.job import steps as written
 from pipeline.job.job import Location
+from pipeline.records import keys, values
 from pipeline.steps.base import Context, Failed, Filtered, Step, brief
 from pipeline.steps.item import Item
 from pipeline.store import Candidate
@@ -15,7 +15,7 @@ from pipeline.templates import Expression, Template, expression_or_template
 
 
 class Ranking(Step):
-    """Sees an item only once its whole group is scored, and `item.rivals` is set."""
+    """Sees an item only once its whole group is scored, and `item.extremes` is set."""
 
     score: Expression
     by: Expression | Template | None
@@ -37,10 +37,12 @@ class Ranking(Step):
 
 
 class Best(Ranking):
-    def __init__(self, context: Context, location: Location, name: str, spec: written.Best) -> None:
+    def __init__(
+        self, context: Context, location: Location, name: str, spec: written.BestSpec
+    ) -> None:
         super().__init__(context, location, name)
         self.rank_by(spec.best, "best", spec.by)
 
     def apply(self, item: Item) -> None:
-        if item.rivals[0].place != item.place:
+        if item.extremes[0].place != item.place:
             raise Filtered("not the best of its group")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.records import Message
+from pipeline.records.values import find_column
 from pipeline.store import Candidate, Entry, Status
-from pipeline.values import find_column
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ class Item:
     samples: tuple[tuple[str, int], ...] = ()  # which sample of each step, where not the first
     exchanges: dict[str, Exchange] = field(default_factory=dict)
     export: dict[str, Any] = field(default_factory=dict)
-    rivals: list[Candidate] = field(default_factory=list)  # its group's highest and lowest
+    extremes: list[Candidate] = field(default_factory=list)  # its group's highest and lowest
 
     step: int = 0  # the one it is at
     status: Status | None = None  # once it has ended

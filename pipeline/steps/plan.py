@@ -9,9 +9,10 @@ from collections.abc import Collection
 from typing import Any
 
 from pipeline import inputs
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.job.job import Location
-from pipeline.job.steps import Generate as WrittenGenerate
+from pipeline.job.steps import GenerateSpec
+from pipeline.records.values import find_column
 from pipeline.steps.base import Context, Step
 from pipeline.steps.columns import Chunk, Explode, Keep, Read, Set
 from pipeline.steps.dedup import Dedup
@@ -21,7 +22,6 @@ from pipeline.steps.groups import Best
 from pipeline.steps.item import Item
 from pipeline.steps.python import Python
 from pipeline.store import Queued
-from pipeline.values import find_column
 
 _KINDS: dict[str, Any] = {
     "keep": Keep,
@@ -46,7 +46,7 @@ class Plan:
         resolved = job.resolved_steps()
         taken = {spec.name for _, spec in resolved}
         for location, spec in resolved:
-            if isinstance(spec, WrittenGenerate):
+            if isinstance(spec, GenerateSpec):
                 self._add_generate(location, spec)
                 continue
             labels = (spec.kind, *(f"{spec.kind} {n}" for n in range(2, len(resolved) + 2)))
@@ -105,12 +105,12 @@ class Plan:
                 known[name] = None
         _check_known(job.output.columns or [], known, job.where("output", "columns"))
 
-    def _add_generate(self, location: Location, spec: WrittenGenerate) -> None:
+    def _add_generate(self, location: Location, spec: GenerateSpec) -> None:
         if spec.name in _META_KEYS:
             where = self.context.job.where(*location, "name")
             raise JobError(f"{where}: _meta.{spec.name} is taken, so choose another name")
-        twin = sum(_asks(step.spec) == _asks(spec) for step in self.generating)
-        step = Generate(self.context, location, spec.name, spec, twin)
+        repeat = sum(_asks(step.spec) == _asks(spec) for step in self.generating)
+        step = Generate(self.context, location, spec.name, spec, repeat)
         if spec.sampling.n > 1 or step.prompter.from_row:
             self.steps.append(Samples(step))
         if self.generating:
@@ -119,7 +119,7 @@ class Plan:
         self.generating.append(step)
 
 
-def _asks(spec: WrittenGenerate) -> tuple[Any, ...]:
+def _asks(spec: GenerateSpec) -> tuple[Any, ...]:
     return spec.system, spec.prompt, spec.messages, spec.turns
 
 

@@ -9,14 +9,14 @@ from pipeline import inputs
 from pipeline.job import steps as written
 from pipeline.job.data import Messages
 from pipeline.records import Message
+from pipeline.records.values import find_column
 from pipeline.steps.base import Failed, Step, brief
 from pipeline.steps.item import Item, View
 from pipeline.templates import Expression, Template
-from pipeline.values import find_column
 
 
 @dataclass(slots=True)
-class Said:
+class RenderedMessage:
     """A message, and the ranges of its content that the job's author wrote."""
 
     message: Message
@@ -25,16 +25,16 @@ class Said:
 
 @dataclass(slots=True)
 class Prompt:
-    messages: list[Said]  # grows as the conversation does
-    turns: list[Said] = field(default_factory=list)  # the user's, each to be answered
+    messages: list[RenderedMessage]  # grows as the conversation does
+    turns: list[RenderedMessage] = field(default_factory=list)  # the user's, each to be answered
     tools: list[dict[str, Any]] | None = None
     sampling: dict[str, Any] = field(default_factory=dict)  # the row's own
     schema: dict[str, Any] | None = None
 
 
-def say(role: str, template: Template, scope: Item | View) -> Said:
+def say(role: str, template: Template, scope: Item | View) -> RenderedMessage:
     content, trusted = template.render_spans(scope)
-    return Said({"role": role, "content": content}, trusted)
+    return RenderedMessage({"role": role, "content": content}, trusted)
 
 
 class MessageList:
@@ -47,12 +47,15 @@ class MessageList:
         else:
             self._tree = self._compile(spec, ("messages",))
 
-    def render(self, scope: Item | View) -> list[Said]:
+    def render(self, scope: Item | View) -> list[RenderedMessage]:
         if isinstance(self._tree, Expression):
-            return [Said(message) for message in _normal(self._tree.evaluate(scope))]
+            return [RenderedMessage(message) for message in _normal(self._tree.evaluate(scope))]
         said = [_render_message(tree, scope) for tree in self._tree]
         messages = _normal([each.message for each in said])
-        return [Said(message, each.trusted) for message, each in zip(messages, said, strict=True)]
+        return [
+            RenderedMessage(message, each.trusted)
+            for message, each in zip(messages, said, strict=True)
+        ]
 
     def _compile(self, value: Any, keys: tuple[str | int, ...]) -> Any:
         if isinstance(value, dict):
@@ -65,7 +68,7 @@ class MessageList:
 class Prompter:
     """Builds the prompts of one generating step."""
 
-    def __init__(self, step: Step, spec: written.Generate, raw: bool) -> None:
+    def __init__(self, step: Step, spec: written.GenerateSpec, raw: bool) -> None:
         self._raw = raw
         self._system = None if spec.system is None else step.template(spec.system, "system")
         self._prompt = None if spec.prompt is None else step.template(spec.prompt, "prompt")
@@ -96,7 +99,7 @@ class Prompter:
     def _of_row(self, item: Item) -> Prompt:
         columns = item.source | item.added
         own = conversation_of(item)
-        opening = [Said(message) for message in own.messages]
+        opening = [RenderedMessage(message) for message in own.messages]
         text = columns.get(find_column(columns, "prompt") or "") if self._raw else None
         if text and opening and opening[-1].message["content"] == text:
             opening[-1] = replace(opening[-1], trusted=[(0, len(text))])
@@ -118,17 +121,17 @@ def _normal(messages: Any) -> list[Message]:
         raise Failed(str(error)) from None
 
 
-def _user_turns(turns: Any) -> list[Said]:
+def _user_turns(turns: Any) -> list[RenderedMessage]:
     if not isinstance(turns, list) or not turns or not all(isinstance(t, str) for t in turns):
         raise Failed(f"turns must be a list of the user's messages, not {brief(turns)}")
-    return [Said({"role": "user", "content": turn}) for turn in turns]
+    return [RenderedMessage({"role": "user", "content": turn}) for turn in turns]
 
 
-def _render_message(tree: dict[str, Any], scope: Item | View) -> Said:
+def _render_message(tree: dict[str, Any], scope: Item | View) -> RenderedMessage:
     if not isinstance(tree.get("content"), Template):
-        return Said(_render(tree, scope))
+        return RenderedMessage(_render(tree, scope))
     content, trusted = tree["content"].render_spans(scope)
-    return Said(_render(tree | {"content": None}, scope) | {"content": content}, trusted)
+    return RenderedMessage(_render(tree | {"content": None}, scope) | {"content": content}, trusted)
 
 
 def _render(tree: Any, scope: Item | View) -> Any:

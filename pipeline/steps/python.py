@@ -6,18 +6,18 @@ import json
 from functools import cached_property
 from typing import Any
 
-from pipeline import keys, values
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.job import modules
 from pipeline.job import steps as written
 from pipeline.job.job import Location
+from pipeline.records import keys, values
 from pipeline.steps.base import Context, Failed, Pending, Step
 from pipeline.steps.item import Item
 
 
 class Python(Step):
     def __init__(
-        self, context: Context, location: Location, name: str, spec: written.Python
+        self, context: Context, location: Location, name: str, spec: written.PythonSpec
     ) -> None:
         super().__init__(context, location, name)
         self._reference = spec.python

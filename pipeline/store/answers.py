@@ -9,8 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from pipeline import keys, values
-from pipeline.records import Answer, Model
+from pipeline.records import Answer, Model, keys, values
 from pipeline.store.database import Damaged
 
 

@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 
 FORMAT = 1
 COMPANIONS = ("-wal", "-shm")

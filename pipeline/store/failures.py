@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline.errors import RunError
+from pipeline.feedback.errors import RunError
 from pipeline.store import database
 from pipeline.store.store import CHECKPOINT
 

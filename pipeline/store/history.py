@@ -7,11 +7,11 @@ import sqlite3
 import time
 from dataclasses import dataclass
 
-from pipeline.summary import Summary
+from pipeline.feedback.summary import Summary
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class RunRecord:
     id: int
     started: float  # Unix time
     updated: float
@@ -48,15 +48,17 @@ class History:
         row = (run, time.time(), summary["tokens"]["completion"], finished, restart)
         self._db.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?)", row)
 
-    def last(self) -> Run | None:
+    def last(self) -> RunRecord | None:
         return next(iter(self._select("ORDER BY id DESC LIMIT 1")), None)
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[RunRecord]:
         return self._select("ORDER BY id")
 
-    def _select(self, order: str) -> list[Run]:
+    def _select(self, order: str) -> list[RunRecord]:
         rows = self._db.execute(f"SELECT * FROM runs {order}")
-        return [Run(run, start, end, job, json.loads(text)) for run, start, end, job, text in rows]
+        return [
+            RunRecord(run, start, end, job, json.loads(text)) for run, start, end, job, text in rows
+        ]
 
     def samples(self) -> list[Sample]:
         return [Sample(*row) for row in self._db.execute("SELECT * FROM log ORDER BY rowid")]

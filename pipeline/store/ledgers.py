@@ -8,7 +8,7 @@ from __future__ import annotations
 import sqlite3
 from dataclasses import dataclass
 
-from pipeline import values
+from pipeline.records import values
 
 
 class Seen:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from pipeline import values
+from pipeline.records import values
 from pipeline.store.spool import decode
 
 Status = Literal["kept", "filtered", "failed", "pending"]

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline import values
-from pipeline.records import Row
+from pipeline.records import Row, values
 from pipeline.store.database import Damaged
 
 _PAGE = 64  # rows fetched at a time

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline import locks
-from pipeline.errors import RunError
+from pipeline.feedback.errors import RunError
+from pipeline.system import locks
 
 LOCK = "lock"
 

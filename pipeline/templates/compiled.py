@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from jinja2 import TemplateSyntaxError, meta, nodes
 from jinja2.runtime import Context
 
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.templates.sandbox import Literal, Rendering, Sandbox, check_length, settled
 
 Spans = list[tuple[int, int]]

@@ -12,7 +12,7 @@ from jinja2 import StrictUndefined, Undefined, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pipeline import values
+from pipeline.records import values
 
 MAX_CHARACTERS = 16 * 1024**2
 MAX_INTEGER_BITS = 10_000

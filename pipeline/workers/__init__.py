@@ -6,7 +6,7 @@ import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.records import EngineSettings
 from pipeline.workers.base import Event, Notice, Ready, Restart, Worker, load_engine
 

@@ -17,10 +17,10 @@ from operator import attrgetter
 from queue import SimpleQueue
 from typing import NoReturn
 
-from pipeline import hub
-from pipeline.errors import PipelineError
+from pipeline.feedback.errors import PipelineError
+from pipeline.feedback.wording import size
 from pipeline.records import Answer, Engine, EngineSettings, Model, Usage
-from pipeline.text import size
+from pipeline.system import hub
 from pipeline.workers.background import Submit
 from pipeline.workers.base import Notice, load_engine
 

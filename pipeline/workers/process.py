@@ -16,8 +16,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 
+from pipeline.system.tether import Tethered
 from pipeline.workers.child import Crash, decode
-from pipeline.workers.tether import Tethered
 
 # Waking a reader costs the child more than writing to it, so reports are left to gather.
 GATHER_SECONDS = 0.03
@@ -34,7 +34,7 @@ GPU_FAULT = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Ended:
+class Exited:
     """The last message from a process."""
 
 
@@ -46,7 +46,7 @@ class Death:
 
 
 class EngineProcess:
-    """Delivers what the child sends, from a thread of its own, and then `Ended`."""
+    """Delivers what the child sends, from a thread of its own, and then `Exited`."""
 
     def __init__(self, deliver: Callable[[object], None]) -> None:
         ours, theirs = socket.socketpair()
@@ -116,7 +116,7 @@ class EngineProcess:
                     if not self._connection.poll():
                         time.sleep(GATHER_SECONDS)
         finally:
-            deliver(Ended())
+            deliver(Exited())
 
     def _keep_output(self) -> None:
         """Native code says why it aborts only on stderr."""

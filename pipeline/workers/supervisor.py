@@ -8,15 +8,15 @@ from functools import partial
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from pipeline.errors import PipelineError, RunError
+from pipeline.feedback.errors import PipelineError, RunError
+from pipeline.feedback.wording import size
 from pipeline.records import Answer, EngineSettings, Usage
-from pipeline.text import size
 from pipeline.workers import watchdog
 from pipeline.workers.background import BackgroundWorker, Cancel, Submit
 from pipeline.workers.backlog import Backlog
 from pipeline.workers.base import Notice, Ready, Restart, total
 from pipeline.workers.child import Crash, Progress
-from pipeline.workers.process import GPU_FAULT, Death, Ended, EngineProcess
+from pipeline.workers.process import GPU_FAULT, Death, EngineProcess, Exited
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class Supervisor(BackgroundWorker):
             case PipelineError():  # the smaller budget is too small for the model
                 self._settings = self._asked
                 life.death = Death("could not load with less memory")
-            case Ended():
+            case Exited():
                 life.ended = True
 
     def _advance(self, progress: Progress, life: Life) -> None:

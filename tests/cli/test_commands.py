@@ -10,7 +10,7 @@ import pipeline
 from pipeline.cli import COMMANDS, main
 from pipeline.cli.progress import progress
 from pipeline.cli.terminal import say
-from pipeline.summary import blank
+from pipeline.feedback.summary import blank
 
 
 def invoke(*arguments):

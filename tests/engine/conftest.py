@@ -5,10 +5,10 @@ from functools import cache, partial
 import mlx.core as mx
 import pytest
 
-from pipeline import hub
 from pipeline.engine import device, tuning
 from pipeline.engine.backends.metal import kernels
 from pipeline.records import Model
+from pipeline.system import hub
 from tests.engine import metal_shim, tiny
 
 

@@ -8,7 +8,7 @@ import pytest
 from mlx_lm.models.cache import KVCache
 
 from pipeline.engine.drafts import ngram
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.records import Constraint, Model
 from tests.engine import tiny
 from tests.engine.oracle import (

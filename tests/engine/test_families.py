@@ -6,8 +6,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from pipeline import hub
 from pipeline.records import Model
+from pipeline.system import hub
 from tests.engine import tiny
 from tests.engine.oracle import (
     ask,

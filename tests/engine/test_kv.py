@@ -13,7 +13,7 @@ from mlx_lm.models.cache import RotatingKVCache
 from pipeline.engine import pool as pools
 from pipeline.engine.kv.buffer import buffers
 from pipeline.engine.model.specs import AttentionSpec
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from tests.engine.oracle import (
     ask,
     check_exact,

@@ -14,7 +14,7 @@ from pipeline.engine import device
 from pipeline.engine import pool as pools
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.model import compatibility
-from pipeline.errors import JobError, RunError
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.records import EngineSettings, Model
 from tests.engine import tiny
 from tests.engine.oracle import ask, check_exact, drain, start, texts

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline import hub
 from pipeline.engine.text import grammar
 from pipeline.engine.text.prompts import check_requests, tokenizer_of
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.records import Constraint, Model
+from pipeline.system import hub
 from tests.engine import tiny
 from tests.engine.fake_model import generator, scripted
 from tests.engine.oracle import ask, drain

@@ -10,9 +10,9 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from pipeline import hub
 from pipeline.engine.drafts import dflash
 from pipeline.records import Model
+from pipeline.system import hub
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.errors import JobError, RunError
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.inputs import Guesses, read_table
-from pipeline.values import dumps, loads, plain
+from pipeline.records.values import dumps, loads, plain
 from tests.inputs.helpers import source
 
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.inputs import reading
 from tests.inputs.helpers import read, source
 

@@ -1,7 +1,7 @@
 import json
 
 from pipeline.job import Output
-from pipeline.outputs import Facts, Record, write_output
+from pipeline.outputs import DatasetInfo, Record, write_output
 
 
 def records(rows):
@@ -10,7 +10,7 @@ def records(rows):
 
 def write(path, rows, facts=None, **options):
     spec = Output.model_validate({"path": path, **options})
-    return write_output(spec, rows, facts or Facts(), spec.run_folder)
+    return write_output(spec, rows, facts or DatasetInfo(), spec.run_folder)
 
 
 def load(path):

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.errors import JobError, RunError
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Output
-from pipeline.outputs import Facts, Record, check_output, replacing, writers
+from pipeline.outputs import DatasetInfo, Record, check_output, replacing, writers
 from pipeline.records import Model
 from tests.outputs.helpers import load, records, write
 
@@ -85,7 +85,7 @@ def test_mlx_lm_reads_a_chat_folder(tmp_path):
 
 def test_the_card_tells_how_the_dataset_was_made(tmp_path):
     models = [Model("org/model", "abc123", adapter_path="/home/someone/adapter")]
-    facts = Facts({"prompt": "Fix this:\n```\ncode\n```"}, models, {"kept": 3, "failed": 1})
+    facts = DatasetInfo({"prompt": "Fix this:\n```\ncode\n```"}, models, {"kept": 3, "failed": 1})
     write(tmp_path / "set", numbers(3), facts)
     card = (tmp_path / "set/README.md").read_text()
     assert "| org/model | abc123 | adapter |" in card and "3 kept, 1 failed" in card

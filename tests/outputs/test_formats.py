@@ -9,9 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import values
-from pipeline.outputs import Facts, Record, writers
-from pipeline.records import Model
+from pipeline.outputs import DatasetInfo, Record, writers
+from pipeline.records import Model, values
 from tests.inputs.helpers import source
 from tests.outputs.helpers import load, records, write
 
@@ -42,7 +41,7 @@ def test_input_types_pass_through_the_store_to_both_formats(tmp_path):
     pq.write_table(table, tmp_path / "in.parquet")
     given = source(tmp_path, path=tmp_path / "in.parquet")
     rows = [values.loads(values.dumps(row.columns)) for row in given.rows()]
-    facts = Facts(input_types=given.schema())
+    facts = DatasetInfo(input_types=given.schema())
 
     write(tmp_path / "out.parquet", records(rows), facts)
     assert pq.read_table(tmp_path / "out.parquet").equals(pq.read_table(tmp_path / "in.parquet"))
@@ -87,7 +86,7 @@ def test_a_schema_types_a_column_that_holds_no_example(tmp_path):
         },
         "$defs": {"tag": {"type": ["integer", "null"]}},
     }
-    facts = Facts(step_schemas={"qa": schema})
+    facts = DatasetInfo(step_schemas={"qa": schema})
     for rows in [{"qa": {"tags": [], "score": 1, "note": None}}], []:
         write(tmp_path / "a.parquet", records(rows), facts)
         kind = pq.read_schema(tmp_path / "a.parquet").field("qa").type
@@ -167,7 +166,7 @@ def test_batch_results_gather_samples_and_include_errors(tmp_path):
         for text in ("x", "y")
     ]
     rows.append(Record({"custom_id": "b", "_meta": {"id": "b"}}, "b", error="too long"))
-    write(tmp_path / "a.jsonl", rows, Facts(models=[Model("org/m")]), format="openai-batch")
+    write(tmp_path / "a.jsonl", rows, DatasetInfo(models=[Model("org/m")]), format="openai-batch")
     good, bad = load(tmp_path / "a.jsonl")
     body = good["response"]["body"]
     assert (good["custom_id"], good["error"], body["model"]) == ("a", None, "org/m")

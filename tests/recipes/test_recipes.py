@@ -5,9 +5,9 @@ import runpy
 import pytest
 
 import pipeline
-from pipeline import hub
 from pipeline.job import load_job
 from pipeline.records import Model
+from pipeline.system import hub
 from tests.conftest import ROOT
 
 CHECKS = runpy.run_path(str(ROOT / "jobs/checks.py"))

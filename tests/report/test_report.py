@@ -8,11 +8,11 @@ import subprocess
 import pytest
 
 from pipeline import RunError, store
+from pipeline.feedback.summary import blank
 from pipeline.job import load_job
 from pipeline.report import charts, write_report
 from pipeline.report.profiles import SAMPLES, Field
-from pipeline.store.history import Run, Sample
-from pipeline.summary import blank
+from pipeline.store.history import RunRecord, Sample
 
 MARKUP = '</dd></script><img src=x onerror="document.title=1"> {{ 7*7 }}'
 SCHEMA = {
@@ -85,7 +85,7 @@ def test_the_page_does_not_grow_with_the_rows_and_says_what_it_left_out(project)
 
 
 def test_the_timeline_leaves_out_the_day_between_two_nights():
-    runs = [Run(n, n * 86_400, 0, None, blank("stopped")) for n in (1, 2)]
+    runs = [RunRecord(n, n * 86_400, 0, None, blank("stopped")) for n in (1, 2)]
     samples = [
         Sample(
             run.id, run.started + t, t * 50 * run.id, 0, "crash" if t == 50 < 50 * run.id else None

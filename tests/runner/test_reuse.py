@@ -63,8 +63,8 @@ def test_a_hub_model_stays_at_its_first_revision(project, monkeypatch):
     from dataclasses import replace
 
     commits = iter(["first", "second"])
-    monkeypatch.setattr("pipeline.hub.folder", lambda model: None)
-    monkeypatch.setattr("pipeline.hub.pin", lambda m: replace(m, fingerprint=next(commits)))
+    monkeypatch.setattr("pipeline.system.hub.folder", lambda model: None)
+    monkeypatch.setattr("pipeline.system.hub.pin", lambda m: replace(m, fingerprint=next(commits)))
     project.input(["a"])
     project.run(model="org/name")
     project.input(["a", "b"])

@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.templates import Expression, RenderError, Template
 
 

@@ -11,10 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pipeline import hub, workers
-from pipeline.errors import JobError, RunError
+from pipeline import workers
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Cluster, Tls
 from pipeline.records import EngineSettings, Model
+from pipeline.system import hub
 from pipeline.workers import Notice, Ready, Restart, start_worker
 from pipeline.workers.cluster import connection, coordinator, shipping
 from tests.fakes import answer, fake_model, read_log

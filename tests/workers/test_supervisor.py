@@ -9,7 +9,7 @@ import psutil
 import pytest
 from tenacity import wait_none
 
-from pipeline.errors import JobError, RunError
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.records import Usage
 from pipeline.workers import Ready, Restart, start_worker, supervisor, watchdog
 from pipeline.workers.base import total

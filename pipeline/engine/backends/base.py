@@ -14,7 +14,7 @@ from pipeline.engine.model import weights
 from pipeline.engine.model.hooks import Array, Function
 from pipeline.engine.model.network import Network
 from pipeline.engine.model.specs import AttentionSpec
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.records import Model
 
 

@@ -6,12 +6,12 @@ from functools import partial
 import mlx.nn as nn
 from mlx_lm.utils import load_config, load_model
 
-from pipeline import hub
 from pipeline.engine.drafts import dflash
 from pipeline.engine.model import weights
 from pipeline.engine.text.prompts import tokenizer_of
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.records import Model
+from pipeline.system import hub
 
 
 def open_draft(draft: Model, target: Model) -> nn.Module:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pkgutil import resolve_name
 
-from pipeline.errors import RunError
+from pipeline.feedback.errors import RunError
 
 _Member = Callable[..., object]  # a function or class of mlx-lm's
 

@@ -5,10 +5,10 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_adapters, load_model
 
-from pipeline import hub
 from pipeline.engine.model.hooks import Function
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.records import Model
+from pipeline.system import hub
 
 
 def identity(model: Model) -> tuple[str | None, ...]:

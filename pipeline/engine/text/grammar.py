@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pipeline.engine.text.prompts import Tokenizer, tokenizer_of
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.records import Constraint, Model
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from itertools import groupby, islice
 from mlx_lm.utils import load_config, load_tokenizer
 from tokenizers import Tokenizer as Backend
 
-from pipeline import hub
 from pipeline.engine.text.thinking import find_markers
-from pipeline.errors import JobError
+from pipeline.feedback.errors import JobError
 from pipeline.records import Message, Model, Request
-from pipeline.text import is_text
+from pipeline.system import hub
+from pipeline.system.encoding import is_text
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
 _LONGEST_TOKEN = 100  # characters; text longer than a context of these is refused untokenized

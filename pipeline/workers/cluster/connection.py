@@ -14,9 +14,9 @@ from pathlib import Path
 
 from distributed import Client, Security
 
-from pipeline.errors import JobError, RunError
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Cluster, Tls
-from pipeline.workers.tether import Tethered
+from pipeline.system.tether import Tethered
 
 CONNECT_SECONDS = 10
 PORT = 8786  # Dask's default

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from distributed import Client
 
-from pipeline.errors import JobError, PipelineError, RunError
+from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.job import Cluster
 from pipeline.records import Answer, EngineSettings, Usage
 from pipeline.workers.background import BackgroundWorker, Cancel, Submit

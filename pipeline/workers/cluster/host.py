@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import PipelineError
-from pipeline.folders import cache_folder
+from pipeline.feedback.errors import PipelineError
 from pipeline.overnight import awake, queue
 from pipeline.records import EngineSettings, Usage
+from pipeline.system.folders import cache_folder
 from pipeline.workers.background import Cancel, Submit
 from pipeline.workers.base import Event
 from pipeline.workers.cluster.shipping import localize

@@ -14,7 +14,7 @@ from typing import Any
 
 from distributed import Client
 
-from pipeline.errors import JobError, PipelineError
+from pipeline.feedback.errors import JobError, PipelineError
 from pipeline.records import EngineSettings, Usage
 from pipeline.workers.background import Cancel, Submit, drain
 from pipeline.workers.base import Notice

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipeline import hub
-from pipeline.folders import cache_folder
 from pipeline.records import Model
+from pipeline.system import hub
+from pipeline.system.folders import cache_folder
 
 CHUNK = 16 * 1024**2
 

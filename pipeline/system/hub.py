@@ -14,10 +14,10 @@ from typing import TypeVar
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-from pipeline import locks
-from pipeline.errors import JobError, PipelineError, RunError
-from pipeline.folders import cache_folder
+from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.records import Model
+from pipeline.system import locks
+from pipeline.system.folders import cache_folder
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import functools
 import hashlib
 from typing import Any
 
-from pipeline import values
-from pipeline.records import Constraint, Model, Sampling
+from pipeline.records import values
+from pipeline.records.requests import Constraint, Model, Sampling
 
 # Where a model is kept does not change what it says; its fingerprint covers the files.
 _PLACES = {"name", "revision", "adapter_path"}

@@ -10,13 +10,17 @@ import base64
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Any
+from typing import Any, Union
 from uuid import UUID
 
 import msgpack
+
+Scalar = bool | int | float | str | bytes | date | time | timedelta | Decimal | UUID | None
+Value = Union[Scalar, Sequence["Value"], Mapping[str, "Value"]]  # noqa: UP007
+Columns = dict[str, Value]
 
 # Extension codes are part of the checkpoint's format.
 _INTEGER, _DECIMAL, _DATETIME, _DATE, _TIME, _DURATION, _UUID, _ARROW = range(8)

@@ -1,0 +1,1 @@
+"""What the user is told: errors, summaries, and quantities in words."""

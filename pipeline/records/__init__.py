@@ -1,0 +1,18 @@
+"""The plain values that cross layers, their encodings, and the keys that name them."""
+
+from pipeline.records.engine import Engine, EngineSettings, Usage
+from pipeline.records.requests import Answer, Constraint, Message, Model, Request, Sampling
+from pipeline.records.rows import Row
+
+__all__ = [
+    "Answer",
+    "Constraint",
+    "Engine",
+    "EngineSettings",
+    "Message",
+    "Model",
+    "Request",
+    "Row",
+    "Sampling",
+    "Usage",
+]

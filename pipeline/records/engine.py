@@ -1,0 +1,72 @@
+"""What an engine is started with, what it does, and what it reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from pipeline.records.requests import Answer, Constraint, Model, Request
+
+
+@dataclass(slots=True)
+class Usage:
+    """An engine's running totals."""
+
+    prompt: int = 0
+    prompt_computed: int = 0
+    completion: int = 0
+    drafted: int = 0
+    draft_accepted: int = 0
+    steps: int = 0
+    rounds: dict[int, int] = field(default_factory=dict)  # tokens kept in a round -> how often
+    peak_memory_bytes: int = 0
+    memory_budget_bytes: int = 0
+    kv_bytes_per_token: int = 0  # of the costliest model loaded so far
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSettings:
+    """What an engine is started with. None means measure it, or take the safe default."""
+
+    models: tuple[Model, ...]  # in the order of first use
+    constraints: tuple[tuple[Model, Constraint], ...] = ()  # compiled at the start, to fail early
+    batch_size: int | None = None
+    prefill_step: int | None = None
+    attention: Literal["auto", "shared", "fused"] = "auto"
+    memory: int | float | None = None  # bytes, or a float share of the device
+    speculate: Literal["auto", "off", "ngram", "draft"] = "auto"
+    draft: Model | None = None
+    block_size: int | None = None
+    prefix_folder: str | None = None  # where long prefixes are kept between runs
+    prefix_folder_bytes: int = 2 * 1024**3
+    prefix_files: tuple[str, ...] = ()  # written by `pipeline cache`
+    gpu_fault: bool = False  # the engine before this one died of one
+
+
+class Engine(Protocol):
+    """Generates in the calling thread. Built from `EngineSettings`, which loads the first model.
+
+    Building raises `JobError` for a model or constraint that cannot work. A request that cannot
+    work comes back as an error answer.
+    """
+
+    @property
+    def usage(self) -> Usage: ...
+
+    @property
+    def pending(self) -> int:
+        """How many requests are submitted and not yet answered."""
+
+    def submit(self, requests: list[Request]) -> None:
+        """Queue requests. Those given together are sorted and grouped by prefix together."""
+
+    def cancel(self, keys: list[str]) -> None: ...
+
+    def step(self) -> list[Answer]:
+        """Do one bounded piece of work, and return the answers that it finished."""
+
+    def running(self) -> list[str]:
+        """The keys of the requests that the next step may touch."""
+
+    def notices(self) -> list[str]:
+        """What the user should be told, since the last call."""
