@@ -27,8 +27,8 @@ from unittest import mock
 
 from pipeline.feedback.summary import Summary
 from pipeline.job import load_job
-from pipeline.runner.driver import Driver
-from pipeline.runner.run import Run
+from pipeline.runner.walk import Walk
+from pipeline.runner.run import Run, RunFlags
 from pipeline.runner.watcher import Watcher
 from tests.fakes import ENGINE, WORDS, fake_model
 
@@ -64,16 +64,16 @@ class Clock(Watcher):
 
 def run(job: Path, stop_at: int | None) -> dict[str, Any]:
     """In a process of its own, so that the peak memory is this run's."""
-    turn = Driver.turn
+    turn = Walk.turn
 
-    def turn_until_stop(driver: Driver) -> Any:
-        if stop_at and driver.generated >= stop_at:
+    def turn_until_stop(walk: Walk, *arguments: Any) -> None:
+        if stop_at and walk.recorder.answers_generated >= stop_at:
             raise KeyboardInterrupt
-        return turn(driver)
+        turn(walk, *arguments)
 
     clock = Clock()
-    started = Run(load_job(job), clock)
-    with mock.patch.object(Driver, "turn", turn_until_stop), suppress(KeyboardInterrupt):
+    started = Run(load_job(job), clock, RunFlags())
+    with mock.patch.object(Walk, "turn", turn_until_stop), suppress(KeyboardInterrupt):
         started.execute()
     clock.mark("ended")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.feedback.summary import Summary
@@ -16,7 +17,12 @@ __all__ = ["Job", "JobError", "PipelineError", "RunError", "Summary", "run"]
 
 
 def run(
-    job: Job | str | os.PathLike[str], *, fresh: bool = False, retry_failed: bool = False
+    job: Job | str | os.PathLike[str],
+    *,
+    fresh: bool = False,
+    retry_failed: bool = False,
+    redo: str | Iterable[str] = (),
+    undo_fresh: bool = False,
 ) -> Summary:
     """Run or resume a job, and return the summary that `pipeline run --json` prints.
 
@@ -25,14 +31,15 @@ def run(
     `pipeline` logger.
     """
     from pipeline.job import Job, load_job
-    from pipeline.runner.run import Run
+    from pipeline.runner.run import Run, RunFlags
     from pipeline.runner.watcher import Watcher
 
     loaded = job if isinstance(job, Job) else load_job(job)
-    return Run(loaded, Watcher(), fresh=fresh, retry_failed=retry_failed).execute()
+    steps = (redo,) if isinstance(redo, str) else tuple(redo)
+    return Run(loaded, Watcher(), RunFlags(fresh, undo_fresh, retry_failed, steps)).execute()
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type[Job]:
     if name == "Job":  # imported when asked for, so that `pipeline --help` does not wait for it
         from pipeline.job import Job
 

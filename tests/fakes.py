@@ -8,7 +8,9 @@ Cues in a request's last message:
 
     [[say TEXT]]   answer TEXT, whatever the constraint
     [[error]]      give an error answer
+    [[large N]]    be refused with a budget under N
     [[long]]       run on to max_tokens
+    [[slow]]       take a step for each of max_tokens
     [[flaky]]      break the constraint for about half of all seeds
     [[work S]]     take S seconds, computing
     [[crash]]      abort the process           [[raise]]    raise an exception
@@ -65,7 +67,7 @@ class FakeEngine:
         self.step_seconds = float(os.environ.get("FAKE_STEP_SECONDS", 0))
         self.gpu_fault = settings.gpu_fault
         self.waiting = {}  # priority -> key -> request
-        self.batch = {}  # key -> [request, steps left]
+        self.batch = {}  # key -> [request, steps left, tokens written]
         _log([{"event": "load", "memory": settings.memory}])
         if message := os.environ.get("FAKE_LOAD_ERROR"):
             raise JobError(message)
@@ -79,7 +81,8 @@ class FakeEngine:
 
     def submit(self, requests):
         _log(
-            {"event": "request", "key": r.key, "model": r.model.name, "messages": r.messages}
+            {"event": "request", "key": r.text_key, "model": r.model.name, "messages": r.messages}
+            | {"resumed": len(r.resume.tokens) if r.resume else 0}
             for r in requests
         )
         for request in requests:
@@ -95,6 +98,10 @@ class FakeEngine:
     def running(self):
         return list(self.batch)
 
+    def unfinished(self):
+        begun = ((key, slot[2]) for key, slot in self.batch.items() if slot[2])
+        return [Answer(key, "", "unfinished", 0, n, tokens=[0] * n) for key, n in begun]
+
     def notices(self):
         return []
 
@@ -103,11 +110,11 @@ class FakeEngine:
             time.sleep(self.step_seconds)
         answers = []
         for key, slot in list(self.batch.items()):
-            slot[1] -= 1
+            slot[1:] = slot[1] - 1, slot[2] + 1
             if not slot[1]:
                 request = self.batch.pop(key)[0]
                 _misbehave(_cues(request), self.usage.memory_budget_bytes, self.gpu_fault)
-                answers.append(answer(request))
+                answers.append(answer(request, self.usage.memory_budget_bytes))
         self.usage.steps += 1
         self.usage.prompt += sum(each.prompt_tokens for each in answers)
         self.usage.prompt_computed = self.usage.prompt
@@ -118,13 +125,18 @@ class FakeEngine:
     def _admit(self):
         for _, queue in sorted(self.waiting.items(), reverse=True):
             for key in list(islice(queue, self.batch_size - len(self.batch))):
+                request = queue.pop(key)
                 steps = 1 + sum(key.encode()) % 3 if self.step_seconds else 1
-                self.batch[key] = [queue.pop(key), steps]
+                steps = request.sampling.max_tokens if "slow" in _cues(request) else steps
+                written = len(request.resume.tokens) if request.resume else 0
+                self.batch[key] = [request, max(steps - written, 1), written]
 
 
-def answer(request):
+def answer(request, budget=BUDGET):
     """What the fake engine answers, for tests to compare with."""
     cues, sampling = _cues(request), request.sampling
+    if "large" in cues and int(cues["large"]) > budget:
+        return Answer(request.key, finish_reason="error", error="no room", transient=True)
     if "error" in cues:
         return Answer(request.key, finish_reason="error", error="the fake engine refused it")
     prompt = "\n".join(f"{each['role']} {each.get('content')}" for each in request.messages)
@@ -153,6 +165,7 @@ def answer(request):
         completion_tokens=len(kept),
         reasoning=f"thinking of {WORDS[digest[63]]}" if request.thinking else None,
         logprobs=None if sampling.logprobs is None else logprobs,
+        tokens=[0] * len(kept) if len(kept) < len(words) else None,
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from pipeline.cli import summaries
-from pipeline.cli.options import job_options, load
+from pipeline.cli.options import is_limited, job_options, load
 from pipeline.cli.terminal import near, say
 
 
@@ -18,5 +18,8 @@ def export(file: str, overrides: tuple[str, ...], limit: int | None) -> None:
 
     job = load(file, overrides, limit)
     with progress() as watcher:
-        summary = run_export(job, watcher)
-    say(f"Wrote {near(job.output.path)}: {summaries.rows_line(summary)}.", out=True)
+        summary = run_export(job, watcher, is_limited(overrides, limit))
+    say(
+        f"Wrote {near(summary['output'] or job.output.path)}: {summaries.rows_line(summary)}.",
+        out=True,
+    )

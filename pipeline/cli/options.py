@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
@@ -16,7 +16,7 @@ from pipeline.cli.terminal import say
 if TYPE_CHECKING:
     from pipeline.job import Job
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object on stdout."
@@ -44,13 +44,18 @@ def load(file: str, overrides: tuple[str, ...], limit: int | None) -> Job:
     return load_job(file, [*overrides, *([f"input.limit={limit}"] if limit else [])])
 
 
-def print_json(value: Any) -> None:
+def is_limited(overrides: tuple[str, ...], limit: int | None) -> bool:
+    """Whether the command, and not the job, asks for only some rows."""
+    return bool(limit) or any(each.partition("=")[0].strip() == "input.limit" for each in overrides)
+
+
+def print_json(value: object) -> None:
     say(json.dumps(value), out=True)
 
 
 @contextmanager
 def stdout_reserved() -> Iterator[None]:
-    """Send whatever a `python` step, or a program that it starts, prints to stderr."""
+    """Send whatever a library or a model's own code prints to stderr."""
     saved = None
     with suppress(OSError):
         saved = os.dup(1)

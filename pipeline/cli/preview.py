@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -13,6 +13,7 @@ from pipeline.cli.terminal import say
 from pipeline.feedback.wording import count, duration, size
 
 if TYPE_CHECKING:
+    from pipeline.records.values import Columns
     from pipeline.runner.preview import PreviewRows
 
 _LONG = 600  # characters of an input column or a prompt; answers are shown whole
@@ -62,10 +63,11 @@ def _show(shown: PreviewRows) -> None:
         for message in request.messages:
             _field(message["role"], message["content"], _LONG)
         say(out=True)
-    above: dict[str, Any] = {}  # the samples and pieces of one row do not repeat its columns
+    above: Columns = {}  # the samples and pieces of one row do not repeat its columns
+    source = None
     for outcome in shown.outcomes:
-        meta = outcome.columns["_meta"]
-        above = above if above and above["_meta"]["source"] == meta["source"] else {}
+        meta = outcome.meta
+        above, source = above if source == meta["source"] else {}, meta["source"]
         title = "{file}:{line}".format(**meta["source"])
         title += f", id {meta['id']}" if "/" in meta["id"] else ""  # a piece of its input row
         title += f", sample {meta['sample']}" if meta["sample"] else ""
@@ -85,7 +87,7 @@ def _show(shown: PreviewRows) -> None:
         say(out=True)
 
 
-def _field(name: str, value: Any, longest: int | None) -> None:
+def _field(name: str, value: object, longest: int | None) -> None:
     from pipeline.records.values import to_json
 
     text = value if isinstance(value, str) else to_json(value)

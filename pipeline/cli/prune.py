@@ -6,7 +6,6 @@ import click
 
 from pipeline.cli.options import job_options, load
 from pipeline.cli.terminal import say
-from pipeline.feedback.summary import Summary
 from pipeline.feedback.wording import count, size
 from pipeline.runner.watcher import Watcher
 
@@ -15,22 +14,25 @@ from pipeline.runner.watcher import Watcher
 @job_options
 @click.option("--yes", "-y", is_flag=True, help="Delete without asking.")
 @click.option("--dry-run", is_flag=True, help="Only say how many.")
+@click.option("--force", is_flag=True, help="Also delete answers that rows did not get as far as.")
 def prune(
-    file: str, overrides: tuple[str, ...], limit: int | None, yes: bool, dry_run: bool
+    file: str, overrides: tuple[str, ...], limit: int | None, yes: bool, dry_run: bool, force: bool
 ) -> None:
     """Delete the stored answers that the job no longer uses."""
+    from pipeline.runner.prune import Prunable
     from pipeline.runner.prune import prune as run_prune
 
-    def confirm(unused: int, stored: int, summary: Summary) -> bool:
-        say(f"The job no longer uses {unused:,} of {count(stored, 'stored answer')}.", out=True)
-        if unused and (pending := summary["rows"]["pending"]):
+    def confirm(found: Prunable) -> bool:
+        stored = count(found.stored, "stored answer")
+        say(f"The job no longer uses {found.unused:,} of {stored}.", out=True)
+        if found.unreached:
             say(
-                f"It has {count(pending, 'row')} pending, whose later steps might still use some. "
-                "Finish it first to be sure.",
+                f"Another {found.unreached:,} stay: rows that failed, are pending or lie past a "
+                "limit or target may still use them. --force deletes those too.",
                 out=True,
             )
-        return bool(unused) and not dry_run and (yes or click.confirm("Delete them?"))
+        return bool(found.unused) and not dry_run and (yes or click.confirm("Delete them?"))
 
-    freed = run_prune(load(file, overrides, limit), Watcher(), confirm)
+    freed = run_prune(load(file, overrides, limit), Watcher(), confirm, force)
     if freed is not None:
         say(f"Deleted them, which freed {size(freed)}.", out=True)

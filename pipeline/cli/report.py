@@ -15,11 +15,12 @@ def report(file: str, overrides: tuple[str, ...], limit: int | None) -> None:
     """Write report.html, on the latest run or a live one."""
     from pipeline import store
     from pipeline.report import write_report
+    from pipeline.runner.run_folder import run_folder
 
     job = load(file, overrides, limit)
-    folder = job.output.run_folder
+    folder = run_folder(job)
     with store.explained(folder), store.reading(folder) as checkpoint:
         if not checkpoint.history.runs():
             raise RunError(f"There is nothing to report on {job.output.path}; run the job first.")
-        path = write_report(job, checkpoint, live=store.is_live(folder))
+        path = write_report(job, folder, checkpoint, live=store.is_live(folder))
     say(f"Wrote {near(path)}", out=True)

@@ -7,13 +7,20 @@ from typing import TYPE_CHECKING
 import click
 
 from pipeline.cli import summaries
-from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
+from pipeline.cli.options import (
+    is_limited,
+    job_options,
+    json_option,
+    load,
+    print_json,
+    stdout_reserved,
+)
 from pipeline.cli.terminal import near, say
 from pipeline.feedback.errors import JobError, PipelineError
 from pipeline.feedback.summary import blank
 
 if TYPE_CHECKING:
-    from pipeline.runner.run import Run
+    from pipeline.runner.run import Run, RunFlags
 
 
 @click.command()
@@ -21,7 +28,9 @@ if TYPE_CHECKING:
 @click.option("--until", metavar="TIME", help="Stop at this time of day, such as 07:00.")
 @click.option("--for", "duration", metavar="DURATION", help="Stop after this long, such as 6h.")
 @click.option("--retry-failed", is_flag=True, help="Try failed rows again.")
-@click.option("--fresh", is_flag=True, help="Discard every stored answer and start over.")
+@click.option("--redo", multiple=True, metavar="STEP", help="Ask this step again for every row.")
+@click.option("--fresh", is_flag=True, help="Set every stored answer aside and start over.")
+@click.option("--undo-fresh", is_flag=True, help="Bring back what the last --fresh set aside.")
 @json_option
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing but errors.")
 def run(
@@ -31,19 +40,22 @@ def run(
     until: str | None,
     duration: str | None,
     retry_failed: bool,
+    redo: tuple[str, ...],
     fresh: bool,
+    undo_fresh: bool,
     as_json: bool,
     quiet: bool,
 ) -> None:
     """Run a job, or resume it."""
     from pipeline.cli.progress import progress
-    from pipeline.runner.run import Run
+    from pipeline.runner.run import Run, RunFlags
 
+    flags = RunFlags(fresh, undo_fresh, retry_failed, redo, is_limited(overrides, limit))
     started, summary = None, blank("stopped")
     try:
         job = load(file, (*overrides, *_deadline(until, duration)), limit)
         with stdout_reserved(), progress(quiet) as watcher:
-            started = Run(job, watcher, fresh=fresh, retry_failed=retry_failed)
+            started = Run(job, watcher, flags)
             started.execute()
     except PipelineError as error:
         summary = blank("failed", str(error))
@@ -51,7 +63,7 @@ def run(
     finally:
         summary = started.summary if started else summary
         if started and not quiet:
-            _conclude(started)
+            _conclude(started, flags)
         if as_json:
             print_json(summary)
     if summary["state"] == "stopped":
@@ -75,8 +87,8 @@ def _deadline(until: str | None, duration: str | None) -> list[str]:
     return overrides
 
 
-def _conclude(ended: Run) -> None:
-    summary, folder = ended.summary, ended.job.output.run_folder
+def _conclude(ended: Run, asked: RunFlags) -> None:
+    summary, folder = ended.summary, ended.folder
     state, rows = summary["state"], summary["rows"]
     if state == "failed" and not rows["kept"]:
         return
@@ -94,4 +106,7 @@ def _conclude(ended: Run) -> None:
         say(f"Dataset:  {near(summary['output'])}{empty}", bold=True)
     if state == "stopped":
         more = "" if summary["output"] else "; `pipeline export` writes what is done"
-        say(f"The same command goes on from here{more}.")
+        once = [name for name in ("fresh", "undo_fresh", "redo") if getattr(asked, name)]
+        spent = [f"--{name.replace('_', '-')}" for name in once if not getattr(ended.flags, name)]
+        without = f" without {' or '.join(spent)}" if spent else ""
+        say(f"The same command{without} goes on from here{more}.")

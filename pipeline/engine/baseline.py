@@ -95,6 +95,9 @@ class MlxLm:
     def cancel(self, keys: list[str]) -> None:
         """A script around mlx-lm would finish them."""
 
+    def unfinished(self) -> list[Answer]:
+        return []
+
     def running(self) -> list[str]:
         return []
 

@@ -5,6 +5,7 @@ by a draft. The sampler chooses a token after each, as it would have with no dra
 keeps those up to the first that differs from the draft.
 """
 
+from collections import deque
 from functools import cached_property
 from time import perf_counter
 
@@ -15,6 +16,8 @@ from pipeline.engine.schedule.sequence import Sequence
 from pipeline.engine.text.grammar import Grammars
 from pipeline.engine.text.prompts import Tokenizer
 from pipeline.records import Answer, Request
+
+_SCORES_AT_ONCE = 2000  # tokens whose log probabilities a step unpacks, at up to 6 kB each
 
 
 class Generator:
@@ -29,18 +32,25 @@ class Generator:
         self.scheduler, self.runner, self._speculator = scheduler, runner, speculator
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._last: Sampled | None = None  # the step whose tokens have not been read
-        self._answers: list[Answer] = []
+        self._finished: deque[Sequence] = deque()
+        self._refusals: list[Answer] = []
 
     def step(self) -> list[Answer]:
-        if not self._speculator.audit():
+        if not self._finished and not self._speculator.audit():
             self._step()
         while self.scheduler.too_large:
             sequence = self.scheduler.too_large.pop()
             self._speculator.forget(sequence)
             cause = f"its {len(sequence.tokens)} tokens do not fit in run.memory"
-            self._refuse(sequence.request, cause)
-        answers, self._answers = self._answers, []
+            self._refuse(sequence.request, cause, transient=True)
+        answers, self._refusals, scores = self._refusals, [], 0
+        while self._finished and scores < _SCORES_AT_ONCE:
+            scores += len(self._finished[0].scores)
+            answers.append(self._finished.popleft().answer())
         return answers
+
+    def unfinished(self) -> list[Answer]:
+        return [s.unfinished() for s in (*self.scheduler, *self._finished) if s.started]
 
     def _step(self) -> None:
         started = perf_counter()
@@ -64,7 +74,7 @@ class Generator:
         if last := self._last:
             self._last = None
             for sequence in self.scheduler.apply(last.plan, *last.read()):
-                self._answers.append(sequence.answer())
+                self._finished.append(sequence)
                 self._speculator.forget(sequence)
 
     @cached_property
@@ -83,7 +93,7 @@ class Generator:
 
     @property
     def pending(self) -> int:
-        return len(self.scheduler) + len(self._answers)
+        return len(self.scheduler) + len(self._finished) + len(self._refusals)
 
     def submit(self, requests: list[Request]) -> None:
         sequences = {}
@@ -93,7 +103,7 @@ class Generator:
                     sequences[request.key] = self._sequence(request, prompt)
             except ValueError as error:
                 self._refuse(request, str(error))
-        self._answers += [s.answer() for s in sequences.values() if s.finish_reason]
+        self._finished += [s for s in sequences.values() if s.finish_reason]
         self.scheduler.add([s for s in sequences.values() if not s.finish_reason])
 
     def _sequence(self, request: Request, prompt: list[int] | str) -> Sequence:
@@ -107,12 +117,14 @@ class Generator:
         matcher = self.grammars.matcher(request.constraint) if request.constraint else None
         return Sequence(request, prompt, self._tokenizer, matcher)
 
-    def _refuse(self, request: Request, reason: str) -> None:
-        self._answers.append(Answer(request.key, finish_reason="error", error=reason))
+    def _refuse(self, request: Request, reason: str, transient: bool = False) -> None:
+        refusal = Answer(request.key, finish_reason="error", error=reason, transient=transient)
+        self._refusals.append(refusal)
 
     def cancel(self, keys: list[str]) -> None:
         for sequence in filter(None, map(self.scheduler.find, keys)):
             self.scheduler.remove(sequence)
             self._speculator.forget(sequence)
         gone = set(keys)
-        self._answers = [answer for answer in self._answers if answer.key not in gone]
+        self._refusals = [answer for answer in self._refusals if answer.key not in gone]
+        self._finished = deque(s for s in self._finished if s.request.key not in gone)

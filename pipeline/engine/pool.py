@@ -165,6 +165,9 @@ class Pool:
         generator = self._next()
         return generator.step() if generator else []
 
+    def unfinished(self) -> list[Answer]:
+        return [each for generator in self.generators.values() for each in generator.unfinished()]
+
     def notices(self) -> list[str]:
         notices, self._notices[:] = self._notices[:], []
         return notices

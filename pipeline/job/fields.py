@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import time, timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 from pydantic import (
     AfterValidator,
@@ -15,6 +16,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     PlainValidator,
     ValidationInfo,
 )
@@ -55,7 +57,7 @@ def locate(name: str | Path, info: ValidationInfo) -> Path:
     return Path(os.path.normpath(folder / text))
 
 
-def _path(value: Any, info: ValidationInfo) -> Any:
+def _path(value: object, info: ValidationInfo) -> object:
     return locate(value, info) if isinstance(value, str | Path) else value
 
 
@@ -64,7 +66,7 @@ def _folder_or_hub_id(name: str, info: ValidationInfo) -> str:
     return str(path) if name.startswith((".", "/", "~")) or os.path.isdir(path) else name  # noqa: PTH112
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     if isinstance(value, str) and re.fullmatch(r"\d+,\d+", value):
@@ -78,12 +80,23 @@ def _name(name: str) -> str:
     return name
 
 
-def reference(value: Any) -> Any:
-    """A function or class given from Python, as the `module:name` that a job file would hold."""
-    return f"{value.__module__}:{value.__qualname__}" if callable(value) else value
+class Reference(str):
+    """A function or class given from Python, under the `module:name` that a job file would hold."""
+
+    target: object
 
 
-def shorthand(expand: Callable[[Any], Any], accepts: Any) -> BeforeValidator:
+def reference(value: object) -> object:
+    if not callable(value):
+        return value
+    named = value if hasattr(value, "__qualname__") else type(value)
+    parts = (named.__module__ or "__main__", named.__qualname__)
+    text = Reference(":".join(re.sub(r"[^\w.]", "_", part) for part in parts))
+    text.target = value
+    return text
+
+
+def shorthand(expand: Callable[[object], object], accepts: object) -> BeforeValidator:
     """Let a mapping be written as a single value. `accepts` tells editors both forms."""
     return BeforeValidator(
         lambda value: value if isinstance(value, dict | BaseModel) else expand(value),
@@ -91,23 +104,23 @@ def shorthand(expand: Callable[[Any], Any], accepts: Any) -> BeforeValidator:
     )
 
 
-def listed(value: Any) -> Any:
+def listed(value: object) -> Sequence[object]:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def switch(value: Any) -> Any:
+def switch(value: object) -> object:
     """True or False for the words that mean them, and any other value as it is."""
     words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
     return words.get(value.lower(), value) if isinstance(value, str) else value
 
 
-def parse_size(value: Any) -> int | None:
+def parse_size(value: object) -> int | None:
     """Bytes for `8GB` or `512 MiB`, in powers of 1024 as a Mac's memory is; else None."""
     found = re.fullmatch(_AMOUNT + "([kmgt]?)(?:i?b)?", str(value).strip().lower())
     return int(float(found[1]) * _BYTES[found[2]]) if found else None
 
 
-def _memory(value: Any) -> int | float:
+def _memory(value: object) -> int | float:
     percent = re.fullmatch(_AMOUNT + "%", str(value).strip())
     share = float(percent[1]) / 100 if percent else value
     if isinstance(share, float) and 0 < share <= 1:
@@ -118,7 +131,7 @@ def _memory(value: Any) -> int | float:
     return size
 
 
-def parse_clock(value: Any) -> time:
+def parse_clock(value: object) -> time:
     if isinstance(value, time):
         return value
     found = re.fullmatch(r"(\d\d?)(?::(\d\d))?(?::(\d\d))? ?([ap]m)?", str(value).strip().lower())
@@ -131,7 +144,7 @@ def parse_clock(value: Any) -> time:
     raise ValueError(f"expected a time of day such as 07:00, not {value}")
 
 
-def parse_duration(value: Any) -> timedelta:
+def parse_duration(value: object) -> timedelta:
     if isinstance(value, timedelta):
         return value
     text = str(value).strip().lower()
@@ -139,6 +152,10 @@ def parse_duration(value: Any) -> timedelta:
     if re.sub(_SPAN, "", text) or not 0 < seconds < 1e9:
         raise ValueError(f"expected a duration such as 6h, 90m or 1h30m, not {value}")
     return timedelta(seconds=seconds)
+
+
+def _timeout(value: object) -> float:
+    return math.inf if switch(value) is False else parse_duration(value).total_seconds()
 
 
 Whole = Annotated[int, BeforeValidator(_number)]
@@ -157,3 +174,8 @@ FolderOrHubId = Annotated[
 Memory = Annotated[int | float, PlainValidator(_memory, json_schema_input_type=str | float)]
 Clock = Annotated[time, PlainValidator(parse_clock, json_schema_input_type=str)]
 Duration = Annotated[timedelta, PlainValidator(parse_duration, json_schema_input_type=str)]
+Timeout = Annotated[
+    float,
+    PlainValidator(_timeout, json_schema_input_type=str | Literal[False]),
+    PlainSerializer(lambda seconds: math.isfinite(seconds) and f"{seconds:f}s"),
+]

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
-    AfterValidator,
-    BeforeValidator,
     Discriminator,
     Field,
     PlainValidator,
@@ -26,15 +24,17 @@ from pipeline.job.fields import (
     Natural,
     Section,
     Text,
+    Timeout,
     locate,
     reference,
 )
 from pipeline.job.generation import ModelOrName, SamplingSpec, Thinking
 
 REFERENCE = re.compile(r"[\w./-]+:[\w.]+")
+MAX_CONCURRENCY = 256
 
 
-def _schema(value: Any, info: ValidationInfo) -> dict[str, Any] | Path | str:
+def _schema(value: object, info: ValidationInfo) -> dict[str, Any] | Path | str:
     """An inline schema, a file, or text: `module:Class`, JSON, or an expression."""
     value = reference(value)
     if isinstance(value, dict | Path):
@@ -47,14 +47,14 @@ def _schema(value: Any, info: ValidationInfo) -> dict[str, Any] | Path | str:
     return value if value.isidentifier() and not os.path.isfile(path) else path  # noqa: PTH113
 
 
-def _grammar(value: Any, info: ValidationInfo) -> Path | str:
+def _grammar(value: object, info: ValidationInfo) -> Path | str:
     if not isinstance(value, str | Path):
         raise ValueError("expected an EBNF grammar, or a file that holds one")
     return value if isinstance(value, str) and "::=" in value else locate(value, info)
 
 
-def _function(value: str) -> str:
-    if not REFERENCE.fullmatch(value):
+def _function(value: object) -> str:
+    if not isinstance(value := reference(value), str) or not REFERENCE.fullmatch(value):
         raise ValueError(f"expected module:function, not {value}")
     return value
 
@@ -66,7 +66,16 @@ Schema = Annotated[
 Grammar = Annotated[Path | str, PlainValidator(_grammar, json_schema_input_type=str)]
 
 
-class Generating(Section):
+class CallsCode(Section):
+    """The keys of a step that calls the user's own code. They change no result."""
+
+    timeout: Timeout | None = None
+    """How long one call may take, such as 30s, or false."""
+    concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] = 1
+    """Calls at once."""
+
+
+class Generating(CallsCode):
     """The keys of a generating step, which a job of one step has at its top level."""
 
     name: Name = "response"
@@ -96,6 +105,12 @@ class Generating(Section):
             given = [key.rstrip("_") for key in keys if getattr(self, key) is not None]
             if len(given) > 1:
                 raise ValueError(f"give only one of {' and '.join(given)}")
+        has_class = isinstance(self.schema_, str) and REFERENCE.fullmatch(self.schema_)
+        if not has_class and (self.timeout or self.concurrency > 1):
+            raise ValueError(
+                "timeout and concurrency go with your own code: a python step, or a schema that "
+                "is a pydantic class. For the model, see max_tokens and run.batch_size"
+            )
         return self
 
 
@@ -150,11 +165,11 @@ class SetSpec(Section):
     name: Name
 
 
-class PythonSpec(Section):
+class PythonSpec(CallsCode):
     """Adds the result of a function, which is called with the row as a dict."""
 
     kind: ClassVar[str] = "python"
-    python: Annotated[str, BeforeValidator(reference), AfterValidator(_function)]
+    python: Annotated[str, PlainValidator(_function, json_schema_input_type=str)]
     """module:function"""
     name: Name
 
@@ -195,7 +210,7 @@ class BestSpec(Section):
     name: Name | None = None
 
 
-def _tag(step: Any) -> str:
+def _tag(step: object) -> str:
     if isinstance(step, dict):
         return next((f"<{kind.kind}>" for kind in OTHER_STEPS if kind.kind in step), "<generate>")
     return f"<{getattr(step, 'kind', 'generate')}>"

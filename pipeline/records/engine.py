@@ -65,6 +65,9 @@ class Engine(Protocol):
     def step(self) -> list[Answer]:
         """Do one bounded piece of work, and return the answers that it finished."""
 
+    def unfinished(self) -> list[Answer]:
+        """What has been written so far for each request that has begun."""
+
     def running(self) -> list[str]:
         """The keys of the requests that the next step may touch."""
 

@@ -5,55 +5,102 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-from typing import Any
+from typing import NamedTuple
+
+import msgpack
 
 from pipeline.records import values
-from pipeline.records.requests import Constraint, Model, Sampling
+from pipeline.records.requests import Answer, Constraint, Message, Model, Sampling
+from pipeline.records.values import Columns, Value
 
 # Where a model is kept does not change what it says; its fingerprint covers the files.
 _PLACES = {"name", "revision", "adapter_path"}
+_PACKER = msgpack.Packer()
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """128 bits in hex, which depend on the order of a mapping's keys."""
     return hashlib.blake2b(values.dumps(value), digest_size=16).hexdigest()
 
 
-def row_id(columns: dict[str, Any]) -> str:
+def row_id(columns: Columns) -> str:
     return hashlib.blake2b(values.canonical(columns), digest_size=8).hexdigest()
 
 
+class RequestKeys(NamedTuple):
+    key: str
+    text_key: str  # without `max_tokens`, and without the draw if nothing is left to chance
+    seed: int
+
+
 def of_request(
-    asked: Any, model: Model, sampling: Sampling, constraint: Constraint | None, **options: Any
-) -> tuple[str, int]:
-    """A request's key and its seed. `asked` is its messages, and its row, sample and attempt.
+    messages: list[Message],
+    draw: list[Value],
+    attempt: list[int],
+    model: Model,
+    sampling: Sampling,
+    constraint: Constraint | None,
+    **options: Value,
+) -> RequestKeys:
+    """`draw` names the row, sample and turn. `attempt` tells one try at them from another.
 
-    The seed depends on nothing else, so a higher `max_tokens` continues the same text.
+    The seed depends on those and the messages alone, so a higher `max_tokens` continues the text.
     """
-    drawn = digest(asked)
+    drawn = digest([messages, [*draw, *attempt]])
     given = sorted(option for option in options.items() if option[1] is not None)
-    return digest([drawn, _settings(model, sampling, constraint), given]), int(drawn[:16], 16)
+    settings, unlimited = _settings(model, sampling, constraint)
+    asked: object = drawn if sampling.is_random else [messages, attempt]
+    text = digest(["text", asked, unlimited, given])
+    return RequestKeys(digest([drawn, settings, given]), text, int(drawn[:16], 16))
 
 
-def model_identity(model: Model) -> dict[str, Any]:
+class RowKeys:
+    """`digest([version, shared | own])`, in which a long text is hashed once for all its pieces."""
+
+    def __init__(self, version: str) -> None:
+        self._version = version
+        self._shared: Columns | None = None
+        self._size, self._start = 0, hashlib.blake2b()
+
+    def __call__(self, shared: Columns, own: Columns) -> str:
+        """The two have no name in common."""
+        if shared is not self._shared or len(own) != self._size:
+            self._shared, self._size = shared, len(own)
+            header = _PACKER.pack_map_header(len(shared) + len(own))
+            opening = _PACKER.pack_array_header(2) + values.dumps(self._version) + header
+            self._start = hashlib.blake2b(opening + _pairs(shared), digest_size=16)
+        whole = self._start.copy()
+        whole.update(_pairs(own))
+        return whole.hexdigest()
+
+
+def _pairs(columns: Columns) -> bytes:
+    return values.dumps(columns)[len(_PACKER.pack_map_header(len(columns))) :]
+
+
+def model_identity(model: Model) -> Columns:
     return {name: value for name, value in changed_fields(model).items() if name not in _PLACES}
 
 
-def changed_fields(record: Any) -> dict[str, Any]:
+def changed_fields(record: Model | Sampling | Constraint | Answer) -> Columns:
     """A record without its defaults, so that a release that adds an option keeps every key."""
-    defaults = _defaults(record.__class__)
+    kind: type = type(record)
+    defaults = _defaults(kind)
     return {
         name: value for name, default in defaults if (value := getattr(record, name)) != default
     }
 
 
 @functools.cache
-def _defaults(kind: Any) -> list[tuple[str, Any]]:
+def _defaults(kind: type) -> list[tuple[str, object]]:
     """A field that is left out of comparisons is only a label, and stays out of keys too."""
     return sorted((each.name, each.default) for each in dataclasses.fields(kind) if each.compare)
 
 
 @functools.lru_cache(maxsize=256)
-def _settings(model: Model, sampling: Sampling, constraint: Constraint | None) -> str:
-    shape = changed_fields(constraint) if constraint else None
-    return digest([model_identity(model), changed_fields(sampling), shape])
+def _settings(model: Model, sampling: Sampling, constraint: Constraint | None) -> tuple[str, str]:
+    """With `max_tokens`, and without."""
+    identity, shape = model_identity(model), changed_fields(constraint) if constraint else None
+    options = changed_fields(sampling)
+    unlimited = {name: value for name, value in options.items() if name != "max_tokens"}
+    return digest([identity, options, shape]), digest([identity, unlimited, shape])

@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
+from typing import Any, Literal, NotRequired, TypedDict
+
+from pipeline.records.values import Columns
 
 Message = dict[str, Any]
+
+
+class TokenLogprob(TypedDict):
+    """In OpenAI's shape."""
+
+    token: str
+    logprob: float
+    top_logprobs: NotRequired[list[TokenLogprob]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +54,10 @@ class Sampling:
     max_tokens: int = 512
     stop: tuple[str, ...] = ()
 
+    @property
+    def is_random(self) -> bool:
+        return self.temperature > 0 and self.top_k != 1
+
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
@@ -63,14 +78,21 @@ class Request:
     sampling: Sampling = Sampling()
     seed: int = 0  # 64 bits, different for each row, sample and attempt
     constraint: Constraint | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: list[Columns] | None = None
     thinking: bool | None = None
     thinking_budget: int | None = None
     # (message, start, end) of the text that the job's author wrote. Chat-control tokens are
     # honoured there, and are plain text everywhere else.
     trusted: tuple[tuple[int, int, int], ...] = ()
     priority: int = 0  # higher goes first
+    block: int = 0  # then the lowest block; within one, an engine may choose the order
     continues: bool = False  # a later request will begin the same way, so the KV is worth keeping
+    resume: Answer | None = None  # an unfinished or cut answer, to go on from
+    text_key: str = ""  # shared by the requests that write the same text, however far they go
+    row: str = ""  # the id of the input row that asks
+
+    def __reduce__(self) -> tuple[type[Request], tuple[object, ...]]:
+        return Request, _FIELDS(self)  # several times faster than a dataclass's own
 
     @property
     def prefilled(self) -> bool:
@@ -79,14 +101,21 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """A request's raw result. With `finish_reason` "error", only `error` has meaning."""
+    """A request's raw result. An "error" has only `error`, and an "unfinished" one no text."""
 
     key: str
     text: str = ""
-    finish_reason: Literal["stop", "length", "error"] = "stop"
+    finish_reason: Literal["stop", "length", "error", "unfinished"] = "stop"
     prompt_tokens: int = 0
     completion_tokens: int = 0
     reasoning: str | None = None
     answered: bool = True  # false when it ended while still reasoning
-    logprobs: list[dict[str, Any]] | None = None  # OpenAI's shape
+    logprobs: list[TokenLogprob] | None = None
     error: str | None = None
+    transient: bool = False  # whether the error is the machine's, so that another run should retry
+    # Of a cut or unfinished answer, to go on from: its tokens, and their packed log probabilities.
+    tokens: list[int] | None = None
+    scores: list[str] | None = None
+
+
+_FIELDS = attrgetter(*(each.name for each in fields(Request)))

@@ -1,8 +1,9 @@
-"""A row of the input."""
+"""A row of the input, and what is known of it beside its columns."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypedDict
 
 from pipeline.records.values import Columns
 
@@ -15,3 +16,24 @@ class Row:
     file: str
     line: int
     error: str | None = None
+
+
+class FileLine(TypedDict):
+    file: str
+    line: int
+
+
+class Meta(TypedDict):
+    """What every row's `_meta` has. Each generating step adds an entry under its own name."""
+
+    id: str
+    sample: int
+    source: FileLine
+
+
+class Exported(TypedDict, total=False):
+    """What the output needs of a row, beside its columns."""
+
+    group: str  # the rows of one group share a split
+    parts: Columns  # the format's templates, rendered
+    answer: str | None  # the invalid one that failed the row

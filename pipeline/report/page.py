@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jinja2
 
@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from pipeline.store.store import Store
 
 
-def write_report(job: Job, store: Store, seconds: float = math.inf, live: bool = True) -> Path:
+def write_report(
+    job: Job, folder: Path, store: Store, seconds: float = math.inf, live: bool = True
+) -> Path:
     """Write report.html in the run folder, reading rows for at most about `seconds`.
 
     Without `live`, a run that the checkpoint shows as running is known to have died.
@@ -48,7 +50,7 @@ def write_report(job: Job, store: Store, seconds: float = math.inf, live: bool =
     names = [step.name for step in steps if step.name]
     profile, failed, filtered = Profile(names), Causes(names), Causes(names)
     for outcome in outcomes("kept", 0.6):
-        profile.add(outcome.columns)
+        profile.add(outcome.brief_columns)
     labels = store.facts.get("steps")
     for causes, rejected in (
         (failed, outcomes("failed", 0.2)),
@@ -57,7 +59,7 @@ def write_report(job: Job, store: Store, seconds: float = math.inf, live: bool =
         for outcome in rejected:
             step = labels[outcome.step]
             answer = {step: outcome.export["answer"]} if "answer" in outcome.export else {}
-            causes.add(step, outcome.reason or "", outcome.columns | answer)
+            causes.add(step, outcome.reason or "", outcome.brief_columns | answer)
 
     page = _template().render(
         name=job.file.name if job.file else job.output.path.name,
@@ -73,7 +75,7 @@ def write_report(job: Job, store: Store, seconds: float = math.inf, live: bool =
         failed=failed,
         filtered=filtered,
     )
-    path = job.output.run_folder / "report.html"
+    path = folder / "report.html"
     with atomic_file(path) as file:
         file.write(printable(page).encode())
     return path
@@ -87,7 +89,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters: dict[str, Any] = {
+    filters: dict[str, Callable[..., object]] = {
         "number": _number,
         "duration": duration,
         "size": size,

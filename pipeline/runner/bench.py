@@ -11,12 +11,12 @@ from multiprocessing import get_context
 from typing import TYPE_CHECKING, Any
 
 from pipeline import store
+from pipeline.executor.model import ModelBackend
 from pipeline.feedback.errors import RunError
 from pipeline.job import Job
 from pipeline.records import Answer, Engine, EngineSettings, Request, Sampling
-from pipeline.runner.driver import Driver
 from pipeline.runner.models import Pins, settings_of
-from pipeline.runner.survey import first_rows, side_walk
+from pipeline.runner.survey import first_rows, side_walk, survey
 from pipeline.runner.walk import Walk
 from pipeline.workers import Event, Notice
 from pipeline.workers.inline import InlineWorker
@@ -120,11 +120,11 @@ def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]
     while engine.pending:
         engine.step()
     before, recorder = replace(engine.usage, rounds=dict(engine.usage.rounds)), _Recorder(engine)
-    driver, started = Driver(walk, lambda: recorder), time.perf_counter()
-    while not walk.done:
-        driver.turn()
+    walk.executor.attach(ModelBackend(lambda: recorder, lambda event: None), Request)
+    started = time.perf_counter()
+    survey(walk)
     seconds, usage = time.perf_counter() - started, engine.usage
-    finished = sum(count.rows for count in walk.plan.context.index.outcomes.tally())
+    finished = sum(count.rows for count in walk.index.outcomes.tally())
     tokens = usage.completion - before.completion
     rounds = {kept: n - before.rounds.get(kept, 0) for kept, n in sorted(usage.rounds.items())}
     drafts = sum(rounds.values())

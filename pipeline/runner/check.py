@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from pipeline import outputs, store
+from pipeline import store
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
 from pipeline.records import Answer, Constraint, Model, Request
+from pipeline.records.calls import Result
+from pipeline.runner import advice
 from pipeline.runner.counts import causes
 from pipeline.runner.error_rate import check_error_rate
 from pipeline.runner.models import Pins, settings_of
-from pipeline.runner.survey import side_walk, survey
+from pipeline.runner.run_folder import answers_folder, check_output
+from pipeline.runner.survey import Inspector, side_walk, survey
 from pipeline.runner.watcher import Watcher
 from pipeline.system import hub
 
@@ -34,22 +37,23 @@ def check(job: Job, watcher: Watcher) -> Checked:
     """Changes nothing on disk, and calls no `python` step."""
     from pipeline.engine.text.prompts import check_requests
 
-    checked, folder = Checked(), job.output.run_folder
+    checked, folder, counted = Checked(), answers_folder(job), set[str]()
 
-    def measure(requests: list[Request]) -> list[Answer]:
-        errors = []
+    def measure(requests: list[Request]) -> list[Result]:
+        errors: list[Result] = []
         for request, result in zip(requests, check_requests(requests), strict=True):
             result = _own_schema_fault(request) or result
             if isinstance(result, str):
                 errors.append(Answer(request.key, finish_reason="error", error=result))
-                continue
-            checked.requests += 1
-            checked.prompt_tokens += result
-            checked.longest_prompt = max(checked.longest_prompt, result)
+            elif request.text_key not in counted:
+                counted.add(request.text_key)
+                checked.requests += 1
+                checked.prompt_tokens += result
+                checked.longest_prompt = max(checked.longest_prompt, result)
         watcher.indexing(checked.requests)
         return errors
 
-    outputs.check_output(job.output, folder)
+    check_output(job)
     with store.explained(folder), store.reading(folder) as checkpoint:
         pins = Pins(job, checkpoint.answers)
         answers, tick = checkpoint.answers, watcher.indexing
@@ -57,8 +61,11 @@ def check(job: Job, watcher: Watcher) -> Checked:
             plan, settings = walk.plan, settings_of(walk.plan)
             for model, constraint in settings.constraints:
                 _compile(model, constraint)
-            checked.summary = survey(walk, measure)
-            index = plan.context.index
+            walk.executor.attach(Inspector(measure), Request)
+            checked.summary, index = survey(walk), walk.index
+            for advise in advice.on_identity, advice.on_repeated_columns:
+                if text := advise(plan, index):
+                    watcher.notice(text)
             checked.input_rows, checked.causes = len(index.spool), causes(index)
             waiting = [count.step for count in index.outcomes.tally() if count.status == "pending"]
             later = plan.steps[min(waiting, default=len(plan.steps)) + 1 :]

@@ -6,30 +6,42 @@ import re
 from collections import Counter
 from itertools import groupby, islice
 
+from pipeline.executor.model import ModelBackend
 from pipeline.feedback.summary import Stage, Summary
 from pipeline.runner.walk import Walk
 from pipeline.store import Count, Store
 
 
+def row_counts(walk: Walk) -> dict[str, int]:
+    walk.recorder.save()
+    rows = {"kept": 0, "filtered": 0, "failed": 0, "pending": walk.window.unfinished}
+    for count in walk.index.outcomes.tally():
+        weight = walk.plan.weights[count.step] if count.status == "pending" else 1
+        rows[count.status] += count.rows * weight
+    return rows
+
+
 def count_rows(summary: Summary, walk: Walk) -> None:
     """Fill in what covers the whole job."""
-    walk.save()
-    plan = walk.plan
-    tally = plan.context.index.outcomes.tally()
-    rows = {"kept": 0, "filtered": 0, "failed": 0, "pending": walk.unfinished}
-    for count in tally:
-        weight = plan.weights[count.step] if count.status == "pending" else 1
-        rows[count.status] += count.rows * weight
-    summary["rows"] = rows
-    summary["requests"]["reused"] = max(walk.reused, 0)
-    summary["funnel"] = funnel([step.name for step in plan.steps], tally)
+    summary["rows"], tally = row_counts(walk), walk.index.outcomes.tally()
+    summary["requests"]["reused"] = walk.recorder.reused
+    summary["funnel"] = funnel([step.name for step in walk.plan.steps], tally)
     summary["truncated"] = sum(count.truncated for count in tally if count.status == "kept")
-    summary["target"] = plan.context.job.target
+    summary["target"] = walk.plan.context.job.target
+
+
+def count_work(summary: Summary, model: ModelBackend) -> None:
+    """Fill in what the model has done in this run."""
+    usage, (load, generate) = model.usage, model.seconds()
+    summary["requests"]["generated"] = model.generated
+    summary["tokens"] = {name: getattr(usage, name) for name in summary["tokens"]}
+    summary["peak_memory_bytes"] = usage.peak_memory_bytes
+    summary["seconds"] |= {"load": round(load, 3), "generate": round(generate, 3)}
 
 
 def funnel(steps: list[str], tally: list[Count]) -> list[Stage]:
     def entered(step: int) -> int:
-        return sum(count.rows for count in tally if count.born <= step <= count.step)
+        return sum(count.rows for count in tally if count.first_step <= step <= count.step)
 
     def lost(status: str, numbers: list[int]) -> int:
         return sum(c.rows for c in tally if c.status == status and c.step in numbers)
@@ -57,7 +69,7 @@ def causes(index: Store, limit: int = 2000) -> list[tuple[int, str]]:
     counts: Counter[tuple[int, str]] = Counter()
     examples: dict[tuple[int, str], str] = {}
     for failure in islice(index.outcomes.read("failed"), limit):
-        reason, source = failure.reason or "", failure.columns["_meta"]["source"]
+        reason, source = failure.reason or "", failure.meta["source"]
         cause = failure.step, re.sub(r"\d+", "", reason.partition(": ")[0])
         counts[cause] += 1
         place = f"{source['file']}:{source['line']}"

@@ -5,31 +5,28 @@ from __future__ import annotations
 import math
 
 from pipeline.feedback.errors import RunError
-from pipeline.runner.counts import causes
+from pipeline.runner.counts import causes, row_counts
 from pipeline.runner.walk import Walk
 
 LEAST_ROWS = 20  # under the default rate, a smaller job always finishes
-HEAD_ROWS = 1000  # failures at the head of a file are weighed against this many rows
 
 
 def check_error_rate(walk: Walk) -> None:
-    """Rows that cannot be rendered fail at once and good ones take time, so the share among
-    finished rows says nothing. Two shares do: of all rows begun, and of those just generated."""
-    run, index = walk.plan.context.job.run, walk.plan.context.index
-    rate, tally = run.max_error_rate, index.outcomes.tally()
-    failed = sum(count.rows for count in tally if count.status == "failed")
+    """Rows that fail at once cost nothing, so they stop a job only when the whole of it is sure to
+    be over the rate. Those that took generation stop it as soon as their share is past doubt."""
+    run, rows = walk.plan.context.job.run, row_counts(walk)
+    rate, failed, total = run.max_error_rate, rows["failed"], sum(rows.values())
     if not failed:
         return
-    begun = sum(count.rows for count in tally) + len(walk.items)
-    weighed = begun if walk.done else max(begun, min(len(index.spool), HEAD_ROWS))
     least = 1 if "max_error_rate" in run.model_fields_set else LEAST_ROWS
-    if weighed < least or failed <= rate * weighed:
-        begun = walk.generated_items + sum(item.generated for item in walk.items)
-        failed = walk.generated_failures
-        luck = 3 * math.sqrt(begun * rate * (1 - rate))
-        if begun < LEAST_ROWS or failed <= rate * begun + luck:
+    total_is_known = walk.plan.final_weights or not rows["pending"]
+    if not total_is_known or total < least or failed <= rate * total:
+        total = walk.recorder.costly + sum(item.costly for item in walk.window.items)
+        failed = walk.recorder.costly_failures
+        luck = 3 * math.sqrt(total * rate * (1 - rate))
+        if walk.done or total < LEAST_ROWS or failed <= rate * total + luck:
             return
     raise RunError(
-        f"{failed:,} of {begun:,} rows failed, which is above run.max_error_rate ({rate:g}).\n"
-        f"The commonest cause, first seen at {causes(index)[0][1]}"
+        f"{failed:,} of {total:,} rows failed, which is above run.max_error_rate ({rate:g}).\n"
+        f"The commonest cause, first seen at {causes(walk.index)[0][1]}"
     )

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
-from pipeline import inputs, outputs, store
+from pipeline import inputs, store
+from pipeline.executor.python import PythonBackend
 from pipeline.feedback.summary import Summary
 from pipeline.job import Job
 from pipeline.runner import fingerprint
 from pipeline.runner.models import Pins
 from pipeline.runner.publishing import publish
-from pipeline.runner.survey import begun_folder, side_walk, survey
+from pipeline.runner.run_folder import begun_folder, check_output, claimed, run_folder
+from pipeline.runner.survey import side_walk, survey
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Context, Plan
 
 
-def export(job: Job, watcher: Watcher) -> Summary:
-    folder = begun_folder(job)
+def export(job: Job, watcher: Watcher, limited: bool = False) -> Summary:
     source = inputs.open_input(job.input, job.folder)
-    outputs.check_output(job.output, folder)
+    check_output(job)
+    if begun_folder(job) != (folder := run_folder(job)):
+        with claimed(job):
+            pass
     with store.explained(folder), store.reading(folder) as checkpoint, ExitStack() as stack:
-        pins, runs = Pins(job, checkpoint.answers, trusting=True), checkpoint.history.runs()
-        version = fingerprint.of_job(job, source, pins)
-        if runs and runs[-1].job == version == checkpoint.facts.get("job"):
-            plan = Plan(Context(job, pins, checkpoint.answers, checkpoint))
+        answers, runs = checkpoint.answers, checkpoint.history.runs()
+        pins = Pins(job, answers, trusting=True)
+        version = fingerprint.of_job(job, source, pins, answers.redone)
+        is_current = fingerprint.index_holds(job, version, answers, checkpoint)
+        if is_current and runs and runs[-1].job == version:
+            with closing(PythonBackend()) as python:
+                plan = Plan(Context(job, pins, python.inspect, checkpoint.seen, answers.redone))
             plan.check_columns(checkpoint.facts.get("columns"))
-            summary = runs[-1].summary
+            index, summary = checkpoint, runs[-1].summary
         else:
-            walk = stack.enter_context(side_walk(job, checkpoint.answers, pins, watcher.indexing))
-            plan, summary = walk.plan, survey(walk)
+            walk = stack.enter_context(side_walk(job, answers, pins, watcher.indexing))
+            plan, index, summary = walk.plan, walk.index, survey(walk)
         watcher.writing()
-        for notice in publish(plan, source, summary, runs[0].started if runs else 0):
+        created = runs[0].started if runs else 0
+        for notice in publish(plan, index, folder, source, summary, created, limited):
             watcher.notice(notice)
     return summary

@@ -5,29 +5,39 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
 from pipeline import __version__, inputs
-from pipeline.job import Input, Job, generation, modules
+from pipeline.executor.stored_returns import are_unchanged
+from pipeline.job import Input, Job, generation
 from pipeline.job.steps import REFERENCE
 from pipeline.records import Model, keys
+from pipeline.store import Answers, Store
+from pipeline.usercode import versions
 
 
 def of_input(job: Job, source: inputs.Source) -> str:
     return keys.digest([__version__, source.fingerprint, job.input.id])
 
 
-def of_job(job: Job, source: inputs.Source, pin: Callable[[generation.ModelSpec], Model]) -> str:
+def of_job(
+    job: Job,
+    source: inputs.Source,
+    pin: Callable[[generation.ModelSpec], Model],
+    redone: dict[str, int],
+) -> str:
     """Found without compiling a step or importing the user's code, so that `status` is quick."""
 
-    def content(value: Any, key: str = "") -> Any:
+    def matters(name: str, value: object) -> bool:
+        return name != "concurrency" and (name != "timeout" or value is not None)
+
+    def content(value: object, key: str = "") -> object:
         match value:
             case generation.ModelSpec():
                 return keys.model_identity(pin(value))
             case BaseModel():
-                return {name: content(part, name) for name, part in value}
+                return {name: content(part, name) for name, part in value if matters(name, part)}
             case list():
                 return [content(part) for part in value]
             case Path() if value.is_file():
@@ -35,7 +45,8 @@ def of_job(job: Job, source: inputs.Source, pin: Callable[[generation.ModelSpec]
             case Path():
                 return str(value)
             case str() if key in ("python", "schema_") and REFERENCE.fullmatch(value):
-                return modules.version(value, job.folder)
+                code = versions.resolve(value, job)
+                return [code.version, code.live_version] if code.live_version else code.version
         return value
 
     steps = [content(step) for _, step in job.resolved_steps()]
@@ -46,6 +57,14 @@ def of_job(job: Job, source: inputs.Source, pin: Callable[[generation.ModelSpec]
     output = job.output.model_dump(exclude={"path", "columns"})
     if output["format"] in ("jsonl", "parquet"):  # the same rows, written another way
         del output["format"]
-    return keys.digest(
-        [of_input(job, source), steps, tables, job.sampling.seed, job.target, output]
-    )
+    parts = [of_input(job, source), steps, tables, job.sampling.seed, job.target, output]
+    return keys.digest([*parts, *sorted(redone.items())])
+
+
+def are_imports_unchanged(job: Job, answers: Answers, index: Store) -> bool:
+    """The files that the user's code imports are known only by running it, so no hash has them."""
+    return all(are_unchanged(answers, each, job.folder) for each in index.facts.get("modules", []))
+
+
+def index_holds(job: Job, version: str, answers: Answers, index: Store) -> bool:
+    return index.facts.get("job") == version and are_imports_unchanged(job, answers, index)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pipeline.steps import Item, Pending, Plan, Ranking
+from pipeline.steps import GroupStep, Item, OrderedStep, Pending, Plan
 from pipeline.store import Candidate, Store
 
 
@@ -66,7 +66,7 @@ class _Group:
 class Siblings(Gate):
     """Holds the items that came from one fork until the last of them is here."""
 
-    def __init__(self, step: int, ranking: Ranking, prefix: int) -> None:
+    def __init__(self, step: int, ranking: GroupStep, prefix: int) -> None:
         super().__init__(step)
         self._ranking, self._prefix = ranking, prefix  # the bytes of `place` that a group shares
         self._groups: dict[bytes, _Group] = {}
@@ -103,7 +103,7 @@ class Named(Gate):
     """For groups under `by`, whose members may be anywhere in the input. They are scored in one
     pass over it and decided in the next, which finds their answers stored."""
 
-    def __init__(self, step: int, ranking: Ranking, index: Store) -> None:
+    def __init__(self, step: int, ranking: GroupStep, index: Store) -> None:
         super().__init__(step)
         self._ranking, self._index = ranking, index
         self.is_scored = step <= index.facts.get("scored", 0)
@@ -122,15 +122,15 @@ class Named(Gate):
             yield self._ready.popleft()
 
 
-def gates_of(plan: Plan) -> dict[int, Gate]:
+def gates_of(plan: Plan, index: Store) -> dict[int, Gate]:
     gates: dict[int, Gate] = {}
     place = prefix = 8  # the bytes of an item's place: here, and before the latest `n`
     for number, step in enumerate(plan.steps):
-        if isinstance(step, Ranking) and step.by:
-            gates[number] = Named(number, step, plan.context.index)
-        elif isinstance(step, Ranking):
+        if isinstance(step, GroupStep) and step.by:
+            gates[number] = Named(number, step, index)
+        elif isinstance(step, GroupStep):
             gates[number] = Siblings(number, step, prefix)
-        elif step.in_order:
+        elif isinstance(step, OrderedStep):
             gates[number] = InOrder(number)
         prefix = place if step.fan_out > 1 else prefix
         place += 4 * step.forks

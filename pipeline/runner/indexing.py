@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from contextlib import suppress
 
 from pipeline import inputs
-from pipeline.feedback.errors import JobError
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.inputs.conversations import REQUEST_COLUMNS
 from pipeline.job import Job
 from pipeline.records import Row, keys, values
 from pipeline.runner import fingerprint
 from pipeline.steps import Plan
-from pipeline.store import Store
+from pipeline.store import Answers, Store
 
 Tick = Callable[[int], object]  # called now and then with the rows read; it may raise
 Tell = Callable[[str], None]
@@ -36,11 +36,16 @@ def open_source(job: Job) -> inputs.Source:
 
 
 def prepare(
-    plan: Plan, source: inputs.Source, tick: Tick, tell: Tell, restart: bool = False
+    plan: Plan,
+    source: inputs.Source,
+    answers: Answers,
+    index: Store,
+    tick: Tick,
+    tell: Tell,
+    restart: bool = False,
 ) -> int:
     """Bring the index up to date with the job. Returns how many rows have left the input."""
-    job, index = plan.context.job, plan.context.index
-    departed = 0
+    job, departed = plan.context.job, 0
     if index.facts.get("input") != (version := fingerprint.of_input(job, source)):
         with index.all_or_nothing():
             index.facts.set(input=None, job=None)
@@ -50,24 +55,37 @@ def prepare(
                 for notice in source.notices:
                     tell(notice)
                 raise
-            source.check_unchanged()
+            check_unchanged(source, index)
             departed = index.spool.departed()
             index.facts.set(input=version, columns=columns, notices=source.notices)
     for notice in (*index.facts.get("notices", []), *plan.guesses):
         tell(notice)
     plan.check_columns(index.facts.get("columns"))
-    version = fingerprint.of_job(job, source, plan.context.pin)
-    if restart or index.facts.get("job") != version:
+    version = fingerprint.of_job(job, source, plan.context.pin, plan.context.redone)
+    restart = restart or index.facts.get("retry")  # some rows failed for a passing reason
+    if restart or not fingerprint.index_holds(job, version, answers, index):
         with index.all_or_nothing():
             for table in (index.outcomes, index.seen, index.extremes):
                 table.clear()
             if plan.in_order or not plan.generating or len(index.spool) <= _SORTED_ABOVE:
                 index.spool.enqueue()
             else:
-                index.spool.enqueue_by_prefix(_sketches(plan, tick), _SHARED)
-            index.facts.set(job=version, scored=0, steps=[step.name for step in plan.steps])
+                index.spool.enqueue_by_prefix(_sketches(plan, index, tick), _SHARED)
+            names = [step.name for step in plan.steps]
+            index.facts.set(job=version, steps=names, scored=0, modules=[], retry=False)
     index.commit()
     return departed
+
+
+def check_unchanged(source: inputs.Source, index: Store) -> None:
+    """Raise `RunError` if the input's rows are no longer those in the index."""
+    try:
+        source.check_unchanged()
+    except RunError:
+        with suppress(JobError, OSError):
+            if index.spool.holds(source.rows()):  # a file was only touched
+                return
+        raise
 
 
 def _spool(job: Job, rows: Iterable[Row], index: Store, tick: Tick) -> list[str]:
@@ -122,21 +140,21 @@ class _Namer:
         )
 
 
-def _as_id(value: Any) -> str:
+def _as_id(value: object) -> str:
     value = values.plain(value)
     text = value if isinstance(value, str) else values.to_json(value)
     return text.encode(errors="backslashreplace").decode()
 
 
-def _sketches(plan: Plan, tick: Tick) -> Iterator[tuple[int, str]]:
+def _sketches(plan: Plan, index: Store, tick: Tick) -> Iterator[tuple[int, str]]:
     """The start of each row's first prompt, guessed from the columns that it reads, in order."""
     first = plan.generating[0]
     names = [name for template in first.templates for name in template.reads]
     if first.prompter.from_row:
         names += ["system", *REQUEST_COLUMNS, "body"]
-    known = plan.context.index.facts.get("columns")
+    known = index.facts.get("columns")
     read = [key for name in dict.fromkeys(names) if (key := values.find_column(known, name))]
-    for position, columns in plan.context.index.spool.columns():
+    for position, columns in index.spool.columns():
         text = "".join([str(columns.get(name, "")) for name in read])
         yield position, text[: _SKETCH * _STRIDE : _STRIDE]
         if position % _TICK_ROWS == 0:

@@ -11,6 +11,7 @@ from pipeline.job import Job, generation
 from pipeline.job.document import read_text
 from pipeline.job.run import Draft
 from pipeline.records import EngineSettings, Model
+from pipeline.runner.run_folder import run_folder
 from pipeline.store import Answers
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def settings_of(plan: Plan) -> EngineSettings:
     if isinstance(run.prefix_cache, list):
         options["prefix_files"] = tuple(map(str, run.prefix_cache))
     elif run.prefix_cache:
-        options["prefix_folder"] = str(job.output.run_folder / "prefixes")
+        options["prefix_folder"] = str(run_folder(job) / "prefixes")
         if run.prefix_cache is not True:
             options["prefix_folder_bytes"] = run.prefix_cache
     return EngineSettings(

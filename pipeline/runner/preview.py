@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from pipeline import outputs, store
+from pipeline import store
+from pipeline.executor.model import ModelBackend
 from pipeline.feedback.summary import blank
 from pipeline.job import Job
 from pipeline.records import Answer, Request
-from pipeline.runner.counts import count_rows
-from pipeline.runner.driver import Driver
+from pipeline.records.calls import Result
+from pipeline.runner.counts import count_rows, count_work, row_counts
 from pipeline.runner.estimate import Estimate, estimate
 from pipeline.runner.models import Pins, settings_of
+from pipeline.runner.run_folder import check_output, claimed
 from pipeline.runner.signals import Signals
-from pipeline.runner.survey import first_rows, side_walk
+from pipeline.runner.survey import Inspector, first_rows, side_walk
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
-from pipeline.workers import Notice, Worker, start_worker
-from pipeline.workers.base import WINDOW
+from pipeline.workers import Notice, Restart, Worker, start_worker
 
 UPCOMING = 2000  # the requests whose prompts are looked at for shared prefixes
 
@@ -36,9 +38,8 @@ class PreviewRows:
 
 def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimate | None]:
     """The estimate is None if no row of the preview got as far as the work that is left."""
-    folder = job.output.run_folder
-    outputs.check_output(job.output, folder)
-    with Signals().handled(), store.explained(folder), store.locked(folder), ExitStack() as stack:
+    check_output(job)
+    with Signals().handled(), claimed(job) as folder, ExitStack() as stack:
         checkpoint = stack.enter_context(store.writing(folder))
         stack.callback(checkpoint.commit)
         answers, pins = checkpoint.answers, Pins(job, checkpoint.answers)
@@ -53,7 +54,7 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimat
             started = start_worker(settings_of(head.plan), job.run.cluster)
             return stack.enter_context(closing(started))
 
-        shown = _drive(Driver(head, worker), checkpoint, watcher)
+        shown = _drive(head, worker, checkpoint, watcher)
         upcoming, count = _upcoming(whole, head, shown)
         if not upcoming:
             return shown, Estimate(0, 0, 0)
@@ -62,8 +63,10 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimat
         return shown, estimate(worker(), upcoming, count, shown.asked, job.run.batch_size)
 
 
-def _drive(driver: Driver, checkpoint: store.Store, watcher: Watcher) -> PreviewRows:
-    plan, summary = driver.walk.plan, blank("running")
+def _drive(
+    walk: Walk, start: Callable[[], Worker], checkpoint: store.Store, watcher: Watcher
+) -> PreviewRows:
+    plan, summary = walk.plan, blank("running")
     asked: list[tuple[Request, Answer]] = []
     prompts: dict[str, Request] = {}
 
@@ -71,30 +74,37 @@ def _drive(driver: Driver, checkpoint: store.Store, watcher: Watcher) -> Preview
         asked.append((request, answer))
         prompts.setdefault(step, request)
 
+    def tell(event: Notice | Restart) -> None:
+        watcher.notice(event.text if isinstance(event, Notice) else event.reason)
+
     plan.context.on_answer = note
-    while not driver.walk.done:
-        for event in driver.turn():
-            watcher.notice(event.text if isinstance(event, Notice) else event.reason)
-        checkpoint.commit()
-        driver.count(summary)
+    walk.executor.attach(model := ModelBackend(start, tell), Request)
+    while not walk.done:
+        walk.turn(checkpoint.commit)
+        count_rows(summary, walk)
+        count_work(summary, model)
         watcher.progress(summary)
-    outcomes = plan.context.index.outcomes.read("kept", "filtered", "failed")
+    outcomes = walk.index.outcomes.read("kept", "filtered", "failed")
     return PreviewRows(list(outcomes), [step.name for step in plan.steps], asked, prompts)
 
 
 def _upcoming(whole: Walk, head: Walk, shown: PreviewRows) -> tuple[list[Request], float]:
     """Missing requests of the earliest step that has any, and how many such the job has."""
     missing: list[Request] = []
+
+    def collect(requests: list[Request]) -> list[Result]:
+        missing.extend(requests)
+        return []
+
+    whole.executor.attach(Inspector(collect), Request)
     while not whole.done and len(missing) < UPCOMING:
-        missing += whole.advance(WINDOW)
-        whole.abandon()
+        whole.turn()
     priority = min((request.priority for request in missing), default=0)
     upcoming = [request for request in missing if request.priority == priority]
     in_sample = sum(request.priority == priority for request, _ in shown.asked)
-    unseen = whole.plan.context.index.spool.count_queued()
-    count = len(upcoming) + unseen * in_sample / len(head.plan.context.index.spool)
+    unseen = whole.window.queued
+    count = len(upcoming) + unseen * in_sample / len(head.index.spool)
     if target := whole.plan.context.job.target:
-        count_rows(summary := blank("running"), whole)
         kept = sum(outcome.status == "kept" for outcome in shown.outcomes)
-        count = min(count, (target - summary["rows"]["kept"]) * in_sample / max(kept, 0.5))
+        count = min(count, (target - row_counts(whole)["kept"]) * in_sample / max(kept, 0.5))
     return upcoming, count

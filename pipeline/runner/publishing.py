@@ -18,10 +18,18 @@ from pipeline.store import Outcome, Store
 REJECTED = "rejected.jsonl"
 
 
-def publish(plan: Plan, source: inputs.Source, summary: Summary, created: float) -> list[str]:
+def publish(
+    plan: Plan,
+    index: Store,
+    folder: Path,
+    source: inputs.Source,
+    summary: Summary,
+    created: float,
+    limited: bool,
+) -> list[str]:
     """Returns what the user should be told."""
-    job, index = plan.context.job, plan.context.index
-    write_rejected(job, index)
+    job = plan.context.job
+    write_rejected(folder, index)
     facts = outputs.DatasetInfo(
         job=_portable(job.model_dump(exclude_unset=True, by_alias=True, warnings=False), job),
         models=list(dict.fromkeys(step.model for step in plan.generating)),
@@ -31,25 +39,25 @@ def publish(plan: Plan, source: inputs.Source, summary: Summary, created: float)
         answer=plan.generating[-1].name if plan.generating else "",
         created=created or time.time(),
     )
-    written = outputs.write_output(job.output, _records(job, index), facts, job.output.run_folder)
-    summary["output"] = str(job.output.path)
+    written = outputs.write_output(job.output, _records(job, index), facts, folder, limited)
+    summary["output"] = str(written.path)
     return written.notices
 
 
-def write_rejected(job: Job, index: Store) -> None:
-    with outputs.atomic_file(job.output.run_folder / REJECTED) as file:
+def write_rejected(folder: Path, index: Store) -> None:
+    with outputs.atomic_file(folder / REJECTED) as file:
         for line in rejected(index):
             file.write(f"{values.to_json(line)}\n".encode())
 
 
-def rejected(index: Store) -> Iterator[dict[str, Any]]:
+def rejected(index: Store) -> Iterator[dict[str, object]]:
     """The lines of rejected.jsonl."""
     steps = index.facts.get("steps")
     return (rejection(each, steps) for each in index.outcomes.read("failed", "filtered"))
 
 
-def rejection(outcome: Outcome, steps: list[str]) -> dict[str, Any]:
-    meta = outcome.columns["_meta"]
+def rejection(outcome: Outcome, steps: list[str]) -> dict[str, object]:
+    meta = outcome.meta
     answer = {"answer": outcome.export["answer"]} if "answer" in outcome.export else {}
     return {
         "status": outcome.status,
@@ -59,7 +67,7 @@ def rejection(outcome: Outcome, steps: list[str]) -> dict[str, Any]:
         "id": meta["id"],
         "sample": meta["sample"],
         **answer,
-        "row": outcome.columns,
+        "row": outcome.brief_columns,
     }
 
 
@@ -68,7 +76,7 @@ def _records(job: Job, index: Store) -> Iterator[outputs.Record]:
     for each in (
         index.outcomes.read("kept", "failed") if with_errors else index.outcomes.read("kept")
     ):
-        group = each.export.get("group", each.columns["_meta"]["id"])
+        group = each.export.get("group", each.meta["id"])
         yield outputs.Record(each.columns, group, each.export.get("parts", {}), each.reason)
 
 

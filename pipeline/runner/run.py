@@ -7,58 +7,76 @@ import json
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 
-from pipeline import inputs, outputs, store
-from pipeline.feedback.errors import PipelineError, RunError
+from pipeline import inputs, store
+from pipeline.executor.model import ModelBackend
+from pipeline.executor.python import PythonBackend
+from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.feedback.summary import Summary, blank
+from pipeline.feedback.wording import count
 from pipeline.job import Job
 from pipeline.overnight.awake import keep_awake
 from pipeline.overnight.deadline import Deadline
 from pipeline.overnight.queue import occupy
+from pipeline.records import Request
+from pipeline.records.invocations import Invocation, Validation
 from pipeline.report import write_report
-from pipeline.runner import indexing
-from pipeline.runner.counts import causes
-from pipeline.runner.driver import Driver
+from pipeline.runner import advice, fresh, indexing
+from pipeline.runner.counts import causes, count_rows, count_work
 from pipeline.runner.error_rate import check_error_rate
 from pipeline.runner.log import log, logged
 from pipeline.runner.models import Pins, settings_of
 from pipeline.runner.publishing import publish, write_rejected
+from pipeline.runner.run_folder import check_output, claimed, run_folder
 from pipeline.runner.signals import Signals
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Context, Plan
-from pipeline.workers import Restart, start_worker
+from pipeline.workers import Notice, Restart, start_worker
 
 COMMIT_SECONDS = 0.7  # with a slice of work on top, under a second
 SAMPLE_SECONDS = REPORT_SECONDS = 10.0
+HURRIED_REPORT_SECONDS = 0.3
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    """What one command asks for, beyond the job."""
+
+    fresh: bool = False
+    undo_fresh: bool = False
+    retry_failed: bool = False
+    redo: tuple[str, ...] = ()
+    limited: bool = False  # by `--limit`, so a larger dataset is not to be replaced
 
 
 class _OutOfTime(Exception):
-    """The deadline came while the input was being indexed."""
+    """The deadline has come."""
 
 
 class Run:
     """`summary` stays true however `execute` ends."""
 
-    def __init__(
-        self, job: Job, watcher: Watcher, *, fresh: bool = False, retry_failed: bool = False
-    ) -> None:
-        self.job, self.summary = job, blank("running")
+    def __init__(self, job: Job, watcher: Watcher, flags: RunFlags) -> None:
+        self.job, self.summary, self.folder = job, blank("running"), run_folder(job)
+        self.flags = flags  # those that act once are taken out when they have
         self.cause: str | None = None  # an example of the commonest failure
-        self._watcher, self._fresh, self._retry_failed = watcher, fresh, retry_failed
-        self._folder, self._began = job.output.run_folder, time.monotonic()
+        self._watcher, self._began = watcher, time.monotonic()
         self._deadline = Deadline(job.run.until, job.run.duration)
         self._signals = Signals()
-        self._driver: Driver | None = None
+        self._walk: Walk | None = None
+        self._committed = self._sampled = -SAMPLE_SECONDS
+        self._advised = False
 
     def execute(self) -> Summary:
         """Raises `PipelineError`, or `Interrupted` after committing."""
         try:
-            with self._signals.handled(), store.explained(self._folder):
+            with self._signals.handled(), store.explained(self.folder):
                 source = indexing.open_source(self.job)
-                outputs.check_output(self.job.output, self._folder)
-                with store.locked(self._folder), logged(self._folder), keep_awake(), occupy():
+                check_output(self.job)
+                with claimed(self.job), logged(self.folder), keep_awake(), occupy():
                     log.info("Running %s", self.job.file or "a job from Python")
                     self._attempt_twice(source)
                     log.info("Ended: %s", json.dumps(self.summary))
@@ -74,23 +92,25 @@ class Run:
         except sqlite3.DatabaseError as error:
             if not store.is_damage(error):
                 raise
-            aside, count = store.salvage(self._folder / store.CHECKPOINT)
+            aside, saved = store.salvage(self.folder / store.CHECKPOINT)
             self._tell(
                 f"The checkpoint was damaged ({error}). It is set aside as {aside}, "
-                f"and {count:,} answers were saved from it."
+                f"and {saved:,} answers were saved from it."
             )
-            self.summary, self._driver = blank("running"), None
+            self.summary, self._walk = blank("running"), None
             self._attempt(source)
 
     def _attempt(self, source: inputs.Source) -> None:
-        with store.writing(self._folder) as checkpoint:
+        with store.writing(self.folder) as checkpoint:
             self._store, self._run = checkpoint, checkpoint.history.begin(self.summary)
             checkpoint.commit()
             try:
-                plan = self._prepare(source)
-                with _fewer_collections():
-                    self._generate(plan, source)
-                self._publish(plan, source)
+                python = PythonBackend(lambda: bool(self._signals.caught), self._check_stop)
+                with closing(python):
+                    walk = Walk(self._prepare(source, python), checkpoint.answers, checkpoint)
+                    walk.executor.attach(python, Invocation, Validation)
+                    self._generate(walk)
+                self._publish(walk, source)
             except _OutOfTime:
                 self.summary["state"] = "stopped"
             except BaseException as error:
@@ -100,96 +120,132 @@ class Run:
                         self._leave_word(error)
                 raise
             self._commit()
-            write_report(self.job, checkpoint, REPORT_SECONDS)
+            self._report()
 
-    def _prepare(self, source: inputs.Source) -> Plan:
-        checkpoint = self._store
-        pins = Pins(self.job, None if self._fresh else checkpoint.answers)
-        plan = Plan(Context(self.job, pins, checkpoint.answers, checkpoint, self._retry_failed))
-        tally = checkpoint.outcomes.tally()
-        restart = self._fresh or (self._retry_failed and any(c.status == "failed" for c in tally))
+    def _prepare(self, source: inputs.Source, python: PythonBackend) -> Plan:
+        checkpoint, flags, answers = self._store, self.flags, self._store.answers
+        if flags.undo_fresh:
+            self._tell(
+                f"Brought back {count(fresh.bring_back(self.folder, checkpoint), 'answer')}."
+            )
+            self.flags = flags = replace(flags, undo_fresh=False)
+        pins, redone = Pins(self.job, None if flags.fresh else answers), answers.redone
+        redone = {} if flags.fresh else redone | {s: redone.get(s, 0) + 1 for s in flags.redo}
+        context = Context(self.job, pins, python.inspect, checkpoint.seen, redone)
+        plan = Plan(replace(context, retry_failed=flags.retry_failed))
+        _check_redo(plan, flags.redo)
+        has_failed = any(each.status == "failed" for each in checkpoint.outcomes.tally())
+        restart = flags.fresh or (flags.retry_failed and has_failed)
         self.summary["departed"] = indexing.prepare(
-            plan, source, self._indexed, self._tell, restart
+            plan, source, answers, checkpoint, self._indexed, self._tell, restart
         )
-        pins.save(checkpoint.answers)
-        if self._fresh:  # only now that the job is known to be sound
-            checkpoint.answers.clear()
-            checkpoint.compact()
-            self._fresh = False
+        with self._signals.deferred():
+            # Only now that the job is known to be sound.
+            if flags.fresh and (cleared := fresh.set_aside(self.folder, checkpoint)):
+                self._tell(f"Set {count(cleared, 'answer')} aside. --undo-fresh brings them back.")
+            pins.save(answers)
+            answers.redone = redone
+            checkpoint.commit()
+            self.flags = replace(flags, fresh=False, redo=())
         return plan
 
     def _indexed(self, rows: int) -> None:
         self._watcher.indexing(rows)
+        self._check_stop()
+
+    def _check_stop(self) -> None:
+        self._signals.check()
         if self._deadline.passed():
             raise _OutOfTime
 
-    def _generate(self, plan: Plan, source: inputs.Source) -> None:
-        walk = Walk(plan)
-        driver = Driver(walk, lambda: start_worker(settings_of(plan), self.job.run.cluster))
-        self._driver, history = driver, self._store.history
-        committed = sampled = checked = -SAMPLE_SECONDS
-        try:
-            while not walk.done and not self._deadline.passed():
-                self._signals.check()
-                for event in driver.turn():
-                    if isinstance(event, Restart):
-                        self.summary["restarts"] += 1
-                        history.sample(self._run, self.summary, event.reason)
-                        self._tell(f"The engine is restarting: {event.reason}")
-                    else:
-                        self._tell(event.text)
-                if (now := time.monotonic()) - committed > COMMIT_SECONDS:
-                    committed = now
-                    self._commit(driver)
-                    check_error_rate(walk)
-                if now > checked:  # seldom enough that a folder of many files costs little
-                    source.check_unchanged()
-                    checked = now + max(COMMIT_SECONDS, 200 * (time.monotonic() - now))
-                if now - sampled > SAMPLE_SECONDS:
-                    sampled = now
-                    history.sample(self._run, self.summary)
-                    log.info("rows %s, tokens %s", self.summary["rows"], self.summary["tokens"])
-        finally:
+    def _generate(self, walk: Walk) -> None:
+        """Until the walk is done or the deadline comes."""
+        cluster = self.job.run.cluster
+        model = ModelBackend(lambda: start_worker(settings_of(walk.plan), cluster), self._hear)
+        walk.executor.attach(model, Request)
+        self._walk = walk
+        with self._signals.deferred(), _fewer_collections(), closing(model), suppress(_OutOfTime):
             try:
-                self._commit(driver)
-                history.sample(self._run, self.summary)
+                while not walk.done:
+                    walk.turn(lambda: self._attend(walk, model), model.capacity)
+            except (_OutOfTime, KeyboardInterrupt, RunError):
+                walk.stop()
+                raise
             finally:
-                driver.close()
-        source.check_unchanged()
+                self._count_and_commit(walk, model)
+                self._store.history.sample(self._run, self.summary)
         check_error_rate(walk)
 
-    def _publish(self, plan: Plan, source: inputs.Source) -> None:
+    def _attend(self, walk: Walk, model: ModelBackend) -> None:
+        """What must be done often, whatever the rows are doing."""
+        self._check_stop()
+        if (now := time.monotonic()) - self._committed > COMMIT_SECONDS:
+            self._committed = now
+            self._count_and_commit(walk, model)
+            check_error_rate(walk)
+        if now - self._sampled > SAMPLE_SECONDS:
+            self._sampled = now
+            self._store.history.sample(self._run, self.summary)
+            log.info("rows %s, tokens %s", self.summary["rows"], self.summary["tokens"])
+            self._advise(walk)
+
+    def _hear(self, event: Notice | Restart) -> None:
+        if isinstance(event, Notice):
+            return self._tell(event.text)
+        self.summary["restarts"] += 1
+        self._store.history.sample(self._run, self.summary, event.reason)
+        return self._tell(f"The engine is restarting: {event.reason}")
+
+    def _advise(self, walk: Walk) -> None:
+        if not self._advised and (text := advice.on_repeated_columns(walk.plan, self._store)):
+            self._advised = True
+            self._tell(text)
+
+    def _publish(self, walk: Walk, source: inputs.Source) -> None:
+        if walk.done:  # the run works on its own copy, so a change need not have stopped it
+            indexing.check_unchanged(source, self._store)
+        self._advised = self._advised and not walk.done  # by now the whole size is known
+        self._advise(walk)
         self._watcher.writing()
         if self.summary["rows"]["failed"]:
             self.cause = causes(self._store)[0][1]
-        for notice in publish(plan, source, self.summary, self._store.history.runs()[0].started):
+        created, limited = self._store.history.runs()[0].started, self.flags.limited
+        for notice in publish(
+            walk.plan, self._store, self.folder, source, self.summary, created, limited
+        ):
             self._tell(notice)
-        self.summary["state"] = "complete" if self._driver and self._driver.walk.done else "stopped"
+        self.summary["state"] = "complete" if walk.done else "stopped"
 
-    def _commit(self, driver: Driver | None = None) -> None:
-        if driver:
-            driver.count(self.summary)
+    def _count_and_commit(self, walk: Walk, model: ModelBackend) -> None:
+        count_rows(self.summary, walk)
+        count_work(self.summary, model)
+        self._commit()
+        self._watcher.progress(self.summary)
+
+    def _commit(self) -> None:
         self.summary["seconds"]["total"] = round(time.monotonic() - self._began, 3)
-        counted = self._store.facts.get("job") if self._driver else None
+        counted = self._store.facts.get("job") if self._walk else None
         self._store.history.update(self._run, counted, self.summary)
         self._store.commit()
-        if driver:
-            self._watcher.progress(self.summary)
 
     def _leave_word(self, error: BaseException) -> None:
-        """Record a run that ended early, in the moment that a signal allows."""
+        """Record a run that ended early."""
         self._commit()
-        if self._driver and isinstance(error, RunError):
-            write_rejected(self.job, self._store)
-        seconds = 0.3 if isinstance(error, KeyboardInterrupt) else REPORT_SECONDS
-        write_report(self.job, self._store, seconds)
+        if self._walk and isinstance(error, RunError | KeyboardInterrupt):
+            write_rejected(self.folder, self._store)
+        self._report()
+
+    def _report(self) -> None:
+        hurried = self.summary["state"] == "stopped"
+        seconds = HURRIED_REPORT_SECONDS if hurried else REPORT_SECONDS
+        write_report(self.job, self.folder, self._store, seconds)
 
     def _note(self, error: BaseException) -> None:
         """Put an early end into the summary."""
         if self._signals.caught or isinstance(error, KeyboardInterrupt):
             self.summary["state"] = "stopped"
         elif isinstance(error, OSError | sqlite3.Error):
-            self.summary |= {"state": "failed", "error": store.explain(error, self._folder)}
+            self.summary |= {"state": "failed", "error": store.explain(error, self.folder)}
         else:
             known = isinstance(error, PipelineError)
             self.summary |= {"state": "failed", "error": str(error) if known else repr(error)}
@@ -197,6 +253,16 @@ class Run:
     def _tell(self, text: str) -> None:
         log.warning("%s", text)
         self._watcher.notice(text)
+
+
+def _check_redo(plan: Plan, names: tuple[str, ...]) -> None:
+    known = [step.name for step in plan.steps if step.calls]
+    for name in names:
+        if name not in known:
+            raise JobError(
+                f"--redo {name}: no step of this name has stored results; "
+                f"those that do are: {', '.join(known) or 'none'}"
+            )
 
 
 @contextmanager

@@ -20,9 +20,10 @@ class Signals:
 
     def __init__(self) -> None:
         self.caught: Interrupted | None = None
+        self._deferring = False
 
     def check(self) -> None:
-        """Raise again, in case the exception was swallowed where it landed."""
+        """Raise a signal that was deferred, or swallowed where it landed."""
         if self.caught:
             raise self.caught
 
@@ -42,7 +43,18 @@ class Signals:
             for number, handler in former.items():
                 signal.signal(number, handler)
 
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Raise only at a `check`, or at the end, so that the work is left in order."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+        self.check()
+
     def _raise(self, number: int, _: FrameType | None) -> None:
         if self.caught is None:
             self.caught = Interrupted(number)
-            raise self.caught
+            if not self._deferring:
+                raise self.caught

@@ -11,9 +11,9 @@ from pipeline import inputs, store
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
-from pipeline.records import Answer
 from pipeline.runner import fingerprint
 from pipeline.runner.models import Pins
+from pipeline.runner.run_folder import run_folder
 from pipeline.store.history import RunRecord
 
 RECOUNT_SECONDS = 0.3
@@ -27,7 +27,7 @@ class Status:
 
 
 def status(job: Job) -> Status:
-    folder = job.output.run_folder
+    folder = run_folder(job)
     live = store.is_live(folder)
     with store.explained(folder), store.reading(folder) as checkpoint:
         last = checkpoint.history.last()
@@ -50,18 +50,19 @@ def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary:
     if job.input.dataset and not Path(job.input.dataset).is_absolute():
         return  # its version would have to be asked of the Hub
     pins = Pins(job, checkpoint.answers, trusting=True)
-    if last and last.job == fingerprint.of_job(job, inputs.open_input(job.input, job.folder), pins):
+    answers, source = checkpoint.answers, inputs.open_input(job.input, job.folder)
+    version = fingerprint.of_job(job, source, pins, answers.redone)
+    if last and last.job == version and fingerprint.are_imports_unchanged(job, answers, checkpoint):
         return
     from pipeline.runner.survey import side_walk, survey  # slow to import
 
     end = math.inf
 
-    def hurry(_: object) -> list[Answer]:
+    def hurry(_: int = 0) -> None:
         nonlocal end
         end = min(end, time.monotonic() + RECOUNT_SECONDS)  # imports come before the first call
         if time.monotonic() > end:
             raise TimeoutError
-        return []
 
     with side_walk(job, checkpoint.answers, pins, hurry, calls_python=False) as walk:
         now = survey(walk, hurry)

@@ -1,22 +1,22 @@
-"""Walks a job with no model and an index of its own, to see how far the stored answers go."""
+"""Walks a job over an index of its own, to see how far the stored answers go."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import closing, contextmanager
 
 from pipeline import store
-from pipeline.feedback.errors import RunError
+from pipeline.executor.python import PythonBackend
 from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
-from pipeline.records import Answer, Request
+from pipeline.records import Request
+from pipeline.records.calls import Result, Unavailable
+from pipeline.records.invocations import Invocation, Validation
 from pipeline.runner import indexing
 from pipeline.runner.counts import count_rows
 from pipeline.runner.models import Pins
 from pipeline.runner.walk import Walk
 from pipeline.steps import Context, Plan
-from pipeline.workers.base import WINDOW
 
 
 @contextmanager
@@ -28,23 +28,40 @@ def side_walk(
     calls_python: bool = True,
     tell: indexing.Tell = lambda notice: None,
 ) -> Iterator[Walk]:
-    """A walk that leaves the checkpoint's index as the last run left it."""
+    """A walk with no model, which leaves the checkpoint's index as the last run left it."""
     source = indexing.open_source(job)
-    with store.scratch() as index:
-        plan = Plan(Context(job, pins, answers, index, calls_python=calls_python))
-        indexing.prepare(plan, source, tick, tell)
-        yield Walk(plan)
+    with store.scratch() as index, closing(PythonBackend()) as python:
+        plan = Plan(Context(job, pins, python.inspect, index.seen, answers.redone))
+        indexing.prepare(plan, source, answers, index, tick, tell)
+        walk = Walk(plan, answers, index)
+        walk.executor.attach(python, Validation, *[Invocation] * calls_python)
+        yield walk
 
 
-def survey(
-    walk: Walk, inspect: Callable[[list[Request]], list[Answer]] = lambda requests: []
-) -> Summary:
-    """Finish the walk. `inspect` sees each block of missing requests, and may answer some."""
+class Inspector:
+    """Stands in for the model, and shows each block of missing requests to a function."""
+
+    def __init__(self, inspect: Callable[[list[Request]], list[Result]]) -> None:
+        """`inspect` may answer some of them."""
+        self._inspect = inspect
+        self._results: list[Result] = []
+
+    def submit(self, calls: list[Request]) -> None:
+        answered = {result.key: result for result in self._inspect(calls)}
+        self._results += [answered.get(call.key) or Unavailable(call.key) for call in calls]
+
+    def poll(self, timeout: float) -> list[Result]:
+        results, self._results = self._results, []
+        return results
+
+    def stop(self) -> list[Result]:
+        return []
+
+
+def survey(walk: Walk, attend: Callable[[], object] = lambda: None) -> Summary:
+    """Finish the walk."""
     while not walk.done:
-        requests = walk.advance(WINDOW)
-        for answer in inspect(requests):
-            walk.answer(answer)
-        walk.abandon()
+        walk.turn(attend)
     summary = blank("stopped")
     count_rows(summary, walk)
     if not summary["rows"]["pending"]:
@@ -56,10 +73,3 @@ def first_rows(job: Job, count: int) -> Job:
     """The job on the head of its input, with no target to stop it sooner."""
     spec = job.input.model_copy(update={"limit": min(count, job.input.limit or count)})
     return job.model_copy(update={"input": spec, "target": None})
-
-
-def begun_folder(job: Job) -> Path:
-    """The job's run folder, for a command that needs a checkpoint there."""
-    if not (job.output.run_folder / store.CHECKPOINT).exists():
-        raise RunError(f"Nothing has been generated for {job.output.path}; run the job first.")
-    return job.output.run_folder

@@ -1,141 +1,133 @@
-"""Moves a window of rows through the steps, as far as the stored answers take them."""
+"""Moves a window of rows through the steps, as far as the executor's results take them."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
 
+from pipeline.executor import Delivery, Executor
 from pipeline.records import Answer, Request
-from pipeline.runner.gates import InOrder, Named, gates_of
-from pipeline.steps import Calling, Ended, Item, Pending, Plan, Ranking
-from pipeline.store import Entry, Queued, Status
+from pipeline.records.calls import Result, Unavailable
+from pipeline.runner import passes
+from pipeline.runner.gates import gates_of
+from pipeline.runner.recorder import Recorder
+from pipeline.runner.target import Target
+from pipeline.runner.window import Window
+from pipeline.steps import Calling, Ended, GroupStep, Item, Pending, Plan
+from pipeline.store import Answers, Status, Store
+from pipeline.system.time_limit import TooSlow, time_limits
 from pipeline.templates import RenderError
+from pipeline.workers.base import WINDOW
 
-# The engine sorts and groups the requests of one block. Rows that are decided in input order
-# wait for the slowest of their block, so theirs is smaller.
-BLOCK, ORDERED_BLOCK = 1024, 256
-WINDOW_BYTES = 128 * 1024**2
+BLOCK = 1024  # calls that are sent together, for the engine to sort and group
+# A row that is decided in input order waits for the slowest of its block. So that few rows are
+# waiting whenever the run stops, such a block is a small share of the calls so far.
+ORDERED_BLOCK, ORDERED_SHARE = 256, 1 / 16
 SLICE_SECONDS = 0.25  # the longest that the caller waits to commit and to look at the clock
 
 
-@dataclass(slots=True)
-class _OpenRow:
-    rank: int
-    size: int
-    items: int = 0
+class _Move(NamedTuple):
+    """An item that can go on: into its next step, or back into one with the result of a call."""
+
+    item: Item
+    calling: Calling[None] | None = None
+    result: Result | None = None
+    released: bool = False  # by the gate before its step
+
+
+Waiter = tuple[Item, Calling[None]]
 
 
 class Walk:
-    """Call `advance` for requests and `answer` with their answers, until it is `done`."""
+    """Attach backends to `executor`, and call `turn` until it is `done`."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self._index, self._target = plan, plan.context.index, plan.context.job.target
-        self._block = ORDERED_BLOCK if plan.in_order else BLOCK
-        self._sent = self.reused = 0
-        # Of the items that waited for the model in this run and have ended:
-        self.generated_items = self.generated_failures = 0
-        self._ended: list[Entry] = []
-        self._finished: list[int] = []
+    def __init__(self, plan: Plan, answers: Answers, index: Store) -> None:
+        self.plan, self.index, self.recorder = plan, index, Recorder(index)
+        self.executor = Executor[Waiter](answers, index, plan.context.retry_failed)
+        self._in_order, self._block, self._block_end = plan.in_order, 0, 0.0
         self._begin_pass()
 
     def _begin_pass(self) -> None:
-        self._index.outcomes.forget_unfinished()
-        tally = self._index.outcomes.tally()
-        self.reused = sum(count.requests for count in tally) - self._sent
-        self._kept = sum(count.rows for count in tally if count.status == "kept")
-        self._queue, self._queued = self._index.spool.queued(), self._index.spool.count_queued()
-        self._closed = len(self._index.spool) - self._queued
-        self._gates = gates_of(self.plan)
-        # With a target, outcomes too are taken in input order, so that the same rows count.
-        self._exit = InOrder(len(self.plan.steps)) if self._target else None
-        self.items: set[Item] = set()
-        self._waiting: dict[str, list[tuple[Item, Calling[None]]]] = {}
-        self._rows: dict[int, _OpenRow] = {}
-        self._bytes = 0
-        self._ready: deque[tuple[Item, Calling[None] | None, Answer | None, bool]] = deque()
-        self._outbox: list[Request] = []
-        if self._target and self._kept >= self._target:
-            self._stop()
+        kept, wanted = self.recorder.begin_pass(), self.plan.context.job.target
+        self.window = Window(self.plan, self.index.spool)
+        self._gates = gates_of(self.plan, self.index)
+        self._target = Target(self.plan, wanted, kept) if wanted else None
+        self._ready: deque[_Move] = deque()
+        self._stop_at_target()
 
     @property
     def done(self) -> bool:
-        return not self.items and not self._queued and not self._unscored()
+        return self.window.is_empty and self._scored_step() is None
 
-    @property
-    def unfinished(self) -> int:
-        """Rows with no outcome yet, counting each that `n` is going to make."""
-        weights = self.plan.weights
-        open_rows = sum(1 if item.status else weights[item.step] for item in self.items)
-        return self._queued * weights[0] + open_rows
+    def turn(self, attend: Callable[[], object] = lambda: None, capacity: int = WINDOW) -> None:
+        """Work or wait for a fraction of a second, with about `capacity` items open at most.
 
-    def is_busy(self, window: int) -> bool:
-        """Whether `advance` has work to do without another answer."""
-        return bool(self._ready) or not self.items or self._has_room(window - self._block)
+        Only a slow template can make it longer. `attend` is then called often, and may raise.
+        """
+        attend()
 
-    def advance(self, window: int) -> list[Request]:
-        """Work for a moment, with about `window` items open at most."""
+        def meanwhile() -> None:
+            self._receive(self.executor.poll(0))
+            attend()
+
+        with time_limits(meanwhile):
+            self._advance(capacity, time.monotonic() + SLICE_SECONDS)
+        self.recorder.save()
+        if not self.done:
+            is_busy = self._ready or not self.window.items or self._has_room(capacity - BLOCK)
+            self._receive(self.executor.poll(0 if is_busy else SLICE_SECONDS))
+
+    def stop(self) -> None:
+        """Save what is under way, and finish the rows that need nothing more."""
+        self._receive(self.executor.stop())
         end = time.monotonic() + SLICE_SECONDS
-        if not self.items and not self._queued and (gate := self._unscored()):
-            self._next_pass(gate)
+
+        def hurry() -> None:
+            raise TimeoutError
+
+        with suppress(TimeoutError), time_limits(hurry):
+            self._drain(end)
+
+    def _advance(self, capacity: int, end: float) -> None:
+        if self.window.is_empty and (scored := self._scored_step()) is not None:
+            self.plan.context.retry_failed = self.executor.retry_failed = False  # once is enough
+            passes.queue_again(self.index, scored)
+            self._begin_pass()
         self._drain(end)
-        if self._has_room(window - self._block):
-            full = len(self._outbox) + self._block
-            while len(self._outbox) < full and self._has_room(window) and time.monotonic() < end:
-                self._admit(next(self._queue))
+        if self._has_room(capacity - BLOCK):
+            full = self.executor.sent + BLOCK
+            while self.executor.sent < full and self._has_room(capacity) and time.monotonic() < end:
+                self._add(self.window.admit())
                 self._drain(end)
-        self.save()
-        requests, self._outbox = self._outbox, []
-        self._sent += len(requests)
-        return requests
 
-    def answer(self, answer: Answer) -> None:
-        for item, asking in self._waiting.pop(answer.key, ()):
-            item.generated |= answer.finish_reason != "error"
-            self._ready.append((item, asking, answer, False))
+    def _scored_step(self) -> int | None:
+        return passes.scored_step(self._gates.values(), self.index)
 
-    def abandon(self) -> None:
-        """Leave all requests unanswered, and go on as if their rows were not in the input."""
-        while self._waiting:
-            for item, _ in self._waiting.popitem()[1]:
-                self._end(item, "pending", None)
-        self.save()
+    def _has_room(self, capacity: int) -> bool:
+        rows = self._target.rows_wanted(self.window.closed) if self._target else math.inf
+        return self.window.has_room(capacity, rows)
 
-    def save(self) -> None:
-        """Write outcomes before their rows leave the queue, so that a signal may cut this short."""
-        self._index.outcomes.add(self._ended)
-        self._index.spool.finish(self._finished)
-        self._ended, self._finished = [], []
-
-    def _has_room(self, window: int) -> bool:
-        if not self._queued or (self.items and len(self.items) > window):
-            return False
-        return self._bytes < WINDOW_BYTES and len(self._rows) < self._rows_wanted()
-
-    def _rows_wanted(self) -> float:
-        """As many input rows as should reach the target, and few until their yield is known."""
-        if not self._target:
-            return math.inf
-        best = 1 if any(isinstance(s, Ranking) for s in self.plan.steps) else self.plan.weights[0]
-        row_yield = (self._kept + best) / (self._closed + 1)
-        return min((self._target - self._kept) / row_yield, 64 + 2 * self._closed)
-
-    def _admit(self, queued: Queued) -> None:
-        self._queued -= 1
-        self._rows[queued.position] = _OpenRow(queued.rank, queued.size)
-        self._bytes += queued.size
-        self._add(self.plan.first_item(queued))
+    def _receive(self, deliveries: list[Delivery[Waiter]]) -> None:
+        for (item, calling), result, caused in deliveries:
+            if isinstance(result, Answer):
+                item.costly |= result.finish_reason != "error"
+            elif not isinstance(result, Unavailable):
+                item.costly |= result.transient or result.timed_out is not None
+            self.recorder.answers_generated += caused and isinstance(result, Answer)
+            self._ready.append(_Move(item, calling, result))
 
     def _add(self, item: Item) -> None:
-        self.items.add(item)
-        self._rows[item.position].items += 1
+        self.window.add(item)
         for gate in self._gates.values():
             if gate.step >= item.step:
                 gate.expect(item)
-        if self._exit:
-            self._exit.expect(item)
-        self._ready.append((item, None, None, False))
+        if self._target:
+            self._target.expect(item)
+        self._ready.append(_Move(item))
 
     def _drain(self, end: float) -> None:
         while (self._ready or self._release()) and time.monotonic() < end:
@@ -143,57 +135,68 @@ class Walk:
 
     def _release(self) -> bool:
         """Let through whatever no longer has to wait for another item."""
-        for item in self._exit.release() if self._exit else ():
+        for item in self._target.release() if self._target else ():
             self._record(item)
         for gate in self._gates.values():
             for item in gate.release():
-                self._ready.append((item, None, None, True))
+                self._ready.append(_Move(item, released=True))
         return bool(self._ready)
 
     def _move(
-        self, item: Item, asking: Calling[None] | None, answer: Answer | None, released: bool
+        self, item: Item, calling: Calling[None] | None, result: Result | None, released: bool
     ) -> None:
         """Take an item through steps until it waits, forks or ends."""
-        steps, used = self.plan.steps, item.requests + (answer is not None)
+        steps, used = self.plan.steps, item.requests
+        if item.block is None and self._in_order:
+            item.block = self._current_block()
         try:
             while item.step < len(steps):
-                if asking is None:
+                if calling is None:
                     if not released and (gate := self._gates.get(item.step)):
                         return gate.hold(item)
-                    if isinstance(steps[item.step], Ranking) and not item.extremes:
+                    if isinstance(steps[item.step], GroupStep) and not item.extremes:
                         raise Pending
-                    result = steps[item.step].apply(item)
-                    if isinstance(result, list):
-                        return self._fork(item, result)
-                    asking = result
-                if asking and self._wait(item, asking, answer):
+                    applied = steps[item.step].apply(item)
+                    if isinstance(applied, list):
+                        return self._fork(item, applied)
+                    calling = applied
+                if calling and self._waits(item, calling, result):
                     return None
-                item.step, asking, answer, released = item.step + 1, None, None, False
+                item.step, calling, result, released = item.step + 1, None, None, False
             self._end(item, "kept", None)
         except Ended as ended:
             self._end(item, ended.status, str(ended))
-        except RenderError as error:
+        except (RenderError, TooSlow) as error:
+            item.costly |= isinstance(error, TooSlow)
             self._end(item, "failed", str(error))
         finally:
-            self.reused += item.requests - used
+            self.recorder.answers_used += item.requests - used
 
-    def _wait(self, item: Item, asking: Calling[None], answer: Answer | None) -> bool:
+    def _current_block(self) -> int:
+        if (sent := self.executor.sent) > self._block_end:
+            self._block += 1
+            self._block_end = sent + min(sent * ORDERED_SHARE, ORDERED_BLOCK)
+        return self._block
+
+    def _waits(self, item: Item, calling: Calling[None], result: Result | None) -> bool:
+        """Run a step until it ends, or makes a call whose result is not stored."""
         try:
-            request = asking.send(answer) if answer else next(asking)
+            while not isinstance(result, Unavailable):
+                call = calling.send(result) if result else next(calling)
+                if (result := self.executor.ask(call, (item, calling))) is None:
+                    if isinstance(call, Request):
+                        self.window.charge(item, sum(len(m["content"]) for m in call.messages))
+                    return True
         except StopIteration:
             return False
-        if request.key not in self._waiting:
-            self._outbox.append(request)
-        self._waiting.setdefault(request.key, []).append((item, asking))
-        size = sum(len(message["content"]) for message in request.messages)
-        self._rows[item.position].size += size
-        self._bytes += size
-        return True
+        raise Pending
 
     def _fork(self, item: Item, children: list[Item]) -> None:
+        if children[0].parents is not item.parents:
+            self.recorder.split(children[0].parents[-1])
         for child in children:
             self._add(child)
-        for gate in (*self._gates.values(), *([self._exit] if self._exit else ())):
+        for gate in (*self._gates.values(), *([self._target] if self._target else ())):
             gate.forget(item)
         self._remove(item)
 
@@ -201,51 +204,28 @@ class Walk:
         item.status, item.reason = status, reason
         for gate in self._gates.values():
             gate.forget(item)
-        if self._exit:
-            self._exit.hold(item)
+        if self._target:
+            self._target.hold(item)
         else:
             self._record(item)
 
     def _record(self, item: Item) -> None:
-        if item not in self.items:  # the target was reached before it
+        if item not in self.window.items:  # the target was reached before it
             return
-        self._ended.append(item.entry())
-        self._kept += item.status == "kept"
-        self.generated_items += item.generated
-        self.generated_failures += item.generated and item.status == "failed"
+        self.recorder.ended(item)
         self._remove(item)
-        if self._kept == self._target:
-            self._stop()
+        if self._target:
+            self._target.kept += item.status == "kept"
+            self._stop_at_target()
 
     def _remove(self, item: Item) -> None:
-        self.items.remove(item)
-        row = self._rows[item.position]
-        row.items -= 1
-        if not row.items:
-            self._finished.append(row.rank)
-            self._bytes -= self._rows.pop(item.position).size
-            self._closed += 1
+        if (rank := self.window.remove(item)) is not None:
+            self.recorder.closed(rank)
 
-    def _stop(self) -> None:
-        """The target is reached, so no other row is needed."""
-        self.save()
-        self._index.spool.finish_all()
-        self._queued, self._gates = 0, {}
-        for unneeded in (self.items, self._waiting, self._ready, self._outbox):
-            unneeded.clear()
-
-    def _unscored(self) -> Named | None:
-        """The gate that another pass over the input can now open."""
-        named = (gate for gate in self._gates.values() if isinstance(gate, Named))
-        gate = next((gate for gate in named if not gate.is_scored), None)
-        tally = self._index.outcomes.tally() if gate else []
-        waiting_at = {count.step for count in tally if count.status == "pending"}
-        return gate if gate and waiting_at == {gate.step} else None
-
-    def _next_pass(self, gate: Named) -> None:
-        self.plan.context.retry_failed = False  # once is enough
-        with self._index.all_or_nothing():
-            self._index.facts.set(scored=gate.step)
-            self._index.outcomes.clear()
-            self._index.spool.enqueue()
-        self._begin_pass()
+    def _stop_at_target(self) -> None:
+        if self._target and self._target.is_reached:
+            self.recorder.save()
+            self.index.spool.finish_all()
+            self._gates = {}
+            self.window.clear()
+            self._ready.clear()

@@ -1,8 +1,19 @@
 """What happens to a row between the input and the output."""
 
-from pipeline.steps.base import Calling, Context, Ended, Failed, Pending, Step
-from pipeline.steps.groups import Ranking
+from pipeline.steps.base import Calling, Context, Ended, Failed, OrderedStep, Pending, Step
+from pipeline.steps.groups import GroupStep
 from pipeline.steps.item import Item
 from pipeline.steps.plan import Plan
 
-__all__ = ["Calling", "Context", "Ended", "Failed", "Item", "Pending", "Plan", "Ranking", "Step"]
+__all__ = [
+    "Calling",
+    "Context",
+    "Ended",
+    "Failed",
+    "GroupStep",
+    "Item",
+    "OrderedStep",
+    "Pending",
+    "Plan",
+    "Step",
+]

@@ -3,22 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, TypeVar, cast, overload
 
+from pipeline.feedback.errors import JobError
 from pipeline.job import Job
 from pipeline.job import generation as written
 from pipeline.job.job import Location
+from pipeline.job.steps import CallsCode
 from pipeline.records import Answer, Model, Request
+from pipeline.records.calls import Call, Stored
+from pipeline.records.invocations import Code, Invocation, Returned
+from pipeline.records.values import Value
 from pipeline.steps.item import Item
-from pipeline.store import Answers, Status, Store
+from pipeline.store import Seen, Status
 from pipeline.templates import Compiled, Expression, Template
+from pipeline.usercode import versions
+from pipeline.usercode.calling import Inspected
 
 C = TypeVar("C", bound=Compiled)
 T = TypeVar("T")
 
-# Work that yields each request whose answer is not stored, and is sent the answer.
-Calling = Generator[Request, Answer, T]
+# Work that yields calls, and is sent the result of each. It makes them through `result_of`.
+Calling = Generator[Call | Stored, Answer | Returned, T]
+
+
+@overload
+def result_of(call: Request | Stored) -> Calling[Answer]: ...
+@overload
+def result_of(call: Invocation) -> Calling[Returned]: ...
+def result_of(call: Call | Stored) -> Calling[Answer | Returned]:
+    return (yield call)
 
 
 class Ended(Exception):
@@ -43,41 +58,53 @@ class Pending(Ended):
 
 @dataclass(slots=True)
 class Context:
-    """What steps are built from. `answers` and `index` may be in different stores."""
+    """What steps are built from."""
 
     job: Job
     pin: Callable[[written.ModelSpec], Model]
-    answers: Answers
-    index: Store
+    inspect: Callable[[Code], Returned]  # loads the user's code, and says what it is
+    seen: Seen
+    redone: dict[str, int]  # how often `--redo` has named each step
     retry_failed: bool = False
-    calls_python: bool = True
     # Hears of each answer, stored ones too, with the name of its step.
     on_answer: Callable[[str, Request, Answer], None] | None = None
 
 
 class Step:
+    """Sees each item alone, unless it is an `OrderedStep` or a `GroupStep`."""
+
     forks: ClassVar[bool] = False  # whether `apply` returns new items
-    in_order: ClassVar[bool] = False  # whether it must see items in input order
+    calls: ClassVar[bool] = False  # whether it makes calls, whose results are stored
 
     def __init__(self, context: Context, location: Location, name: str) -> None:
         self.context, self.location, self.name = context, location, name
-        self.columns: dict[str, Any] = {}  # that it adds to every item, with their JSON Schemas
+        self.columns: dict[str, Value] = {}  # that it adds to every item, with their JSON Schemas
         self.optional_columns: list[str] = []
         self.templates: list[Compiled] = []
         self.fan_out = 1  # how many items one becomes, as far as is known beforehand
         self.seed = context.job.sampling.seed
 
     def apply(self, item: Item) -> list[Item] | Calling[None] | None:
-        """Change the item, replace it with others, or start asking the model. Raises `Ended`."""
+        """Change the item, replace it with others, or start making calls. Raises `Ended`."""
         raise NotImplementedError
 
-    def prepare(self) -> None:
-        """Do the slow checks, before any row. Raises `JobError`."""
+    @property
+    def redone(self) -> list[int]:
+        """What sets its keys apart from those before a `--redo`."""
+        return [count] if (count := self.context.redone.get(self.name)) else []
+
+    def load(self, reference: str, spec: CallsCode, key: str) -> tuple[Code, Inspected]:
+        """The user's code that `key` names. Raises `JobError`."""
+        found = versions.resolve(reference, self.context.job)
+        code = replace(found, timeout=spec.timeout, concurrency=spec.concurrency)
+        if (returned := self.context.inspect(code)).error is not None:
+            raise JobError(f"{self.where(key)}: {returned.error}")
+        return code, cast(Inspected, returned.value)
 
     def where(self, *keys: str | int) -> str:
         return self.context.job.where(*self.location, *keys)
 
-    def compile(self, kind: Callable[[str, str, Any], C], source: str, *keys: str | int) -> C:
+    def compile(self, kind: Callable[[str, str, object], C], source: str, *keys: str | int) -> C:
         compiled = kind(source, self.where(*keys), (self.seed, self.name, keys))
         self.templates.append(compiled)
         return compiled
@@ -89,7 +116,11 @@ class Step:
         return self.compile(Expression, source, *keys)
 
 
-def brief(value: Any, width: int = 60) -> str:
+class OrderedStep(Step):
+    """Sees items in input order."""
+
+
+def brief(value: object, width: int = 60) -> str:
     """A value, short enough for a reason."""
     text = repr(value)
     return text if len(text) <= width else f"{text[: width - 3]}..."

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from pipeline.job import steps as written
 from pipeline.job.job import Location
 from pipeline.records import values
+from pipeline.records.values import Value
 from pipeline.steps.base import Context, Failed, Filtered, Step, brief
 from pipeline.steps.item import Item
 from pipeline.templates import expression_or_template
+
+V = TypeVar("V", bound=Value)
 
 # Where a text may be cut, best first: paragraph, line, sentence, word.
 _BREAKS = [
@@ -52,25 +55,24 @@ class Set(Step):
         item.added[self.name] = _storable(self._value.evaluate(item))
 
 
-class _Divide(Step):
+class Splitting(Step):
+    """Makes any number of pieces of a row. They share its columns, which are not copied."""
+
     forks = True
 
-    def pieces(self, item: Item) -> list[Any]:
+    def pieces(self, item: Item) -> Sequence[Value]:
         raise NotImplementedError
 
     def apply(self, item: Item) -> list[Item]:
-        children = []
-        for number, piece in enumerate(self.pieces(item)):
-            child = item.fork(number)
-            child.meta["id"] += f"/{number}"
-            child.added[self.name] = piece
-            children.append(child)
-        if not children:
+        if not (pieces := self.pieces(item)):
             raise Filtered("empty")
+        children = item.split(len(pieces))
+        for child, piece in zip(children, pieces, strict=True):
+            child.added[self.name] = piece
         return children
 
 
-class Explode(_Divide):
+class Explode(Splitting):
     def __init__(
         self, context: Context, location: Location, name: str, spec: written.ExplodeSpec
     ) -> None:
@@ -78,13 +80,13 @@ class Explode(_Divide):
         self._items = self.expression(spec.explode, "explode")
         self.columns[name] = {}
 
-    def pieces(self, item: Item) -> list[Any]:
+    def pieces(self, item: Item) -> Sequence[Value]:
         if not isinstance(pieces := self._items.evaluate(item), list):
             raise Failed(f"explode needs a list, not {brief(pieces)}")
         return _storable(pieces)
 
 
-class Chunk(_Divide):
+class Chunk(Splitting):
     def __init__(
         self, context: Context, location: Location, name: str, spec: written.ChunkSpec
     ) -> None:
@@ -123,7 +125,7 @@ def _cut(text: str, start: int, size: int, overlap: int) -> int:
     return start + size
 
 
-def _storable(value: Any) -> Any:
+def _storable(value: V) -> V:
     try:
         return values.loads(values.dumps(value))
     except (TypeError, ValueError) as error:

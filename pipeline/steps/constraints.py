@@ -9,26 +9,36 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-from pydantic import BaseModel, ValidationError
 
 from pipeline.feedback.errors import JobError
-from pipeline.job import modules
 from pipeline.job import steps as written
 from pipeline.job.document import MAX_BYTES, MAX_DEPTH, Document, read_text
-from pipeline.records import Constraint, values
-from pipeline.steps.base import Failed, Step, brief
-from pipeline.steps.item import View
+from pipeline.records import Constraint, keys, values
+from pipeline.records.invocations import Code, Validation
+from pipeline.records.values import Columns, Value
+from pipeline.steps.base import Calling, Failed, Step, brief, result_of
+from pipeline.steps.item import Item, View
+from pipeline.system.time_limit import time_limited
+from pipeline.usercode.calling import Inspected
 
-_TEXT = {"type": "string"}
+_TEXT: Columns = {"type": "string"}
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
     constraint: Constraint | None
-    schema: Any  # of the column
-    parse: Callable[[str], Any]  # the column's value; raises ValueError with the reason
+    schema: Columns  # of the column
+    check: Callable[[str], Value] | Code  # a pydantic class is the user's code
+
+    def parse(self, answer: str, item: Item) -> Calling[Value]:
+        """The column's value. Raises ValueError with the reason."""
+        if not isinstance(code := self.check, Code):
+            return code(answer)
+        key = keys.digest(["validation", code.version, answer])
+        call = Validation(key, code, {"answer": answer}, block=item.block or 0, row=item.row)
+        if (returned := (yield from result_of(call))).error is not None:
+            raise ValueError(returned.error)
+        return returned.value
 
 
 FREE = Shape(None, _TEXT, str)
@@ -48,7 +58,7 @@ class Shaper:
             self._expression = step.expression(source, key)
             return
         try:
-            self.fixed = _fixed(spec, step.context.job.folder, step.where(key))
+            self.fixed = _fixed(step, spec, step.where(key))
         except ValueError as error:
             raise JobError(f"{step.where(key)}: {error}") from None
         if constraint := self.fixed.constraint:
@@ -60,7 +70,7 @@ class Shaper:
         return of_row(self._expression.evaluate(scope), self._build)
 
 
-def of_row(value: Any, build: Callable[[str], Shape] | None = None) -> Shape:
+def of_row(value: Value, build: Callable[[str], Shape] | None = None) -> Shape:
     """The shape that a row's own value gives. A CSV cell holds it as JSON text."""
     try:
         return (build or of_schema)(value if isinstance(value, str) else values.to_json(value))
@@ -72,7 +82,7 @@ def _is_fixed_schema(text: str) -> bool:
     return bool(written.REFERENCE.fullmatch(text) or re.match(r'\s*\{\s*["}]', text))
 
 
-def _fixed(spec: written.GenerateSpec, folder: Path, where: str) -> Shape:
+def _fixed(step: Step, spec: written.GenerateSpec, where: str) -> Shape:
     if spec.regex:
         return _of_regex(spec.regex)
     if spec.choices:
@@ -88,7 +98,7 @@ def _fixed(spec: written.GenerateSpec, folder: Path, where: str) -> Shape:
         case Path() as file:
             return of_schema(_read(file, where))
         case str(text) if written.REFERENCE.fullmatch(text):
-            return _of_class(modules.load(text, folder, where))
+            return _of_class(*step.load(text, spec, "schema"))
         case inline:
             return of_schema(inline if isinstance(inline, str) else values.to_json(inline))
 
@@ -111,7 +121,7 @@ def of_schema(text: str) -> Shape:
     if not isinstance(schema, dict):
         raise ValueError(f"a JSON Schema is an object, not {brief(schema)}")
     _check_tree(schema, schema, 0)
-    kind: Any = jsonschema.Draft202012Validator
+    kind: type[jsonschema.protocols.Validator] = jsonschema.Draft202012Validator
     if isinstance(schema.get("$schema"), str):
         kind = jsonschema.validators.validator_for(schema, kind)
     if schema and not schema.keys() & kind.VALIDATORS:
@@ -122,7 +132,8 @@ def of_schema(text: str) -> Shape:
         raise ValueError(f"not a JSON Schema: at {error.json_path}, {error.message}") from None
     validator = kind(schema, registry=referencing.Registry())  # which retrieves nothing
 
-    def parse(answer: str) -> Any:
+    @time_limited
+    def parse(answer: str) -> Value:
         value = _parse_json(answer)
         try:
             error = jsonschema.exceptions.best_match(validator.iter_errors(value))
@@ -136,7 +147,7 @@ def of_schema(text: str) -> Shape:
     return Shape(Constraint("schema", json.dumps(schema)), schema, parse)
 
 
-def _check_tree(node: Any, root: dict[str, Any], depth: int) -> None:
+def _check_tree(node: Value, root: Columns, depth: int) -> None:
     if depth > MAX_DEPTH:
         raise ValueError(f"the schema is nested more than {MAX_DEPTH} deep")
     if isinstance(node, dict) and isinstance(target := node.get("$ref"), str):
@@ -153,26 +164,11 @@ def _check_tree(node: Any, root: dict[str, Any], depth: int) -> None:
         _check_tree(child, root, depth + 1)
 
 
-def _of_class(model: Any) -> Shape:
-    if not (isinstance(model, type) and issubclass(model, BaseModel)):
-        raise ValueError("expected a pydantic class")
-    try:
-        asked, kept = model.model_json_schema(), model.model_json_schema(mode="serialization")
-    except Exception as error:
-        raise ValueError(f"the class has no JSON Schema: {str(error).splitlines()[0]}") from None
-    shape = of_schema(json.dumps(asked))
-
-    def parse(answer: str) -> Any:
-        try:
-            return model.model_validate_json(answer).model_dump(mode="json", by_alias=True)
-        except ValidationError as error:
-            first = error.errors()[0]
-            path = ".".join(map(str, ("$", *first["loc"])))
-            raise ValueError(f"breaks {model.__name__} at {path}: {first['msg']}") from None
-        except Exception as error:
-            raise ValueError(modules.describe(error)) from None
-
-    return Shape(shape.constraint, kept, parse)
+def _of_class(code: Code, found: Inspected) -> Shape:
+    if "schemas" not in found:
+        raise ValueError(found.get("fault", "expected a pydantic class"))
+    asked, kept = found["schemas"]
+    return Shape(of_schema(json.dumps(asked)).constraint, kept, code)
 
 
 @functools.lru_cache(maxsize=256)
@@ -196,6 +192,7 @@ def _of_regex(source: str) -> Shape:
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"not a regular expression: {error}") from None
 
+    @time_limited
     def parse(answer: str) -> str:
         if not pattern.fullmatch(answer):
             raise ValueError("does not match the regex")
@@ -215,7 +212,7 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def _parse_json(text: str) -> Any:
+def _parse_json(text: str) -> Value:
     try:
         return _DECODER.decode(text)
     except (ValueError, RecursionError) as error:

@@ -5,24 +5,25 @@ from __future__ import annotations
 import hashlib
 import re
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pipeline.feedback.errors import JobError
 from pipeline.job import steps as written
 from pipeline.job.job import Location
-from pipeline.steps.base import Context, Filtered, Step
+from pipeline.steps.base import Context, Filtered, OrderedStep
 from pipeline.steps.item import Item
+
+if TYPE_CHECKING:
+    from datasketch import MinHash
 
 SHINGLE = 5  # characters, which suits short texts and scripts with no spaces
 PERMUTATIONS = 128
 RECALL = 0.95  # the least chance that a pair just at the threshold shares a band
 
 
-class Dedup(Step):
-    in_order = True
-
+class Dedup(OrderedStep):
     def __init__(
         self, context: Context, location: Location, name: str, spec: written.DedupSpec
     ) -> None:
@@ -37,7 +38,7 @@ class Dedup(Step):
         self._near = _Near(spec.similarity) if spec.similarity else None
 
     def apply(self, item: Item) -> None:
-        text, near, seen = self._text.render(item), self._near, self.context.index.seen
+        text, near, seen = self._text.render(item), self._near, self.context.seen
         data = (_normal(text) if near else text).encode(errors="surrogatepass")
         if first := seen.claim(self._hash(data), item.place, _label(item)):
             raise Filtered(f"duplicate of {first}")
@@ -66,12 +67,12 @@ class _Near:
         )
 
     @cached_property
-    def _minhash(self) -> Any:
+    def _minhash(self) -> MinHash:
         from datasketch import MinHash
 
         return MinHash(PERMUTATIONS, hashfunc=int)
 
-    def bands(self, shingles: Any) -> list[bytes]:
+    def bands(self, shingles: np.ndarray) -> list[bytes]:
         self._minhash.clear()
         for start in range(0, len(shingles), 10_000):  # it builds a shingles x permutations array
             self._minhash.update_batch(shingles[start : start + 10_000].tolist())
@@ -85,7 +86,7 @@ def _normal(text: str) -> str:
     return " ".join(re.sub(r"[.,;:!?]+(?!\S)", "", text.casefold()).split())
 
 
-def _shingles(data: bytes) -> Any:
+def _shingles(data: bytes) -> np.ndarray:
     """The distinct 32-bit hashes of a text's runs of characters, sorted."""
     text = data.decode(errors="surrogatepass").ljust(SHINGLE)
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
@@ -96,11 +97,10 @@ def _shingles(data: bytes) -> Any:
     return hashes[np.concatenate(([True], hashes[1:] != hashes[:-1]))]
 
 
-def _jaccard(a: Any, b: Any) -> float:
+def _jaccard(a: np.ndarray, b: np.ndarray) -> float:
     common = len(np.intersect1d(a, b, assume_unique=True))
     return common / (len(a) + len(b) - common)
 
 
 def _label(item: Item) -> str:
-    sample = item.meta["sample"]
-    return f"{item.meta['id']}, sample {sample}" if sample else item.meta["id"]
+    return f"{item.id}, sample {item.sample}" if item.sample else item.id

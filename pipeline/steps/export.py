@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from pipeline.feedback.errors import JobError
 from pipeline.job import Output
 from pipeline.records import values
+from pipeline.records.values import Columns
 from pipeline.steps.base import Context, Filtered, Step
 from pipeline.steps.generate import Generate
-from pipeline.steps.groups import Ranking
+from pipeline.steps.groups import GroupStep
 from pipeline.steps.item import Item
 from pipeline.steps.prompts import MessageList
 from pipeline.store import Candidate
@@ -37,7 +37,7 @@ class Export(Step):
         group = values.to_json(self._split_by.evaluate(item)) if self._split_by else item.group
         item.export = {"group": group, "parts": self.parts(item)}
 
-    def parts(self, item: Item) -> dict[str, Any]:
+    def parts(self, item: Item) -> Columns:
         return {}
 
     def _find_subject(self, generating: list[Generate]) -> str:
@@ -70,7 +70,7 @@ class Export(Step):
 
 
 class Chat(Export):
-    def parts(self, item: Item) -> dict[str, Any]:
+    def parts(self, item: Item) -> Columns:
         exchange = item.exchanges.get(self._subject)
         tools = None
         if self._messages:
@@ -95,7 +95,7 @@ class Chat(Export):
         return {"messages": messages, "tools": tools, "reasoning": reasoning}
 
 
-class Preference(Export, Ranking):
+class Preference(Export, GroupStep):
     """Keeps a group's highest row, as a pair with its lowest."""
 
     def __init__(self, context: Context, generating: list[Generate]) -> None:
@@ -106,7 +106,7 @@ class Preference(Export, Ranking):
         text = self._text(item, "completion", "assistant") or ""
         return replace(super().candidate(item), text=text)
 
-    def parts(self, item: Item) -> dict[str, Any]:
+    def parts(self, item: Item) -> Columns:
         highest, lowest = item.extremes
         gap = round(highest.score - lowest.score, 9)  # 0.3 - 0.1 reaches a margin of 0.2
         if highest.score == lowest.score or highest.text == lowest.text:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Any
+from functools import partial
+from typing import cast
 
 from pydantic import ValidationError
 
@@ -12,9 +16,10 @@ from pipeline.job import generation
 from pipeline.job import steps as written
 from pipeline.job.job import Location
 from pipeline.records import Answer, Message, Request, Sampling, keys
-from pipeline.records.values import find_column
+from pipeline.records.calls import Stored
+from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps import constraints
-from pipeline.steps.base import Calling, Context, Failed, Step
+from pipeline.steps.base import Calling, Context, Failed, Step, result_of
 from pipeline.steps.constraints import Shape, Shaper
 from pipeline.steps.item import Exchange, Item, View
 from pipeline.steps.prompts import Prompt, Prompter, RenderedMessage, conversation_of
@@ -23,7 +28,7 @@ from pipeline.steps.prompts import Prompt, Prompter, RenderedMessage, conversati
 @dataclass(slots=True)
 class Reply:
     answer: Answer
-    value: Any  # the text, or the object under a schema
+    value: Value  # the text, or the object under a schema
 
 
 class Transcript(list[Message]):
@@ -36,13 +41,15 @@ class Transcript(list[Message]):
 class Generate(Step):
     """`repeat` counts the earlier steps that are written alike, so that each draws anew."""
 
+    calls = True
+
     def __init__(
         self,
         context: Context,
         location: Location,
         name: str,
         spec: written.GenerateSpec,
-        repeat: Any,
+        repeat: Value,
     ) -> None:
         super().__init__(context, location, name)
         assert spec.model
@@ -51,9 +58,8 @@ class Generate(Step):
         self.prompter = Prompter(self, spec, raw=self.model.chat_template is False)
         self.shaper = Shaper(self, spec)
         self._sampling = _sampling(spec.sampling)
-        self._thinking: dict[str, Any] = {"thinking": spec.thinking}
-        if isinstance(spec.thinking, generation.Thinking):
-            self._thinking = {"thinking": True, "thinking_budget": spec.thinking.budget}
+        self._thinking = None if spec.thinking is None else bool(spec.thinking)
+        self._budget = getattr(spec.thinking, "budget", None)
         self.is_continued = False  # whether the next step's prompt begins as this one's does
         self.user: Generate | None = None
         if isinstance(spec.turns, written.Simulation):
@@ -71,7 +77,7 @@ class Generate(Step):
 
     def apply(self, item: Item) -> Calling[None]:
         # Every sample of a row gets the same prompt, `sample` and `random` included.
-        identity = (item.meta["id"], [each for each in item.samples if each[0] != self.name])
+        identity = (item.id, [each for each in item.samples if each[0] != self.name])
         scope = View(item, identity, {})
         prompt = self.prompter.build(item, scope)
         simulation = self.spec.turns if isinstance(self.spec.turns, written.Simulation) else None
@@ -104,27 +110,28 @@ class Generate(Step):
         shape = self.shaper.of(scope)
         if shape is constraints.FREE and prompt.schema:
             shape = constraints.of_row(prompt.schema)
-        is_random = sampling.temperature > 0 and sampling.top_k != 1
-        tries = 1 + (self.spec.retries if shape.constraint and is_random else 0)
-        draw = [item.meta["id"], self._lineage(item), self._repeat, own.seed, turn]
-        attempt, allowed, problem = 0, tries, ""
+        draw: list[Value] = [item.id, self._lineage(item), self._repeat, own.seed, turn]
+        request_for = partial(self._request, item, prompt, sampling, shape, draw, continues)
+
+        tries = 1 + (self.spec.retries if shape.constraint and sampling.is_random else 0)
+        attempt = (yield from _first_attempt(request_for, shape, item)) if tries > 1 else 0
+        allowed, problem = max(tries, attempt + 1), ""
         while True:
-            request = self._request(item, prompt, sampling, shape, [*draw, attempt], continues)
-            answer = self.context.answers.get_answer(request.key)
-            if answer is None and attempt >= allowed:
-                if not retry_failed:
-                    raise Failed(problem)
-                allowed = attempt + tries
-            if answer is None or (answer.finish_reason == "error" and retry_failed):
-                retry_failed = False
-                answer = yield request
+            request = request_for(attempt)
+            if attempt >= allowed:  # there may be more, from a `--retry-failed`
+                stored = yield from result_of(Stored(request))
+                if stored.finish_reason == "unfinished" and not stored.tokens:
+                    if not retry_failed:
+                        raise Failed(problem)
+                    allowed, retry_failed = attempt + tries, False
+            answer = yield from result_of(request)
             item.requests += 1
             if self.context.on_answer:
                 self.context.on_answer(self.name, request, answer)
             if answer.finish_reason == "error":
                 raise Failed(answer.error)
             try:
-                value = _parse(answer, shape, sampling)
+                value = yield from _parse(answer, shape, sampling, item)
             except ValueError as error:
                 item.export["answer"] = answer.text or answer.reasoning
                 attempt, problem = attempt + 1, str(error)
@@ -132,7 +139,7 @@ class Generate(Step):
                 item.export.pop("answer", None)
                 return Reply(answer, value)
 
-    def _lineage(self, item: Item) -> list[Any]:
+    def _lineage(self, item: Item) -> list[Value]:
         """Which samples led here. This step's own goes unnamed, so that renaming it is free."""
         return [number if step == self.name else [step, number] for step, number in item.samples]
 
@@ -142,16 +149,23 @@ class Generate(Step):
         prompt: Prompt,
         sampling: Sampling,
         shape: Shape,
-        draw: list[Any],
+        draw: list[Value],
         continues: bool,
+        attempt: int,
     ) -> Request:
         messages = [each.message for each in prompt.messages]
-        options = {"tools": prompt.tools, **self._thinking}
-        key, seed = keys.of_request(
-            [messages, draw], self.model, sampling, shape.constraint, **options
+        key, text_key, seed = keys.of_request(
+            messages,
+            draw,
+            [attempt, *self.redone],
+            self.model,
+            sampling,
+            shape.constraint,
+            tools=prompt.tools,
+            thinking=self._thinking,
+            thinking_budget=self._budget,
         )
         spans = [(n, *span) for n, each in enumerate(prompt.messages) for span in each.trusted]
-        *_, turn, attempt = draw
         return Request(
             key,
             self.model,
@@ -159,15 +173,20 @@ class Generate(Step):
             sampling,
             seed,
             shape.constraint,
+            prompt.tools,
+            self._thinking,
+            self._budget,
             trusted=tuple(spans),
             # Rows that are nearer their end go first, so that a stopped job holds whole rows.
-            priority=2 * item.step + bool(turn or attempt or self.user),
+            priority=2 * item.step + bool(draw[-1] or attempt or self.user),
+            block=item.block or 0,
             continues=continues or self.is_continued,
-            **options,
+            text_key=text_key,
+            row=item.row,
         )
 
     def _record(self, item: Item, replies: list[Reply], transcript: list[Message] | None) -> None:
-        def column(each: list[Any]) -> Any:
+        def column(each: list[Value]) -> Value:
             return each if transcript else each[0]
 
         answers = [reply.answer for reply in replies]
@@ -178,13 +197,14 @@ class Generate(Step):
             item.added[f"{self.name}_messages"] = transcript
         cut = any(answer.finish_reason == "length" for answer in answers)
         item.truncated |= cut
-        item.meta[self.name] = meta = {
+        meta: Columns = {
             "finish_reason": "length" if cut else "stop",
             "prompt_tokens": sum(answer.prompt_tokens for answer in answers),
             "completion_tokens": sum(answer.completion_tokens for answer in answers),
         }
         if answers[0].logprobs is not None:
-            meta["logprobs"] = column([answer.logprobs for answer in answers])
+            meta["logprobs"] = column([cast(Value, answer.logprobs) for answer in answers])
+        item.meta[self.name] = meta
 
 
 class Samples(Step):
@@ -198,18 +218,18 @@ class Samples(Step):
 
     def apply(self, item: Item) -> list[Item]:
         n = self.fan_out
-        if self._step.prompter.from_row and find_column(item.source, "body"):
+        if self._step.prompter.from_row and find_column(item.shared, "body"):
             own = row_sampling(self._step.spec, conversation_of(item).sampling)
             if (n := own.n) > 1 and not own.temperature:
                 raise Failed("n above 1 at temperature 0 would give the same answer n times")
         children = [item.fork(number) for number in range(n)]
         for number, child in enumerate(children):
-            child.meta["sample"] = item.meta["sample"] * n + number
+            child.meta["sample"] = item.sample * n + number
             child.samples += ((self.name, number),) if number else ()
         return children
 
 
-def row_sampling(spec: written.GenerateSpec, own: dict[str, Any]) -> generation.SamplingSpec:
+def row_sampling(spec: written.GenerateSpec, own: Columns) -> generation.SamplingSpec:
     """The step's sampling under what an OpenAI Batch row asks for."""
     if not own:
         return spec.sampling
@@ -229,14 +249,31 @@ def _sampling(spec: generation.SamplingSpec) -> Sampling:
     return Sampling(**options)
 
 
-def _parse(answer: Answer, shape: Shape, sampling: Sampling) -> Any:
+def _first_attempt(request_for: Callable[[int], Request], shape: Shape, item: Item) -> Calling[int]:
+    """A row that succeeded on a retry keeps that answer, though with a higher `max_tokens` the
+    attempt that was cut before it could now be finished."""
+    cut = False
+    for attempt in itertools.count():
+        answer = yield from result_of(Stored(request := request_for(attempt)))
+        if answer.finish_reason == "unfinished":
+            if not answer.tokens:
+                break
+            cut = True
+        elif cut and answer.finish_reason == "stop":
+            with suppress(ValueError):
+                yield from _parse(answer, shape, request.sampling, item)
+                return attempt
+    return 0
+
+
+def _parse(answer: Answer, shape: Shape, sampling: Sampling, item: Item) -> Calling[Value]:
     limit = f"cut at max_tokens ({sampling.max_tokens})"
     if not answer.answered:
         cause = limit if answer.finish_reason == "length" else "ended"
         raise ValueError(f"{cause} while still reasoning; set a thinking budget")
     if shape.constraint and answer.finish_reason == "length":
         raise ValueError(f"{limit} before the {shape.constraint.kind} was complete")
-    return shape.parse(answer.text)
+    return (yield from shape.parse(answer.text, item))
 
 
 def _add_reply(said: list[RenderedMessage], text: str) -> None:

@@ -14,7 +14,7 @@ from pipeline.store import Candidate
 from pipeline.templates import Expression, Template, expression_or_template
 
 
-class Ranking(Step):
+class GroupStep(Step):
     """Sees an item only once its whole group is scored, and `item.extremes` is set."""
 
     score: Expression
@@ -36,7 +36,7 @@ class Ranking(Step):
         return keys.digest(values.canonical(self.by.evaluate(item)))
 
 
-class Best(Ranking):
+class Best(GroupStep):
     def __init__(
         self, context: Context, location: Location, name: str, spec: written.BestSpec
     ) -> None:

@@ -5,25 +5,24 @@ from __future__ import annotations
 import difflib
 import math
 import os
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
 
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
 from pipeline.job.job import Location
 from pipeline.job.steps import GenerateSpec
-from pipeline.records.values import find_column
-from pipeline.steps.base import Context, Step
-from pipeline.steps.columns import Chunk, Explode, Keep, Read, Set
+from pipeline.records.values import Columns, find_column
+from pipeline.steps.base import Context, OrderedStep, Step
+from pipeline.steps.columns import Chunk, Explode, Keep, Read, Set, Splitting
 from pipeline.steps.dedup import Dedup
 from pipeline.steps.export import Chat, Export, Preference
 from pipeline.steps.generate import Generate, Samples
 from pipeline.steps.groups import Best
 from pipeline.steps.item import Item
 from pipeline.steps.python import Python
-from pipeline.store import Queued
+from pipeline.store import Queued, row_name
 
-_KINDS: dict[str, Any] = {
+_KINDS: dict[str, Callable[..., Step]] = {
     "keep": Keep,
     "dedup": Dedup,
     "set": Set,
@@ -53,8 +52,6 @@ class Plan:
             taken.add(name := spec.name or next(each for each in labels if each not in taken))
             self.steps.append(_KINDS[spec.kind](context, location, name, spec))
         self.steps.append(_EXPORTS.get(job.output.format, Export)(context, self.generating))
-        for step in self.steps:
-            step.prepare()
         # How many rows an item at each step stands for.
         self.weights = [
             math.prod(step.fan_out for step in self.steps[number:])
@@ -69,19 +66,24 @@ class Plan:
     @property
     def in_order(self) -> bool:
         """Whether rows are decided in input order, and so should be started in it."""
-        return bool(self.context.job.target) or any(step.in_order for step in self.steps)
+        return bool(self.context.job.target) or any(isinstance(s, OrderedStep) for s in self.steps)
+
+    @property
+    def final_weights(self) -> bool:
+        """Whether `weights` are exact, and so the number of rows is known beforehand."""
+        return not any(isinstance(step, Splitting) for step in self.steps)
 
     def first_item(self, queued: Queued) -> Item:
         """An input row, before any step."""
         row, spec = queued.row, self.context.job.input
-        name = f"{queued.id}#{queued.occurrence + 1}" if queued.occurrence else queued.id
-        meta = {"id": name, "sample": 0, "source": {"file": row.file, "line": row.line}}
+        name = row_name(queued.id, queued.occurrence)
+        meta: Columns = {"id": name, "sample": 0, "source": {"file": row.file, "line": row.line}}
         if "_meta" in row.columns:  # the input is another job's output
             meta["input"] = row.columns.pop("_meta")
         # Copies of a document belong in one split, but a grid's copies are all that it has.
         group = queued.id if spec.path or spec.dataset else name
         place = queued.position.to_bytes(8)
-        return Item(queued.position, place, row.columns, meta, self.tables, group, row.error)
+        return Item(queued.position, place, name, row.columns, meta, self.tables, group, row.error)
 
     def check_columns(self, columns: Collection[str]) -> None:
         """Refuse a name that is given twice, or that no row could have."""
@@ -119,7 +121,7 @@ class Plan:
         self.generating.append(step)
 
 
-def _asks(spec: GenerateSpec) -> tuple[Any, ...]:
+def _asks(spec: GenerateSpec) -> tuple[object, ...]:
     return spec.system, spec.prompt, spec.messages, spec.turns
 
 

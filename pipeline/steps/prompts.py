@@ -9,7 +9,7 @@ from pipeline import inputs
 from pipeline.job import steps as written
 from pipeline.job.data import Messages
 from pipeline.records import Message
-from pipeline.records.values import find_column
+from pipeline.records.values import Columns, find_column
 from pipeline.steps.base import Failed, Step, brief
 from pipeline.steps.item import Item, View
 from pipeline.templates import Expression, Template
@@ -27,9 +27,9 @@ class RenderedMessage:
 class Prompt:
     messages: list[RenderedMessage]  # grows as the conversation does
     turns: list[RenderedMessage] = field(default_factory=list)  # the user's, each to be answered
-    tools: list[dict[str, Any]] | None = None
-    sampling: dict[str, Any] = field(default_factory=dict)  # the row's own
-    schema: dict[str, Any] | None = None
+    tools: list[Columns] | None = None
+    sampling: Columns = field(default_factory=dict)  # the row's own
+    schema: Columns | None = None
 
 
 def say(role: str, template: Template, scope: Item | View) -> RenderedMessage:
@@ -97,11 +97,11 @@ class Prompter:
         return prompt
 
     def _of_row(self, item: Item) -> Prompt:
-        columns = item.source | item.added
+        columns = item.shared | item.added
         own = conversation_of(item)
         opening = [RenderedMessage(message) for message in own.messages]
         text = columns.get(find_column(columns, "prompt") or "") if self._raw else None
-        if text and opening and opening[-1].message["content"] == text:
+        if isinstance(text, str) and text and opening and opening[-1].message["content"] == text:
             opening[-1] = replace(opening[-1], trusted=[(0, len(text))])
         turns = _user_turns(own.turns) if own.turns else []
         return Prompt(opening, turns, own.tools, own.sampling, own.schema)
@@ -109,19 +109,19 @@ class Prompter:
 
 def conversation_of(item: Item) -> inputs.Conversation:
     try:
-        return inputs.conversation(item.source | item.added)
+        return inputs.conversation(item.shared | item.added)
     except ValueError as error:
         raise Failed(str(error)) from None
 
 
-def _normal(messages: Any) -> list[Message]:
+def _normal(messages: object) -> list[Message]:
     try:
         return inputs.as_messages(messages)
     except ValueError as error:
         raise Failed(str(error)) from None
 
 
-def _user_turns(turns: Any) -> list[RenderedMessage]:
+def _user_turns(turns: object) -> list[RenderedMessage]:
     if not isinstance(turns, list) or not turns or not all(isinstance(t, str) for t in turns):
         raise Failed(f"turns must be a list of the user's messages, not {brief(turns)}")
     return [RenderedMessage({"role": "user", "content": turn}) for turn in turns]

@@ -1,66 +1,33 @@
-"""The `python` step, whose results are stored like answers until its module changes."""
+"""The `python` step."""
 
 from __future__ import annotations
 
-import json
-from functools import cached_property
-from typing import Any
-
 from pipeline.feedback.errors import JobError
-from pipeline.job import modules
-from pipeline.job import steps as written
 from pipeline.job.job import Location
-from pipeline.records import keys, values
-from pipeline.steps.base import Context, Failed, Pending, Step
+from pipeline.job.steps import PythonSpec
+from pipeline.records import keys
+from pipeline.records.invocations import Invocation
+from pipeline.steps.base import Calling, Context, Failed, Step, result_of
 from pipeline.steps.item import Item
 
 
 class Python(Step):
-    def __init__(
-        self, context: Context, location: Location, name: str, spec: written.PythonSpec
-    ) -> None:
+    calls = True
+
+    def __init__(self, context: Context, location: Location, name: str, spec: PythonSpec) -> None:
         super().__init__(context, location, name)
-        self._reference = spec.python
-        self._version = modules.version(spec.python, context.job.folder)
+        self._code, found = self.load(spec.python, spec, "python")
+        if not found["callable"]:
+            raise JobError(f"{self.where('python')}: {spec.python} is not a function")
+        version = self._code.version
+        self._key = keys.RowKeys(keys.digest([version, *self.redone]) if self.redone else version)
         self.columns[name] = {}
 
-    @cached_property
-    def _function(self) -> Any:
-        return modules.load(self._reference, self.context.job.folder, self.where("python"))
-
-    def prepare(self) -> None:
-        if not callable(self._function):
-            raise JobError(f"{self.where('python')}: {self._reference} is not a function")
-
-    def apply(self, item: Item) -> None:
-        row = dict(item.columns)
+    def apply(self, item: Item) -> Calling[None]:
         # Without the line number, so that a row that only moved keeps its result.
-        key = keys.digest([self._version, row | {"_meta": item.meta | {"source": None}}])
-        record = self.context.answers.get(key)
-        if record is None or ("error" in record and self.context.retry_failed):
-            if not self.context.calls_python:
-                raise Pending
-            record = self._call(values.loads(values.dumps(row)))  # a copy, which it may change
-            self.context.answers.put([(key, record)])
-        if "error" in record:
-            raise Failed(record["error"])
-        item.added[self.name] = record["value"]
-
-    def _call(self, row: dict[str, Any]) -> dict[str, Any]:
-        function = self._function
-        try:
-            result = function(row)
-        except (Exception, SystemExit) as error:
-            return {"error": modules.describe(error)}
-        try:
-            return {"value": json.loads(json.dumps(result, allow_nan=False, default=_as_json))}
-        except (TypeError, ValueError, RecursionError) as error:
-            return {"error": f"{self._reference} did not return JSON: {error}"}
-
-
-def _as_json(value: Any) -> Any:
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json")
-    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
-        return value.tolist()
-    raise TypeError(f"it holds a {type(value).__name__}")
+        key = self._key(item.shared, item.added | {"_meta": item.meta | {"source": None}})
+        own = item.added | {"_meta": item.meta}
+        call = Invocation(key, self._code, own, item.shared, item.block or 0, item.row)
+        if (returned := (yield from result_of(call))).error is not None:
+            raise Failed(returned.error)
+        item.added[self.name] = returned.value

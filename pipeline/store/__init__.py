@@ -1,31 +1,38 @@
 """The SQLite checkpoint: answers by key, and an index of the rows that can be rebuilt from them."""
 
-from pipeline.store.answers import Answers
+from pipeline.store.answers import Answers, StoredRecord
 from pipeline.store.database import is_damage
 from pipeline.store.failures import explain, explained
-from pipeline.store.ledgers import Candidate
-from pipeline.store.outcomes import Count, Entry, Outcome, Status
+from pipeline.store.ledgers import Candidate, Seen
+from pipeline.store.outcomes import LARGE_BYTES, Count, Entry, Outcome, Parent, Status
 from pipeline.store.salvage import salvage
-from pipeline.store.spool import Queued
-from pipeline.store.store import CHECKPOINT, Store, reading, scratch, writing
+from pipeline.store.spool import Facts, Queued, row_name
+from pipeline.store.store import CHECKPOINT, Store, copy_answers, reading, scratch, writing
 from pipeline.store.writer import is_live, locked
 
 __all__ = [
     "CHECKPOINT",
+    "LARGE_BYTES",
     "Answers",
     "Candidate",
     "Count",
     "Entry",
+    "Facts",
     "Outcome",
+    "Parent",
     "Queued",
+    "Seen",
     "Status",
     "Store",
+    "StoredRecord",
+    "copy_answers",
     "explain",
     "explained",
     "is_damage",
     "is_live",
     "locked",
     "reading",
+    "row_name",
     "salvage",
     "scratch",
     "writing",

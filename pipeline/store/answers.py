@@ -9,8 +9,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from pipeline.records import Answer, Model, keys, values
+from pipeline.records import Model, keys, values
 from pipeline.store.database import Damaged
+
+StoredRecord = dict[str, Any]  # JSON, whose fields are the executor's business
+
+_REDONE = keys.digest("redone")
 
 
 def seal(key: str, body: str) -> str:
@@ -18,7 +22,7 @@ def seal(key: str, body: str) -> str:
     return f"{zlib.crc32((key + body).encode()):08x}{body}\n"
 
 
-def is_sealed(key: Any, record: Any) -> bool:
+def is_sealed(key: object, record: object) -> bool:
     return isinstance(key, str) and isinstance(record, str) and record == seal(key, record[8:-1])
 
 
@@ -29,28 +33,44 @@ class Answers:
         self._db, self._writable = db, writable
         self._noting = False
 
-    def get(self, key: str) -> dict[str, Any] | None:
+    def get(self, key: str) -> StoredRecord | None:
         found = self._db.execute("SELECT record FROM answers WHERE key = ?", (key,)).fetchone()
         if found is None:
             return None
         if not is_sealed(key, found[0]):
             raise Damaged("an answer fails its checksum")
-        if self._noting:
-            self._db.execute("INSERT OR IGNORE INTO temp.used VALUES (?)", (key,))
+        self._note_use(key)
         return json.loads(found[0][8:])
 
-    def put(self, records: Iterable[tuple[str, dict[str, Any]]]) -> None:
-        sealed = [(key, seal(key, values.to_json(record))) for key, record in records]
+    def add(self, key: str, record: StoredRecord) -> bool:
+        """False, and nothing is changed, if the key has a record already."""
+        return not self._writable or self._insert("IGNORE", key, record)
+
+    def put(self, key: str, record: StoredRecord) -> None:
         if self._writable:
-            self._db.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?)", sealed)
+            self._insert("REPLACE", key, record)
 
-    def get_answer(self, key: str) -> Answer | None:
-        record = self.get(key)
-        return None if record is None else Answer(key, **record)
+    def _insert(self, conflict: str, key: str, record: StoredRecord) -> bool:
+        self._note_use(key)
+        row = key, seal(key, values.to_json(record))
+        cursor = self._db.execute(f"INSERT OR {conflict} INTO answers VALUES (?, ?)", row)
+        return cursor.rowcount > 0
 
-    def put_answers(self, answers: Iterable[Answer]) -> None:
-        records = map(keys.changed_fields, answers)
-        self.put((record.pop("key"), record) for record in records)
+    def merge(self, other: Answers) -> None:
+        """Take over all of another checkpoint's answers, and its models' revisions."""
+        for table, marks in ("answers", "?, ?"), ("models", "?, ?, ?"):
+            rows = other._db.execute(f"SELECT * FROM {table}")
+            self._db.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)
+
+    @property
+    def redone(self) -> dict[str, int]:
+        """How often `--redo` has named each step."""
+        return self.get(_REDONE) or {}
+
+    @redone.setter
+    def redone(self, counts: dict[str, int]) -> None:
+        if counts:
+            self.put(_REDONE, counts)
 
     def __len__(self) -> int:
         return self._db.execute("SELECT count(*) FROM answers").fetchone()[0]
@@ -66,12 +86,25 @@ class Answers:
         self._db.execute("INSERT OR REPLACE INTO models VALUES (?, ?, ?)", row)
 
     def note_uses(self) -> None:
-        """From now on, remember which keys are read."""
+        """From now on, remember which keys are used."""
         self._db.execute("CREATE TEMP TABLE used (key TEXT PRIMARY KEY) WITHOUT ROWID")
         self._noting = True
 
+    def _note_use(self, key: str) -> None:
+        if self._noting:
+            self._db.execute("INSERT OR IGNORE INTO temp.used VALUES (?)", (key,))
+
     def count_unused(self) -> int:
         return len(self) - self._db.execute("SELECT count(*) FROM temp.used").fetchone()[0]
+
+    def use_all_but(self, rows: Iterable[str]) -> None:
+        """Count every record as used, except those that were made for these input rows."""
+        self._db.execute("CREATE TEMP TABLE settled (id TEXT PRIMARY KEY) WITHOUT ROWID")
+        self._db.executemany("INSERT OR IGNORE INTO temp.settled VALUES (?)", zip(rows))
+        self._db.execute(
+            """INSERT OR IGNORE INTO temp.used SELECT key FROM answers WHERE key NOT IN temp.used
+            AND coalesce(json_extract(substr(record, 9), '$.row'), '') NOT IN temp.settled"""
+        )
 
     def delete_unused(self) -> None:
         self._db.execute("DELETE FROM answers WHERE key NOT IN temp.used")

@@ -8,13 +8,16 @@ from pathlib import Path
 
 from pipeline.feedback.errors import JobError
 
-FORMAT = 1
+FORMAT = 2
 COMPANIONS = ("-wal", "-shm")
 _CACHE_KIB = 128 * 1024
 
 # `answers` and `models` are the checkpoint proper, and `runs` and `log` its history. The other
 # tables are the index, which any run can rebuild.
-_TABLES = """
+_PARENTS = """
+CREATE TABLE parents (place BLOB PRIMARY KEY, pieces INTEGER, large TEXT, columns BLOB);
+"""
+_TABLES = f"""{_PARENTS}
 CREATE TABLE answers (key TEXT NOT NULL UNIQUE, record TEXT NOT NULL);
 CREATE TABLE models (asked TEXT PRIMARY KEY, revision TEXT, fingerprint TEXT NOT NULL);
 CREATE TABLE runs (id INTEGER PRIMARY KEY, started REAL, updated REAL, job TEXT, summary TEXT);
@@ -56,6 +59,15 @@ CREATE TRIGGER uncounted AFTER DELETE ON outcomes BEGIN
 END;
 """
 
+# From each format to the next. Only a writer migrates, so readers must manage without.
+_MIGRATIONS = {
+    1: f"""{_PARENTS}
+    DELETE FROM answers WHERE record LIKE '________{{"error": %"finish_reason": "error"%'
+        AND (record LIKE '%do not fit in run.memory%' OR record LIKE '%the engine%of memory%');
+    INSERT OR REPLACE INTO facts SELECT 'retry', 'true' WHERE changes() > 0;
+    """
+}
+
 
 class Damaged(sqlite3.DatabaseError):
     """The file does not hold what was written to it."""
@@ -89,10 +101,10 @@ def connect_to_read(path: Path) -> sqlite3.Connection:
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:
             raise JobError(
-                f"{path} was written by a newer release (format {version}; this one reads "
+                f"{path} was written by a newer release (format {version}; this one reads up to "
                 f"{FORMAT}). It was left as it is: upgrade pipeline, or choose another output."
             )
-        if version < FORMAT:
+        if version < 1:
             raise Damaged("it is not a checkpoint")
     except BaseException:
         db.close()
@@ -112,6 +124,12 @@ def connect_to_write(path: Path) -> sqlite3.Connection:
         PRAGMA journal_size_limit = {2 * _CACHE_KIB * 1024};"""
     )
     return db
+
+
+def migrate(db: sqlite3.Connection) -> None:
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    for old in range(version, FORMAT):
+        db.executescript(f"BEGIN; {_MIGRATIONS[old]} PRAGMA user_version = {old + 1}; COMMIT;")
 
 
 def connect_to_scratch() -> sqlite3.Connection:

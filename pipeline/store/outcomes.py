@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from itertools import starmap
+from typing import Literal, NamedTuple, cast
 
 from pipeline.records import values
-from pipeline.store.spool import decode
+from pipeline.records.rows import Exported, Meta
+from pipeline.records.values import Columns
+from pipeline.store.spool import decode, row_name
 
 Status = Literal["kept", "filtered", "failed", "pending"]
 
+LARGE_BYTES = 8192  # of a column that is worth not repeating
+
 
 class Count(NamedTuple):
-    """The rows that began at step `born` and ended alike at `step`."""
+    """The rows that began at `first_step` and ended alike at `step`."""
 
     status: Status
-    born: int
+    first_step: int
     step: int
     rows: int
     requests: int
@@ -25,18 +33,28 @@ class Count(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """An outcome as it is written, without its input row."""
+    """An outcome as it is written, without the columns of its input row and its parents."""
 
     position: int
     place: bytes
     status: Status
-    born: int
+    first_step: int
     step: int
     requests: int
     truncated: int
     reason: str | None
-    added: dict[str, Any]
-    export: dict[str, Any]
+    added: Columns
+    export: Exported
+    parents: tuple[bytes, ...]
+
+
+class Parent(NamedTuple):
+    """A row that was split. What steps had added to it is written once, for all its pieces."""
+
+    place: bytes
+    pieces: int
+    large: dict[str, int]  # the bytes in each of its large columns, wherever they came from
+    added: Columns
 
 
 @dataclass(slots=True)
@@ -44,8 +62,21 @@ class Outcome:
     status: Status
     step: int
     reason: str | None
-    columns: dict[str, Any]  # the input's, the steps', and `_meta`
-    export: dict[str, Any]  # what the output format needs beside them
+    columns: Columns  # the input's, the steps', and `_meta`; pieces share their parent's values
+    export: Exported
+    large: dict[str, int]  # as its parent's
+
+    @property
+    def meta(self) -> Meta:
+        return cast(Meta, self.columns["_meta"])
+
+    @property
+    def brief_columns(self) -> Columns:
+        """For showing many rows: without the large columns that each piece would repeat."""
+        if not self.large:
+            return self.columns
+        notes = {n: f"[{size:,} bytes, shared by all pieces]" for n, size in self.large.items()}
+        return self.columns | notes
 
 
 class Outcomes:
@@ -58,29 +89,64 @@ class Outcomes:
             "INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
                 (
-                    *entry[:-3],
+                    *entry[:-4],
                     entry.reason and entry.reason.encode(errors="replace").decode(),
-                    values.dumps(entry[-2:]),
+                    values.dumps(entry[-3:]),
                 )
                 for entry in entries
             ),
         )
 
+    def add_parents(self, parents: Iterable[Parent]) -> None:
+        self._db.executemany(
+            "INSERT OR REPLACE INTO parents VALUES (?, ?, ?, ?)",
+            ((*each[:2], json.dumps(each.large), values.dumps(each.added)) for each in parents),
+        )
+
+    def repeated(self) -> Counter[str]:
+        """For each large column, the bytes that its copies would take if every piece had one."""
+        query = """SELECT key, sum(value * (pieces - 1)) FROM parents, json_each(large)
+            GROUP BY key"""
+        return Counter(dict(self._db.execute(query)))
+
     def tally(self) -> list[Count]:
         return [Count(*row) for row in self._db.execute("SELECT * FROM tally WHERE rows > 0")]
 
     def read(self, *statuses: Status) -> Iterator[Outcome]:
+        @functools.lru_cache(maxsize=8)  # a text is decoded once, and not for each of its pieces
+        def inherited(position: int, parents: tuple[bytes, ...]) -> tuple[Columns, dict[str, int]]:
+            if not parents:
+                query = "SELECT columns FROM rows WHERE position = ?"
+                return _input_columns(self._db.execute(query, (position,)).fetchone()[0]), {}
+            query = "SELECT columns, large FROM parents WHERE place = ?"
+            added, large = self._db.execute(query, parents[-1:]).fetchone()
+            return inherited(position, parents[:-1])[0] | decode(added), json.loads(large)
+
         marks = ", ".join("?" * len(statuses))
-        for status, step, reason, result, blob in self._db.execute(
-            f"""SELECT status, step, reason, result, columns
+        for position, status, step, reason, result, small in self._db.execute(
+            f"""SELECT position, status, step, reason, result,
+                CASE WHEN length(columns) < {LARGE_BYTES} THEN columns END
             FROM outcomes CROSS JOIN rows USING (position)
             WHERE status IN ({marks}) ORDER BY position, place""",
             statuses,
         ):
-            added, export = decode(result)
-            columns = decode(blob)
-            columns.pop("_meta", None)
-            yield Outcome(status, step, reason, columns | added, export)
+            added, export, *rest = decode(result)
+            parents = tuple(rest[0]) if rest else ()  # format 1 had none
+            if small and not parents:
+                columns, large = _input_columns(small), dict[str, int]()
+            else:
+                columns, large = inherited(position, parents)
+            yield Outcome(status, step, reason, columns | added, export, large)
+
+    def settled_rows(self, last_call: int) -> Iterator[str]:
+        """The input rows that got to the last step that makes a call, or had no need to."""
+        query = """SELECT id, occurrence FROM rows LEFT JOIN repeats USING (position)
+            WHERE position IN (
+                SELECT position FROM outcomes GROUP BY position HAVING NOT max(
+                    status = 'failed' AND step <= :last OR status = 'pending' AND step < :last
+                )
+            )"""
+        return starmap(row_name, self._db.execute(query, {"last": last_call}))
 
     def forget_unfinished(self) -> None:
         """Drop what is known of queued rows, which are about to be walked from their start."""
@@ -89,3 +155,10 @@ class Outcomes:
     def clear(self) -> None:
         self._db.execute("DELETE FROM tally")
         self._db.execute("DELETE FROM outcomes")
+        self._db.execute("DELETE FROM parents")
+
+
+def _input_columns(blob: bytes) -> Columns:
+    columns: Columns = decode(blob)
+    columns.pop("_meta", None)
+    return columns

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from pipeline.store.answers import is_sealed
 from pipeline.store.database import COMPANIONS, connect_to_write, connect_unchecked, create
@@ -48,7 +47,7 @@ def _free_name(path: Path) -> Path:
     return aside
 
 
-def _read(path: Path, table: str) -> Iterator[tuple[Any, ...]]:
+def _read(path: Path, table: str) -> Iterator[tuple[object, ...]]:
     """The rows that SQLite can still reach, stepping over each page that it cannot."""
     with closing(connect_unchecked(path)) as db:
         if sys.version_info >= (3, 12):  # Apple turns this on, which disables the pragma below

@@ -7,9 +7,11 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from pipeline.records import Row, values
+from pipeline.records.values import Columns
 from pipeline.store.database import Damaged
 
 _PAGE = 64  # rows fetched at a time
@@ -25,6 +27,11 @@ class Queued:
     occurrence: int  # how many earlier rows have the same id
     row: Row
     size: int
+
+
+def row_name(row_id: str, occurrence: int | None) -> str:
+    """Tells apart the input rows that have the same id."""
+    return f"{row_id}#{occurrence + 1}" if occurrence else row_id
 
 
 def decode(blob: bytes) -> Any:
@@ -44,7 +51,7 @@ class Facts:
         found = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
         return json.loads(found[0]) if found else default
 
-    def set(self, **facts: Any) -> None:
+    def set(self, **facts: object) -> None:
         pairs = [(name, json.dumps(value)) for name, value in facts.items()]
         self._db.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", pairs)
 
@@ -100,7 +107,13 @@ class Spool:
         query = "SELECT count(*) FROM temp.former WHERE id NOT IN (SELECT id FROM rows)"
         return self._db.execute(query).fetchone()[0]
 
-    def columns(self) -> Iterator[tuple[int, dict[str, Any]]]:
+    def holds(self, rows: Iterable[Row]) -> bool:
+        """Whether these are the rows that it was filled with."""
+        query = "SELECT file, line, columns FROM rows ORDER BY position"
+        given = ((row.file, row.line, values.dumps(row.columns)) for row in rows)
+        return all(ours == theirs for ours, theirs in zip_longest(self._db.execute(query), given))
+
+    def columns(self) -> Iterator[tuple[int, Columns]]:
         for position, blob in self._db.execute("SELECT position, columns FROM rows"):
             yield position, decode(blob)
 

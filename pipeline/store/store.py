@@ -63,13 +63,26 @@ def writing(folder: Path) -> Iterator[Store]:
             if verdict != "ok":
                 raise database.Damaged(verdict.splitlines()[-1])
     with closing(database.connect_to_write(path)) as db:
+        database.migrate(db)
         yield Store(db)
 
 
+def copy_answers(answers: Answers, path: Path) -> None:
+    """Write a checkpoint that has these answers and nothing else, whole or not at all."""
+    draft = path.with_suffix(".copy")
+    database.create(draft)
+    with closing(database.connect_to_write(draft)) as db:
+        Answers(db, writable=True).merge(answers)
+        db.commit()
+    for suffix in database.COMPANIONS:
+        Path(f"{path}{suffix}").unlink(missing_ok=True)
+    draft.replace(path)
+
+
 @contextmanager
-def reading(folder: Path) -> Iterator[Store]:
+def reading(folder: Path, name: str = CHECKPOINT) -> Iterator[Store]:
     """One unchanging view of the checkpoint, even during a run. Empty if there is none."""
-    path = folder / CHECKPOINT
+    path = folder / name
     db = database.connect_to_read(path) if path.exists() else database.connect_to_scratch()
     with closing(db):
         db.execute("BEGIN")

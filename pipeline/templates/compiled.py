@@ -10,6 +10,7 @@ from jinja2 import TemplateSyntaxError, meta, nodes
 from jinja2.runtime import Context
 
 from pipeline.feedback.errors import JobError
+from pipeline.system.time_limit import time_limited
 from pipeline.templates.sandbox import Literal, Rendering, Sandbox, check_length, settled
 
 Spans = list[tuple[int, int]]
@@ -79,6 +80,7 @@ class Template(Compiled):
     def render(self, scope: Scope) -> str:
         return self.render_spans(scope)[0]
 
+    @time_limited
     def render_spans(self, scope: Scope) -> tuple[str, Spans]:
         """The text, and the ranges of it that are the template's own words."""
         if self._constant:
@@ -114,6 +116,7 @@ class Expression(Compiled):
         except (TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise _syntax_error(where, error) from None
 
+    @time_limited
     def evaluate(self, scope: Scope) -> Any:
         try:
             return settled(self._expression(self._variables(scope)))

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError
 from pipeline.records import EngineSettings
-from pipeline.workers.base import Event, Notice, Ready, Restart, Worker, load_engine
+from pipeline.workers.base import Event, Notice, Ready, Restart, Saved, Worker, load_engine
 
 if TYPE_CHECKING:
     from pipeline.job import Cluster
 
-__all__ = ["Event", "Notice", "Ready", "Restart", "Worker", "start_worker"]
+__all__ = ["Event", "Notice", "Ready", "Restart", "Saved", "Worker", "start_worker"]
 
 
 def start_worker(settings: EngineSettings, cluster: Cluster | None = None) -> Worker:

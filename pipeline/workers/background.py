@@ -25,6 +25,14 @@ class Cancel:
     keys: list[str]
 
 
+@dataclass(frozen=True, slots=True)
+class Save:
+    """Asks for the unfinished answers."""
+
+
+Command = Submit | Cancel | Save
+
+
 class Closed(BaseException):
     """Unwinds the worker's thread, past every `except Exception`."""
 
@@ -56,6 +64,9 @@ class BackgroundWorker(ABC):
 
     def cancel(self, keys: list[str]) -> None:
         self._inbox.put(Cancel(list(keys)))
+
+    def save(self) -> None:
+        self._inbox.put(Save())
 
     def poll(self, timeout: float) -> list[Event]:
         if self._failure and self._events.empty():

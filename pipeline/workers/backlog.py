@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
-from pipeline.records import Request
+from pipeline.records import Answer, Request
 
 # How often a request must be alone with a dying engine before it is blamed.
 DEATHS_ALONE = 3
@@ -43,6 +44,16 @@ class Backlog:
         for key in keys:
             for table in (self._requests, self._unsent, self._deaths, self._alone):
                 table.pop(key, None)
+
+    def settle(self, answers: Iterable[Answer]) -> bool:
+        """Whether any was final. After a death, an unfinished one goes on from where it was."""
+        before = len(self._requests)
+        for answer in answers:
+            if answer.finish_reason == "unfinished":
+                self._requests[answer.key] = replace(self._requests[answer.key], resume=answer)
+            else:
+                self.remove([answer.key])
+        return len(self._requests) < before
 
     def take(self) -> list[Request]:
         """What the engine should be given now."""

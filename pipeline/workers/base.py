@@ -33,7 +33,12 @@ class Restart:
     reason: str
 
 
-Event = Answer | Ready | Notice | Restart
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """The unfinished answers that `save` asked for have all been sent."""
+
+
+Event = Answer | Ready | Notice | Restart | Saved
 
 
 class Worker(Protocol):
@@ -52,6 +57,9 @@ class Worker(Protocol):
 
     def cancel(self, keys: list[str]) -> None:
         """Drop requests. An answer that is already on its way may still arrive."""
+
+    def save(self) -> None:
+        """Ask for what is written so far. It comes as unfinished answers, and then `Saved`."""
 
     def poll(self, timeout: float) -> list[Event]:
         """What has happened, waiting up to `timeout` seconds for something to.

@@ -21,8 +21,8 @@ from pipeline.feedback.errors import PipelineError
 from pipeline.feedback.wording import size
 from pipeline.records import Answer, Engine, EngineSettings, Model, Usage
 from pipeline.system import hub
-from pipeline.workers.background import Submit
-from pipeline.workers.base import Notice, load_engine
+from pipeline.workers.background import Cancel, Submit
+from pipeline.workers.base import Notice, Saved, load_engine
 
 notice = logging.getLogger("pipeline.notice")  # for what the user should hear during loading
 
@@ -128,7 +128,10 @@ def _serve(engine: Engine, connection: Connection, commands: SimpleQueue[bytes])
             if isinstance(command, Submit):
                 report([], [request.key for request in command.requests])
                 engine.submit(command.requests)
-            else:
+            elif isinstance(command, Cancel):
                 engine.cancel(command.keys)
+            else:
+                report(engine.unfinished(), engine.running())
+                connection.send(Saved())
             report([], engine.running())
         report(engine.step(), engine.running())

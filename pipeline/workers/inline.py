@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from pipeline.records import Engine, Request, Usage
-from pipeline.workers.base import WINDOW, Event, Notice, Ready
+from pipeline.workers.base import WINDOW, Event, Notice, Ready, Saved
 
 
 class InlineWorker:
@@ -26,6 +26,9 @@ class InlineWorker:
 
     def cancel(self, keys: list[str]) -> None:
         self._engine.cancel(keys)
+
+    def save(self) -> None:
+        self._events += [*self._engine.unfinished(), Saved()]
 
     def poll(self, timeout: float) -> list[Event]:
         events, self._events = self._events, []

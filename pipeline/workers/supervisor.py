@@ -12,9 +12,9 @@ from pipeline.feedback.errors import PipelineError, RunError
 from pipeline.feedback.wording import size
 from pipeline.records import Answer, EngineSettings, Usage
 from pipeline.workers import watchdog
-from pipeline.workers.background import BackgroundWorker, Cancel, Submit
+from pipeline.workers.background import BackgroundWorker, Cancel, Save, Submit
 from pipeline.workers.backlog import Backlog
-from pipeline.workers.base import Notice, Ready, Restart, total
+from pipeline.workers.base import Notice, Ready, Restart, Saved, total
 from pipeline.workers.child import Crash, Progress
 from pipeline.workers.process import GPU_FAULT, Death, EngineProcess, Exited
 
@@ -103,9 +103,13 @@ class Supervisor(BackgroundWorker):
             case Cancel(keys):
                 self._backlog.remove(keys)
                 process.send(message)
+            case Save() if life.loaded:
+                process.send(message)
+            case Save():
+                self._emit(Saved())
             case Progress():
                 self._advance(message, life)
-            case Notice():
+            case Notice() | Saved():
                 self._emit(message)
             case Crash():
                 log.error("The engine raised an exception.\n%s", message.traceback)
@@ -126,9 +130,7 @@ class Supervisor(BackgroundWorker):
             self._ready = True
             self._emit(Ready())
         events = [e for e in progress.events if isinstance(e, Notice) or e.key in self._backlog]
-        if keys := [event.key for event in events if isinstance(event, Answer)]:
-            life.answered = True
-            self._backlog.remove(keys)
+        life.answered |= self._backlog.settle(e for e in events if isinstance(e, Answer))
         self._emit(*events)
 
     def _recover(self, life: Life, death: Death) -> None:
@@ -145,7 +147,7 @@ class Supervisor(BackgroundWorker):
         if culprit := self._backlog.blame(self.running, death.outside):
             self._settings = self._asked  # the budget was not at fault
             error = f"whenever it ran this row, the engine {death.reason}"
-            self._emit(Answer(culprit, finish_reason="error", error=error))
+            self._emit(Answer(culprit, finish_reason="error", error=error, transient=death.memory))
         elif not life.answered:
             raise NoProgress(death.reason)
 

@@ -49,7 +49,7 @@ def test_a_signal_may_land_on_any_line(project, monkeypatch, name):
     monkeypatch.setenv("FAKE_STEP_SECONDS", "0.00001")
     project.input([str(n) for n in range(20)])
     keys = JOBS[name] | {"sampling": {"temperature": 1, "n": 2}, "run": {"batch_size": 5}}
-    traced = ("walk.py", "spool.py", "outcomes.py", "ledgers.py", "indexing.py", "driver.py")
+    traced = ("walk.py", "spool.py", "outcomes.py", "ledgers.py", "indexing.py", "executor.py")
     lines = limit = 0
 
     def trace(frame, event, _):

@@ -7,7 +7,7 @@ the last one's tokens are known, so a sequence that has just stopped may be fed 
 
 import heapq
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
@@ -52,6 +52,9 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._sequences)
 
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(self._sequences.values())
+
     def find(self, key: str) -> Sequence | None:
         return self._sequences.get(key)
 
@@ -67,9 +70,15 @@ class Scheduler:
             # Sequences of one prefix are neighbours, and longer ones come first.
             leaf = sequence.leaf
             groups = [(-node.depth, node.serial) for node in self._prefixes.shared(leaf.path(), 0)]
-            order = (-sequence.request.priority, arrival, [*groups, (-leaf.depth, -1)], index)
-            self._sequences[sequence.request.key] = sequence
-            heapq.heappush(self._waiting, (order, sequence))
+            request = sequence.request
+            urgency = -request.priority, not request.resume, request.block, arrival
+            sequence.order = (*urgency, [*groups, (-leaf.depth, -1)], index)
+            self._sequences[request.key] = sequence
+            heapq.heappush(self._waiting, (sequence.order, sequence))
+        # Those that have not begun give way, so that a row's next step precedes a new row.
+        for sequence in [s for s in self._admitted if not s.started]:
+            self._admitted.remove(sequence)
+            heapq.heappush(self._waiting, (sequence.order, sequence))
 
     def admit(self) -> list[Sequence]:
         """Fill the batch. Returns the sequences that the next step may touch."""

@@ -12,6 +12,7 @@ class Sequence(Completion):
 
     leaf: Node  # its prompt, in the prefix tree
     branches: list[Node]  # where it is to leave a snapshot
+    order: tuple[object, ...]  # its place among those that wait
     rank: tuple[int, int]  # when a step cannot take every sequence, the lowest go first
     kv: object | None = None  # the layout's handle, while it runs
     computed = 0  # how many tokens are in that KV, or queued to be

@@ -1,16 +1,21 @@
 """A request's tokens so far, and the rules that end it: stops, limits, reasoning and grammars."""
 
+import struct
 from array import array
+from base64 import b64decode, b64encode
 from collections import Counter
+from dataclasses import replace
 from typing import Literal
 
 from pipeline.engine.text.grammar import Matcher
 from pipeline.engine.text.prompts import Tokenizer
 from pipeline.engine.text.thinking import Phase
 from pipeline.records import Answer, Request
+from pipeline.records.requests import TokenLogprob
 
 _MARKER_TOKENS = 12  # enough to spell any reasoning marker
 _CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
+_SCORE = struct.Struct("<if")  # a token and its log probability
 
 
 class Completion:
@@ -25,9 +30,7 @@ class Completion:
         if not request.model.max_kv_size or "n_positions" in tokenizer.config:
             self.limit = min(self.limit, tokenizer.context)
         self.counts: Counter[int] = Counter()
-        self.logprobs: list[dict[str, object]] | None = (
-            None if self.sampling.logprobs is None else []
-        )
+        self.scores: list[str] = []  # packed: as dicts, they could take more memory than the KV
         self.finish_reason: Literal["stop", "length"] | None = None
         self.stop_token = False  # whether it ended on one, which counts but is not in `tokens`
         self._stop_span = max((len(s.encode()) for s in self.sampling.stop), default=0)
@@ -51,6 +54,15 @@ class Completion:
         if len(self.tokens) >= self.limit:  # text written for the model has used up max_tokens
             self.finish_reason = "length"
         self._plain = self.phase is Phase.ANSWER and not self.matcher and not self._stop_span
+        if request.resume:
+            self._replay(request.resume)
+
+    def _replay(self, earlier: Answer) -> None:
+        """Take its tokens as if they were sampled now. Forced text is forced again, and skipped."""
+        self.scores = list(earlier.scores or ())
+        for position, token in enumerate(earlier.tokens or (), self.prompt_length):
+            if position == len(self.tokens) and not self.finish_reason:
+                self.append(token)
 
     @property
     def grammar(self) -> Matcher | None:
@@ -98,10 +110,17 @@ class Completion:
 
     def note_logprobs(self, scores: list[tuple[int, float]]) -> None:
         """For the token about to be appended: its own, and then the likeliest tokens'."""
-        if self.logprobs is None or scores[0][0] in self._tokenizer.stop_tokens:
+        if (top := self.sampling.logprobs) is None or scores[0][0] in self._tokenizer.stop_tokens:
             return
-        chosen, *top = ({"token": self._tokenizer.decode([t]), "logprob": p} for t, p in scores)
-        self.logprobs.append({**chosen, "top_logprobs": top[: self.sampling.logprobs]})
+        packed = b"".join(_SCORE.pack(*score) for score in scores[: 1 + top])
+        self.scores.append(b64encode(packed).decode())
+
+    def _logprob(self, packed: str) -> TokenLogprob:
+        chosen, *top = (
+            TokenLogprob(token=self._tokenizer.decode([token]), logprob=logprob)
+            for token, logprob in _SCORE.iter_unpack(b64decode(packed))
+        )
+        return {**chosen, "top_logprobs": top}
 
     def _push(self, token: int) -> None:
         self.tokens.append(token)
@@ -149,6 +168,16 @@ class Completion:
     def _stop_at(self, text: str) -> int | None:
         return min((at for s in self.sampling.stop if (at := text.find(s)) >= 0), default=None)
 
+    def unfinished(self) -> Answer:
+        tokens = self.tokens[self.prompt_length :].tolist()
+        return Answer(
+            self.request.key,
+            finish_reason="unfinished",
+            completion_tokens=len(tokens),
+            tokens=tokens,
+            scores=list(self.scores) or None,
+        )
+
     def answer(self) -> Answer:
         text, reasoning = self._decode(self.prompt_length), None
         if self.finish_reason == "length":
@@ -158,13 +187,14 @@ class Completion:
         answered = not self._reasoned or (
             self.phase is Phase.ANSWER and (bool(text) or self.finish_reason == "stop")
         )
-        return Answer(
-            key=self.request.key,
+        cut = self.finish_reason == "length"
+        return replace(
+            self.unfinished() if cut else Answer(self.request.key),
             text=text[: self._stop_at(text)],
             finish_reason=self.finish_reason or "length",
             prompt_tokens=self.prompt_length,
             completion_tokens=len(self.tokens) - self.prompt_length + self.stop_token,
             reasoning=reasoning,
             answered=answered,
-            logprobs=self.logprobs,
+            logprobs=None if self.sampling.logprobs is None else [*map(self._logprob, self.scores)],
         )

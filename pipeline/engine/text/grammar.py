@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import sys
@@ -11,11 +12,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from pipeline.engine.text.prompts import Tokenizer, tokenizer_of
+from pipeline.engine.text.shortest import shortest_lengths
 from pipeline.feedback.errors import JobError
 from pipeline.records import Constraint, Model
 
@@ -23,6 +25,12 @@ if TYPE_CHECKING:
     import xgrammar
 
 COMPILE_SECONDS = 60
+LONGEST_FORCED = 100_000  # characters: a grammar that could force more gets no jump-forward
+
+
+class _Compiled(NamedTuple):
+    grammar: xgrammar.CompiledGrammar
+    jumps: bool
 
 
 class Grammars:
@@ -49,15 +57,19 @@ class Grammars:
         compiled = self._compiled(constraint)
         if isinstance(compiled, str):
             raise ValueError(f"the {constraint.kind} cannot be compiled: {compiled}")
-        return Matcher(self, self._xgrammar.GrammarMatcher(compiled))
+        return Matcher(self, self._xgrammar.GrammarMatcher(compiled.grammar), compiled.jumps)
 
-    def _compile_in_time(self, constraint: Constraint) -> xgrammar.CompiledGrammar | str:
+    def _compile_in_time(self, constraint: Constraint) -> _Compiled | str:
         """The grammar, or what is wrong with it. xgrammar has no timeout, hence the thread."""
-        outcome: list[xgrammar.CompiledGrammar | str] = []
+        outcome: list[_Compiled | str] = []
 
         def work() -> None:
             try:
-                outcome.append(self._compile(constraint))
+                compiled = self._compile(constraint)
+                lengths = shortest_lengths(str(compiled.grammar))
+                if math.isinf(lengths.get("root", 0)):
+                    raise ValueError("it requires itself, so no answer could ever end")
+                outcome.append(_Compiled(compiled, max(lengths.values()) <= LONGEST_FORCED))
             except (RuntimeError, ValueError) as error:
                 cause = str(error).strip().partition("\n")[0]
                 outcome.append(re.sub(r"^\[.*?\] \S+:\d+: ", "", cause)[:300])
@@ -83,8 +95,8 @@ class Grammars:
 class Matcher:
     """One answer's place in its grammar."""
 
-    def __init__(self, grammars: Grammars, matcher: xgrammar.GrammarMatcher) -> None:
-        self._grammars, self._matcher = grammars, matcher
+    def __init__(self, grammars: Grammars, matcher: xgrammar.GrammarMatcher, jumps: bool) -> None:
+        self._grammars, self._matcher, self._jumps = grammars, matcher, jumps
         self.pieces = grammars.pieces
 
     def accept(self, token: int) -> bool:
@@ -107,7 +119,7 @@ class Matcher:
 
     def forced_text(self) -> str:
         try:
-            return self._matcher.find_jump_forward_string()
+            return self._matcher.find_jump_forward_string() if self._jumps else ""
         except (UnicodeDecodeError, ValueError):  # the answer is in the middle of a character
             return ""
 

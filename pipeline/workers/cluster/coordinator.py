@@ -10,8 +10,8 @@ from distributed import Client
 from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.job import Cluster
 from pipeline.records import Answer, EngineSettings, Usage
-from pipeline.workers.background import BackgroundWorker, Cancel, Submit
-from pipeline.workers.base import WINDOW, Event, Notice, Ready, Restart, total
+from pipeline.workers.background import BackgroundWorker, Cancel, Save, Submit
+from pipeline.workers.base import WINDOW, Event, Notice, Ready, Restart, Saved, total
 from pipeline.workers.cluster.connection import connect
 from pipeline.workers.cluster.dispatch import Dispatcher
 from pipeline.workers.cluster.host import Report
@@ -32,6 +32,7 @@ class Coordinator(BackgroundWorker):
         self._past = Usage()
         self._ready = False
         self._empty_since: float | None = None
+        self._saving: set[Link] = set()  # those that have yet to answer a `Save`
         super().__init__()
 
     def _work(self) -> None:
@@ -107,11 +108,18 @@ class Coordinator(BackgroundWorker):
                 for address, link in self._links.items():
                     if address in by_owner:
                         link.send(Cancel(by_owner[address]))
+            case Save():
+                self._saving = {link for link in self._links.values() if link.ready}
+                for link in self._saving:
+                    link.send(message)
+                if not self._saving:
+                    self._emit(Saved())
             case News(link) if self._links.get(link.address) is not link:
                 pass  # its requests have gone to others
             case News(link, Report() as report):
                 link.usage, link.running = report.usage, set(report.running)
-                link.count(sum(isinstance(event, Answer) for event in report.events))
+                answers = (event for event in report.events if isinstance(event, Answer))
+                link.count(sum(answer.finish_reason != "unfinished" for answer in answers))
                 self.usage = total([self._past, *(each.usage for each in self._links.values())])
                 self._emit(*filter(None, (self._translate(link, e) for e in report.events)))
             case News(link, Notice(text)):
@@ -122,6 +130,11 @@ class Coordinator(BackgroundWorker):
     def _translate(self, link: Link, event: Event) -> Event | None:
         """A worker's event as the run should see it."""
         match event:
+            case Answer(finish_reason="unfinished"):
+                return event if self._dispatcher.note_progress(event) else None
+            case Saved():
+                self._saving.discard(link)
+                return None if self._saving else event
             case Answer():
                 return event if self._dispatcher.remove(event.key) else None
             case Notice(text):
@@ -134,6 +147,7 @@ class Coordinator(BackgroundWorker):
 
     def _drop(self, link: Link, error: Exception) -> None:
         link.close()
+        self._saving.discard(link)
         del self._links[link.address]
         self._dispatcher.leave(link.address)
         self._past = total([self._past, link.usage])

@@ -7,10 +7,10 @@ import itertools
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 
-from pipeline.records import Request
+from pipeline.records import Answer, Request
 
 BLOCK = 128  # characters: the shortest prefix that is worth following to a worker
 REMEMBERED = 200_000  # blocks
@@ -21,7 +21,7 @@ ANYONE = ""
 class Parcel:
     """Requests that came together, as (text, key) sorted by text, so that kin are neighbours."""
 
-    rank: tuple[int, int]
+    rank: tuple[int, int, int]
     entries: list[tuple[str, str]] = field(compare=False)
 
 
@@ -57,6 +57,12 @@ class Dispatcher:
         """Forget an answered or cancelled request. False if it was forgotten already."""
         self._release([key])
         return self._requests.pop(key, None) is not None
+
+    def note_progress(self, answer: Answer) -> bool:
+        """So that another worker could go on from it. False if the request is forgotten."""
+        if request := self._requests.get(answer.key):
+            self._requests[answer.key] = replace(request, resume=answer)
+        return request is not None
 
     def owner(self, key: str) -> str | None:
         return self._owner.get(key)
@@ -94,9 +100,10 @@ class Dispatcher:
             for block in itertools.takewhile(self._seen_by.__contains__, _blocks(text)):
                 worker = self._seen_by[block]
             worker = worker if worker in self.assigned else ANYONE
-            parcels[worker, request.priority].append((text, key))
-        for (worker, priority), entries in parcels.items():
-            heapq.heappush(self._queues[worker], Parcel((-priority, arrival), sorted(entries)))
+            parcels[worker, request.priority, request.block].append((text, key))
+        for (worker, priority, block), entries in parcels.items():
+            parcel = Parcel((-priority, block, arrival), sorted(entries))
+            heapq.heappush(self._queues[worker], parcel)
 
     def _assign(self, key: str, text: str, worker: str) -> None:
         self._owner[key] = worker

@@ -15,7 +15,7 @@ from pipeline.feedback.errors import PipelineError
 from pipeline.overnight import awake, queue
 from pipeline.records import EngineSettings, Usage
 from pipeline.system.folders import cache_folder
-from pipeline.workers.background import Cancel, Submit
+from pipeline.workers.background import Cancel, Command, Submit
 from pipeline.workers.base import Event
 from pipeline.workers.cluster.shipping import localize
 from pipeline.workers.supervisor import Supervisor
@@ -57,15 +57,17 @@ class Session:
         )
         self._stack.callback(self._engine.close)
 
-    def exchange(self, commands: list[Submit | Cancel]) -> Report:
+    def exchange(self, commands: list[Command]) -> Report:
         for command in commands:
             if isinstance(command, Cancel):
                 self._engine.cancel(command.keys)
-            else:
+            elif isinstance(command, Submit):
                 models = self._models
                 self._engine.submit(
                     [replace(r, model=models.get(r.model, r.model)) for r in command.requests]
                 )
+            else:
+                self._engine.save()
         try:
             return Report(self._engine.poll(WAIT_SECONDS), self._engine.usage, self._engine.running)
         except PipelineError as error:
@@ -99,7 +101,7 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "out-of-band function" not in str(record.msg)
 
 
-async def exchange(token: str, commands: list[Submit | Cancel], dask_worker: Any) -> Report:
+async def exchange(token: str, commands: list[Command], dask_worker: Any) -> Report:
     """Pass commands in, and bring back what has happened since the last exchange."""
     session = dask_worker.extensions.get(SLOT)
     if not session or session.token != token:

@@ -16,7 +16,7 @@ from distributed import Client
 
 from pipeline.feedback.errors import JobError, PipelineError
 from pipeline.records import EngineSettings, Usage
-from pipeline.workers.background import Cancel, Submit, drain
+from pipeline.workers.background import Command, drain
 from pipeline.workers.base import Notice
 from pipeline.workers.cluster import host, shipping
 
@@ -51,7 +51,7 @@ class Link:
         self._client, self._settings, self._sharing = client, settings, sharing
         self._deliver = deliver
         self._token = uuid.uuid4().hex
-        self._outbox: SimpleQueue[Submit | Cancel] = SimpleQueue()
+        self._outbox: SimpleQueue[Command] = SimpleQueue()
         self._closed = threading.Event()
         self._recent = 0.0  # answers in about the last AHEAD_SECONDS
         self._counted = time.monotonic()
@@ -68,7 +68,7 @@ class Link:
         before, self._counted = self._counted, time.monotonic()
         self._recent = self._recent / (1 + (self._counted - before) / AHEAD_SECONDS) + answers
 
-    def send(self, command: Submit | Cancel) -> None:
+    def send(self, command: Command) -> None:
         self._outbox.put(command)
 
     def close(self) -> None:

@@ -1,0 +1,119 @@
+"""Looks each call up, sends what is missing to its backend, and stores what comes back."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from pipeline.executor.stored_answers import StoredAnswers
+from pipeline.executor.stored_returns import StoredReturns
+from pipeline.records import Answer, Request
+from pipeline.records.calls import Call, Result, Stored, Unavailable
+from pipeline.records.invocations import Invocation, Returned
+from pipeline.store import Answers, Store
+
+W = TypeVar("W")  # whoever waits for a result
+
+_TURN_SECONDS = 0.01  # spent waiting for one backend while another is busy too
+
+
+class Backend(Protocol):
+    """Makes calls elsewhere, so that a slow one holds nothing else up."""
+
+    def submit(self, calls: list[Any]) -> None:
+        """Queue calls, of the kinds that it was attached for, without waiting."""
+
+    def poll(self, timeout: float) -> Sequence[Result]:
+        """The results that are ready, waiting up to `timeout` seconds for one."""
+
+    def stop(self) -> Sequence[Result]:
+        """The run is ending: whatever can be saved within a few seconds."""
+
+
+class Delivery(NamedTuple, Generic[W]):
+    waiter: W
+    result: Result
+    caused: bool  # whether this waiter's call was the one sent, of those that ask the same
+
+
+class Executor(Generic[W]):
+    """A call of a kind that has no backend is `Unavailable`, unless its result is stored."""
+
+    def __init__(self, answers: Answers, index: Store, retry_failed: bool = False) -> None:
+        self.retry_failed, self._facts = retry_failed, index.facts
+        self.sent = 0
+        self._answers, self._returns = StoredAnswers(answers), StoredReturns(answers, index.facts)
+        self._backends: dict[type[Call], Backend] = {}
+        self._outbox: defaultdict[Backend, list[Call]] = defaultdict(list)
+        self._open: Counter[Backend] = Counter()
+        self._calls: dict[str, Call] = {}
+        self._waiters: dict[Hashable, list[W]] = {}
+
+    def attach(self, backend: Backend, *kinds: type[Call]) -> None:
+        self._backends |= dict.fromkeys(kinds, backend)
+
+    def ask(self, call: Call | Stored, waiter: W) -> Result | None:
+        """The result, or None if `poll` will deliver it."""
+        found: Answer | Returned | None
+        if isinstance(call, Stored):
+            key = call.request.key
+            return self._answers.find(call.request) or Answer(key, finish_reason="unfinished")
+        if waiters := self._waiters.get(work := _work(call)):
+            waiters.append(waiter)
+            return None
+        if isinstance(call, Invocation):
+            found = self._returns.find(call)
+        elif (found := self._answers.find(call)) and found.finish_reason == "unfinished":
+            call, found = replace(call, resume=found), None
+        if found and not (found.error is not None and self.retry_failed):
+            return found
+        if not (backend := self._backends.get(type(call))):
+            return Unavailable(call.key)
+        self._calls[call.key], self._waiters[work] = call, [waiter]
+        self._outbox[backend].append(call)
+        self.sent += 1
+        return None
+
+    def poll(self, timeout: float) -> list[Delivery[W]]:
+        """Send the calls gathered so far, and wait up to `timeout` seconds for a result."""
+        while self._outbox:
+            backend, calls = self._outbox.popitem()
+            backend.submit(calls)
+            self._open[backend] += len(calls)
+        busy = list(+self._open)
+        wait = timeout if len(busy) == 1 else min(timeout, _TURN_SECONDS)
+        return [each for backend in busy for each in self._settle(backend, backend.poll(wait))]
+
+    def stop(self) -> list[Delivery[W]]:
+        return [each for backend in +self._open for each in self._settle(backend, backend.stop())]
+
+    def _settle(self, backend: Backend, results: Sequence[Result]) -> list[Delivery[W]]:
+        deliveries = []
+        for result in results:
+            if (call := self._calls.get(result.key)) is None:
+                continue
+            self._store(call, result)
+            if isinstance(result, Answer) and result.finish_reason == "unfinished":
+                continue
+            del self._calls[call.key]
+            self._open[backend] -= 1
+            for number, waiter in enumerate(self._waiters.pop(_work(call))):
+                deliveries.append(Delivery(waiter, result, not number))
+        return deliveries
+
+    def _store(self, call: Call, result: Result) -> None:
+        if isinstance(result, Unavailable):
+            return
+        if result.transient:  # no fact about the call, so the next run makes it again
+            self._facts.set(retry=True)
+        elif isinstance(call, Request) and isinstance(result, Answer):
+            self._answers.keep(call, result)
+        elif isinstance(call, Invocation) and isinstance(result, Returned):
+            self._returns.keep(call, result)
+
+
+def _work(call: Call) -> Hashable:
+    """Equal for calls that one result serves."""
+    return (call.text_key, call.sampling.max_tokens) if isinstance(call, Request) else call.key

@@ -1,0 +1,62 @@
+"""Which stored answer serves a request.
+
+Requests that differ only in `max_tokens` write the same text, so the answer that was allowed the
+most is stored under their shared `text_key`. An answer to a lower limit is stored beside it. Format
+1 stored each answer under its request's own key, and those are still found.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pipeline.records import Answer, Request, keys
+from pipeline.store import Answers, StoredRecord
+
+
+class StoredAnswers:
+    def __init__(self, answers: Answers) -> None:
+        self._answers = answers
+
+    def find(self, request: Request) -> Answer | None:
+        """Its answer, or else an unfinished one to go on from."""
+        found = None
+        if record := self._answers.get(request.key):
+            found = Answer(request.key, **record)
+            if found.finish_reason != "error":  # or else a retry may have replaced it
+                return found
+        if not (record := self._answers.get(request.text_key)):
+            return found
+        limit = request.sampling.max_tokens
+        if record["max_tokens"] != limit:
+            record = self._answers.get(_beside(request.text_key, limit)) or record
+        allowed = record.pop("max_tokens")
+        del record["row"]
+        answer = Answer(request.key, **record)
+        if allowed == limit:
+            return answer
+        if answer.finish_reason == "error" or answer.completion_tokens > limit:
+            return found
+        was_cut = answer.finish_reason == "length" and answer.completion_tokens == allowed
+        if was_cut and answer.tokens:
+            return replace(answer, finish_reason="unfinished", text="", logprobs=None)
+        return found if was_cut else answer
+
+    def keep(self, request: Request, answer: Answer) -> None:
+        key, limit = request.text_key, request.sampling.max_tokens
+        record: StoredRecord = keys.changed_fields(answer) | {
+            "max_tokens": limit,
+            "row": request.row,
+        }
+        del record["key"]
+        if self._answers.add(key, record):
+            return
+        other = self._answers.get(key) or record
+        if other["max_tokens"] > limit:
+            key = _beside(key, limit)
+        elif other["max_tokens"] < limit:
+            self._answers.put(_beside(key, other["max_tokens"]), other)
+        self._answers.put(key, record)
+
+
+def _beside(text_key: str, max_tokens: int) -> str:
+    return keys.digest([text_key, max_tokens])

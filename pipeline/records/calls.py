@@ -1,0 +1,27 @@
+"""All that a step can yield, and all that it can be sent back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pipeline.records.invocations import Invocation, Returned
+from pipeline.records.requests import Answer, Request
+
+Call = Request | Invocation
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """Asks only what the store has for a request. If that is no whole answer, it is unfinished."""
+
+    request: Request
+
+
+@dataclass(frozen=True, slots=True)
+class Unavailable:
+    """The result of a call that this command does not make, as `export` asks no model."""
+
+    key: str
+
+
+Result = Answer | Returned | Unavailable

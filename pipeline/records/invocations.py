@@ -1,0 +1,48 @@
+"""A call to the user's own Python, and what comes back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pipeline.records.values import Columns, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """One step's function or pydantic class, and how it is to be run."""
+
+    reference: str  # module:attribute
+    folder: Path
+    version: str  # part of each result's key
+    source: bytes | None = None  # of a module beside the job, as it was when `version` was made
+    live: object = None  # the thing itself, if it exists only in this process
+    live_version: str | None = None  # kept beside each result, which holds while this does
+    timeout: float | None = None  # seconds; None lets the calls so far decide
+    concurrency: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Invocation:
+    """Calls a function with a row: the columns of `shared`, then those of `own`."""
+
+    key: str
+    code: Code
+    own: Columns
+    shared: Columns = field(default_factory=dict)  # one object for all the pieces of a text
+    block: int = 0  # the lowest goes first
+    row: str = ""  # the id of the input row that asks
+
+
+class Validation(Invocation):
+    """Has a pydantic class read `own["answer"]`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Returned:
+    key: str
+    value: Value = None
+    error: str | None = None
+    transient: bool = False  # whether the error is the machine's, so that another run should retry
+    timed_out: float | None = None  # the seconds that it was given, if it needed more
+    modules: dict[str, str] = field(default_factory=dict)  # the user's imports: a hash of each file

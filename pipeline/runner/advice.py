@@ -1,0 +1,35 @@
+"""What is worth saying about a job that is valid."""
+
+from __future__ import annotations
+
+from pipeline.feedback.wording import size
+from pipeline.records.values import find_column
+from pipeline.steps import Plan
+from pipeline.store import Store
+
+REPEATED_BYTES = 20 * 1024**2
+
+
+def on_identity(plan: Plan, index: Store) -> str | None:
+    spec, columns = plan.context.job.input, index.facts.get("columns")
+    has_id = spec.id or find_column(columns, "id") or find_column(columns, "custom_id")
+    sampled = any(step.spec.sampling.temperature for step in plan.speakers)
+    if has_id or not sampled or not (spec.path or spec.dataset):
+        return None
+    return (
+        "Rows have no id, so each is known by all its columns, and adding or editing one would "
+        "sample its answers again. Set input.id to a column that identifies a row."
+    )
+
+
+def on_repeated_columns(plan: Plan, index: Store) -> str | None:
+    output, repeated = plan.context.job.output, index.outcomes.repeated()
+    names = list(repeated) if output.format in ("jsonl", "parquet") else []
+    if output.columns is not None:
+        names = [key for name in output.columns if (key := find_column(repeated, name))]
+    if (total := sum(repeated[name] for name in names)) < REPEATED_BYTES:
+        return None
+    return (
+        f"Each piece of a split row repeats the whole of {', '.join(names)}, which adds about "
+        f"{size(total)} to the output. List the columns that you want in output.columns."
+    )

@@ -1,0 +1,92 @@
+"""Calls the user's code, and turns whatever it does into JSON or an error."""
+
+from __future__ import annotations
+
+import copy
+import json
+from typing import Literal, NamedTuple, TypedDict
+
+from pipeline.records.values import Columns
+from pipeline.usercode.modules import describe
+
+MAX_DEPTH = 100
+MAX_CHARACTERS = 256 * 1024**2
+
+Action = Literal["inspect", "call", "validate"]
+
+
+class Reply(NamedTuple):
+    json: str = "null"
+    error: str | None = None
+
+
+class Inspected(TypedDict, total=False):
+    callable: bool
+    schemas: list[Columns]  # of a pydantic class: for what it reads, and for what it writes
+    fault: str  # why it has none
+
+
+def perform(target: object, reference: str, action: Action, row: Columns) -> Reply:
+    """Only a `KeyboardInterrupt` gets out."""
+    try:
+        if action == "inspect":
+            return _encode(_inspect(target), reference)
+        if action == "validate":
+            return _validate(target, str(row["answer"]), reference)
+        assert callable(target)
+        return _encode(target(copy.deepcopy(row)), reference)  # it may change its row
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        return Reply(error=describe(error))
+
+
+def _inspect(target: object) -> Inspected:
+    found = Inspected(callable=callable(target))
+    if isinstance(target, type) and hasattr(target, "model_json_schema"):
+        try:
+            modes = ("validation", "serialization")
+            found["schemas"] = [target.model_json_schema(mode=mode) for mode in modes]
+        except Exception as error:
+            found["fault"] = f"the class has no JSON Schema: {str(error).splitlines()[0]}"
+    return found
+
+
+def _validate(model: object, answer: str, reference: str) -> Reply:
+    from pydantic import BaseModel, ValidationError
+
+    assert isinstance(model, type) and issubclass(model, BaseModel)
+    try:
+        parsed = model.model_validate_json(answer)
+    except ValidationError as error:
+        first = error.errors()[0]
+        path = ".".join(map(str, ("$", *first["loc"])))
+        return Reply(error=f"breaks {model.__name__} at {path}: {first['msg']}")
+    return _encode(parsed.model_dump(mode="json", by_alias=True), reference)
+
+
+def _encode(result: object, reference: str) -> Reply:
+    try:
+        text = json.dumps(result, allow_nan=False, default=_as_json)
+        if len(text) > MAX_CHARACTERS:
+            raise ValueError(f"it is longer than {MAX_CHARACTERS:,} characters")
+        if text.count("[") + text.count("{") > MAX_DEPTH and _depth(json.loads(text)) > MAX_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    except (TypeError, ValueError, RecursionError) as error:
+        return Reply(error=f"{reference} did not return JSON: {error}")
+    return Reply(text)
+
+
+def _depth(value: object) -> int:
+    items = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    )
+    return 0 if items is None else 1 + max(map(_depth, items), default=0)
+
+
+def _as_json(value: object) -> object:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")

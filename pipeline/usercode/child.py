@@ -1,0 +1,57 @@
+"""A worker process for one step's code. It answers each call, and says which files it imported."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import CodeType
+
+from pipeline.feedback.errors import JobError
+from pipeline.records import values
+from pipeline.usercode import modules
+from pipeline.usercode.calling import Reply, perform
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv.pop()))
+    os.set_inheritable(connection.fileno(), False)
+    reference, folder, source, sys.path[:], sys.argv[:] = connection.recv()
+    sys.path.append(str(folder))  # last, so that a file named json.py shadows nothing
+    imported, reported = _watch_imports(folder), None
+    target, shared = None, values.Columns()
+    with suppress(EOFError):
+        while True:
+            action, new_shared, own = values.loads(connection.recv_bytes())
+            shared = shared if new_shared is None else new_shared
+            try:
+                target = modules.load(reference, folder, source) if target is None else target
+                reply = perform(target, reference, action, shared | own)
+            except JobError as error:
+                reply = Reply(error=str(error))
+            connection.send((reply, None if imported == reported else imported))
+            reported = dict(imported)
+
+
+def _watch_imports(folder: Path) -> dict[str, str]:
+    """The hash of each of the user's files, as it is imported from now on.
+
+    They are compiled afresh, since cached bytecode misses an edit within the same second.
+    """
+    imported: dict[str, str] = {}
+    get_library_code = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        if not modules.is_users(loader.path):
+            return get_library_code(loader, name)
+        file = Path(loader.path).absolute()
+        source = file.read_bytes()
+        place = file.relative_to(folder) if file.is_relative_to(folder) else file
+        imported[str(place)] = modules.source_hash(source)
+        return compile(source, file, "exec", dont_inherit=True)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+    return imported

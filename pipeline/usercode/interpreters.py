@@ -1,0 +1,144 @@
+"""The two places where a call can run: a worker process, or a thread for what exists only here."""
+
+from __future__ import annotations
+
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing import Pipe
+from queue import Empty, SimpleQueue
+from typing import Protocol
+
+from pipeline.records import values
+from pipeline.records.invocations import Code
+from pipeline.records.values import Columns
+from pipeline.system.tether import Tethered
+from pipeline.usercode.calling import Action, Reply, perform
+
+EXIT_SECONDS = 1.0  # for an idle process to flush its files
+
+
+class Died(Exception):
+    """The process ended during a call."""
+
+    def __init__(self, code: int) -> None:
+        how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        super().__init__(f"its process ended ({how})")
+        self.outside = -code in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+
+
+class Interpreter(Protocol):
+    """Makes one call at a time."""
+
+    modules: dict[str, str]  # the user's files that it has imported
+
+    def send(self, action: Action, shared: Columns, own: Columns) -> None: ...
+
+    def receive(self, timeout: float) -> Reply | None:
+        """None if the call goes on. Raises `Died` or `KeyboardInterrupt`."""
+
+    def close(self, idle: bool) -> None: ...
+
+
+def start(code: Code) -> Interpreter:
+    return _WorkerProcess(code) if code.live is None else _WorkerThread(code)
+
+
+class _WorkerProcess:
+    def __init__(self, code: Code) -> None:
+        self.modules: dict[str, str] = {}
+        self._shared: Columns | None = None
+        self._connection, theirs = Pipe()
+        program = "from pipeline.usercode.child import main; main()"
+        with theirs:
+            fd = theirs.fileno()
+            self._child = Tethered(["-u", "-c", program, str(fd)], subprocess.PIPE, [fd])
+        self._relay = threading.Thread(target=self._relay_output, daemon=True)
+        self._relay.start()
+        with suppress(OSError):  # `receive` says why
+            self._connection.send((code.reference, code.folder, code.source, sys.path, sys.argv))
+
+    def send(self, action: Action, shared: Columns, own: Columns) -> None:
+        message = action, None if shared is self._shared else shared, own
+        self._shared = shared
+        with suppress(OSError):
+            self._connection.send_bytes(values.dumps(message))
+
+    def receive(self, timeout: float) -> Reply | None:
+        process = self._child.process
+        try:
+            if self._connection.poll(timeout):
+                reply, imported = self._connection.recv()
+                self.modules = imported or self.modules
+                return Reply(*reply)
+            if process.poll() is None:
+                return None
+        except (EOFError, OSError):
+            self._wait()
+        raise Died(process.returncode or 0)
+
+    def close(self, idle: bool) -> None:
+        self._connection.close()
+        if idle:
+            self._wait()
+        self._child.close()
+        self._relay.join(0.2)
+
+    def _wait(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._child.process.wait(EXIT_SECONDS)
+
+    def _relay_output(self) -> None:
+        """Through here, a `print` cannot spoil `--json`, or fail because the terminal closed."""
+        assert self._child.process.stdout
+        with self._child.process.stdout as output:
+            while line := output.readline(65536):
+                with suppress(OSError, ValueError, AttributeError):
+                    sys.stderr.write(line.decode(errors="replace"))
+
+
+class _WorkerThread:
+    """A call that is given up on cannot be stopped. It runs on, and its result is dropped."""
+
+    def __init__(self, code: Code) -> None:
+        self.modules: dict[str, str] = {}
+        self._calls: SimpleQueue[tuple[Action, Columns] | None] = SimpleQueue()
+        self._replies: SimpleQueue[Reply | None] = SimpleQueue()
+        # During `os.system` this whole process ignores Ctrl-C. Another one in its group does not.
+        self._witness = subprocess.Popen(
+            ["/bin/cat"], bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        threading.Thread(target=self._serve, args=(code,), daemon=True).start()
+
+    def send(self, action: Action, shared: Columns, own: Columns) -> None:
+        self._calls.put((action, shared | own))
+
+    def receive(self, timeout: float) -> Reply | None:
+        try:
+            if (reply := self._replies.get(timeout=timeout)) is None:
+                raise KeyboardInterrupt
+        except Empty:
+            reply = None
+        if not self._witness_answers() and self._witness.wait() == -signal.SIGINT:
+            raise KeyboardInterrupt
+        return reply
+
+    def close(self, idle: bool) -> None:
+        self._calls.put(None)
+        with self._witness:
+            self._witness.kill()
+
+    def _witness_answers(self) -> bool:
+        assert self._witness.stdin and self._witness.stdout
+        with suppress(BrokenPipeError):
+            self._witness.stdin.write(b".")
+        return bool(self._witness.stdout.read(1))
+
+    def _serve(self, code: Code) -> None:
+        try:
+            while call := self._calls.get():
+                self._replies.put(perform(code.live, code.reference, *call))
+        except KeyboardInterrupt:
+            self._replies.put(None)
