@@ -25,8 +25,11 @@ _FORMATS = {
 }
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
 _WILDCARD = re.compile(r"[*?[]")
-# Hidden files, Office's lock files, archive and Spark leftovers, and this program's run folders.
-_CLUTTER = re.compile(r"\..*|~\$.*|__MACOSX|__pycache__|_SUCCESS|Thumbs\.db|desktop\.ini|.*\.run")
+# Hidden files, Office's lock files, archive and Spark leftovers, and this program's run folders
+# and kept datasets.
+_CLUTTER = re.compile(
+    r"\..*|~\$.*|__MACOSX|__pycache__|_SUCCESS|Thumbs\.db|desktop\.ini|.*\.(run|kept)"
+)
 KNOWN = ", ".join(_FORMATS) + ", each also as .gz or .zst where it is text"
 
 

@@ -15,6 +15,8 @@ from pipeline.outputs.shapes import DatasetInfo
 from pipeline.outputs.writers import Shards
 from pipeline.records.values import plain
 
+CARD = "README.md"
+
 _HUB_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
 
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.outputs import shapes
-from pipeline.outputs.card import card
+from pipeline.outputs.card import CARD, card
 from pipeline.outputs.destination import Destination
 from pipeline.outputs.features import Features
+from pipeline.outputs.ledger import Version
 from pipeline.outputs.shapes import DatasetInfo, Record
 from pipeline.outputs.writers import Shards, write_jsonl, write_parquet
 
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Written:
+    path: Path  # the output, unless a limited run had to leave that alone
     rows: dict[str, int]  # by split
     files: list[Path]
     notices: list[str]
@@ -29,41 +34,81 @@ class Written:
 
 def check_output(spec: Output, run_folder: Path) -> None:
     """Raise JobError now for what would stop `write_output` at the end."""
-    destination = Destination(spec.path, run_folder)
     splits = ("train", "valid", "test") if spec.split else ("train",)
-    names = ["README.md", *(split + _suffix(spec) for split in splits)] if spec.is_folder else [""]
-    destination.check([destination.path / name for name in names], spec.is_folder)
+    names = [CARD, *(split + _suffix(spec) for split in splits)] if spec.is_folder else ["."]
+    Destination(spec, run_folder).check(names)
 
 
 def write_output(
-    spec: Output, records: Iterable[Record], facts: DatasetInfo, run_folder: Path
+    spec: Output,
+    records: Iterable[Record],
+    facts: DatasetInfo,
+    run_folder: Path,
+    limited: bool = False,
 ) -> Written:
-    """Replace the dataset, whole or not at all. `records` is read once."""
-    destination = Destination(spec.path, run_folder)
+    """Replace the dataset, whole or not at all. `records` is read once.
+
+    One that is larger, or was changed, is kept as a copy; or if `limited`, stays where it is.
+    """
+    destination = Destination(spec, run_folder)
+    kept: list[str] = []
     try:
-        with destination.draft() as draft:
-            # Trainers look for train.jsonl by that name.
-            numbered = spec.is_folder and spec.format not in ("chat", "preference")
-            shards = Shards(draft, _suffix(spec), numbered)
-            features = Features() if spec.is_folder and spec.format != "parquet" else None
-            notices = _write_shards(spec, records, facts, shards, features)
-            if spec.is_folder:
-                text = card(spec.path.name, spec.format, shards, facts, features)
-                (draft / "README.md").write_bytes(text.encode(errors="replace"))
-                destination.publish_folder()
-                drafted = [file for files in shards.files.values() for file in files]
-                files = [spec.path / file.relative_to(draft) for file in drafted]
-            else:
-                (only := draft / f"train{shards.suffix}").touch()
-                destination.publish_file(only)
-                files = [spec.path]
+        with _lock(run_folder), ExitStack() as drafts:
+            draft = drafts.enter_context(destination.draft())
+            dataset, shards, notices = _write_draft(spec, records, facts, draft)
+            version = Version.of(dataset, shards.rows.total())
+            destination.check(version.files)
+            loss = destination.loss(dataset, version)
+            if loss and limited:
+                destination = Destination(spec, run_folder, "limited")
+                notices.append(
+                    f"{spec.path} {loss.reason}, so it is left as it is. "
+                    f"The rows of this limited run are in {destination.path}."
+                )
+                draft = drafts.enter_context(destination.draft())
+                dataset = Path(shutil.move(dataset, draft))  # it may be on another disk
+                destination.check(version.files)
+                loss = destination.loss(dataset, version)
+            if loss:
+                copy = destination.keep(loss)
+                kept.append(f"The earlier {destination.path} {loss.reason}. It is kept as {copy}.")
+            destination.publish(dataset, version)
     except (OSError, JobError) as error:
         cause = str(getattr(error, "strerror", None) or error).rstrip(".")
-        raise RunError(
-            f"Could not write {spec.path}: {cause}. Finished rows are safe: "
+        failure = (
+            f"Could not write {destination.path}: {cause}. Finished rows are safe: "
             "put that right and run the same command again."
-        ) from None
-    return Written(dict(shards.rows), files, notices)
+        )
+        raise RunError(" ".join([failure, *kept])) from None
+    files = [destination.path / name for name in version.files if name != CARD]
+    return Written(destination.path, dict(shards.rows), files, notices + kept)
+
+
+@contextmanager
+def _lock(run_folder: Path) -> Iterator[None]:
+    """A second writer waits here."""
+    run_folder.mkdir(parents=True, exist_ok=True)
+    with (run_folder / "output.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _write_draft(
+    spec: Output, records: Iterable[Record], facts: DatasetInfo, draft: Path
+) -> tuple[Path, Shards, list[str]]:
+    """Returns the file or folder that is the dataset, its shards, and notices."""
+    # Trainers look for train.jsonl by that name.
+    numbered = spec.is_folder and spec.format not in ("chat", "preference")
+    shards = Shards(draft / "dataset", _suffix(spec), numbered)
+    shards.folder.mkdir()
+    features = Features() if spec.is_folder and spec.format != "parquet" else None
+    notices = _write_shards(spec, records, facts, shards, features)
+    if not spec.is_folder:
+        (only := shards.folder / f"train{shards.suffix}").touch()
+        return only, shards, notices
+    text = card(spec.path.name, spec.format, shards, facts, features)
+    (shards.folder / CARD).write_bytes(text.encode(errors="replace"))
+    return shards.folder, shards, notices
 
 
 def _write_shards(
@@ -94,7 +139,7 @@ def _write_shards(
 
 
 def _split(spec: Output, group: str) -> str:
-    """By the group's hash alone, so that no row moves when others are added."""
+    """By the group's hash alone, so that no row kept when others are added."""
     if not spec.split:
         return "train"
     digest = hashlib.blake2b(group.encode(errors="surrogatepass"), digest_size=8).digest()

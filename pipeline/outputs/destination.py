@@ -1,41 +1,58 @@
-"""The output's place on disk, where only files that the job wrote are ever replaced."""
+"""A dataset's place on disk, where only files that the job wrote are ever replaced."""
 
 from __future__ import annotations
 
-import fcntl
-import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError
-from pipeline.outputs.replacing import atomic_file, replace_file, replace_folder
+from pipeline.outputs.kept import KeptCopies
+from pipeline.outputs.ledger import Ledger, Place, Version
+from pipeline.outputs.losses import Loss, find_loss
+from pipeline.outputs.replacing import replace_file, replace_folder
+
+if TYPE_CHECKING:
+    from pipeline.job import Output
 
 
 class Destination:
-    def __init__(self, path: Path, run_folder: Path) -> None:
-        self.path = path.resolve()  # a link to another disk stays a link
-        self._run_folder = run_folder
-        self._ledger = run_folder / "written.json"
-        # Beside the output, since a rename cannot cross file systems.
-        self._draft = self.path.with_name(f".{self.path.name}.partial")
-        self._old = self.path.with_name(f".{self.path.name}.old")
+    """The job's output, or the place for the rows of a limited run that must leave it alone."""
 
-    def check(self, files: Iterable[Path], is_folder: bool) -> None:
+    def __init__(self, spec: Output, run_folder: Path, place: Place = "outputs") -> None:
+        limited = place == "limited"
+        self.path = run_folder / place / spec.path.name if limited else spec.path
+        self._real = self.path.resolve()  # a link to another disk stays a link
+        self._is_folder = spec.is_folder
+        self._run_folder = run_folder
+        self._ledger = Ledger(run_folder, place, self._real.name)
+        # Beside the output, since a rename cannot cross file systems.
+        self._draft = self._real.with_name(f".{self._real.name}.partial")
+        self._old = self._real.with_name(f".{self._real.name}.old")
+        # Not in the run folder, which people delete. Inputs skip `*.kept`.
+        output = spec.path.resolve()
+        stem, suffix = (output.name, "") if spec.is_folder else (output.stem, spec.path.suffix)
+        self._kept = KeptCopies(
+            output.with_name(f"{stem}.kept"), f"{stem}-limited" if limited else stem, suffix
+        )
+
+    def check(self, names: Iterable[str]) -> None:
         """Refuse to write over another's files, or where writing cannot work."""
-        if self.path.exists() and self.path.is_dir() != is_folder:
-            found, wanted = ("a file", "a folder") if is_folder else ("a folder", "a file")
-            raise JobError(f"The output {self.path} should be {wanted}, but {found} is there.")
-        if is_folder and Path(self._run_folder).resolve().is_relative_to(self.path):
-            raise JobError(f"The output {self.path} needs a folder of its own.")
-        parent = next(folder for folder in self.path.parents if folder.exists())
+        path = self._real
+        if path.exists() and path.is_dir() != self._is_folder:
+            found, wanted = ("a file", "a folder") if self._is_folder else ("a folder", "a file")
+            raise JobError(f"The output {path} should be {wanted}, but {found} is there.")
+        if self._is_folder and self._run_folder.resolve().is_relative_to(path):
+            raise JobError(f"The output {path} needs a folder of its own.")
+        parent = next(folder for folder in path.parents if folder.exists())
         if not parent.is_dir() or not os.access(parent, os.W_OK):
-            raise JobError(f"Cannot write {self.path}: {parent} is not a writable folder.")
-        owned = self._owned()
-        for file in files:
-            if file.is_file() and file.stat().st_size and self._name(file) not in owned:
+            raise JobError(f"Cannot write {path}: {parent} is not a writable folder.")
+        owned = self._ledger.owned()
+        for name in names:
+            if (file := path / name).is_file() and file.stat().st_size and name not in owned:
                 raise JobError(
                     f"{file} exists, and this job did not write it. "
                     "Move it away, or choose another `output`."
@@ -43,43 +60,41 @@ class Destination:
 
     @contextmanager
     def draft(self) -> Iterator[Path]:
-        """An empty folder to write in. A second writer waits here."""
-        self._run_folder.mkdir(parents=True, exist_ok=True)
-        with (self._run_folder / "output.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            shutil.rmtree(self._draft, ignore_errors=True)  # left by a kill
-            self._clear_old()
-            self._draft.mkdir(parents=True)
-            try:
-                yield self._draft
-            finally:
-                shutil.rmtree(self._draft, ignore_errors=True)
-
-    def publish_file(self, file: Path) -> None:
-        self.check([self.path], is_folder=False)
-        self._record(self._owned() | {self.path.name})
-        replace_file(file, self.path)
-
-    def publish_folder(self) -> None:
-        drafted = (file for file in self._draft.rglob("*") if file.is_file())
-        files = [self.path / file.relative_to(self._draft) for file in drafted]
-        self.check(files, is_folder=True)
-        before, names = self._owned(), set(map(self._name, files))
-        self._record(before | names)  # first, so that no kill leaves a file unclaimed
-        replace_folder(self._draft, self.path, self._old)
+        """An empty folder to write in."""
+        shutil.rmtree(self._draft, ignore_errors=True)  # left by a kill
         self._clear_old()
-        self._record({name for name in before if Path(name).parts[0] != self.path.name} | names)
+        self._draft.mkdir(parents=True)
+        try:
+            yield self._draft
+        finally:
+            shutil.rmtree(self._draft, ignore_errors=True)
+
+    def loss(self, dataset: Path, version: Version) -> Loss | None:
+        return find_loss(self._real, self._ledger.versions(), dataset, version)
+
+    def keep(self, loss: Loss) -> Path:
+        return self._kept.keep(self._real, loss.files)
+
+    def publish(self, dataset: Path, version: Version) -> None:
+        """Move in a file or folder from the draft."""
+        self._ledger.claim(version)  # first, so that after a kill either dataset is known
+        if self._is_folder:
+            replace_folder(dataset, self._real, self._old)
+            self._clear_old()
+        else:
+            replace_file(dataset, self._real)
+        self._ledger.settle(version)
 
     def _clear_old(self) -> None:
         """Delete the previous dataset, and bring along whatever else was in its folder."""
-        if self._old.exists() and not self.path.exists():
-            self._old.rename(self.path)
+        if self._old.exists() and not self._real.exists():
+            self._old.rename(self._real)
         elif self._old.exists():
-            self._bring_along(self._old, self.path, self._owned())
+            self._bring_along(self._old, self._real, self._ledger.owned())
 
     def _bring_along(self, old: Path, new: Path, owned: set[str]) -> None:
         for entry in old.iterdir():
-            name = self._name(place := new / entry.name)
+            name, place = str(entry.relative_to(self._old)), new / entry.name
             if entry.is_symlink() or not entry.is_dir():
                 if name not in owned:
                     new.mkdir(exist_ok=True)
@@ -92,17 +107,3 @@ class Destination:
                 new.mkdir(exist_ok=True)
                 entry.rename(place)
         old.rmdir()
-
-    def _name(self, file: Path) -> str:
-        return str(file.relative_to(self.path.parent))
-
-    def _owned(self) -> set[str]:
-        try:
-            return set(json.loads(self._ledger.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return set()
-
-    def _record(self, names: set[str]) -> None:
-        if names != self._owned():
-            with atomic_file(self._ledger) as file:
-                file.write(json.dumps(sorted(names), indent=1).encode())

@@ -8,9 +8,19 @@ def records(rows):
     return (Record(row, str(number)) for number, row in enumerate(rows))
 
 
-def write(path, rows, facts=None, **options):
+def write(path, rows, facts=None, limited=False, **options):
     spec = Output.model_validate({"path": path, **options})
-    return write_output(spec, rows, facts or DatasetInfo(), spec.run_folder)
+    return write_output(spec, rows, facts or DatasetInfo(), spec.run_folder, limited)
+
+
+def numbers(count):
+    return records({"n": n} for n in range(count))
+
+
+def contents(path):
+    """The bytes of a file, or of each file in a folder."""
+    files = [each for each in (path, *path.rglob("*")) if each.is_file()]
+    return {str(file.relative_to(path)): file.read_bytes() for file in files}
 
 
 def load(path):

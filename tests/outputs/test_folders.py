@@ -11,15 +11,7 @@ from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Output
 from pipeline.outputs import DatasetInfo, Record, check_output, replacing, writers
 from pipeline.records import Model
-from tests.outputs.helpers import load, records, write
-
-
-def numbers(count):
-    return records({"n": n} for n in range(count))
-
-
-def contents(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+from tests.outputs.helpers import contents, load, numbers, records, write
 
 
 def test_a_split_keeps_groups_together_and_is_stable_as_the_input_grows(tmp_path):
@@ -161,5 +153,9 @@ def test_a_kill_at_any_step_mixes_no_shards_and_loses_no_other_file(
         write(folder, numbers(1))
         assert stored(folder) == [0]
         assert mine.items() <= contents(folder).items()
-        assert sorted(path.name for path in folder.parent.iterdir()) == ["set", "set.run"]
+        assert sorted(path.name for path in folder.parent.iterdir()) == [
+            "set",
+            "set.kept",
+            "set.run",
+        ]
     assert step > 10

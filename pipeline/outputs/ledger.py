@@ -1,0 +1,91 @@
+"""The run folder's record of the datasets that it has written."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from pipeline.outputs.replacing import atomic_file
+
+LEDGER = "written.json"
+
+Place = Literal["outputs", "limited"]
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    """A dataset as it was written. A ledger that is a bare list has neither count nor digests."""
+
+    rows: int | None
+    files: dict[str, str]  # digests by name within the dataset, where a lone file is "."
+
+    @classmethod
+    def of(cls, dataset: Path, rows: int) -> Version:
+        return cls(rows, {name: digest(dataset / name) for name in file_names(dataset)})
+
+
+class Ledger:
+    """The entry of one dataset."""
+
+    def __init__(self, run_folder: Path, place: Place, name: str) -> None:
+        self._path, self._place, self._name = run_folder / LEDGER, place, name
+
+    def versions(self) -> list[Version]:
+        """One, or after an interrupted write every one that may be on the disk."""
+        return _read(self._path).get(self._place, {}).get(self._name, [])
+
+    def owned(self) -> set[str]:
+        return {name for version in self.versions() for name in version.files}
+
+    def claim(self, version: Version) -> None:
+        if version not in (versions := self.versions()):
+            self._record([*versions, version])
+
+    def settle(self, version: Version) -> None:
+        if self.versions() != [version]:
+            self._record([version])
+
+    def _record(self, versions: list[Version]) -> None:
+        places = _read(self._path)
+        places.setdefault(self._place, {})[self._name] = versions
+        with atomic_file(self._path) as file:
+            file.write(json.dumps(places, indent=1, default=asdict).encode())
+
+
+def written_outputs(run_folder: Path) -> set[str]:
+    """The names of the files and folders that this run folder has written as its `output`."""
+    return set(_read(run_folder / LEDGER).get("outputs", {}))
+
+
+def file_names(dataset: Path) -> list[str]:
+    paths = (dataset, *dataset.rglob("*"))
+    return sorted(str(path.relative_to(dataset)) for path in paths if path.is_file())
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _read(path: Path) -> dict[str, dict[str, list[Version]]]:
+    try:
+        stored = json.loads(path.read_bytes())
+        if isinstance(stored, list):
+            return {"outputs": _from_names(stored)}
+        return {
+            place: {name: [Version(**each) for each in entry] for name, entry in entries.items()}
+            for place, entries in stored.items()
+        }
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}  # so nothing is the job's to replace
+
+
+def _from_names(names: list[str]) -> dict[str, list[Version]]:
+    files: dict[str, dict[str, str]] = {}
+    for name in names:
+        output, _, inside = name.partition("/")
+        files.setdefault(output, {})[inside or "."] = ""
+    return {output: [Version(None, each)] for output, each in files.items()}
