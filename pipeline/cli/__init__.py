@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
 
 import click
 
@@ -29,7 +28,7 @@ class _Commands(click.Group):
             return None
         return getattr(importlib.import_module(f"{__name__}.{name}"), name)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except PipelineError as error:

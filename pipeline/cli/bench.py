@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
 from pipeline.cli.terminal import say
 from pipeline.feedback.wording import size
+
+if TYPE_CHECKING:
+    from pipeline.runner.bench import Result
 
 _ROWS = 32
 _FENCE = "```"  # so that the columns stay aligned when it is pasted into a report
@@ -35,7 +38,7 @@ def bench(
     loader = partial(load, file, overrides, None)
     names = [] if speculation else [contest.SINGLE, contest.BATCHED]
     names += [contest.PLAIN] if loader().run.speculate or speculation else []
-    results: list[dict[str, Any]] = []
+    results: list[Result] = []
     tell = partial(say, out=not as_json)
     tell(_FENCE)
     tell(_LINE.format("", "rows/s", "tokens/s", "speed-up", "peak memory", "texts agree"))
@@ -60,7 +63,7 @@ def bench(
     tell(_FENCE)
 
 
-def _setup(results: list[dict[str, Any]]) -> None:
+def _setup(results: list[Result]) -> None:
     """What a reader of someone else's figures needs to know."""
     versions = ", ".join(f"{name} {version(name)}" for name in ("pipeline", "mlx", "mlx-lm"))
     lines = ["", f"Machine:  {results[-1]['machine']}", f"Versions: {versions}"]
@@ -79,12 +82,12 @@ def _setup(results: list[dict[str, Any]]) -> None:
     say("\n".join([*lines, *notices]), out=True)
 
 
-def _gain(result: dict[str, Any], base: dict[str, Any]) -> float:
+def _gain(result: Result, base: Result) -> float:
     """By tokens, since sampled answers differ in length."""
     return result["tokens_per_second"] / base["tokens_per_second"] if base["tokens"] else 1.0
 
 
-def _histogram(result: dict[str, Any], gain: float) -> None:
+def _histogram(result: Result, gain: float) -> None:
     if not (lengths := result["accepted_lengths"]):
         say("\nSpeculation drafted nothing on this sample.", out=True)
         return

@@ -6,7 +6,7 @@ import datetime as dt
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -34,7 +34,7 @@ def _duration(text: str) -> dt.timedelta:
     return parse_duration(text)
 
 
-def _options(command: Callable[..., Any]) -> Callable[..., Any]:
+def _options(command: Callable[..., None]) -> Callable[..., None]:
     """What `add` is told, and passes on to `start` through the scheduler."""
     for option in (
         click.option("--scheduler", type=SCHEDULER, help="By default, this system's own."),
@@ -134,14 +134,14 @@ def remove(name: str) -> None:
 @schedule.command(hidden=True)
 @_options
 @click.pass_context
-def start(ctx: click.Context, file: str, limit: int | None, **options: Any) -> None:
+def start(ctx: click.Context, file: str, limit: int | None, **options: object) -> None:
     """What the scheduler runs: wait for the machine, then run for what is left of the hours."""
     from pipeline.overnight import queue
     from pipeline.overnight.deadline import Deadline
     from pipeline.overnight.schedule import Schedule, schedules
     from pipeline.overnight.schedulers import scheduler_of
 
-    due = Schedule(job=Path(file), **options)
+    due = Schedule.model_validate({"job": Path(file), **options})
     _log(f"Started for {file}, {_hours(due)}.")
     if not due.is_due(dt.datetime.now()):
         _log("That is outside its hours, so nothing is run.")

@@ -6,7 +6,6 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,6 +13,7 @@ import pyarrow.parquet as pq
 
 from pipeline.inputs import reading
 from pipeline.inputs.reading import Entry, Unreadable
+from pipeline.records.values import Columns, Value
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 8 * 2**20
@@ -42,12 +42,12 @@ def _holds_json(kind: pa.DataType) -> bool:
     return "arrow.json" in str(kind)
 
 
-def _with_values(row: dict[str, Any], encoded: list[pa.Field]) -> dict[str, Any] | str:
+def _with_values(row: Columns, encoded: list[pa.Field]) -> Columns | str:
     row |= {field.name: _decoded(row[field.name], field.type) for field in encoded}
     return reading.TOO_DEEP if reading.is_too_deep(row) else row
 
 
-def _decoded(value: Any, kind: pa.DataType) -> Any:
+def _decoded(value: Value, kind: pa.DataType) -> Value:
     if value is None or not _holds_json(kind):
         return value
     if isinstance(value, str):
@@ -57,12 +57,14 @@ def _decoded(value: Any, kind: pa.DataType) -> Any:
             return value
     if isinstance(value, list):
         return [_decoded(item, kind.value_type) for item in value]
+    if not isinstance(value, dict):
+        return value
     if pa.types.is_map(kind):
         return {key: _decoded(item, kind.item_type) for key, item in value.items()}
     return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
 
 
-def entries(batches: Iterable[pa.RecordBatch]) -> Iterator[Entry]:
+def entries(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Columns | str]]:
     number = 0
     for whole in batches:
         # Asking for dictionaries slows every column, so only where there is a map.
@@ -79,7 +81,7 @@ def entries(batches: Iterable[pa.RecordBatch]) -> Iterator[Entry]:
             number += len(rows)
 
 
-def _row(batch: pa.RecordBatch, index: int, maps: str | None) -> dict[str, Any] | str:
+def _row(batch: pa.RecordBatch, index: int, maps: str | None) -> Columns | str:
     row = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         try:

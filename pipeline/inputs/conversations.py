@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from pipeline.records import Message
-from pipeline.records.values import find_column, plain
+from pipeline.records.values import Value, find_column, plain
 
 # In order of precedence.
 REQUEST_COLUMNS = ("messages", "prompt", "turns", "conversations", "instruction")
@@ -29,12 +28,12 @@ _SAMPLING_KEYS = (
 class Conversation:
     messages: list[Message]
     turns: list[str] = field(default_factory=list)  # the user's, to play after `messages`
-    tools: list[dict[str, Any]] | None = None
-    sampling: dict[str, Any] = field(default_factory=dict)  # under the job file's names
-    schema: dict[str, Any] | None = None
+    tools: list[dict[str, Value]] | None = None
+    sampling: dict[str, Value] = field(default_factory=dict)  # under the job file's names
+    schema: dict[str, Value] | None = None
 
 
-def conversation(columns: Mapping[str, Any]) -> Conversation:
+def conversation(columns: Mapping[str, Value]) -> Conversation:
     """Raises ValueError, with a message about the row, if it holds no usable request."""
     if isinstance(body := _cell(columns, "body"), dict) and find_column(columns, "custom_id"):
         return _batch_request(body, _cell(columns, "url"))
@@ -64,7 +63,7 @@ def conversation(columns: Mapping[str, Any]) -> Conversation:
     return Conversation(messages, turns, _tools(_cell(columns, "tools")))
 
 
-def as_messages(value: Any) -> list[Message]:
+def as_messages(value: object) -> list[Message]:
     """OpenAI or ShareGPT messages, as chat templates take them. Raises ValueError."""
     value = _parsed(value)
     if not isinstance(value, list) or not value:
@@ -72,13 +71,13 @@ def as_messages(value: Any) -> list[Message]:
     return [_message(each, f"message {number}") for number, each in enumerate(value, 1)]
 
 
-def _cell(columns: Mapping[str, Any], name: str) -> Any:
+def _cell(columns: Mapping[str, Value], name: str) -> Value:
     """A column's value. Tables mark an absent one with null or an empty cell."""
     value = columns[key] if (key := find_column(columns, name)) else None
     return None if isinstance(value, str) and not value.strip() else value
 
 
-def _parsed(value: Any) -> Any:
+def _parsed(value: object) -> object:
     """A CSV cell holds a list or an object as JSON text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -90,7 +89,7 @@ def _user(content: str) -> Message:
     return {"role": "user", "content": content}
 
 
-def _text(value: Any, what: str) -> str:
+def _text(value: object, what: str) -> str:
     if isinstance(value, bytes):  # older parquet writers do not mark strings
         try:
             return value.decode()
@@ -101,7 +100,7 @@ def _text(value: Any, what: str) -> str:
     return value
 
 
-def _message(value: Any, what: str) -> Message:
+def _message(value: object, what: str) -> Message:
     if not isinstance(value, dict):
         raise ValueError(f"{what} must be an object with `role` and `content`")
     # Parquet gives every message the fields of all the others, as nulls.
@@ -121,7 +120,7 @@ def _message(value: Any, what: str) -> Message:
     return {"role": _ROLES[role.strip().lower()], "content": text, **plain(rest)}
 
 
-def _part(part: Any, what: str) -> str:
+def _part(part: object, what: str) -> str:
     if isinstance(part, dict):
         if part.get("type", "text") not in ("text", "input_text", "output_text"):
             raise ValueError(f"{what} has a part of type {part['type']!r}; only text is supported")
@@ -129,29 +128,28 @@ def _part(part: Any, what: str) -> str:
     return _text(part, f"the content of {what}")
 
 
-def _tool_call(call: Any) -> Any:
+def _tool_call(call: object) -> object:
     """OpenAI sends arguments as JSON text, and chat templates expect an object."""
-    function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict):
+    if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
         return call
     return {**call, "function": {**function, "arguments": _parsed(function.get("arguments", {}))}}
 
 
-def _tools(value: Any) -> list[dict[str, Any]] | None:
+def _tools(value: object) -> list[dict[str, Value]] | None:
     tools = _parsed(value) or []
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ValueError("`tools` must be a list of objects")
     return plain(tools) or None
 
 
-def _turns(value: Any) -> list[str]:
+def _turns(value: object) -> list[str]:
     value = _parsed(value)
     if not isinstance(value, list) or not value:
         raise ValueError("`turns` must be a list of the user's messages")
     return [_part(turn, f"turn {number}") for number, turn in enumerate(value, 1)]
 
 
-def _alpaca(instruction: Any, columns: Mapping[str, Any]) -> str:
+def _alpaca(instruction: object, columns: Mapping[str, Value]) -> str:
     instances = _cell(columns, "instances")  # Self-Instruct keeps the input one level down
     if isinstance(instances, list) and instances and isinstance(instances[0], dict):
         columns = {**instances[0], **columns}
@@ -159,7 +157,7 @@ def _alpaca(instruction: Any, columns: Mapping[str, Any]) -> str:
     return text if context is None else f"{text}\n\n{_text(context, '`input`')}"
 
 
-def _batch_request(body: dict[str, Any], url: Any) -> Conversation:
+def _batch_request(body: dict[str, Value], url: object) -> Conversation:
     if url is not None and not str(url).rstrip("/").endswith("/chat/completions"):
         raise ValueError(f"only /v1/chat/completions requests are supported, not {url}")
     sampling = {key: body[key] for key in _SAMPLING_KEYS if body.get(key) is not None}
@@ -174,7 +172,7 @@ def _batch_request(body: dict[str, Any], url: Any) -> Conversation:
     return Conversation(as_messages(body.get("messages")), [], tools, sampling, schema)
 
 
-def _response_schema(response_format: Any) -> dict[str, Any] | None:
+def _response_schema(response_format: Value) -> dict[str, Value] | None:
     match response_format:
         case None | {"type": "text"}:
             return None
@@ -187,7 +185,7 @@ def _response_schema(response_format: Any) -> dict[str, Any] | None:
     raise ValueError("`response_format` must be text, json_object, or json_schema with a `schema`")
 
 
-def _no_request(columns: Mapping[str, Any]) -> str:
+def _no_request(columns: Mapping[str, Value]) -> str:
     for name in REQUEST_COLUMNS:
         if find_column(columns, name):
             return f"`{name}` is empty"

@@ -16,6 +16,7 @@ from pipeline.feedback.wording import count
 from pipeline.inputs import reading
 from pipeline.inputs.csv_header import find_header, names_request
 from pipeline.inputs.reading import Entry, Guess, Unreadable, lines, open_text
+from pipeline.records.values import Columns
 from pipeline.system.encoding import is_text
 
 _SEPARATORS = ",;\t|"
@@ -150,7 +151,7 @@ def _names(layout: _Layout) -> list[str]:
     return names
 
 
-def _row(names: list[str], cells: list[str], separator: str) -> dict[str, str] | str:
+def _row(names: list[str], cells: list[str], separator: str) -> Columns | str:
     if len(cells) == len(names) and all(names):
         return dict(zip(names, cells, strict=True))
     if any(map(str.strip, cells[len(names) :])):

@@ -10,11 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError
 from pipeline.inputs import csv_rows, json_rows, reading
 from pipeline.inputs.reading import Entry, Unreadable
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _FORMATS = {
     **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
@@ -66,7 +69,7 @@ class File:
         except OSError as error:
             raise Unreadable(error.strerror or str(error)) from None
 
-    def types(self) -> dict[str, Any] | None:
+    def types(self) -> dict[str, pa.DataType] | None:
         """The Arrow types that the file declares, or None if its format declares none."""
         if file_format(self.path) != "arrow":
             return None

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError, PipelineError
 from pipeline.inputs.files import choose_split
-from pipeline.inputs.reading import Entry
+from pipeline.records.values import Columns
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from datasets import IterableDataset
 
 
 class HubDataset:
@@ -20,14 +24,14 @@ class HubDataset:
         with self._explained():
             self.revision = huggingface_hub.dataset_info(name, timeout=30).sha
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[tuple[int, Columns | str]]:
         from pipeline.inputs import arrow_rows
 
         with self._explained():
             tables = self._stream.with_format("arrow").iter(batch_size=256)
             yield from arrow_rows.entries(b for table in tables for b in table.to_batches())
 
-    def types(self) -> dict[str, Any]:
+    def types(self) -> dict[str, pa.DataType]:
         from pipeline.inputs import arrow_rows
 
         with self._explained():
@@ -35,7 +39,7 @@ class HubDataset:
         return arrow_rows.declared(features.arrow_schema) if features else {}
 
     @cached_property
-    def _stream(self) -> Any:
+    def _stream(self) -> IterableDataset:
         import datasets
 
         splits = datasets.load_dataset(

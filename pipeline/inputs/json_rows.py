@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from pipeline.inputs import reading
 from pipeline.inputs.conversations import REQUEST_COLUMNS
 from pipeline.inputs.reading import Entry, Guess, Unreadable, lines, open_text
-from pipeline.records.values import unique_keys
+from pipeline.records.values import Columns, Value, unique_keys
 from pipeline.system.encoding import is_text
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -139,7 +139,7 @@ class _Cursor:
         self.peek()
         return self.line, _row(*self.value())
 
-    def value(self) -> tuple[Any, str]:
+    def value(self) -> tuple[Value, str]:
         """The next value and its source text."""
         self.peek()
         while True:
@@ -184,7 +184,7 @@ class _Cursor:
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, strict=False)
 
 
-def _row(value: Any, source: str) -> dict[str, Any] | str:
+def _row(value: Value, source: str) -> Columns | str:
     if not isinstance(value, dict):
         kind = _KINDS.get(type(value), "a number")
         return f'a row must be a JSON object such as {{"prompt": "..."}}, not {kind}'

@@ -7,9 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
+from pipeline.records.values import Columns, Value
 from pipeline.system.encoding import encoding_of, is_text
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 MAX_ROW_SIZE = 64 * 2**20  # characters in a line, a cell or a text file
 MAX_DEPTH = 100
@@ -31,7 +35,7 @@ class Guess:
 
 
 # A reader yields each row's line, with its columns or the reason why it has none.
-Entry = tuple[int, dict[str, Any] | str | Guess]
+Entry = tuple[int, Columns | str | Guess]
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _IMPOSTORS = {
@@ -91,8 +95,8 @@ def lines(text: TextIO) -> Iterator[tuple[int, str | None]]:
             line = text.readline(2**20)
 
 
-def is_too_deep(value: Any) -> bool:
-    level = [value]
+def is_too_deep(value: Columns) -> bool:
+    level: list[Columns | list[Value]] = [value]
     for _ in range(MAX_DEPTH):
         items = (i for each in level for i in (each.values() if isinstance(each, dict) else each))
         if not (level := [item for item in items if isinstance(item, dict | list)]):
@@ -127,7 +131,7 @@ class _Expanded(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: WriteableBuffer) -> int:
         try:
             count: int = self._stream.readinto(buffer)
         except OSError as error:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.feedback.wording import count
@@ -17,8 +17,11 @@ from pipeline.inputs import files
 from pipeline.inputs.hub_dataset import HubDataset
 from pipeline.inputs.reading import Guess, Unreadable
 from pipeline.records import Row, values
+from pipeline.records.values import Columns
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from pipeline.job import Input
 
 MAX_TABLE_ROWS = 1_000_000
@@ -50,7 +53,7 @@ def open_input(spec: Input, base: Path) -> Source:
     return _Files(spec, [base / path for path in paths], base) if paths else _Grid(spec)
 
 
-def read_table(path: Path, guesses: Guesses) -> list[dict[str, Any]]:
+def read_table(path: Path, guesses: Guesses) -> list[Columns]:
     """A small input, whole. Any broken row refuses it, since templates may draw any row."""
     table = []
     for file in sorted(files.find(path)[0], key=lambda file: file.path):
@@ -68,7 +71,7 @@ def read_table(path: Path, guesses: Guesses) -> list[dict[str, Any]]:
 class Source(ABC):
     """Can be read any number of times, with the same rows while `fingerprint` is the same."""
 
-    def __init__(self, spec: Input, name: str, identity: Any) -> None:
+    def __init__(self, spec: Input, name: str, identity: object) -> None:
         self.files: list[Path] = []
         self._guesses = Guesses()
         self._remarks: list[str] = []
@@ -86,7 +89,7 @@ class Source(ABC):
         """Raises JobError if the input as a whole is unreadable or empty."""
         return islice(self._rounds(), self._limit)
 
-    def schema(self) -> dict[str, Any]:
+    def schema(self) -> dict[str, pa.DataType]:
         """The Arrow type of each column for which the whole input declares one."""
         return {}
 
@@ -130,8 +133,8 @@ class _Files(Source):
                 f"such as {_label(skipped[0], base)}."
             )
 
-    def schema(self) -> dict[str, Any]:
-        declared: dict[str, list[Any]] = {}
+    def schema(self) -> dict[str, pa.DataType]:
+        declared: dict[str, list[pa.DataType]] = {}
         for file in self._listed.values():
             if (types := file.types()) is None:
                 return {}
@@ -179,7 +182,7 @@ class _Hub(Source):
         identity = [spec.dataset, spec.config, spec.split, self._dataset.revision]
         super().__init__(spec, str(spec.dataset), identity)
 
-    def schema(self) -> dict[str, Any]:
+    def schema(self) -> dict[str, pa.DataType]:
         return self._dataset.types()
 
     def _read(self) -> Iterator[Row]:
@@ -202,7 +205,7 @@ def _file_rows(
         yield row
 
 
-def _row(content: Any, file: str, line: int) -> Row:
+def _row(content: Columns | str, file: str, line: int) -> Row:
     return Row({}, file, line, content) if isinstance(content, str) else Row(content, file, line)
 
 

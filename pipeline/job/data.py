@@ -24,7 +24,7 @@ MAX_MADE_ROWS = 10_000_000  # by `grid` and `repeat`; each takes a place in the 
 
 Paths = Annotated[list[JobPath], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 Names = Annotated[list[Text], BeforeValidator(listed, json_schema_input_type=str | list[str])]
-Messages = list[dict[str, Any]] | Text
+Messages = list[dict[str, object]] | Text
 Format = Literal["jsonl", "parquet", "chat", "preference", "openai-batch"]
 
 _SUFFIXES: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}

@@ -6,7 +6,6 @@ import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
@@ -14,6 +13,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from pipeline.feedback.errors import JobError
 from pipeline.job.job import Location
+from pipeline.records.values import Scalar, Value
 from pipeline.system.encoding import encoding_of
 
 MAX_BYTES = 1024**2
@@ -62,7 +62,7 @@ class Document:
     def _origin(self, line: int) -> str:
         return f"{self._name}:{line + 1}" if self._numbered else self._name
 
-    def _build(self, node: Node, location: Location, line: int) -> Any:
+    def _build(self, node: Node, location: Location, line: int) -> Value:
         self._values += 1
         self._characters += len(node.value) if isinstance(node, ScalarNode) else 0
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
@@ -85,7 +85,7 @@ class Document:
             return self._mapping(node, location)
         return self._bare(node) if bare else _joined(node.value)
 
-    def _bare(self, node: Node) -> Any:
+    def _bare(self, node: Node) -> Scalar:
         """A value without quotes, unless YAML would read it otherwise than it was meant."""
         origin = self._origin(node.end_mark.line)
         if _CURLY.fullmatch(node.value):
@@ -97,9 +97,9 @@ class Document:
             )
         return scalar(node.value)
 
-    def _mapping(self, node: MappingNode, location: Location) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+    def _mapping(self, node: MappingNode, location: Location) -> dict[str, Value]:
+        merged: dict[str, Value] = {}
+        own: dict[str, Value] = {}
         lines: dict[str, int] = {}
         for key, value in node.value:
             line = key.start_mark.line
@@ -147,7 +147,7 @@ class Document:
         return f"{self._origin(line)}: not valid YAML: {problem}"
 
 
-def scalar(text: str) -> Any:
+def scalar(text: str) -> Scalar:
     """YAML 1.2's core values, under which `no`, `7:00` and dates are text."""
     if text.lower() in _CONSTANTS:
         return _CONSTANTS[text.lower()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, PlainValidator, ValidationInfo
 
@@ -26,7 +26,7 @@ from pipeline.job.fields import (
 MAX_SAMPLES = 10_000
 
 
-def _chat_template(value: Any, info: ValidationInfo) -> Path | Literal[False]:
+def _chat_template(value: object, info: ValidationInfo) -> Path | Literal[False]:
     if switch(value) is False:
         return False
     if not isinstance(value, str | Path) or "{%" in str(value):
@@ -34,7 +34,7 @@ def _chat_template(value: Any, info: ValidationInfo) -> Path | Literal[False]:
     return locate(value, info)
 
 
-def _unambiguous(value: Any) -> Any:
+def _unambiguous(value: object) -> object:
     if isinstance(value, str) and value.lower() in ("yes", "no"):
         raise ValueError(f"a chat template would take {value} as text; write true or false")
     return value

@@ -15,6 +15,7 @@ from pipeline.feedback.errors import JobError
 from pipeline.job.document import Document, Place, read_text, scalar
 from pipeline.job.job import Job, Location, Misplaced
 from pipeline.job.steps import OTHER_STEPS
+from pipeline.records.values import Value
 from pipeline.system.encoding import is_text
 
 MAX_MESSAGES = 10
@@ -37,7 +38,7 @@ def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job
 class _Draft:
     """A job's values before validation."""
 
-    def __init__(self, name: str, values: dict[str, Any], places: dict[Location, Place]) -> None:
+    def __init__(self, name: str, values: dict[str, Value], places: dict[Location, Place]) -> None:
         self.name, self.values, self.places = name, values, places
 
     def where(self, location: Location) -> str:
@@ -126,7 +127,7 @@ class _Draft:
                 yield f"{self.where(location)}: {_explain(location, found)}"
 
 
-def _slot(parent: dict[str, Any] | list[Any], key: str, dotted: str) -> Any:
+def _slot(parent: dict[str, Value] | list[Value], key: str, dotted: str) -> Any:
     """A mapping's key, or the index of the list item with that number or name."""
     if isinstance(parent, dict):
         return key
@@ -136,7 +137,7 @@ def _slot(parent: dict[str, Any] | list[Any], key: str, dotted: str) -> Any:
     raise JobError(f"--set {dotted}: no item is named or numbered {key}; numbers start at 0")
 
 
-def _override_value(text: str) -> tuple[Any, dict[Location, Place]]:
+def _override_value(text: str) -> tuple[Value, dict[Location, Place]]:
     """The shell has taken the quotes off, so only brackets and quotes start YAML here."""
     if text.startswith(("[", "{", '"', "'")) and not text.startswith(("{{", "{%")):
         try:
@@ -185,7 +186,7 @@ def _keys(section: type[BaseModel]) -> list[str]:
     return [field.alias or name for name, field in section.model_fields.items()]
 
 
-def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
+def _sections(annotation: object) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         annotation.model_rebuild()
         yield annotation

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, PlainValidator, ValidationInfo, model_validator
 
@@ -54,7 +54,7 @@ class Cluster(Section):
         return self
 
 
-def _prefix_cache(value: Any, info: ValidationInfo) -> bool | int | list[Path]:
+def _prefix_cache(value: object, info: ValidationInfo) -> bool | int | list[Path]:
     if isinstance(value := switch(value), bool):
         return value
     if (size := parse_size(value)) is not None:

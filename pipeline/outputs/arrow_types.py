@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.records.values import plain, to_json
+from pipeline.records.values import Value, plain, to_json
 
 MAX_FIELDS = 1000  # an object with more keys than this is a mapping of data, not a record
 MAX_DEPTH = 24  # parquet readers refuse deep schemas, and a list counts twice
@@ -28,7 +28,7 @@ _SCALARS = {
     timedelta: pa.duration("us"),
 }
 _JSON_TYPES = {name: name for name in ("null", "bool", "int64", "uint64")} | {"double": "float64"}
-_SCHEMA_TYPES = {"string": "", "integer": 0, "number": 0.0, "boolean": False}
+_SCHEMA_TYPES: dict[str, Value] = {"string": "", "integer": 0, "number": 0.0, "boolean": False}
 
 
 class Column:
@@ -36,14 +36,14 @@ class Column:
 
     def __init__(self, depth: int = 0) -> None:
         self._depth = depth
-        self._kinds: set[Any] = set()
+        self._kinds: set[type | pa.DataType] = set()
         self._low = self._high = 0
         self._scale = self._digits = 0
         self._fields: dict[str, Column] = {}
         self._item: Column | None = None
 
-    def see(self, values: list[Any]) -> None:
-        classes: set[Any] = set(map(type, values))
+    def see(self, values: list[Value]) -> None:
+        classes: set[type] = set(map(type, values))
         for kind in classes - {type(None)}:
             same: list[Any] = (
                 values if len(classes) == 1 else [v for v in values if type(v) is kind]
@@ -68,7 +68,7 @@ class Column:
             else:
                 self._kinds.add(_SCALARS.get(kind, object))
 
-    def expect(self, schema: Any) -> None:
+    def expect(self, schema: object) -> None:
         """Take the types that a JSON Schema promises, so that null or [] alone has a type too."""
         self.see([_example(schema, schema, MAX_DEPTH, set())])
 
@@ -82,7 +82,7 @@ class Column:
         inner = [*self._fields.values(), *filter(None, [self._item])]
         return self._common_type() is None or any(column.mixed for column in inner)
 
-    def feature(self) -> dict[str, Any]:
+    def feature(self) -> dict[str, Value]:
         """The type of these values as JSON, in the notation of a dataset card."""
         kind = self._common_type()
         if kind is None:
@@ -93,7 +93,7 @@ class Column:
             return {"struct": [{"name": k, **each.feature()} for k, each in self._fields.items()]}
         return {"dtype": _JSON_TYPES.get(str(kind), "string")}
 
-    def array(self, values: list[Any]) -> pa.Array:
+    def array(self, values: list[Value]) -> pa.Array:
         kind = self.type
         try:
             if not self.mixed:
@@ -102,7 +102,7 @@ class Column:
             pass
         return pa.array([_fitted(value, kind) for value in values], kind)
 
-    def _see_objects(self, objects: list[dict[Any, Any]]) -> None:
+    def _see_objects(self, objects: list[dict[str, Value]]) -> None:
         self._kinds.add(dict)
         keys = dict.fromkeys(chain(self._fields, *objects))
         if len(keys) > MAX_FIELDS or not all(isinstance(key, str) for key in keys):
@@ -132,20 +132,20 @@ class Column:
         return kind if len(kinds) == 1 and isinstance(kind, pa.DataType) else None
 
 
-def _fitted(value: Any, kind: pa.DataType) -> Any:
+def _fitted(value: Value, kind: pa.DataType) -> Value:
     if value is None:
         return None
     if pa.types.is_string(kind):
         text = value if isinstance(value := plain(value), str) else to_json(value)
         return text.encode(errors="replace")
-    if pa.types.is_list(kind):
+    if pa.types.is_list(kind) and isinstance(value, list | tuple):
         return [_fitted(item, kind.value_type) for item in value]
-    if pa.types.is_struct(kind):
+    if pa.types.is_struct(kind) and isinstance(value, dict):
         return {field.name: _fitted(value.get(field.name), field.type) for field in kind}
     return value
 
 
-def _example(schema: Any, root: Any, depth: int, open_references: set[str]) -> Any:
+def _example(schema: object, root: object, depth: int, open_references: set[str]) -> Value:
     """A value with every field that the schema names, or None where its type is not settled."""
     if not isinstance(schema, dict) or not depth:
         return None

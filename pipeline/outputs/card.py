@@ -6,14 +6,15 @@ import io
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.nodes import ScalarNode
+from ruamel.yaml.representer import SafeRepresenter
 
 from pipeline.outputs.features import Features
 from pipeline.outputs.shapes import DatasetInfo
 from pipeline.outputs.writers import Shards
-from pipeline.records.values import plain
+from pipeline.records.values import Value, plain
 
 CARD = "README.md"
 
@@ -29,7 +30,7 @@ def card(
         if (files := shards.files.get(split))
     }
     data_files = [{"split": _HUB_SPLITS[split], "path": path} for split, path in paths.items()]
-    header: dict[str, Any] = {
+    header: dict[str, Value] = {
         "tags": ["synthetic", "mlx"],
         "configs": [{"config_name": "default", "data_files": data_files}],
     }
@@ -66,7 +67,7 @@ def _cell(text: str) -> str:
     return re.sub(r"([\\|<>\[\]`*])", r"\\\1", " ".join(text.split()))
 
 
-def _yaml(value: Mapping[str, Any]) -> str:
+def _yaml(value: Mapping[str, object]) -> str:
     yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = False
     yaml.width = 100
@@ -76,7 +77,7 @@ def _yaml(value: Mapping[str, Any]) -> str:
     return text.getvalue()
 
 
-def _represent_text(representer: Any, text: str) -> Any:
+def _represent_text(representer: SafeRepresenter, text: str) -> ScalarNode:
     block = "\n" in text and text.replace("\n", "").isprintable()
     # `datasets` reads YAML 1.1, where a bare `no` is false and `1:30` a number.
     bare = text[:1].isalpha() and text.lower() not in ("yes", "no", "on", "off")

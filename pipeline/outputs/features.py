@@ -6,7 +6,8 @@ Without them `datasets` guesses from the first rows, and fails on a column that 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
+
+from pipeline.records.values import Columns, Value
 
 _BATCH_BYTES = 2**20
 
@@ -16,16 +17,16 @@ class Features:
         from pipeline.outputs.arrow_types import Column
 
         self._columns: dict[str, Column] = defaultdict(Column)
-        self._rows: list[dict[str, Any]] = []
+        self._rows: list[Columns] = []
         self._size = 0
 
-    def add(self, row: dict[str, Any], size: int) -> None:
+    def add(self, row: Columns, size: int) -> None:
         self._rows.append(row)
         self._size += size
         if self._size >= _BATCH_BYTES:
             self._see()
 
-    def declared(self) -> list[dict[str, Any]]:
+    def declared(self) -> list[dict[str, Value]]:
         self._see()
         return [{"name": name, **column.feature()} for name, column in self._columns.items()]
 

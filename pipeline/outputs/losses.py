@@ -30,12 +30,12 @@ def find_loss(path: Path, written: list[Version], draft: Path, new: Version) -> 
     if (rows := next(same, None)) is not None:
         return _if_larger(files, rows, new)
     rows = sum(_rows(path / name) for name in files if name != CARD)
-    if any(version.rows is None for version in written):
+    if any(version.rows is None for version in written):  # known only by name
         if not rows or all(_begins_with(draft / name, path / name) for name in files):
             return None
         return _if_larger(files, rows, new) or Loss(files, "may hold changes made by hand")
     cards = {None, _NO_BYTES, *(version.files.get(CARD) for version in written)}
-    if not rows and files.get(CARD) in cards:
+    if not rows and files.get(CARD) in cards:  # emptied, and no notes of the user's
         return None
     return Loss(files, "was changed after this job wrote it")
 

@@ -3,25 +3,46 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Final, TypedDict, cast
 
 from pipeline.records import Message, Model
-from pipeline.records.values import find_column, to_json
+from pipeline.records.values import Columns, Value, find_column, to_json
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from pipeline.job import Output
+
+
+class Parts(TypedDict, total=False):
+    """The format's templates, rendered for one record."""
+
+    messages: list[Message]
+    reasoning: str | None
+    tools: Value
+    system: Value
+    prompt: Value
+    chosen: Value
+    rejected: Value
+
+
+class _StepMeta(TypedDict, total=False):
+    prompt_tokens: int
+    completion_tokens: int
+    finish_reason: str
+    logprobs: Value
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
     """A finished row, or for `preference` a pair."""
 
-    columns: dict[str, Any]  # with `_meta`
+    columns: Columns  # with `_meta`
     group: str  # records of one group share a split
-    parts: dict[str, Any] = field(default_factory=dict)  # the format's templates, rendered
+    parts: Parts = field(default_factory=Parts)
     error: str | None = None  # only `openai-batch` writes failed rows
 
 
@@ -29,21 +50,21 @@ class Record:
 class DatasetInfo:
     """What is known about a dataset before its rows are seen."""
 
-    job: dict[str, Any] = field(default_factory=dict)
+    job: dict[str, Value] = field(default_factory=dict)
     models: list[Model] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
-    input_types: dict[str, Any] = field(default_factory=dict)  # Arrow types
-    step_schemas: dict[str, Any] = field(default_factory=dict)  # JSON Schemas
+    input_types: dict[str, pa.DataType] = field(default_factory=dict)
+    step_schemas: Mapping[str, object] = field(default_factory=dict)  # JSON Schemas
     answer: str = "response"  # the last generating step
     created: float = 0.0
 
 
 def lines(
     spec: Output, records: Iterable[Record], facts: DatasetInfo
-) -> Iterator[tuple[str, dict[str, Any]]]:
+) -> Iterator[tuple[str, Columns]]:
     """Each line of the dataset, with its group."""
     if spec.format == "openai-batch":
-        for _, samples in groupby(records, lambda record: record.columns["_meta"]["id"]):
+        for _, samples in groupby(records, lambda record: _meta(record.columns)["id"]):
             same_request = list(samples)
             yield same_request[0].group, _batch_result(same_request, facts)
         return
@@ -62,11 +83,19 @@ def lines(
         yield record.group, line
 
 
-def _as_text(value: Any) -> str:
+def _meta(columns: Columns) -> Columns:
+    return cast(Columns, columns["_meta"])
+
+
+def _step_meta(columns: Columns, step: str) -> _StepMeta:
+    return cast(_StepMeta, _meta(columns).get(step, {}))
+
+
+def _as_text(value: Value) -> str:
     return value if isinstance(value, str) else to_json(value)
 
 
-def _chat(parts: dict[str, Any], spec: Output) -> dict[str, Any]:
+def _chat(parts: Parts, spec: Output) -> Columns:
     messages: list[Message] = list(parts["messages"])
     if spec.reasoning and (reasoning := parts.get("reasoning")):
         last = messages[-1]
@@ -78,26 +107,29 @@ def _chat(parts: dict[str, Any], spec: Output) -> dict[str, Any]:
     return {"messages": messages} | ({"tools": parts["tools"]} if parts.get("tools") else {})
 
 
-def _preference(parts: dict[str, Any]) -> dict[str, Any]:
-    keys = ("system", "prompt", "chosen", "rejected")
+def _preference(parts: Parts) -> Columns:
+    keys: Final = ("system", "prompt", "chosen", "rejected")
     return {key: parts[key] for key in keys if parts.get(key) is not None}
 
 
-def _batch_result(samples: list[Record], facts: DatasetInfo) -> dict[str, Any]:
+def _batch_result(samples: list[Record], facts: DatasetInfo) -> Columns:
     """One line of an OpenAI Batch results file. A request's samples are its choices."""
     columns = samples[0].columns
-    identity = str(columns["_meta"]["id"])
+    identity = str(_meta(columns)["id"])
     digest = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:24]
     key = find_column(columns, "custom_id")
-    line = {"id": f"batch_req_{digest}", "custom_id": str(columns[key]) if key else identity}
+    line: Columns = {
+        "id": f"batch_req_{digest}",
+        "custom_id": str(columns[key]) if key else identity,
+    }
     answers = [sample.columns for sample in samples if not sample.error]
     if not answers:
         error = {"code": "request_failed", "message": samples[0].error}
         return line | {"response": None, "error": error}
-    metas = [answer["_meta"].get(facts.answer, {}) for answer in answers]
+    metas = [_step_meta(answer, facts.answer) for answer in answers]
     prompt = metas[0].get("prompt_tokens", 0)
     completion = sum(meta.get("completion_tokens", 0) for meta in metas)
-    body = {
+    body: Columns = {
         "id": f"chatcmpl-{digest}",
         "object": "chat.completion",
         "created": int(facts.created),
@@ -109,13 +141,13 @@ def _batch_result(samples: list[Record], facts: DatasetInfo) -> dict[str, Any]:
             "total_tokens": prompt + completion,
         },
     }
-    response = {"status_code": 200, "request_id": f"req_{digest}", "body": body}
+    response: Columns = {"status_code": 200, "request_id": f"req_{digest}", "body": body}
     return line | {"response": response, "error": None}
 
 
-def _choice(index: int, row: dict[str, Any], step: str) -> dict[str, Any]:
-    meta = row["_meta"].get(step, {})
-    message = {"role": "assistant", "content": _as_text(row.get(step)), "refusal": None}
+def _choice(index: int, row: Columns, step: str) -> Columns:
+    meta = _step_meta(row, step)
+    message: Columns = {"role": "assistant", "content": _as_text(row.get(step)), "refusal": None}
     if reasoning := row.get(f"{step}_reasoning"):
         message["reasoning_content"] = reasoning
     logprobs = meta.get("logprobs") and _with_bytes(meta["logprobs"])
@@ -127,9 +159,11 @@ def _choice(index: int, row: dict[str, Any], step: str) -> dict[str, Any]:
     }
 
 
-def _with_bytes(logprobs: Any) -> Any:
+def _with_bytes(logprobs: Value) -> Value:
     """The format requires `bytes` beside each token, and lets it be null."""
     if isinstance(logprobs, list):
         return [_with_bytes(each) for each in logprobs]
+    if not isinstance(logprobs, dict):
+        return logprobs
     inner = {key: _with_bytes(each) for key, each in logprobs.items() if key == "top_logprobs"}
     return logprobs | inner | {"bytes": None}

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from pipeline.outputs.features import Features
 from pipeline.outputs.shapes import DatasetInfo
 from pipeline.records import values
+from pipeline.records.values import Columns, Value
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -22,7 +23,7 @@ SHARD_BYTES = 256 * 2**20
 _GROUP_ROWS = 5_000
 _GROUP_BYTES = 16 * 2**20
 
-Lines = Iterable[tuple[str, dict[str, Any]]]  # each with its split
+Lines = Iterable[tuple[str, Columns]]  # each with its split
 
 
 @dataclass
@@ -98,8 +99,8 @@ def write_parquet(lines: Lines, shards: Shards, facts: DatasetInfo, names: list[
     return table.mixed()
 
 
-def _row_groups(lines: Lines) -> Iterator[tuple[str, list[dict[str, Any]], bytes]]:
-    waiting: dict[str, list[dict[str, Any]]] = defaultdict(list)
+def _row_groups(lines: Lines) -> Iterator[tuple[str, list[Columns], bytes]]:
+    waiting: dict[str, list[Columns]] = defaultdict(list)
     sizes: Counter[str] = Counter()
     for split, line in lines:
         waiting[split].append(line)
@@ -121,7 +122,7 @@ class _Table:
         self._declared = {name: kind for name, kind in facts.input_types.items() if name != "_meta"}
         self._columns: dict[str, Column] = defaultdict(Column)
 
-    def see(self, rows: list[dict[str, Any]]) -> None:
+    def see(self, rows: list[Columns]) -> None:
         for name in dict.fromkeys(name for row in rows for name in row):
             if name not in self._columns:
                 self._columns[name].expect(self._schemas.get(name))
@@ -130,7 +131,7 @@ class _Table:
             if name in self._declared and self._as_declared(name, cells) is None:
                 del self._declared[name]
 
-    def batch(self, rows: list[dict[str, Any]]) -> pa.Table:
+    def batch(self, rows: list[Columns]) -> pa.Table:
         import pyarrow as pa
 
         arrays = {}
@@ -147,7 +148,7 @@ class _Table:
             n for n, column in self._columns.items() if n not in self._declared and column.mixed
         ]
 
-    def _as_declared(self, name: str, cells: list[Any]) -> pa.Array | None:
+    def _as_declared(self, name: str, cells: list[Value]) -> pa.Array | None:
         import pyarrow as pa
 
         try:

@@ -13,10 +13,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Any, Union
+from typing import TYPE_CHECKING, Any, TypeGuard, Union
 from uuid import UUID
 
 import msgpack
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Scalar = bool | int | float | str | bytes | date | time | timedelta | Decimal | UUID | None
 Value = Union[Scalar, Sequence["Value"], Mapping[str, "Value"]]  # noqa: UP007
@@ -27,7 +30,7 @@ _INTEGER, _DECIMAL, _DATETIME, _DATE, _TIME, _DURATION, _UUID, _ARROW = range(8)
 _NANOSECONDS = re.compile(r"\.\d{9}")
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     """Encode a value so that `loads` gives it back with the same types."""
     return msgpack.packb(value, default=_pack, buf_size=1024, unicode_errors="surrogatepass")
 
@@ -38,12 +41,12 @@ def loads(data: bytes) -> Any:
     )
 
 
-def canonical(value: Any) -> bytes:
+def canonical(value: object) -> bytes:
     """Bytes to hash: the same for values that differ only in the order of their keys."""
     return dumps(_sorted(value))
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """The value in JSON's types: ISO 8601 times, base64 bytes, decimals as text, NaN as null."""
     if value is None or isinstance(value, str | int):
         return value
@@ -76,7 +79,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=plain)
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: object, indent: int | None = None) -> str:
     """Strict JSON text for any value."""
     try:
         text = None if indent else _ENCODER.encode(value)
@@ -87,7 +90,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return text if text.isascii() else _UNSAFE.sub(lambda m: f"\\u{ord(m[0]):04x}", text)
 
 
-def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Value]]) -> Columns:
     """A JSON decoder's hook, which refuses to choose between two values of one key."""
     value = dict(pairs)
     if len(value) < len(pairs):
@@ -106,7 +109,7 @@ def find_column(columns: Iterable[str], name: str) -> str | None:
     return near[0] if len(near) == 1 else None
 
 
-def _sorted(value: Any) -> Any:
+def _sorted(value: object) -> object:
     if isinstance(value, dict):
         return {key: _sorted(value[key]) for key in sorted(value, key=str)}
     if isinstance(value, list | tuple):
@@ -114,7 +117,7 @@ def _sorted(value: Any) -> Any:
     return value
 
 
-def _is_arrow(value: Any) -> bool:
+def _is_arrow(value: object) -> TypeGuard[pa.Scalar]:
     return type(value).__module__.startswith("pyarrow")
 
 
@@ -123,7 +126,7 @@ def _nanoseconds(duration: timedelta) -> int:
     return seconds * 10**9 + duration.microseconds * 1000 + getattr(duration, "nanoseconds", 0)
 
 
-def _pack(value: Any) -> msgpack.ExtType:
+def _pack(value: object) -> msgpack.ExtType:
     if isinstance(value, int):  # past 64 bits
         code, text = _INTEGER, hex(value)
     elif isinstance(value, Decimal):
@@ -163,14 +166,14 @@ def _duration(text: str) -> timedelta:
     return pandas.Timedelta(int(text), "ns")
 
 
-def _arrow(text: str) -> Any:
+def _arrow(text: str) -> pa.Scalar:
     import pyarrow as pa
 
     value, unit, zone = json.loads(text)
     return pa.scalar(value, pa.timestamp(unit, zone) if unit else pa.date32())
 
 
-_PARSERS: dict[int, Callable[[str], Any]] = {
+_PARSERS: dict[int, Callable[[str], Value]] = {
     _INTEGER: lambda text: int(text, 16),
     _DECIMAL: Decimal,
     _DATETIME: _datetime,
@@ -182,5 +185,5 @@ _PARSERS: dict[int, Callable[[str], Any]] = {
 }
 
 
-def _unpack(code: int, data: bytes) -> Any:
+def _unpack(code: int, data: bytes) -> Value:
     return _PARSERS[code](data.decode())

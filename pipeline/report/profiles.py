@@ -9,11 +9,10 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from pipeline.records.values import plain, to_json
+from pipeline.records.values import Columns, Value, plain, to_json
 
 MAX_FIELDS = 30
 MAX_CATEGORIES = 20
@@ -35,9 +34,9 @@ class Field:
     numbers: array[float] = field(default_factory=lambda: array("d"))
     lengths: array[int] = field(default_factory=lambda: array("I"))
     hashes: array[int] = field(default_factory=lambda: array("q"))
-    values: Counter[Any] | None = field(default_factory=Counter)  # None once it is no enum
+    values: Counter[str | float] | None = field(default_factory=Counter)  # None once it is no enum
 
-    def add(self, value: Any) -> None:
+    def add(self, value: str | float) -> None:
         if isinstance(value, str):
             if self.generated:
                 self.lengths.append(len(value))
@@ -79,8 +78,8 @@ class Profile:
         self._samples: list[tuple[int, Shown]] = []
         self._chance = random.Random(0)
 
-    def add(self, columns: dict[str, Any]) -> None:
-        meta = columns.get("_meta", {})
+    def add(self, columns: Columns) -> None:
+        meta = _object(columns, "_meta")
         for step in self.steps:  # first, so that a wide input does not crowd them out
             self._add(step, columns.get(step), True, 0)
             if isinstance(usage := meta.get(step), dict) and "completion_tokens" in usage:
@@ -102,7 +101,7 @@ class Profile:
     def samples(self) -> list[Shown]:
         return [row for _, row in sorted(self._samples, key=lambda sample: sample[0])]
 
-    def _add(self, name: str, value: Any, generated: bool, depth: int) -> None:
+    def _add(self, name: str, value: Value, generated: bool, depth: int) -> None:
         if isinstance(value, dict | list):
             if depth < 4:
                 parts = value.items() if isinstance(value, dict) else ((None, v) for v in value)
@@ -140,7 +139,7 @@ class Causes:
         self.rows = 0
         self._causes: dict[str, Cause] = {}
 
-    def add(self, step: str, reason: str, columns: dict[str, Any]) -> None:
+    def add(self, step: str, reason: str, columns: Columns) -> None:
         key = step + _PARTICULARS.sub("", reason[:_CELL_LENGTH])
         reason = f"{step}: {reason}"
         if key not in self._causes and len(self._causes) >= MAX_CAUSES:
@@ -155,13 +154,17 @@ class Causes:
         return sorted(self._causes.values(), key=lambda cause: -cause.rows)[:count]
 
 
-def cell(value: Any, length: int = _CELL_LENGTH) -> str:
+def _object(parent: Columns, name: str) -> Columns:
+    return value if isinstance(value := parent.get(name), dict) else {}
+
+
+def cell(value: Value, length: int = _CELL_LENGTH) -> str:
     text = value if isinstance(value := plain(value), str) else to_json(value)
     return text if len(text) <= length else text[:length] + "…"
 
 
-def shown(columns: dict[str, Any], steps: list[str]) -> Shown:
-    source = columns.get("_meta", {}).get("source") or {}
+def shown(columns: Columns, steps: list[str]) -> Shown:
+    source = _object(_object(columns, "_meta"), "source")
     inputs = [name for name in columns if name != "_meta" and name not in steps]
     cells = [(name, columns[name], False) for name in inputs[:8]]
     for step in filter(columns.__contains__, steps):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from jinja2 import TemplateSyntaxError, meta, nodes
@@ -26,7 +26,7 @@ class Scope(Protocol):
     """What a template can see."""
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         """What seeds `sample` and `random`."""
 
     def lookup(self, name: str) -> Any:
@@ -36,14 +36,14 @@ class Scope(Protocol):
 class Compiled:
     """`where` begins a message about the source. `salt` sets its randomness apart."""
 
-    def __init__(self, tree: nodes.Template, where: str, salt: Any) -> None:
+    def __init__(self, tree: nodes.Template, where: str, salt: object) -> None:
         self.where, self._salt = where, salt
         self._names = list(dict.fromkeys(name.name for name in tree.find_all(nodes.Name)))
         bound = set(self._names) - meta.find_undeclared_variables(tree)
         self.reads = [name for name in _reads(tree, guarded=True) if name not in bound]
         self.needs = [name for name in _reads(tree, guarded=False) if name not in bound]
 
-    def _variables(self, scope: Scope) -> dict[str, Any]:
+    def _variables(self, scope: Scope) -> dict[str, object]:
         variables = {**_SANDBOX.globals, "_rendering": Rendering((self._salt, scope.identity))}
         for name in self._names:
             try:  # noqa: SIM105
@@ -62,7 +62,7 @@ class Compiled:
 class Template(Compiled):
     """Text with `{{ }}` in it."""
 
-    def __init__(self, source: str, where: str, salt: Any = None) -> None:
+    def __init__(self, source: str, where: str, salt: object = None) -> None:
         try:
             tree = _SANDBOX.parse(source)
             super().__init__(tree, where, salt)
@@ -106,7 +106,7 @@ class Template(Compiled):
 class Expression(Compiled):
     """What goes between `{{` and `}}`, written with or without them."""
 
-    def __init__(self, source: str, where: str, salt: Any = None) -> None:
+    def __init__(self, source: str, where: str, salt: object = None) -> None:
         self.source = (wrapped[1] if (wrapped := _WRAPPED.fullmatch(source)) else source).strip()
         try:
             self._expression = _SANDBOX.compile_expression(self.source, undefined_to_none=False)
@@ -121,7 +121,7 @@ class Expression(Compiled):
             raise self._failure(error) from None
 
 
-def expression_or_template(source: str, where: str, salt: Any = None) -> Expression | Template:
+def expression_or_template(source: str, where: str, salt: object = None) -> Expression | Template:
     """For keys where text is as good a value as any, such as `by: "{{ a }}/{{ b }}"`."""
     try:
         return Expression(source, where, salt)
@@ -149,7 +149,7 @@ def _tagged(node: nodes.Expr) -> nodes.Expr:
 
 def _reads(node: nodes.Node, guarded: bool) -> Iterator[str]:
     """The columns read, in order. Without `guarded`, only those that every row needs."""
-    children: Any = node.iter_child_nodes()
+    children: Iterable[nodes.Node] = node.iter_child_nodes()
     match node:
         case nodes.Getitem(node=nodes.Name(name="row"), arg=nodes.Const(value=str(column))):
             yield column

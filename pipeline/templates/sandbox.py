@@ -28,7 +28,7 @@ class Literal(str):
 class Rendering:
     """The state of one evaluation for one row."""
 
-    def __init__(self, seed: Any) -> None:
+    def __init__(self, seed: object) -> None:
         self._seed, self.written = seed, 0
 
     @cached_property
@@ -48,25 +48,28 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         self.filters["tojson"] = _tojson
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
+    def getattr(self, obj: object, attribute: str) -> object:
         if isinstance(obj, dict) and attribute in obj:  # a field wins over a method: qa.items
             return obj[attribute]
         return super().getattr(obj, attribute)
 
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+    def call_binop(self, context: Context, operator: str, left: object, right: object) -> object:
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length()
             if bits > MAX_INTEGER_BITS:
                 raise OverflowError("the number is too large")
         elif operator == "*":
             for items, times in ((left, right), (right, left)):
-                repeated = isinstance(items, str | list | tuple) and isinstance(times, int)
-                if repeated and len(items) * times > MAX_CHARACTERS:
+                if (
+                    isinstance(items, str | list | tuple)
+                    and isinstance(times, int)
+                    and len(items) * times > MAX_CHARACTERS
+                ):
                     raise OverflowError(f"the result is longer than {MAX_CHARACTERS:,}")
         return super().call_binop(context, operator, left, right)
 
 
-def settled(value: Any) -> Any:
+def settled(value: object) -> Any:
     """An expression's result as a value that a row can hold."""
     if isinstance(value, Undefined):
         value._fail_with_undefined_error()
@@ -82,7 +85,7 @@ def settled(value: Any) -> Any:
 
 
 @pass_context
-def _written(context: Context, value: Any) -> str:
+def _written(context: Context, value: object) -> str:
     """Counts text as it is made, since a macro or a `set` block gathers all before it yields."""
     text = value if isinstance(value, str) else str(_printable(value))
     rendering = context["_rendering"]
@@ -96,7 +99,7 @@ def check_length(characters: int) -> None:
         raise OverflowError(f"the text is longer than {MAX_CHARACTERS:,} characters")
 
 
-def _printable(value: Any) -> Any:
+def _printable(value: object) -> object:
     """Refuse what Jinja would put in a prompt as `None`, `Undefined` or an address in memory."""
     if value is None:
         raise ValueError('a value is null; to allow that, write {{ name or "" }}')
@@ -105,7 +108,7 @@ def _printable(value: Any) -> Any:
     return settled(value) if type(value) in (list, dict) or _is_lazy(value) else value
 
 
-def _is_lazy(value: Any) -> bool:
+def _is_lazy(value: object) -> bool:
     return isinstance(value, Iterator) or callable(value)
 
 
@@ -115,19 +118,19 @@ def _literal(_: Context, text: str) -> Literal:
 
 
 @pass_context
-def _sample(context: Context, items: Iterable[Any], count: int = 1) -> list[Any]:
+def _sample(context: Context, items: Iterable[object], count: int = 1) -> list[object]:
     population = items if isinstance(items, list) else list(items)
     return context["_rendering"].dice.sample(population, min(count, len(population)))
 
 
 @pass_context
-def _random(context: Context, items: Iterable[Any]) -> Any:
+def _random(context: Context, items: Iterable[object]) -> object:
     if not (chosen := _sample(context, items)):
         raise ValueError("random was given an empty list")
     return chosen[0]
 
 
-def _regex_search(text: Any, pattern: str, group: int | str | None = None) -> str | None:
+def _regex_search(text: object, pattern: str, group: int | str | None = None) -> str | None:
     """The first match's first group, or all of it if it has none."""
     found = re.search(pattern, str(text))
     if found is None:
@@ -135,6 +138,6 @@ def _regex_search(text: Any, pattern: str, group: int | str | None = None) -> st
     return found[min(1, found.re.groups) if group is None else group]
 
 
-def _tojson(value: Any, indent: int | None = None) -> str:
+def _tojson(value: object, indent: int | None = None) -> str:
     """Jinja's own filter sorts keys and escapes for HTML, which no prompt wants."""
     return values.to_json(settled(value), indent)

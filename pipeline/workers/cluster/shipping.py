@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Protocol, TypeVar
 
 from pipeline.records import Model
 from pipeline.system import hub
@@ -13,8 +13,16 @@ from pipeline.system.folders import cache_folder
 
 CHUNK = 16 * 1024**2
 
+T = TypeVar("T")
 
-def ship(model: Model, call: Callable[..., Any]) -> Iterator[Path]:
+
+class Call(Protocol):
+    """Runs a function on a worker."""
+
+    def __call__(self, function: Callable[..., T], /, *args: object) -> T: ...
+
+
+def ship(model: Model, call: Call) -> Iterator[Path]:
     """Send each file that the worker behind `call` lacks, yielding it just before."""
     for folder, patterns in (
         (model.name, [*hub.METADATA, hub.WEIGHTS]),
