@@ -10,11 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError
 from pipeline.inputs import csv_rows, json_rows, reading
 from pipeline.inputs.reading import Entry, Unreadable
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _FORMATS = {
     **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
@@ -25,8 +28,11 @@ _FORMATS = {
 }
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
 _WILDCARD = re.compile(r"[*?[]")
-# Hidden files, Office's lock files, archive and Spark leftovers, and this program's run folders.
-_CLUTTER = re.compile(r"\..*|~\$.*|__MACOSX|__pycache__|_SUCCESS|Thumbs\.db|desktop\.ini|.*\.run")
+# Hidden files, Office's lock files, archive and Spark leftovers, and this program's run folders
+# and kept datasets.
+_CLUTTER = re.compile(
+    r"\..*|~\$.*|__MACOSX|__pycache__|_SUCCESS|Thumbs\.db|desktop\.ini|.*\.(run|kept)"
+)
 KNOWN = ", ".join(_FORMATS) + ", each also as .gz or .zst where it is text"
 
 
@@ -63,7 +69,7 @@ class File:
         except OSError as error:
             raise Unreadable(error.strerror or str(error)) from None
 
-    def types(self) -> dict[str, Any] | None:
+    def types(self) -> dict[str, pa.DataType] | None:
         """The Arrow types that the file declares, or None if its format declares none."""
         if file_format(self.path) != "arrow":
             return None
