@@ -19,7 +19,7 @@ W = TypeVar("W")  # whoever waits for a result
 _TURN_SECONDS = 0.01  # spent waiting for one backend while another is busy too
 
 
-class Backend(Protocol):
+class CallBackend(Protocol):
     """Makes calls elsewhere, so that a slow one holds nothing else up."""
 
     def submit(self, calls: list[Any]) -> None:
@@ -45,13 +45,13 @@ class Executor(Generic[W]):
         self.retry_failed, self._facts = retry_failed, index.facts
         self.sent = 0
         self._answers, self._returns = StoredAnswers(answers), StoredReturns(answers, index.facts)
-        self._backends: dict[type[Call], Backend] = {}
-        self._outbox: defaultdict[Backend, list[Call]] = defaultdict(list)
-        self._open: Counter[Backend] = Counter()
+        self._backends: dict[type[Call], CallBackend] = {}
+        self._outbox: defaultdict[CallBackend, list[Call]] = defaultdict(list)
+        self._open: Counter[CallBackend] = Counter()
         self._calls: dict[str, Call] = {}
         self._waiters: dict[Hashable, list[W]] = {}
 
-    def attach(self, backend: Backend, *kinds: type[Call]) -> None:
+    def attach(self, backend: CallBackend, *kinds: type[Call]) -> None:
         self._backends |= dict.fromkeys(kinds, backend)
 
     def ask(self, call: Call | Stored, waiter: W) -> Result | None:
@@ -89,7 +89,7 @@ class Executor(Generic[W]):
     def stop(self) -> list[Delivery[W]]:
         return [each for backend in +self._open for each in self._settle(backend, backend.stop())]
 
-    def _settle(self, backend: Backend, results: Sequence[Result]) -> list[Delivery[W]]:
+    def _settle(self, backend: CallBackend, results: Sequence[Result]) -> list[Delivery[W]]:
         deliveries = []
         for result in results:
             if (call := self._calls.get(result.key)) is None:

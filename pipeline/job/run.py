@@ -59,9 +59,10 @@ def _prefix_cache(value: object, info: ValidationInfo) -> bool | int | list[Path
         return value
     if (size := parse_size(value)) is not None:
         return size
-    if not all(isinstance(name, str | Path) for name in listed(value)):
+    names = [name for name in listed(value) if isinstance(name, str | Path)]
+    if len(names) < len(listed(value)):
         raise ValueError("expected true, false, a size, or files from `pipeline cache`")
-    return [locate(name, info) for name in listed(value)]
+    return [locate(name, info) for name in names]
 
 
 Auto = Annotated[

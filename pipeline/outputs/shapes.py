@@ -9,24 +9,13 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Final, TypedDict, cast
 
 from pipeline.records import Message, Model
+from pipeline.records.rows import Parts
 from pipeline.records.values import Columns, Value, find_column, to_json
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from pipeline.job import Output
-
-
-class Parts(TypedDict, total=False):
-    """The format's templates, rendered for one record."""
-
-    messages: list[Message]
-    reasoning: str | None
-    tools: Value
-    system: Value
-    prompt: Value
-    chosen: Value
-    rejected: Value
 
 
 class _StepMeta(TypedDict, total=False):

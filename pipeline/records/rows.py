@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypedDict
 
-from pipeline.records.values import Columns
+from pipeline.records.requests import Message
+from pipeline.records.values import Columns, Value
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,9 +32,21 @@ class Meta(TypedDict):
     source: FileLine
 
 
+class Parts(TypedDict, total=False):
+    """The format's templates, rendered for one row."""
+
+    messages: list[Message]
+    reasoning: str | None
+    tools: Value
+    system: Value
+    prompt: Value
+    chosen: Value
+    rejected: Value
+
+
 class Exported(TypedDict, total=False):
     """What the output needs of a row, beside its columns."""
 
     group: str  # the rows of one group share a split
-    parts: Columns  # the format's templates, rendered
+    parts: Parts
     answer: str | None  # the invalid one that failed the row

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pipeline.feedback.errors import JobError
 from pipeline.job import Output
 from pipeline.records import values
-from pipeline.records.values import Columns
+from pipeline.records.rows import Parts
 from pipeline.steps.base import Context, Filtered, Step
 from pipeline.steps.generate import Generate
 from pipeline.steps.groups import GroupStep
@@ -37,7 +37,7 @@ class Export(Step):
         group = values.to_json(self._split_by.evaluate(item)) if self._split_by else item.group
         item.export = {"group": group, "parts": self.parts(item)}
 
-    def parts(self, item: Item) -> Columns:
+    def parts(self, item: Item) -> Parts:
         return {}
 
     def _find_subject(self, generating: list[Generate]) -> str:
@@ -70,7 +70,7 @@ class Export(Step):
 
 
 class Chat(Export):
-    def parts(self, item: Item) -> Columns:
+    def parts(self, item: Item) -> Parts:
         exchange = item.exchanges.get(self._subject)
         tools = None
         if self._messages:
@@ -106,7 +106,7 @@ class Preference(Export, GroupStep):
         text = self._text(item, "completion", "assistant") or ""
         return replace(super().candidate(item), text=text)
 
-    def parts(self, item: Item) -> Columns:
+    def parts(self, item: Item) -> Parts:
         highest, lowest = item.extremes
         gap = round(highest.score - lowest.score, 9)  # 0.3 - 0.1 reaches a margin of 0.2
         if highest.score == lowest.score or highest.text == lowest.text:

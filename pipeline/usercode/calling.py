@@ -15,7 +15,7 @@ MAX_CHARACTERS = 256 * 1024**2
 Action = Literal["inspect", "call", "validate"]
 
 
-class Reply(NamedTuple):
+class CallReply(NamedTuple):
     json: str = "null"
     error: str | None = None
 
@@ -26,7 +26,7 @@ class Inspected(TypedDict, total=False):
     fault: str  # why it has none
 
 
-def perform(target: object, reference: str, action: Action, row: Columns) -> Reply:
+def perform(target: object, reference: str, action: Action, row: Columns) -> CallReply:
     """Only a `KeyboardInterrupt` gets out."""
     try:
         if action == "inspect":
@@ -38,7 +38,7 @@ def perform(target: object, reference: str, action: Action, row: Columns) -> Rep
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        return Reply(error=describe(error))
+        return CallReply(error=describe(error))
 
 
 def _inspect(target: object) -> Inspected:
@@ -52,7 +52,7 @@ def _inspect(target: object) -> Inspected:
     return found
 
 
-def _validate(model: object, answer: str, reference: str) -> Reply:
+def _validate(model: object, answer: str, reference: str) -> CallReply:
     from pydantic import BaseModel, ValidationError
 
     assert isinstance(model, type) and issubclass(model, BaseModel)
@@ -61,11 +61,11 @@ def _validate(model: object, answer: str, reference: str) -> Reply:
     except ValidationError as error:
         first = error.errors()[0]
         path = ".".join(map(str, ("$", *first["loc"])))
-        return Reply(error=f"breaks {model.__name__} at {path}: {first['msg']}")
+        return CallReply(error=f"breaks {model.__name__} at {path}: {first['msg']}")
     return _encode(parsed.model_dump(mode="json", by_alias=True), reference)
 
 
-def _encode(result: object, reference: str) -> Reply:
+def _encode(result: object, reference: str) -> CallReply:
     try:
         text = json.dumps(result, allow_nan=False, default=_as_json)
         if len(text) > MAX_CHARACTERS:
@@ -73,8 +73,8 @@ def _encode(result: object, reference: str) -> Reply:
         if text.count("[") + text.count("{") > MAX_DEPTH and _depth(json.loads(text)) > MAX_DEPTH:
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     except (TypeError, ValueError, RecursionError) as error:
-        return Reply(error=f"{reference} did not return JSON: {error}")
-    return Reply(text)
+        return CallReply(error=f"{reference} did not return JSON: {error}")
+    return CallReply(text)
 
 
 def _depth(value: object) -> int:

@@ -13,7 +13,7 @@ from types import CodeType
 from pipeline.feedback.errors import JobError
 from pipeline.records import values
 from pipeline.usercode import modules
-from pipeline.usercode.calling import Reply, perform
+from pipeline.usercode.calling import CallReply, perform
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def main() -> None:
                 target = modules.load(reference, folder, source) if target is None else target
                 reply = perform(target, reference, action, shared | own)
             except JobError as error:
-                reply = Reply(error=str(error))
+                reply = CallReply(error=str(error))
             connection.send((reply, None if imported == reported else imported))
             reported = dict(imported)
 

@@ -15,7 +15,7 @@ from pipeline.records import values
 from pipeline.records.invocations import Code
 from pipeline.records.values import Columns
 from pipeline.system.tether import Tethered
-from pipeline.usercode.calling import Action, Reply, perform
+from pipeline.usercode.calling import Action, CallReply, perform
 
 EXIT_SECONDS = 1.0  # for an idle process to flush its files
 
@@ -36,7 +36,7 @@ class Interpreter(Protocol):
 
     def send(self, action: Action, shared: Columns, own: Columns) -> None: ...
 
-    def receive(self, timeout: float) -> Reply | None:
+    def receive(self, timeout: float) -> CallReply | None:
         """None if the call goes on. Raises `Died` or `KeyboardInterrupt`."""
 
     def close(self, idle: bool) -> None: ...
@@ -66,13 +66,13 @@ class _WorkerProcess:
         with suppress(OSError):
             self._connection.send_bytes(values.dumps(message))
 
-    def receive(self, timeout: float) -> Reply | None:
+    def receive(self, timeout: float) -> CallReply | None:
         process = self._child.process
         try:
             if self._connection.poll(timeout):
                 reply, imported = self._connection.recv()
                 self.modules = imported or self.modules
-                return Reply(*reply)
+                return CallReply(*reply)
             if process.poll() is None:
                 return None
         except (EOFError, OSError):
@@ -105,7 +105,7 @@ class _WorkerThread:
     def __init__(self, code: Code) -> None:
         self.modules: dict[str, str] = {}
         self._calls: SimpleQueue[tuple[Action, Columns] | None] = SimpleQueue()
-        self._replies: SimpleQueue[Reply | None] = SimpleQueue()
+        self._replies: SimpleQueue[CallReply | None] = SimpleQueue()
         # During `os.system` this whole process ignores Ctrl-C. Another one in its group does not.
         self._witness = subprocess.Popen(
             ["/bin/cat"], bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -115,7 +115,7 @@ class _WorkerThread:
     def send(self, action: Action, shared: Columns, own: Columns) -> None:
         self._calls.put((action, shared | own))
 
-    def receive(self, timeout: float) -> Reply | None:
+    def receive(self, timeout: float) -> CallReply | None:
         try:
             if (reply := self._replies.get(timeout=timeout)) is None:
                 raise KeyboardInterrupt

@@ -80,7 +80,7 @@ def test_the_page_does_not_grow_with_the_rows_and_says_what_it_left_out(project)
     assert page.count("<article>") == SAMPLES and len(page) < 400_000
     assert "first" not in section(project, "fields")
     with store.reading(project.run_folder) as checkpoint:
-        write_report(load_job(project.file), checkpoint, seconds=0)
+        write_report(load_job(project.file), project.run_folder, checkpoint, seconds=0)
     assert f"From the first 1 of {3 * SAMPLES} rows" in section(project, "fields")
 
 
