@@ -35,12 +35,14 @@ from tests import fakes
 ROOT = Path(__file__).parents[1]
 KILLS = [
     ("parent", "starting"),
+    ("python step", "generating"),
     *(
         (who, when)
-        for who in ("parent", "child")
+        for who in ("parent", "engine")
         for when in ("loading", "generating", "committing")
     ),
 ]
+RESUMED = "unfinished answers continued"
 OUTPUTS = [
     {"path": "out/data.jsonl"},
     {"path": "out/data.parquet"},
@@ -50,9 +52,23 @@ QA = {"properties": {"q": {"type": "string"}, "tag": {"type": "integer", "maximu
 FAKE_STEPS = [
     {"name": "qa", "prompt": "{{ text }} [[flaky]]", "schema": {"type": "object", **QA}},
     {"dedup": "{{ qa.tag }}"},
-    {"name": "review", "prompt": "Judge {{ qa.q }}"},
+    {"name": "loud", "python": "tools:shout", "concurrency": 2},
+    {"name": "review", "prompt": "Judge {{ loud }}{{ ' [[slow]]' if id % 9 == 0 else '' }}"},
     {"keep": "review | length > 35"},
 ]
+TOOLS = """import os
+
+def shout(row):
+    import voice
+    if row["id"] % 199 == 0:
+        os._exit(1)
+    return voice.loud(row["qa"]["q"])
+"""
+# The command, saving its unfinished answers often enough for kills to fall among the saves.
+PROGRAM = """import pipeline.cli, pipeline.executor.model
+pipeline.executor.model.SAVE_SECONDS = 0.2
+pipeline.cli.main()"""
+CHILDREN = {"engine": "pipeline.workers.child", "python step": "pipeline.usercode.child"}
 
 
 class Trial:
@@ -63,6 +79,8 @@ class Trial:
         lines = (json.dumps({"id": i, "text": f"Name a use for {i} eggs."}) for i in range(rows))
         (folder / "rows.jsonl").write_text("\n".join(lines))
         (folder / "job.yaml").write_text(json.dumps({**job, "input": "rows.jsonl"}))
+        (folder / "tools.py").write_text(TOOLS)
+        (folder / "voice.py").write_text("loud = str.upper")
         self.folder, self.output, self.rng = folder, folder / job["output"]["path"], rng
         self.run_folder, self.log = folder / "out/data.run", folder / "requests.log"
         self.is_fake = "steps" in job
@@ -80,7 +98,7 @@ class Trial:
                 "FAKE_LOG": str(self.log) if logged else "",
             }
         batch = self.rng.choice([8, 16, 24] if self.is_fake else [2, 3, 4])
-        command = ["-m", "pipeline", "run", "job.yaml", "--quiet", f"--set=run.batch_size={batch}"]
+        command = ["-c", PROGRAM, "run", "job.yaml", "--quiet", f"--set=run.batch_size={batch}"]
         limits = resource.RLIMIT_FSIZE, (file_limit or 0,) * 2
         self.process = psutil.Popen(
             [sys.executable, *command],
@@ -104,9 +122,11 @@ class Trial:
         process = self.process or self.start(step_seconds=0.05)
         self._await(when)
         self._note_committed()
+        if who == "python step":
+            self._wait(lambda: self._child(who))
         with suppress(psutil.NoSuchProcess):
             family = process.children(recursive=True)
-            victim = process if who == "parent" else self._engine()
+            victim = process if who == "parent" else self._child(who)
             if when == "committing":
                 log = self.run_folder / "checkpoint.sqlite-wal"
                 with suppress(FileNotFoundError):
@@ -161,7 +181,7 @@ class Trial:
             left = draft.stat().st_ctime_ns if draft.exists() else None
             self._wait(lambda: draft.exists() and draft.stat().st_ctime_ns != left, pause=0)
         elif when == "loading":
-            self._wait(self._engine)
+            self._wait(lambda: self._child("engine"))
         elif when != "starting":
             count = len(self._answers())
             self._wait(lambda: len(self._answers()) > count, pause=0.05)
@@ -176,17 +196,18 @@ class Trial:
                     return
             time.sleep(pause)
 
-    def _engine(self) -> psutil.Process | None:
+    def _child(self, who: str) -> psutil.Process | None:
         with suppress(psutil.Error):
             for child in self.process.children() if self.process else ():
-                if "pipeline.workers.child" in " ".join(child.cmdline()):
+                if CHILDREN[who] in " ".join(child.cmdline()):
                     return child
         return None
 
     def _answers(self) -> set[str]:
         address = f"{(self.run_folder / 'checkpoint.sqlite').as_uri()}?mode=ro"
         with suppress(sqlite3.OperationalError), closing(sqlite3.connect(address, uri=True)) as db:
-            return {key for (key,) in db.execute("SELECT key FROM answers")}
+            query = "SELECT key FROM answers WHERE record NOT LIKE '%unfinished%'"
+            return {key for (key,) in db.execute(query)}
         return set()
 
     def _note_committed(self) -> None:
@@ -202,6 +223,10 @@ def _wait_until_gone(processes: list[psutil.Process]) -> None:
             while process.status() != psutil.STATUS_ZOMBIE:
                 assert time.monotonic() < end, f"{process} outlived its parent"
                 time.sleep(0.005)
+
+
+def kills(struck: Counter[str]) -> int:
+    return sum(count for kind, count in struck.items() if "killed" in kind)
 
 
 def play_round(
@@ -237,6 +262,7 @@ def play_round(
         trial.end(0)
         trial.check(unbroken)
         assert trial.dataset()
+        struck[RESUMED] = sum(bool(each["resumed"]) for each in fakes.read_log(trial.log))
     finally:
         if trial.process:
             trial.process.kill()
@@ -251,7 +277,7 @@ def main() -> None:
     parser.add_argument("--small-disk", type=Path)
     options = parser.parse_args()
     struck, seed = Counter[str](), options.seed
-    while struck.total() - struck["full disk"] < options.kills:
+    while kills(struck) < options.kills:
         folder = Path(tempfile.mkdtemp(dir=options.small_disk))  # kept if the round fails
         struck += play_round(folder, seed, options.model, options.small_disk)
         shutil.rmtree(folder)

@@ -81,7 +81,13 @@ class FakeEngine:
 
     def submit(self, requests):
         _log(
-            {"event": "request", "key": r.text_key, "model": r.model.name, "messages": r.messages}
+            {
+                "event": "request",
+                "key": r.key,
+                "text_key": r.text_key,
+                "model": r.model.name,
+                "messages": r.messages,
+            }
             | {"resumed": len(r.resume.tokens) if r.resume else 0}
             for r in requests
         )

@@ -6,6 +6,7 @@ keeps those up to the first that differs from the draft.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from functools import cached_property
 from time import perf_counter
 
@@ -17,7 +18,7 @@ from pipeline.engine.text.grammar import Grammars
 from pipeline.engine.text.prompts import Tokenizer
 from pipeline.records import Answer, Request
 
-_SCORES_AT_ONCE = 2000  # tokens whose log probabilities a step unpacks, at up to 6 kB each
+_SCORE_BYTES = 64 << 10  # of log probabilities that a step unpacks, into 30 times as much
 
 
 class Generator:
@@ -44,13 +45,13 @@ class Generator:
             cause = f"its {len(sequence.tokens)} tokens do not fit in run.memory"
             self._refuse(sequence.request, cause, transient=True)
         answers, self._refusals, scores = self._refusals, [], 0
-        while self._finished and scores < _SCORES_AT_ONCE:
+        while self._finished and scores < _SCORE_BYTES:
             scores += len(self._finished[0].scores)
             answers.append(self._finished.popleft().answer())
         return answers
 
-    def unfinished(self) -> list[Answer]:
-        return [s.unfinished() for s in (*self.scheduler, *self._finished) if s.started]
+    def unfinished(self) -> Iterator[Answer]:
+        return (s.unfinished() for s in (*self.scheduler, *self._finished) if s.started)
 
     def _step(self) -> None:
         started = perf_counter()

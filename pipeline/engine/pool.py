@@ -6,6 +6,7 @@ takes its place.
 
 import gc
 from collections import defaultdict
+from collections.abc import Iterator
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -81,12 +82,15 @@ class Pool:
             self._current = None
             gc.collect()
             mx.clear_cache()
-        loaded = self._read(weights.open_lazily(model), model)
+        before, loaded = device.used(), self._read(weights.open_lazily(model), model)
+        # On a CPU, the kernels and their compiler take memory too.
+        self._room -= max(device.used() - before - self._sizes[key], 0)
         sharers = [m for m in dict.fromkeys(settings.models) if weights.identity(m) == key]
         if self._together:
-            memory = (self._room - sum(self._sizes.values())) // len(set(settings.models))
+            free, shares = self._room - sum(self._sizes.values()), len(set(settings.models))
         else:
-            memory = (self._room - self._sizes[key]) // len(sharers)
+            free, shares = self._room - self._sizes[key], len(sharers)
+        memory = max(free, _LEAST_WORKING_ROOM) // shares
         for sharer in sharers:
             draft = self._load_draft(loaded) if sharer == settings.models[0] else None
             parts = Assembly(sharer, *loaded, settings, memory, self._usage, self._notices, draft)
@@ -165,8 +169,9 @@ class Pool:
         generator = self._next()
         return generator.step() if generator else []
 
-    def unfinished(self) -> list[Answer]:
-        return [each for generator in self.generators.values() for each in generator.unfinished()]
+    def unfinished(self) -> Iterator[Answer]:
+        for generator in self.generators.values():
+            yield from generator.unfinished()
 
     def notices(self) -> list[str]:
         notices, self._notices[:] = self._notices[:], []

@@ -52,7 +52,7 @@ class PythonBackend:
 
     def inspect(self, code: Code) -> Returned:
         """Load the code, before any row. The value is an `Inspected`."""
-        self.submit([_Inspection("", code, {})])
+        self.submit([_Inspection("", code)])
         while not (results := self.poll(_LOOK_SECONDS)):
             self._waiting()
         return results[0]
@@ -152,7 +152,7 @@ class _Slot:
         if not self._interpreter:
             self._interpreter = interpreters.start(self._code)
             # Importing is not part of a call's time.
-            loaded = self._exchange(_Inspection(call.key, call.code, {}), DEFAULT_TIMEOUT)
+            loaded = self._exchange(_Inspection(call.key, call.code), DEFAULT_TIMEOUT)
             if loaded.error is not None:
                 self.close()
                 return replace(loaded, transient=loaded.transient or bool(call.key))
@@ -167,7 +167,7 @@ class _Slot:
     def _exchange(self, call: Invocation, timeout: float) -> Returned:
         interpreter = self._interpreter
         assert interpreter
-        interpreter.send(_ACTIONS[type(call)], call.shared, call.own)
+        interpreter.send(_ACTIONS[type(call)], call.layers)
         self._idle, end, reference = False, time.monotonic() + timeout, self._code.reference
         result = None
         while result is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -65,7 +66,7 @@ class Engine(Protocol):
     def step(self) -> list[Answer]:
         """Do one bounded piece of work, and return the answers that it finished."""
 
-    def unfinished(self) -> list[Answer]:
+    def unfinished(self) -> Iterable[Answer]:
         """What has been written so far for each request that has begun."""
 
     def running(self) -> list[str]:

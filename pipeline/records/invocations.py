@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.records.values import Columns, Value
+
+# A row's columns, in parts. The pieces of a text begin with the very same objects, which need then
+# be hashed and sent only once.
+Layers = Sequence[Columns]
+
+
+def common_layers(one: Layers, other: Layers) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a is not b), min(len(one), len(other)))
+
+
+def merged(layers: Layers) -> Columns:
+    return {name: value for layer in layers for name, value in layer.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,18 +38,17 @@ class Code:
 
 @dataclass(frozen=True, slots=True)
 class Invocation:
-    """Calls a function with a row: the columns of `shared`, then those of `own`."""
+    """Calls a function with a row."""
 
     key: str
     code: Code
-    own: Columns
-    shared: Columns = field(default_factory=dict)  # one object for all the pieces of a text
+    layers: Layers = ()
     block: int = 0  # the lowest goes first
     row: str = ""  # the id of the input row that asks
 
 
 class Validation(Invocation):
-    """Has a pydantic class read `own["answer"]`."""
+    """Has a pydantic class read the column `answer`."""
 
 
 @dataclass(frozen=True, slots=True)

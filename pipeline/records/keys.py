@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgpack
 
 from pipeline.records import values
+from pipeline.records.invocations import Layers, common_layers
 from pipeline.records.requests import Answer, Constraint, Message, Model, Sampling
 from pipeline.records.values import Columns, Value
 
@@ -55,23 +56,25 @@ def of_request(
 
 
 class RowKeys:
-    """`digest([version, shared | own])`, in which a long text is hashed once for all its pieces."""
+    """`digest([version, row])`, in which a long text is hashed once for all its pieces."""
 
     def __init__(self, version: str) -> None:
-        self._version = version
-        self._shared: Columns | None = None
-        self._size, self._start = 0, hashlib.blake2b()
+        self._version, self._size = version, -1
+        self._hashed: list[tuple[Columns, hashlib.blake2b]] = []  # the last row, layer by layer
 
-    def __call__(self, shared: Columns, own: Columns) -> str:
-        """The two have no name in common."""
-        if shared is not self._shared or len(own) != self._size:
-            self._shared, self._size = shared, len(own)
-            header = _PACKER.pack_map_header(len(shared) + len(own))
-            opening = _PACKER.pack_array_header(2) + values.dumps(self._version) + header
-            self._start = hashlib.blake2b(opening + _pairs(shared), digest_size=16)
-        whole = self._start.copy()
-        whole.update(_pairs(own))
-        return whole.hexdigest()
+    def __call__(self, layers: Layers) -> str:
+        """No two layers have a name in common."""
+        if (size := sum(map(len, layers))) != self._size:
+            opening = [_PACKER.pack_array_header(2), values.dumps(self._version)]
+            start = b"".join([*opening, _PACKER.pack_map_header(size)])
+            self._size, self._hashed = size, [({}, hashlib.blake2b(start, digest_size=16))]
+        same = common_layers([layer for layer, _ in self._hashed[1:]], layers)
+        del self._hashed[1 + same :]
+        for layer in layers[same:]:
+            state = self._hashed[-1][1].copy()
+            state.update(_pairs(layer))
+            self._hashed.append((layer, state))
+        return self._hashed[-1][1].hexdigest()
 
 
 def _pairs(columns: Columns) -> bytes:

@@ -115,7 +115,7 @@ class Answer:
     transient: bool = False  # whether the error is the machine's, so that another run should retry
     # Of a cut or unfinished answer, to go on from: its tokens, and their packed log probabilities.
     tokens: list[int] | None = None
-    scores: list[str] | None = None
+    scores: str | None = None
 
 
 _FIELDS = attrgetter(*(each.name for each in fields(Request)))

@@ -35,7 +35,7 @@ class Shape:
         if not isinstance(code := self.check, Code):
             return code(answer)
         key = keys.digest(["validation", code.version, answer])
-        call = Validation(key, code, {"answer": answer}, block=item.block or 0, row=item.row)
+        call = Validation(key, code, [{"answer": answer}], item.block or 0, item.row)
         if (returned := (yield from result_of(call))).error is not None:
             raise ValueError(returned.error)
         return returned.value

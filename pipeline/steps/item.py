@@ -35,7 +35,8 @@ class Item:
     position: int  # of its input row
     place: bytes  # sorts items in input order: the position, then a number for each fork
     row: str  # the id of its input row
-    shared: Columns  # the columns of that row and of its parents, never changed
+    source: Columns  # that row's columns, never changed
+    shared: Columns  # those, and what steps added to its parents
     meta: Columns
     tables: Mapping[str, Value]
     group: str  # the items of one group share a split
@@ -97,6 +98,7 @@ class Item:
             self.position,
             self.place + number.to_bytes(4),
             self.row,
+            self.source,
             self.shared,
             dict(self.meta),
             self.tables,

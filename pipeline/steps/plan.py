@@ -83,7 +83,10 @@ class Plan:
         # Copies of a document belong in one split, but a grid's copies are all that it has.
         group = queued.id if spec.path or spec.dataset else name
         place = queued.position.to_bytes(8)
-        return Item(queued.position, place, name, row.columns, meta, self.tables, group, row.error)
+        columns = row.columns
+        return Item(
+            queued.position, place, name, columns, columns, meta, self.tables, group, row.error
+        )
 
     def check_columns(self, columns: Collection[str]) -> None:
         """Refuse a name that is given twice, or that no row could have."""

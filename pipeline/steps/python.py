@@ -7,6 +7,7 @@ from pipeline.job.job import Location
 from pipeline.job.steps import PythonSpec
 from pipeline.records import keys
 from pipeline.records.invocations import Invocation
+from pipeline.records.values import Columns
 from pipeline.steps.base import Calling, Context, Failed, Step, result_of
 from pipeline.steps.item import Item
 
@@ -24,10 +25,15 @@ class Python(Step):
         self.columns[name] = {}
 
     def apply(self, item: Item) -> Calling[None]:
+        layers: list[Columns] = [
+            item.source,
+            *(parent.added for parent in item.parents),
+            dict(item.added),
+        ]
         # Without the line number, so that a row that only moved keeps its result.
-        key = self._key(item.shared, item.added | {"_meta": item.meta | {"source": None}})
-        own = item.added | {"_meta": item.meta}
-        call = Invocation(key, self._code, own, item.shared, item.block or 0, item.row)
+        key = self._key([*layers, {"_meta": item.meta | {"source": None}}])
+        row: list[Columns] = [*layers, {"_meta": item.meta}]
+        call = Invocation(key, self._code, row, item.block or 0, item.row)
         if (returned := (yield from result_of(call))).error is not None:
             raise Failed(returned.error)
         item.added[self.name] = returned.value

@@ -12,6 +12,7 @@ from types import CodeType
 
 from pipeline.feedback.errors import JobError
 from pipeline.records import values
+from pipeline.records.invocations import merged
 from pipeline.usercode import modules
 from pipeline.usercode.calling import CallReply, perform
 
@@ -22,14 +23,14 @@ def main() -> None:
     reference, folder, source, sys.path[:], sys.argv[:] = connection.recv()
     sys.path.append(str(folder))  # last, so that a file named json.py shadows nothing
     imported, reported = _watch_imports(folder), None
-    target, shared = None, values.Columns()
+    target, layers = None, list[values.Columns]()
     with suppress(EOFError):
         while True:
-            action, new_shared, own = values.loads(connection.recv_bytes())
-            shared = shared if new_shared is None else new_shared
+            action, same, others = values.loads(connection.recv_bytes())
+            layers[same:] = others
             try:
                 target = modules.load(reference, folder, source) if target is None else target
-                reply = perform(target, reference, action, shared | own)
+                reply = perform(target, reference, action, merged(layers))
             except JobError as error:
                 reply = CallReply(error=str(error))
             connection.send((reply, None if imported == reported else imported))

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from pipeline.records import values
-from pipeline.records.invocations import Code
+from pipeline.records.invocations import Code, Layers, common_layers, merged
 from pipeline.records.values import Columns
 from pipeline.system.tether import Tethered
 from pipeline.usercode.calling import Action, CallReply, perform
@@ -34,7 +34,7 @@ class Interpreter(Protocol):
 
     modules: dict[str, str]  # the user's files that it has imported
 
-    def send(self, action: Action, shared: Columns, own: Columns) -> None: ...
+    def send(self, action: Action, layers: Layers) -> None: ...
 
     def receive(self, timeout: float) -> CallReply | None:
         """None if the call goes on. Raises `Died` or `KeyboardInterrupt`."""
@@ -49,7 +49,7 @@ def start(code: Code) -> Interpreter:
 class _WorkerProcess:
     def __init__(self, code: Code) -> None:
         self.modules: dict[str, str] = {}
-        self._shared: Columns | None = None
+        self._sent: Layers = ()
         self._connection, theirs = Pipe()
         program = "from pipeline.usercode.child import main; main()"
         with theirs:
@@ -60,11 +60,10 @@ class _WorkerProcess:
         with suppress(OSError):  # `receive` says why
             self._connection.send((code.reference, code.folder, code.source, sys.path, sys.argv))
 
-    def send(self, action: Action, shared: Columns, own: Columns) -> None:
-        message = action, None if shared is self._shared else shared, own
-        self._shared = shared
+    def send(self, action: Action, layers: Layers) -> None:
+        same, self._sent = common_layers(self._sent, layers), layers
         with suppress(OSError):
-            self._connection.send_bytes(values.dumps(message))
+            self._connection.send_bytes(values.dumps([action, same, layers[same:]]))
 
     def receive(self, timeout: float) -> CallReply | None:
         process = self._child.process
@@ -112,8 +111,8 @@ class _WorkerThread:
         )
         threading.Thread(target=self._serve, args=(code,), daemon=True).start()
 
-    def send(self, action: Action, shared: Columns, own: Columns) -> None:
-        self._calls.put((action, shared | own))
+    def send(self, action: Action, layers: Layers) -> None:
+        self._calls.put((action, merged(layers)))
 
     def receive(self, timeout: float) -> CallReply | None:
         try:

@@ -13,6 +13,7 @@ import importlib.util
 import inspect
 import secrets
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -70,7 +71,7 @@ def _hash_or_none(value: object) -> str | None:
     """The same in any process, and in any cell of a notebook. None for a lock or a connection."""
     from datasets.fingerprint import Hasher
 
-    with suppress(Exception):
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
         return str(Hasher.hash(value))
     return None
 

@@ -131,7 +131,9 @@ def _serve(engine: Engine, connection: Connection, commands: SimpleQueue[bytes])
             elif isinstance(command, Cancel):
                 engine.cancel(command.keys)
             else:
-                report(engine.unfinished(), engine.running())
+                running = engine.running()
+                for answer in engine.unfinished():  # one by one, since each may be large
+                    report([answer], running)
                 connection.send(Saved())
             report([], engine.running())
         report(engine.step(), engine.running())

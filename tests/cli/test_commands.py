@@ -159,7 +159,7 @@ def test_check_says_what_a_run_would_do_and_writes_nothing(project, counted_word
 def test_preview_shows_rows_that_the_run_reuses(project, monkeypatch):
     monkeypatch.setenv("FAKE_STEP_SECONDS", "0.001")
     project.input([f"{n} [[say answer {n}]]" for n in range(100)])
-    project.job(steps=[{}, {"name": "judge", "prompt": "Judge."}])
+    project.job(steps=[{}, {"name": "judge", "prompt": "Judge {{ response }}."}])
     shown = project.cli("preview", "--rows", "3").stdout
     assert "response: answer 2" in shown and "answer 3" not in shown
     assert "about 194 requests" in shown and not (project.folder / "out" / "rows.jsonl").exists()

@@ -104,3 +104,38 @@ def test_a_changed_mlx_lm_is_named(monkeypatch, changed):
     monkeypatch.setattr("mlx_lm.models.base.scaled_dot_product_attention", changed)
     with pytest.raises(RunError, match=r"has changed models\.base\.scaled_dot_product_attention"):
         compatibility.check()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_unfinished_answers_go_on_to_the_same_text_in_another_engine(tiny_model, family):
+    model = tiny_model(family)
+    options = {"max_tokens": 30, "temperature": 1.0, "frequency_penalty": 0.5, "logprobs": None}
+    requests = [ask(model, i, f"row {i}", seed=i, **options) for i in range(3)]
+    whole = drain(first := start(model, attention="shared"), requests)
+    first.submit(requests)
+    for _ in range(8):
+        first.step()
+    saved = {each.key: each for each in first.unfinished()}
+    second = start(model, attention="shared")
+    assert drain(second, [replace(r, resume=saved.get(r.key)) for r in requests]) == whole
+    kept = sum(len(each.tokens) for each in saved.values())
+    assert kept and second.usage.completion == sum(a.completion_tokens for a in whole) - kept
+
+
+def test_long_log_probabilities_are_unpacked_a_few_answers_at_a_time(tiny_model, monkeypatch):
+    monkeypatch.setattr("pipeline.engine.generator._SCORE_BYTES", 100)
+    pool, counts = start(model := tiny_model()), []
+    pool.submit([ask(model, i, "x", logprobs=20) for i in range(4)])
+    while pool.pending:
+        counts.append(len(pool.step()))
+    assert counts[-4:] == [1] * 4
+
+
+def test_a_later_step_overtakes_rows_that_have_not_begun_and_blocks_go_in_order(tiny_model):
+    pool, order = start(model := tiny_model(), batch_size=1), []
+    pool.submit([ask(model, i, "x" * (1 + i), options={"block": i // 2}) for i in range(4)])
+    pool.running()
+    pool.submit([ask(model, "later", "y", options={"priority": 1})])
+    while pool.pending:
+        order += [answer.key for answer in pool.step()]
+    assert order == ["later", "1", "0", "3", "2"]

@@ -119,8 +119,9 @@ def thinker(request, tmp_path):
         script += "<|channel|>final<|message|>Final 42"
     model = with_tokens(tmp_path, extra, template)
 
-    def run(budget=None, **request):
-        return say(model, script, options={"thinking": True, "thinking_budget": budget}, **request)
+    def run(budget=None, resume=None, **request):
+        options = {"thinking": True, "thinking_budget": budget, "resume": resume}
+        return say(model, script, options=options, **request)
 
     return run
 
@@ -235,3 +236,40 @@ def test_text_written_for_the_model_can_use_up_max_tokens(tmp_path):
     requests = [ask(model, i, "Hi", options={"thinking_budget": 0}, max_tokens=3) for i in range(2)]
     answers = drain(generator(model), requests)
     assert [(a.finish_reason, a.completion_tokens) for a in answers] == [("length", 3)] * 2
+
+
+@pytest.mark.parametrize("budget", [None, 4])
+def test_a_cut_answer_goes_on_to_the_same_text_from_any_token(thinker, budget):
+    keys = {"budget": budget, "constraint": Constraint("regex", "Final [0-9]+"), "logprobs": 2}
+    whole = thinker(**keys)
+    for limit in range(1, whole.completion_tokens - 1):
+        assert thinker(resume=thinker(max_tokens=limit, **keys), **keys) == whole
+
+
+ITSELF = {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}
+DOUBLING = "\n".join(f"r{n} ::= r{n + 1} r{n + 1}" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    "endless",
+    [Constraint("schema", json.dumps(ITSELF)), Constraint("grammar", 'root ::= "a" root')],
+)
+def test_a_constraint_that_requires_itself_is_refused(tiny_model, endless):
+    with pytest.raises(JobError, match="requires itself"):
+        grammar.check_constraint(tiny_model(), endless)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    ['root ::= "b" | "a" loop\nloop ::= "a" loop', f'root ::= r0\n{DOUBLING}\nr40 ::= "a"'],
+)
+def test_endless_forced_text_is_not_followed(tiny_model, rules):
+    answer = say(tiny_model(), "a" * 99, drafts=True, constraint=Constraint("grammar", rules))
+    assert (answer.text, answer.finish_reason) == ("a" * 80, "length")
+
+
+def test_a_schema_that_may_hold_itself_keeps_jump_forward(tiny_model):
+    tree = {"name": {"const": 'a"|]['}, "kids": {"type": "array", "items": {"$ref": "#"}}}
+    schema = {"type": "object", "properties": tree, "required": ["name", "kids"]}
+    grammars = grammar.Grammars(tokenizer_of(tiny_model()), 128)
+    assert grammars.matcher(Constraint("schema", json.dumps(schema))).forced_text()

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
 
@@ -10,8 +11,9 @@ import pytest
 from tenacity import wait_none
 
 from pipeline.feedback.errors import JobError, RunError
-from pipeline.records import Usage
-from pipeline.workers import Ready, Restart, start_worker, supervisor, watchdog
+from pipeline.job import Cluster
+from pipeline.records import Answer, Usage
+from pipeline.workers import Ready, Restart, Saved, start_worker, supervisor, watchdog
 from pipeline.workers.base import total
 from tests.fakes import BUDGET, answer, read_log
 from tests.workers.helpers import by_key, collect, of, requests, settings, wait_for
@@ -175,3 +177,17 @@ def test_after_a_gpu_fault_the_next_engine_is_told_and_no_row_is_lost(start):
     events = collect(worker, 5)
     assert by_key(events) == {request.key: answer(request) for request in batch}
     assert ["Address Fault" in restart.reason for restart in of(Restart, events)] == [True]
+
+
+@pytest.mark.parametrize("cluster", [None, Cluster(workers=1)])
+def test_unfinished_answers_are_saved_on_request_and_outlive_the_engine(monkeypatch, log, cluster):
+    monkeypatch.setenv("FAKE_STEP_SECONDS", "0.05")
+    with closing(start_worker(settings(), cluster)) as worker:
+        worker.submit(requests(1, {0: "[[slow]]"}))
+        wait_for(lambda: worker.usage.steps)
+        worker.save()
+        (saved,) = of(Answer, collect(worker, 1, Saved))
+        assert saved.finish_reason == "unfinished" and saved.tokens
+        os.kill(read_log(log)[0]["pid"], signal.SIGKILL)
+        wait_for(lambda: len(read_log(log)) == 2)
+    assert read_log(log)[1]["resumed"] == len(saved.tokens)

@@ -5,6 +5,7 @@ from array import array
 from base64 import b64decode, b64encode
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 from typing import Literal
 
 from pipeline.engine.text.grammar import Matcher
@@ -15,7 +16,7 @@ from pipeline.records.requests import TokenLogprob
 
 _MARKER_TOKENS = 12  # enough to spell any reasoning marker
 _CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
-_SCORE = struct.Struct("<if")  # a token and its log probability
+_SCORE = struct.Struct("<i?f")  # a token, whether it was chosen, and its log probability
 
 
 class Completion:
@@ -30,7 +31,7 @@ class Completion:
         if not request.model.max_kv_size or "n_positions" in tokenizer.config:
             self.limit = min(self.limit, tokenizer.context)
         self.counts: Counter[int] = Counter()
-        self.scores: list[str] = []  # packed: as dicts, they could take more memory than the KV
+        self.scores = bytearray()  # as dicts, they could take more memory than the KV
         self.finish_reason: Literal["stop", "length"] | None = None
         self.stop_token = False  # whether it ended on one, which counts but is not in `tokens`
         self._stop_span = max((len(s.encode()) for s in self.sampling.stop), default=0)
@@ -59,7 +60,7 @@ class Completion:
 
     def _replay(self, earlier: Answer) -> None:
         """Take its tokens as if they were sampled now. Forced text is forced again, and skipped."""
-        self.scores = list(earlier.scores or ())
+        self.scores = bytearray(b64decode(earlier.scores or ""))
         for position, token in enumerate(earlier.tokens or (), self.prompt_length):
             if position == len(self.tokens) and not self.finish_reason:
                 self.append(token)
@@ -112,15 +113,19 @@ class Completion:
         """For the token about to be appended: its own, and then the likeliest tokens'."""
         if (top := self.sampling.logprobs) is None or scores[0][0] in self._tokenizer.stop_tokens:
             return
-        packed = b"".join(_SCORE.pack(*score) for score in scores[: 1 + top])
-        self.scores.append(b64encode(packed).decode())
+        for rank, (token, logprob) in enumerate(scores[: 1 + top]):
+            self.scores += _SCORE.pack(token, not rank, logprob)
 
-    def _logprob(self, packed: str) -> TokenLogprob:
-        chosen, *top = (
-            TokenLogprob(token=self._tokenizer.decode([token]), logprob=logprob)
-            for token, logprob in _SCORE.iter_unpack(b64decode(packed))
-        )
-        return {**chosen, "top_logprobs": top}
+    def _logprobs(self) -> list[TokenLogprob]:
+        spell = cache(lambda token: self._tokenizer.decode([token]))
+        entries: list[TokenLogprob] = []
+        for token, chosen, logprob in _SCORE.iter_unpack(self.scores):
+            entry = TokenLogprob(token=spell(token), logprob=logprob)
+            if chosen:
+                entries.append({**entry, "top_logprobs": []})
+            else:
+                entries[-1]["top_logprobs"].append(entry)
+        return entries
 
     def _push(self, token: int) -> None:
         self.tokens.append(token)
@@ -175,7 +180,7 @@ class Completion:
             finish_reason="unfinished",
             completion_tokens=len(tokens),
             tokens=tokens,
-            scores=list(self.scores) or None,
+            scores=b64encode(self.scores).decode() or None,
         )
 
     def answer(self) -> Answer:
@@ -196,5 +201,5 @@ class Completion:
             completion_tokens=len(self.tokens) - self.prompt_length + self.stop_token,
             reasoning=reasoning,
             answered=answered,
-            logprobs=None if self.sampling.logprobs is None else [*map(self._logprob, self.scores)],
+            logprobs=None if self.sampling.logprobs is None else self._logprobs(),
         )

@@ -1,0 +1,299 @@
+"""Whatever the user's code does costs its own row, and an edit to it is never missed."""
+
+import functools
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from types import ModuleType
+
+import pytest
+from pydantic import BaseModel, field_validator
+
+import pipeline
+from pipeline import JobError, RunError
+
+CALL = {"name": "result", "python": "tools:step"}
+
+
+@pytest.fixture
+def coded(project, monkeypatch):
+    """`project.step` writes the function that CALL names, and `project.calls` counts its calls."""
+    monkeypatch.chdir(project.folder)
+    tally = project.folder / "calls"
+
+    def step(*lines):
+        head = ["import asyncio, ctypes, os, resource, time\ndef step(row):"]
+        head += [f"open({str(tally)!r}, 'a').write('.')"]
+        project.write("tools.py", "\n    ".join([*head, *lines]) + "\n")
+
+    project.step, project.calls = step, lambda: tally.stat().st_size if tally.exists() else 0
+    project.input([{"id": n, "prompt": f"row {n}"} for n in range(4)])
+    project.job(steps=[CALL])
+    yield project
+    for name in ("tools", "helper"):
+        sys.modules.pop(name, None)
+
+
+def run_with(function, **keys):
+    steps = [{"name": "result", "python": function} | keys]
+    return pipeline.run(pipeline.Job(input="in.jsonl", output="out/rows.jsonl", steps=steps))
+
+
+def wait_until(condition):
+    end = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); ctypes.string_at(0)", "Segmentation"),
+        ("os._exit(0)", "ended (exit code 0)"),
+        ("raise SystemExit(3)", "SystemExit: 3 (tools.py:5)"),
+        ("raise asyncio.CancelledError", "CancelledError"),
+        ("raise GeneratorExit", "GeneratorExit"),
+        ("time.sleep(999)", "timeout of 1.0 s"),
+        ("return eval('[' * 101 + ']' * 101)", "nested more than 100"),
+        ("return {1, 2}", "it holds a set"),
+    ],
+)
+def test_a_fault_fails_its_row_alone_and_is_remembered(coded, fault, reason):
+    coded.step("if row['id'] != 1: return row['id']", fault)
+    summary = coded.run(steps=[CALL | {"timeout": "1s"}])
+    assert coded.column("result") == [0, 2, 3] and reason in coded.rejected()[0]["reason"]
+    assert summary["requests"] == {"generated": 0, "reused": 0}
+    assert coded.run(target=9)["rows"]["failed"] == 1 and coded.calls() == 4
+
+
+def test_a_longer_timeout_tries_a_slow_call_again(coded):
+    coded.step("time.sleep(1.5 * (row['id'] == 1))")
+    assert coded.run(steps=[CALL | {"timeout": "0.5s"}])["rows"]["failed"] == 1
+    assert coded.run(steps=[CALL | {"timeout": False}])["rows"]["failed"] == 0
+    assert coded.calls() == 5
+
+
+def test_with_no_timeout_a_call_gets_ten_times_the_slowest(coded, monkeypatch):
+    monkeypatch.setattr("pipeline.executor.python.DEFAULT_TIMEOUT", 2)
+    coded.step("time.sleep([0.35, 2.3, 0, 0][row['id']])")
+    assert coded.run()["rows"]["kept"] == 4
+    coded.step("time.sleep(999 * (row['id'] == 0))")
+    assert coded.run()["rows"]["failed"] == 1
+
+
+def test_a_killed_process_is_no_fact_about_the_call(coded):
+    coded.step("if row['id'] == 1 and os.path.getsize('calls') < 5: os.kill(os.getpid(), 9)")
+    assert coded.run()["rows"]["failed"] == 1
+    assert coded.run()["rows"]["failed"] == 0 and coded.calls() == 7
+
+
+def test_calls_run_at_once_and_concurrency_is_in_no_key(coded):
+    coded.step("while os.path.getsize('calls') < 4: time.sleep(0.01)", "return os.getpid()")
+    coded.run(steps=[CALL | {"concurrency": 4, "timeout": "30s"}])
+    assert len({os.getpid(), *coded.column("result")}) == 5
+    coded.run(steps=[CALL])
+    assert coded.calls() == 4
+
+
+def test_a_validator_that_crashes_fails_its_row_alone(coded):
+    coded.write(
+        "shapes.py",
+        "import os, pydantic\nclass A(pydantic.BaseModel):\n    n: int\n"
+        "    def model_post_init(self, _):\n        self.n or os._exit(1)\n",
+    )
+    coded.input([f'[[say {{"n": {n}}}]]' for n in (1, 0, 2)])
+    coded.run(steps=None, schema="shapes:A", timeout="30s")
+    assert coded.column("response") == [{"n": 1}, {"n": 2}]
+    assert "exit code 1" in coded.rejected()[0]["reason"]
+
+
+def test_a_module_that_crashes_on_import_is_refused(coded):
+    coded.write("tools.py", "import os\nos._exit(7)")
+    with pytest.raises(JobError, match=r"steps.0.python: .*exit code 7"):
+        coded.run()
+
+
+def test_timeout_without_code_is_refused(coded):
+    with pytest.raises(JobError, match="go with your own code"):
+        coded.run(steps=[{"concurrency": 4}])
+
+
+def test_files_that_a_module_left_open_are_flushed(coded):
+    coded.write("tools.py", "log = open('log', 'w')\ndef step(row):\n    log.write('.')")
+    coded.run()
+    assert (coded.folder / "log").read_text() == "...."
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_answers_are_committed_during_a_hang(coded, monkeypatch, number):
+    monkeypatch.setenv("FAKE_STEP_SECONDS", "0.01")
+    coded.input([f"row {n}" for n in range(40)])
+    coded.step("time.sleep(999)")
+    coded.job(steps=[{}, CALL], run={"batch_size": 2})
+    process = coded.start()
+    wait_until(lambda: coded.status()["requests"]["generated"] == 40 and coded.calls())
+    process.send_signal(number)
+    assert process.wait(30) in (128 + number, -number)
+    assert coded.generated(steps=[{}]) == 0
+
+
+@pytest.mark.parametrize("job", ["'job.yaml'", "pipeline.Job(**keys)"])
+def test_ctrl_c_stores_nothing_for_the_call_that_it_cut(coded, job):
+    coded.step("return os.system('test -e again || { touch again; sleep 30; }')")
+    program = (
+        "import pipeline, tools\nsteps = [{'name': 'result', 'python': tools.step}]\n"
+        f"keys = dict(input='in.jsonl', output='out/rows.jsonl', steps=steps)\npipeline.run({job})"
+    )
+    command = [sys.executable, "-c", program]
+    coded.processes.append(first := subprocess.Popen(command, process_group=0, stderr=-3))
+    wait_until((coded.folder / "again").exists)
+    os.killpg(first.pid, signal.SIGINT)
+    assert first.wait(20) != 0
+    subprocess.run(command, check=True)
+    assert coded.column("result") == [0] * 4
+
+
+def test_editing_an_imported_module_calls_again(coded):
+    coded.step("import helper", "return helper.VALUE")
+    for value, calls in ("'aa'", 4), ("'aa'", 4), ("'bb'", 8), ("'bb", 12), ("'cc'", 16):
+        coded.write("helper.py", f"VALUE = {value}")
+        coded.write("unrelated.py", f"# {calls}")
+        coded.run()
+        assert coded.calls() == calls
+    assert coded.column("result") == ["cc"] * 4
+    coded.write("helper.py", "VALUE = 'dd'")
+    assert coded.status()["rows"]["pending"] == 4
+    assert coded.cli("export").exit_code == 0 and coded.column("result") == ["dd"] * 4
+
+
+def test_a_job_file_ignores_a_stale_import_in_this_process(coded, monkeypatch):
+    monkeypatch.syspath_prepend(coded.folder)
+    coded.step("return 'old'")
+    importlib.import_module("tools")
+    coded.step("return 'newer'")
+    coded.run()
+    assert coded.column("result") == ["newer"] * 4
+
+
+def test_a_handed_function_follows_its_modules_as_they_are_loaded(coded, monkeypatch):
+    monkeypatch.syspath_prepend(coded.folder)
+    coded.write("helper.py", "VALUE = 'old'")
+    coded.step("import helper", "return helper.VALUE")
+    tools = importlib.import_module("tools")
+    run_with(tools.step), run_with(tools.step)
+    assert coded.calls() == 4
+    coded.write("helper.py", "VALUE = 'newer'")
+    run_with(tools.step)
+    importlib.reload(sys.modules["helper"])
+    run_with(tools.step)
+    assert coded.column("result") == ["newer"] * 4
+
+
+def test_a_notebooks_function_follows_the_cells_that_it_uses(coded, monkeypatch):
+    monkeypatch.setitem(sys.modules, "notebook", notebook := ModuleType("notebook"))
+    cells = "calls = []\ndef step(row):\n    calls.append(1)\n    return scale(LIMIT)"
+    exec(f"LIMIT = 1\ndef scale(x): return x\n{cells}", vars(notebook))
+    for cell, result in ("", 1), ("", 1), ("LIMIT = 2", 2), ("def scale(x): return -x", -2):
+        exec(cell, vars(notebook))
+        run_with(notebook.step)
+        assert coded.column("result") == [result] * 4
+    assert len(notebook.calls) == 12
+
+
+def test_a_closures_key_covers_what_it_captured(coded):
+    def returning(value):
+        return lambda row: [value, os.urandom(4).hex()]
+
+    found = []
+    for function in returning("a"), returning("b"), returning("a"):
+        run_with(function)
+        found.append(coded.column("result")[0])
+    assert [each[0] for each in found] == ["a", "b", "a"] and found[0] == found[2]
+    for value in "cd":
+        run_with(functools.partial(lambda value, row: value, value))
+        assert coded.column("result") == [value] * 4
+
+
+def test_a_closure_that_cannot_be_hashed_has_results_for_one_run(coded):
+    numbers = (n for n in range(99))
+    run_with(step := lambda row: next(numbers)), run_with(step)
+    assert coded.column("result") == [4, 5, 6, 7]
+
+
+def test_a_handed_function_that_hangs_fails_its_row(coded):
+    release = threading.Event()
+    summary = run_with(lambda row: row["id"] != 1 or release.wait(), timeout="0.5s")
+    release.set()
+    assert summary["rows"] == {"kept": 3, "filtered": 0, "failed": 1, "pending": 0}
+
+
+def test_a_local_class_is_a_schema(coded):
+    class Local(BaseModel):
+        n: int
+        double = field_validator("n")(lambda n: 2 * n)
+
+    coded.input(['[[say {"n": 2}]]'])
+    pipeline.run(pipeline.Job(**coded.keys | {"steps": None, "schema": Local}))
+    assert coded.column("response") == [{"n": 4}]
+
+
+def test_redo_asks_one_step_again_once(coded):
+    coded.step("return open('value').read()")
+    coded.write("value", "old")
+    coded.run(steps=[{}, CALL], sampling={"temperature": 1})
+    coded.write("value", "new")
+    answers = coded.column("response")
+    assert json.loads(coded.cli("run", "--redo", "result", "--json").stdout)["requests"] == {
+        "generated": 0,
+        "reused": 4,
+    }
+    coded.run(target=9)
+    assert coded.column("result") == ["new"] * 4 and coded.calls() == 8
+    assert "uses 4 of" in coded.cli("prune", "--yes").stdout
+    assert pipeline.run(coded.file, redo="response")["requests"]["generated"] == 4
+    assert coded.generated(target=None) == 0 and coded.column("response") != answers
+    assert "are: response, result" in coded.cli("run", "--redo", "typo").stderr
+
+
+LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+SLOW = {
+    "template": {"name": "x", "set": f"{{% if '!' in prompt %}}{LOOPS}{{% endif %}}"},
+    "filter": {"name": "x", "set": "prompt | regex_search('(a+)+]]$')"},
+    "regex": {"name": "x", "regex": "(a+)+"},
+    "pattern": {"name": "x", "prompt": "{{ quoted }}", "schema": {"pattern": "^(a+)+$"}},
+}
+
+
+def slow_row(text):
+    return {"prompt": f"[[say {text}]]", "quoted": f'[[say "{text}"]]'}
+
+
+@pytest.mark.parametrize("kind", SLOW)
+def test_a_template_or_regex_past_its_limit_fails_its_row(project, monkeypatch, kind):
+    monkeypatch.setattr("pipeline.system.time_limit.LIMIT_SECONDS", 0.2)
+    project.input([slow_row(text) for text in ("a", "a" * 60 + "!", "aa")])
+    assert project.run(steps=[SLOW[kind]])["rows"]["kept"] == 2
+    assert "more than the limit" in project.rejected()[0]["reason"]
+
+
+def test_answers_are_stored_and_the_deadline_is_met_during_a_slow_template(project, monkeypatch):
+    monkeypatch.setenv("FAKE_STEP_SECONDS", "0.001")
+    project.input([f"{n}!" for n in range(4)])
+    summary = project.run(steps=[{}, SLOW["template"]], run={"batch_size": 1, "duration": "3s"})
+    assert (summary["state"], summary["rows"]["failed"]) == ("stopped", 0)
+    assert project.generated(steps=[{}], run=None) == 0
+
+
+def test_a_step_that_times_out_wholesale_stops_the_job_early(coded):
+    coded.input([{"id": n} for n in range(2000)])
+    release = threading.Event()
+    with pytest.raises(RunError, match="timeout"):
+        run_with(lambda row: release.wait(), timeout="0.01s", concurrency=2)
+    release.set()
+    assert len(coded.rejected()) < 1000
