@@ -52,7 +52,7 @@ class Pool:
         for model in settings.models:
             tokenizer_of(model)
         modules = {weights.identity(m): (weights.open_lazily(m), m) for m in settings.models}
-        self._room = room = budget - device.used()
+        self._room = budget - device.used()
         sizes = {
             key: self._backend(x).weight_bytes(x, model) for key, (x, model) in modules.items()
         }
@@ -61,6 +61,7 @@ class Pool:
             sizes[weights.identity(first)] += self._backend(draft).weight_bytes(
                 draft, settings.draft
             )
+        self._room = room = budget - device.used()  # again, now that the backends are imported
         largest = max(sizes, key=sizes.__getitem__)
         if sizes[largest] + _LEAST_WORKING_ROOM > room:
             needed = budget - room + sizes[largest] + _LEAST_WORKING_ROOM
@@ -83,7 +84,7 @@ class Pool:
             gc.collect()
             mx.clear_cache()
         before, loaded = device.used(), self._read(weights.open_lazily(model), model)
-        # On a CPU, the kernels and their compiler take memory too.
+        # On a CPU, the compiled kernels take memory too.
         self._room -= max(device.used() - before - self._sizes[key], 0)
         sharers = [m for m in dict.fromkeys(settings.models) if weights.identity(m) == key]
         if self._together:

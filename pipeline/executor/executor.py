@@ -90,11 +90,10 @@ class Executor(Generic[W]):
         return [each for backend in +self._open for each in self._settle(backend, backend.stop())]
 
     def _settle(self, backend: CallBackend, results: Sequence[Result]) -> list[Delivery[W]]:
+        settled = [(self._calls[each.key], each) for each in results if each.key in self._calls]
+        self._store(settled)
         deliveries = []
-        for result in results:
-            if (call := self._calls.get(result.key)) is None:
-                continue
-            self._store(call, result)
+        for call, result in settled:
             if isinstance(result, Answer) and result.finish_reason == "unfinished":
                 continue
             del self._calls[call.key]
@@ -103,15 +102,16 @@ class Executor(Generic[W]):
                 deliveries.append(Delivery(waiter, result, not number))
         return deliveries
 
-    def _store(self, call: Call, result: Result) -> None:
-        if isinstance(result, Unavailable):
-            return
-        if result.transient:  # no fact about the call, so the next run makes it again
-            self._facts.set(retry=True)
-        elif isinstance(call, Request) and isinstance(result, Answer):
-            self._answers.keep(call, result)
-        elif isinstance(call, Invocation) and isinstance(result, Returned):
-            self._returns.keep(call, result)
+    def _store(self, settled: list[tuple[Call, Result]]) -> None:
+        answered = []
+        for call, result in settled:
+            if not isinstance(result, Unavailable) and result.transient:
+                self._facts.set(retry=True)  # no fact about the call, so the next run makes it
+            elif isinstance(call, Request) and isinstance(result, Answer):
+                answered.append((call, result))
+            elif isinstance(call, Invocation) and isinstance(result, Returned):
+                self._returns.keep(call, result)
+        self._answers.keep(answered)
 
 
 def _work(call: Call) -> Hashable:

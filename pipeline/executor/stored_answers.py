@@ -19,12 +19,12 @@ class StoredAnswers:
 
     def find(self, request: Request) -> Answer | None:
         """Its answer, or else an unfinished one to go on from."""
-        found = None
-        if record := self._answers.get(request.key):
+        found, records = None, self._answers.get_either(request.key, request.text_key)
+        if record := records.get(request.key):
             found = Answer(request.key, **record)
             if found.finish_reason != "error":  # or else a retry may have replaced it
                 return found
-        if not (record := self._answers.get(request.text_key)):
+        if not (record := records.get(request.text_key)):
             return found
         limit = request.sampling.max_tokens
         if record["max_tokens"] != limit:
@@ -41,21 +41,27 @@ class StoredAnswers:
             return replace(answer, finish_reason="unfinished", text="", logprobs=None)
         return found if was_cut else answer
 
-    def keep(self, request: Request, answer: Answer) -> None:
-        key, limit = request.text_key, request.sampling.max_tokens
-        record: StoredRecord = keys.changed_fields(answer) | {
-            "max_tokens": limit,
-            "row": request.row,
-        }
-        del record["key"]
-        if self._answers.add(key, record):
-            return
+    def keep(self, answered: list[tuple[Request, Answer]]) -> None:
+        records = [(request.text_key, _record(request, answer)) for request, answer in answered]
+        if not self._answers.add(records):
+            for key, record in records:
+                self._replace(key, record)
+
+    def _replace(self, key: str, record: StoredRecord) -> None:
+        limit = record["max_tokens"]
         other = self._answers.get(key) or record
         if other["max_tokens"] > limit:
             key = _beside(key, limit)
         elif other["max_tokens"] < limit:
             self._answers.put(_beside(key, other["max_tokens"]), other)
         self._answers.put(key, record)
+
+
+def _record(request: Request, answer: Answer) -> StoredRecord:
+    record = keys.changed_fields(answer)
+    del record["key"]
+    record["max_tokens"], record["row"] = request.sampling.max_tokens, request.row
+    return record
 
 
 def _beside(text_key: str, max_tokens: int) -> str:

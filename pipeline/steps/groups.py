@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
+from typing import cast
 
 from pipeline.job import steps as written
 from pipeline.job.job import Location
@@ -27,7 +28,8 @@ class GroupStep(Step):
     def candidate(self, item: Item) -> Candidate:
         value = self.score.evaluate(item)
         with suppress(TypeError, ValueError, OverflowError):
-            if math.isfinite(score := float(value)):  # an answer to `choices` is text
+            score = float(cast("float | str", value))  # an answer to `choices` is text
+            if math.isfinite(score):
                 return Candidate(score, item.place)
         raise Failed(f"the score {self.score.source} is not a number: {brief(value)}")
 

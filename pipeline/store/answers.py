@@ -14,6 +14,7 @@ from pipeline.store.database import Damaged
 
 StoredRecord = dict[str, Any]  # JSON, whose fields are the executor's business
 
+_EITHER = "SELECT * FROM answers WHERE key = ? UNION ALL SELECT * FROM answers WHERE key = ?"
 _REDONE = keys.digest("redone")
 
 
@@ -34,27 +35,32 @@ class Answers:
         self._noting = False
 
     def get(self, key: str) -> StoredRecord | None:
-        found = self._db.execute("SELECT record FROM answers WHERE key = ?", (key,)).fetchone()
-        if found is None:
-            return None
-        if not is_sealed(key, found[0]):
-            raise Damaged("an answer fails its checksum")
-        self._note_use(key)
-        return json.loads(found[0][8:])
+        return self.get_either(key, "").get(key)
 
-    def add(self, key: str, record: StoredRecord) -> bool:
-        """False, and nothing is changed, if the key has a record already."""
-        return not self._writable or self._insert("IGNORE", key, record)
+    def get_either(self, one: str, other: str) -> dict[str, StoredRecord]:
+        """The records that there are. One query costs little more than half as much as two."""
+        found = {}
+        for key, record in self._db.execute(_EITHER, (one, other)):
+            if not is_sealed(key, record):
+                raise Damaged("an answer fails its checksum")
+            self._note_use(key)
+            found[key] = json.loads(record[8:])
+        return found
+
+    def add(self, records: list[tuple[str, StoredRecord]]) -> bool:
+        """False if any of the keys has a record already, which is left as it is."""
+        return self._insert("IGNORE", records)
 
     def put(self, key: str, record: StoredRecord) -> None:
-        if self._writable:
-            self._insert("REPLACE", key, record)
-
-    def _insert(self, conflict: str, key: str, record: StoredRecord) -> bool:
         self._note_use(key)
-        row = key, seal(key, values.to_json(record))
-        cursor = self._db.execute(f"INSERT OR {conflict} INTO answers VALUES (?, ?)", row)
-        return cursor.rowcount > 0
+        self._insert("REPLACE", [(key, record)])
+
+    def _insert(self, conflict: str, records: list[tuple[str, StoredRecord]]) -> bool:
+        if not self._writable or not records:
+            return True
+        rows = [(key, seal(key, values.to_json(record))) for key, record in records]
+        cursor = self._db.executemany(f"INSERT OR {conflict} INTO answers VALUES (?, ?)", rows)
+        return cursor.rowcount == len(rows)
 
     def merge(self, other: Answers) -> None:
         """Take over all of another checkpoint's answers, and its models' revisions."""

@@ -133,10 +133,10 @@ class Outcomes:
             added, export, *rest = decode(result)
             parents = tuple(rest[0]) if rest else ()  # format 1 had none
             if small and not parents:
-                columns, large = _input_columns(small), dict[str, int]()
+                yield Outcome(status, step, reason, _input_columns(small) | added, export, {})
             else:
                 columns, large = inherited(position, parents)
-            yield Outcome(status, step, reason, columns | added, export, large)
+                yield Outcome(status, step, reason, columns | added, export, large)
 
     def settled_rows(self, last_call: int) -> Iterator[str]:
         """The input rows that got to the last step that makes a call, or had no need to."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from typing import Protocol, cast
 
 from jinja2 import TemplateSyntaxError, meta, nodes
 from jinja2.runtime import Context
 
 from pipeline.feedback.errors import JobError
+from pipeline.records.values import Value
 from pipeline.system.time_limit import time_limited
 from pipeline.templates.sandbox import Literal, Rendering, Sandbox, check_length, settled
 
@@ -30,7 +31,7 @@ class Scope(Protocol):
     def identity(self) -> object:
         """What seeds `sample` and `random`."""
 
-    def lookup(self, name: str) -> Any:
+    def lookup(self, name: str) -> Value:
         """Raises KeyError."""
 
 
@@ -67,15 +68,13 @@ class Template(Compiled):
         try:
             tree = _SANDBOX.parse(source)
             super().__init__(tree, where, salt)
+            self._parts = _plain_parts(tree, self.reads) if "{" in source else _words(source)
             for output in list(tree.find_all(nodes.Output)):
                 output.nodes = [_tagged(node) for node in output.nodes]
             tree.set_environment(_SANDBOX)
             self._template = _SANDBOX.from_string(tree)
         except (TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise _syntax_error(where, error) from None
-        self._constant: tuple[str, Spans] | None = None
-        if "{" not in source:  # as most system prompts are
-            self._constant = source, [(0, len(source))] if source else []
 
     def render(self, scope: Scope) -> str:
         return self.render_spans(scope)[0]
@@ -83,13 +82,10 @@ class Template(Compiled):
     @time_limited
     def render_spans(self, scope: Scope) -> tuple[str, Spans]:
         """The text, and the ranges of it that are the template's own words."""
-        if self._constant:
-            return self._constant
         spans: Spans = []
         chunks, end = [], 0
-        context = Context(_SANDBOX, self._variables(scope), None, self._template.blocks)
         try:
-            for chunk in self._template.root_render_func(context):
+            for chunk in self._chunks(scope):
                 start, end = end, end + len(chunk)
                 check_length(end)
                 chunks.append(chunk)
@@ -101,8 +97,20 @@ class Template(Compiled):
             raise self._failure(error) from None
         return "".join(chunks), spans
 
-    def evaluate(self, scope: Scope) -> Any:
+    def evaluate(self, scope: Scope) -> str:
         return self.render(scope)
+
+    def _chunks(self, scope: Scope) -> Iterable[str]:
+        """Most templates only put texts into their words, which is quicker without Jinja."""
+        if self._parts is not None:
+            try:
+                found = [p if type(p) is Literal else scope.lookup(p) for p in self._parts]
+                if {str, Literal}.issuperset(map(type, found)):
+                    return cast(list[str], found)
+            except KeyError:
+                pass
+        context = Context(_SANDBOX, self._variables(scope), None, self._template.blocks)
+        return self._template.root_render_func(context)
 
 
 class Expression(Compiled):
@@ -117,7 +125,7 @@ class Expression(Compiled):
             raise _syntax_error(where, error) from None
 
     @time_limited
-    def evaluate(self, scope: Scope) -> Any:
+    def evaluate(self, scope: Scope) -> Value:
         try:
             return settled(self._expression(self._variables(scope)))
         except Exception as error:
@@ -139,6 +147,25 @@ def _syntax_error(where: str, error: Exception) -> JobError:
         return JobError(f"{where}: the template is nested too deeply")
     line = f" (line {error.lineno} of the template)" if error.lineno > 1 else ""
     return JobError(f"{where}: {error.message}{line}")
+
+
+def _words(source: str) -> list[str]:
+    """As they are. Jinja would change their line ends, and with them the keys of stored answers."""
+    return [Literal(source)] if source else []
+
+
+def _plain_parts(tree: nodes.Template, columns: list[str]) -> list[str] | None:
+    """The template's words and the names between them, if that is all that it has."""
+    parts: list[str] = []
+    for statement in tree.body:
+        for node in statement.nodes if isinstance(statement, nodes.Output) else [statement]:
+            if isinstance(node, nodes.TemplateData):
+                parts.append(Literal(node.data))
+            elif isinstance(node, nodes.Name) and node.name in columns:
+                parts.append(node.name)
+            else:
+                return None
+    return parts
 
 
 def _tagged(node: nodes.Expr) -> nodes.Expr:

@@ -6,13 +6,14 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Self, cast
 
 from jinja2 import StrictUndefined, Undefined, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipeline.records import values
+from pipeline.records.values import Value
 
 MAX_CHARACTERS = 16 * 1024**2
 MAX_INTEGER_BITS = 10_000
@@ -69,7 +70,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
-def settled(value: object) -> Any:
+def settled(value: object) -> Value:
     """An expression's result as a value that a row can hold."""
     if isinstance(value, Undefined):
         value._fail_with_undefined_error()
@@ -81,7 +82,7 @@ def settled(value: object) -> Any:
         raise TypeError(f"{getattr(value, '__name__', 'that')} is a function, not a field")
     if isinstance(value, Iterable) and not isinstance(value, bytes):
         return [settled(item) for item in value]
-    return value
+    return cast(Value, value)
 
 
 @pass_context

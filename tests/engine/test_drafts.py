@@ -51,8 +51,8 @@ def test_drafts_change_no_answer(tiny_model, tmp_path, family, attention, method
     requests = requests_for(model)
     plain = drain(start(model, attention=attention, speculate="off"), requests)
     answers = drain(pool, requests)
-    assert [replace(a, logprobs=None) for a in answers] == [
-        replace(a, logprobs=None) for a in plain
+    assert [replace(a, logprobs=None, scores=None) for a in answers] == [
+        replace(a, logprobs=None, scores=None) for a in plain
     ]
     assert pool.usage.draft_accepted
     assert pool.usage.completion == sum(answer.completion_tokens for answer in answers)

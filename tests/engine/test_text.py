@@ -217,7 +217,7 @@ def test_constrained_text_cut_by_a_stop_string_is_unfinished(tiny_model):
 def test_a_constraint_that_compiles_too_slowly_is_given_up(tiny_model, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(grammar, "COMPILE_SECONDS", 0.01)
-    monkeypatch.setattr(grammar.Grammars, "_compile", lambda *_: released.wait())
+    monkeypatch.setattr(grammar.Grammars, "_compile", lambda *_: released.wait() and int("late"))
     with pytest.raises(JobError, match=r"^here: the regex .* more than 0.01 s"):
         grammar.check_constraint(tiny_model(), Constraint("regex", "slow", "here"))
     released.set()

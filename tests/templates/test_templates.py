@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from pipeline.feedback.errors import JobError
@@ -93,3 +95,29 @@ def test_only_unguarded_names_are_needed():
 
 def test_an_expression_may_keep_its_braces():
     assert Expression("{{ a > 1 }}", "here").evaluate(Row(a=0)) is False
+
+
+def test_a_plain_template_gives_what_jinja_does():
+    def outcome(source, row):
+        try:
+            return Template(source, "here").render_spans(row)
+        except RenderError as error:
+            return str(error)
+
+    rng = random.Random(0)
+    parts = [
+        "a ",
+        "\r\n",
+        "{{ a }}",
+        "{{- b -}}",
+        "{{ self }}",
+        "{# c #}",
+        "{% raw %}{{{% endraw %}",
+    ]
+    for _ in range(300):
+        source = "".join(["{{ a }}", *rng.choices(parts, k=4)])
+        row = Row(
+            {name: rng.choice(["", "x", "{{ b }}", 1, None]) for name in rng.sample("abc", 2)}
+        )
+        row["self"] = "x"
+        assert outcome(source, row) == outcome("{% set _ = 0 %}" + source, row)
