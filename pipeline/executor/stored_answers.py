@@ -19,7 +19,9 @@ class StoredAnswers:
 
     def find(self, request: Request) -> Answer | None:
         """Its answer, or else an unfinished one to go on from."""
-        found, records = None, self._answers.get_either(request.key, request.text_key)
+        if not (records := self._answers.get_either(request.key, request.text_key)):
+            return None
+        found = None
         if record := records.get(request.key):
             found = Answer(request.key, **record)
             if found.finish_reason != "error":  # or else a retry may have replaced it

@@ -48,7 +48,8 @@ def of_request(
     The seed depends on those and the messages alone, so a higher `max_tokens` continues the text.
     """
     drawn = digest([messages, [*draw, *attempt]])
-    given = sorted(option for option in options.items() if option[1] is not None)
+    given = [option for option in options.items() if option[1] is not None]
+    given.sort()
     settings, unlimited = _settings(model, sampling, constraint)
     asked: object = drawn if sampling.is_random else [messages, attempt]
     text = digest(["text", asked, unlimited, given])

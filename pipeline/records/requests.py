@@ -68,7 +68,8 @@ class Constraint:
     origin: str = field(default="", compare=False)  # where a job gives it, for messages
 
 
-@dataclass(frozen=True, slots=True)
+# These two are never changed, but freezing them would make each five times as slow to build.
+@dataclass(slots=True)
 class Request:
     """One answer to generate. A last `assistant` message is continued."""
 
@@ -99,7 +100,7 @@ class Request:
         return bool(self.messages) and self.messages[-1].get("role") == "assistant"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Answer:
     """A request's raw result. An "error" has only `error`, and an "unfinished" one no text."""
 

@@ -9,7 +9,7 @@ from pipeline.records.requests import Message
 from pipeline.records.values import Columns, Value
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
     """One input row, or the place of one that could not be read."""
 

@@ -28,11 +28,20 @@ Columns = dict[str, Value]
 # Extension codes are part of the checkpoint's format.
 _INTEGER, _DECIMAL, _DATETIME, _DATE, _TIME, _DURATION, _UUID, _ARROW = range(8)
 _NANOSECONDS = re.compile(r"\.\d{9}")
+# Making a packer takes longer than packing a row, and two threads cannot use one at once.
+_idle_packers: list[msgpack.Packer] = []
 
 
 def dumps(value: object) -> bytes:
     """Encode a value so that `loads` gives it back with the same types."""
-    return msgpack.packb(value, default=_pack, buf_size=1024, unicode_errors="surrogatepass")
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = msgpack.Packer(default=_pack, buf_size=1024, unicode_errors="surrogatepass")
+    data: bytes = packer.pack(value)
+    if len(data) < 1024**2:  # its buffer never shrinks
+        _idle_packers.append(packer)
+    return data
 
 
 def loads(data: bytes) -> Any:

@@ -115,9 +115,9 @@ class Walk:
         for (item, calling), result, caused in deliveries:
             if isinstance(result, Answer):
                 item.costly |= result.finish_reason != "error"
+                self.recorder.answers_generated += caused
             elif not isinstance(result, Unavailable):
                 item.costly |= result.transient or result.timed_out is not None
-            self.recorder.answers_generated += caused and isinstance(result, Answer)
             self._ready.append(_Move(item, calling, result))
 
     def _add(self, item: Item) -> None:

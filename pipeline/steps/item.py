@@ -79,10 +79,11 @@ class Item:
             return self.meta
         if name == "row":
             return self.columns
-        for names in (self.added, self.shared, self.tables):
-            if name in names:
-                return names[name]
-        return self.columns[name]
+        if name in self.added:
+            return self.added[name]
+        if name in self.shared:
+            return self.shared[name]
+        return self.tables[name] if name in self.tables else self.columns[name]
 
     def entry(self) -> Entry:
         """What the index keeps of an item that has ended."""

@@ -32,6 +32,7 @@ class Answers:
 
     def __init__(self, db: sqlite3.Connection, writable: bool) -> None:
         self._db, self._writable = db, writable
+        self._cursor = db.cursor()  # for the query that every call makes
         self._noting = False
 
     def get(self, key: str) -> StoredRecord | None:
@@ -40,7 +41,7 @@ class Answers:
     def get_either(self, one: str, other: str) -> dict[str, StoredRecord]:
         """The records that there are. One query costs little more than half as much as two."""
         found = {}
-        for key, record in self._db.execute(_EITHER, (one, other)):
+        for key, record in self._cursor.execute(_EITHER, (one, other)).fetchall():
             if not is_sealed(key, record):
                 raise Damaged("an answer fails its checksum")
             self._note_use(key)

@@ -15,12 +15,12 @@ class Seen:
     """What `dedup` has met: each text's hash, and the MinHash bands of those it let through."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
+        self._db, self._cursor = db, db.cursor()
 
     def claim(self, text: int, place: bytes, row: str) -> str | None:
         """Enter a text's hash. Returns the row that had it first, if that is another."""
         insert = "INSERT OR IGNORE INTO firsts VALUES (?, ?, ?)"
-        if self._db.execute(insert, (text, place, row)).rowcount:
+        if self._cursor.execute(insert, (text, place, row)).rowcount:
             return None
         query = "SELECT place, row FROM firsts WHERE hash = ?"
         first, its_row = self._db.execute(query, (text,)).fetchone()

@@ -17,6 +17,7 @@ from pipeline.templates.sandbox import Literal, Rendering, Sandbox, check_length
 Spans = list[tuple[int, int]]
 
 _SANDBOX = Sandbox()
+_TEXTS = frozenset({str, Literal})
 _WRAPPED = re.compile(r"\s*\{\{-?((?:(?!\{\{).)*?)-?\}\}\s*", re.DOTALL)
 
 
@@ -68,13 +69,16 @@ class Template(Compiled):
         try:
             tree = _SANDBOX.parse(source)
             super().__init__(tree, where, salt)
-            self._parts = _plain_parts(tree, self.reads) if "{" in source else _words(source)
+            self._parts = _plain_parts(tree, self.reads)
             for output in list(tree.find_all(nodes.Output)):
                 output.nodes = [_tagged(node) for node in output.nodes]
             tree.set_environment(_SANDBOX)
             self._template = _SANDBOX.from_string(tree)
         except (TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise _syntax_error(where, error) from None
+        self._constant: tuple[str, Spans] | None = None
+        if "{" not in source:  # as most system prompts are
+            self._constant = source, [(0, len(source))] if source else []
 
     def render(self, scope: Scope) -> str:
         return self.render_spans(scope)[0]
@@ -82,6 +86,8 @@ class Template(Compiled):
     @time_limited
     def render_spans(self, scope: Scope) -> tuple[str, Spans]:
         """The text, and the ranges of it that are the template's own words."""
+        if self._constant:
+            return self._constant
         spans: Spans = []
         chunks, end = [], 0
         try:
@@ -105,8 +111,8 @@ class Template(Compiled):
         if self._parts is not None:
             try:
                 found = [p if type(p) is Literal else scope.lookup(p) for p in self._parts]
-                if {str, Literal}.issuperset(map(type, found)):
-                    return cast(list[str], found)
+                if _TEXTS.issuperset(map(type, found)):
+                    return cast("list[str]", found)
             except KeyError:
                 pass
         context = Context(_SANDBOX, self._variables(scope), None, self._template.blocks)
@@ -147,11 +153,6 @@ def _syntax_error(where: str, error: Exception) -> JobError:
         return JobError(f"{where}: the template is nested too deeply")
     line = f" (line {error.lineno} of the template)" if error.lineno > 1 else ""
     return JobError(f"{where}: {error.message}{line}")
-
-
-def _words(source: str) -> list[str]:
-    """As they are. Jinja would change their line ends, and with them the keys of stored answers."""
-    return [Literal(source)] if source else []
 
 
 def _plain_parts(tree: nodes.Template, columns: list[str]) -> list[str] | None:
