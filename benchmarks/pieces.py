@@ -39,7 +39,8 @@ def measure(kind: str, megabytes: int) -> list[str]:
     with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(1, spawn) as pool:
         folder = Path(name)
         lines = (" ".join(rng.choices(WORDS, k=500))[:1999] for _ in range(megabytes * 524))
-        (folder / "book.txt").write_text("\n".join(lines))
+        with (folder / "book.txt").open("w") as book:  # a child's peak starts at its parent's
+            book.writelines(f"\n{line}" if number else line for number, line in enumerate(lines))
         (folder / "tools.py").write_text("def odd(row):\n    return ord(row['piece'][0]) % 2")
         job = {
             "model": fake_model(folder / "model"),

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 from typing import Literal, NamedTuple, TypedDict
 
-from pipeline.records.values import Columns, Value
+from pipeline.records.values import Columns
 from pipeline.usercode.modules import describe
+from pipeline.usercode.row_copy import copy_of
 
 MAX_DEPTH = 100
 MAX_CHARACTERS = 256 * 1024**2
@@ -33,21 +34,11 @@ def perform(target: object, reference: str, action: Action, row: Columns) -> Cal
         if action == "validate":
             return _validate(target, str(row["answer"]), reference)
         assert callable(target)
-        return _encode(target(_copy(row)), reference)  # it may change its row
+        return _encode(target(copy_of(row)), reference)
     except KeyboardInterrupt:
         raise
     except BaseException as error:
         return CallReply(error=describe(error))
-
-
-def _copy(value: Value) -> Value:
-    """Far quicker than `deepcopy` for a long list, which each of its pieces may be given."""
-    if isinstance(value, dict):
-        return {name: _copy(item) for name, item in value.items()}
-    if isinstance(value, list):
-        is_flat = {list, dict}.isdisjoint(map(type, value))
-        return value.copy() if is_flat else list(map(_copy, value))
-    return value
 
 
 def _inspect(target: object) -> Inspected:

@@ -1,11 +1,15 @@
 """The pieces of a row share its columns, so cost grows with the text and not with its square."""
 
+import copy
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.records import keys, values
 from pipeline.records.invocations import merged
+from pipeline.usercode.row_copy import copy_of
 
 BOOK = "The red fox lives by the lake. " * 10_000
 CLEAN = {"name": "clean", "set": "text | trim"}
@@ -51,3 +55,28 @@ def test_a_rows_key_does_not_depend_on_what_it_shares(row, cut):
     key = keys.RowKeys("v")
     for layers in ([shared, own], [shared, {}], [shared, own], [shared, dict.fromkeys(own)], [row]):
         assert key(layers) == keys.digest(["v", merged(layers)])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda row: row["qa"],
+        lambda row: row.get("qa"),
+        lambda row: row.pop("qa"),
+        lambda row: row.popitem()[1],
+        lambda row: row.setdefault("qa"),
+        lambda row: next(iter(row.values())),
+        lambda row: dict(row.items())["qa"],
+        lambda row: {**row}["qa"],
+        lambda row: (row | {})["qa"],
+        lambda row: row.copy()["qa"],
+        lambda row: copy.copy(row)["qa"],
+    ],
+)
+def test_a_long_list_is_copied_for_a_function_only_when_it_reads_it(read):
+    original = {"qa": {"all": [[n] for n in range(1000)]}}
+    row = copy_of(original)
+    assert dict.get(row, "qa") is original["qa"]
+    read(row)["all"][0].clear()
+    assert original["qa"]["all"][0] == [0]
+    assert json.dumps(copy_of(original)) == json.dumps(original)
