@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from pipeline.runner.gates import InOrder
 from pipeline.steps import GroupStep, Plan
 
@@ -14,6 +16,11 @@ class Target(InOrder):
         self._wanted, self.kept = wanted, kept
         chooses = any(isinstance(step, GroupStep) for step in plan.steps)
         self._best_yield = 1 if chooses else plan.weights[0]
+        self._most_kept = plan.weights[0] if plan.final_weights else math.inf  # of an input row
+
+    def has_room_for(self, rows: int) -> bool:
+        """Whether so many input rows fit even if all are kept, so that their order is moot."""
+        return self.kept + rows * self._most_kept <= self._wanted
 
     @property
     def is_reached(self) -> bool:

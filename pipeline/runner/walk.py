@@ -204,7 +204,7 @@ class Walk:
         item.status, item.reason = status, reason
         for gate in self._gates.values():
             gate.forget(item)
-        if self._target:
+        if self._target and not self._target.has_room_for(self.window.open_rows):
             self._target.hold(item)
         else:
             self._record(item)
@@ -215,6 +215,7 @@ class Walk:
         self.recorder.ended(item)
         self._remove(item)
         if self._target:
+            self._target.forget(item)
             self._target.kept += item.status == "kept"
             self._stop_at_target()
 

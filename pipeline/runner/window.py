@@ -31,17 +31,21 @@ class Window:
         return not self.items and not self.queued
 
     @property
+    def open_rows(self) -> int:
+        return len(self._rows)
+
+    @property
     def unfinished(self) -> int:
         """Rows with no outcome yet, counting each that `n` is going to make."""
         weights = self._plan.weights
-        open_rows = sum(1 if item.status else weights[item.step] for item in self.items)
-        return self.queued * weights[0] + open_rows
+        under_way = sum(1 if item.status else weights[item.step] for item in self.items)
+        return self.queued * weights[0] + under_way
 
     def has_room(self, items: int, rows: float) -> bool:
         """Under these limits on open items and open input rows."""
         if not self.queued or (self.items and len(self.items) > items):
             return False
-        return self._bytes < WINDOW_BYTES and len(self._rows) < rows
+        return self._bytes < WINDOW_BYTES and self.open_rows < rows
 
     def admit(self) -> Item:
         """Open the next input row. Its item is yet to be added."""

@@ -1,6 +1,7 @@
 """A stopped run has something to show, and an edit keeps what it can."""
 
 import json
+import random
 
 import pytest
 
@@ -106,3 +107,24 @@ def test_a_row_that_is_through_a_slow_step_goes_first(project, monkeypatch):
     project.job(steps=[{}, {"python": "m:f", "name": "f"}, again])
     summary = stop_when(project, monkeypatch, lambda _, answers: answers >= 2030)
     assert summary["rows"]["kept"] == summary["requests"]["generated"] - 2000 >= 30
+
+
+def test_a_long_answer_holds_back_only_rows_that_might_be_past_the_target(project, monkeypatch):
+    project.input(["[[slow]]", *(f"row {n}" for n in range(500))])
+    project.job(sampling={"max_tokens": 1000}, target=200)
+    assert stop_when(project, monkeypatch, lambda _, answers: answers >= 199)["rows"]["kept"] == 199
+    project.run()
+    assert project.column("prompt") == ["[[slow]]", *(f"row {n}" for n in range(199))]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_target_keeps_the_first_rows_in_whatever_order_they_end(project, seed):
+    rng = random.Random(seed)
+    project.input([f"{n}" + " [[slow]]" * (rng.random() < 0.2) for n in range(120)])
+    steps = [{}, {"keep": f"response | length > {rng.choice([0, 35])}"}]
+    sampling, target = {"temperature": 1, "n": rng.randint(1, 3)}, rng.randint(1, 60)
+    rows = project.run(steps=steps, sampling=sampling, target=target)["rows"]
+    first = project.rows()
+    assert project.run(fresh=True, run={"batch_size": 1})["rows"] == rows
+    project.run(target=None)
+    assert project.rows()[:target] == first
