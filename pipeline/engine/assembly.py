@@ -101,7 +101,7 @@ class Assembly:
         prefixes = PrefixCache(layout, min(8 * limits.batch_size, _MOST_KEPT), disk)
         scheduler = Scheduler(layout, prefixes, limits, costs, self.usage)
         runner = Runner(layout, self.backend)
-        return Generator(tokenizer, network.vocab_size, scheduler, runner, speculator)
+        return Generator(tokenizer, network.vocab_size, scheduler, runner, speculator, self.notices)
 
     def _measured(self, what: str, layout: str, measure: Callable[[], T]) -> T:
         setup = [version("mlx"), str(mx.default_device()), self.backend.kernels()]

@@ -78,7 +78,8 @@ class MlxLm:
         return module
 
     def _make_grammars(self, model: Model) -> Grammars:
-        return Grammars(tokenizer_of(model), self._network(model)(mx.array([[0]])).shape[-1])
+        vocab_size = self._network(model)(mx.array([[0]])).shape[-1]
+        return Grammars(tokenizer_of(model), vocab_size, lambda warning: None)
 
     @property
     def usage(self) -> Usage:

@@ -16,6 +16,7 @@ from pipeline.engine.schedule.scheduler import Scheduler
 from pipeline.engine.schedule.sequence import Sequence
 from pipeline.engine.text.grammar import Grammars
 from pipeline.engine.text.prompts import Tokenizer
+from pipeline.feedback.notices import once_each
 from pipeline.records import Answer, Request
 
 _SCORE_BYTES = 64 << 10  # of log probabilities that a step unpacks, into 30 times as much
@@ -29,9 +30,11 @@ class Generator:
         scheduler: Scheduler,
         runner: Runner,
         speculator: Speculator,
+        notices: list[str],
     ) -> None:
         self.scheduler, self.runner, self._speculator = scheduler, runner, speculator
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self.warn = once_each(notices.append)
         self._last: Sampled | None = None  # the step whose tokens have not been read
         self._finished: deque[Sequence] = deque()
         self._refusals: list[Answer] = []
@@ -80,7 +83,7 @@ class Generator:
 
     @cached_property
     def grammars(self) -> Grammars:
-        return Grammars(self._tokenizer, self._vocab_size)
+        return Grammars(self._tokenizer, self._vocab_size, self.warn)
 
     def setup(self) -> dict[str, object]:
         layout, limits = self.runner.layout, self.scheduler.limits

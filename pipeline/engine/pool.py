@@ -19,7 +19,7 @@ from pipeline.engine.drafts.dflash import DraftModel
 from pipeline.engine.drafts.opening import open_draft
 from pipeline.engine.generator import Generator
 from pipeline.engine.model import weights
-from pipeline.engine.text.grammar import check_constraint
+from pipeline.engine.text.grammar import check_constraint, without_weights
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.wording import size
@@ -42,7 +42,8 @@ class Pool:
         self._load(settings.models[0])
         for model, constraint in settings.constraints:
             loaded = self.generators.get(model)
-            check_constraint(model, constraint, loaded.grammars if loaded else None)
+            grammars = loaded.grammars if loaded else without_weights(model, self._notices.append)
+            check_constraint(grammars, constraint)
 
     def _plan_memory(self) -> None:
         """Decide who is loaded with whom, and refuse what cannot fit, before reading any weight."""

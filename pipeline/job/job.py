@@ -8,9 +8,10 @@ from typing import Annotated, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
-from pipeline.job.data import Input, Output
 from pipeline.job.fields import Count, JobPath, Name, Section, job_folder, shorthand
 from pipeline.job.generation import ModelSpec, SamplingSpec
+from pipeline.job.input import Input
+from pipeline.job.output import Output
 from pipeline.job.run import RunSpec
 from pipeline.job.steps import GenerateSpec, Generating, Simulation, Step
 

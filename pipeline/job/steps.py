@@ -16,7 +16,6 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline.job.data import Messages
 from pipeline.job.fields import (
     Count,
     Fraction,
@@ -29,6 +28,7 @@ from pipeline.job.fields import (
     reference,
 )
 from pipeline.job.generation import ModelOrName, SamplingSpec, Thinking
+from pipeline.job.output import Messages
 
 REFERENCE = re.compile(r"[\w./-]+:[\w.]+")
 MAX_CONCURRENCY = 256
@@ -86,6 +86,8 @@ class Generating(CallsCode):
     """Templated messages, or an expression that gives a list."""
     turns: Annotated[list[str], Field(min_length=1)] | Text | Simulation | None = None
     """The user's messages: templates, an expression that gives a list, or a simulated user."""
+    regenerate: bool = False
+    """Write a conversation's last answer anew, instead of continuing it."""
     schema_: Schema | None = Field(default=None, alias="schema")
     """A JSON Schema: inline, a file, a pydantic `module:Class`, or a column."""
     regex: Text | None = None

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from pipeline import store
-from pipeline.feedback.errors import JobError, RunError
+from pipeline.feedback.errors import RunError
+from pipeline.feedback.notices import once_each
 from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
-from pipeline.records import Answer, Constraint, Model, Request
+from pipeline.records import Answer, Request
 from pipeline.records.calls import Result
 from pipeline.runner import advice
 from pipeline.runner.counts import causes
@@ -35,14 +36,14 @@ class Checked:
 
 def check(job: Job, watcher: Watcher) -> Checked:
     """Changes nothing on disk, and calls no `python` step."""
-    from pipeline.engine.text.prompts import check_requests
+    from pipeline.engine.text.dry_run import DryRun  # seconds to import
 
+    dry_run = DryRun(once_each(watcher.notice))
     checked, folder, counted = Checked(), answers_folder(job), set[str]()
 
     def measure(requests: list[Request]) -> list[Result]:
         errors: list[Result] = []
-        for request, result in zip(requests, check_requests(requests), strict=True):
-            result = _own_schema_fault(request) or result
+        for request, result in zip(requests, dry_run.requests(requests), strict=True):
             if isinstance(result, str):
                 errors.append(Answer(request.key, finish_reason="error", error=result))
             elif request.text_key not in counted:
@@ -60,7 +61,7 @@ def check(job: Job, watcher: Watcher) -> Checked:
         with side_walk(job, answers, pins, tick, calls_python=False, tell=watcher.notice) as walk:
             plan, settings = walk.plan, settings_of(walk.plan)
             for model, constraint in settings.constraints:
-                _compile(model, constraint)
+                dry_run.constraint(model, constraint)
             walk.executor.attach(Inspector(measure), Request)
             checked.summary, index = survey(walk), walk.index
             for advise in advice.on_identity, advice.on_repeated_columns:
@@ -78,20 +79,3 @@ def check(job: Job, watcher: Watcher) -> Checked:
             except RunError as error:
                 checked.fatal = str(error)
     return checked
-
-
-def _compile(model: Model, constraint: Constraint) -> None:
-    from pipeline.engine.text.grammar import check_constraint  # seconds to import
-
-    check_constraint(model, constraint)
-
-
-def _own_schema_fault(request: Request) -> str | None:
-    """Why a schema that came with the row does not compile. A row's choices always do."""
-    constraint = request.constraint
-    try:
-        if constraint and constraint.kind == "schema" and not constraint.origin:
-            _compile(request.model, constraint)
-    except JobError as error:
-        return str(error)
-    return None

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from pipeline import inputs
 from pipeline.feedback.errors import JobError, RunError
+from pipeline.feedback.notices import Tell
 from pipeline.inputs.conversations import REQUEST_COLUMNS
 from pipeline.job import Job
 from pipeline.records import Row, keys, values
@@ -15,7 +16,6 @@ from pipeline.steps import Plan
 from pipeline.store import Answers, Store
 
 Tick = Callable[[int], object]  # called now and then with the rows read; it may raise
-Tell = Callable[[str], None]
 
 _TICK_ROWS = 256
 _COMMIT_ROWS = 16 * 1024

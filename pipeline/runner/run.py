@@ -14,6 +14,7 @@ from pipeline import inputs, store
 from pipeline.executor.model import ModelBackend
 from pipeline.executor.python import PythonBackend
 from pipeline.feedback.errors import JobError, PipelineError, RunError
+from pipeline.feedback.notices import once_each
 from pipeline.feedback.summary import Summary, blank
 from pipeline.feedback.wording import count
 from pipeline.job import Job
@@ -69,6 +70,7 @@ class Run:
         self._walk: Walk | None = None
         self._committed = self._sampled = -SAMPLE_SECONDS
         self._advised = False
+        self._warn = once_each(self._tell)
 
     def execute(self) -> Summary:
         """Raises `PipelineError`, or `Interrupted` after committing."""
@@ -131,7 +133,7 @@ class Run:
             self.flags = flags = replace(flags, undo_fresh=False)
         pins, redone = Pins(self.job, None if flags.fresh else answers), answers.redone
         redone = {} if flags.fresh else redone | {s: redone.get(s, 0) + 1 for s in flags.redo}
-        context = Context(self.job, pins, python.inspect, checkpoint.seen, redone)
+        context = Context(self.job, pins, python.inspect, checkpoint.seen, redone, self._warn)
         plan = Plan(replace(context, retry_failed=flags.retry_failed))
         _check_redo(plan, flags.redo)
         has_failed = any(each.status == "failed" for each in checkpoint.outcomes.tally())
@@ -191,7 +193,7 @@ class Run:
 
     def _hear(self, event: Notice | Restart) -> None:
         if isinstance(event, Notice):
-            return self._tell(event.text)
+            return self._warn(event.text)
         self.summary["restarts"] += 1
         self._store.history.sample(self._run, self.summary, event.reason)
         return self._tell(f"The engine is restarting: {event.reason}")

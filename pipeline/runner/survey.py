@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 
 from pipeline import store
 from pipeline.executor.python import PythonBackend
+from pipeline.feedback.notices import Tell, once_each
 from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
 from pipeline.records import Request
@@ -26,12 +27,12 @@ def side_walk(
     pins: Pins,
     tick: indexing.Tick = lambda rows: None,
     calls_python: bool = True,
-    tell: indexing.Tell = lambda notice: None,
+    tell: Tell = lambda notice: None,
 ) -> Iterator[Walk]:
     """A walk with no model, which leaves the checkpoint's index as the last run left it."""
     source = indexing.open_source(job)
     with store.scratch() as index, closing(PythonBackend()) as python:
-        plan = Plan(Context(job, pins, python.inspect, index.seen, answers.redone))
+        plan = Plan(Context(job, pins, python.inspect, index.seen, answers.redone, once_each(tell)))
         indexing.prepare(plan, source, answers, index, tick, tell)
         walk = Walk(plan, answers, index)
         walk.executor.attach(python, Validation, *[Invocation] * calls_python)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, TypeVar, cast, overload
 
 from pipeline.feedback.errors import JobError
+from pipeline.feedback.notices import Tell
 from pipeline.job import Job
 from pipeline.job import generation as written
 from pipeline.job.job import Location
@@ -65,6 +66,7 @@ class Context:
     inspect: Callable[[Code], Returned]  # loads the user's code, and says what it is
     seen: Seen
     redone: dict[str, int]  # how often `--redo` has named each step
+    tell: Tell = lambda notice: None  # shows the user a text, unless it has already
     retry_failed: bool = False
     # Hears of each answer, stored ones too, with the name of its step.
     on_answer: Callable[[str, Request, Answer], None] | None = None
@@ -103,6 +105,9 @@ class Step:
 
     def where(self, *keys: str | int) -> str:
         return self.context.job.where(*self.location, *keys)
+
+    def warn(self, text: str, *keys: str | int) -> None:
+        self.context.tell(f"{self.where(*keys)}: {text}")
 
     def compile(self, kind: Callable[[str, str, object], C], source: str, *keys: str | int) -> C:
         compiled = kind(source, self.where(*keys), (self.seed, self.name, keys))

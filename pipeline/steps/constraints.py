@@ -78,6 +78,13 @@ def of_row(value: Value, build: Callable[[str], Shape] | None = None) -> Shape:
         raise Failed(f"this row's constraint is wrong: {error}") from None
 
 
+def of_request(constraint: Constraint) -> Shape:
+    """The shape that a row which is a whole request asks for."""
+    builders: dict[str, Callable[[str], Shape]]
+    builders = {"regex": _of_regex, "choices": _of_choices, "grammar": _of_grammar}
+    return of_row(constraint.source, builders.get(constraint.kind))
+
+
 def _is_fixed_schema(text: str) -> bool:
     return bool(written.REFERENCE.fullmatch(text) or re.match(r'\s*\{\s*["}]', text))
 
@@ -89,7 +96,7 @@ def _fixed(step: Step, spec: written.GenerateSpec, where: str) -> Shape:
         return _of_choices(json.dumps(spec.choices))
     if spec.grammar:
         source = _read(spec.grammar, where) if isinstance(spec.grammar, Path) else spec.grammar
-        return Shape(Constraint("grammar", source), _TEXT, str)
+        return _of_grammar(source)
     match spec.schema_:
         case None:
             return FREE
@@ -199,6 +206,10 @@ def _of_regex(source: str) -> Shape:
         return answer
 
     return Shape(Constraint("regex", source), _TEXT, parse)
+
+
+def _of_grammar(source: str) -> Shape:
+    return Shape(Constraint("grammar", source), _TEXT, str)
 
 
 def _finite(text: str) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline import inputs
 from pipeline.job import steps as written
-from pipeline.job.data import Messages
+from pipeline.job.output import Messages
 from pipeline.records import Message
 from pipeline.records.values import Columns, find_column
 from pipeline.steps.base import Failed, Step, brief

@@ -134,12 +134,12 @@ def test_no_color(monkeypatch):
 def counted_words(monkeypatch):
     """The fake model has no tokenizer, so `check` counts words, of which ten fit."""
 
-    def check_requests(requests):
+    def measure(requests):
         counts = (len(request.messages[-1]["content"].split()) for request in requests)
         return (count if count <= 10 else "too long" for count in counts)
 
-    prompts = SimpleNamespace(check_requests=check_requests)
-    monkeypatch.setitem(sys.modules, "pipeline.engine.text.prompts", prompts)
+    dry_run = SimpleNamespace(DryRun=lambda warn: SimpleNamespace(requests=measure))
+    monkeypatch.setitem(sys.modules, "pipeline.engine.text.dry_run", dry_run)
 
 
 def test_check_says_what_a_run_would_do_and_writes_nothing(project, counted_words):

@@ -91,3 +91,8 @@ def plant(metal, monkeypatch):
         monkeypatch.setattr(kernels, "source", lambda x: planted if x == file else source(x))
 
     return plant
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return hub.pin(Model("HuggingFaceTB/SmolLM2-135M-Instruct"))

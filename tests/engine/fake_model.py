@@ -20,7 +20,9 @@ from pipeline.engine.schedule.prefix_cache import PrefixCache
 from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.engine.schedule.scheduler import Limits, Scheduler
 from pipeline.engine.text.prompts import tokenizer_of
-from pipeline.records import Usage
+from pipeline.records import Model, Usage
+from tests.engine import tiny
+from tests.engine.oracle import ask, drain
 
 FLAT = [(1, 1.0), (256, 1.1)]
 # As a quantized product on Metal: dearer by the token at first, and then by the tile.
@@ -136,6 +138,17 @@ def generator(
         speculator.jump = JumpForward(tokenizer)
         speculator.proposer = NgramProposer(governor, 8, forced=not auto)
     runner = Runner(layout, backend)
-    result = Generator(tokenizer, len(tokenizer.vocab), scheduler, runner, speculator)
-    result.usage, result.layout = usage, layout
+    notices = []
+    result = Generator(tokenizer, len(tokenizer.vocab), scheduler, runner, speculator, notices)
+    result.usage, result.layout, result.notices = usage, layout, notices
     return result
+
+
+def with_tokens(folder, extra, template=tiny.TEMPLATE):
+    (folder / "config.json").write_text("{}")
+    return Model(str(tiny.save_tokenizer(folder, extra, template)))
+
+
+def say(model, script, drafts=False, **options):
+    request = ask(model, 0, "Hi", **{"max_tokens": 80, **options})
+    return drain(generator(model, scripted(request, script), drafts=drafts), [request])[0]

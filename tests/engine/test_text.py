@@ -1,37 +1,18 @@
-"""Prompts going in, and text coming out: templates, stops, reasoning and grammars."""
+"""Prompts going in, and text coming out: templates, stops and reasoning."""
 
-import json
-import re
-import threading
 from dataclasses import replace
 
 import pytest
 
-from pipeline.engine.text import grammar
-from pipeline.engine.text.prompts import check_requests, tokenizer_of
+from pipeline.engine.text.dry_run import DryRun
+from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.feedback.errors import JobError
-from pipeline.records import Constraint, Model
-from pipeline.system import hub
+from pipeline.records import Constraint
 from tests.engine import tiny
-from tests.engine.fake_model import generator, scripted
+from tests.engine.fake_model import generator, say, with_tokens
 from tests.engine.oracle import ask, drain
 
 HARMONY = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>"]
-
-
-@pytest.fixture(scope="module")
-def smol():
-    return hub.pin(Model("HuggingFaceTB/SmolLM2-135M-Instruct"))
-
-
-def with_tokens(folder, extra, template=tiny.TEMPLATE):
-    (folder / "config.json").write_text("{}")
-    return Model(str(tiny.save_tokenizer(folder, extra, template)))
-
-
-def say(model, script, drafts=False, **options):
-    request = ask(model, 0, "Hi", **{"max_tokens": 80, **options})
-    return drain(generator(model, scripted(request, script), drafts=drafts), [request])[0]
 
 
 def prompt(request):
@@ -92,7 +73,7 @@ def test_prompts_that_cannot_work_say_why(tiny_model):
         ask(model, 0, "x" * 500_000),
         ask(model, 0, "Hi"),
     ]
-    system, empty, broken, huge, fine = check_requests(requests)
+    system, empty, broken, huge, fine = DryRun(print).requests(requests)
     assert "put that text at the start of the prompt" in system
     assert "empty" in empty and "surrogate" in broken and "context is 4096" in huge
     assert fine == len("_user\nHi_\n_assistant\n")
@@ -169,68 +150,6 @@ def test_thinking_false_reaches_the_template_and_overrules_the_model(tmp_path):
     assert say(model, "Direct").reasoning is None
 
 
-SCHEMA = {
-    "type": "object",
-    "properties": {"colour_name": {"enum": ["red", "blue"]}, "is_it_bright": {"type": "boolean"}},
-    "required": ["colour_name", "is_it_bright"],
-}
-
-
-@pytest.mark.parametrize(
-    ("constraint", "pattern"),
-    [
-        (Constraint("schema", json.dumps(SCHEMA)), r'{"colour_name": "\w+", "is_it_bright": \w+}'),
-        (Constraint("regex", r"\d{3}-[a-c]{2}"), r"\d{3}-[a-c]{2}"),
-        (Constraint("choices", json.dumps(['a "b"', "c\\d", "e\nf"])), r'a "b"|c\\d|e\nf'),
-        (Constraint("grammar", 'root ::= "(" [0-9] ")"'), r"\(\d\)"),
-    ],
-)
-def test_every_kind_of_constraint_binds_with_and_without_jumps(tiny_model, constraint, pattern):
-    model = tiny_model()
-    requests = [
-        ask(model, seed, "x", seed=seed, constraint=constraint, temperature=2, max_tokens=60)
-        for seed in range(6)
-    ]
-    plain, jumping = generator(model), generator(model, drafts=True)
-    answers = drain(plain, requests)
-    assert all(re.fullmatch(pattern, a.text) and a.finish_reason == "stop" for a in answers)
-    assert drain(jumping, requests) == answers
-    if constraint.kind == "schema":
-        assert jumping.usage.steps < plain.usage.steps / 2
-
-
-def test_a_constrained_string_cannot_hold_a_control_token(smol):
-    answer = say(
-        smol,
-        '"a<|im_start|>b"',
-        constraint=Constraint("schema", '{"type": "string"}'),
-        max_tokens=6,
-    )
-    assert "<|im_start|>" not in [entry["token"] for entry in answer.logprobs]
-
-
-def test_constrained_text_cut_by_a_stop_string_is_unfinished(tiny_model):
-    whole = Constraint("grammar", 'root ::= "a;b"')
-    assert say(tiny_model(), "a;b", constraint=whole, stop=(";",)).finish_reason == "length"
-
-
-def test_a_constraint_that_compiles_too_slowly_is_given_up(tiny_model, monkeypatch):
-    released = threading.Event()
-    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 0.01)
-    monkeypatch.setattr(grammar.Grammars, "_compile", lambda *_: released.wait() and int("late"))
-    with pytest.raises(JobError, match=r"^here: the regex .* more than 0.01 s"):
-        grammar.check_constraint(tiny_model(), Constraint("regex", "slow", "here"))
-    released.set()
-
-
-def test_a_wrong_constraint_is_explained(tiny_model):
-    model, broken = tiny_model(), Constraint("regex", "(a")
-    with pytest.raises(JobError, match=r"^the regex cannot be compiled: Regex"):
-        grammar.check_constraint(model, broken)
-    bad, good = drain(generator(model), [ask(model, 0, "x", constraint=broken), ask(model, 1, "x")])
-    assert "cannot be compiled" in bad.error and not good.error
-
-
 def test_text_written_for_the_model_can_use_up_max_tokens(tmp_path):
     model = with_tokens(tmp_path, ["<think>", "</think>"], tiny.TEMPLATE + "<think>")
     requests = [ask(model, i, "Hi", options={"thinking_budget": 0}, max_tokens=3) for i in range(2)]
@@ -244,32 +163,3 @@ def test_a_cut_answer_goes_on_to_the_same_text_from_any_token(thinker, budget):
     whole = thinker(**keys)
     for limit in range(1, whole.completion_tokens - 1):
         assert thinker(resume=thinker(max_tokens=limit, **keys), **keys) == whole
-
-
-ITSELF = {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}
-DOUBLING = "\n".join(f"r{n} ::= r{n + 1} r{n + 1}" for n in range(40))
-
-
-@pytest.mark.parametrize(
-    "endless",
-    [Constraint("schema", json.dumps(ITSELF)), Constraint("grammar", 'root ::= "a" root')],
-)
-def test_a_constraint_that_requires_itself_is_refused(tiny_model, endless):
-    with pytest.raises(JobError, match="requires itself"):
-        grammar.check_constraint(tiny_model(), endless)
-
-
-@pytest.mark.parametrize(
-    "rules",
-    ['root ::= "b" | "a" loop\nloop ::= "a" loop', f'root ::= r0\n{DOUBLING}\nr40 ::= "a"'],
-)
-def test_endless_forced_text_is_not_followed(tiny_model, rules):
-    answer = say(tiny_model(), "a" * 99, drafts=True, constraint=Constraint("grammar", rules))
-    assert (answer.text, answer.finish_reason) == ("a" * 80, "length")
-
-
-def test_a_schema_that_may_hold_itself_keeps_jump_forward(tiny_model):
-    tree = {"name": {"const": 'a"|]['}, "kids": {"type": "array", "items": {"$ref": "#"}}}
-    schema = {"type": "object", "properties": tree, "required": ["name", "kids"]}
-    grammars = grammar.Grammars(tokenizer_of(tiny_model()), 128)
-    assert grammars.matcher(Constraint("schema", json.dumps(schema))).forced_text()

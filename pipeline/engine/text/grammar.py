@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +19,7 @@ import numpy as np
 from pipeline.engine.text.prompts import Tokenizer, tokenizer_of
 from pipeline.engine.text.shortest import shortest_lengths
 from pipeline.feedback.errors import JobError
+from pipeline.feedback.notices import Tell
 from pipeline.records import Constraint, Model
 
 if TYPE_CHECKING:
@@ -34,11 +35,11 @@ class _Compiled(NamedTuple):
 
 
 class Grammars:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, warn: Tell) -> None:
         """`vocab_size` is the logits' width, which may exceed the tokenizer's."""
         import xgrammar  # brings torch, so only a job with a constraint pays for it
 
-        self._xgrammar = xgrammar
+        self._xgrammar, self._warn = xgrammar, warn
         self.stops = sorted(token for token in tokenizer.stop_tokens if token < vocab_size)
         info = xgrammar.TokenizerInfo.from_huggingface(
             tokenizer.hf, vocab_size=vocab_size, stop_token_ids=self.stops or None
@@ -170,16 +171,13 @@ def _no_warnings() -> Iterator[None]:
             os.close(saved)
 
 
-@cache
-def _without_weights(model: Model) -> Grammars:
+def without_weights(model: Model, warn: Tell) -> Grammars:
     tokenizer = tokenizer_of(model)
-    return Grammars(tokenizer, max(tokenizer.vocab.values()) + 1)
+    return Grammars(tokenizer, max(tokenizer.vocab.values()) + 1, warn)
 
 
-def check_constraint(
-    model: Model, constraint: Constraint, grammars: Grammars | None = None
-) -> None:
+def check_constraint(grammars: Grammars, constraint: Constraint) -> None:
     try:
-        (grammars or _without_weights(model)).matcher(constraint)
+        grammars.matcher(constraint)
     except ValueError as error:
         raise JobError(": ".join(filter(None, [constraint.origin, str(error)]))) from error

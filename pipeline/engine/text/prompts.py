@@ -3,9 +3,8 @@
 import json
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache, cached_property
-from itertools import groupby, islice
 
 from mlx_lm.utils import load_config, load_tokenizer
 from tokenizers import Tokenizer as Backend
@@ -197,11 +196,3 @@ class Tokenizer:
 @cache
 def tokenizer_of(model: Model) -> Tokenizer:
     return Tokenizer(model)
-
-
-def check_requests(requests: Iterable[Request]) -> Iterator[int | str]:
-    """Each request's prompt length in tokens, or what is wrong with it. Loads no weights."""
-    for model, group in groupby(requests, key=lambda request: request.model):
-        while batch := list(islice(group, 512)):
-            for prompt in tokenizer_of(model).prompts(batch):
-                yield prompt if isinstance(prompt, str) else len(prompt)

@@ -1,28 +1,21 @@
-"""Where a job's rows come from, and where they go."""
+"""The dataset that a job writes."""
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from pipeline.job.fields import (
-    Count,
-    FolderOrHubId,
     Fraction,
     JobPath,
     Number,
     Section,
     Text,
-    job_folder,
     listed,
 )
 
-MAX_MADE_ROWS = 10_000_000  # by `grid` and `repeat`; each takes a place in the checkpoint
-
-Paths = Annotated[list[JobPath], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 Names = Annotated[list[Text], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 Messages = list[dict[str, object]] | Text
 Format = Literal["jsonl", "parquet", "chat", "preference", "openai-batch"]
@@ -32,53 +25,6 @@ _FORMAT_KEYS = {
     "chat": {"system", "prompt", "completion", "messages", "reasoning", "reasoning_field"},
     "preference": {"system", "prompt", "completion", "score", "margin", "by"},
 }
-
-
-class Input(Section):
-    """The rows to work on."""
-
-    path: Paths = Field(default=[])
-    """Files, folders or globs."""
-    dataset: FolderOrHubId | None = None
-    """A Hugging Face dataset id, or a save_to_disk folder."""
-    config: Text | None = None
-    split: Text | None = None
-    grid: dict[str, Annotated[list[Any], Field(min_length=1), BeforeValidator(listed)]] = Field(
-        default={}
-    )
-    """One row for every combination of these values."""
-    id: Text | None = None
-    """The column that identifies a row."""
-    limit: Count | None = None
-    """Use only the first rows."""
-    repeat: Count = 1
-    """Use each row this many times. Alone, it gives empty rows."""
-    encoding: Text | None = None
-
-    _folder: Path | None = PrivateAttr(None)
-
-    @property
-    def folder(self) -> Path:
-        """The job's folder, from which files are named."""
-        return self._folder or Path.cwd()
-
-    @model_validator(mode="after")
-    def _check(self, info: ValidationInfo) -> Self:
-        self._folder = self._folder or job_folder(info)
-        sources = [key for key in ("path", "dataset", "grid") if getattr(self, key)]
-        if len(sources) > 1:
-            raise ValueError(f"give only one of {' and '.join(sources)}")
-        if not sources and self.model_fields_set & {"path", "grid", "repeat"} != {"repeat"}:
-            raise ValueError("give one of path, dataset, grid or repeat")
-        if (self.config or self.split) and not self.dataset:
-            raise ValueError("config and split go with dataset")
-        made = math.prod(map(len, self.grid.values())) * self.repeat
-        if min(made, self.limit or made) > MAX_MADE_ROWS:
-            raise ValueError(
-                f"grid and repeat make more than the limit of {MAX_MADE_ROWS:,} rows; "
-                "lower them, or set input.limit"
-            )
-        return self
 
 
 class Split(Section):
