@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pipeline.runner.preview import PreviewRows
 
 _LONG = 600  # characters of an input column or a prompt; answers are shown whole
+_CUTS = {"finish_reason": "an answer", "user_finish_reason": "a simulated user's message"}
 
 
 @click.command()
@@ -81,6 +82,10 @@ def _show(shown: PreviewRows) -> None:
                 _field(name, value, None)
             elif name != "_meta" and (name not in above or above[name] != value):
                 _field(name, value, _LONG)
+        for step, usage in meta.items():
+            for key, whose in _CUTS.items():
+                if isinstance(usage, dict) and usage.get(key) == "length":
+                    say(f"  In {step}, {whose} was cut at max_tokens.", color="yellow", out=True)
         above = outcome.columns
         if "answer" in outcome.export:
             _field("(invalid answer)", outcome.export["answer"], None)

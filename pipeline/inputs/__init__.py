@@ -1,6 +1,7 @@
 """Rows from files, Hugging Face datasets and grids, and the requests that rows spell out."""
 
-from pipeline.inputs.conversations import Conversation, as_messages, conversation
+from pipeline.inputs.conversations import conversation, tools_of
+from pipeline.inputs.messages import Conversation, as_messages, without_nulls
 from pipeline.inputs.sources import Guesses, Source, open_input, read_table
 
 __all__ = [
@@ -11,4 +12,6 @@ __all__ = [
     "conversation",
     "open_input",
     "read_table",
+    "tools_of",
+    "without_nulls",
 ]

@@ -93,6 +93,10 @@ class Source(ABC):
         """The Arrow type of each column for which the whole input declares one."""
         return {}
 
+    def structs(self) -> dict[str, list[str]]:
+        """The columns that hold Arrow structs, by the file that rows name."""
+        return {self._name: _structs(self.schema())}
+
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise RunError if the rows may differ from those at the start."""
 
@@ -142,6 +146,9 @@ class _Files(Source):
                 declared.setdefault(name, []).append(kind)
         agreed = {name: {k for k in kinds if k != "null"} for name, kinds in declared.items()}
         return {name: kinds.pop() for name, kinds in agreed.items() if len(kinds) == 1}
+
+    def structs(self) -> dict[str, list[str]]:
+        return {label: _structs(file.types() or {}) for label, file in self._listed.items()}
 
     def check_unchanged(self) -> None:
         for label, file in self._listed.items():
@@ -203,6 +210,10 @@ def _file_rows(
         if alone:
             raise JobError(_place(row)) from None
         yield row
+
+
+def _structs(types: dict[str, pa.DataType]) -> list[str]:
+    return [name for name, kind in types.items() if "struct<" in str(kind)]
 
 
 def _row(content: Columns | str, file: str, line: int) -> Row:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Discriminator,
@@ -88,6 +88,8 @@ class Generating(CallsCode):
     """The user's messages: templates, an expression that gives a list, or a simulated user."""
     regenerate: bool = False
     """Write a conversation's last answer anew, instead of continuing it."""
+    tool_choice: Literal["auto", "none"] = "auto"
+    """Whether the model is shown the row's tools."""
     schema_: Schema | None = Field(default=None, alias="schema")
     """A JSON Schema: inline, a file, a pydantic `module:Class`, or a column."""
     regex: Text | None = None

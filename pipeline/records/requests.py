@@ -91,6 +91,8 @@ class Request:
     resume: Answer | None = None  # an unfinished or cut answer, to go on from
     text_key: str = ""  # shared by the requests that write the same text, however far they go
     row: str = ""  # the id of the input row that asks
+    reasoning_effort: str | None = None
+    raw: bool = False  # whether to leave the chat template out
 
     def __reduce__(self) -> tuple[type[Request], tuple[object, ...]]:
         return Request, _FIELDS(self)  # several times faster than a dataclass's own

@@ -84,7 +84,8 @@ class Profile:
             self._add(step, columns.get(step), True, 0)
             if isinstance(usage := meta.get(step), dict) and "completion_tokens" in usage:
                 self.tokens.setdefault(step, array("I")).append(usage["completion_tokens"])
-                self.truncated[step] += usage.get("finish_reason") == "length"
+                reasons = usage.get("finish_reason"), usage.get("user_finish_reason")
+                self.truncated[step] += "length" in reasons
         for name, value in columns.items():
             if type(value) in (str, bool) and name not in self.steps:
                 self._add(name, value, False, 0)

@@ -134,7 +134,7 @@ class Run:
         pins, redone = Pins(self.job, None if flags.fresh else answers), answers.redone
         redone = {} if flags.fresh else redone | {s: redone.get(s, 0) + 1 for s in flags.redo}
         context = Context(self.job, pins, python.inspect, checkpoint.seen, redone, self._warn)
-        plan = Plan(replace(context, retry_failed=flags.retry_failed))
+        plan = Plan(replace(context, structs=source.structs(), retry_failed=flags.retry_failed))
         _check_redo(plan, flags.redo)
         has_failed = any(each.status == "failed" for each in checkpoint.outcomes.tally())
         restart = flags.fresh or (flags.retry_failed and has_failed)

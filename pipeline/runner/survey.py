@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 from pipeline import store
 from pipeline.executor.python import PythonBackend
@@ -32,7 +33,8 @@ def side_walk(
     """A walk with no model, which leaves the checkpoint's index as the last run left it."""
     source = indexing.open_source(job)
     with store.scratch() as index, closing(PythonBackend()) as python:
-        plan = Plan(Context(job, pins, python.inspect, index.seen, answers.redone, once_each(tell)))
+        context = Context(job, pins, python.inspect, index.seen, answers.redone, once_each(tell))
+        plan = Plan(replace(context, structs=source.structs()))
         indexing.prepare(plan, source, answers, index, tick, tell)
         walk = Walk(plan, answers, index)
         walk.executor.attach(python, Validation, *[Invocation] * calls_python)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Generator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar, cast, overload
 
 from pipeline.feedback.errors import JobError
@@ -67,9 +67,14 @@ class Context:
     seen: Seen
     redone: dict[str, int]  # how often `--redo` has named each step
     tell: Tell = lambda notice: None  # shows the user a text, unless it has already
+    structs: Mapping[str, Collection[str]] = field(default_factory=dict)  # columns, by input file
     retry_failed: bool = False
     # Hears of each answer, stored ones too, with the name of its step.
     on_answer: Callable[[str, Request, Answer], None] | None = None
+
+    def padded(self, item: Item) -> Collection[str]:
+        """Its columns in which Arrow has given each object the fields of the others, as nulls."""
+        return self.structs.get(item.file, ())
 
 
 class Step:

@@ -22,7 +22,7 @@ from pipeline.steps import constraints
 from pipeline.steps.base import Calling, Context, Failed, Step, result_of
 from pipeline.steps.constraints import Shape, Shaper
 from pipeline.steps.item import Exchange, Item, View
-from pipeline.steps.prompts import Prompt, Prompter, RenderedMessage, conversation_of
+from pipeline.steps.prompts import Prompt, Prompter, RenderedMessage
 
 
 @dataclass(slots=True)
@@ -68,6 +68,10 @@ class Generate(Step):
             )
             if self.user.prompter.from_row:
                 raise JobError(f"{self.user.where()}: a simulated user needs prompt or messages")
+            self.user.prompter.takes_tools = False
+        first = next(each for _, each in context.job.resolved_steps() if each.kind == spec.kind)
+        if first.name != name and self.shaper.fixed is not constraints.FREE:
+            self.prompter.takes_tools = False  # a judge or a parser, which could call none
         schema = self.shaper.fixed.schema if self.shaper.fixed else {}
         # A row that holds its own request may hold turns, or a schema.
         self.columns[name] = {} if spec.turns is not None else schema
@@ -82,34 +86,37 @@ class Generate(Step):
         prompt = self.prompter.build(item, scope)
         simulation = self.spec.turns if isinstance(self.spec.turns, written.Simulation) else None
         turns = simulation.count if simulation else len(prompt.turns)
-        said, replies = prompt.messages, []
+        said, replies, questions = prompt.messages, [], []
         for turn in range(turns or 1):
             if self.user:
-                said.append((yield from self.user.speak(item, said, turn)))
+                questions.append((yield from self.user.speak(item, said, turn)))
+                said.append(RenderedMessage({"role": "user", "content": questions[-1].text}))
             elif turns:
                 said.append(prompt.turns[turn])
             reply = yield from self._ask(scope, prompt, turn, continues=turn + 1 < turns)
             _add_reply(said, reply.answer.text)
             replies.append(reply)
+        if prompt.is_data_prefilled and not replies[0].answer.text.strip():
+            self.prompter.warn_of_finished_answers()
         messages = [each.message for each in said]
         item.exchanges[self.name] = Exchange(messages, prompt.tools, replies[-1].answer.reasoning)
-        self._record(item, replies, messages if turns else None)
+        self._record(item, replies, questions, messages if turns else None)
 
-    def speak(self, item: Item, said: list[RenderedMessage], turn: int) -> Calling[RenderedMessage]:
+    def speak(self, item: Item, said: list[RenderedMessage], turn: int) -> Calling[Answer]:
         """As a simulated user, write the next message."""
         history = Transcript(each.message for each in said if each.message["role"] != "system")
         scope = View(item, (item.identity, turn), {"history": history})
         reply = yield from self._ask(scope, self.prompter.build(item, scope), turn, continues=False)
-        return RenderedMessage({"role": "user", "content": reply.answer.text})
+        return reply.answer
 
     def _ask(self, scope: View, prompt: Prompt, turn: int, continues: bool) -> Calling[Reply]:
         """Go through the stored attempts, and make new ones while that can help."""
         item, retry_failed = scope.item, self.context.retry_failed
-        own = row_sampling(self.spec, prompt.sampling)
-        sampling = _sampling(own) if prompt.sampling else self._sampling
+        own = row_sampling(self.spec, prompt.own.sampling if prompt.own else {})
+        sampling = self._sampling if own is self.spec.sampling else _sampling(own)
         shape = self.shaper.of(scope)
-        if shape is constraints.FREE and prompt.schema:
-            shape = constraints.of_row(prompt.schema)
+        if shape is constraints.FREE and prompt.own and prompt.own.constraint:
+            shape = constraints.of_request(prompt.own.constraint)
         draw: list[Value] = [item.id, self._lineage(item), self._repeat, own.seed, turn]
         request_for = partial(self._request, item, prompt, sampling, shape, draw, continues)
 
@@ -154,6 +161,10 @@ class Generate(Step):
         attempt: int,
     ) -> Request:
         messages = [each.message for each in prompt.messages]
+        effort, raw = (prompt.own.reasoning_effort, prompt.own.raw) if prompt.own else (None, False)
+        thinking = self._thinking
+        if effort == "none":
+            thinking, effort = False, None
         key, text_key, seed = keys.of_request(
             messages,
             draw,
@@ -162,8 +173,10 @@ class Generate(Step):
             sampling,
             shape.constraint,
             tools=prompt.tools,
-            thinking=self._thinking,
+            thinking=thinking,
             thinking_budget=self._budget,
+            reasoning_effort=effort,
+            raw=raw or None,
         )
         spans = [(n, *span) for n, each in enumerate(prompt.messages) for span in each.trusted]
         return Request(
@@ -174,7 +187,7 @@ class Generate(Step):
             seed,
             shape.constraint,
             prompt.tools,
-            self._thinking,
+            thinking,
             self._budget,
             trusted=tuple(spans),
             # Rows that are nearer their end go first, so that a stopped job holds whole rows.
@@ -183,9 +196,17 @@ class Generate(Step):
             continues=continues or self.is_continued,
             text_key=text_key,
             row=item.row,
+            reasoning_effort=effort,
+            raw=raw,
         )
 
-    def _record(self, item: Item, replies: list[Reply], transcript: list[Message] | None) -> None:
+    def _record(
+        self,
+        item: Item,
+        replies: list[Reply],
+        questions: list[Answer],
+        transcript: list[Message] | None,
+    ) -> None:
         def column(each: list[Value]) -> Value:
             return each if transcript else each[0]
 
@@ -202,6 +223,10 @@ class Generate(Step):
             "prompt_tokens": sum(answer.prompt_tokens for answer in answers),
             "completion_tokens": sum(answer.completion_tokens for answer in answers),
         }
+        if questions:
+            cut = any(question.finish_reason == "length" for question in questions)
+            item.truncated |= cut
+            meta["user_finish_reason"] = "length" if cut else "stop"
         if answers[0].logprobs is not None:
             meta["logprobs"] = column([cast(Value, answer.logprobs) for answer in answers])
         item.meta[self.name] = meta
@@ -219,7 +244,7 @@ class Samples(Step):
     def apply(self, item: Item) -> list[Item]:
         n = self.fan_out
         if self._step.prompter.from_row and find_column(item.shared, "body"):
-            own = row_sampling(self._step.spec, conversation_of(item).sampling)
+            own = row_sampling(self._step.spec, self._step.prompter.conversation(item).sampling)
             if (n := own.n) > 1 and not own.temperature:
                 raise Failed("n above 1 at temperature 0 would give the same answer n times")
         children = [item.fork(number) for number in range(n)]

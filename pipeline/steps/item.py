@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from pipeline.records import Message, values
-from pipeline.records.rows import Exported
+from pipeline.records.rows import Exported, FileLine
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.store import LARGE_BYTES, Candidate, Entry, Parent, Status
 
@@ -60,6 +60,10 @@ class Item:
     @property
     def id(self) -> str:
         return cast(str, self.meta["id"])
+
+    @property
+    def file(self) -> str:
+        return cast(FileLine, self.meta["source"])["file"]
 
     @property
     def sample(self) -> int:

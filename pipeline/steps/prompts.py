@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+import re
+from dataclasses import dataclass, field
 
 from pipeline import inputs
 from pipeline.job import steps as written
@@ -13,6 +13,8 @@ from pipeline.records.values import Columns, find_column
 from pipeline.steps.base import Failed, Step, brief
 from pipeline.steps.item import Item, View
 from pipeline.templates import Expression, Template
+
+_FINISHED = re.compile(r"([.!?。][\"')*]*|[}\]]|\n```)$")  # a sentence, JSON or a block of code
 
 
 @dataclass(slots=True)
@@ -28,8 +30,8 @@ class Prompt:
     messages: list[RenderedMessage]  # grows as the conversation does
     turns: list[RenderedMessage] = field(default_factory=list)  # the user's, each to be answered
     tools: list[Columns] | None = None
-    sampling: Columns = field(default_factory=dict)  # the row's own
-    schema: Columns | None = None
+    own: inputs.Conversation | None = None  # the row's request, if that is what this is
+    is_data_prefilled: bool = False  # whether the row, not the job, left an answer to continue
 
 
 def say(role: str, template: Template, scope: Item | View) -> RenderedMessage:
@@ -42,22 +44,31 @@ class MessageList:
 
     def __init__(self, step: Step, spec: Messages) -> None:
         self._step = step
+        self._written: Expression | list[dict[str, object]]
         if isinstance(spec, str):
-            self._tree: Any = step.expression(spec, "messages")
+            self._written = step.expression(spec, "messages")
         else:
-            self._tree = self._compile(spec, ("messages",))
+            self._written = [
+                {key: self._compile(part, ("messages", number, key)) for key, part in each.items()}
+                for number, each in enumerate(spec)
+            ]
+        self.from_row = isinstance(spec, str)
 
     def render(self, scope: Item | View) -> list[RenderedMessage]:
-        if isinstance(self._tree, Expression):
-            return [RenderedMessage(message) for message in _normal(self._tree.evaluate(scope))]
-        said = [_render_message(tree, scope) for tree in self._tree]
+        if isinstance(self._written, Expression):
+            value = self._written.evaluate(scope)
+            padded = self._step.context.padded(scope.item if isinstance(scope, View) else scope)
+            if any(find_column(padded, name) for name in self._written.reads):
+                value = inputs.without_nulls(value)
+            return [RenderedMessage(message) for message in _normal(value)]
+        said = [_render_message(tree, scope) for tree in self._written]
         messages = _normal([each.message for each in said])
         return [
             RenderedMessage(message, each.trusted)
             for message, each in zip(messages, said, strict=True)
         ]
 
-    def _compile(self, value: Any, keys: tuple[str | int, ...]) -> Any:
+    def _compile(self, value: object, keys: tuple[str | int, ...]) -> object:
         if isinstance(value, dict):
             return {key: self._compile(part, (*keys, key)) for key, part in value.items()}
         if isinstance(value, list):
@@ -69,7 +80,7 @@ class Prompter:
     """Builds the prompts of one generating step."""
 
     def __init__(self, step: Step, spec: written.GenerateSpec, raw: bool) -> None:
-        self._raw = raw
+        self._step, self._spec, self._raw = step, spec, raw
         self._system = None if spec.system is None else step.template(spec.system, "system")
         self._prompt = None if spec.prompt is None else step.template(spec.prompt, "prompt")
         self._messages = None if spec.messages is None else MessageList(step, spec.messages)
@@ -79,6 +90,8 @@ class Prompter:
         elif isinstance(spec.turns, list):
             self._turns = [step.template(t, "turns", n) for n, t in enumerate(spec.turns)]
         self.from_row = spec.prompt is None and spec.messages is None and spec.turns is None
+        reads = [name for template in step.templates for name in template.reads]
+        self.takes_tools = not find_column(reads, "tools")  # or else its templates place them
 
     def build(self, item: Item, scope: View) -> Prompt:
         if self.from_row:
@@ -91,27 +104,61 @@ class Prompter:
             prompt = Prompt([], _user_turns(self._turns.evaluate(scope)))
         else:
             prompt = Prompt([], [say("user", turn, scope) for turn in self._turns])
+        if self._spec.tool_choice == "none":
+            prompt.tools = None
+        elif self.takes_tools and not self.from_row and find_column(item.shared, "tools"):
+            prompt.tools = inputs.tools_of(self._columns(item))
+        if prompt.messages and prompt.messages[-1].message["role"] == "assistant":
+            self._settle_last_answer(prompt)
         has_own = prompt.messages and prompt.messages[0].message["role"] == "system"
         if self._system and not has_own:
             prompt.messages.insert(0, say("system", self._system, scope))
         return prompt
 
-    def _of_row(self, item: Item) -> Prompt:
+    def conversation(self, item: Item) -> inputs.Conversation:
+        try:
+            return inputs.conversation(self._columns(item))
+        except ValueError as error:
+            raise Failed(str(error)) from None
+
+    def warn_of_finished_answers(self) -> None:
+        if "regenerate" not in self._spec.model_fields_set:
+            self._step.warn(
+                "some rows end with an answer that is already finished, and it is only continued, "
+                "most likely by nothing. Set regenerate: true to write last answers anew, or "
+                "false if they are meant to be continued"
+            )
+
+    def _columns(self, item: Item) -> Columns:
         columns = item.shared | item.added
-        own = conversation_of(item)
+        for name in self._step.context.padded(item):
+            columns[name] = inputs.without_nulls(columns.get(name))
+        return columns
+
+    def _of_row(self, item: Item) -> Prompt:
+        own = self.conversation(item)
+        for name in own.ignored:
+            self._step.warn(f"a request's {name:.40} is ignored, though it would change the answer")
         opening = [RenderedMessage(message) for message in own.messages]
-        text = columns.get(find_column(columns, "prompt") or "") if self._raw else None
-        if isinstance(text, str) and text and opening and opening[-1].message["content"] == text:
-            opening[-1] = replace(opening[-1], trusted=[(0, len(text))])
-        turns = _user_turns(own.turns) if own.turns else []
-        return Prompt(opening, turns, own.tools, own.sampling, own.schema)
+        if opening and (self._raw or own.raw):
+            # A raw prompt spells out its own control tokens.
+            columns, text = self._columns(item), opening[-1].message["content"]
+            if own.raw or columns.get(find_column(columns, "prompt") or "") == text:
+                opening[-1].trusted = [(0, len(text))]
+        return Prompt(opening, _user_turns(own.turns) if own.turns else [], own.tools, own)
 
-
-def conversation_of(item: Item) -> inputs.Conversation:
-    try:
-        return inputs.conversation(item.shared | item.added)
-    except ValueError as error:
-        raise Failed(str(error)) from None
+    def _settle_last_answer(self, prompt: Prompt) -> None:
+        """Take it out to be written anew, or leave it to be continued, which no call can be."""
+        said = prompt.messages
+        if self._spec.regenerate or said[-1].message.get("tool_calls"):
+            while said and said[-1].message["role"] == "assistant":
+                said.pop()
+            if all(each.message["role"] == "system" for each in said):
+                raise Failed("the conversation has no message from the user")
+        elif not self._messages or self._messages.from_row:
+            prompt.is_data_prefilled = True
+            if _FINISHED.search(said[-1].message["content"][-20:]):
+                self.warn_of_finished_answers()
 
 
 def _normal(messages: object) -> list[Message]:
@@ -127,14 +174,17 @@ def _user_turns(turns: object) -> list[RenderedMessage]:
     return [RenderedMessage({"role": "user", "content": turn}) for turn in turns]
 
 
-def _render_message(tree: dict[str, Any], scope: Item | View) -> RenderedMessage:
-    if not isinstance(tree.get("content"), Template):
-        return RenderedMessage(_render(tree, scope))
-    content, trusted = tree["content"].render_spans(scope)
-    return RenderedMessage(_render(tree | {"content": None}, scope) | {"content": content}, trusted)
+def _render_message(tree: dict[str, object], scope: Item | View) -> RenderedMessage:
+    said = RenderedMessage({})
+    for key, part in tree.items():
+        if key == "content" and isinstance(part, Template):
+            said.message[key], said.trusted = part.render_spans(scope)
+        else:
+            said.message[key] = _render(part, scope)
+    return said
 
 
-def _render(tree: Any, scope: Item | View) -> Any:
+def _render(tree: object, scope: Item | View) -> object:
     if isinstance(tree, dict):
         return {key: _render(part, scope) for key, part in tree.items()}
     if isinstance(tree, list):

@@ -63,11 +63,95 @@ def test_a_batch_request_brings_its_parameters():
     }
     request = conversation({"custom_id": "a", "body": body})
     assert request.sampling == {"temperature": 0, "max_tokens": 9, "logprobs": 0}
-    assert request.schema == {"type": "array"}
+    assert json.loads(request.constraint.source) == {"type": "array"}
     body |= {"top_p": 0, "response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}
     request = conversation({"custom_id": "a", "body": body})
     assert (request.sampling["top_p"], request.sampling["top_k"]) == (1, 1)
-    assert request.schema == {"type": "object"}
+    assert json.loads(request.constraint.source) == {"type": "object"}
+
+
+CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Leith"}}}
+CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+BARE = json.dumps(CALL["function"])
+EARLIER = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+
+
+def shared(*turns):
+    return {"conversations": [{"from": role, "value": value} for role, value in turns]}
+
+
+@pytest.mark.parametrize(
+    ("row", "between"),
+    [
+        ({"instruction": "q", "history": [["a", "b"]]}, EARLIER),
+        ({"instruction": "q", "history": '[["a", "b"]]'}, EARLIER),
+        ({"instruction": "q", "history": "of Rome"}, []),
+        (shared(("function_call", BARE), ("human", "q")), [CALLING]),
+        (shared(("gpt", [{"type": "tool_call", "value": BARE}]), ("human", "q")), [CALLING]),
+        (shared(("human", [{"type": "text", "value": "q"}]), ("function_call", BARE)), []),
+    ],
+)
+def test_earlier_turns_are_read_as_their_makers_mean_them(row, between):
+    assert conversation(row).messages == [*between, {"role": "user", "content": "q"}]
+
+
+def batch(url="/v1/chat/completions", **body):
+    return conversation({"custom_id": "a", "url": url, "body": {"messages": [USER], **body}})
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "source"),
+    [
+        ({"guided_choice": ["ebb"]}, "choices", '["ebb"]'),
+        ({"guided_regex": "[0-9]"}, "regex", "[0-9]"),
+        ({"guided_json": '{"type":"null"}'}, "schema", '{"type": "null"}'),
+        ({"extra_body": {"guided_grammar": 'root ::= "a"'}}, "grammar", 'root ::= "a"'),
+        ({"structured_outputs": {"choice": ["ebb"], "json": None}}, "choices", '["ebb"]'),
+    ],
+)
+def test_vllms_constraints_are_honoured(body, kind, source):
+    request = batch(**body)
+    assert (request.constraint.kind, request.constraint.source) == (kind, source)
+    assert not request.ignored
+
+
+def test_only_fields_that_would_change_the_answer_are_named():
+    harmless = {"model": "m", "stream": False, "user": "u", "min_tokens": 0, "tool_choice": "auto"}
+    request = batch(**harmless, reasoning_effort="low", best_of=3, guided_json={}, guided_regex="a")
+    assert (request.reasoning_effort, request.ignored) == ("low", ["best_of", "guided_regex"])
+
+
+def test_a_request_for_a_response_becomes_a_chat():
+    items = [
+        USER,
+        {"type": "function_call", "call_id": "c", "name": "tide", "arguments": '{"port": "Leith"}'},
+        {"type": "function_call_output", "call_id": "c", "output": "high"},
+    ]
+    request = batch(
+        "/v1/responses",
+        messages=None,
+        instructions="s",
+        input=items,
+        max_output_tokens=3,
+        reasoning={"effort": "high"},
+        text={"format": {"type": "json_schema", "name": "n", "schema": {"type": "null"}}},
+        tools=[{"type": "function", "name": "tide"}, {"type": "web_search"}],
+    )
+    assert request.messages == [
+        {"role": "system", "content": "s"},
+        USER,
+        {**CALLING, "tool_calls": [{"id": "c", **CALL}]},
+        {"role": "tool", "content": "high", "tool_call_id": "c"},
+    ]
+    assert request.tools == [{"type": "function", "function": {"name": "tide"}}]
+    assert (request.sampling, request.reasoning_effort) == ({"max_tokens": 3}, "high")
+    assert (request.constraint.source, request.ignored) == ('{"type": "null"}', ["web_search tool"])
+
+
+def test_a_request_for_a_completion_is_raw_text():
+    request = batch("/v1/completions", messages=None, prompt="One,", logprobs=2)
+    assert (request.raw, request.messages[0]["content"]) == (True, "One,")
+    assert request.sampling == {"logprobs": 2}
 
 
 @pytest.mark.parametrize(
@@ -110,7 +194,8 @@ WORDS = st.sampled_from(
         "function",
         "user",
         "gpt",
-        "response_format",
+        *("response_format", "history", "url", "/v1/responses", "/v1/completions", "name"),
+        *("function_call", "tool_call", "arguments", "guided_json", "reasoning", "extra_body"),
     ]
 )
 ANYTHING = st.recursive(

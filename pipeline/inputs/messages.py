@@ -1,0 +1,140 @@
+"""Messages and tools, from the shapes that datasets use to the one that chat templates take.
+
+Each function raises ValueError, with a message about the row, for what it cannot read.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+
+from pipeline.records import Constraint, Message
+from pipeline.records.values import Columns, Value, plain
+
+_ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bard", "bing", "model"], "assistant"),
+    **dict.fromkeys(["tool", "function", "observation"], "tool"),
+    "function_call": "assistant",
+}
+
+
+@dataclass(slots=True)
+class Conversation:
+    messages: list[Message]
+    turns: list[str] = field(default_factory=list)  # the user's, to play after `messages`
+    tools: list[Columns] | None = None
+    # Only a Batch request has the rest.
+    sampling: Columns = field(default_factory=dict)  # under the job file's names
+    constraint: Constraint | None = None
+    reasoning_effort: str | None = None
+    raw: bool = False  # whether it is text to go on from, with no chat template
+    ignored: list[str] = field(default_factory=list)  # fields that would change the answer
+
+
+def as_messages(value: object) -> list[Message]:
+    """OpenAI or ShareGPT messages."""
+    value = parsed(value)
+    if not isinstance(value, list) or not value:
+        raise ValueError('`messages` must be a list such as [{"role": "user", "content": "..."}]')
+    return [_message(each, f"message {number}") for number, each in enumerate(value, 1)]
+
+
+def as_tools(value: object) -> list[Columns] | None:
+    tools = parsed(value) or []
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise ValueError("`tools` must be a list of objects")
+    return plain(without_nulls(tools) if _has_null_property(tools) else tools) or None
+
+
+def without_nulls(value: Value) -> Value:
+    """Arrow gives each object in a column the fields of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _has_null_property(value: Value) -> bool:
+    """No schema does, so these tools have been through Arrow, whatever file holds them now."""
+    if isinstance(value, dict):
+        properties = value.get("properties")
+        if isinstance(properties, dict) and None in properties.values():
+            return True
+        value = list(value.values())
+    return isinstance(value, list) and any(map(_has_null_property, value))
+
+
+def parsed(value: object) -> object:
+    """A CSV cell holds a list or an object as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def as_text(value: object, what: str) -> str:
+    if isinstance(value, bytes):  # older parquet writers do not mark strings
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise ValueError(f"{what} must be text, not binary data") from None
+    if not isinstance(value, str):
+        raise ValueError(f"{what} must be text, not {json.dumps(plain(value))[:40]}")
+    return value
+
+
+def part_text(part: object, what: str) -> str:
+    if isinstance(part, dict):
+        if part.get("type", "text") not in ("text", "input_text", "output_text"):
+            raise ValueError(f"{what} has a part of type {part['type']!r}; only text is supported")
+        part = part.get("value") if part.get("text") is None else part["text"]
+    return as_text(part, f"the content of {what}")
+
+
+def _message(value: object, what: str) -> Message:
+    if not isinstance(value, dict):
+        raise ValueError(f"{what} must be an object with `role` and `content`")
+    rest = {str(key).strip().lower(): item for key, item in value.items() if item is not None}
+    given = rest.pop("role", None) or rest.pop("from", None)
+    if not isinstance(given, str) or (role := given.strip().lower()) not in _ROLES:
+        raise ValueError(f"{what} has the role {given!r}; use system, user, assistant or tool")
+    content = rest.pop("content") if "content" in rest else rest.pop("value", None)
+    calls = rest.pop("tool_calls", None) or []
+    if not isinstance(calls, list):
+        raise ValueError(f"`tool_calls` of {what} must be a list")
+    if role == "function_call":
+        content, calls = "", _function_calls(content, what)
+    elif "function_call" in rest:  # OpenAI's form before `tool_calls`
+        calls = [*calls, *_function_calls(rest.pop("function_call"), what)]
+    if content is None and not calls:
+        raise ValueError(f"{what} has no `content`")
+
+    text = ""
+    for part in content if isinstance(content, list) else ["" if content is None else content]:
+        match part:  # LLaMA-Factory has two more kinds of part than OpenAI
+            case {"type": "tool_call", "value": call}:
+                calls = [*calls, *_function_calls(call, what)]
+            case {"type": "reasoning", "value": str(reasoning)}:
+                rest["reasoning_content"] = reasoning
+            case _:
+                text += part_text(part, what)
+    if calls:
+        rest["tool_calls"] = [_tool_call(call) for call in calls]
+    return {"role": _ROLES[role], "content": text, **plain(rest)}
+
+
+def _function_calls(value: object, what: str) -> list[Message]:
+    """One call or several, each as a bare `name` and `arguments`."""
+    given = parsed(value)
+    calls = given if isinstance(given, list) else [given]
+    if not calls or not all(isinstance(call, dict) and call.get("name") for call in calls):
+        raise ValueError(f'{what} must hold a call such as {{"name": "...", "arguments": {{}}}}')
+    return [{"type": "function", "function": call} for call in calls]
+
+
+def _tool_call(call: object) -> object:
+    """OpenAI sends arguments as JSON text, and most chat templates expect an object."""
+    if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
+        return call
+    return {**call, "function": {**function, "arguments": parsed(function.get("arguments", {}))}}

@@ -1,0 +1,105 @@
+"""Rows that bring their own conversation, tools or parameters."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+QUESTION = {"role": "user", "content": "When is high water?"}
+
+
+def tool(name, **properties):
+    return {"type": "function", "function": {"name": name, "parameters": properties}}
+
+
+def calling(**arguments):
+    calls = [{"function": {"name": name, "arguments": given}} for name, given in arguments.items()]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+TOOLS = [tool("tide", port={"type": "string"}), tool("fare", seats={"type": "integer"})]
+
+
+@pytest.mark.parametrize("keys", [{}, {"messages": "messages"}])
+def test_parquet_adds_no_nulls_to_tools_or_arguments(project, submitted, keys):
+    called = calling(tide={"port": "Leith"}, fare={"seats": 2})
+    row = {"messages": [QUESTION, called, {"role": "tool", "content": "6"}], "tools": TOOLS}
+    pq.write_table(pa.Table.from_pylist([row]), project.folder / "in.parquet")
+    project.run(input="in.parquet", **keys)
+    assert (submitted[0][0].messages, submitted[0][0].tools) == (row["messages"], TOOLS)
+
+
+def test_a_null_argument_in_json_is_meant(project, submitted):
+    messages = [QUESTION, calling(tide={"port": None}), {"role": "tool", "content": "6"}]
+    project.input([{"messages": messages}])
+    project.run()
+    assert submitted[0][0].messages == messages
+
+
+@pytest.mark.parametrize(
+    ("keys", "column", "shown"),
+    [
+        ({"prompt": "{{ task }}"}, TOOLS, [TOOLS]),
+        ({"prompt": "{{ task }}", "tool_choice": "none"}, TOOLS, [None]),
+        ({"prompt": "Write a task for {{ tools | tojson }}"}, TOOLS, [None]),
+        ({"prompt": "{{ task }}"}, ["hammer"], [None]),
+        (
+            {"steps": [{"prompt": "{{ task }}"}, {"name": "ok", "prompt": "?", "choices": ["y"]}]},
+            TOOLS,
+            [TOOLS, None],
+        ),
+    ],
+)
+def test_a_jobs_own_prompt_keeps_the_rows_tools(project, submitted, keys, column, shown):
+    project.input([{"task": "t", "tools": column}])
+    project.run(**keys)
+    assert [block[0].tools for block in submitted] == shown
+
+
+def test_a_final_call_is_written_anew(project, submitted):
+    project.input([{"messages": [QUESTION, calling(tide={})]}])
+    project.run()
+    assert submitted[0][0].messages == [QUESTION]
+
+
+@pytest.mark.parametrize(
+    ("last", "keys", "warned_by"),
+    [
+        ("At six.", {}, ["check", "run"]),
+        ("[[say ]] six", {}, ["run"]),
+        ("It is at", {}, []),
+        ("At six.", {"regenerate": False}, []),
+    ],
+)
+def test_finished_answers_are_not_continued_in_silence(project, last, keys, warned_by):
+    project.input([{"messages": [QUESTION, {"role": "assistant", "content": last}]}])
+    project.job(**keys)
+    said = {command: project.cli(command).stderr for command in ("check", "run")}
+    assert [command for command in said if "regenerate: true" in said[command]] == warned_by
+
+
+def test_regenerate_writes_the_last_answer_anew(project, submitted):
+    project.input([{"messages": [QUESTION, {"role": "assistant", "content": "At six."}]}])
+    project.run(regenerate=True)
+    assert submitted[0][0].messages == [QUESTION]
+
+
+def test_a_cut_question_is_counted_and_shown(project):
+    project.input([{"topic": "tides"}])
+    user = {"prompt": "{{ topic }}", "sampling": {"max_tokens": 2}}
+    project.job(turns={"count": 1, "user": user})
+    assert "a simulated user's message was cut" in project.cli("preview").stdout
+    assert project.run()["truncated"] == 1
+    usage = project.rows()[0]["_meta"]["response"]
+    assert (usage["finish_reason"], usage["user_finish_reason"]) == ("stop", "length")
+
+
+def test_a_batch_rows_other_fields_reach_the_engine_or_are_named(project, submitted):
+    def request(name, **body):
+        return {"custom_id": name, "body": {"messages": [QUESTION], **body}}
+
+    rows = [request("a", guided_choice=["ebb"]), request("b", reasoning_effort="low")]
+    project.input([*rows, request("c", min_tokens=9), request("d", min_tokens=8)])
+    project.job()
+    assert project.cli("run").stderr.count("min_tokens is ignored") == 1
+    assert project.column("response")[0] == "ebb"
+    assert [request.reasoning_effort for request in submitted[0]] == [None, "low", None]
