@@ -12,7 +12,7 @@ from pipeline.feedback.summary import Summary
 if TYPE_CHECKING:
     from pipeline.job import Job
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Job", "JobError", "PipelineError", "RunError", "Summary", "run"]
 
 

@@ -1,4 +1,5 @@
 import errno
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -130,3 +131,24 @@ def test_what_is_not_a_model_is_named(tmp_path):
             hub.pin(model)
     with pytest.raises(JobError, match="no model folder"):
         hub.pin(Model(str(tmp_path / "gone")))
+
+
+@pytest.mark.parametrize(
+    ("present", "listed", "whole"),
+    [
+        ("01", None, False),
+        ("012", None, True),
+        ("12", None, True),
+        ("12", "012", False),
+        ("12", "7", True),  # an index left over from before a conversion
+    ],
+)
+def test_a_model_is_on_disk_with_all_its_shards(tmp_path, monkeypatch, present, listed, whole):
+    name = "model-0000{}-of-00002.safetensors".format
+    for number in present:
+        (tmp_path / name(number)).touch()
+    if listed:
+        index = {"weight_map": {number: name(number) for number in listed}}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: tmp_path)
+    assert hub.on_disk(SMOL) == whole

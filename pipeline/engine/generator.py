@@ -14,6 +14,7 @@ from pipeline.engine.drafts.speculator import Speculator
 from pipeline.engine.runner import Runner, Sampled
 from pipeline.engine.schedule.scheduler import Scheduler
 from pipeline.engine.schedule.sequence import Sequence
+from pipeline.engine.text import cautions
 from pipeline.engine.text.grammar import Grammars
 from pipeline.engine.text.prompts import Tokenizer
 from pipeline.feedback.notices import once_each
@@ -50,8 +51,14 @@ class Generator:
         answers, self._refusals, scores = self._refusals, [], 0
         while self._finished and scores < _SCORE_BYTES:
             scores += len(self._finished[0].scores)
-            answers.append(self._finished.popleft().answer())
+            answers.append(self._answer(self._finished.popleft()))
         return answers
+
+    def _answer(self, sequence: Sequence) -> Answer:
+        answer = sequence.answer()
+        for caution in cautions.about_answer(sequence.request, answer, self._tokenizer):
+            self.warn(caution)
+        return answer
 
     def unfinished(self) -> Iterator[Answer]:
         return (s.unfinished() for s in (*self.scheduler, *self._finished) if s.started)
@@ -118,6 +125,8 @@ class Generator:
                 raise ValueError(
                     f"logit_bias names token {token}; the model has {self._vocab_size}"
                 )
+        for caution in cautions.about_request(request, prompt, self._tokenizer):
+            self.warn(caution)
         matcher = self.grammars.matcher(request.constraint) if request.constraint else None
         return Sequence(request, prompt, self._tokenizer, matcher)
 

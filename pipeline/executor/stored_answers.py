@@ -23,7 +23,7 @@ class StoredAnswers:
             return None
         found = None
         if record := records.get(request.key):
-            found = Answer(request.key, **record)
+            found = Answer(request.key, **record, is_format_1=True)
             if found.finish_reason != "error":  # or else a retry may have replaced it
                 return found
         if not (record := records.get(request.text_key)):

@@ -120,7 +120,7 @@ def _message(value: object, what: str) -> Message:
             case _:
                 text += part_text(part, what)
     if calls:
-        rest["tool_calls"] = [_tool_call(call) for call in calls]
+        rest["tool_calls"] = [_tool_call(call, what) for call in calls]
     return {"role": _ROLES[role], "content": text, **plain(rest)}
 
 
@@ -133,8 +133,10 @@ def _function_calls(value: object, what: str) -> list[Message]:
     return [{"type": "function", "function": call} for call in calls]
 
 
-def _tool_call(call: object) -> object:
+def _tool_call(value: object, what: str) -> Message:
     """OpenAI sends arguments as JSON text, and most chat templates expect an object."""
-    if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
+    if not isinstance(call := parsed(value), dict):
+        raise ValueError(f"each of the `tool_calls` of {what} must be an object")
+    if not isinstance(function := call.get("function"), dict):
         return call
     return {**call, "function": {**function, "arguments": parsed(function.get("arguments", {}))}}

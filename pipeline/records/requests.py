@@ -93,6 +93,7 @@ class Request:
     row: str = ""  # the id of the input row that asks
     reasoning_effort: str | None = None
     raw: bool = False  # whether to leave the chat template out
+    date: str = ""  # what a chat template takes for now, in ISO form
 
     def __reduce__(self) -> tuple[type[Request], tuple[object, ...]]:
         return Request, _FIELDS(self)  # several times faster than a dataclass's own
@@ -100,6 +101,9 @@ class Request:
     @property
     def prefilled(self) -> bool:
         return bool(self.messages) and self.messages[-1].get("role") == "assistant"
+
+    def spells(self, text: str) -> bool:
+        return any(text in message["content"] for message in self.messages)
 
 
 @dataclass(slots=True)
@@ -119,6 +123,7 @@ class Answer:
     # Of a cut or unfinished answer, to go on from: its tokens, and their packed log probabilities.
     tokens: list[int] | None = None
     scores: str | None = None
+    is_format_1: bool = field(default=False, compare=False)  # stored by release 0.1.0
 
 
 _FIELDS = attrgetter(*(each.name for each in fields(Request)))

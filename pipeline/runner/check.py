@@ -15,6 +15,7 @@ from pipeline.runner import advice
 from pipeline.runner.counts import causes
 from pipeline.runner.error_rate import check_error_rate
 from pipeline.runner.models import Pins, settings_of
+from pipeline.runner.outdated import Outdated
 from pipeline.runner.run_folder import answers_folder, check_output
 from pipeline.runner.survey import Inspector, side_walk, survey
 from pipeline.runner.watcher import Watcher
@@ -63,7 +64,10 @@ def check(job: Job, watcher: Watcher) -> Checked:
             for model, constraint in settings.constraints:
                 dry_run.constraint(model, constraint)
             walk.executor.attach(Inspector(measure), Request)
+            plan.context.on_answer = (outdated := Outdated(walk.index)).note
             checked.summary, index = survey(walk), walk.index
+            for notice in outdated.notices():
+                watcher.notice(notice)
             for advise in advice.on_identity, advice.on_repeated_columns:
                 if text := advise(plan, index):
                     watcher.notice(text)

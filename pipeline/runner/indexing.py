@@ -72,7 +72,9 @@ def prepare(
             else:
                 index.spool.enqueue_by_prefix(_sketches(plan, index, tick), _SHARED)
             names = [step.name for step in plan.steps]
-            index.facts.set(job=version, steps=names, scored=0, modules=[], retry=False)
+            index.facts.set(
+                job=version, steps=names, scored=0, modules=[], retry=False, outdated={}
+            )
     index.commit()
     return departed
 

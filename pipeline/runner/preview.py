@@ -77,7 +77,7 @@ def _drive(
     def tell(event: Notice | Restart) -> None:
         watcher.notice(event.text if isinstance(event, Notice) else event.reason)
 
-    plan.context.on_answer = note
+    plan.context.on_answer, plan.context.date = note, checkpoint.pin_date()
     walk.executor.attach(model := ModelBackend(start, tell), Request)
     while not walk.done:
         walk.turn(checkpoint.commit)

@@ -29,6 +29,7 @@ from pipeline.runner.counts import causes, count_rows, count_work
 from pipeline.runner.error_rate import check_error_rate
 from pipeline.runner.log import log, logged
 from pipeline.runner.models import Pins, settings_of
+from pipeline.runner.outdated import Outdated
 from pipeline.runner.publishing import publish, write_rejected
 from pipeline.runner.run_folder import check_output, claimed, run_folder
 from pipeline.runner.signals import Signals
@@ -134,7 +135,9 @@ class Run:
         pins, redone = Pins(self.job, None if flags.fresh else answers), answers.redone
         redone = {} if flags.fresh else redone | {s: redone.get(s, 0) + 1 for s in flags.redo}
         context = Context(self.job, pins, python.inspect, checkpoint.seen, redone, self._warn)
-        plan = Plan(replace(context, structs=source.structs(), retry_failed=flags.retry_failed))
+        context.structs, context.retry_failed = source.structs(), flags.retry_failed
+        context.on_answer = Outdated(checkpoint).note
+        plan = Plan(context)
         _check_redo(plan, flags.redo)
         has_failed = any(each.status == "failed" for each in checkpoint.outcomes.tally())
         restart = flags.fresh or (flags.retry_failed and has_failed)
@@ -146,7 +149,7 @@ class Run:
             if flags.fresh and (cleared := fresh.set_aside(self.folder, checkpoint)):
                 self._tell(f"Set {count(cleared, 'answer')} aside. --undo-fresh brings them back.")
             pins.save(answers)
-            answers.redone = redone
+            answers.redone, context.date = redone, checkpoint.pin_date(anew=flags.fresh)
             checkpoint.commit()
             self.flags = replace(flags, fresh=False, redo=())
         return plan
@@ -208,6 +211,8 @@ class Run:
             indexing.check_unchanged(source, self._store)
         self._advised = self._advised and not walk.done  # by now the whole size is known
         self._advise(walk)
+        for notice in Outdated(self._store).notices():
+            self._tell(notice)
         self._watcher.writing()
         if self.summary["rows"]["failed"]:
             self.cause = causes(self._store)[0][1]

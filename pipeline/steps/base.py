@@ -68,6 +68,7 @@ class Context:
     redone: dict[str, int]  # how often `--redo` has named each step
     tell: Tell = lambda notice: None  # shows the user a text, unless it has already
     structs: Mapping[str, Collection[str]] = field(default_factory=dict)  # columns, by input file
+    date: str = ""  # of the first run, for the chat templates that print it
     retry_failed: bool = False
     # Hears of each answer, stored ones too, with the name of its step.
     on_answer: Callable[[str, Request, Answer], None] | None = None

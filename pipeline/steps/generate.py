@@ -24,6 +24,8 @@ from pipeline.steps.constraints import Shape, Shaper
 from pipeline.steps.item import Exchange, Item, View
 from pipeline.steps.prompts import Prompt, Prompter, RenderedMessage
 
+_REMEDY = "raise max_tokens, or set a thinking budget"
+
 
 @dataclass(slots=True)
 class Reply:
@@ -94,7 +96,7 @@ class Generate(Step):
             elif turns:
                 said.append(prompt.turns[turn])
             reply = yield from self._ask(scope, prompt, turn, continues=turn + 1 < turns)
-            _add_reply(said, reply.answer.text)
+            _add_reply(said, reply.answer)
             replies.append(reply)
         if prompt.is_data_prefilled and not replies[0].answer.text.strip():
             self.prompter.warn_of_finished_answers()
@@ -137,6 +139,8 @@ class Generate(Step):
                 self.context.on_answer(self.name, request, answer)
             if answer.finish_reason == "error":
                 raise Failed(answer.error)
+            if answer.finish_reason == "length" and not answer.answered:
+                self.warn(f"rows are failing, since reasoning takes all their tokens; {_REMEDY}")
             try:
                 value = yield from _parse(answer, shape, sampling, item)
             except ValueError as error:
@@ -198,6 +202,7 @@ class Generate(Step):
             row=item.row,
             reasoning_effort=effort,
             raw=raw,
+            date=self.context.date,
         )
 
     def _record(
@@ -295,18 +300,19 @@ def _parse(answer: Answer, shape: Shape, sampling: Sampling, item: Item) -> Call
     limit = f"cut at max_tokens ({sampling.max_tokens})"
     if not answer.answered:
         cause = limit if answer.finish_reason == "length" else "ended"
-        raise ValueError(f"{cause} while still reasoning; set a thinking budget")
+        raise ValueError(f"{cause} while still reasoning; {_REMEDY}")
     if shape.constraint and answer.finish_reason == "length":
         raise ValueError(f"{limit} before the {shape.constraint.kind} was complete")
     return (yield from shape.parse(answer.text, item))
 
 
-def _add_reply(said: list[RenderedMessage], text: str) -> None:
+def _add_reply(said: list[RenderedMessage], answer: Answer) -> None:
     """A reply is a new message, or else completes a last one from the assistant."""
     last = said[-1]
-    if last.message["role"] == "assistant":
-        said[-1] = RenderedMessage(
-            last.message | {"content": last.message["content"] + text}, last.trusted
-        )
+    if last.message["role"] != "assistant":
+        said.append(RenderedMessage({"role": "assistant", "content": answer.text}))
+    elif answer.reasoning is not None:  # which that message began
+        said[-1] = RenderedMessage(last.message | {"content": answer.text})
     else:
-        said.append(RenderedMessage({"role": "assistant", "content": text}))
+        whole = last.message["content"] + answer.text
+        said[-1] = RenderedMessage(last.message | {"content": whole}, last.trusted)

@@ -157,7 +157,9 @@ class Prompter:
                 raise Failed("the conversation has no message from the user")
         elif not self._messages or self._messages.from_row:
             prompt.is_data_prefilled = True
-            if _FINISHED.search(said[-1].message["content"][-20:]):
+            text = said[-1].message["content"]
+            is_reasoning = "<think>" in text and "</think>" not in text
+            if _FINISHED.search(text[-20:]) and not is_reasoning:
                 self.warn_of_finished_answers()
 
 

@@ -60,10 +60,12 @@ END;
 """
 
 # From each format to the next. Only a writer migrates, so readers must manage without.
+# Format 1 stored some refusals that may no longer hold, and those are asked again.
 _MIGRATIONS = {
     1: f"""{_PARENTS}
     DELETE FROM answers WHERE record LIKE '________{{"error": %"finish_reason": "error"%'
-        AND (record LIKE '%do not fit in run.memory%' OR record LIKE '%the engine%of memory%');
+        AND (record LIKE '%do not fit in run.memory%' OR record LIKE '%the engine%of memory%'
+            OR record LIKE '%chat template refused%' OR record LIKE '%cannot be compiled%');
     INSERT OR REPLACE INTO facts SELECT 'retry', 'true' WHERE changes() > 0;
     """
 }

@@ -26,6 +26,11 @@ class Seen:
         first, its_row = self._db.execute(query, (text,)).fetchone()
         return None if first == place else its_row
 
+    def is_new(self, number: int) -> bool:
+        """Enter any other hash that is to be met only once."""
+        insert = "INSERT OR IGNORE INTO firsts (hash) VALUES (?)"
+        return bool(self._cursor.execute(insert, (number,)).rowcount)
+
     def similar(self, bands: list[int], before: bytes) -> list[tuple[str, bytes]]:
         """The id and text of each earlier row that was first in one of the bands. Remembering
         only the first keeps the work for a row bounded, however alike all rows are."""

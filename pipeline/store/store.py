@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from datetime import datetime
 from pathlib import Path
 
 from pipeline.store import database
@@ -30,6 +32,14 @@ class Store:
 
     def commit(self) -> None:
         self._db.commit()
+
+    def pin_date(self, anew: bool = False) -> str:
+        """When the job began, in local time."""
+        if anew or not self.facts.get("date"):
+            runs = [] if anew else self.history.runs()
+            began = datetime.fromtimestamp(runs[0].started if runs else time.time())
+            self.facts.set(date=began.astimezone().isoformat(timespec="seconds"))
+        return self.facts.get("date")
 
     def compact(self) -> None:
         """Commit, and give the space of deleted rows back to the disk."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import hashlib
+import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -125,9 +126,14 @@ def _cached(model: Model, weights: bool) -> Path | None:
 
 def _has_weights(path: Path) -> bool:
     """Whether every shard is there: an interrupted download leaves some."""
-    names = [file.name for file in path.glob(WEIGHTS)]
-    shards = [int(found[1]) for name in names if (found := re.search(r"-of-(\d+)\.", name))]
-    return bool(names) and len(shards) >= max(shards, default=0)
+    names = {file.name for file in path.glob(WEIGHTS)}
+    with contextlib.suppress(OSError, ValueError, LookupError):
+        index = json.loads((path / "model.safetensors.index.json").read_bytes())
+        if names & (listed := set(index["weight_map"].values())):  # or it is a stale copy
+            return listed <= names
+    shards = [found for name in names if (found := re.search(r"-(\d+)-of-(\d+)\.", name))]
+    last = max((int(shard[2]) for shard in shards), default=0)  # gpt-oss has a shard 0 as well
+    return bool(names) and {int(shard[1]) for shard in shards} >= set(range(1, last + 1))
 
 
 def _download(model: Model, weights: bool) -> Path:

@@ -149,6 +149,11 @@ def with_tokens(folder, extra, template=tiny.TEMPLATE):
     return Model(str(tiny.save_tokenizer(folder, extra, template)))
 
 
+def rendered(request):
+    tokenizer = tokenizer_of(request.model)
+    return tokenizer.decode(tokenizer.prompts([request])[0])
+
+
 def say(model, script, drafts=False, **options):
     request = ask(model, 0, "Hi", **{"max_tokens": 80, **options})
     return drain(generator(model, scripted(request, script), drafts=drafts), [request])[0]

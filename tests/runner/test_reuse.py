@@ -1,6 +1,8 @@
 """What an edit regenerates, shown by counting requests."""
 
 import shutil
+import time
+from datetime import datetime
 
 import pytest
 
@@ -100,3 +102,18 @@ def test_prune_sees_past_a_new_row_that_holds_up_dedup(finished):
     finished.run(steps=[ASK, {"dedup": "{{ ask }}"}, JUDGE])
     finished.input(["new", *(f"row {n}" for n in range(6))])
     assert "uses 0 of 12 stored" in finished.cli("prune", "--yes").stdout
+
+
+def test_requests_keep_the_date_of_the_first_run_outside_their_keys(
+    project, submitted, monkeypatch
+):
+    def run_on(day, *flags):
+        monkeypatch.setattr(time, "time", lambda: datetime(2025, 3, day, 12).timestamp())
+        assert project.cli("run", *flags).exit_code == 0
+        return [(request.date[:10], request.key) for request in submitted[-1]]
+
+    project.input(["first", "second"])
+    project.job()
+    (first,), (second,) = run_on(1, "--limit", "1"), run_on(2)
+    assert first[0] == second[0] == "2025-03-01"
+    assert run_on(3, "--fresh") == [("2025-03-03", first[1]), ("2025-03-03", second[1])]

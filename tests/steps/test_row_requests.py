@@ -103,3 +103,10 @@ def test_a_batch_rows_other_fields_reach_the_engine_or_are_named(project, submit
     assert project.cli("run").stderr.count("min_tokens is ignored") == 1
     assert project.column("response")[0] == "ebb"
     assert [request.reasoning_effort for request in submitted[0]] == [None, "low", None]
+
+
+def test_prefilled_reasoning_is_left_out_of_the_conversation(project):
+    project.input([{"messages": [QUESTION, {"role": "assistant", "content": "<think>[[say 6]]"}]}])
+    project.run(thinking=True, output={"path": "out", "format": "chat"})
+    (row,) = project.rows("out/train.jsonl")
+    assert row["messages"] == [QUESTION, {"role": "assistant", "content": "6"}]

@@ -1,5 +1,6 @@
 """Each released format of the checkpoint opens whole."""
 
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.store.answers import seal
 from pipeline.store.database import FORMAT
 
 FIXTURES = Path(__file__).parent / "formats"
@@ -55,3 +57,27 @@ def test_a_cut_answer_of_format_2_goes_on(project):
     restore(project, 2)
     assert project.cli("run", "--set", "sampling.max_tokens=50").exit_code == 0
     assert project.requests()[0]["resumed"] == 40
+
+
+def test_answers_that_a_fix_would_change_stay_and_are_counted(project, monkeypatch):
+    def is_first(request, answer):
+        return answer.key == keys.setdefault("first", answer.key)
+
+    keys = {}
+    monkeypatch.setattr("pipeline.engine.text.corrections.would_change", is_first)
+    restore(project, 1)
+    for _ in range(2):
+        notice = project.cli("run").stderr
+        assert "answer has 1 answer from release 0.1.0" in notice and "--redo answer" in notice
+    assert len(project.requests()) == 1
+    assert "0.1.0" not in project.cli("run", "--redo", "answer").stderr
+
+
+def test_a_templates_refusal_of_format_1_is_asked_again(project):
+    with closing(sqlite3.connect(restore(project, 1))) as db, db:
+        memory = "SELECT key FROM answers WHERE record LIKE '%run.memory%'"
+        (key,) = db.execute(memory).fetchone()
+        refusal = {"error": "the model's chat template refused it", "finish_reason": "error"}
+        sealed = seal(key, json.dumps(refusal))
+        db.execute("UPDATE answers SET record = ? WHERE key = ?", (sealed, key))
+    assert project.cli("run").exit_code == 0 and project.rows() == project.rows("expected.jsonl")

@@ -10,11 +10,10 @@ from typing import Literal
 
 from pipeline.engine.text.grammar import Matcher
 from pipeline.engine.text.prompts import Tokenizer
-from pipeline.engine.text.thinking import Phase
+from pipeline.engine.text.thinking import MARKER_TOKENS, Channels, Phase
 from pipeline.records import Answer, Request
 from pipeline.records.requests import TokenLogprob
 
-_MARKER_TOKENS = 12  # enough to spell any reasoning marker
 _CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
 _SCORE = struct.Struct("<i?f")  # a token, whether it was chosen, and its log probability
 
@@ -37,17 +36,15 @@ class Completion:
         self._stop_span = max((len(s.encode()) for s in self.sampling.stop), default=0)
 
         self._budget = 0 if request.thinking is False else request.thinking_budget
-        self.phase, self._phase_start = Phase.ANSWER, len(prompt)
-        if tokenizer.mentions_thinking or request.thinking:
-            self.phase = tokenizer.markers.after_prompt(tokenizer.decode(prompt[-_MARKER_TOKENS:]))
-        if self.phase is Phase.UNDECIDED and request.prefilled:
-            self.phase = Phase.ANSWER
+        self.phase, self._phase_start = tokenizer.phase_after(request, prompt), len(prompt)
         self._reasoned = self.phase is Phase.REASONING
         self._answer_began = False
-        self._joins_prompt = request.prefilled or tokenizer.raw
+        self._joins_prompt = request.prefilled or tokenizer.is_raw(request)
         if self.phase is Phase.UNDECIDED and self.matcher and self.opener is None:
             # A mask can offer one token beside the grammar's, but not a marker made of several.
-            if request.thinking and tokenizer.mentions_thinking:
+            if isinstance(tokenizer.markers, Channels):
+                self.phase, self._reasoned = Phase.HEADER, True
+            elif request.thinking and tokenizer.mentions_thinking:
                 self._force(tokenizer.markers.open)
             else:
                 self.phase = Phase.ANSWER
@@ -131,7 +128,7 @@ class Completion:
         self.tokens.append(token)
         self.counts[token] += 1
         if self.phase is not Phase.ANSWER:
-            phase = self._tokenizer.markers.advance(self.phase, self._tail(_MARKER_TOKENS))
+            phase = self._tokenizer.markers.advance(self.phase, self._tail(MARKER_TOKENS))
             self._reasoned |= phase in (Phase.REASONING, Phase.HEADER)
             if phase is not self.phase and self._reasoned:
                 self._phase_start = len(self.tokens)
@@ -154,12 +151,13 @@ class Completion:
         return self._decode(start)
 
     def _answer_tail(self) -> str:
-        """Where a stop string could end. The blank lines after reasoning are not yet answer."""
-        tail = self._tail(self._stop_span)
-        if self._reasoned and not self._answer_began:
-            tail = tail.lstrip()
-            self._answer_began = bool(tail)
-            self._phase_start = len(self.tokens) - bool(tail)
+        """Where a stop string could end. Blank lines and a tag after reasoning are not answer."""
+        if not self._reasoned or self._answer_began:
+            return self._tail(self._stop_span)
+        tag, tail = self._tokenizer.markers.answer_open, self._decode(self._phase_start).lstrip()
+        if tag.startswith(tail) or not (tail := tail.removeprefix(tag).lstrip()):
+            return ""
+        self._answer_began, self._phase_start = True, len(self.tokens) - 1
         return tail
 
     def _decode(self, start: int) -> str:
@@ -173,6 +171,20 @@ class Completion:
     def _stop_at(self, text: str) -> int | None:
         return min((at for s in self.sampling.stop if (at := text.find(s)) >= 0), default=None)
 
+    def _split(self, text: str) -> tuple[str | None, str]:
+        """The reasoning, with any start that the prompt gave it, and the answer."""
+        tokenizer, request, markers = self._tokenizer, self.request, self._tokenizer.markers
+        was_unopened = (
+            markers.close in tokenizer.vocab
+            and markers.is_only_closed(text)
+            and not (self.matcher or request.spells(markers.close))
+        )
+        if self._reasoned or was_unopened:
+            begun = request.messages[-1]["content"] if request.prefilled else ""
+            reasoning, text = markers.split(begun + text)
+            return tokenizer.without_controls(reasoning, request).strip(), markers.untagged(text)
+        return None, markers.untagged(text) if markers.answer_close in tokenizer.vocab else text
+
     def unfinished(self) -> Answer:
         tokens = self.tokens[self.prompt_length :].tolist()
         return Answer(
@@ -184,11 +196,10 @@ class Completion:
         )
 
     def answer(self) -> Answer:
-        text, reasoning = self._decode(self.prompt_length), None
+        text = self._decode(self.prompt_length)
         if self.finish_reason == "length":
             text = text.rstrip("\ufffd")  # the first bytes of a character that was cut
-        if self._reasoned:
-            reasoning, text = self._tokenizer.markers.split(text)
+        reasoning, text = self._split(text)
         answered = not self._reasoned or (
             self.phase is Phase.ANSWER and (bool(text) or self.finish_reason == "stop")
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import groupby, islice
 
+from pipeline.engine.text import cautions
 from pipeline.engine.text.grammar import check_constraint, without_weights
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.feedback.notices import Tell
@@ -24,7 +25,12 @@ class DryRun:
         for model, group in groupby(requests, key=lambda request: request.model):
             while batch := list(islice(group, 512)):
                 for request, prompt in zip(batch, tokenizer_of(model).prompts(batch), strict=True):
-                    yield prompt if isinstance(prompt, str) else self._fault(request) or len(prompt)
+                    yield prompt if isinstance(prompt, str) else self._measure(request, prompt)
+
+    def _measure(self, request: Request, prompt: list[int]) -> int | str:
+        for caution in cautions.about_request(request, prompt, tokenizer_of(request.model)):
+            self._warn(caution)
+        return self._fault(request) or len(prompt)
 
     def _fault(self, request: Request) -> str | None:
         """Why a constraint that came with the row does not compile. Choices always do."""

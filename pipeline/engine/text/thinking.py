@@ -1,9 +1,12 @@
 """Where a model's reasoning starts and ends, by the markers in its text."""
 
+import json
 import re
 from collections.abc import Container
 from dataclasses import dataclass
 from enum import Enum, auto
+
+MARKER_TOKENS = 12  # enough to spell any marker
 
 
 class Phase(Enum):
@@ -21,6 +24,14 @@ class Markers:
     close: str
     label: str = ""  # the word that follows `open`
     gap: str = ""  # what the model is used to between `close` and its answer
+    answer_open: str = ""  # some models put their answer between tags too
+    answer_close: str = ""
+    stop: str = ""  # ends a turn if it is a token, though not every checkpoint says so
+
+    @property
+    def tags(self) -> list[str]:
+        """Those by which this format is known."""
+        return [tag for tag in (self.open, self.close, self.answer_open, self.answer_close) if tag]
 
     @property
     def interruption(self) -> str:
@@ -33,69 +44,120 @@ class Markers:
             return Phase.REASONING
         return Phase.ANSWER if tail.rstrip().endswith(self.close) else Phase.UNDECIDED
 
+    def is_left_open(self, text: str) -> bool:
+        return text.lstrip().startswith(self.open) and self.close not in text
+
+    def is_only_closed(self, text: str) -> bool:
+        """Some models reason with no opening marker, or close a reasoning that they skipped."""
+        return self.open not in text and bool(text.partition(self.close)[2].strip())
+
     def advance(self, phase: Phase, tail: str) -> Phase:
         """The next phase, from the latest text of this one."""
-        if phase is Phase.REASONING:
-            return Phase.ANSWER if self.close in tail else phase
-        if tail.lstrip().startswith(self.open):
-            return Phase.REASONING
-        return phase if self.open.startswith(tail.lstrip()) else Phase.ANSWER
+        if phase is Phase.UNDECIDED:
+            if tail.lstrip().startswith(self.open):
+                return Phase.HEADER if self.label else Phase.REASONING
+            return phase if self.open.startswith(tail.lstrip()) else Phase.ANSWER
+        if self.close in tail:
+            return Phase.ANSWER
+        return phase if self.label.startswith(tail) else Phase.REASONING
 
     def split(self, text: str) -> tuple[str, str]:
         reasoning, _, answer = text.partition(self.close)
-        reasoning = reasoning.lstrip().removeprefix(self.open + self.label)
+        reasoning = reasoning.lstrip().removeprefix(self.open).removeprefix(self.label)
         return reasoning.strip(), answer.lstrip()
+
+    def untagged(self, answer: str) -> str:
+        if self.answer_open and answer.lstrip().startswith(self.answer_open):
+            answer = answer.partition(self.answer_open)[2].lstrip()
+        if self.answer_close and answer.rstrip().endswith(self.answer_close):
+            answer = answer.rpartition(self.answer_close)[0].rstrip()
+        return answer
 
 
 @dataclass(frozen=True)
 class Channels(Markers):
-    """gpt-oss's format: a run of messages, each under a header that names its channel."""
+    """A run of messages, each under a header that names its channel or its recipient."""
 
     body: str = "<|message|>"
+    final: str = ""  # the header of the answer
+
+    @property
+    def tags(self) -> list[str]:
+        return [self.body, self.close]
 
     @property
     def interruption(self) -> str:
-        return f"{self.close}<|start|>assistant{self.open}final{self.body}"
+        return f"{self.close}<|start|>assistant{self.final}{self.body}"
 
     def after_prompt(self, tail: str) -> Phase:
         if tail.endswith(self.body):
             return self.advance(Phase.HEADER, tail)
         return Phase.UNDECIDED
 
+    def is_left_open(self, text: str) -> bool:
+        return False
+
+    def is_only_closed(self, text: str) -> bool:
+        return False
+
     def advance(self, phase: Phase, tail: str) -> Phase:
         if phase is Phase.REASONING:
             return Phase.HEADER if self.close in tail else phase
         if phase is Phase.UNDECIDED:
-            return Phase.HEADER if self.open in tail else Phase.ANSWER
+            if self.open in tail or tail.lstrip().startswith("to="):
+                return Phase.HEADER
+            return phase if "to=".startswith(tail.lstrip()) else Phase.ANSWER
         if not tail.endswith(self.body):
             return phase
         return Phase.REASONING if tail.endswith(self.label + self.body) else Phase.ANSWER
 
     def split(self, text: str) -> tuple[str, str]:
-        thoughts, answer = [], ""
+        thoughts, answers = [], []
         for message in text.split(self.close):
             header, found, content = message.partition(self.body)
-            if not found and not re.search(r"<\|(start|channel)\|>", message):
-                thoughts.append(message)  # the prompt held its header
+            if not found:
+                if "<|start|>" not in message and self.open not in message:
+                    thoughts.append(message)  # the prompt held its header
             elif header.endswith(self.label):
                 thoughts.append(content)
-            else:  # only a tool call's header says which tool it is for
-                answer = message if "to=" in header else content
-        return "\n".join(thoughts).strip(), answer
+            elif called := re.search(r"to=functions\.([^\s<]+)", header):
+                answers.append(f'{{"name": {json.dumps(called[1])}, "arguments": {content}}}')
+            else:
+                answers.append(content)
+        return "\n".join(thoughts).strip(), "\n".join(answers)
+
+
+def _tagged(open: str, close: str, before: str, after: str) -> Markers:
+    return Markers(open, close, gap=before, answer_open=before, answer_close=after, stop=after)
 
 
 _THINK = Markers("<think>", "</think>", gap="\n\n")
 _FORMATS = (
-    Channels("<|channel|>", "<|end|>", label="analysis"),
+    Channels("<|channel|>", "<|end|>", "analysis", final="<|channel|>final", stop="<|call|>"),
+    Channels("to=", "<|eom|>", "self", final=" to=user"),  # Muse; the one above is gpt-oss
     _THINK,
-    Markers("<|channel>", "<channel|>", label="thought"),
+    Markers("<|channel>", "<channel|>", label="thought"),  # Gemma 4
     Markers("[THINK]", "[/THINK]"),
     Markers("<seed:think>", "</seed:think>"),
     Markers("<longcat_think>", "</longcat_think>"),
+    Markers("<mm:think>", "</mm:think>"),
     Markers("<|think:start|>", "<|think:end|>"),
+    Markers("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
+    Markers("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),  # Apriel
+    _tagged("<|START_THINKING|>", "<|END_THINKING|>", "<|START_RESPONSE|>", "<|END_RESPONSE|>"),
+    _tagged("<|START_THINKING|>", "<|END_THINKING|>", "<|START_TEXT|>", "<|END_TEXT|>"),
+    _tagged("<think>", "</think>", "<response>", "</response>"),  # Granite 3
+    _tagged("<think>", "</think>", "<answer>", "</answer>"),  # Hunyuan
 )
 
 
-def find_markers(vocab: Container[str]) -> Markers:
-    """The format whose markers are tokens, or else <think> tags spelled out as text."""
-    return next((m for m in _FORMATS if m.open in vocab and m.close in vocab), _THINK)
+def find_markers(vocab: Container[str], template: str) -> Markers:
+    """The format that the template spells, or else whose tags are tokens, or else <think>."""
+
+    def evidence(markers: Markers) -> tuple[int, int]:
+        tags = markers.tags
+        spelled, tokens = (all(tag in where for tag in tags) for where in (template, vocab))
+        return spelled * len(tags), tokens
+
+    best = max(_FORMATS, key=evidence)
+    return best if any(evidence(best)) else _THINK

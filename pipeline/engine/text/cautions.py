@@ -1,0 +1,45 @@
+"""What a model would do to a request that the job's author would not expect."""
+
+from collections.abc import Iterator
+
+from pipeline.engine.text.prompts import Tokenizer
+from pipeline.engine.text.thinking import Channels, Phase
+from pipeline.records import Answer, Request, Sampling
+
+_FEW_TOKENS = Sampling().max_tokens
+
+
+def about_request(request: Request, prompt: list[int], tokenizer: Tokenizer) -> Iterator[str]:
+    name, template = request.model.name, tokenizer.template
+    for part in tokenizer.omissions.fit(request).omitted:
+        cause = f"The chat template of {name}" if template.exists else "A raw prompt"
+        yield (
+            f"{cause} leaves out {part}, so the model answers without seeing all of a row. "
+            "Use another model, or set model.chat_template."
+        )
+    if request.reasoning_effort and not template.effort_switch:
+        yield f"The chat template of {name} takes no reasoning_effort, so that is ignored."
+    if request.thinking and not (template.thinking_switch or tokenizer.mentions_thinking):
+        yield f"{name} has no way to reason that is known here, so thinking changes nothing."
+    limit = request.sampling.max_tokens
+    is_bounded = request.thinking is False or request.thinking_budget is not None
+    if limit <= _FEW_TOKENS and not is_bounded and _will_reason(request, prompt, tokenizer):
+        yield (
+            f"{name} reasons before it answers, and a row fails if that takes all of max_tokens "
+            f"({limit}). Raise sampling.max_tokens to some thousands, or set thinking to false or "
+            "to a budget."
+        )
+
+
+def about_answer(request: Request, answer: Answer, tokenizer: Tokenizer) -> Iterator[str]:
+    close = tokenizer.markers.close
+    if close in answer.text and close in tokenizer.vocab and not request.spells(close):
+        yield f"Some answers hold the reasoning marker {close}. A keep step can filter them."
+
+
+def _will_reason(request: Request, prompt: list[int], tokenizer: Tokenizer) -> bool:
+    if not tokenizer.mentions_thinking:
+        return False
+    phase = tokenizer.phase_after(request, prompt)
+    by_habit = isinstance(tokenizer.markers, Channels) or tokenizer.template.thinks_unasked
+    return phase is Phase.REASONING or (phase is Phase.UNDECIDED and (request.thinking or by_habit))

@@ -1,0 +1,134 @@
+"""A model's chat template, and the variables that it turns out to read."""
+
+import json
+import string
+from contextlib import suppress
+from datetime import datetime
+from functools import cache, cached_property
+from pathlib import Path
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from pipeline.feedback.errors import JobError
+from pipeline.records import Message, Model, Request
+from pipeline.records.values import Columns, Value
+
+# Each family's name for the switch, with its values for off and on.
+_THINKING: dict[str, tuple[Value, Value]] = {
+    "enable_thinking": (False, True),
+    "thinking": (False, True),
+    "reasoning": (False, True),
+    "thinking_mode": ("disabled", "enabled"),
+    "thinking_budget": (0, -1),
+}
+_EFFORT = ("reasoning_effort", "reasoning_strength")
+_NULL_CONTENT = (
+    "{% set nulled = namespace(all=[]) %}{% for each in messages %}"
+    "{% set nulled.all = nulled.all + [dict(each, content=each.get('content'))] %}"
+    "{% endfor %}{% set messages = nulled.all %}\n"
+)
+
+
+class ChatTemplate:
+    """With none, messages are joined by blank lines."""
+
+    def __init__(self, model: Model, wrapper: TokenizerWrapper, folder: Path) -> None:
+        self._model, self._hf = model, wrapper._tokenizer
+        self._arguments = json.loads(model.template_args)
+        found, file = wrapper.has_chat_template, folder / "chat_template.json"
+        # transformers reads this file for a processor, but not for a tokenizer.
+        self.is_processors = not found and model.chat_template is None and file.is_file()
+        if self.is_processors:
+            try:
+                self._hf.chat_template = json.loads(file.read_bytes())["chat_template"]
+            except (ValueError, LookupError, TypeError) as error:
+                raise JobError(f"{file} holds no chat template: {error}") from None
+        self.exists = self.is_processors or (found and model.chat_template is not False)
+        self.source = str(self._hf.chat_template) if self.exists else ""
+        # mlx-lm's wrapper turns thinking on when it is unset. Here the template decides that.
+        self._is_python = wrapper._chat_template and not model.chat_template
+        self._renderer = wrapper if self._is_python else self._hf
+
+    def render(self, request: Request, continued: bool) -> str:
+        """Raises ValueError."""
+        if request.raw or not self.exists:
+            return "\n\n".join(str(message.get("content") or "") for message in request.messages)
+        options = self._variables(request)
+        options |= {"add_generation_prompt": not continued, "continue_final_message": continued}
+        try:
+            return self._apply(request.messages, options)
+        except Exception as error:  # a template is a program, and may raise anything
+            refusal = f"the model's chat template refused the messages: {error}"
+            raise ValueError(refusal.rstrip(".") + self._remedy(request, options)) from error
+
+    @cached_property
+    def thinking_switch(self) -> str | None:
+        return next((name for name, ends in _THINKING.items() if self._reads(name, *ends)), None)
+
+    @cached_property
+    def effort_switch(self) -> str | None:
+        return next((name for name in _EFFORT if self._reads(name, "low", "high", "max")), None)
+
+    @cached_property
+    def thinks_unasked(self) -> bool:
+        name = self.thinking_switch
+        return bool(name and self._probe({}) != self._probe({name: _THINKING[name][0]}))
+
+    def _variables(self, request: Request) -> Columns:
+        variables: Columns = {"tools": request.tools} if request.tools else {}
+        if request.thinking is not None:
+            for name in "enable_thinking", self.thinking_switch or "enable_thinking":
+                variables[name] = _THINKING[name][request.thinking]
+        if request.reasoning_effort and self.effort_switch:
+            variables[self.effort_switch] = request.reasoning_effort
+        return variables | self._with_preamble(request)
+
+    def _with_preamble(self, request: Request) -> Columns:
+        """transformers passes a template no function and no null, so Jinja has to make those."""
+        has_clock = request.date and "strftime_now" in self.source
+        preamble = _stopped_clock(request.date) if has_clock else ""
+        preamble += _NULL_CONTENT * any(each["content"] is None for each in request.messages)
+        if self._is_python or not preamble:
+            return {}
+        return {"chat_template": preamble + self._hf.get_chat_template(tools=request.tools)}
+
+    def _remedy(self, request: Request, options: Columns) -> str:
+        first, *rest = request.messages
+        others = [message for message in rest if message["role"] != "system"]
+        with suppress(Exception):
+            self._apply([first, *others], options)
+            return ". It takes a system message only at the start: join them into one"
+        with suppress(Exception):
+            if first["role"] == "system" and self._apply(others, options):
+                return (
+                    ". It takes no system message: put that text at the start of the prompt, "
+                    "or set model.chat_template"
+                )
+        return ""
+
+    def _apply(self, messages: list[Message], options: Columns) -> str:
+        options = self._arguments | options
+        return self._renderer.apply_chat_template(messages, tokenize=False, **options)
+
+    def _reads(self, name: str, *values: Value) -> bool:
+        return len({self._probe({name: value}) for value in values} - {None}) > 1
+
+    def _probe(self, variables: Columns) -> str | None:
+        hello = Request("", self._model, [{"role": "user", "content": "Hello"}], date="2000-01-01")
+        with suppress(Exception):
+            options = self._variables(hello) | variables | {"add_generation_prompt": True}
+            return self._apply(hello.messages, options)
+        return None
+
+
+@cache
+def _stopped_clock(date: str) -> str:
+    moment = datetime.fromisoformat(date)
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]
+    table = json.dumps({code: moment.strftime(code) for code in codes}, ensure_ascii=False)
+    return (
+        "{% macro strftime_now(format) %}{% set now = namespace(text=format) %}"
+        f"{{% for code, text in {table}.items() %}}"
+        "{% set now.text = now.text.replace(code, text) %}{% endfor %}"
+        "{{ now.text }}{% endmacro %}\n"
+    )

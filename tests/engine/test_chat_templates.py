@@ -1,0 +1,181 @@
+"""Small templates, each with one habit of a real family's."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline.engine.text.corrections import would_change
+from pipeline.engine.text.dry_run import DryRun
+from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.records import Answer, Constraint, Request
+from tests.engine import tiny
+from tests.engine.fake_model import generator, rendered, say, with_tokens
+
+USER, SYSTEM = {"role": "user", "content": "Tide?"}, {"role": "system", "content": "Be brief."}
+CALL = {"function": {"name": "tide", "arguments": {"port": "Leith"}}}
+USED = [
+    USER,
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "6"},
+]
+TOOLS = [{"type": "function", "function": {"name": "tide"}}]
+
+
+def each_message(body="{{ m.content }}", call="", where="true"):
+    calls = "{% for c in m.tool_calls or [] %}" + call + "{% endfor %}"
+    return "{% for m in messages if " + where + " %}" + body + calls + ";{% endfor %}"
+
+
+def cautions(request):
+    """Those of `check`, which must be those of a run."""
+    notices, engine = [], generator(request.model)
+    list(DryRun(notices.append).requests([request]))
+    engine.submit([request])
+    assert engine.notices == notices
+    return notices
+
+
+WHOLE = each_message(call="{{ c | tojson }}")
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "omitted"),
+    [
+        ("{{ tools | tojson }}" + WHOLE, [SYSTEM, SYSTEM, *USED], []),
+        (WHOLE, USED, ["tools"]),
+        (each_message(where="m.role != 'tool'"), USED, ["tools", "tool calls", "tool results"]),
+        (
+            "{{ tools }}" + each_message("{{ m.content if loop.first or m.role != 'system' }}"),
+            [SYSTEM, SYSTEM, USER],
+            ["a system message"],
+        ),
+    ],
+)
+def test_what_a_template_leaves_out_is_named(tmp_path, template, messages, omitted):
+    notices = cautions(Request("k", with_tokens(tmp_path, [], template), messages, tools=TOOLS))
+    assert [notice.split("leaves out ")[1].split(",")[0] for notice in notices] == omitted
+
+
+@pytest.mark.parametrize(
+    ("template", "written"),
+    [
+        (each_message(call="{{ c.function.name + c.function.arguments }}"), "text"),
+        (each_message(call="{{ c.function.name }}{{ c.function.arguments }}"), "text"),
+        (each_message(call="{{ c.function.name }}{{ c.function.arguments | tojson }}"), "object"),
+        (
+            each_message(
+                "{{ m.content or '' }}",
+                "{% if m.content is none %}{{ c.function.name + c.function.arguments }}{% endif %}",
+            ),
+            "null content",
+        ),
+        (
+            each_message(
+                "{{ m.content }}{{ raise_exception('id') if m.role == 'tool' and "
+                "m.tool_call_id != messages[1].tool_calls[0].id }}",
+                "{{ c.id[8] and c.function.name }}{{ c.function.arguments | tojson }}"
+                "{{ raise_exception('type') if c.type != 'function' }}",
+            ),
+            "ids",
+        ),
+        (
+            each_message(
+                "{% for part in m.content %}{{ part.text }}{% endfor %}",
+                "{{ c.function.name }}{{ c.function.arguments | tojson }}",
+            ),
+            "parts",
+        ),
+    ],
+)
+def test_a_template_gets_the_form_that_it_wants(tmp_path, template, written):
+    request = Request("k", with_tokens(tmp_path, [], template), USED)
+    assert (rendered(request), cautions(request)) == ('Tide?;tide{"port": "Leith"};6;', [])
+    assert would_change(request, Answer("k", "At six.")) == (written != "object")
+
+
+def test_a_processors_template_is_used(tmp_path):
+    model = with_tokens(tmp_path, [], None)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": each_message()}))
+    assert rendered(request := Request("k", model, [USER])) == "Tide?;"
+    assert would_change(request, Answer("k"))
+    assert rendered(replace(request, raw=True)) == "Tide?"
+    assert rendered(replace(request, model=replace(model, chat_template=False))) == "Tide?"
+
+
+@pytest.mark.parametrize("test", ["thinking", "thinking_mode == 'enabled'", "enable_thinking"])
+def test_each_familys_thinking_switch_is_found(tmp_path, test):
+    model = with_tokens(tmp_path, [], "{{ 'on' if " + test + " else 'off' }}")
+    assert [rendered(Request("k", model, [USER], thinking=on)) for on in (True, False)] == [
+        "on",
+        "off",
+    ]
+
+
+def test_reasoning_effort_reaches_the_template_or_is_named(tmp_path, tiny_model):
+    model = with_tokens(tmp_path, [], "{{ reasoning_effort | default('some') }} " + each_message())
+    request = Request("k", model, [USER], reasoning_effort="low")
+    assert (rendered(request), cautions(request)) == ("low Tide?;", [])
+    assert "takes no reasoning_effort" in cautions(replace(request, model=tiny_model()))[0]
+
+
+def test_the_clock_stands_at_the_requests_date(tmp_path):
+    template = "\n{% set form = '%-d %b %Y, 100%' %}{{ strftime_now(form) }}"
+    request = Request("k", with_tokens(tmp_path, [], template), [USER], date="2024-02-09T23:59")
+    assert rendered(request) == "\n9 Feb 2024, 100%"
+
+
+def test_a_late_system_message_gets_its_own_remedy(tmp_path):
+    template = each_message("{{ raise_exception('No.') if m.role == 'system' and loop.index0 }}")
+    request = Request("k", with_tokens(tmp_path, [], template), [SYSTEM, USER, SYSTEM])
+    assert "No. It takes a system message only at the start" in next(
+        DryRun(print).requests([request])
+    )
+
+
+@pytest.mark.parametrize(("named", "text"), [(127, "a"), (1, "a<turn>b")])
+def test_a_text_configs_stop_token_counts_unless_it_is_plain_text(tmp_path, named, text):
+    model = with_tokens(tmp_path, ["<turn>"])
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": named}}))
+    assert say(model, "a<turn>b").text == text
+    assert would_change(Request("k", model, [USER]), Answer("k", "a<turn>b")) == (text == "a")
+
+
+@pytest.fixture(scope="module")
+def stripping(tmp_path_factory):
+    """A model whose control tokens take the newline after them, as Phi-3's do."""
+    model = with_tokens(folder := tmp_path_factory.mktemp("stripping"), [])
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    for token in saved["added_tokens"]:
+        token["rstrip"] = True
+    (folder / "tokenizer.json").write_text(json.dumps(saved))
+    return model
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(st.lists(st.sampled_from([*tiny.CONTROLS, "<|im_", "end|>", " ", "\n", "a"])).map("".join))
+def test_a_rows_text_never_changes_the_prompt_around_it(stripping, text):
+    tokenizer = tokenizer_of(stripping)
+    plain, given = tokenizer.prompts(
+        [Request("k", stripping, [{**USER, "content": each}]) for each in ("Z", text)]
+    )
+    at = plain.index(tokenizer.vocab["Z"])
+    assert given == [*plain[:at], *(tokenizer.vocab[c] for c in text), *plain[at + 1 :]]
+
+
+@pytest.mark.parametrize(
+    ("options", "answer", "changes"),
+    [
+        ({}, {"text": "5", "reasoning": "Hm"}, False),
+        ({}, {"text": "Hm<channel|>5"}, True),
+        ({}, {"text": "5", "reasoning": "<|im_start|>Hm"}, True),
+        ({"thinking": False}, {"text": "thought\n5", "reasoning": ""}, True),
+        ({"constraint": Constraint("schema", '{"type": "string"}')}, {}, False),
+        ({"constraint": Constraint("schema", '{"type": "string", "maxLength": 9}')}, {}, True),
+    ],
+)
+def test_which_released_answers_a_fix_would_change(tmp_path, options, answer, changes):
+    request = Request("k", with_tokens(tmp_path, ["<|channel>", "<channel|>"]), [USER], **options)
+    assert would_change(request, Answer("k", **answer)) == changes
