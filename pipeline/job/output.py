@@ -23,7 +23,7 @@ Format = Literal["jsonl", "parquet", "chat", "preference", "openai-batch"]
 _SUFFIXES: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 _FORMAT_KEYS = {
     "chat": {"system", "prompt", "completion", "messages", "reasoning", "reasoning_field"},
-    "preference": {"system", "prompt", "completion", "score", "margin", "by"},
+    "preference": {"system", "prompt", "completion", "score", "margin", "by", "conversational"},
 }
 
 
@@ -66,6 +66,8 @@ class Output(Section):
     """For preference: the least gap between the two scores."""
     by: Text | None = None
     """For preference: an expression that names a row's group."""
+    conversational: bool | None = None
+    """For preference: lists of messages in place of texts. By default, if text would lose any."""
 
     @property
     def is_folder(self) -> bool:

@@ -1,9 +1,11 @@
 """Finished rows as a dataset: shaped, split, sharded and written whole or not at all."""
 
+from pipeline.outputs.contents import DatasetInfo, Record
 from pipeline.outputs.dataset import Written, check_output, write_output
 from pipeline.outputs.ledger import LEDGER, written_outputs
+from pipeline.outputs.pairs import choose_shape
 from pipeline.outputs.replacing import atomic_file
-from pipeline.outputs.shapes import DatasetInfo, Record
+from pipeline.outputs.trainers import on_small_splits
 
 __all__ = [
     "LEDGER",
@@ -12,6 +14,8 @@ __all__ = [
     "Written",
     "atomic_file",
     "check_output",
+    "choose_shape",
+    "on_small_splits",
     "write_output",
     "written_outputs",
 ]

@@ -1,7 +1,8 @@
 """One Arrow type for all the values of a column, found before any of them is written.
 
 Arrow's own inference raises on mixed values or converts them silently. Here every column has an
-answer, since what has no common type is written as text.
+answer, since what has no common type is written as text. Messages and tools that a struct would
+change are JSON instead, because a chat template prints every field that it is given.
 """
 
 from __future__ import annotations
@@ -9,11 +10,11 @@ from __future__ import annotations
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain
-from typing import Any
+from typing import cast
 
 import pyarrow as pa
 
-from pipeline.records.values import Value, plain, to_json
+from pipeline.records.values import Columns, Value, plain, to_json
 
 MAX_FIELDS = 1000  # an object with more keys than this is a mapping of data, not a record
 MAX_DEPTH = 24  # parquet readers refuse deep schemas, and a list counts twice
@@ -29,6 +30,8 @@ _SCALARS = {
 }
 _JSON_TYPES = {name: name for name in ("null", "bool", "int64", "uint64")} | {"double": "float64"}
 _SCHEMA_TYPES: dict[str, Value] = {"string": "", "integer": 0, "number": 0.0, "boolean": False}
+_MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"})
+_FUNCTION_KEYS = ({"type", "function"}, {"name", "parameters"})
 
 
 class Column:
@@ -41,30 +44,30 @@ class Column:
         self._scale = self._digits = 0
         self._fields: dict[str, Column] = {}
         self._item: Column | None = None
+        self._keys: tuple[str, ...] | None = None  # of the first object
+        self._keys_differ = self._orders_differ = False
+        self._has_messages = self._has_functions = False
 
     def see(self, values: list[Value]) -> None:
         classes: set[type] = set(map(type, values))
         for kind in classes - {type(None)}:
-            same: list[Any] = (
-                values if len(classes) == 1 else [v for v in values if type(v) is kind]
-            )
+            same = values if len(classes) == 1 else [v for v in values if type(v) is kind]
             if kind is int:
                 self._kinds.add(int)
-                self._low, self._high = min(self._low, *same), max(self._high, *same)
-            elif kind is Decimal and all(value.is_finite() for value in same):
-                self._kinds.add(Decimal)
-                self._scale = max(self._scale, *(-value.as_tuple().exponent for value in same))
-                self._digits = max(self._digits, *(value.adjusted() + 1 for value in same))
+                numbers = cast(list[int], same)
+                self._low, self._high = min(self._low, *numbers), max(self._high, *numbers)
+            elif kind is Decimal:
+                self._see_decimals(cast(list[Decimal], same))
             elif issubclass(kind, datetime):
                 unit = "us" if kind is datetime else "ns"
-                zones = {"UTC" if value.tzinfo else None for value in same}
+                zones = {"UTC" if value.tzinfo else None for value in cast(list[datetime], same)}
                 self._kinds.update(pa.timestamp(unit, zone) for zone in zones)
             elif kind in (list, tuple) and self._depth < MAX_DEPTH:
                 self._kinds.add(list)
                 self._item = self._item or Column(self._depth + 1)
-                self._item.see(list(chain.from_iterable(same)))
+                self._item.see(list(chain.from_iterable(cast(list[list[Value]], same))))
             elif kind is dict and self._depth < MAX_DEPTH:
-                self._see_objects(same)
+                self._see_objects(cast(list[Columns], same))
             else:
                 self._kinds.add(_SCALARS.get(kind, object))
 
@@ -74,18 +77,20 @@ class Column:
 
     @property
     def type(self) -> pa.DataType:
-        return self._common_type() or pa.string()
+        return pa.json_() if self._is_json else self._common_type() or pa.string()
 
     @property
     def mixed(self) -> bool:
         """Whether some values, here or further in, have to become text."""
-        inner = [*self._fields.values(), *filter(None, [self._item])]
-        return self._common_type() is None or any(column.mixed for column in inner)
+        if self._is_json:
+            return False
+        return self._common_type() is None or any(column.mixed for column in self._inner)
 
     def feature(self) -> dict[str, Value]:
         """The type of these values as JSON, in the notation of a dataset card."""
         kind = self._common_type()
-        if kind is None:
+        # Outside JSON, `datasets` would rewrite a call's argument that looks like a date.
+        if kind is None or self._is_json or self._has_functions:
             return {"dtype": "json"}
         if self._item:
             return {"list": self._item.feature()}
@@ -95,6 +100,8 @@ class Column:
 
     def array(self, values: list[Value]) -> pa.Array:
         kind = self.type
+        if (storage := _storage(kind)) != kind:  # Arrow builds no nested extension type directly
+            return pa.array([_fitted(value, kind) for value in values], storage).cast(kind)
         try:
             if not self.mixed:
                 return pa.array(values, kind)
@@ -102,8 +109,40 @@ class Column:
             pass
         return pa.array([_fitted(value, kind) for value in values], kind)
 
-    def _see_objects(self, objects: list[dict[str, Value]]) -> None:
+    @property
+    def _inner(self) -> list[Column]:
+        return [*self._fields.values(), *filter(None, [self._item])]
+
+    @property
+    def _is_json(self) -> bool:
+        if self._has_functions:
+            return not self._is_exact
+        if not self._has_messages:
+            return False
+        return self._keys_differ or not all(column._is_exact for column in self._inner)
+
+    @property
+    def _is_exact(self) -> bool:
+        """Whether Arrow gives back every value as it was, down to the order of its keys."""
+        is_one_kind = len(self._kinds) <= 1 and self._common_type() is not None
+        return is_one_kind and not self._orders_differ and all(c._is_exact for c in self._inner)
+
+    def _see_decimals(self, numbers: list[Decimal]) -> None:
+        if not all(number.is_finite() for number in numbers):
+            self._kinds.add(object)
+            return
+        self._kinds.add(Decimal)
+        self._scale = max(self._scale, *(-int(each.as_tuple().exponent) for each in numbers))
+        self._digits = max(self._digits, *(each.adjusted() + 1 for each in numbers))
+
+    def _see_objects(self, objects: list[Columns]) -> None:
         self._kinds.add(dict)
+        for order in set(map(tuple, objects)):
+            self._keys = order if self._keys is None else self._keys
+            self._orders_differ |= order != self._keys
+            self._keys_differ |= (names := set(order)) != set(self._keys)
+            self._has_messages |= any(names >= each for each in _MESSAGE_KEYS)
+            self._has_functions |= any(names >= each for each in _FUNCTION_KEYS)
         keys = dict.fromkeys(chain(self._fields, *objects))
         if len(keys) > MAX_FIELDS or not all(isinstance(key, str) for key in keys):
             self._kinds.add(object)
@@ -132,9 +171,19 @@ class Column:
         return kind if len(kinds) == 1 and isinstance(kind, pa.DataType) else None
 
 
+def _storage(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(kind):
+        return pa.list_(_storage(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct({field.name: _storage(field.type) for field in kind})
+    return pa.string() if isinstance(kind, pa.JsonType) else kind
+
+
 def _fitted(value: Value, kind: pa.DataType) -> Value:
     if value is None:
         return None
+    if isinstance(kind, pa.JsonType):
+        return to_json(value)
     if pa.types.is_string(kind):
         text = value if isinstance(value := plain(value), str) else to_json(value)
         return text.encode(errors="replace")

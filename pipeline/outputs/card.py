@@ -11,8 +11,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.representer import SafeRepresenter
 
+from pipeline.outputs.contents import DatasetInfo
 from pipeline.outputs.features import Features
-from pipeline.outputs.shapes import DatasetInfo
 from pipeline.outputs.writers import Shards
 from pipeline.records.values import Value, plain
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError, RunError
-from pipeline.outputs import shapes
+from pipeline.outputs import shapes, trainers
 from pipeline.outputs.card import CARD, card
+from pipeline.outputs.contents import DatasetInfo, Record
 from pipeline.outputs.destination import Destination
 from pipeline.outputs.features import Features
 from pipeline.outputs.ledger import Version
-from pipeline.outputs.shapes import DatasetInfo, Record
 from pipeline.outputs.writers import Shards, write_jsonl, write_parquet
 
 if TYPE_CHECKING:
@@ -129,8 +129,7 @@ def _write_shards(
     else:
         write_jsonl(lines, shards, features)
     shards.settle()
-    if spec.format == "chat" and {"prompt", "completion"} <= set(spec.columns or ()):
-        notices.append("mlx_lm.lora will train on the columns prompt and completion, not messages.")
+    notices += [*trainers.on_columns(spec), *trainers.on_small_splits(spec, shards.rows)]
     if spec.split and shards.rows:
         shares = {"train": 1.0, "valid": spec.split.valid, "test": spec.split.test}
         for split in (name for name, share in shares.items() if share and not shards.rows[name]):

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from pipeline.outputs.contents import DatasetInfo
 from pipeline.outputs.features import Features
-from pipeline.outputs.shapes import DatasetInfo
 from pipeline.records import values
 from pipeline.records.values import Columns, Value
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from pipeline.records.requests import Message
-from pipeline.records.values import Columns, Value
+from pipeline.records.values import Columns
 
 
 @dataclass(slots=True)
@@ -37,11 +37,10 @@ class Parts(TypedDict, total=False):
 
     messages: list[Message]
     reasoning: str | None
-    tools: Value
-    system: Value
-    prompt: Value
-    chosen: Value
-    rejected: Value
+    tools: list[Columns] | None
+    prompt: list[Message]
+    chosen: list[Message]
+    rejected: list[Message]
 
 
 class Exported(TypedDict, total=False):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pipeline import outputs
 from pipeline.feedback.wording import size
 from pipeline.records.values import find_column
 from pipeline.steps import Plan
@@ -33,3 +34,15 @@ def on_repeated_columns(plan: Plan, index: Store) -> str | None:
         f"Each piece of a split row repeats the whole of {', '.join(names)}, which adds about "
         f"{size(total)} to the output. List the columns that you want in output.columns."
     )
+
+
+def on_small_splits(plan: Plan, index: Store) -> str | None:
+    """From the shares alone. Writing the dataset tells the exact sizes."""
+    job = plan.context.job
+    most = len(index.spool) * plan.weights[0] if plan.final_weights else None
+    if not (rows := min(filter(None, [most, job.target]), default=0)):
+        return None
+    valid, test = (split.valid, split.test) if (split := job.output.split) else (0, 0)
+    shares = {"train": 1 - valid - test, "valid": valid, "test": test}
+    sizes = {name: round(rows * share) for name, share in shares.items()}
+    return next(outputs.on_small_splits(job.output, sizes, "will have about"), None)

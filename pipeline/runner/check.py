@@ -68,7 +68,7 @@ def check(job: Job, watcher: Watcher) -> Checked:
             checked.summary, index = survey(walk), walk.index
             for notice in outdated.notices():
                 watcher.notice(notice)
-            for advise in advice.on_identity, advice.on_repeated_columns:
+            for advise in advice.on_identity, advice.on_repeated_columns, advice.on_small_splits:
                 if text := advise(plan, index):
                     watcher.notice(text)
             checked.input_rows, checked.causes = len(index.spool), causes(index)

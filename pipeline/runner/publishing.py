@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from pipeline import inputs, outputs
 from pipeline.feedback.summary import Summary
@@ -30,18 +29,21 @@ def publish(
     """Returns what the user should be told."""
     job = plan.context.job
     write_rejected(folder, index)
+    conversational, notices = outputs.choose_shape(job.output, _records(job, index))
+    given = job.model_dump(exclude_unset=True, by_alias=True, warnings=False, exclude={"run"})
     facts = outputs.DatasetInfo(
-        job=_portable(job.model_dump(exclude_unset=True, by_alias=True, warnings=False), job),
+        job={key: _portable(value, job) for key, value in given.items()},
         models=list(dict.fromkeys(step.model for step in plan.generating)),
         counts=summary["rows"],
         input_types=source.schema(),
         step_schemas={name: kind for step in plan.steps for name, kind in step.columns.items()},
         answer=plan.generating[-1].name if plan.generating else "",
         created=created or time.time(),
+        conversational=conversational,
     )
     written = outputs.write_output(job.output, _records(job, index), facts, folder, limited)
     summary["output"] = str(written.path)
-    return written.notices
+    return notices + written.notices
 
 
 def write_rejected(folder: Path, index: Store) -> None:
@@ -80,11 +82,10 @@ def _records(job: Job, index: Store) -> Iterator[outputs.Record]:
         yield outputs.Record(each.columns, group, each.export.get("parts", {}), each.reason)
 
 
-def _portable(value: Any, job: Job) -> Any:
-    """The job for a dataset's card: with no `run`, and paths as its file would give them."""
+def _portable(value: object, job: Job) -> object:
+    """Part of the job for a dataset's card, with paths as its file would give them."""
     if isinstance(value, dict):
-        is_job = {"input", "output"} <= value.keys()
-        return {k: _portable(v, job) for k, v in value.items() if not (is_job and k == "run")}
+        return {key: _portable(each, job) for key, each in value.items()}
     if isinstance(value, list):
         return [_portable(each, job) for each in value]
     if isinstance(value, Path):

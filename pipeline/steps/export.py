@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 
+from pipeline import inputs
 from pipeline.feedback.errors import JobError
 from pipeline.job import Output
-from pipeline.records import values
+from pipeline.records import Message, values
 from pipeline.records.rows import Parts
+from pipeline.records.values import Columns, find_column
 from pipeline.steps.base import Context, Filtered, Step
 from pipeline.steps.generate import Generate
 from pipeline.steps.groups import GroupStep
@@ -25,6 +28,7 @@ class Export(Step):
         self.spec: Output = context.job.output
         by = self.spec.split and self.spec.split.by
         self._split_by = self.compile(expression_or_template, by, "split", "by") if by else None
+        compiled = len(self.templates)
         self._parts = {
             key: self.template(source, key)
             for key in ("system", "prompt", "completion", "reasoning")
@@ -32,6 +36,13 @@ class Export(Step):
         }
         self._messages = MessageList(self, self.spec.messages) if self.spec.messages else None
         self._subject = self._find_subject(generating)
+        reads = [name for template in self.templates[compiled:] for name in template.reads]
+        self._places_tools = bool(find_column(reads, "tools"))
+        # The step whose conversation is written, unless the templates make one.
+        self._transcript = "" if "prompt" in self._parts else self._subject
+        if self._messages:
+            read = (step.name for step in generating if f"{step.name}_messages" in reads)
+            self._transcript = next(read, "")
 
     def apply(self, item: Item) -> None:
         group = values.to_json(self._split_by.evaluate(item)) if self._split_by else item.group
@@ -59,40 +70,51 @@ class Export(Step):
             raise JobError(f'{self.where("reasoning")}: name it, as in "{{{{ qa_reasoning }}}}"')
         return ""
 
-    def _text(self, item: Item, key: str, role: str) -> str | None:
-        """A template's text, or else the last such message of the subject's conversation."""
-        if key in self._parts:
-            return self._parts[key].render(item)
-        if role == "system" and "prompt" in self._parts:
+    def _answer(self, item: Item) -> Message:
+        if "completion" in self._parts:
+            return {"role": "assistant", "content": self._parts["completion"].render(item)}
+        text = item.exchanges[self._subject].messages[-1]["content"]
+        return {"role": "assistant", "content": text}
+
+    def _conversation(self, item: Item) -> list[Message]:
+        """From the templates, or else the subject's own."""
+        if self._messages:
+            return [said.message for said in self._messages.render(item)]
+        if "prompt" in self._parts:
+            question = {"role": "user", "content": self._parts["prompt"].render(item)}
+            return [question, self._answer(item)]
+        return [*item.exchanges[self._subject].messages[:-1], self._answer(item)]
+
+    def _with_system(self, item: Item, messages: list[Message]) -> list[Message]:
+        if "system" not in self._parts:
+            return messages
+        text = self._parts["system"].render(item)
+        rest = messages[messages[0]["role"] == "system" :]
+        return [{"role": "system", "content": text}, *rest] if text else rest
+
+    def _tools(self, item: Item) -> list[Columns] | None:
+        """A step's conversation has that step's tools, and one made of templates the row's."""
+        if self._transcript:
+            return item.exchanges[self._transcript].tools
+        if self._places_tools:
             return None
-        messages = item.exchanges[self._subject].messages
-        return next((each["content"] for each in messages[::-1] if each["role"] == role), None)
+        exchange = item.exchanges.get(self._subject)
+        return (exchange and exchange.tools) or inputs.tools_of(self._unpadded(item))
+
+    def _unpadded(self, item: Item) -> Columns:
+        columns = item.shared | item.added
+        padded = self.context.padded(item)
+        return columns | {name: inputs.without_nulls(columns.get(name)) for name in padded}
 
 
 class Chat(Export):
     def parts(self, item: Item) -> Parts:
+        messages = self._with_system(item, self._conversation(item))
         exchange = item.exchanges.get(self._subject)
-        tools = None
-        if self._messages:
-            messages = [said.message for said in self._messages.render(item)]
-        elif "prompt" in self._parts:
-            texts = {"user": "prompt", "assistant": "completion"}
-            messages = [
-                {"role": role, "content": self._text(item, key, role)}
-                for role, key in texts.items()
-            ]
-        else:
-            assert exchange
-            answer = {"role": "assistant", "content": self._text(item, "completion", "assistant")}
-            messages, tools = [*exchange.messages[:-1], answer], exchange.tools
-        if "system" in self._parts:
-            text = self._parts["system"].render(item)
-            rest = messages[messages[0]["role"] == "system" :]
-            messages = [{"role": "system", "content": text}, *rest] if text else rest
         reasoning = exchange.reasoning if exchange and self.spec.reasoning else None
         if "reasoning" in self._parts:
             reasoning = self._parts["reasoning"].render(item)
-        return {"messages": messages, "tools": tools, "reasoning": reasoning}
+        return {"messages": messages, "tools": self._tools(item), "reasoning": reasoning}
 
 
 class Preference(Export, GroupStep):
@@ -103,13 +125,15 @@ class Preference(Export, GroupStep):
         self.rank_by(self.spec.score or "", "score", self.spec.by)
 
     def candidate(self, item: Item) -> Candidate:
-        text = self._text(item, "completion", "assistant") or ""
-        return replace(super().candidate(item), text=text)
+        """Its text is its messages as JSON, since only the highest row is there to be paired."""
+        messages = self._conversation(item) if self._transcript else [self._answer(item)]
+        return replace(super().candidate(item), text=json.dumps(messages))
 
     def parts(self, item: Item) -> Parts:
         highest, lowest = item.extremes
+        chosen, rejected = json.loads(highest.text), json.loads(lowest.text)
         gap = round(highest.score - lowest.score, 9)  # 0.3 - 0.1 reaches a margin of 0.2
-        if highest.score == lowest.score or highest.text == lowest.text:
+        if highest.score == lowest.score or chosen[-1] == rejected[-1]:
             raise Filtered("its group is a tie")
         if gap < self.spec.margin:
             raise Filtered("its group's scores are closer than the margin")
@@ -117,9 +141,26 @@ class Preference(Export, GroupStep):
             raise Filtered("used as the rejected half of a pair")
         if item.place != highest.place:
             raise Filtered("neither the highest nor the lowest of its group")
+        chosen, rejected = self._halves(chosen, rejected)
         return {
-            "system": self._text(item, "system", "system"),
-            "prompt": self._text(item, "prompt", "user") or "",
-            "chosen": highest.text,
-            "rejected": lowest.text,
+            "prompt": self._with_system(item, self._conversation(item))[: -len(chosen)],
+            "chosen": chosen,
+            "rejected": rejected,
+            "tools": self._tools(item),
         }
+
+    def _halves(
+        self, chosen: list[Message], rejected: list[Message]
+    ) -> tuple[list[Message], list[Message]]:
+        """Each from the first answer in which they differ, which under `turns` is not the last."""
+        chosen, rejected = (said[said[0]["role"] == "system" :] for said in (chosen, rejected))
+        for start, (ours, theirs) in enumerate(zip(chosen, rejected, strict=False)):
+            if ours != theirs:
+                if ours["role"] == theirs["role"] == "assistant":
+                    return chosen[start:], rejected[start:]
+                break
+        self.warn(
+            "in some pairs the two answers are to different prompts, and only the chosen "
+            "answer's is written. Set prompt to give both the same one"
+        )
+        return chosen[-1:], rejected[-1:]

@@ -25,3 +25,24 @@ def contents(path):
 
 def load(path):
     return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def function(name, **properties):
+    parameters = {"type": "object", "properties": properties}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+TIDES = function("tides", port={"type": "string"}, day={"type": "string"})
+CLOCK = function("clock", zone={"type": "integer", "minimum": -12})

@@ -2,7 +2,6 @@ import errno
 import itertools
 import os
 from decimal import Decimal
-from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
@@ -62,17 +61,6 @@ def test_datasets_loads_jsonl_whose_later_rows_differ(tmp_path, monkeypatch):
     loaded = load_dataset(str(tmp_path / "set"), cache_dir=str(tmp_path / "cache"))["train"]
     assert loaded[0] == early | {"1:30": None, "price": None}
     assert loaded[1] == late | {"void": None, "price": "1.50"}
-
-
-def test_mlx_lm_reads_a_chat_folder(tmp_path):
-    from mlx_lm.tuner.datasets import ChatDataset, load_local_dataset
-
-    said = [{"role": "user", "content": "Q\u2028"}, {"role": "assistant", "content": "A"}]
-    rows = (Record({}, str(n), {"messages": said}) for n in range(30))
-    written = write(tmp_path / "set", rows, format="chat", split={"valid": 0.3})
-    train, valid, _ = load_local_dataset(tmp_path / "set", None, SimpleNamespace())
-    assert isinstance(train, ChatDataset)
-    assert {"train": len(train), "valid": len(valid)} == written.rows
 
 
 def test_the_card_tells_how_the_dataset_was_made(tmp_path):

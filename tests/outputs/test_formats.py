@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.outputs import DatasetInfo, Record, writers
-from pipeline.records import Model, values
+from pipeline.records import values
 from tests.inputs.helpers import source
 from tests.outputs.helpers import load, records, write
 
@@ -149,29 +149,3 @@ def test_chat(tmp_path, options, answer):
     write(tmp_path / "set", [record], format="chat", columns=["topic"], **options)
     messages = [{"role": "user", "content": "1+1"}, {"role": "assistant", **answer}]
     assert load(tmp_path / "set/train.jsonl") == [{"messages": messages, "topic": "sums"}]
-
-
-def test_preference(tmp_path):
-    pair = {"prompt": "1+1", "chosen": "2", "rejected": "3"}
-    write(tmp_path / "set", [Record({"other": 1}, "a", pair)], format="preference", score="s")
-    assert load(tmp_path / "set/train.jsonl") == [pair]
-
-
-def test_batch_results_gather_samples_and_include_errors(tmp_path):
-    token = {"token": "x", "logprob": -1.0}
-    usage = {"finish_reason": "length", "prompt_tokens": 5, "completion_tokens": 2}
-    usage["logprobs"] = [token | {"top_logprobs": [token]}]
-    rows = [
-        Record({"custom_id": "a", "response": text, "_meta": {"id": "a", "response": usage}}, "a")
-        for text in ("x", "y")
-    ]
-    rows.append(Record({"custom_id": "b", "_meta": {"id": "b"}}, "b", error="too long"))
-    write(tmp_path / "a.jsonl", rows, DatasetInfo(models=[Model("org/m")]), format="openai-batch")
-    good, bad = load(tmp_path / "a.jsonl")
-    body = good["response"]["body"]
-    assert (good["custom_id"], good["error"], body["model"]) == ("a", None, "org/m")
-    assert [(c["index"], c["message"]["content"]) for c in body["choices"]] == [(0, "x"), (1, "y")]
-    assert body["usage"] == {"prompt_tokens": 5, "completion_tokens": 4, "total_tokens": 9}
-    token["bytes"] = None
-    assert body["choices"][0]["logprobs"]["content"] == [token | {"top_logprobs": [token]}]
-    assert (bad["custom_id"], bad["response"], bad["error"]["message"]) == ("b", None, "too long")

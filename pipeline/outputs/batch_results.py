@@ -1,0 +1,221 @@
+"""The lines of an OpenAI Batch results file, each with the body of its request's endpoint."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import TypedDict, cast
+
+from pipeline.outputs.contents import DatasetInfo, Record
+from pipeline.records.requests import TokenLogprob
+from pipeline.records.values import Columns, Value, find_column, to_json
+
+# A response repeats these fields of its request. The values stand where the request has none.
+_ECHOED: Columns = {
+    **dict.fromkeys(["instructions", "max_output_tokens", "temperature", "top_p", "reasoning"]),
+    **{"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}},
+    "text": {"format": {"type": "text"}},
+}
+
+
+class _StepMeta(TypedDict, total=False):
+    prompt_tokens: int
+    completion_tokens: int
+    finish_reason: str
+    logprobs: list[TokenLogprob]
+
+
+@dataclass(frozen=True, slots=True)
+class _Choice:
+    text: str
+    reasoning: Value
+    finish_reason: str
+    logprobs: list[TokenLogprob]
+    prompt_tokens: int
+    completion_tokens: int
+
+
+def results(records: Iterable[Record], facts: DatasetInfo) -> Iterator[tuple[str, Columns]]:
+    """Each line, with its group."""
+    for identity, same_request in groupby(records, lambda record: _meta(record.columns)["id"]):
+        samples = list(same_request)
+        for line in _lines(str(identity), samples, facts):
+            yield samples[0].group, line
+
+
+def _lines(identity: str, samples: list[Record], facts: DatasetInfo) -> Iterator[Columns]:
+    columns = samples[0].columns
+    key = find_column(columns, "custom_id")
+    custom_id = str(columns[key]) if key else identity
+
+    def line(digest: str, body: Columns | None) -> Columns:
+        response: Columns = {"status_code": 200, "request_id": f"req_{digest}", "body": body}
+        error = {"code": "request_failed", "message": samples[0].error}
+        return {
+            "id": f"batch_req_{digest}",
+            "custom_id": custom_id,
+            "response": response if body else None,
+            "error": None if body else error,
+        }
+
+    choices = [_choice(sample.columns, facts.answer) for sample in samples if not sample.error]
+    (url, request), digest = _request(columns), _digest(identity)
+    if not choices:
+        yield line(digest, None)
+    elif url.endswith("/responses"):  # which has no `choices`, so each sample is a line
+        for number, choice in enumerate(choices):
+            digest = _digest(f"{identity}#{number}")
+            yield line(digest, _response(digest, choice, request, facts))
+    elif url.endswith("/completions") and not url.endswith("/chat/completions"):
+        yield line(digest, _completion(digest, choices, request, facts))
+    else:
+        yield line(digest, _chat_completion(digest, choices, facts))
+
+
+def _chat_completion(digest: str, choices: list[_Choice], facts: DatasetInfo) -> Columns:
+    def entry(choice: _Choice) -> Columns:
+        message: Columns = {"role": "assistant", "content": choice.text, "refusal": None}
+        logprobs = {"content": _with_bytes(choice.logprobs), "refusal": None}
+        return {
+            "message": message | _reasoning_content(choice),
+            "logprobs": logprobs if choice.logprobs else None,
+        }
+
+    head: Columns = {"id": f"chatcmpl-{digest}", "object": "chat.completion"}
+    return head | _choices_and_usage(choices, map(entry, choices), facts)
+
+
+def _completion(
+    digest: str, choices: list[_Choice], request: Columns, facts: DatasetInfo
+) -> Columns:
+    prompt = request.get("prompt")
+    prompt = prompt[0] if isinstance(prompt, list) and prompt else prompt
+    start = len(prompt) if isinstance(prompt, str) else 0  # offsets count the prompt too
+
+    def entry(choice: _Choice) -> Columns:
+        tokens = [each["token"] for each in choice.logprobs]
+        logprobs: Columns = {
+            "tokens": tokens,
+            "token_logprobs": [each["logprob"] for each in choice.logprobs],
+            "top_logprobs": [
+                {top["token"]: top["logprob"] for top in (*each.get("top_logprobs", ()), each)}
+                for each in choice.logprobs
+            ],
+            "text_offset": list(accumulate(map(len, tokens[:-1]), initial=start)),
+        }
+        text: Columns = {"text": choice.text, "logprobs": logprobs if tokens else None}
+        return text | _reasoning_content(choice)
+
+    head: Columns = {"id": f"cmpl-{digest}", "object": "text_completion"}
+    return head | _choices_and_usage(choices, map(entry, choices), facts)
+
+
+def _response(digest: str, choice: _Choice, request: Columns, facts: DatasetInfo) -> Columns:
+    is_cut = choice.finish_reason == "length"
+    status = "incomplete" if is_cut else "completed"
+    output: list[Columns] = []
+    if choice.reasoning:
+        thought = {"type": "reasoning_text", "text": choice.reasoning}
+        output.append(
+            {"id": f"rs_{digest}", "type": "reasoning", "summary": [], "content": [thought]}
+        )
+    text: Columns = {"type": "output_text", "text": choice.text, "annotations": []}
+    text["logprobs"] = _with_bytes(choice.logprobs, required=True)
+    message: Columns = {"id": f"msg_{digest}", "type": "message", "role": "assistant"}
+    output.append(message | {"status": status, "content": [text]})
+    return {
+        "id": f"resp_{digest}",
+        "object": "response",
+        "created_at": int(facts.created),
+        "model": _model(facts),
+        "status": status,
+        "error": None,
+        "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+        "output": output,
+        **{
+            name: default if request.get(name) is None else request[name]
+            for name, default in _ECHOED.items()
+        },
+        "usage": {
+            "input_tokens": choice.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": choice.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": choice.prompt_tokens + choice.completion_tokens,
+        },
+    }
+
+
+def _choices_and_usage(
+    choices: list[_Choice], entries: Iterable[Columns], facts: DatasetInfo
+) -> Columns:
+    prompt = choices[0].prompt_tokens
+    completion = sum(choice.completion_tokens for choice in choices)
+    return {
+        "created": int(facts.created),
+        "model": _model(facts),
+        "choices": [
+            {"index": index, **entry, "finish_reason": choice.finish_reason}
+            for index, (choice, entry) in enumerate(zip(choices, entries, strict=True))
+        ],
+        "usage": {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        },
+    }
+
+
+def _reasoning_content(choice: _Choice) -> Columns:
+    return {"reasoning_content": choice.reasoning} if choice.reasoning else {}
+
+
+def _with_bytes(logprobs: list[TokenLogprob], required: bool = False) -> list[Columns]:
+    """A chat completion lets `bytes` be null. A response does not, so there they are the text's,
+    or none for a token that is part of a character."""
+
+    def token(each: TokenLogprob) -> Columns:
+        text = each["token"]
+        known = [] if "\ufffd" in text else list(text.encode())
+        return {"token": text, "logprob": each["logprob"], "bytes": known if required else None}
+
+    return [
+        token(each) | {"top_logprobs": [token(top) for top in each.get("top_logprobs", ())]}
+        for each in logprobs
+    ]
+
+
+def _choice(row: Columns, step: str) -> _Choice:
+    meta, answer = cast(_StepMeta, _meta(row).get(step, {})), row.get(step)
+    # Under `turns` there is a list of tokens for each reply.
+    parts = cast(list[TokenLogprob | list[TokenLogprob]], meta.get("logprobs") or [])
+    return _Choice(
+        answer if isinstance(answer, str) else to_json(answer),
+        row.get(f"{step}_reasoning"),
+        meta.get("finish_reason", "stop"),
+        [token for part in parts for token in (part if isinstance(part, list) else [part])],
+        meta.get("prompt_tokens", 0),
+        meta.get("completion_tokens", 0),
+    )
+
+
+def _request(columns: Columns) -> tuple[str, Columns]:
+    """A Batch request's `url` and `body`. In any other row, `url` means something else."""
+    url, body = (columns.get(find_column(columns, name) or name) for name in ("url", "body"))
+    if isinstance(body, dict) and find_column(columns, "custom_id"):
+        return str(url or "").rstrip("/"), body
+    return "", {}
+
+
+def _meta(columns: Columns) -> Columns:
+    return cast(Columns, columns["_meta"])
+
+
+def _model(facts: DatasetInfo) -> str:
+    return facts.models[-1].name if facts.models else ""
+
+
+def _digest(identity: str) -> str:
+    return hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:24]

@@ -1,0 +1,46 @@
+"""What in a sound dataset would stop or mislead a trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from pipeline.feedback.wording import count
+
+if TYPE_CHECKING:
+    from pipeline.job import Output
+
+LORA_BATCH_SIZE = 4  # the default of mlx_lm.lora, which refuses a file with fewer rows
+
+
+def on_columns(spec: Output) -> Iterator[str]:
+    columns = spec.columns or ()
+    if spec.format != "chat" or "prompt" not in columns:
+        return
+    if "completion" in columns:
+        yield "mlx_lm.lora and TRL will train on the columns prompt and completion, not messages."
+    else:
+        yield (
+            "TRL's SFTTrainer fails on a prompt column that has no completion. "
+            "To train with it, take prompt out of output.columns."
+        )
+
+
+def on_small_splits(spec: Output, rows: Mapping[str, int], verb: str = "has") -> Iterator[str]:
+    """One notice for all the splits, since one batch size must suit them all."""
+    small = {split: number for split, number in rows.items() if 0 < number < LORA_BATCH_SIZE}
+    if not small or not _is_for_lora(spec):
+        return
+    sizes = " and ".join(f"{split}.jsonl {verb} {count(n, 'row')}" for split, n in small.items())
+    shares = " and ".join(f"output.split.{split}" for split in small)
+    remedy = "add rows" if "train" in small else f"raise {shares}, which generates nothing anew"
+    yield (
+        f"{sizes}, too few for mlx_lm.lora, which stops at a file smaller than its batch of "
+        f"{LORA_BATCH_SIZE}. Train with --batch-size {min(small.values())}, or {remedy}."
+    )
+
+
+def _is_for_lora(spec: Output) -> bool:
+    columns = set(spec.columns or ())
+    is_readable = columns & {"messages", "text"} or columns >= {"prompt", "completion"}
+    return spec.format == "chat" or bool(spec.format == "jsonl" and spec.is_folder and is_readable)

@@ -1,0 +1,114 @@
+"""What `chat` and `preference` keep of a conversation."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.outputs.helpers import CLOCK, TIDES, assistant, system, user
+
+CHAT = {"path": "out/rows", "format": "chat"}
+PAIRS = {"path": "out/rows", "format": "preference", "score": "-_meta.sample"}
+TWICE = {"temperature": 1, "n": 2}
+EARLIER = [user("I sail at six."), assistant("Noted."), user("Is that wise?")]
+TEMPLATED = [user("{{ prompt }}"), assistant("{{ response }}")]
+
+
+def train(project):
+    return project.rows("out/rows/train.jsonl")
+
+
+def samples(project, rows, column="response", **keys):
+    project.input(rows)
+    project.run(sampling=TWICE, **keys)
+    return project.column(column)
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"messages": EARLIER}, {"prompt": EARLIER}),
+        ({"system": "Be dry.", "prompt": "Hi"}, {"prompt": [system("Be dry."), user("Hi")]}),
+        ({"prompt": "Hi", "tools": [TIDES]}, {"prompt": [user("Hi")], "tools": [TIDES]}),
+    ],
+)
+def test_one_row_that_needs_messages_makes_every_pair_conversational(project, row, expected):
+    a, b, c, d = map(assistant, samples(project, ["Plain", row]))
+    assert project.generated(output=PAIRS) == 0
+    assert train(project) == [
+        {"prompt": [user("Plain")], "chosen": [a], "rejected": [b]},
+        expected | {"chosen": [c], "rejected": [d]},
+    ]
+
+
+def test_plain_pairs_are_text_unless_messages_are_asked_for(project):
+    a, b = samples(project, ["Hi"])
+    project.job(output=PAIRS | {"conversational": False})
+    assert "conversational" not in project.cli("run").stderr
+    project.run(output=PAIRS)
+    assert train(project) == [{"prompt": "Hi", "chosen": a, "rejected": b}]
+    project.run(output=PAIRS | {"conversational": True})
+    assert train(project) == [
+        {"prompt": [user("Hi")], "chosen": [assistant(a)], "rejected": [assistant(b)]}
+    ]
+
+
+def test_pairs_forced_to_be_text_say_what_they_lose(project):
+    a, b = samples(project, [{"system": "Be dry.", "messages": EARLIER, "tools": [TIDES]}])
+    project.job(output=PAIRS | {"conversational": False})
+    for command in "run", "export":
+        said = " ".join(project.cli(command).stderr.split())
+        assert all(f"{lost} of 1 pair" in said for lost in ("message", "turns", "tools"))
+    assert train(project) == [
+        {"system": "Be dry.", "prompt": "Is that wise?", "chosen": a, "rejected": b}
+    ]
+
+
+@pytest.mark.parametrize("by", [{}, {"by": "1"}])
+def test_a_pair_of_several_turns_starts_where_its_halves_differ(project, by):
+    row = {"system": "Be dry.", "turns": ["[[say Yes.]]", "Why?", "And so?"]}
+    first, second = samples(project, [row], "response_messages")
+    project.run(output=PAIRS | by)
+    assert train(project) == [{"prompt": first[:4], "chosen": first[4:], "rejected": second[4:]}]
+
+
+def test_answers_to_different_prompts_are_paired_with_a_warning(project):
+    project.input([{"prompt": "[[say a]]", "mark": 1}, {"prompt": "[[say b]]", "mark": 0}])
+    project.job(output=PAIRS | {"score": "mark", "by": "1"})
+    assert "different prompts" in " ".join(project.cli("run").stderr.split())
+    assert train(project) == [{"prompt": "[[say a]]", "chosen": "a", "rejected": "b"}]
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        CHAT | {"messages": TEMPLATED},
+        *(each | {"prompt": "{{ prompt }}"} for each in (CHAT, PAIRS)),
+    ],
+)
+def test_templates_keep_the_tools_of_the_row(project, output):
+    body = {"messages": [user("Hi")], "tools": [CLOCK]}
+    rows = [{"tools": [TIDES]}, {"custom_id": "a", "body": body}]
+    project.input([row | {"prompt": "Hi"} for row in rows])
+    project.run(sampling=TWICE, output=output)
+    assert [train(project)[n]["tools"] for n in (0, -1)] == [[TIDES], [CLOCK]]
+
+
+def test_tools_from_parquet_are_exported_without_padding(project):
+    rows = [{"prompt": "Hi", "response": "Ho", "tools": [tool]} for tool in (TIDES, CLOCK)]
+    pq.write_table(pa.Table.from_pylist(rows), project.folder / "in.parquet")
+    project.run(input="in.parquet", steps=[{"keep": "true"}], output=CHAT | {"messages": TEMPLATED})
+    assert [row["tools"] for row in train(project)] == [[TIDES], [CLOCK]]
+
+
+@pytest.mark.parametrize(
+    ("tools", "keys", "output"),
+    [
+        (["saw", "plane"], {"prompt": "Hi"}, {"messages": TEMPLATED}),
+        ([TIDES], {}, {"messages": TEMPLATED, "system": "Use {{ tools | tojson }}"}),
+        ([TIDES], {"turns": ["Use {{ tools | tojson }}"]}, {"messages": "response_messages"}),
+    ],
+)
+def test_tools_that_are_no_functions_or_are_in_the_text_are_not_added(project, tools, keys, output):
+    project.input([{"prompt": "Hi", "tools": tools}])
+    project.run(output=CHAT | output, **keys)
+    assert [list(row) for row in train(project)] == [["messages"]]
