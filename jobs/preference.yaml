@@ -19,3 +19,4 @@ output:
   completion: "{{ answer }}"
   score: -excess
   margin: 5
+  conversational: true  # so that TRL applies the chat template

@@ -89,8 +89,7 @@ class Column:
     def feature(self) -> dict[str, Value]:
         """The type of these values as JSON, in the notation of a dataset card."""
         kind = self._common_type()
-        # Outside JSON, `datasets` would rewrite a call's argument that looks like a date.
-        if kind is None or self._is_json or self._has_functions:
+        if kind is None or self._is_json:
             return {"dtype": "json"}
         if self._item:
             return {"list": self._item.feature()}

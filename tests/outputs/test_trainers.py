@@ -82,7 +82,7 @@ def test_the_remedy_for_a_small_split_satisfies_mlx_lm(tmp_path):
         return next(iterate_batches([([1, 2], 0)] * len(valid), size, 8))[0]
 
     default, sizes = CONFIG_DEFAULTS["batch_size"], set()
-    for count in range(10, 14):
+    for count in range(17, 20):
         written = write(tmp_path / "set", chats(count), format="chat", split={"valid": 0.2})
         sizes.add(rows := written.rows["valid"])
         if rows >= default:
