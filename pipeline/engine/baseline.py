@@ -12,7 +12,7 @@ from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
-from pipeline.engine import device, machine
+from pipeline.engine import device
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.decode.draws import grammar_masks
 from pipeline.engine.model import weights
@@ -21,6 +21,7 @@ from pipeline.engine.text.completion import Completion
 from pipeline.engine.text.grammar import Grammars
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.records import Answer, EngineSettings, Model, Request, Usage
+from pipeline.records.engine import Setup
 
 _Sampler = Callable[[mx.array], mx.array]
 _Processor = Callable[[mx.array, mx.array], mx.array]
@@ -86,8 +87,8 @@ class MlxLm:
         self._usage.peak_memory_bytes = device.peak()
         return self._usage
 
-    def setup(self) -> dict[str, object]:
-        return {"machine": machine.description()}
+    def setups(self) -> list[Setup]:
+        return []
 
     def submit(self, requests: list[Request]) -> None:
         self._queue.append(requests)

@@ -19,6 +19,7 @@ from pipeline.engine.text.grammar import Grammars
 from pipeline.engine.text.prompts import Tokenizer
 from pipeline.feedback.notices import once_each
 from pipeline.records import Answer, Request
+from pipeline.records.engine import Setup
 
 _SCORE_BYTES = 64 << 10  # of log probabilities that a step unpacks, into 30 times as much
 
@@ -92,9 +93,10 @@ class Generator:
     def grammars(self) -> Grammars:
         return Grammars(self._tokenizer, self._vocab_size, self.warn)
 
-    def setup(self) -> dict[str, object]:
+    def setup(self, name: str) -> Setup:
         layout, limits = self.runner.layout, self.scheduler.limits
         return {
+            "model": name,
             "layout": layout.name,
             "kernels": self.runner.backend.kernels(layout.name),
             "batch_size": limits.batch_size,

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 import mlx.nn as nn
 
-from pipeline.engine import device, machine
+from pipeline.engine import device
 from pipeline.engine.assembly import Assembly, Loaded
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.backends.choose import backend_for
@@ -24,6 +24,7 @@ from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.wording import size
 from pipeline.records import Answer, EngineSettings, Model, Request, Usage
+from pipeline.records.engine import Setup
 
 _TOGETHER = 0.7  # of the budget: the most that several models' weights may take
 _LEAST_WORKING_ROOM = 64 << 20
@@ -36,7 +37,7 @@ class Pool:
         self._notices: list[str] = []
         self.generators: dict[Model, Generator] = {}
         self._parked: dict[Model, list[list[Request]]] = defaultdict(list)  # for unloaded models
-        self._setups: dict[Model, dict[str, object]] = {}
+        self._setups: dict[Model, Setup] = {}
         self._current: Generator | None = None
         self._plan_memory()
         self._load(settings.models[0])
@@ -97,7 +98,7 @@ class Pool:
             draft = self._load_draft(loaded) if sharer == settings.models[0] else None
             parts = Assembly(sharer, *loaded, settings, memory, self._usage, self._notices, draft)
             self.generators[sharer] = generator = parts.generator()
-            self._setups[sharer] = {"model": sharer.name, **generator.setup()}
+            self._setups[sharer] = generator.setup(sharer.name)
             for requests in self._parked.pop(sharer, []):
                 generator.submit(requests)
         mx.clear_cache()
@@ -124,9 +125,8 @@ class Pool:
         parked = sum(len(block) for blocks in self._parked.values() for block in blocks)
         return parked + sum(generator.pending for generator in self.generators.values())
 
-    def setup(self) -> dict[str, object]:
-        """What was chosen for this machine, for `pipeline bench` to report."""
-        return {"machine": machine.description(), "models": list(self._setups.values())}
+    def setups(self) -> list[Setup]:
+        return list(self._setups.values())
 
     def submit(self, requests: list[Request]) -> None:
         by_model = defaultdict(list)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar, cast
 
 from pipeline.executor.stored_answers import StoredAnswers
 from pipeline.executor.stored_returns import StoredReturns
@@ -15,14 +15,15 @@ from pipeline.records.invocations import Invocation, Returned
 from pipeline.store import Answers, Store
 
 W = TypeVar("W")  # whoever waits for a result
+C = TypeVar("C", bound=Call)
 
 _TURN_SECONDS = 0.01  # spent waiting for one backend while another is busy too
 
 
-class CallBackend(Protocol):
+class CallBackend(Protocol[C]):
     """Makes calls elsewhere, so that a slow one holds nothing else up."""
 
-    def submit(self, calls: list[Any]) -> None:
+    def submit(self, calls: list[C]) -> None:
         """Queue calls, of the kinds that it was attached for, without waiting."""
 
     def poll(self, timeout: float) -> Sequence[Result]:
@@ -45,14 +46,14 @@ class Executor(Generic[W]):
         self.retry_failed, self._facts = retry_failed, index.facts
         self.sent = 0
         self._answers, self._returns = StoredAnswers(answers), StoredReturns(answers, index.facts)
-        self._backends: dict[type[Call], CallBackend] = {}
-        self._outbox: defaultdict[CallBackend, list[Call]] = defaultdict(list)
-        self._open: Counter[CallBackend] = Counter()
+        self._backends: dict[type, CallBackend[Call]] = {}
+        self._outbox: defaultdict[CallBackend[Call], list[Call]] = defaultdict(list)
+        self._open: Counter[CallBackend[Call]] = Counter()
         self._calls: dict[str, Call] = {}
         self._waiters: dict[Hashable, list[W]] = {}
 
-    def attach(self, backend: CallBackend, *kinds: type[Call]) -> None:
-        self._backends |= dict.fromkeys(kinds, backend)
+    def attach(self, backend: CallBackend[C], *kinds: type[C]) -> None:
+        self._backends |= dict.fromkeys(kinds, cast(CallBackend[Call], backend))
 
     def ask(self, call: Call | Stored, waiter: W) -> Result | None:
         """The result, or None if `poll` will deliver it."""
@@ -89,7 +90,7 @@ class Executor(Generic[W]):
     def stop(self) -> list[Delivery[W]]:
         return [each for backend in +self._open for each in self._settle(backend, backend.stop())]
 
-    def _settle(self, backend: CallBackend, results: Sequence[Result]) -> list[Delivery[W]]:
+    def _settle(self, backend: CallBackend[Call], results: Sequence[Result]) -> list[Delivery[W]]:
         settled = [(self._calls[each.key], each) for each in results if each.key in self._calls]
         self._store(settled)
         deliveries = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypedDict
 
 from pipeline.records.requests import Answer, Constraint, Model, Request
 
@@ -23,6 +23,17 @@ class Usage:
     peak_memory_bytes: int = 0
     memory_budget_bytes: int = 0
     kv_bytes_per_token: int = 0  # of the costliest model loaded so far
+
+
+class Setup(TypedDict):
+    """What an engine chose for a model on this machine."""
+
+    model: str
+    layout: str
+    kernels: list[str]
+    batch_size: int
+    prefill_step: int
+    tile: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,13 +8,14 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from multiprocessing import get_context
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict
 
 from pipeline import store
 from pipeline.executor.model import ModelBackend
 from pipeline.feedback.errors import RunError
 from pipeline.job import Job
 from pipeline.records import Answer, Engine, EngineSettings, Request, Sampling
+from pipeline.records.engine import Setup
 from pipeline.runner.models import Pins, settings_of
 from pipeline.runner.survey import first_rows, side_walk, survey
 from pipeline.runner.walk import Walk
@@ -27,10 +28,31 @@ if TYPE_CHECKING:
 
 SINGLE, BATCHED, PLAIN, OURS = "mlx-lm", "mlx-lm batched", "pipeline, no speculation", "pipeline"
 
-Result = dict[str, Any]  # JSON
 Texts = dict[str, str]  # by request
 
 _LEAST_BATCH, _LARGEST_BATCH = 4, 256
+
+
+class Result(TypedDict, total=False):
+    name: str
+    rows: int
+    seconds: float
+    rows_per_second: float
+    tokens: int
+    tokens_per_second: float
+    speed_up: float
+    peak_memory_bytes: int
+    texts: int
+    texts_agreeing: int
+    drafted: int
+    draft_accepted: int
+    mean_accepted_length: float | None
+    accepted_lengths: dict[int, int]
+    batch_size: int  # of mlx-lm
+    batch_sizes_tried: list[int]
+    notices: list[str]
+    machine: str
+    models: list[Setup]
 
 
 class _Recorder(InlineWorker):
@@ -110,6 +132,8 @@ def _measure(
 
 
 def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]:
+    from pipeline.engine import machine
+
     settings = settings_of(walk.plan)
     engine = _engine(name, settings, batch_size)
     # Not rows of the job, whose prefixes would then be computed already.
@@ -140,5 +164,6 @@ def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]
         "mean_accepted_length": sum(k * n for k, n in rounds.items()) / drafts if drafts else None,
         "accepted_lengths": rounds,
         "notices": recorder.notices,
-        **engine.setup(),
+        "machine": machine.description(),
+        "models": engine.setups(),
     }, recorder.texts

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError
 from pipeline.job import Job, generation
@@ -57,45 +58,39 @@ class Pins:
 
 
 def _record(spec: generation.ModelSpec) -> Model:
-    options: dict[str, Any] = dict(spec) | {
-        "adapter_path": spec.adapter_path and str(spec.adapter_path),
-        "template_args": json.dumps(spec.template_args, sort_keys=True),
-        "eos_tokens": tuple(spec.eos_tokens),
-    }
-    if spec.chat_template:
-        options["chat_template"] = read_text(spec.chat_template, str(spec.chat_template))
-    return Model(**options)
+    template = spec.chat_template
+    return replace(
+        Model(**dict(spec)),
+        adapter_path=str(spec.adapter_path) if spec.adapter_path else None,
+        chat_template=read_text(template, str(template))
+        if isinstance(template, Path)
+        else template,
+        template_args=json.dumps(spec.template_args, sort_keys=True),
+        eos_tokens=tuple(spec.eos_tokens),
+    )
 
 
 def settings_of(plan: Plan) -> EngineSettings:
     job, run = plan.context.job, plan.context.job.run
     shapes = ((step.model, step.shaper.fixed) for step in plan.speakers)
     constraints = [(model, s.constraint) for model, s in shapes if s and s.constraint]
-    options: dict[str, Any] = {}
-    speculate: Literal["auto", "off", "ngram", "draft"]
-    if isinstance(run.speculate, Draft):
-        if run.speculate.draft.name is None:
-            raise JobError(f"{job.where('run', 'speculate', 'draft')}: give the draft's name")
-        speculate = "draft"
-        options |= {
-            "draft": plan.context.pin(run.speculate.draft),
-            "block_size": run.speculate.block_size,
-        }
-    else:
-        speculate = run.speculate or "off"
-    if isinstance(run.prefix_cache, list):
-        options["prefix_files"] = tuple(map(str, run.prefix_cache))
-    elif run.prefix_cache:
-        options["prefix_folder"] = str(run_folder(job) / "prefixes")
-        if run.prefix_cache is not True:
-            options["prefix_folder_bytes"] = run.prefix_cache
-    return EngineSettings(
+    settings = EngineSettings(
         models=tuple(dict.fromkeys(step.model for step in plan.speakers)),
         constraints=tuple(dict.fromkeys(constraints)),
         batch_size=run.batch_size,
         prefill_step=run.prefill_step,
         attention=run.attention,
         memory=run.memory,
-        speculate=speculate,
-        **options,
     )
+    if isinstance(run.prefix_cache, list):
+        settings = replace(settings, prefix_files=tuple(map(str, run.prefix_cache)))
+    elif run.prefix_cache:
+        settings = replace(settings, prefix_folder=str(run_folder(job) / "prefixes"))
+        if run.prefix_cache is not True:
+            settings = replace(settings, prefix_folder_bytes=run.prefix_cache)
+    if not isinstance(run.speculate, Draft):
+        return replace(settings, speculate=run.speculate or "off")
+    if run.speculate.draft.name is None:
+        raise JobError(f"{job.where('run', 'speculate', 'draft')}: give the draft's name")
+    draft = plan.context.pin(run.speculate.draft)
+    return replace(settings, speculate="draft", draft=draft, block_size=run.speculate.block_size)

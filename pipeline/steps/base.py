@@ -8,6 +8,7 @@ from typing import ClassVar, TypeVar, cast, overload
 
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.notices import Tell
+from pipeline.inputs import without_nulls
 from pipeline.job import Job
 from pipeline.job import generation as written
 from pipeline.job.job import Location
@@ -15,7 +16,7 @@ from pipeline.job.steps import CallsCode
 from pipeline.records import Answer, Model, Request
 from pipeline.records.calls import Call, Stored
 from pipeline.records.invocations import Code, Invocation, Returned
-from pipeline.records.values import Value
+from pipeline.records.values import Columns, Value
 from pipeline.steps.item import Item
 from pipeline.store import Seen, Status
 from pipeline.templates import Compiled, Expression, Template
@@ -76,6 +77,11 @@ class Context:
     def padded(self, item: Item) -> Collection[str]:
         """Its columns in which Arrow has given each object the fields of the others, as nulls."""
         return self.structs.get(item.file, ())
+
+    def unpadded(self, item: Item) -> Columns:
+        """All its columns, without those nulls."""
+        columns = item.shared | item.added
+        return columns | {name: without_nulls(columns.get(name)) for name in self.padded(item)}
 
 
 class Step:

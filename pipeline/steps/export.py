@@ -99,12 +99,7 @@ class Export(Step):
         if self._places_tools:
             return None
         exchange = item.exchanges.get(self._subject)
-        return (exchange and exchange.tools) or inputs.tools_of(self._unpadded(item))
-
-    def _unpadded(self, item: Item) -> Columns:
-        columns = item.shared | item.added
-        padded = self.context.padded(item)
-        return columns | {name: inputs.without_nulls(columns.get(name)) for name in padded}
+        return (exchange and exchange.tools) or inputs.tools_of(self.context.unpadded(item))
 
 
 class Chat(Export):

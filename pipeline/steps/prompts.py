@@ -107,7 +107,7 @@ class Prompter:
         if self._spec.tool_choice == "none":
             prompt.tools = None
         elif self.takes_tools and not self.from_row and find_column(item.shared, "tools"):
-            prompt.tools = inputs.tools_of(self._columns(item))
+            prompt.tools = inputs.tools_of(self._step.context.unpadded(item))
         if prompt.messages and prompt.messages[-1].message["role"] == "assistant":
             self._settle_last_answer(prompt)
         has_own = prompt.messages and prompt.messages[0].message["role"] == "system"
@@ -117,7 +117,7 @@ class Prompter:
 
     def conversation(self, item: Item) -> inputs.Conversation:
         try:
-            return inputs.conversation(self._columns(item))
+            return inputs.conversation(self._step.context.unpadded(item))
         except ValueError as error:
             raise Failed(str(error)) from None
 
@@ -129,12 +129,6 @@ class Prompter:
                 "false if they are meant to be continued"
             )
 
-    def _columns(self, item: Item) -> Columns:
-        columns = item.shared | item.added
-        for name in self._step.context.padded(item):
-            columns[name] = inputs.without_nulls(columns.get(name))
-        return columns
-
     def _of_row(self, item: Item) -> Prompt:
         own = self.conversation(item)
         for name in own.ignored:
@@ -142,7 +136,7 @@ class Prompter:
         opening = [RenderedMessage(message) for message in own.messages]
         if opening and (self._raw or own.raw):
             # A raw prompt spells out its own control tokens.
-            columns, text = self._columns(item), opening[-1].message["content"]
+            columns, text = self._step.context.unpadded(item), opening[-1].message["content"]
             if own.raw or columns.get(find_column(columns, "prompt") or "") == text:
                 opening[-1].trusted = [(0, len(text))]
         return Prompt(opening, _user_turns(own.turns) if own.turns else [], own.tools, own)

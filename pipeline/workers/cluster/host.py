@@ -9,7 +9,8 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+
+import distributed
 
 from pipeline.feedback.errors import PipelineError
 from pipeline.overnight import awake, queue
@@ -77,7 +78,9 @@ class Session:
         self._stack.close()
 
 
-def begin(token: str, settings: EngineSettings, sharing: int, dask_worker: Any) -> bool:
+def begin(
+    token: str, settings: EngineSettings, sharing: int, dask_worker: distributed.Worker
+) -> bool:
     """Start an engine, one of `sharing` on this machine. False while another run has the worker."""
     if other := dask_worker.extensions.get(SLOT):
         if time.monotonic() < other.heard + YIELD_SECONDS:
@@ -101,7 +104,7 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "out-of-band function" not in str(record.msg)
 
 
-async def exchange(token: str, commands: list[Command], dask_worker: Any) -> Report:
+async def exchange(token: str, commands: list[Command], dask_worker: distributed.Worker) -> Report:
     """Pass commands in, and bring back what has happened since the last exchange."""
     session = dask_worker.extensions.get(SLOT)
     if not session or session.token != token:
@@ -110,13 +113,13 @@ async def exchange(token: str, commands: list[Command], dask_worker: Any) -> Rep
     return await asyncio.to_thread(session.exchange, commands)
 
 
-def end(token: str, dask_worker: Any) -> None:
+def end(token: str, dask_worker: distributed.Worker) -> None:
     session = dask_worker.extensions.get(SLOT)
     if session and session.token == token:
         dask_worker.extensions.pop(SLOT).close()
 
 
-async def _expire(session: Session, dask_worker: Any) -> None:
+async def _expire(session: Session, dask_worker: distributed.Worker) -> None:
     while (left := session.heard + LEASE_SECONDS - time.monotonic()) > 0:
         await asyncio.sleep(left)
     end(session.token, dask_worker)

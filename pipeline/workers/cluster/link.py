@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any
+from typing import TypeVar, cast
 
 from distributed import Client
 
@@ -19,6 +19,8 @@ from pipeline.records import EngineSettings, Usage
 from pipeline.workers.background import Command, drain
 from pipeline.workers.base import Notice
 from pipeline.workers.cluster import host, shipping
+
+T = TypeVar("T")
 
 RELEASE = "pipeline:__version__"
 INTERVAL = 0.1  # seconds between exchanges at the least, so that answers travel in bulk
@@ -80,7 +82,8 @@ class Link:
             self._begin()
             while not self._closed.is_set():
                 due = time.monotonic() + INTERVAL
-                report = self._call(host.exchange, self._token, drain(self._outbox, 0))
+                commands = drain(self._outbox, 0)
+                report = cast(host.Report, self._call(host.exchange, self._token, commands))
                 self._deliver(News(self, report.failure or report))
                 self._closed.wait(due - time.monotonic())
         except Exception as error:
@@ -113,7 +116,7 @@ class Link:
             while not self._closed.wait(0.5) and not self._call(host.begin, *arguments):
                 pass
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, function: Callable[..., T], /, *arguments: object) -> T:
         result = self._client.run(function, *arguments, workers=[self.address])[self.address]
         self.heard = time.monotonic()
         return result
