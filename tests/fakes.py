@@ -169,10 +169,15 @@ def answer(request, budget=BUDGET):
         "length" if len(kept) < len(words) else "stop",
         prompt_tokens=len(prompt.split()),
         completion_tokens=len(kept),
-        reasoning=f"thinking of {WORDS[digest[63]]}" if request.thinking else None,
+        reasoning=f"thinking of {WORDS[digest[63]]}" if _reasons(request) else None,
         logprobs=None if sampling.logprobs is None else logprobs,
         tokens=[0] * len(kept) if len(kept) < len(words) else None,
     )
+
+
+def _reasons(request):
+    answering = request.prefilled and "<think>" not in request.messages[-1]["content"]
+    return request.thinking and not answering
 
 
 def _log(entries):

@@ -129,16 +129,15 @@ def test_best_by_reaches_across_the_whole_input(project, monkeypatch):
 
 def test_chat_defaults_to_the_conversation(project):
     prefilled = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "[[say lo]]"}]
-    project.input([{"messages": prefilled}])
+    project.input([{"messages": prefilled}, "Ho [[say lo]]"])
     project.run(system="Be kind.", thinking=True, output={"path": "out/rows", "format": "chat"})
-    (row,) = project.rows("out/rows/train.jsonl")
+    row, _ = project.rows("out/rows/train.jsonl")
     assert [m["content"] for m in row["messages"]] == ["Be kind.", "Hi", "[[say lo]]lo"]
     output = {"system": "", "completion": "{{ response | upper }}", "reasoning": True}
     assert project.generated(output=project.keys["output"] | output) == 0
-    user, assistant = project.rows("out/rows/train.jsonl")[0]["messages"]
-    assert (user["content"], assistant["content"]) == ("Hi", "LO") and assistant[
-        "reasoning_content"
-    ]
+    user, assistant = project.rows("out/rows/train.jsonl")[1]["messages"]
+    assert (user["content"], assistant["content"]) == ("Ho [[say lo]]", "LO")
+    assert assistant["reasoning_content"]
 
 
 def test_a_row_that_cannot_be_exported_fails_alone(project):
