@@ -26,8 +26,8 @@ class Outdated:
     def notices(self) -> Iterator[str]:
         for step, answers in self._index.facts.get("outdated", {}).items():
             yield (
-                f"{step} has {count(answers, 'answer')} from release 0.1.0 that this one would "
-                "have prompted, constrained or split from reasoning otherwise. They are kept. "
+                f"{step} keeps {count(answers, 'answer')} from release 0.1.0 that this one would "
+                "have prompted, constrained or split from reasoning otherwise. "
                 f"To generate the step anew, run with --redo {step}."
             )
 

@@ -68,7 +68,7 @@ def test_answers_that_a_fix_would_change_stay_and_are_counted(project, monkeypat
     restore(project, 1)
     for _ in range(2):
         notice = project.cli("run").stderr
-        assert "answer has 1 answer from release 0.1.0" in notice and "--redo answer" in notice
+        assert "answer keeps 1 answer from release 0.1.0" in notice and "--redo answer" in notice
     assert len(project.requests()) == 1
     assert "0.1.0" not in project.cli("run", "--redo", "answer").stderr
 
