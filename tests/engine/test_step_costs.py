@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -69,6 +70,23 @@ def test_tiles_are_within_five_percent_of_the_least(tiny_model, timed, rows, con
     engine, _ = timed(requests, looping(0), STEPPED, batch=64, step=512, drafts="auto")
     least = engine.usage.prompt_computed + engine.usage.completion - rows
     assert sum(-(-sum(sizes) // TILE) for sizes in engine.layout.passes) <= 1.05 * least / TILE
+
+
+def test_runs_too_short_to_prefill_every_saved_answer_still_finish_them(tiny_model):
+    options = {"max_tokens": 100, "logprobs": None, "logit_bias": ((127, -100),)}
+    requests = [ask(tiny_model(), i, text(30, i), **options) for i in range(16)]
+    whole = drain(generator(requests[0].model, looping(0)), requests)
+    saved, finished, costs = {}, {}, StepCosts(CPU)
+    for _ in range(20):
+        engine = generator(requests[0].model, looping(0), batch=16, step=128, curve=CPU)
+        left = [request for request in requests if request.key not in finished]
+        engine.submit([replace(request, resume=saved.get(request.key)) for request in left])
+        seconds = 120  # enough to prefill 1,000 tokens, of the 2,400 that the rows come to
+        while engine.pending and seconds > 0:
+            finished |= {answer.key: answer for answer in engine.step()}
+            seconds -= costs.seconds(sum(engine.layout.passes[-1]))
+        saved |= {answer.key: answer for answer in engine.unfinished()}
+    assert [finished.get(request.key) for request in requests] == whole
 
 
 def test_taking_turns_changes_no_answer_and_seldom_the_batch(tiny_model):

@@ -15,6 +15,7 @@ from pipeline.engine.kv.layout import Layout
 from pipeline.engine.schedule.costs import TILE, StepCosts
 from pipeline.engine.schedule.prefix_cache import PrefixCache
 from pipeline.engine.schedule.sequence import Scheduled, Sequence
+from pipeline.engine.schedule.slow_start import SlowStart
 from pipeline.engine.schedule.tiles import fit_to_tiles
 from pipeline.records import Usage
 
@@ -39,6 +40,7 @@ class Scheduler:
     ) -> None:
         self._layout, self._prefixes, self.limits = layout, prefixes, limits
         self.costs, self._usage = costs, usage
+        self._slow_start = SlowStart(costs, limits.batch_size)
         self._sequences: dict[str, Sequence] = {}
         self._waiting: list[tuple[tuple[object, ...], Sequence]] = []  # a heap
         self._admitted: list[Sequence] = []
@@ -98,6 +100,7 @@ class Scheduler:
     def schedule(self, propose: Propose) -> list[Scheduled]:
         self.admit()
         decoding = self._decode()
+        self._slow_start.note_decoding(len(decoding))
         prefilling, more = self._prefill()
         # Making room for one sequence may have preempted another.
         decoding, prefilling = ([e for e in x if e.sequence.kv] for x in (decoding, prefilling))
@@ -145,6 +148,8 @@ class Scheduler:
         return min(stop for stop in stops if stop > sequence.computed)
 
     def _start(self, sequence: Sequence) -> bool:
+        if self._running and self._slow_start.is_pausing:
+            return False
         path, size = sequence.leaf.path(), len(sequence.tokens)
         source, length = self._prefixes.best(path)
         if self._full or any(node.pending and node.depth > length for node in path):
@@ -175,6 +180,7 @@ class Scheduler:
             node.pending = True
         if source and 2 * length > source.depth:  # a next turn, not just its system prompt
             self._prefixes.release(source)
+        self._slow_start.note_start(size - length if sequence.request.resume else 0)
         self._admitted.remove(sequence)
         self._running[sequence] = None
         return True
