@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import NamedTuple
 
 from pipeline.inputs.conversations import REQUEST_COLUMNS
 
 _MAX_TITLE_ROWS = 10
+_IDENTIFIER = re.compile(r"[a-z][a-z0-9_]*")
 
 
 class Header(NamedTuple):
     at: int
-    has_rival: bool = False  # a later record could be the header, and is taken as a row
+    is_ambiguous: bool = False  # a later record could be the header, and is taken as a row
 
 
 def find_header(rows: list[list[str]], gaps: list[int]) -> Header:
@@ -20,7 +22,7 @@ def find_header(rows: list[list[str]], gaps: list[int]) -> Header:
     width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
     top = range(min(_MAX_TITLE_ROWS, len(rows) - 1))
     if width == 1:
-        return _of_one_column([rows[index][0] for index in top], gaps)
+        return _of_one_column([cells[0] for cells in rows], len(top), gaps)
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
 
     def is_as_wide_as_the_table(index: int) -> bool:
@@ -37,19 +39,33 @@ def find_header(rows: list[list[str]], gaps: list[int]) -> Header:
         is_row = _like_prose(rows[at]) or rows[at][0].isdigit()
     else:
         is_row = len(rows[0]) == 1 == len(rows[0][0].split()) and _like_prose(rows[at])
-    return Header(0, has_rival=True) if is_row else Header(at)
+    return Header(0, is_ambiguous=True) if is_row else Header(at)
 
 
-def _of_one_column(cells: list[str], gaps: list[int]) -> Header:
-    """A title is as wide as this table, so only a name or a gap gives it away."""
-    first = next((i for i, cell in enumerate(cells) if not cell.startswith(("# ", "```"))), 0)
-    named = next((i for i, cell in enumerate(cells) if names_request([cell])), None)
-    if named is not None:
-        is_titled = named <= first + 1 or named in gaps or " " in cells[first].strip()
-        return Header(named) if is_titled else Header(first, has_rival=True)
-    if gaps == [1] and len(cells) > 1:
-        return Header(0, has_rival=True) if _like_prose(cells[1:2]) else Header(1)
-    return Header(first)
+def _of_one_column(cells: list[str], top: int, gaps: list[int]) -> Header:
+    """A title is as wide as this table, so only a name or a gap gives it away.
+
+    The header is among the `top` cells.
+    """
+    first = next((i for i in range(top) if not cells[i].startswith(("# ", "```"))), 0)
+    later = next((i for i in range(top) if names_request([cells[i]])), None)
+    if later is not None:
+        is_titled = later <= first + 1 or later in gaps or " " in cells[first].strip()
+    elif gaps == [1] and top > 1:
+        later, is_titled = 1, not _like_prose(cells[1:2])
+    else:
+        return Header(first)
+    # A title is seldom spelled like `town`, and a header seldom like the values under it.
+    is_value = _spelling(cells[later]) in map(_spelling, cells[later + 1 :])
+    if later > first and is_value and _IDENTIFIER.fullmatch(cells[first].strip()):
+        is_titled = False
+    return Header(later) if is_titled else Header(first, is_ambiguous=True)
+
+
+def _spelling(cell: str) -> tuple[bool, bool, bool]:
+    """Whether it starts in lower case, starts with a digit, and has several words."""
+    text = cell.strip()
+    return text[:1].islower(), text[:1].isdigit(), " " in text
 
 
 def names_request(cells: list[str]) -> bool:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import csv
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
+from statistics import multimode
+from typing import Literal, TextIO
 
 from pipeline.feedback.wording import count
 from pipeline.inputs import reading
-from pipeline.inputs.csv_header import find_header, names_request
-from pipeline.inputs.reading import Entry, Guess, Unreadable, lines, open_text
+from pipeline.inputs.csv_header import Header, find_header, names_request
+from pipeline.inputs.reading import Entry, Guess, Options, Unreadable, lines, open_text
 from pipeline.records.values import Columns
 from pipeline.system.encoding import is_text
 
@@ -29,38 +31,50 @@ _Record = tuple[int, list[str]]
 @dataclass(frozen=True)
 class _Layout:
     separator: str
-    header_line: int
+    header_line: int  # 0 if there is none
     header: list[str]
     titles: int  # records above the header
-    has_rival: bool
+    is_ambiguous: bool
     fit: tuple[float, ...]  # higher is a likelier reading
 
 
-def read(path: Path, encoding: str | None) -> Iterator[Entry]:
+def read(path: Path, options: Options) -> Iterator[Entry]:
     csv.field_size_limit(reading.MAX_ROW_SIZE)
-    with open_text(path, encoding) as text:
+    with open_text(path, options) as text:
         source = _checked(text)
-        sample = list(islice(source, _SAMPLE_LINES))
+        sample = list(islice(source, 1))
         separators = "\t,;|" if ".tsv" in path.name.lower() else _SEPARATORS
         if sample and (declared := _DECLARATION.fullmatch(sample[0])):
             separators, sample[0] = declared[1], "\n"
-        layouts = [layout for each in separators if (layout := _layout(sample, each))]
+        # Lines above a given header are not parsed, since a title's quotes need not match.
+        start = options.header or 1
+        source = islice(chain(sample, source), min(start - 1, sys.maxsize), None)
+        sample = list(islice(source, _SAMPLE_LINES))
+        if options.header and not "".join(sample[:1]).strip(f"{separators} \n"):
+            cause = "this line has no names" if sample else "the file ends before this line"
+            raise Unreadable(f"{cause}, but `input.header` puts the header here", start)
+        layouts = [found for each in separators if (found := _layout(sample, each, options.header))]
         if not layouts:
-            list(_records(chain(sample, source), separators[0]))  # raises the cause, if it has one
+            # This raises the cause, if it has one.
+            list(_records(chain(sample, source), separators[0], start))
             return
         layout = max(layouts, key=lambda layout: layout.fit)
         names = _names(layout)
         spaced = len(names) > 1 and all(cell.startswith(" ") for cell in layout.header[1:])
         spaced &= not layout.header[0].startswith(" ")
         if layout.titles:
-            above = count(layout.titles, "line")
-            yield layout.header_line, Guess(f"taken as the header, under a title of {above}")
-        elif layout.has_rival or (len(names) == 1 and any(each.has_rival for each in layouts)):
-            yield layout.header_line, Guess("taken as the header; if it is a title, delete it")
-        for line, cells in _records(chain(sample, source), layout.separator):
+            doubt = f"under a title of {count(layout.titles, 'line')}"
+            remedy = "" if options.in_tables else "; if that is wrong, set `input.header`"
+            yield layout.header_line, Guess(f"taken as the header, {doubt}{remedy}")
+        elif layout.is_ambiguous or (
+            len(names) == 1 and any(each.is_ambiguous for each in layouts)
+        ):
+            remedy = "delete it" if options.in_tables else "set `input.header`"
+            yield layout.header_line, Guess(f"taken as the header; if it is a title, {remedy}")
+        for line, cells in _records(chain(sample, source), layout.separator, start):
             if line <= layout.header_line:
                 continue
-            if cells == layout.header:  # joined files repeat it
+            if layout.header_line and cells == layout.header:  # joined files repeat it
                 yield line, Guess("left out, as a repeat of the header")
             elif cells != ["```"]:  # a table pasted from a chat ends in a code fence
                 cells = [cell.removeprefix(" ") for cell in cells] if spaced else cells
@@ -72,13 +86,13 @@ def _checked(text: TextIO) -> Iterator[str]:
         if line is None:
             raise Unreadable(reading.TOO_LONG, number)
         if "\0" in line:
-            raise Unreadable("a NUL byte: the file is binary or damaged", number)
+            raise Unreadable(reading.HAS_NUL, number)
         if not is_text(line):
             raise Unreadable(reading.NOT_TEXT, number)
         yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def _records(source: Iterable[str], separator: str) -> Iterator[_Record]:
+def _records(source: Iterable[str], separator: str, start: int) -> Iterator[_Record]:
     """Each record that has any content, with the line on which it starts."""
     held: list[str] = []
 
@@ -87,8 +101,7 @@ def _records(source: Iterable[str], separator: str) -> Iterator[_Record]:
             held.append(line)
             yield line
 
-    feed, start = remembered(), 1
-    reader = csv.reader(feed, delimiter=separator, strict=True)
+    reader = csv.reader(remembered(), delimiter=separator, strict=True)
     while True:
         try:
             cells = next(reader, None)
@@ -126,21 +139,30 @@ def _spaced(line: str, separator: str) -> list[str] | None:
     return cells
 
 
-def _layout(sample: list[str], separator: str) -> _Layout | None:
+def _layout(
+    sample: list[str], separator: str, header_line: int | Literal[False] | None
+) -> _Layout | None:
     """Where the header would be under this separator, and how well the rows below agree."""
     records: list[_Record] = []
     with suppress(Unreadable):  # the sample may end inside a cell
-        records.extend(_records(sample, separator))
+        records.extend(_records(sample, separator, header_line or 1))
     if not records:
         return None
-    above = [sample[line - 2] for line, _ in records[1:]]
-    gaps = [index for index, text in enumerate(above, 1) if not text.strip(f"{separator} \n")]
-    start, has_rival = find_header([cells for _, cells in records], gaps)
+    start, is_ambiguous = Header(0)
+    if header_line is None:
+        above = [sample[line - 2] for line, _ in records[1:]]
+        gaps = [index for index, text in enumerate(above, 1) if not text.strip(f"{separator} \n")]
+        start, is_ambiguous = find_header([cells for _, cells in records], gaps)
+        # In one column, `""` is how both a missing value and the gap under a title are saved.
+        is_ambiguous |= above[:1] == ['""\n'] and " " in records[0][1][0].strip()
     line, header = records[start]
+    if header_line is False:
+        width = min(multimode(len(cells) for _, cells in records))
+        line, header = 0, [f"column_{number + 1}" for number in range(width)]
     agreement = sum(len(cells) == len(header) for _, cells in records[start:]) / len(records)
     is_clean = len(header) > 1 and agreement == 1
     fit = (is_clean, names_request(header), len(header) > 1, agreement)
-    return _Layout(separator, line, header, start, has_rival, fit)
+    return _Layout(separator, line, header, start, is_ambiguous, fit)
 
 
 def _names(layout: _Layout) -> list[str]:
@@ -156,7 +178,7 @@ def _row(names: list[str], cells: list[str], separator: str) -> Columns | str:
         return dict(zip(names, cells, strict=True))
     if any(map(str.strip, cells[len(names) :])):
         return (
-            f"{len(cells)} cells under a header of {len(names)}; "
+            f"{len(cells)} cells in a table of {count(len(names), 'column')}; "
             f"put quotes around a cell that holds {separator!r}"
         )
     cells = cells[: len(names)] + [""] * (len(names) - len(cells))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError
 from pipeline.inputs import csv_rows, json_rows, reading
-from pipeline.inputs.reading import Entry, Unreadable
+from pipeline.inputs.reading import Entry, Options, Unreadable
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -46,23 +46,23 @@ class File:
     path: Path
     root: Path  # a text file's `path` column is relative to this
 
-    def entries(self, encoding: str | None) -> Iterator[Entry]:
+    def entries(self, options: Options) -> Iterator[Entry]:
         try:
             if self.path.exists() and not self.path.is_file():
                 raise Unreadable("not a regular file, so it could not be read again to resume")
             match file_format(self.path):
                 case "jsonl":
-                    yield from json_rows.read_lines(self.path, encoding)
+                    yield from json_rows.read_lines(self.path, options)
                 case "json":
-                    yield from json_rows.read_document(self.path, encoding)
+                    yield from json_rows.read_document(self.path, options)
                 case "csv":
-                    yield from csv_rows.read(self.path, encoding)
+                    yield from csv_rows.read(self.path, options)
                 case "arrow":
                     from pipeline.inputs import arrow_rows
 
                     yield from arrow_rows.read(self.path)
                 case _:
-                    text = reading.read_document(self.path, encoding)
+                    text = reading.read_document(self.path, options)
                     if not text.strip():
                         raise Unreadable("the file is empty")
                     yield 1, {"text": text, "path": printable(self.path.relative_to(self.root))}
@@ -95,7 +95,8 @@ def find(pattern: Path, split: str | None = None) -> tuple[list[File], list[Path
     root, wildcards = _anchor(pattern)
     if not wildcards and (saved := _saved_dataset(root, split)):
         return [File(path, root) for path in saved], []
-    found = [path for match in _matches(root, wildcards) for path in _walk(match)]
+    # A pattern such as `**/*` matches both a folder and the files in it.
+    found = list({path: None for match in _matches(root, wildcards) for path in _walk(match)})
     formats = {path: file_format(path) for path in found}
     if {"jsonl", "json", "csv", "arrow"} & set(formats.values()):
         # Beside tables, a README is their dataset card.

@@ -11,7 +11,7 @@ from typing import TextIO
 
 from pipeline.inputs import reading
 from pipeline.inputs.conversations import REQUEST_COLUMNS
-from pipeline.inputs.reading import Entry, Guess, Unreadable, lines, open_text
+from pipeline.inputs.reading import Entry, Guess, Options, Unreadable, lines, open_text
 from pipeline.records.values import Columns, Value, unique_keys
 from pipeline.system.encoding import is_text
 
@@ -22,30 +22,30 @@ _ROW_KEYS = ("data", "rows", "records", "items", "examples")
 _KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 
-def read_lines(path: Path, encoding: str | None) -> Iterator[Entry]:
+def read_lines(path: Path, options: Options) -> Iterator[Entry]:
     """A .jsonl file. A broken line costs that row alone."""
-    first, second = _opening(path, encoding)
+    first, second = _opening(path, options)
     array = _ARRAY.match(first) and (not second or first.endswith(("[", "{", ",")))
     indented = first == "{" and second.startswith('"')
-    return _document(path, encoding) if array or indented else _lines(path, encoding)
+    return _document(path, options) if array or indented else _lines(path, options)
 
 
-def read_document(path: Path, encoding: str | None) -> Iterator[Entry]:
+def read_document(path: Path, options: Options) -> Iterator[Entry]:
     """A .json file: a list of rows, an object around such a list, or rows one after another."""
-    first, second = _opening(path, encoding)
+    first, second = _opening(path, options)
     one_a_line = first.startswith("{") and second.startswith("{") and not first.endswith("[")
-    return _lines(path, encoding) if one_a_line else _document(path, encoding)
+    return _lines(path, options) if one_a_line else _document(path, options)
 
 
-def _opening(path: Path, encoding: str | None) -> tuple[str, str]:
+def _opening(path: Path, options: Options) -> tuple[str, str]:
     """The first two lines with anything on them, as far as they lie near the start."""
-    with open_text(path, encoding) as text:
+    with open_text(path, options) as text:
         first, _, rest = text.read(2**20).lstrip().partition("\n")
     return first.strip(), rest.lstrip().partition("\n")[0]
 
 
-def _lines(path: Path, encoding: str | None) -> Iterator[Entry]:
-    with open_text(path, encoding) as text:
+def _lines(path: Path, options: Options) -> Iterator[Entry]:
+    with open_text(path, options) as text:
         for number, line in lines(text):
             if line is None:
                 yield number, reading.TOO_LONG
@@ -57,10 +57,10 @@ def _lines(path: Path, encoding: str | None) -> Iterator[Entry]:
                     yield number, _cause(error)
 
 
-def _document(path: Path, encoding: str | None) -> Iterator[Entry]:
-    with open_text(path, encoding) as text:
+def _document(path: Path, options: Options) -> Iterator[Entry]:
+    with open_text(path, options) as text:
         wrapper = _wrapper(_Cursor(text))
-    with open_text(path, encoding) as text:
+    with open_text(path, options) as text:
         cursor = _Cursor(text)
         if wrapper is not None:
             for _ in takewhile(wrapper.__ne__, cursor.fields()):
@@ -203,5 +203,7 @@ def _message(error: json.JSONDecodeError) -> str:
 
 def _cause(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
+        if "\0" in error.doc:
+            return reading.HAS_NUL
         return f"not valid JSON: {_message(error)} at column {error.colno}"
     return reading.TOO_DEEP if isinstance(error, RecursionError) else str(error).partition(";")[0]

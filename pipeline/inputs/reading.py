@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Literal, TextIO
 
 from pipeline.records.values import Columns, Value
 from pipeline.system.encoding import encoding_of, is_text
@@ -20,11 +20,22 @@ MAX_DEPTH = 100
 MAX_BLANK_LINES = 1_000_000  # one after another
 MAX_EXPANSION = 500  # times the compressed size, once past FREE_EXPANSION
 FREE_EXPANSION = 256 * 2**20
+_SAMPLE = 1024  # bytes from which the encoding is detected
 _PROBED = 8 * 2**20  # of a compressed file, expanded before its first row is read
 
 TOO_LONG = f"longer than the limit of {MAX_ROW_SIZE // 2**20} MiB for one row"
 TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 NOT_TEXT = "not valid UTF-8; name the file's encoding, as in `input: {path: ..., encoding: cp1252}`"
+HAS_NUL = "a NUL byte: the file is binary or damaged; if it is UTF-16, set `input.encoding`"
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """What the job says of how its files were saved."""
+
+    encoding: str | None = None
+    header: int | Literal[False] | None = None
+    in_tables: bool = False  # one of `tables`, which need not be saved as the input is
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,19 +68,22 @@ class Unreadable(Exception):
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
+def open_text(path: Path, options: Options) -> Iterator[TextIO]:
     """Open with every line ending as "\\n". Bytes that are not UTF-8 are left for `is_text`."""
-    with path.open("rb") as file:
+    # A table is sampled whole: its first accent, which tells UTF-8 from a code page, may come late.
+    sample = MAX_ROW_SIZE if options.in_tables and options.encoding else _SAMPLE
+    buffer = max(sample, 2**16)
+    with io.BufferedReader(io.FileIO(path), buffer) as file:
         start = file.peek(4)
         codec = next((name for magic, name in _CODECS.items() if start.startswith(magic)), None)
         if codec:
             _Expanded(path, codec).probe()
-        stream = io.BufferedReader(_Expanded(path, codec), 2**16) if codec else file
-        start = stream.peek(1024)[:1024]
+        stream = io.BufferedReader(_Expanded(path, codec), buffer) if codec else file
+        start = stream.peek(sample)[:sample]
         for magic, kind in _IMPOSTORS.items():
             if start.startswith(magic):
                 raise Unreadable(f"this file is {kind}")
-        encoding = encoding_of(start, encoding)
+        encoding = encoding_of(start, options.encoding, prefer_unicode=options.in_tables)
         errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
         try:
             with io.TextIOWrapper(stream, encoding, errors) as text:
@@ -104,13 +118,13 @@ def is_too_deep(value: Columns) -> bool:
     return True
 
 
-def read_document(path: Path, encoding: str | None) -> str:
-    with open_text(path, encoding) as file:
+def read_document(path: Path, options: Options) -> str:
+    with open_text(path, options) as file:
         text = file.read(MAX_ROW_SIZE + 1)
     if len(text) > MAX_ROW_SIZE:
         raise Unreadable(TOO_LONG)
     if "\0" in text:
-        raise Unreadable("this file is binary, not text")
+        raise Unreadable(HAS_NUL)
     if not is_text(text):
         bad = next(n for n, line in enumerate(text.split("\n"), 1) if not is_text(line))
         raise Unreadable(NOT_TEXT, bad)

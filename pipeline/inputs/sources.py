@@ -9,15 +9,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.feedback.wording import count
 from pipeline.inputs import files
 from pipeline.inputs.hub_dataset import HubDataset
-from pipeline.inputs.reading import Guess, Unreadable
+from pipeline.inputs.reading import Guess, Options, Unreadable
 from pipeline.records import Row, values
-from pipeline.records.values import Columns
+from pipeline.records.values import Columns, Value
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -53,11 +53,12 @@ def open_input(spec: Input, base: Path) -> Source:
     return _Files(spec, [base / path for path in paths], base) if paths else _Grid(spec)
 
 
-def read_table(path: Path, guesses: Guesses) -> list[Columns]:
+def read_table(path: Path, guesses: Guesses, encoding: str | None = None) -> list[Columns]:
     """A small input, whole. Any broken row refuses it, since templates may draw any row."""
-    table = []
+    _check_encoding(encoding)
+    table, options = [], Options(encoding, in_tables=True)
     for file in sorted(files.find(path)[0], key=lambda file: file.path):
-        for row in _file_rows(file, str(file.path), None, guesses):
+        for row in _file_rows(file, str(file.path), options, guesses):
             if row.error:
                 raise JobError(_place(row))
             table.append(row.columns)
@@ -127,10 +128,12 @@ class _Files(Source):
         by_path = {file.path: file for listed, _ in found for file in listed}
         self._listed = {_label(path, base): by_path[path] for path in sorted(by_path)}
         self._stamps = {label: _stamp(file.path) for label, file in self._listed.items()}
-        self._patterns, self._encoding = patterns, spec.encoding
+        self._patterns, self._options = patterns, Options(spec.encoding, spec.header)
         names = [_label(pattern, base) for pattern in patterns]
-        super().__init__(spec, ", ".join(names), [names, self._stamps, spec.encoding])
+        super().__init__(spec, ", ".join(names), [names, self._stamps, spec.encoding, spec.header])
         self.files = sorted(by_path)
+        if spec.header is not None and "csv" not in map(files.file_format, self.files):
+            self._remarks.append("`input.header` has no effect, since no input is CSV or TSV.")
         if skipped := sorted(path for _, unknown in found for path in unknown):
             self._remarks.append(
                 f"Skipped {len(skipped):,} input file(s) of unknown format, "
@@ -166,16 +169,14 @@ class _Files(Source):
 
     def _read(self) -> Iterator[Row]:
         for label, file in self._listed.items():
-            yield from _file_rows(
-                file, label, self._encoding, self._guesses, len(self._listed) == 1
-            )
+            yield from _file_rows(file, label, self._options, self._guesses, len(self._listed) == 1)
 
 
 class _Grid(Source):
     """Every combination of some values. With none, that is one empty row."""
 
     def __init__(self, spec: Input) -> None:
-        self._grid = spec.grid
+        self._grid = cast(dict[str, list[Value]], spec.grid)
         super().__init__(spec, "grid" if self._grid else "repeat", self._grid)
 
     def _read(self) -> Iterator[Row]:
@@ -197,10 +198,10 @@ class _Hub(Source):
 
 
 def _file_rows(
-    file: files.File, label: str, encoding: str | None, guesses: Guesses, alone: bool = True
+    file: files.File, label: str, options: Options, guesses: Guesses, alone: bool = True
 ) -> Iterator[Row]:
     try:
-        for line, content in file.entries(encoding):
+        for line, content in file.entries(options):
             if isinstance(content, Guess):
                 guesses.add(content, label, line)
             else:

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    PrivateAttr,
+    ValidationInfo,
+    model_validator,
+)
 
 from pipeline.job.fields import (
     Count,
@@ -16,10 +23,24 @@ from pipeline.job.fields import (
     Text,
     job_folder,
     listed,
+    switch,
 )
 
+SOURCES = ("path", "dataset", "grid")
 MAX_MADE_ROWS = 10_000_000  # by `grid` and `repeat`; each takes a place in the checkpoint
 
+
+def _header(value: object) -> int | Literal[False]:
+    if switch(value) is False:
+        return False
+    if not str(value).isdecimal() or (line := int(str(value))) < 1:
+        raise ValueError(f"expected the header's line, counted from 1, or false, not {value}")
+    return line
+
+
+HeaderLine = Annotated[
+    int | Literal[False], PlainValidator(_header, json_schema_input_type=Count | Literal[False])
+]
 Paths = Annotated[list[JobPath], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 
 
@@ -32,7 +53,7 @@ class Input(Section):
     """A Hugging Face dataset id, or a save_to_disk folder."""
     config: Text | None = None
     split: Text | None = None
-    grid: dict[str, Annotated[list[Any], Field(min_length=1), BeforeValidator(listed)]] = Field(
+    grid: dict[str, Annotated[list[object], Field(min_length=1), BeforeValidator(listed)]] = Field(
         default={}
     )
     """One row for every combination of these values."""
@@ -43,6 +64,9 @@ class Input(Section):
     repeat: Count = 1
     """Use each row this many times. Alone, it gives empty rows."""
     encoding: Text | None = None
+    """Of files with no byte-order mark, and of `tables` that are not Unicode."""
+    header: HeaderLine | None = None
+    """The line of a table's header, or false if it has none. By default it is guessed."""
 
     _folder: Path | None = PrivateAttr(None)
 
@@ -54,13 +78,15 @@ class Input(Section):
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
         self._folder = self._folder or job_folder(info)
-        sources = [key for key in ("path", "dataset", "grid") if getattr(self, key)]
+        sources = [key for key in SOURCES if getattr(self, key)]
         if len(sources) > 1:
             raise ValueError(f"give only one of {' and '.join(sources)}")
         if not sources and self.model_fields_set & {"path", "grid", "repeat"} != {"repeat"}:
             raise ValueError("give one of path, dataset, grid or repeat")
         if (self.config or self.split) and not self.dataset:
             raise ValueError("config and split go with dataset")
+        if self.header is not None and not self.path:
+            raise ValueError("header goes with path")
         made = math.prod(map(len, self.grid.values())) * self.repeat
         if min(made, self.limit or made) > MAX_MADE_ROWS:
             raise ValueError(

@@ -50,8 +50,9 @@ def of_job(
         return value
 
     steps = [content(step) for _, step in job.resolved_steps()]
+    encoding = job.input.encoding
     tables = {
-        name: inputs.open_input(Input(path=[path]), job.folder).fingerprint
+        name: inputs.open_input(Input(path=[path], encoding=encoding), job.folder).fingerprint
         for name, path in job.tables.items()
     }
     output = job.output.model_dump(exclude={"path", "columns"})

@@ -39,7 +39,10 @@ class Plan:
     def __init__(self, context: Context) -> None:
         self.context, job = context, context.job
         self.guesses = inputs.Guesses()  # at the shape of a table's file
-        self.tables = {name: inputs.read_table(at, self.guesses) for name, at in job.tables.items()}
+        self.tables = {
+            name: inputs.read_table(path, self.guesses, job.input.encoding)
+            for name, path in job.tables.items()
+        }
         self.steps: list[Step] = [Read(context, ("input",), "input")]
         self.generating: list[Generate] = []
         resolved = job.resolved_steps()

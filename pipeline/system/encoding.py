@@ -2,27 +2,28 @@
 
 import codecs
 
-_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+# Detectors take a UTF-8 file with one damaged byte for a code page, and so garble every other line.
+# chardet can be held to Unicode, and still finds UTF-16 that has no byte-order mark.
+_CANDIDATES = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_MARK_BYTES = 4
 
 
-def encoding_of(start: bytes, asked: str | None = None) -> str:
-    """From a file's first bytes. Its byte-order mark wins over what was asked for."""
-    for mark, name in _MARKS.items():
-        if start.startswith(mark):
-            return name
-    if asked:
-        return codecs.lookup(asked).name
-    # Without a mark, UTF-16 shows as a zero beside each ASCII character.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) // 8, 4 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+def encoding_of(start: bytes, named: str | None = None, *, prefer_unicode: bool = False) -> str:
+    """The encoding of a file that begins with `start`.
+
+    A byte-order mark outranks the encoding that the job has `named`. With `prefer_unicode`, so does
+    any text that is valid Unicode.
+    """
+    import chardet
+
+    found = chardet.detect(
+        start,
+        max_bytes=_MARK_BYTES if named and not prefer_unicode else len(start) + 1,
+        include_encodings=(*_CANDIDATES, "utf-8") if prefer_unicode else _CANDIDATES,
+        no_match_encoding=None,
+        empty_input_encoding=None,
+    )
+    return codecs.lookup(found["encoding"] or named or "utf-8").name
 
 
 def is_text(text: str) -> bool:

@@ -199,7 +199,8 @@ def test_each_kind_of_guess_is_told_once(tmp_path):
     list((opened := source(tmp_path, path=tmp_path)).rows())
     assert opened.notices == [
         "0.csv:3: left out, as a repeat of the header. Likewise in 8 other files.",
-        "z.csv:3: taken as the header, under a title of 1 line.",
+        "z.csv:3: taken as the header, under a title of 1 line; "
+        "if that is wrong, set `input.header`.",
     ]
 
 
@@ -209,3 +210,10 @@ def test_a_json_cell_nested_too_deep_fails_its_row(tmp_path, depth):
     pq.write_table(pa.table({"a": cells}), tmp_path / "a.parquet")
     deep, plain = source(tmp_path, path=tmp_path).rows()
     assert "nested deeper" in deep.error and plain.columns == {"a": []}
+
+
+@pytest.mark.parametrize("pattern", ["**/*", "**", "**/**/*.csv"])
+def test_a_file_that_a_glob_reaches_twice_is_read_once(tmp_path, pattern):
+    save(tmp_path, {"a/b/deep.csv": "n\n1", "top.csv": "n\n2", "a/b/photo.png": ""})
+    assert read_table(tmp_path / pattern, Guesses()) == [{"n": "1"}, {"n": "2"}]
+    assert all("Skipped 1 " in told for told in source(tmp_path, path=tmp_path / pattern).notices)

@@ -117,7 +117,7 @@ def test_unquoted_commas_do_not_turn_a_row_into_the_header(tmp_path, header):
 def test_a_first_line_that_may_be_a_title_is_told_of(tmp_path, text):
     (tmp_path / "a.csv").write_text(text)
     list((opened := source(tmp_path, path=tmp_path)).rows())
-    assert opened.notices == ["a.csv:1: taken as the header; if it is a title, delete it."]
+    assert opened.notices == ["a.csv:1: taken as the header; if it is a title, set `input.header`."]
 
 
 @pytest.mark.parametrize(
