@@ -18,7 +18,8 @@ from pipeline.job.steps import GenerateSpec, Generating, Simulation, Step
 Location = tuple[str | int, ...]
 S = TypeVar("S", bound=Section)
 
-_DEFAULTS = {"model", "sampling"}
+# Beside `steps`, the top level holds only the defaults for them.
+STEP_KEYS = frozenset(Generating.model_fields) - {"model", "sampling"}
 
 
 class Job(Generating):
@@ -54,7 +55,7 @@ class Job(Generating):
     def resolved_steps(self) -> list[tuple[Location, Step]]:
         """Each step with its place in the file, and with the top level's defaults merged in."""
         if self.steps is None:
-            keys = self.model_fields_set & set(Generating.model_fields) - _DEFAULTS
+            keys = self.model_fields_set & STEP_KEYS
             only = GenerateSpec().model_copy(update={key: getattr(self, key) for key in keys})
             return [((), _inherit(only, self.model, self.sampling))]
         resolved: list[tuple[Location, Step]] = []
@@ -71,7 +72,7 @@ class Job(Generating):
         context = info.context or {}
         self._folder = self._folder or job_folder(info)
         self._file, self._where = context.get("file"), context.get("where")
-        stray = sorted(self.model_fields_set & set(Generating.model_fields) - _DEFAULTS)
+        stray = sorted(self.model_fields_set & STEP_KEYS)
         if self.steps is not None and stray:
             key = stray[0].rstrip("_")
             raise Misplaced((key,), "this job has steps, so this key belongs in one of them")

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from pipeline.feedback.errors import JobError
 from pipeline.job.document import Document, Place, read_text, scalar
+from pipeline.job.hints import hint
 from pipeline.job.job import Job, Location, Misplaced
-from pipeline.job.steps import OTHER_STEPS
 from pipeline.records.values import Value
 from pipeline.system.encoding import is_text
+
+_Container = dict[str, Value] | list[Value]
 
 MAX_MESSAGES = 10
 # The key that a lone value stands for, so that `--set input.limit=5` works on `input: a.jsonl`.
@@ -53,20 +53,22 @@ class _Draft:
             raise JobError(f"--set {override}: expected KEY=VALUE, as in sampling.temperature=0.2")
         if not is_text(override):
             raise JobError(f"--set {override}: this is not UTF-8 text")
-        parent: Any = self.values
+        parent: _Container = self.values
         location: Location = ()
         for key in keys[:-1]:
             slot = _slot(parent, key, dotted)
-            child = parent[slot] if isinstance(parent, list) else parent.get(slot)
+            child = _get(parent, slot)
             if not isinstance(child, dict) and key in _SHORTHANDS and child is not None:
                 child = {_SHORTHANDS[key]: child}
-            parent[slot] = child if isinstance(child, dict | list) else {}
-            parent, location = parent[slot], (*location, slot)
+            inner: _Container = child if isinstance(child, dict | list) else {}
+            _put(parent, slot, inner)
+            parent, location = inner, (*location, slot)
             self.places.setdefault(location, Place("--set"))
         slot = _slot(parent, keys[-1], dotted)
         location = (*location, slot)
         self.places = {at: p for at, p in self.places.items() if at[: len(location)] != location}
-        parent[slot], places = _override_value(text)
+        value, places = _override_value(text)
+        _put(parent, slot, value)
         self.places.update({(*location, *at): place for at, place in places.items()})
 
     def validate(self, file: Path) -> Job:
@@ -85,13 +87,12 @@ class _Draft:
         if isinstance(cause, Misplaced):
             return cause.location
         location: Location = ()
-        value: Any = self.values
-        key: Any
+        value: Value = self.values
         for key in error["loc"]:
             if (isinstance(value, dict) and key in value) or (
                 isinstance(value, list) and isinstance(key, int)
             ):
-                location, value = (*location, key), value[key]
+                location, value = (*location, key), _get(value, key)
         return (*location, error["loc"][-1]) if error["type"] == "missing" else location
 
     def _retype(self, location: Location, error: ErrorDetails) -> bool:
@@ -100,11 +101,11 @@ class _Draft:
         place = self.places.get(location)
         if place is None or place.typed is None or not location:
             return False
-        parent: Any = self.values
+        parent: Value = self.values
         for key in location[:-1]:
-            parent = parent[key]
+            parent = _get(parent, key)
         if error["type"] in ("string_type", "path_type") and place.typed:
-            parent[location[-1]] = place.typed
+            _put(parent, location[-1], place.typed)
         elif error["type"] in ("model_type", "dict_type") and not place.typed:
             if not isinstance(parent, dict):
                 return False
@@ -124,10 +125,23 @@ class _Draft:
             if any(at != location and at[: len(location)] == location for at in by_place):
                 continue
             if found[0]["type"] != "missing" or location[:-1] not in unknown:
-                yield f"{self.where(location)}: {_explain(location, found)}"
+                yield f"{self.where(location)}: {_explain(self.values, location, found)}"
 
 
-def _slot(parent: dict[str, Value] | list[Value], key: str, dotted: str) -> Any:
+def _get(parent: Value, slot: str | int) -> Value:
+    if isinstance(parent, list):
+        return parent[int(slot)]
+    return parent.get(slot) if isinstance(parent, dict) else None
+
+
+def _put(parent: Value, slot: str | int, value: Value) -> None:
+    if isinstance(parent, list):
+        parent[int(slot)] = value
+    elif isinstance(parent, dict):
+        parent[slot] = value
+
+
+def _slot(parent: _Container, key: str, dotted: str) -> str | int:
     """A mapping's key, or the index of the list item with that number or name."""
     if isinstance(parent, dict):
         return key
@@ -148,12 +162,12 @@ def _override_value(text: str) -> tuple[Value, dict[Location, Place]]:
     return scalar(text), {(): Place("--set", text)}
 
 
-def _explain(location: Location, errors: list[ErrorDetails]) -> str:
+def _explain(job: dict[str, Value], location: Location, errors: list[ErrorDetails]) -> str:
     error = next((e for e in errors if not e["type"].endswith("_type")), errors[0])
     if error["type"] == "extra_forbidden" and str(location[-1]).isdigit():
         return "a comma ends the value before it; write numbers with none, as in 0.7 and 1000"
     if error["type"] == "extra_forbidden":
-        return f"unknown key; {_suggest(location, error)}"
+        return f"unknown key; {hint(job, location)}"
     if error["type"] == "missing":
         return "this key is required"
     if error["type"] == "value_error":
@@ -162,33 +176,3 @@ def _explain(location: Location, errors: list[ErrorDetails]) -> str:
     message = wanted.get(error["type"], error["msg"])
     given = "nothing" if error["input"] is None else f"{error['input']!r:.60}"
     return f"{message.removeprefix('Input ').partition(', unable')[0]} (got {given})"
-
-
-def _suggest(location: Location, error: ErrorDetails) -> str:
-    key = str(location[-1])
-    sections: list[type[BaseModel]] = [Job]
-    for part in error["loc"][:-1]:
-        if str(part).startswith("<") and part != "<generate>":
-            sections = [kind for kind in OTHER_STEPS if part == f"<{kind.kind}>"]
-        elif fields := [s.model_fields[str(part)] for s in sections if part in s.model_fields]:
-            sections = [inner for field in fields for inner in _sections(field.annotation)]
-    known = {key: None for section in sections for key in _keys(section)}
-    for name, field in sections[0].model_fields.items():
-        if any(key in _keys(inner) for inner in _sections(field.annotation)):
-            return f"it belongs under {name}"
-    nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
-    if difflib.SequenceMatcher(None, key.lower(), nearest).ratio() >= 0.6:
-        return f"did you mean {nearest}?"
-    return f"the nearest is {nearest}, of {', '.join(known)}"
-
-
-def _keys(section: type[BaseModel]) -> list[str]:
-    return [field.alias or name for name, field in section.model_fields.items()]
-
-
-def _sections(annotation: object) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        annotation.model_rebuild()
-        yield annotation
-    for argument in get_args(annotation):
-        yield from _sections(argument)

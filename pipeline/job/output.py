@@ -21,7 +21,7 @@ Messages = list[dict[str, object]] | Text
 Format = Literal["jsonl", "parquet", "chat", "preference", "openai-batch"]
 
 _SUFFIXES: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
-_FORMAT_KEYS = {
+FORMAT_KEYS = {
     "chat": {"system", "prompt", "completion", "messages", "reasoning", "reasoning_field"},
     "preference": {"system", "prompt", "completion", "score", "margin", "by", "conversational"},
 }
@@ -92,7 +92,7 @@ class Output(Section):
             self.model_fields_set.discard("by")
         self._check_format_keys()
         if not self.is_folder:
-            if self.split or self.format in _FORMAT_KEYS:
+            if self.split or self.format in FORMAT_KEYS:
                 cause = "split" if self.split else f"format {self.format}"
                 raise ValueError(f"{cause} writes a folder; take {suffix} off the path")
             if (self.format == "parquet") != (suffix == ".parquet"):
@@ -100,8 +100,8 @@ class Output(Section):
         return self
 
     def _check_format_keys(self) -> None:
-        foreign = self.model_fields_set - _FORMAT_KEYS.get(self.format, set())
-        for name, keys in _FORMAT_KEYS.items():
+        foreign = self.model_fields_set - FORMAT_KEYS.get(self.format, set())
+        for name, keys in FORMAT_KEYS.items():
             if stray := sorted(foreign & keys):
                 raise ValueError(f"{stray[0]} goes with format {name}, not {self.format}")
         if self.messages and (self.prompt or self.completion):

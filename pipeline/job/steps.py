@@ -30,6 +30,7 @@ from pipeline.job.fields import (
 from pipeline.job.generation import ModelOrName, SamplingSpec, Thinking
 from pipeline.job.output import Messages
 
+EXCLUSIVE_KEYS = (("prompt", "messages", "turns"), ("schema_", "regex", "choices", "grammar"))
 REFERENCE = re.compile(r"[\w./-]+:[\w.]+")
 MAX_CONCURRENCY = 256
 
@@ -105,7 +106,7 @@ class Generating(CallsCode):
 
     @model_validator(mode="after")
     def _check_exclusive(self) -> Self:
-        for keys in (("prompt", "messages", "turns"), ("schema_", "regex", "choices", "grammar")):
+        for keys in EXCLUSIVE_KEYS:
             given = [key.rstrip("_") for key in keys if getattr(self, key) is not None]
             if len(given) > 1:
                 raise ValueError(f"give only one of {' and '.join(given)}")
