@@ -19,6 +19,7 @@ from pipeline.steps.export import Chat, Export, Preference
 from pipeline.steps.generate import Generate, Samples
 from pipeline.steps.groups import Best
 from pipeline.steps.item import Item
+from pipeline.steps.lint import lint
 from pipeline.steps.python import Python
 from pipeline.store import Queued, row_name
 
@@ -92,7 +93,7 @@ class Plan:
         )
 
     def check_columns(self, columns: Collection[str]) -> None:
-        """Refuse a name that is given twice, or that no row could have."""
+        """Refuse a name that is given twice, or that no row could have. Warn of misread ones."""
         job = self.context.job
         for table in self.tables:
             if table in columns:
@@ -112,6 +113,7 @@ class Plan:
                     )
                 known[name] = None
         _check_known(job.output.columns or [], known, job.where("output", "columns"))
+        lint(self.steps, columns)
 
     def _add_generate(self, location: Location, spec: GenerateSpec) -> None:
         if spec.name in _META_KEYS:

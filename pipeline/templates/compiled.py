@@ -40,7 +40,7 @@ class Compiled:
     """`where` begins a message about the source. `salt` sets its randomness apart."""
 
     def __init__(self, tree: nodes.Template, where: str, salt: object) -> None:
-        self.where, self._salt = where, salt
+        self.tree, self.where, self._salt = tree, where, salt
         self._names = list(dict.fromkeys(name.name for name in tree.find_all(nodes.Name)))
         bound = set(self._names) - meta.find_undeclared_variables(tree)
         self.reads = [name for name in _reads(tree, guarded=True) if name not in bound]
