@@ -33,6 +33,7 @@ from pipeline.job.output import Messages
 EXCLUSIVE_KEYS = (("prompt", "messages", "turns"), ("schema_", "regex", "choices", "grammar"))
 REFERENCE = re.compile(r"[\w./-]+:[\w.]+")
 MAX_CONCURRENCY = 256
+_RULE = re.compile(r"::=|^\s*[?!]?(start\s*:|\w+\s*:\s)", re.MULTILINE)  # of EBNF or of Lark
 
 
 def _schema(value: object, info: ValidationInfo) -> dict[str, Any] | Path | str:
@@ -50,8 +51,8 @@ def _schema(value: object, info: ValidationInfo) -> dict[str, Any] | Path | str:
 
 def _grammar(value: object, info: ValidationInfo) -> Path | str:
     if not isinstance(value, str | Path):
-        raise ValueError("expected an EBNF grammar, or a file that holds one")
-    return value if isinstance(value, str) and "::=" in value else locate(value, info)
+        raise ValueError("expected a grammar in EBNF or Lark, or a file that holds one")
+    return value if isinstance(value, str) and _RULE.search(value) else locate(value, info)
 
 
 def _function(value: object) -> str:
@@ -97,7 +98,7 @@ class Generating(CallsCode):
     choices: Annotated[list[Text], Field(min_length=1)] | Text | None = None
     """The allowed answers, or an expression that gives them."""
     grammar: Grammar | None = None
-    """EBNF, inline or in a file."""
+    """EBNF or Lark, inline or in a file."""
     sampling: SamplingSpec = Field(default_factory=SamplingSpec)
     thinking: bool | Thinking | None = None
     retries: Annotated[Natural, Field(le=100)] = 2

@@ -122,22 +122,17 @@ def of_schema(text: str) -> Shape:
     import jsonschema
     import referencing
 
+    from pipeline.records.json_schema import SchemaDocument
+
     if len(text) > MAX_BYTES:
         raise ValueError(f"the schema is larger than the limit of {MAX_BYTES // 1024**2} MB")
     schema = _parse_json(text)
     if not isinstance(schema, dict):
         raise ValueError(f"a JSON Schema is an object, not {brief(schema)}")
-    _check_tree(schema, schema, 0)
-    kind: type[jsonschema.protocols.Validator] = jsonschema.Draft202012Validator
-    if isinstance(schema.get("$schema"), str):
-        kind = jsonschema.validators.validator_for(schema, kind)
-    if schema and not schema.keys() & kind.VALIDATORS:
-        raise ValueError("not a JSON Schema; fields go under type: object and properties")
-    try:
-        kind.check_schema(schema)
-    except jsonschema.SchemaError as error:
-        raise ValueError(f"not a JSON Schema: at {error.json_path}, {error.message}") from None
-    validator = kind(schema, registry=referencing.Registry())  # which retrieves nothing
+    _check_depth(schema, 0)
+    document = SchemaDocument(schema)
+    document.check()
+    validator = document.validator
 
     @time_limited
     def parse(answer: str) -> Value:
@@ -154,21 +149,13 @@ def of_schema(text: str) -> Shape:
     return Shape(Constraint("schema", json.dumps(schema)), schema, parse)
 
 
-def _check_tree(node: Value, root: Columns, depth: int) -> None:
+def _check_depth(node: Value, depth: int) -> None:
     if depth > MAX_DEPTH:
         raise ValueError(f"the schema is nested more than {MAX_DEPTH} deep")
-    if isinstance(node, dict) and isinstance(target := node.get("$ref"), str):
-        from referencing import Registry, exceptions
-        from referencing.jsonschema import DRAFT202012
-
-        try:
-            Registry().resolver_with_root(DRAFT202012.create_resource(root)).lookup(target)
-        except (exceptions.Unresolvable, AttributeError, TypeError):
-            raise ValueError(f"$ref {target} is not in this schema, and none is fetched") from None
     for child in (
         node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
     ):
-        _check_tree(child, root, depth + 1)
+        _check_depth(child, depth + 1)
 
 
 def _of_class(code: Code, found: Inspected) -> Shape:

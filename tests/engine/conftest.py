@@ -9,7 +9,7 @@ from pipeline.engine import device, tuning
 from pipeline.engine.backends.metal import kernels
 from pipeline.records import Model
 from pipeline.system import hub
-from tests.engine import metal_shim, tiny
+from tests.engine import constrained, metal_shim, tiny
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +22,11 @@ def tiny_model(tmp_path_factory):
         return hub.pin(Model(folder(family, precision, **(config or {})), **options))
 
     return make
+
+
+@pytest.fixture(scope="session")
+def byte_model(tmp_path_factory):
+    return constrained.save_byte_model(tmp_path_factory.mktemp("bytes"))
 
 
 @pytest.fixture(autouse=True)

@@ -79,12 +79,22 @@ def test_kv_flags_reach_the_file(tiny_model, tmp_path, monkeypatch, capsys, opti
 
 
 def test_check_names_the_step_or_the_row_whose_constraint_does_not_compile(tiny_model, project):
-    broken = {"type": "string", "pattern": "(a)\\1"}
+    broken = {"type": "array", "items": {"$ref": "#"}, "minItems": 1}
     project.input([{"prompt": "a", "own": {"type": "null"}}, {"prompt": "b", "own": broken}])
     project.job(model=tiny_model().name, steps=[{"schema": "own"}])
     assert "in.jsonl:2, at response: the schema cannot be compiled" in project.cli("check").stdout
     project.job(steps=[{}, {"name": "b", "schema": broken}])
     assert re.search(r"job.yaml:\d+: steps.1.schema: .*compiled", project.cli("check").stderr)
+
+
+def test_check_names_an_unenforced_keyword_once(tiny_model, project):
+    tags = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    project.input([{"prompt": "a", "own": tags | {"maxItems": most}} for most in (2, 3)])
+    steps = [{"name": "a", "schema": "own"}, {"name": "b", "schema": tags}]
+    project.job(model=tiny_model().name, steps=steps)
+    said = project.cli("check").output
+    assert said.count("uniqueItems") == 2
+    assert "the schema of a row: uniqueItems" in said and "steps.1.schema: uniqueItems" in said
 
 
 def test_bench_agrees_with_mlx_lm_and_writes_nothing(tiny_model, tmp_path, monkeypatch):

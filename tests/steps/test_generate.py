@@ -187,3 +187,12 @@ def test_batch_rows_bring_their_own_parameters(project):
     assert len(a["response"]["body"]["choices"]) == 2
     assert b["response"]["body"]["choices"][0]["finish_reason"] == "length"
     assert c["custom_id"] == "c" and "n is wrong" in c["error"]["message"]
+
+
+def test_a_lark_grammar_may_be_inline_or_in_a_file(project, submitted):
+    lark = '// Tides\nstart: LEVEL " tide"\nLEVEL: "high" | "low"\n'
+    project.input(["[[say low tide]]"])
+    project.write("tide.lark", lark)
+    sources = [lark, "tide.lark", 'start:"low tide"']
+    assert [project.generated(grammar=source) for source in sources] == [1, 0, 1]
+    assert submitted[0][0].constraint.source == lark

@@ -1,4 +1,4 @@
-"""Constraints as xgrammar matchers, and the token masks that they give."""
+"""Compiles constraints for a tokenizer: with xgrammar, or llguidance for a schema that needs it."""
 
 from __future__ import annotations
 
@@ -8,30 +8,41 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pipeline.engine.text.matchers import (
+    LLGuidanceMatcher,
+    Matcher,
+    Vocabulary,
+    XGrammarMatcher,
+    set_bit,
+)
 from pipeline.engine.text.prompts import Tokenizer, tokenizer_of
-from pipeline.engine.text.shortest import shortest_lengths
+from pipeline.engine.text.shortest import Endless, shortest_lengths
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.notices import Tell
 from pipeline.records import Constraint, Model
 
 if TYPE_CHECKING:
+    import llguidance
     import xgrammar
 
 COMPILE_SECONDS = 60
 LONGEST_FORCED = 100_000  # characters: a grammar that could force more gets no jump-forward
 
+_LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:=)", re.MULTILINE)  # EBNF has `root ::=`
+
 
 class _Compiled(NamedTuple):
-    grammar: xgrammar.CompiledGrammar
-    jumps: bool
+    matcher: Callable[[], Matcher]
+    warnings: tuple[str, ...] = ()
 
 
 class Grammars:
@@ -39,18 +50,21 @@ class Grammars:
         """`vocab_size` is the logits' width, which may exceed the tokenizer's."""
         import xgrammar  # brings torch, so only a job with a constraint pays for it
 
-        self._xgrammar, self._warn = xgrammar, warn
-        self.stops = sorted(token for token in tokenizer.stop_tokens if token < vocab_size)
+        self._warn = warn
+        stops = sorted(token for token in tokenizer.stop_tokens if token < vocab_size)
         info = xgrammar.TokenizerInfo.from_huggingface(
-            tokenizer.hf, vocab_size=vocab_size, stop_token_ids=self.stops or None
+            tokenizer.hf, vocab_size=vocab_size, stop_token_ids=stops or None
         )
         self._compiler = xgrammar.GrammarCompiler(info, cache_limit_bytes=1 << 28)
-        self.pieces: list[bytes] = info.decoded_vocab
         # A grammar sees a control token as the text that spells it, so a string could hold one.
-        self.allowed = np.full(-(-vocab_size // 32), -1, np.int32)
+        allowed = np.full(-(-vocab_size // 32), -1, np.int32)
+        for token in range(vocab_size, 32 * len(allowed)):
+            set_bit(allowed, token, False)
         for token, added in tokenizer.hf.added_tokens_decoder.items():
-            if added.special and token < vocab_size and token not in self.stops:
-                _set(self.allowed, token, False)
+            if added.special and token < vocab_size and token not in stops:
+                set_bit(allowed, token, False)
+        self.vocabulary = Vocabulary(info.decoded_vocab, stops or info.stop_token_ids, allowed)
+        self._vocab_size = vocab_size
         self._compiled = lru_cache(maxsize=128)(self._compile_in_time)
 
     def matcher(self, constraint: Constraint) -> Matcher:
@@ -58,7 +72,9 @@ class Grammars:
         compiled = self._compiled(constraint)
         if isinstance(compiled, str):
             raise ValueError(f"the {constraint.kind} cannot be compiled: {compiled}")
-        return Matcher(self, self._xgrammar.GrammarMatcher(compiled.grammar), compiled.jumps)
+        for warning in compiled.warnings:
+            self._warn(f"{constraint.origin or 'the schema of a row'}: {warning}")
+        return compiled.matcher()
 
     def _compile_in_time(self, constraint: Constraint) -> _Compiled | str:
         """The grammar, or what is wrong with it. xgrammar has no timeout, hence the thread."""
@@ -66,14 +82,9 @@ class Grammars:
 
         def work() -> None:
             try:
-                compiled = self._compile(constraint)
-                lengths = shortest_lengths(str(compiled.grammar))
-                if math.isinf(lengths.get("root", 0)):
-                    raise ValueError("it requires itself, so no answer could ever end")
-                outcome.append(_Compiled(compiled, max(lengths.values()) <= LONGEST_FORCED))
-            except (RuntimeError, ValueError) as error:
-                cause = str(error).strip().partition("\n")[0]
-                outcome.append(re.sub(r"^\[.*?\] \S+:\d+: ", "", cause)[:300])
+                outcome.append(self._compile(constraint))
+            except (Endless, RuntimeError, ValueError) as error:
+                outcome.append(_cause(error))
 
         thread = threading.Thread(target=work, daemon=True)
         with _no_warnings():
@@ -81,85 +92,79 @@ class Grammars:
             thread.join(COMPILE_SECONDS)
         return outcome[0] if outcome else f"it takes more than {COMPILE_SECONDS} s"
 
-    def _compile(self, constraint: Constraint) -> xgrammar.CompiledGrammar:
+    def _compile(self, constraint: Constraint) -> _Compiled:
+        source = constraint.source
         match constraint.kind:
-            case "schema":  # free whitespace would let a model pad until max_tokens
-                return self._compiler.compile_json_schema(constraint.source, any_whitespace=False)
+            case "schema":
+                return self._compile_schema(source)
             case "regex":
-                return self._compiler.compile_regex(constraint.source)
+                grammar = self._compiler.compile_regex(source)
             case "choices":
-                choices = (json.dumps(c, ensure_ascii=False) for c in json.loads(constraint.source))
-                return self._compiler.compile_grammar("root ::= " + " | ".join(choices))
-        return self._compiler.compile_grammar(constraint.source)
+                choices = (json.dumps(c, ensure_ascii=False) for c in json.loads(source))
+                grammar = self._compiler.compile_grammar("root ::= " + " | ".join(choices))
+            case _ if "::=" not in source or _LARK_START.search(source):
+                grammar = self._compiler.compile_lark(source)
+            case _:
+                grammar = self._compiler.compile_grammar(source)
+        return _Compiled(self._with_xgrammar(grammar))
 
+    def _compile_schema(self, source: str) -> _Compiled:
+        from pipeline.engine.text.schemas import support  # jsonschema is slow to import
 
-class Matcher:
-    """One answer's place in its grammar."""
-
-    def __init__(self, grammars: Grammars, matcher: xgrammar.GrammarMatcher, jumps: bool) -> None:
-        self._grammars, self._matcher, self._jumps = grammars, matcher, jumps
-        self.pieces = grammars.pieces
-
-    def accept(self, token: int) -> bool:
-        return self._matcher.accept_token(token)
-
-    @property
-    def completed(self) -> bool:
-        return self._matcher.is_completed()
-
-    @property
-    def exhausted(self) -> bool:
-        """Whether only a stop token can follow, so that no step need be spent on it."""
-        if not self.completed:
-            return False
-        mask = np.empty_like(self._grammars.allowed[None])
-        self.fill(mask, [], None)
-        for token in self._grammars.stops:
-            _set(mask[0], token, False)
-        return not mask.any()
-
-    def forced_text(self) -> str:
+        # Free whitespace would let a model pad until max_tokens.
+        compile_schema = partial(self._compiler.compile_json_schema, any_whitespace=False)
         try:
-            return self._matcher.find_jump_forward_string() if self._jumps else ""
-        except (UnicodeDecodeError, ValueError):  # the answer is in the middle of a character
-            return ""
+            rewritten = support.rewrite(source)
+            plain = json.dumps(rewritten.schema)
+            if rewritten.engine == "llguidance":
+                matcher = self._with_llguidance(support.llguidance_grammar(plain))
+            else:
+                matcher = self._with_xgrammar(compile_schema(plain))
+        except (support.Unsupported, RuntimeError, ValueError) as error:
+            warning = (
+                f"it is only partly enforced, and may block a valid answer ({_cause(error)}). "
+                "Answers are checked against all of it after generating"
+            )
+            return _Compiled(self._with_xgrammar(compile_schema(source)), (warning,))
+        return _Compiled(matcher, tuple(rewritten.warnings()))
 
-    def legal_part(self, draft: list[int]) -> list[int]:
-        """The draft, up to the first token that the grammar refuses."""
-        return draft[: sum(1 for _ in self._follow(draft))]
+    def _with_xgrammar(self, compiled: xgrammar.CompiledGrammar) -> Callable[[], Matcher]:
+        lengths = shortest_lengths(str(compiled.grammar))
+        if math.isinf(lengths.get("root", 0)):
+            raise Endless
+        jumps = max(lengths.values()) <= LONGEST_FORCED
+        return partial(XGrammarMatcher, self.vocabulary, compiled, jumps)
 
-    def fill(self, masks: np.ndarray, draft: list[int], also: int | None) -> None:
-        """The mask for the next token, which may `also` be one more, and for each after a draft's.
+    def _with_llguidance(self, grammar: str) -> Callable[[], Matcher]:
+        from llguidance import LLMatcher
 
-        Those after a token that the grammar refuses are left alone: their draws are never used.
-        """
-        self._matcher.fill_next_token_bitmask(masks, 0)
-        for position in self._follow(draft):
-            self._matcher.fill_next_token_bitmask(masks, position)
-        masks &= self._grammars.allowed
-        if also is not None:
-            _set(masks[0], also, True)
+        start = LLMatcher(self._llguidance_tokenizer, grammar, log_level=0)
+        if start.is_error():
+            raise ValueError(start.get_error())
+        return partial(LLGuidanceMatcher, self.vocabulary, start, self._warn)
 
-    def _follow(self, draft: list[int]) -> Iterator[int]:
-        """Accept each legal token and yield how many are in. At the end, take them all back."""
-        count = 0
-        for token in draft:
-            if token in self._grammars.stops or not self.pieces[token] or not self.accept(token):
-                break
-            count += 1
-            yield count
-        if count:
-            self._matcher.rollback(count)
+    @cached_property
+    def _llguidance_tokenizer(self) -> llguidance.LLTokenizer:
+        """Made of xgrammar's bytes for each token, so that the two engines read tokens alike."""
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        pieces, stops, _ = self.vocabulary
+        tokens = pieces[: self._vocab_size] + [b""] * (self._vocab_size - len(pieces))
+        # It has nothing to encode, since it forces no tokens.
+        described = SimpleNamespace(
+            tokens=tokens, special_token_ids=stops, eos_token_id=stops[0], bos_token_id=None
+        )
+        return LLTokenizer(TokenizerWrapper(described), eos_token=stops)
 
 
-def _set(mask: np.ndarray, token: int, allowed: bool) -> None:
-    words, bit = mask.view(np.uint32), np.uint32(1 << token % 32)
-    words[token // 32] = words[token // 32] | bit if allowed else words[token // 32] & ~bit
+def _cause(error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    return re.sub(r"\[[\d:]+\] \S+:\d+: ", "", cause)[:300]
 
 
 @contextmanager
 def _no_warnings() -> Iterator[None]:
-    """xgrammar's C++ writes to stderr about keywords it ignores. Validation covers those."""
+    """xgrammar writes to stderr about keywords it ignores. `matcher` has its own warnings."""
     sys.stderr.flush()
     saved = os.dup(2)
     with Path(os.devnull).open("wb") as sink:

@@ -17,6 +17,11 @@ _ELEMENT = re.compile(
 Alternative = list[tuple[int, str | None]]  # so many times a rule, or else a character
 
 
+class Endless(Exception):
+    def __str__(self) -> str:
+        return "it requires itself, so no answer could ever end"
+
+
 def shortest_lengths(ebnf: str) -> dict[str, float]:
     """About how many characters each rule needs: infinity for one that can never end."""
     lines = (line.partition(" ::= ") for line in ebnf.split("\n"))

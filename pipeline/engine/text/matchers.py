@@ -1,0 +1,148 @@
+"""One answer's place in its grammar, in either engine, and the token masks that follow from it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from pipeline.feedback.notices import Tell
+
+if TYPE_CHECKING:
+    import llguidance
+    import xgrammar
+
+
+class Vocabulary(NamedTuple):
+    pieces: list[bytes]
+    stops: list[int]
+    allowed: np.ndarray  # a mask of every token but the control tokens
+
+
+class Matcher(ABC):
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.pieces, self._stops, self._allowed = vocabulary
+
+    @abstractmethod
+    def accept(self, token: int) -> bool:
+        """A token that is refused changes nothing."""
+
+    @property
+    @abstractmethod
+    def completed(self) -> bool: ...
+
+    @abstractmethod
+    def forced_text(self) -> str: ...
+
+    @abstractmethod
+    def _fill_row(self, masks: np.ndarray, row: int) -> None: ...
+
+    @abstractmethod
+    def _rollback(self, count: int) -> None: ...
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether only a stop token can follow, so that no step need be spent on it."""
+        if not self.completed:
+            return False
+        mask = np.empty_like(self._allowed[None])
+        self.fill(mask, [], None)
+        for token in self._stops:
+            set_bit(mask[0], token, False)
+        return not mask.any()
+
+    def legal_part(self, draft: list[int]) -> list[int]:
+        """The draft, up to the first token that the grammar refuses."""
+        return draft[: sum(1 for _ in self._follow(draft))]
+
+    def fill(self, masks: np.ndarray, draft: list[int], also: int | None) -> None:
+        """The mask for the next token, which may `also` be one more, and for each after a draft's.
+
+        Those after a token that the grammar refuses are left alone: their draws are never used.
+        """
+        self._fill_row(masks, 0)
+        for position in self._follow(draft):
+            self._fill_row(masks, position)
+        masks &= self._allowed
+        if also is not None:
+            set_bit(masks[0], also, True)
+
+    def _follow(self, draft: list[int]) -> Iterator[int]:
+        """Accept each legal token and yield how many are in. At the end, take them all back."""
+        count = 0
+        for token in draft:
+            if token in self._stops or not self.pieces[token] or not self.accept(token):
+                break
+            count += 1
+            yield count
+        if count:
+            self._rollback(count)
+
+
+class XGrammarMatcher(Matcher):
+    def __init__(
+        self, vocabulary: Vocabulary, grammar: xgrammar.CompiledGrammar, jumps: bool
+    ) -> None:
+        import xgrammar
+
+        super().__init__(vocabulary)
+        self._matcher, self._jumps = xgrammar.GrammarMatcher(grammar), jumps
+
+    def accept(self, token: int) -> bool:
+        return self._matcher.accept_token(token)
+
+    @property
+    def completed(self) -> bool:
+        return self._matcher.is_completed()
+
+    def forced_text(self) -> str:
+        try:
+            return self._matcher.find_jump_forward_string() if self._jumps else ""
+        except (UnicodeDecodeError, ValueError):  # the answer is in the middle of a character
+            return ""
+
+    def _fill_row(self, masks: np.ndarray, row: int) -> None:
+        self._matcher.fill_next_token_bitmask(masks, row)
+
+    def _rollback(self, count: int) -> None:
+        self._matcher.rollback(count)
+
+
+class LLGuidanceMatcher(Matcher):
+    """llguidance never leaves its error state, so nothing here may put it in that by asking."""
+
+    def __init__(self, vocabulary: Vocabulary, start: llguidance.LLMatcher, warn: Tell) -> None:
+        super().__init__(vocabulary)
+        self._matcher, self._warn = start.deep_copy(), warn
+
+    def accept(self, token: int) -> bool:
+        return self._matcher.try_consume_tokens([token]) == 1
+
+    @property
+    def completed(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def forced_text(self) -> str:
+        try:
+            return self._matcher.compute_ff_bytes().decode()
+        except UnicodeDecodeError as error:  # it starts or ends in the middle of a character
+            return error.object[: error.start].decode()
+
+    def _fill_row(self, masks: np.ndarray, row: int) -> None:
+        masks[row] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, masks.shape[1])
+        if self._matcher.is_error():
+            # It would offer only a stop token. Any other is refused, and the answer counts as cut.
+            self._warn("an answer was cut, because its schema is too complex to follow")
+            masks[row] = -1
+            for token in self._stops:
+                set_bit(masks[row], token, False)
+
+    def _rollback(self, count: int) -> None:
+        self._matcher.rollback(count)
+
+
+def set_bit(mask: np.ndarray, token: int, allowed: bool) -> None:
+    words, bit = mask.view(np.uint32), np.uint32(1 << token % 32)
+    words[token // 32] = words[token // 32] | bit if allowed else words[token // 32] & ~bit
