@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator
 
 from pipeline.feedback.summary import Summary
@@ -25,7 +26,11 @@ def details(summary: Summary) -> Iterator[str]:
         digits = len(f"{max(max(stage['in'], stage['out']) for stage in stages):,}")
         for stage in stages:
             lost = {"filtered": stage["filtered"], "failed": stage["failed"]}
+            lost["skipped"] = stage.get("skipped", 0)
             note = "".join(f"   {number:,} {name}" for name, number in lost.items() if number)
+            if "rounds" in stage:
+                each = ", ".join(map(str, stage["rounds"])) or "none"
+                note += f"   rows in each round: {textwrap.shorten(each, 60)}"
             flow = f"{stage['in']:>{digits},} -> {stage['out']:>{digits},}"
             yield f"  {stage['step']:<{width}}  {flow}{note}"
     if summary["truncated"]:

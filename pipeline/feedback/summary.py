@@ -6,8 +6,14 @@ from typing import Literal, TypedDict
 
 State = Literal["complete", "stopped", "running", "failed"]
 
-# The finished rows that went into one step, and what became of them.
-Stage = TypedDict("Stage", {"step": str, "in": int, "out": int, "filtered": int, "failed": int})
+_Flow = TypedDict("_Flow", {"step": str, "in": int, "out": int, "filtered": int, "failed": int})
+
+
+class Stage(_Flow, total=False):
+    """The finished rows that went into one step, and what became of them."""
+
+    skipped: int  # by its `when`; they are among those that came out
+    rounds: list[int]  # of a loop: the rows that ran each
 
 
 class Summary(TypedDict):

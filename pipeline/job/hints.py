@@ -43,13 +43,13 @@ def hint(job: _Written, location: Location) -> str:
     elsewhere = {}
     if section is Job and "steps" in written:
         elsewhere = dict.fromkeys((name.rstrip("_") for name in STEP_KEYS), "belongs in a step")
-    elif above[:1] == ["steps"] and len(above) == 2:
+    elif above[-2:-1] == ["steps"]:
         if section is GenerateSpec:  # as is any step whose kind is misspelled
             valid += [kind.kind for kind in OTHER_STEPS if _could_be(kind, written)]
         if key not in valid and (kinds := [s.kind for s in _STEPS if key in _fields(s)]):
             return f"it belongs in a {' or '.join(kinds)} step"
     elif above[-2:] == ["turns", "user"]:
-        valid = [name for name in valid if name != "turns"]
+        valid = [name for name in valid if name not in ("turns", "when", "gold")]
     owners = _owners(section, written)
     if key not in valid and key in owners:
         return f"it belongs under {owners[key]}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Self, TypeVar
 
@@ -13,7 +13,15 @@ from pipeline.job.generation import ModelSpec, SamplingSpec
 from pipeline.job.input import Input
 from pipeline.job.output import Output
 from pipeline.job.run import RunSpec
-from pipeline.job.steps import GenerateSpec, Generating, Simulation, Step
+from pipeline.job.steps import (
+    GenerateSpec,
+    Generating,
+    LoopSpec,
+    Simulation,
+    Step,
+    labels,
+    may_replace,
+)
 
 Location = tuple[str | int, ...]
 S = TypeVar("S", bound=Section)
@@ -58,14 +66,26 @@ class Job(Generating):
             keys = self.model_fields_set & STEP_KEYS
             only = GenerateSpec().model_copy(update={key: getattr(self, key) for key in keys})
             return [((), _inherit(only, self.model, self.sampling))]
-        resolved: list[tuple[Location, Step]] = []
         sampling = self.sampling
-        for number, step in enumerate(self.steps):
+
+        def resolve(step: Step) -> Step:
+            nonlocal sampling
+            if isinstance(step, LoopSpec):
+                return step.model_copy(update={"steps": [resolve(each) for each in step.steps]})
             if isinstance(step, GenerateSpec):
                 step = _inherit(step, self.model, sampling)
                 sampling = sampling.model_copy(update={"n": 1})
-            resolved.append((("steps", number), step))
-        return resolved
+            return step
+
+        return [(("steps", number), resolve(step)) for number, step in enumerate(self.steps)]
+
+    def all_steps(self) -> list[tuple[Location, Step]]:
+        """The same, with the steps of each loop after it."""
+        return list(_flattened(self.resolved_steps()))
+
+    def labels(self) -> dict[Location, str]:
+        steps = dict(self.all_steps())
+        return dict(zip(steps, labels([(s.name, s.kind) for s in steps.values()]), strict=True))
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
@@ -77,8 +97,8 @@ class Job(Generating):
             key = stray[0].rstrip("_")
             raise Misplaced((key,), "this job has steps, so this key belongs in one of them")
         columns: set[str] = set()
-        for location, step in self.resolved_steps():
-            if step.name in columns:
+        for location, step in self.all_steps():
+            if step.name in columns and not may_replace(step, in_loop=len(location) > 2):
                 raise Misplaced(location, f"two steps are named {step.name}; set name on each")
             columns.update([step.name] if step.name else [])
             if isinstance(step, GenerateSpec):
@@ -92,6 +112,17 @@ class Misplaced(ValueError):
     def __init__(self, location: Location, message: str) -> None:
         super().__init__(message)
         self.location = location
+
+
+def body(location: Location, loop: LoopSpec) -> list[tuple[Location, Step]]:
+    return [((*location, "steps", number), step) for number, step in enumerate(loop.steps)]
+
+
+def _flattened(steps: Iterable[tuple[Location, Step]]) -> Iterator[tuple[Location, Step]]:
+    for location, step in steps:
+        yield location, step
+        if isinstance(step, LoopSpec):
+            yield from _flattened(body(location, step))
 
 
 def _check_generate(location: Location, step: GenerateSpec) -> None:

@@ -13,6 +13,7 @@ from pipeline.feedback.errors import JobError
 from pipeline.job.document import Document, Place, read_text, scalar
 from pipeline.job.hints import hint
 from pipeline.job.job import Job, Location, Misplaced
+from pipeline.job.steps import OTHER_STEPS, GenerateSpec, labels
 from pipeline.records.values import Value
 from pipeline.system.encoding import is_text
 
@@ -53,6 +54,8 @@ class _Draft:
             raise JobError(f"--set {override}: expected KEY=VALUE, as in sampling.temperature=0.2")
         if not is_text(override):
             raise JobError(f"--set {override}: this is not UTF-8 text")
+        if keys[0] == "steps" and keys[1:]:
+            keys[:2] = _labelled(self.values).get(keys[1], keys[:2])
         parent: _Container = self.values
         location: Location = ()
         for key in keys[:-1]:
@@ -139,6 +142,23 @@ def _put(parent: Value, slot: str | int, value: Value) -> None:
         parent[int(slot)] = value
     elif isinstance(parent, dict):
         parent[slot] = value
+
+
+def _labelled(job: dict[str, Value]) -> dict[str, list[str]]:
+    """The keys that lead to each step, by what the funnel calls it."""
+    steps = list(_written_steps(job, []))
+    return dict(zip(labels([step for _, step in steps]), (at for at, _ in steps), strict=True))
+
+
+def _written_steps(
+    holder: dict[str, Value], keys: list[str]
+) -> Iterator[tuple[list[str], tuple[str | None, str]]]:
+    for number, step in enumerate(steps if isinstance(steps := holder.get("steps"), list) else ()):
+        if isinstance(step, dict):
+            kind = next((each.kind for each in OTHER_STEPS if each.kind in step), "")
+            name = step.get("name") or (None if kind else GenerateSpec().name)
+            yield (at := [*keys, "steps", str(number)]), (str(name) if name else None, kind)
+            yield from _written_steps(step, at)
 
 
 def _slot(parent: _Container, key: str, dotted: str) -> str | int:

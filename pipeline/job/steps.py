@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from itertools import chain, count
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -33,6 +34,7 @@ from pipeline.job.output import Messages
 EXCLUSIVE_KEYS = (("prompt", "messages", "turns"), ("schema_", "regex", "choices", "grammar"))
 REFERENCE = re.compile(r"[\w./-]+:[\w.]+")
 MAX_CONCURRENCY = 256
+MAX_ROUNDS = 1000
 _RULE = re.compile(r"::=|^\s*[?!]?(start\s*:|\w+\s*:\s)", re.MULTILINE)  # of EBNF or of Lark
 
 
@@ -68,6 +70,16 @@ Schema = Annotated[
 Grammar = Annotated[Path | str, PlainValidator(_grammar, json_schema_input_type=str)]
 
 
+class Conditional(Section):
+    when: Text | None = None
+    """An expression. For a row where it is false, the step changes nothing."""
+
+
+class Graded(Conditional):
+    gold: Text | None = None
+    """An expression for the right value, against which the step is measured."""
+
+
 class CallsCode(Section):
     """The keys of a step that calls the user's own code. They change no result."""
 
@@ -77,7 +89,7 @@ class CallsCode(Section):
     """Calls at once."""
 
 
-class Generating(CallsCode):
+class Generating(CallsCode, Graded):
     """The keys of a generating step, which a job of one step has at its top level."""
 
     name: Name = "response"
@@ -137,13 +149,15 @@ class Simulation(Section):
     def _check(self) -> Self:
         if self.user.turns is not None or self.user.sampling.n > 1:
             raise ValueError("a simulated user writes one message, so it has no turns or n")
+        if self.user.when or self.user.gold:
+            raise ValueError("when and gold belong to the step, not to its simulated user")
         return self
 
 
 Generating.model_rebuild()  # now that Simulation exists, so that `Job` inherits whole fields
 
 
-class KeepSpec(Section):
+class KeepSpec(Conditional):
     """Filters rows."""
 
     kind: ClassVar[str] = "keep"
@@ -152,7 +166,7 @@ class KeepSpec(Section):
     name: Name | None = None
 
 
-class DedupSpec(Section):
+class DedupSpec(Conditional):
     """Keeps the first of each set of duplicates, in input order."""
 
     kind: ClassVar[str] = "dedup"
@@ -163,7 +177,7 @@ class DedupSpec(Section):
     name: Name | None = None
 
 
-class SetSpec(Section):
+class SetSpec(Graded):
     """Adds a column from an expression."""
 
     kind: ClassVar[str] = "set"
@@ -171,7 +185,7 @@ class SetSpec(Section):
     name: Name
 
 
-class PythonSpec(CallsCode):
+class PythonSpec(CallsCode, Graded):
     """Adds the result of a function, which is called with the row as a dict."""
 
     kind: ClassVar[str] = "python"
@@ -180,7 +194,7 @@ class PythonSpec(CallsCode):
     name: Name
 
 
-class ExplodeSpec(Section):
+class ExplodeSpec(Conditional):
     """Makes one row for each item of a list."""
 
     kind: ClassVar[str] = "explode"
@@ -188,7 +202,7 @@ class ExplodeSpec(Section):
     name: Name
 
 
-class ChunkSpec(Section):
+class ChunkSpec(Conditional):
     """Makes one row for each piece of a text."""
 
     kind: ClassVar[str] = "chunk"
@@ -205,7 +219,7 @@ class ChunkSpec(Section):
         return self
 
 
-class BestSpec(Section):
+class BestSpec(Conditional):
     """Keeps the top row of each group."""
 
     kind: ClassVar[str] = "best"
@@ -213,7 +227,54 @@ class BestSpec(Section):
     """An expression for the score."""
     by: Text | None = None
     """An expression that names the group. By default, the samples of the latest n."""
+    top: Count | None = None
+    """Keep this many of each group."""
     name: Name | None = None
+
+
+class VoteSpec(Graded):
+    """Keeps a group's first row with the commonest value."""
+
+    kind: ClassVar[str] = "vote"
+    vote: Text
+    """An expression for a row's vote."""
+    by: Text | None = None
+    """An expression that names the group. By default, the rows of the latest split."""
+    name: Name | None = None
+    """The column for the winner's share of its group."""
+
+
+class CollectSpec(Section):
+    """Makes one row of a group again, with a list of its values."""
+
+    kind: ClassVar[str] = "collect"
+    collect: Text
+    """An expression for a row's value."""
+    by: Text | None = None
+    """An expression that names the group. By default, the rows of the latest split."""
+    name: Name
+
+
+class CapSpec(Conditional):
+    """Keeps the first rows of each value, in input order."""
+
+    kind: ClassVar[str] = "cap"
+    cap: Count
+    by: Text
+    """An expression for the value."""
+    name: Name | None = None
+
+
+class LoopSpec(Conditional):
+    """Repeats its steps while an expression is true."""
+
+    kind: ClassVar[str] = "while"
+    while_: Text = Field(alias="while")
+    rounds: Annotated[Count, Field(le=MAX_ROUNDS)]
+    """The most times that the steps run."""
+    steps: Annotated[list[Step], Field(min_length=1)]
+    name: Name | None = None
+    """The column for a list of what each round set."""
 
 
 def _tag(step: object) -> str:
@@ -222,7 +283,19 @@ def _tag(step: object) -> str:
     return f"<{getattr(step, 'kind', 'generate')}>"
 
 
-OTHER_STEPS = (KeepSpec, DedupSpec, SetSpec, PythonSpec, ExplodeSpec, ChunkSpec, BestSpec)
+OTHER_STEPS = (
+    KeepSpec,
+    DedupSpec,
+    SetSpec,
+    PythonSpec,
+    ExplodeSpec,
+    ChunkSpec,
+    BestSpec,
+    VoteSpec,
+    CollectSpec,
+    CapSpec,
+    LoopSpec,
+)
 Step = Annotated[
     Annotated[GenerateSpec, Tag("<generate>")]
     | Annotated[KeepSpec, Tag("<keep>")]
@@ -231,6 +304,25 @@ Step = Annotated[
     | Annotated[PythonSpec, Tag("<python>")]
     | Annotated[ExplodeSpec, Tag("<explode>")]
     | Annotated[ChunkSpec, Tag("<chunk>")]
-    | Annotated[BestSpec, Tag("<best>")],
+    | Annotated[BestSpec, Tag("<best>")]
+    | Annotated[VoteSpec, Tag("<vote>")]
+    | Annotated[CollectSpec, Tag("<collect>")]
+    | Annotated[CapSpec, Tag("<cap>")]
+    | Annotated[LoopSpec, Tag("<while>")],
     Discriminator(_tag),
 ]
+
+
+def may_replace(step: Step, in_loop: bool) -> bool:
+    """Whether the step may be named as a column that rows have already."""
+    return in_loop or isinstance(step, ChunkSpec) or bool(getattr(step, "when", None))
+
+
+def labels(steps: list[tuple[str | None, str]]) -> list[str]:
+    """What each is called, from its name and its kind: `answer`, `keep`, `answer 2`, `keep 2`."""
+    names, taken = {name for name, _ in steps}, dict[str, None]()
+    for name, kind in steps:
+        numbered = (f"{name or kind} {number}" for number in count(2))
+        options = chain([name] if name else [] if kind in names else [kind], numbered)
+        taken[next(each for each in options if each not in taken)] = None
+    return list(taken)

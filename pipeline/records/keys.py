@@ -64,7 +64,6 @@ class RowKeys:
         self._hashed: list[tuple[Columns, hashlib.blake2b]] = []  # the last row, layer by layer
 
     def __call__(self, layers: Layers) -> str:
-        """No two layers have a name in common."""
         if (size := sum(map(len, layers))) != self._size:
             opening = [_PACKER.pack_array_header(2), values.dumps(self._version)]
             start = b"".join([*opening, _PACKER.pack_map_header(size)])

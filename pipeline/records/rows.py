@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from pipeline.records.requests import Message
-from pipeline.records.values import Columns
+from pipeline.records.values import Columns, Value
 
 
 @dataclass(slots=True)
@@ -43,9 +43,23 @@ class Parts(TypedDict, total=False):
     rejected: list[Message]
 
 
+class Mark(TypedDict):
+    """One step's answer for one row, beside the right one."""
+
+    step: str
+    unit: bytes  # what is counted once: the row or sample, or the group that votes
+    at: int  # the step's number, which is higher in a loop's later rounds
+    weight: int  # the samples that it stands for, if its row failed before they were made
+    gold: Value
+    answered: bool
+    value: Value
+    confidence: float | None
+
+
 class Exported(TypedDict, total=False):
     """What the output needs of a row, beside its columns."""
 
     group: str  # the rows of one group share a split
     parts: Parts
     answer: str | None  # the invalid one that failed the row
+    marks: list[Mark]

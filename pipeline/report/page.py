@@ -46,8 +46,8 @@ def write_report(
             if time.monotonic() > end:
                 return
 
-    steps = [step for _, step in job.resolved_steps()]
-    names = [step.name for step in steps if step.name]
+    steps = [step for _, step in job.all_steps()]
+    names = list(dict.fromkeys(step.name for step in steps if step.name))
     profile, failed, filtered = Profile(names), Causes(names), Causes(names)
     for outcome in outcomes("kept", 0.6):
         profile.add(outcome.brief_columns)

@@ -18,6 +18,7 @@ def check_error_rate(walk: Walk) -> None:
     rate, failed, total = run.max_error_rate, rows["failed"], sum(rows.values())
     if not failed:
         return
+    total += sum(each.rows for each in walk.index.outcomes.tally() if each.status == "merged")
     least = 1 if "max_error_rate" in run.model_fields_set else LEAST_ROWS
     total_is_known = walk.plan.final_weights or not rows["pending"]
     if not total_is_known or total < least or failed <= rate * total:

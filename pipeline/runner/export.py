@@ -30,7 +30,7 @@ def export(job: Job, watcher: Watcher, limited: bool = False) -> Summary:
         is_current = fingerprint.index_holds(job, version, answers, checkpoint)
         if is_current and runs and runs[-1].job == version:
             with closing(PythonBackend()) as python:
-                plan = Plan(Context(job, pins, python.inspect, checkpoint.seen, answers.redone))
+                plan = Plan(Context(job, pins, python.inspect, checkpoint, answers.redone))
             plan.check_columns(checkpoint.facts.get("columns"))
             index, summary = checkpoint, runs[-1].summary
         else:

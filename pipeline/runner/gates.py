@@ -5,10 +5,13 @@ from __future__ import annotations
 import heapq
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pipeline.steps import GroupStep, Item, OrderedStep, Pending, Plan
-from pipeline.store import Candidate, Store
+from pipeline.store import OTHERS, UNDECIDED, Member, Store
+from pipeline.system.time_limit import TooSlow
+from pipeline.templates import RenderError
 
 
 class Gate:
@@ -56,86 +59,97 @@ class InOrder(Gate):
                 yield item
 
 
+class _Grouping(Gate):
+    def __init__(self, step: int, deciding: GroupStep) -> None:
+        super().__init__(step)
+        self._deciding = deciding
+        self._ready: deque[Item] = deque()
+
+    def release(self) -> Iterator[Item]:
+        while self._ready:
+            yield self._ready.popleft()
+
+    def _is_loss(self, item: Item) -> bool:
+        """Whether it has ended in a way that the step wants to know of."""
+        return self._deciding.counts_losses and item.status not in (None, "pending")
+
+
 @dataclass(slots=True)
 class _Group:
     expected: set[Item] = field(default_factory=set)
-    here: dict[Item, Candidate] = field(default_factory=dict)
+    here: list[Item] = field(default_factory=list)
+    members: list[Member] = field(default_factory=list)
     is_whole: bool = True
 
 
-class Siblings(Gate):
-    """Holds the items that came from one fork until the last of them is here."""
+class Siblings(_Grouping):
+    """Holds the items that came from one row until the last of them is here."""
 
-    def __init__(self, step: int, ranking: GroupStep, prefix: int) -> None:
-        super().__init__(step)
-        self._ranking, self._prefix = ranking, prefix  # the bytes of `place` that a group shares
+    def __init__(self, step: int, deciding: GroupStep) -> None:
+        super().__init__(step, deciding)
+        self._start = -1 if deciding.reach is None else step - deciding.reach
         self._groups: dict[bytes, _Group] = {}
-        self._ready: deque[Item] = deque()
 
     def expect(self, item: Item) -> None:
-        if len(item.place) >= self._prefix:
-            self._groups.setdefault(item.place[: self._prefix], _Group()).expected.add(item)
+        if item.step > self._start:
+            self._groups.setdefault(item.ancestor(self._start), _Group()).expected.add(item)
 
     def hold(self, item: Item) -> None:
-        self._groups[item.place[: self._prefix]].here[item] = self._ranking.candidate(item)
+        group = self._groups[item.ancestor(self._start)]
+        group.members.append(self._deciding.member(item, self.step))
+        group.here.append(item)
         self.forget(item)
 
     def forget(self, item: Item) -> None:
-        group = self._groups.get(item.place[: self._prefix])
+        group = self._groups.get(key := item.ancestor(self._start)) if self._groups else None
         if group is None or item not in group.expected:
             return
         group.expected.remove(item)
         group.is_whole &= item.status != "pending"
+        if self._is_loss(item):
+            group.members.append(self._deciding.member(item, self.step))
         if not group.expected:
-            del self._groups[item.place[: self._prefix]]
-            candidates = sorted(group.here.values(), key=lambda each: each.place)
-            ends = [end(candidates, key=_score) for end in (max, min) if candidates]
-            for member in group.here:
-                member.extremes = ends if group.is_whole else []
-            self._ready.extend(group.here)
+            del self._groups[key]
+            self._decide(group)
 
-    def release(self) -> Iterator[Item]:
-        while self._ready:
-            yield self._ready.popleft()
+    def _decide(self, group: _Group) -> None:
+        verdicts = {OTHERS: UNDECIDED}
+        if group.is_whole and group.here:
+            verdicts = self._deciding.decide(sorted(group.members, key=lambda each: each.place))
+        for item in group.here:
+            item.verdict = verdicts.get(item.place, verdicts[OTHERS])
+        self._ready.extend(group.here)
 
 
-class Named(Gate):
-    """For groups under `by`, whose members may be anywhere in the input. They are scored in one
+class Named(_Grouping):
+    """For groups under `by`, whose members may be anywhere in the input. They are noted in one
     pass over it and decided in the next, which finds their answers stored."""
 
-    def __init__(self, step: int, ranking: GroupStep, index: Store) -> None:
-        super().__init__(step)
-        self._ranking, self._index = ranking, index
+    def __init__(self, step: int, deciding: GroupStep, index: Store) -> None:
+        super().__init__(step, deciding)
+        self._groups = index.groups
         self.is_scored = step <= index.facts.get("scored", 0)
-        self._ready: deque[Item] = deque()
 
     def hold(self, item: Item) -> None:
-        group, candidate = self._ranking.group(item), self._ranking.candidate(item)
-        self._index.extremes.add(self.step, group, candidate)
+        name, member = self._deciding.group(item), self._deciding.member(item, self.step)
         if not self.is_scored:
+            self._groups.add(self.step, name, member)
             raise Pending
-        item.extremes = self._index.extremes.get(self.step, group)
+        item.verdict = self._groups.verdict(self.step, name, item.place, self._deciding.decide)
         self._ready.append(item)
 
-    def release(self) -> Iterator[Item]:
-        while self._ready:
-            yield self._ready.popleft()
+    def forget(self, item: Item) -> None:
+        if not self.is_scored and item.step <= self.step and self._is_loss(item):
+            with suppress(RenderError, TooSlow):  # without what `by` reads, it is of no group
+                member = self._deciding.member(item, self.step)
+                self._groups.add(self.step, self._deciding.group(item), member)
 
 
 def gates_of(plan: Plan, index: Store) -> dict[int, Gate]:
     gates: dict[int, Gate] = {}
-    place = prefix = 8  # the bytes of an item's place: here, and before the latest `n`
     for number, step in enumerate(plan.steps):
-        if isinstance(step, GroupStep) and step.by:
-            gates[number] = Named(number, step, index)
-        elif isinstance(step, GroupStep):
-            gates[number] = Siblings(number, step, prefix)
+        if isinstance(step, GroupStep):
+            gates[number] = Named(number, step, index) if step.by else Siblings(number, step)
         elif isinstance(step, OrderedStep):
             gates[number] = InOrder(number)
-        prefix = place if step.fan_out > 1 else prefix
-        place += 4 * step.forks
     return gates
-
-
-def _score(candidate: Candidate) -> float:
-    return candidate.score

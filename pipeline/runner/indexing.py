@@ -65,13 +65,13 @@ def prepare(
     restart = restart or index.facts.get("retry")  # some rows failed for a passing reason
     if restart or not fingerprint.index_holds(job, version, answers, index):
         with index.all_or_nothing():
-            for table in (index.outcomes, index.seen, index.extremes):
+            for table in (index.outcomes, index.seen, index.quotas, index.groups):
                 table.clear()
             if plan.in_order or not plan.generating or len(index.spool) <= _SORTED_ABOVE:
                 index.spool.enqueue()
             else:
                 index.spool.enqueue_by_prefix(_sketches(plan, index, tick), _SHARED)
-            names = [step.name for step in plan.steps]
+            names = [step.label for step in plan.steps]
             index.facts.set(
                 job=version, steps=names, scored=0, modules=[], retry=False, outdated={}
             )

@@ -8,12 +8,15 @@ from pipeline.runner.gates import Gate, Named
 from pipeline.store import Store
 
 
-def scored_step(gates: Iterable[Gate], index: Store) -> int | None:
-    """At the end of a pass, the step that another one can now get past."""
-    gate = next((gate for gate in gates if isinstance(gate, Named) and not gate.is_scored), None)
-    tally = index.outcomes.tally() if gate else []
-    waiting_at = {count.step for count in tally if count.status == "pending"}
-    return gate.step if gate and waiting_at == {gate.step} else None
+def unscored_step(gates: Iterable[Gate]) -> int | None:
+    """The step that no row gets past in this pass."""
+    return next((g.step for g in gates if isinstance(g, Named) and not g.is_scored), None)
+
+
+def is_scored(step: int, index: Store) -> bool:
+    """At the end of a pass, whether another can now get past that step."""
+    waiting_at = [count.step for count in index.outcomes.tally() if count.status == "pending"]
+    return bool(waiting_at) and min(waiting_at) >= step
 
 
 def queue_again(index: Store, scored: int) -> None:

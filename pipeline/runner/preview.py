@@ -85,7 +85,7 @@ def _drive(
         count_work(summary, model)
         watcher.progress(summary)
     outcomes = walk.index.outcomes.read("kept", "filtered", "failed")
-    return PreviewRows(list(outcomes), [step.name for step in plan.steps], asked, prompts)
+    return PreviewRows(list(outcomes), [step.label for step in plan.steps], asked, prompts)
 
 
 def _upcoming(whole: Walk, head: Walk, shown: PreviewRows) -> tuple[list[Request], float]:

@@ -31,12 +31,13 @@ def publish(
     write_rejected(folder, index)
     conversational, notices = outputs.choose_shape(job.output, _records(job, index))
     given = job.model_dump(exclude_unset=True, by_alias=True, warnings=False, exclude={"run"})
+    schemas = plan.schemas(index.facts.get("columns"))
     facts = outputs.DatasetInfo(
         job={key: _portable(value, job) for key, value in given.items()},
         models=list(dict.fromkeys(step.model for step in plan.generating)),
         counts=summary["rows"],
-        input_types=source.schema(),
-        step_schemas={name: kind for step in plan.steps for name, kind in step.columns.items()},
+        input_types={name: kind for name, kind in source.schema().items() if name not in schemas},
+        step_schemas=schemas,
         answer=plan.generating[-1].name if plan.generating else "",
         created=created or time.time(),
         conversational=conversational,

@@ -134,7 +134,7 @@ class Run:
             self.flags = flags = replace(flags, undo_fresh=False)
         pins, redone = Pins(self.job, None if flags.fresh else answers), answers.redone
         redone = {} if flags.fresh else redone | {s: redone.get(s, 0) + 1 for s in flags.redo}
-        context = Context(self.job, pins, python.inspect, checkpoint.seen, redone, self._warn)
+        context = Context(self.job, pins, python.inspect, checkpoint, redone, self._warn)
         context.structs, context.retry_failed = source.structs(), flags.retry_failed
         context.on_answer = Outdated(checkpoint).note
         plan = Plan(context)
@@ -263,7 +263,7 @@ class Run:
 
 
 def _check_redo(plan: Plan, names: tuple[str, ...]) -> None:
-    known = [step.name for step in plan.steps if step.calls]
+    known = dict.fromkeys(step.label for step in plan.steps if step.calls)
     for name in names:
         if name not in known:
             raise JobError(

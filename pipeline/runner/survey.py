@@ -33,7 +33,7 @@ def side_walk(
     """A walk with no model, which leaves the checkpoint's index as the last run left it."""
     source = indexing.open_source(job)
     with store.scratch() as index, closing(PythonBackend()) as python:
-        context = Context(job, pins, python.inspect, index.seen, answers.redone, once_each(tell))
+        context = Context(job, pins, python.inspect, index, answers.redone, once_each(tell))
         plan = Plan(replace(context, structs=source.structs()))
         indexing.prepare(plan, source, answers, index, tick, tell)
         walk = Walk(plan, answers, index)

@@ -17,7 +17,7 @@ from pipeline.runner.gates import gates_of
 from pipeline.runner.recorder import Recorder
 from pipeline.runner.target import Target
 from pipeline.runner.window import Window
-from pipeline.steps import Calling, Ended, GroupStep, Item, Pending, Plan
+from pipeline.steps import Calling, Ended, Item, Pending, Plan
 from pipeline.store import Answers, Status, Store
 from pipeline.system.time_limit import TooSlow, time_limits
 from pipeline.templates import RenderError
@@ -55,6 +55,7 @@ class Walk:
         kept, wanted = self.recorder.begin_pass(), self.plan.context.job.target
         self.window = Window(self.plan, self.index.spool)
         self._gates = gates_of(self.plan, self.index)
+        self._horizon = passes.unscored_step(self._gates.values()) or len(self.plan.steps)
         self._target = Target(self.plan, wanted, kept) if wanted else None
         self._ready: deque[_Move] = deque()
         self._stop_at_target()
@@ -105,7 +106,8 @@ class Walk:
                 self._drain(end)
 
     def _scored_step(self) -> int | None:
-        return passes.scored_step(self._gates.values(), self.index)
+        step = passes.unscored_step(self._gates.values())
+        return step if step and passes.is_scored(step, self.index) else None
 
     def _has_room(self, capacity: int) -> bool:
         rows = self._target.rows_wanted(self.window.closed) if self._target else math.inf
@@ -152,10 +154,10 @@ class Walk:
         try:
             while item.step < len(steps):
                 if calling is None:
+                    if item.step > self._horizon:  # it skipped that step, and must keep its turn
+                        raise Pending
                     if not released and (gate := self._gates.get(item.step)):
                         return gate.hold(item)
-                    if isinstance(steps[item.step], GroupStep) and not item.extremes:
-                        raise Pending
                     applied = steps[item.step].apply(item)
                     if isinstance(applied, list):
                         return self._fork(item, applied)
@@ -196,12 +198,16 @@ class Walk:
             self.recorder.split(children[0].parents[-1])
         for child in children:
             self._add(child)
+        if item.status:
+            return self._end(item, item.status, None)
         for gate in (*self._gates.values(), *([self._target] if self._target else ())):
             gate.forget(item)
-        self._remove(item)
+        return self._remove(item)
 
     def _end(self, item: Item, status: Status, reason: str | None) -> None:
         item.status, item.reason = status, reason
+        if status == "failed":
+            self.plan.mark_failure(item)
         for gate in self._gates.values():
             gate.forget(item)
         if self._target and not self._target.has_room_for(self.window.open_rows):

@@ -13,18 +13,20 @@ from pipeline.job import Job
 from pipeline.job import generation as written
 from pipeline.job.job import Location
 from pipeline.job.steps import CallsCode
-from pipeline.records import Answer, Model, Request
+from pipeline.records import Answer, Model, Request, values
 from pipeline.records.calls import Call, Stored
 from pipeline.records.invocations import Code, Invocation, Returned
 from pipeline.records.values import Columns, Value
 from pipeline.steps.item import Item
-from pipeline.store import Seen, Status
+from pipeline.store import Status, Store
 from pipeline.templates import Compiled, Expression, Template
+from pipeline.templates.inference import Use
 from pipeline.usercode import versions
 from pipeline.usercode.calling import Inspected
 
 C = TypeVar("C", bound=Compiled)
 T = TypeVar("T")
+V = TypeVar("V", bound=Value)
 
 # Work that yields calls, and is sent the result of each. It makes them through `result_of`.
 Calling = Generator[Call | Stored, Answer | Returned, T]
@@ -52,6 +54,12 @@ class Failed(Ended):
     status = "failed"
 
 
+class Merged(Ended):
+    """Its value is in the list of a `collect`."""
+
+    status = "merged"
+
+
 class Pending(Ended):
     """Its outcome cannot be known in this pass over the input."""
 
@@ -65,7 +73,7 @@ class Context:
     job: Job
     pin: Callable[[written.ModelSpec], Model]
     inspect: Callable[[Code], Returned]  # loads the user's code, and says what it is
-    seen: Seen
+    index: Store  # whose ledgers remember the rows so far
     redone: dict[str, int]  # how often `--redo` has named each step
     tell: Tell = lambda notice: None  # shows the user a text, unless it has already
     structs: Mapping[str, Collection[str]] = field(default_factory=dict)  # columns, by input file
@@ -73,6 +81,10 @@ class Context:
     retry_failed: bool = False
     # Hears of each answer, stored ones too, with the name of its step.
     on_answer: Callable[[str, Request, Answer], None] | None = None
+    labels: dict[Location, str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.labels = self.job.labels()
 
     def padded(self, item: Item) -> Collection[str]:
         """Its columns in which Arrow has given each object the fields of the others, as nulls."""
@@ -87,25 +99,38 @@ class Context:
 class Step:
     """Sees each item alone, unless it is an `OrderedStep` or a `GroupStep`."""
 
-    forks: ClassVar[bool] = False  # whether `apply` returns new items
     calls: ClassVar[bool] = False  # whether it makes calls, whose results are stored
+    fan_out: int | None = 1  # how many rows one becomes, if that is known beforehand
+    may_replace = False  # whether its column may be one that the row has already
 
     def __init__(self, context: Context, location: Location, name: str) -> None:
         self.context, self.location, self.name = context, location, name
+        self.label = context.labels.get(location, name)  # `name 2`, if it is the second so named
         self.columns: dict[str, Value] = {}  # that it adds to every item, with their JSON Schemas
         self.optional_columns: list[str] = []
         self.templates: list[Compiled] = []
-        self.fan_out = 1  # how many items one becomes, as far as is known beforehand
+        self.uses: dict[Compiled, Use] = {}  # what some of their values are taken for
         self.seed = context.job.sampling.seed
 
     def apply(self, item: Item) -> list[Item] | Calling[None] | None:
         """Change the item, replace it with others, or start making calls. Raises `Ended`."""
         raise NotImplementedError
 
+    def put(self, item: Item, value: Value) -> None:
+        """Set this step's column. Whatever else it adds to the item must come after."""
+        if self.may_replace:
+            item.clear(self.name)
+        item.added[self.name] = value
+
+    def prediction(self, item: Item) -> tuple[Value, float | None]:
+        """What `gold` is compared with, and how sure the step was of it."""
+        meta = item.meta.get(self.name)
+        return item.added[self.name], meta.get("confidence") if isinstance(meta, dict) else None
+
     @property
     def redone(self) -> list[int]:
         """What sets its keys apart from those before a `--redo`."""
-        return [count] if (count := self.context.redone.get(self.name)) else []
+        return [count] if (count := self.context.redone.get(self.label)) else []
 
     def load(self, reference: str, spec: CallsCode, key: str) -> tuple[Code, Inspected]:
         """The user's code that `key` names. Raises `JobError`."""
@@ -122,7 +147,8 @@ class Step:
         self.context.tell(f"{self.where(*keys)}: {text}")
 
     def compile(self, kind: Callable[[str, str, object], C], source: str, *keys: str | int) -> C:
-        compiled = kind(source, self.where(*keys), (self.seed, self.name, keys))
+        compiled = kind(source, self.where(*keys), (self.seed, self.label, keys))
+        compiled.warn = lambda text: self.warn(text, *keys)
         self.templates.append(compiled)
         return compiled
 
@@ -131,6 +157,10 @@ class Step:
 
     def expression(self, source: str, *keys: str | int) -> Expression:
         return self.compile(Expression, source, *keys)
+
+    def condition(self, source: str, key: str) -> Expression:
+        self.uses[test := self.expression(source, key)] = "condition"
+        return test
 
 
 class OrderedStep(Step):
@@ -141,3 +171,11 @@ def brief(value: object, width: int = 60) -> str:
     """A value, short enough for a reason."""
     text = repr(value)
     return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def storable(value: V) -> V:
+    """A copy, as the checkpoint would give it back. Raises `Failed`."""
+    try:
+        return values.loads(values.dumps(value))
+    except (TypeError, ValueError) as error:
+        raise Failed(str(error)) from None

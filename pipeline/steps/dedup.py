@@ -38,7 +38,7 @@ class Dedup(OrderedStep):
         self._near = _Near(spec.similarity) if spec.similarity else None
 
     def apply(self, item: Item) -> None:
-        text, near, seen = self._text.render(item), self._near, self.context.seen
+        text, near, seen = self._text.render(item), self._near, self.context.index.seen
         data = (_normal(text) if near else text).encode(errors="surrogatepass")
         if first := seen.claim(self._hash(data), item.place, _label(item)):
             raise Filtered(f"duplicate of {first}")

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import json
-from dataclasses import replace
+from collections.abc import Iterable
+from typing import NamedTuple, cast
 
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
 from pipeline.job import Output
 from pipeline.records import Message, values
 from pipeline.records.rows import Parts
-from pipeline.records.values import Columns, find_column
-from pipeline.steps.base import Context, Filtered, Step
+from pipeline.records.values import Columns, Value, find_column
+from pipeline.steps.base import Context, Failed, Step
 from pipeline.steps.generate import Generate
-from pipeline.steps.groups import GroupStep
-from pipeline.steps.item import Item
+from pipeline.steps.groups import Ranking
+from pipeline.steps.item import Exchange, Item
 from pipeline.steps.prompts import MessageList
-from pipeline.store import Candidate
+from pipeline.store import OTHERS, Member, Verdict, Verdicts
 from pipeline.templates import expression_or_template
 
 
@@ -56,7 +57,7 @@ class Export(Step):
         said = self._parts["completion"].reads if "completion" in self._parts else []
         named = [step for step in generating if step.name in said]
         sampled = [step for step in generating if step.spec.sampling.n > 1]
-        if named or len(generating) == 1:
+        if named or len({step.name for step in generating}) == 1:
             return (named or generating)[0].name
         if sampled and self.spec.format == "preference":
             return sampled[-1].name
@@ -73,7 +74,7 @@ class Export(Step):
     def _answer(self, item: Item) -> Message:
         if "completion" in self._parts:
             return {"role": "assistant", "content": self._parts["completion"].render(item)}
-        text = item.exchanges[self._subject].messages[-1]["content"]
+        text = _exchange(item, self._subject).messages[-1]["content"]
         return {"role": "assistant", "content": text}
 
     def _conversation(self, item: Item) -> list[Message]:
@@ -83,7 +84,7 @@ class Export(Step):
         if "prompt" in self._parts:
             question = {"role": "user", "content": self._parts["prompt"].render(item)}
             return [question, self._answer(item)]
-        return [*item.exchanges[self._subject].messages[:-1], self._answer(item)]
+        return [*_exchange(item, self._subject).messages[:-1], self._answer(item)]
 
     def _with_system(self, item: Item, messages: list[Message]) -> list[Message]:
         if "system" not in self._parts:
@@ -95,7 +96,7 @@ class Export(Step):
     def _tools(self, item: Item) -> list[Columns] | None:
         """A step's conversation has that step's tools, and one made of templates the row's."""
         if self._transcript:
-            return item.exchanges[self._transcript].tools
+            return _exchange(item, self._transcript).tools
         if self._places_tools:
             return None
         exchange = item.exchanges.get(self._subject)
@@ -112,30 +113,49 @@ class Chat(Export):
         return {"messages": messages, "tools": self._tools(item), "reasoning": reasoning}
 
 
-class Preference(Export, GroupStep):
-    """Keeps a group's highest row, as a pair with its lowest."""
+class _Candidate(NamedTuple):
+    place: bytes
+    score: float
+    messages: str
+
+
+class Preference(Export, Ranking):
+    """Keeps a group's highest row, as a pair with its lowest. Of equals, the earlier is taken."""
 
     def __init__(self, context: Context, generating: list[Generate]) -> None:
         super().__init__(context, generating)
-        self.rank_by(self.spec.score or "", "score", self.spec.by)
+        self.rank_by(self.spec.score or "", "score")
+        self.group_by(self.spec.by)
 
-    def candidate(self, item: Item) -> Candidate:
-        """Its text is its messages as JSON, since only the highest row is there to be paired."""
+    def value(self, item: Item) -> Value:
+        """With its messages as JSON, since only the highest row is there to be paired."""
         messages = self._conversation(item) if self._transcript else [self._answer(item)]
-        return replace(super().candidate(item), text=json.dumps(messages))
+        return [self.score(item), json.dumps(messages)]
 
-    def parts(self, item: Item) -> Parts:
-        highest, lowest = item.extremes
-        chosen, rejected = json.loads(highest.text), json.loads(lowest.text)
+    def decide(self, members: Iterable[Member]) -> Verdicts:
+        rest = (_Candidate(each.place, *cast(tuple[float, str], each.value)) for each in members)
+        highest = lowest = next(rest)
+        for each in rest:
+            highest = each if each.score > highest.score else highest
+            lowest = each if each.score < lowest.score else lowest
+        chosen, rejected = json.loads(highest.messages), json.loads(lowest.messages)
         gap = round(highest.score - lowest.score, 9)  # 0.3 - 0.1 reaches a margin of 0.2
         if highest.score == lowest.score or chosen[-1] == rejected[-1]:
-            raise Filtered("its group is a tie")
+            return {OTHERS: Verdict("filtered", "its group is a tie")}
         if gap < self.spec.margin:
-            raise Filtered("its group's scores are closer than the margin")
-        if item.place == lowest.place:
-            raise Filtered("used as the rejected half of a pair")
-        if item.place != highest.place:
-            raise Filtered("neither the highest nor the lowest of its group")
+            return {OTHERS: Verdict("filtered", "its group's scores are closer than the margin")}
+        return {
+            highest.place: Verdict(None, [chosen, rejected]),
+            lowest.place: Verdict("filtered", "used as the rejected half of a pair"),
+            OTHERS: Verdict("filtered", "neither the highest nor the lowest of its group"),
+        }
+
+    def apply(self, item: Item) -> None:
+        Ranking.apply(self, item)
+        Export.apply(self, item)
+
+    def parts(self, item: Item) -> Parts:
+        chosen, rejected = cast(list[list[Message]], item.verdict.value)
         chosen, rejected = self._halves(chosen, rejected)
         return {
             "prompt": self._with_system(item, self._conversation(item))[: -len(chosen)],
@@ -159,3 +179,12 @@ class Preference(Export, GroupStep):
             "answer's is written. Set prompt to give both the same one"
         )
         return chosen[-1:], rejected[-1:]
+
+
+def _exchange(item: Item, step: str) -> Exchange:
+    if step not in item.exchanges:
+        raise Failed(
+            f"the model did not write this row's {step}, so it has no conversation; "
+            "give the output a prompt and a completion"
+        )
+    return item.exchanges[step]

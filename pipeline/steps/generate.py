@@ -23,6 +23,7 @@ from pipeline.steps.base import Calling, Context, Failed, Step, result_of
 from pipeline.steps.constraints import Shape, Shaper
 from pipeline.steps.item import Exchange, Item, View
 from pipeline.steps.prompts import Prompt, Prompter, RenderedMessage
+from pipeline.steps.splits import Splitting
 
 _REMEDY = "raise max_tokens, or set a thinking budget"
 
@@ -70,8 +71,8 @@ class Generate(Step):
             )
             if self.user.prompter.from_row:
                 raise JobError(f"{self.user.where()}: a simulated user needs prompt or messages")
-            self.user.prompter.takes_tools = False
-        first = next(each for _, each in context.job.resolved_steps() if each.kind == spec.kind)
+            self.user.prompter.takes_tools, self.user.label = False, self.label
+        first = next(each for _, each in context.job.all_steps() if each.kind == spec.kind)
         if first.name != name and self.shaper.fixed is not constraints.FREE:
             self.prompter.takes_tools = False  # a judge or a parser, which could call none
         schema = self.shaper.fixed.schema if self.shaper.fixed else {}
@@ -83,8 +84,8 @@ class Generate(Step):
 
     def apply(self, item: Item) -> Calling[None]:
         # Every sample of a row gets the same prompt, `sample` and `random` included.
-        identity = (item.id, [each for each in item.samples if each[0] != self.name])
-        scope = View(item, identity, {})
+        others = [each for each in item.samples if each[0] != self.label]
+        scope = View(item, (item.id, others, *item.round_numbers), {})
         prompt = self.prompter.build(item, scope)
         simulation = self.spec.turns if isinstance(self.spec.turns, written.Simulation) else None
         turns = simulation.count if simulation else len(prompt.turns)
@@ -101,8 +102,8 @@ class Generate(Step):
         if prompt.is_data_prefilled and not replies[0].answer.text.strip():
             self.prompter.warn_of_finished_answers()
         messages = [each.message for each in said]
-        item.exchanges[self.name] = Exchange(messages, prompt.tools, replies[-1].answer.reasoning)
         self._record(item, replies, questions, messages if turns else None)
+        item.exchanges[self.name] = Exchange(messages, prompt.tools, replies[-1].answer.reasoning)
 
     def speak(self, item: Item, said: list[RenderedMessage], turn: int) -> Calling[Answer]:
         """As a simulated user, write the next message."""
@@ -119,7 +120,8 @@ class Generate(Step):
         shape = self.shaper.of(scope)
         if shape is constraints.FREE and prompt.own and prompt.own.constraint:
             shape = constraints.of_request(prompt.own.constraint)
-        draw: list[Value] = [item.id, self._lineage(item), self._repeat, own.seed, turn]
+        repeat: Value = [self._repeat, *item.round_numbers] if item.rounds else self._repeat
+        draw: list[Value] = [item.id, self._lineage(item), repeat, own.seed, turn]
         request_for = partial(self._request, item, prompt, sampling, shape, draw, continues)
 
         tries = 1 + (self.spec.retries if shape.constraint and sampling.is_random else 0)
@@ -136,7 +138,7 @@ class Generate(Step):
             answer = yield from result_of(request)
             item.requests += 1
             if self.context.on_answer:
-                self.context.on_answer(self.name, request, answer)
+                self.context.on_answer(self.label, request, answer)
             if answer.finish_reason == "error":
                 raise Failed(answer.error)
             if answer.finish_reason == "length" and not answer.answered:
@@ -152,7 +154,7 @@ class Generate(Step):
 
     def _lineage(self, item: Item) -> list[Value]:
         """Which samples led here. This step's own goes unnamed, so that renaming it is free."""
-        return [number if step == self.name else [step, number] for step, number in item.samples]
+        return [number if step == self.label else [step, number] for step, number in item.samples]
 
     def _request(
         self,
@@ -216,13 +218,12 @@ class Generate(Step):
             return each if transcript else each[0]
 
         answers = [reply.answer for reply in replies]
-        item.added[self.name] = column([reply.value for reply in replies])
+        self.put(item, column([reply.value for reply in replies]))
         if self.spec.thinking or any(answer.reasoning is not None for answer in answers):
             item.added[f"{self.name}_reasoning"] = column([a.reasoning or "" for a in answers])
         if transcript:
             item.added[f"{self.name}_messages"] = transcript
         cut = any(answer.finish_reason == "length" for answer in answers)
-        item.truncated |= cut
         meta: Columns = {
             "finish_reason": "length" if cut else "stop",
             "prompt_tokens": sum(answer.prompt_tokens for answer in answers),
@@ -230,24 +231,23 @@ class Generate(Step):
         }
         if questions:
             cut = any(question.finish_reason == "length" for question in questions)
-            item.truncated |= cut
             meta["user_finish_reason"] = "length" if cut else "stop"
+        if "length" in meta.values():
+            item.truncated |= {self.name}
         if answers[0].logprobs is not None:
             meta["logprobs"] = column([cast(Value, answer.logprobs) for answer in answers])
         item.meta[self.name] = meta
 
 
-class Samples(Step):
+class Samples(Splitting):
     """Makes the `n` copies of a row that a generating step then answers one by one."""
-
-    forks = True
 
     def __init__(self, step: Generate) -> None:
         super().__init__(step.context, step.location, step.name)
         self._step, self.fan_out = step, step.spec.sampling.n
 
-    def apply(self, item: Item) -> list[Item]:
-        n = self.fan_out
+    def children(self, item: Item) -> list[Item]:
+        n = self._step.spec.sampling.n
         if self._step.prompter.from_row and find_column(item.shared, "body"):
             own = row_sampling(self._step.spec, self._step.prompter.conversation(item).sampling)
             if (n := own.n) > 1 and not own.temperature:
@@ -255,7 +255,7 @@ class Samples(Step):
         children = [item.fork(number) for number in range(n)]
         for number, child in enumerate(children):
             child.meta["sample"] = item.sample * n + number
-            child.samples += ((self.name, number),) if number else ()
+            child.samples += ((self.label, number),) if number else ()
         return children
 
 

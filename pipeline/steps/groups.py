@@ -1,50 +1,193 @@
-"""Steps that choose among the rows of a group."""
+"""Steps that make one decision for a group of rows: `best`, `vote` and `collect`."""
 
 from __future__ import annotations
 
+import heapq
 import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from typing import cast
+from itertools import groupby
+from typing import ClassVar, cast
 
 from pipeline.job import steps as written
 from pipeline.job.job import Location
 from pipeline.records import keys, values
-from pipeline.steps.base import Context, Failed, Filtered, Step, brief
+from pipeline.records.values import Value
+from pipeline.steps.base import (
+    Context,
+    Ended,
+    Failed,
+    Filtered,
+    Merged,
+    Pending,
+    Step,
+    brief,
+    storable,
+)
 from pipeline.steps.item import Item
-from pipeline.store import Candidate
+from pipeline.store import OTHERS, Member, Verdict, Verdicts
 from pipeline.templates import Expression, Template, expression_or_template
+
+_ENDINGS: dict[str, type[Ended]] = {
+    ending.status: ending for ending in (Filtered, Failed, Merged, Pending)
+}
 
 
 class GroupStep(Step):
-    """Sees an item only once its whole group is scored, and `item.extremes` is set."""
+    """A gate takes each member's `value`, has the step `decide`, and sets `item.verdict`."""
 
-    score: Expression
-    by: Expression | Template | None
+    counts_losses: ClassVar[bool] = False  # whether members that ended earlier matter to it
+    by: Expression | Template | None = None
+    reach: int | None = None  # steps back to where its group was one row; None for the input
+    open_splits: Collection[int] = ()  # the steps that made them
 
-    def rank_by(self, score: str, key: str, by: str | None) -> None:
-        self.score = self.expression(score, key)
+    def group_by(self, by: str | None) -> None:
         self.by = self.compile(expression_or_template, by, "by") if by else None
-
-    def candidate(self, item: Item) -> Candidate:
-        value = self.score.evaluate(item)
-        with suppress(TypeError, ValueError, OverflowError):
-            score = float(cast("float | str", value))  # an answer to `choices` is text
-            if math.isfinite(score):
-                return Candidate(score, item.place)
-        raise Failed(f"the score {self.score.source} is not a number: {brief(value)}")
 
     def group(self, item: Item) -> str:
         assert self.by
-        return keys.digest(values.canonical(self.by.evaluate(item)))
+        return value_key(self.by.evaluate(item))
+
+    def value(self, item: Item) -> Value:
+        raise NotImplementedError
+
+    def decide(self, members: Iterable[Member]) -> Verdicts:
+        """Members come in input order, and can be read only once."""
+        raise NotImplementedError
+
+    def apply(self, item: Item) -> None:
+        if item.verdict.status:
+            raise _ENDINGS[item.verdict.status](item.verdict.value)
+
+    def member(self, item: Item, at: int) -> Member:
+        """Of an item that has ended, or has reached this step, whose number is `at`."""
+        if item.is_collecting and item.step == at:
+            return Member(item.place, item.place, at, None, None)
+        value = item.reason if item.status else self.value(item)
+        return Member(item.place, item.lineage(self.open_splits), item.step, item.status, value)
 
 
-class Best(GroupStep):
+class Ranking(GroupStep):
+    def rank_by(self, score: str, key: str) -> None:
+        self._score = self.expression(score, key)
+        self.uses[self._score] = "score"
+
+    def score(self, item: Item) -> float:
+        value = self._score.evaluate(item)
+        with suppress(TypeError, ValueError, OverflowError):
+            score = float(cast("float | str", value))  # an answer to `choices` is text
+            if math.isfinite(score):
+                return score
+        raise Failed(f"the score {self._score.source} is not a number: {brief(value)}")
+
+
+class Best(Ranking):
     def __init__(
         self, context: Context, location: Location, name: str, spec: written.BestSpec
     ) -> None:
         super().__init__(context, location, name)
-        self.rank_by(spec.best, "best", spec.by)
+        self.rank_by(spec.best, "best")
+        self.group_by(spec.by)
+        self._top = spec.top or 1
+
+    def value(self, item: Item) -> float:
+        return self.score(item)
+
+    def decide(self, members: Iterable[Member]) -> Verdicts:
+        best = heapq.nlargest(self._top, members, key=lambda each: cast(float, each.value))
+        rank = f"among the best {self._top:,}" if self._top > 1 else "the best"
+        others = {OTHERS: Verdict("filtered", f"not {rank} of its group")}
+        return others | {member.place: Verdict(None) for member in best}
+
+
+class Vote(GroupStep):
+    counts_losses = True
+
+    def __init__(
+        self, context: Context, location: Location, name: str, spec: written.VoteSpec
+    ) -> None:
+        super().__init__(context, location, name)
+        self._vote = self.expression(spec.vote, "vote")
+        self.group_by(spec.by)
+        if spec.name:
+            self.columns[name] = {"type": "number"}
+
+    def value(self, item: Item) -> Value:
+        return storable(self._vote.evaluate(item))
+
+    def decide(self, members: Iterable[Member]) -> Verdicts:
+        size, votes, firsts = 0, Counter[str](), dict[str, Member]()
+        for member in _fates(members):
+            size += 1
+            if not member.status and member.value is not None:
+                votes[key := value_key(member.value)] += 1
+                firsts.setdefault(key, member)
+        if not votes:
+            return {OTHERS: Verdict("filtered", "its group has no votes")}
+        key, count = votes.most_common(1)[0]  # of equals, the first that was counted
+        return {
+            firsts[key].place: Verdict(None, [firsts[key].value, count / size]),
+            OTHERS: Verdict("filtered", "not the first with its group's commonest value"),
+        }
 
     def apply(self, item: Item) -> None:
-        if item.extremes[0].place != item.place:
-            raise Filtered("not the best of its group")
+        super().apply(item)
+        if self.columns:
+            self.put(item, self.prediction(item)[1])
+
+    def prediction(self, item: Item) -> tuple[Value, float]:
+        winner, share = cast(tuple[Value, float], item.verdict.value)
+        return winner, share
+
+
+class Collect(GroupStep):
+    """The row that goes on is the one that was split, or under `by` the group's first."""
+
+    counts_losses, fan_out = True, None
+
+    def __init__(
+        self, context: Context, location: Location, name: str, spec: written.CollectSpec
+    ) -> None:
+        super().__init__(context, location, name)
+        self._value = self.expression(spec.collect, "collect")
+        self.group_by(spec.by)
+        self.columns[name] = {"type": "array"}
+
+    def value(self, item: Item) -> Value:
+        return [storable(self._value.evaluate(item)), bool(item.truncated)]
+
+    def decide(self, members: Iterable[Member]) -> Verdicts:
+        fates, others = list(_fates(members)), {OTHERS: Verdict("merged")}
+        if not (here := [member for member in fates if not member.status]):
+            return others
+        row = here[0] if self.by else here.pop()
+        if failures := [member.value for member in fates if member.status == "failed"]:
+            reason = f"part of it failed: {failures[0]}"
+            return others | {row.place: Verdict("failed", reason)}
+        return others | {row.place: Verdict(None, [member.value for member in here])}
+
+    def apply(self, item: Item) -> None:
+        item.is_collecting = False
+        super().apply(item)
+        collected = cast(list[tuple[Value, bool]], item.verdict.value)
+        self.put(item, [value for value, _ in collected])
+        if any(was_cut for _, was_cut in collected):
+            item.truncated |= {self.name}
+
+
+def value_key(value: Value) -> str:
+    """Equal for values that are, such as 18 and 18.0."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return keys.digest(values.canonical(int(cast(float, value)) if is_whole else value))
+
+
+def _fates(members: Iterable[Member]) -> Iterator[Member]:
+    """What became of each sample or piece: its items that are here, or else the one that got
+    furthest. One that skipped the step is no member."""
+    for _, same in groupby(members, lambda member: member.lineage):
+        items = list(same)
+        if here := [item for item in items if not item.status]:
+            yield from here
+        elif (last := max(items, key=lambda item: item.step)).status != "skipped":
+            yield last

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import cast
+from typing import NamedTuple, cast
 
 from pipeline.records import Message, values
-from pipeline.records.rows import Exported, FileLine
+from pipeline.records.rows import Exported, FileLine, Mark
 from pipeline.records.values import Columns, Value, find_column
-from pipeline.store import LARGE_BYTES, Candidate, Entry, Parent, Status
+from pipeline.store import LARGE_BYTES, UNDECIDED, Entry, Parent, Status, Verdict
+
+COMPANIONS = ("reasoning", "messages")  # a step may add `NAME_reasoning` beside `NAME`
+_POSITION_BYTES, _FORK_BYTES = 8, 4
+
+
+class Round(NamedTuple):
+    """An item's way through one loop."""
+
+    number: int
+    sample: int  # `_meta.sample` before the loop
+    written: frozenset[str] = frozenset()  # the columns that this round has set
 
 
 @dataclass(slots=True)
@@ -44,9 +56,12 @@ class Item:
     added: Columns = field(default_factory=dict)
     parents: tuple[Parent, ...] = ()  # the rows that it is a piece of, outermost first
     samples: tuple[tuple[str, int], ...] = ()  # which sample of each step, where not the first
+    forks: tuple[int, ...] = ()  # the step at which each number in `place` was added
+    rounds: tuple[Round, ...] = ()  # of the loops that it is in, outermost first
     exchanges: dict[str, Exchange] = field(default_factory=dict)
     export: Exported = field(default_factory=Exported)
-    extremes: list[Candidate] = field(default_factory=list)  # its group's highest and lowest
+    verdict: Verdict = UNDECIDED  # of the group step that it is at
+    is_collecting: bool = False  # whether it is a row that waits for its own pieces
 
     step: int = 0  # the one it is at
     block: int | None = None  # orders its calls among those of other items
@@ -54,7 +69,8 @@ class Item:
     reason: str | None = None
     first_step: int = 0  # at which the funnel counts it
     requests: int = 0
-    truncated: bool = False
+    marks: tuple[Mark, ...] = ()
+    truncated: frozenset[str] = frozenset()  # the columns whose text was cut
     costly: bool = False  # whether this run has generated for it, or waited out a time limit
 
     @property
@@ -70,38 +86,79 @@ class Item:
         return cast(int, self.meta["sample"])
 
     @property
-    def identity(self) -> tuple[str, tuple[tuple[str, int], ...]]:
-        """What stays the same when rows move, and when `n` or `repeat` is raised."""
-        return self.id, self.samples
+    def round_numbers(self) -> list[int]:
+        return [each.number for each in self.rounds]
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What stays the same when rows move, and when `n`, `repeat` or `rounds` is raised."""
+        return self.id, self.samples, *self.round_numbers
+
+    @property
+    def variables(self) -> Columns:
+        """What it has beside its columns."""
+        own: Columns = {"_meta": self.meta}
+        return own | {"round": self.rounds[-1].number} if self.rounds else own
 
     @property
     def columns(self) -> Columns:
-        return _Columns(self.shared | self.added | {"_meta": self.meta})
+        return _Columns(self.shared | self.added | self.variables)
 
     def lookup(self, name: str) -> Value:
         if name == "_meta":
             return self.meta
         if name == "row":
             return self.columns
+        if name == "round" and self.rounds:
+            return self.rounds[-1].number
         if name in self.added:
             return self.added[name]
         if name in self.shared:
             return self.shared[name]
         return self.tables[name] if name in self.tables else self.columns[name]
 
+    def has(self, column: str) -> bool:
+        return column in self.added or column in self.shared
+
+    def clear(self, column: str) -> None:
+        """Forget what came with a column that is about to be set anew."""
+        for name in (f"{column}_{each}" for each in COMPANIONS if self.has(column)):
+            if name in self.shared:
+                self.added[name] = None
+            else:
+                self.added.pop(name, None)
+        if isinstance(self.meta.get(column), dict) and column not in ("source", "input"):
+            del self.meta[column]
+        self.exchanges.pop(column, None)
+        self.truncated -= {column}
+        self.rounds = tuple(r._replace(written=r.written | {column}) for r in self.rounds)
+
+    def ancestor(self, step: int) -> bytes:
+        """The place of the item that reached that step, and became this one."""
+        return self.place[: _POSITION_BYTES + _FORK_BYTES * bisect_left(self.forks, step)]
+
+    def lineage(self, splits: Collection[int]) -> bytes:
+        """Its place, as if it had forked only at those steps."""
+        starts = range(_POSITION_BYTES, len(self.place), _FORK_BYTES)
+        forks = zip(self.forks, starts, strict=True)
+        numbers = (self.place[at : at + _FORK_BYTES] for step, at in forks if step in splits)
+        return self.place[:_POSITION_BYTES] + b"".join(numbers)
+
     def entry(self) -> Entry:
         """What the index keeps of an item that has ended."""
         assert self.status
-        counts = (self.status, self.first_step, self.step, self.requests, int(self.truncated))
-        added = self.added | {"_meta": self.meta}
+        counts = (self.status, self.first_step, self.step, self.requests, bool(self.truncated))
+        is_row = self.status not in ("skipped", "merged")
+        added = (self.added if is_row else {}) | {"_meta": self.meta}
+        export = self.export | {"marks": list(self.marks)} if self.marks else self.export
         parents = tuple([parent.place for parent in self.parents])
-        return Entry(self.position, self.place, *counts, self.reason, added, self.export, parents)
+        return Entry(self.position, self.place, *counts, self.reason, added, export, parents)
 
-    def fork(self, number: int) -> Item:
-        """A copy for the next step. The first takes this item's place in the counts."""
+    def jump(self, number: int, step: int) -> Item:
+        """A copy for a later step, from which the funnel counts it."""
         return Item(
             self.position,
-            self.place + number.to_bytes(4),
+            self.place + number.to_bytes(_FORK_BYTES),
             self.row,
             self.source,
             self.shared,
@@ -111,20 +168,29 @@ class Item:
             added=dict(self.added),
             parents=self.parents,
             samples=self.samples,
+            forks=(*self.forks, self.step),
+            rounds=self.rounds,
             exchanges=dict(self.exchanges),
-            step=self.step + 1,
-            first_step=self.step + 1 if number else self.first_step,
-            requests=0 if number else self.requests,
+            step=step,
+            first_step=step,
             truncated=self.truncated,
             costly=self.costly,
         )
 
-    def split(self, count: int) -> list[Item]:
-        """Forks that each have an id of their own, and that share this item's columns."""
+    def fork(self, number: int) -> Item:
+        """A copy for the next step. The first takes this item's place in the counts."""
+        child = self.jump(number, self.step + 1)
+        if not number:
+            child.first_step, child.requests = self.first_step, self.requests
+            child.marks = self.marks
+        return child
+
+    def split(self, count: int, replacing: str) -> list[Item]:
+        """Forks that each have an id of their own, and that share this item's other columns."""
         shared, known = self.shared | self.added, self.parents[-1].large if self.parents else {}
         unmeasured = self.added if self.parents else shared
-        sizes = {name: len(values.dumps(value)) for name, value in unmeasured.items()}
-        large = known | {name: size for name, size in sizes.items() if size >= LARGE_BYTES}
+        sizes = known | {name: len(values.dumps(value)) for name, value in unmeasured.items()}
+        large = {n: size for n, size in sizes.items() if size >= LARGE_BYTES and n != replacing}
         parents = (*self.parents, Parent(self.place, count, large, self.added))
         pieces = [self.fork(number) for number in range(count)]
         for number, piece in enumerate(pieces):

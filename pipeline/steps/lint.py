@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable
 
 from pipeline.steps.base import Step
-from pipeline.steps.columns import Explode, Keep, Set
+from pipeline.steps.columns import Set
 from pipeline.steps.generate import Generate
-from pipeline.steps.groups import GroupStep
+from pipeline.steps.splits import Explode
 from pipeline.templates import Compiled
-from pipeline.templates.inference import Use, infer
+from pipeline.templates.inference import infer
 from pipeline.templates.schemas import Schema
 
 _NEVER_EMPTY = Schema.of({"type": "string", "minLength": 1})
@@ -20,9 +20,11 @@ def lint(steps: Iterable[Step], input_columns: Iterable[str]) -> None:
     columns = dict.fromkeys(input_columns, Schema())
     for step in steps:
         values = [_check(step, template, columns) for template in step.templates]
-        if isinstance(step, Generate):
-            for template in step.user.templates if step.user else ():
-                _check(step, template, columns | {"history": Schema()})
+        for template in step.user.templates if isinstance(step, Generate) and step.user else ():
+            _check(step, template, columns | {"history": Schema()})
+        if step.may_replace:  # some rows have another value, or none
+            columns |= dict.fromkeys(step.columns, Schema())
+        elif isinstance(step, Generate):
             columns[step.name] = _answer(step) if step.spec.turns is None else _answer(step).listed
         elif isinstance(step, Set | Explode):
             columns[step.name] = values[0].item if isinstance(step, Explode) else values[0]
@@ -31,11 +33,8 @@ def lint(steps: Iterable[Step], input_columns: Iterable[str]) -> None:
 
 
 def _check(step: Step, template: Compiled, columns: dict[str, Schema]) -> Schema:
-    use: Use | None = "condition" if isinstance(step, Keep) else None
-    if isinstance(step, GroupStep) and template is step.score:
-        use = "score"
     try:
-        value, mistakes = infer(template, columns, use)
+        value, mistakes = infer(template, columns, step.uses.get(template))
     except RecursionError:  # advice is no reason to refuse a template that Jinja accepts
         return Schema()
     for mistake in mistakes:

@@ -4,36 +4,20 @@ from __future__ import annotations
 
 import difflib
 import math
-import os
-from collections.abc import Callable, Collection
+import operator
+from collections.abc import Collection
+from itertools import accumulate
 
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
-from pipeline.job.job import Location
-from pipeline.job.steps import GenerateSpec
-from pipeline.records.values import Columns, find_column
-from pipeline.steps.base import Context, OrderedStep, Step
-from pipeline.steps.columns import Chunk, Explode, Keep, Read, Set, Splitting
-from pipeline.steps.dedup import Dedup
-from pipeline.steps.export import Chat, Export, Preference
-from pipeline.steps.generate import Generate, Samples
-from pipeline.steps.groups import Best
+from pipeline.records.values import Columns, Value, find_column
+from pipeline.steps.base import Context, OrderedStep
+from pipeline.steps.compiler import Compiler
+from pipeline.steps.generate import Generate
+from pipeline.steps.gold import Gold
 from pipeline.steps.item import Item
 from pipeline.steps.lint import lint
-from pipeline.steps.python import Python
 from pipeline.store import Queued, row_name
-
-_KINDS: dict[str, Callable[..., Step]] = {
-    "keep": Keep,
-    "dedup": Dedup,
-    "set": Set,
-    "python": Python,
-    "explode": Explode,
-    "chunk": Chunk,
-    "best": Best,
-}
-_EXPORTS = {"chat": Chat, "preference": Preference}
-_META_KEYS = ("id", "sample", "source")
 
 
 class Plan:
@@ -44,23 +28,15 @@ class Plan:
             name: inputs.read_table(path, self.guesses, job.input.encoding)
             for name, path in job.tables.items()
         }
-        self.steps: list[Step] = [Read(context, ("input",), "input")]
-        self.generating: list[Generate] = []
-        resolved = job.resolved_steps()
-        taken = {spec.name for _, spec in resolved}
-        for location, spec in resolved:
-            if isinstance(spec, GenerateSpec):
-                self._add_generate(location, spec)
-                continue
-            labels = (spec.kind, *(f"{spec.kind} {n}" for n in range(2, len(resolved) + 2)))
-            taken.add(name := spec.name or next(each for each in labels if each not in taken))
-            self.steps.append(_KINDS[spec.kind](context, location, name, spec))
-        self.steps.append(_EXPORTS.get(job.output.format, Export)(context, self.generating))
-        # How many rows an item at each step stands for.
-        self.weights = [
-            math.prod(step.fan_out for step in self.steps[number:])
-            for number in range(len(self.steps) + 1)
-        ]
+        compiled = Compiler(context)
+        self.steps, self.generating = compiled.steps, compiled.generating
+        self._visible, self._makers = compiled.visible, compiled.makers
+        # How many rows an item at each step stands for, as far as is known.
+        fan_outs = [step.fan_out or 1 for step in reversed(self.steps)]
+        self.weights = list(accumulate(fan_outs, operator.mul, initial=1))[::-1]
+        self._golds = {
+            step: self.steps.index(step) for step in self._visible if isinstance(step, Gold)
+        }
 
     @property
     def speakers(self) -> list[Generate]:
@@ -75,7 +51,7 @@ class Plan:
     @property
     def final_weights(self) -> bool:
         """Whether `weights` are exact, and so the number of rows is known beforehand."""
-        return not any(isinstance(step, Splitting) for step in self.steps)
+        return all(step.fan_out for step in self.steps)
 
     def first_item(self, queued: Queued) -> Item:
         """An input row, before any step."""
@@ -98,45 +74,43 @@ class Plan:
         for table in self.tables:
             if table in columns:
                 raise JobError(f"{job.where('tables', table)}: the input has a column of this name")
-        known = dict.fromkeys([*columns, *self.tables, "row", "_meta"])
-        for step in self.steps:
+        given = [*columns, *self.tables, "row", "_meta"]
+        for step, visible in self._visible.items():
+            known = dict.fromkeys([*given, *visible])
             for template in step.templates:
                 _check_known(template.needs, known, template.where)
             for template in step.user.templates if isinstance(step, Generate) and step.user else ():
                 _check_known(template.needs, [*known, "history"], template.where)
+            taken = [*self.tables, "row", "_meta"] if step.may_replace else known
             for name in (*step.columns, *step.optional_columns):
-                if name in known:
+                if name in taken:
                     owner = "the input" if name in columns else "the job"
                     raise JobError(
                         f"{step.where()}: {owner} already has a column {name}; "
                         "set name to give this step's column another"
                     )
-                known[name] = None
-        _check_known(job.output.columns or [], known, job.where("output", "columns"))
-        lint(self.steps, columns)
+        at_end = [*given, *self._visible[self.steps[-1]]]
+        _check_known(job.output.columns or [], at_end, job.where("output", "columns"))
+        lint(self._visible, columns)
 
-    def _add_generate(self, location: Location, spec: GenerateSpec) -> None:
-        if spec.name in _META_KEYS:
-            where = self.context.job.where(*location, "name")
-            raise JobError(f"{where}: _meta.{spec.name} is taken, so choose another name")
-        repeat = sum(_asks(step.spec) == _asks(spec) for step in self.generating)
-        step = Generate(self.context, location, spec.name, spec, repeat)
-        if spec.sampling.n > 1 or step.prompter.from_row:
-            self.steps.append(Samples(step))
-        if self.generating:
-            self.generating[-1].is_continued = _begin_alike(self.generating[-1], step)
-        self.steps.append(step)
-        self.generating.append(step)
+    def schemas(self, input_columns: Collection[str]) -> Columns:
+        """The JSON Schema of each column that the steps leave. A replaced one may be anything."""
+        found: dict[str, list[Value]] = {}
+        for step in self._makers:
+            for name, schema in step.columns.items():
+                found.setdefault(name, [{}] if name in input_columns else []).append(schema)
+        return {name: _common(schemas) for name, schemas in found.items()}
 
-
-def _asks(spec: GenerateSpec) -> tuple[object, ...]:
-    return spec.system, spec.prompt, spec.messages, spec.turns
+    def mark_failure(self, item: Item) -> None:
+        """A row that fails is wrong for each later step that has a `gold`."""
+        for gold, at in self._golds.items():
+            if at > item.step:
+                ahead = [self.steps[n] for n in gold.open_splits if item.step <= n < at]
+                gold.mark_failure(item, at, math.prod(split.fan_out or 1 for split in ahead))
 
 
-def _begin_alike(first: Generate, second: Generate) -> bool:
-    """Whether two steps' prompts share a row's own text, as a writer's and its judge's may."""
-    texts = [f"{step.spec.system}\0{step.spec.prompt}" for step in (first, second)]
-    return first.model == second.model and "}}" in os.path.commonprefix(texts)  # noqa: RUF071
+def _common(schemas: list[Value]) -> Value:
+    return schemas[0] if all(each == schemas[0] for each in schemas) else {}
 
 
 def _check_known(names: list[str], known: Collection[str], where: str) -> None:

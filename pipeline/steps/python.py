@@ -31,9 +31,9 @@ class Python(Step):
             dict(item.added),
         ]
         # Without the line number, so that a row that only moved keeps its result.
-        key = self._key([*layers, {"_meta": item.meta | {"source": None}}])
-        row: list[Columns] = [*layers, {"_meta": item.meta}]
+        key = self._key([*layers, item.variables | {"_meta": item.meta | {"source": None}}])
+        row: list[Columns] = [*layers, item.variables]
         call = Invocation(key, self._code, row, item.block or 0, item.row)
         if (returned := (yield from result_of(call))).error is not None:
             raise Failed(returned.error)
-        item.added[self.name] = returned.value
+        self.put(item, returned.value)

@@ -3,7 +3,7 @@
 from pipeline.store.answers import Answers, StoredRecord
 from pipeline.store.database import is_damage
 from pipeline.store.failures import explain, explained
-from pipeline.store.ledgers import Candidate, Seen
+from pipeline.store.ledgers import OTHERS, UNDECIDED, Member, Verdict, Verdicts
 from pipeline.store.outcomes import LARGE_BYTES, Count, Entry, Outcome, Parent, Status
 from pipeline.store.salvage import salvage
 from pipeline.store.spool import Facts, Queued, row_name
@@ -13,18 +13,21 @@ from pipeline.store.writer import is_live, locked
 __all__ = [
     "CHECKPOINT",
     "LARGE_BYTES",
+    "OTHERS",
+    "UNDECIDED",
     "Answers",
-    "Candidate",
     "Count",
     "Entry",
     "Facts",
+    "Member",
     "Outcome",
     "Parent",
     "Queued",
-    "Seen",
     "Status",
     "Store",
     "StoredRecord",
+    "Verdict",
+    "Verdicts",
     "copy_answers",
     "explain",
     "explained",

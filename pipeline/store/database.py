@@ -14,10 +14,17 @@ _CACHE_KIB = 128 * 1024
 
 # `answers` and `models` are the checkpoint proper, and `runs` and `log` its history. The other
 # tables are the index, which any run can rebuild.
-_PARENTS = """
+_SINCE_FORMAT_2 = """
 CREATE TABLE parents (place BLOB PRIMARY KEY, pieces INTEGER, large TEXT, columns BLOB);
+CREATE TABLE members (
+    step INTEGER, name TEXT, place BLOB, member BLOB, PRIMARY KEY (step, name, place)
+);
+CREATE TABLE verdicts (
+    step INTEGER, name TEXT, place BLOB, verdict BLOB, PRIMARY KEY (step, name, place)
+);
+CREATE TABLE quotas (name TEXT, place BLOB, rank INTEGER, PRIMARY KEY (name, place)) WITHOUT ROWID;
 """
-_TABLES = f"""{_PARENTS}
+_TABLES = f"""{_SINCE_FORMAT_2}
 CREATE TABLE answers (key TEXT NOT NULL UNIQUE, record TEXT NOT NULL);
 CREATE TABLE models (asked TEXT PRIMARY KEY, revision TEXT, fingerprint TEXT NOT NULL);
 CREATE TABLE runs (id INTEGER PRIMARY KEY, started REAL, updated REAL, job TEXT, summary TEXT);
@@ -41,10 +48,6 @@ CREATE TABLE tally (
 CREATE TABLE firsts (hash INTEGER PRIMARY KEY, place BLOB, row TEXT);
 CREATE TABLE bands (hash INTEGER PRIMARY KEY, owner INTEGER);
 CREATE TABLE texts (id INTEGER PRIMARY KEY, place BLOB, row TEXT, text BLOB);
-CREATE TABLE candidates (
-    step INTEGER, name TEXT, is_highest INTEGER, rank REAL, place BLOB, text BLOB,
-    PRIMARY KEY (step, name, is_highest)
-);
 
 -- Triggers keep the counts true after every statement, so a signal may land anywhere.
 CREATE TRIGGER counted AFTER INSERT ON outcomes BEGIN
@@ -62,7 +65,8 @@ END;
 # From each format to the next. Only a writer migrates, so readers must manage without.
 # Format 1 stored some refusals that may no longer hold, and those are asked again.
 _MIGRATIONS = {
-    1: f"""{_PARENTS}
+    1: f"""{_SINCE_FORMAT_2}
+    DROP TABLE candidates;
     DELETE FROM answers WHERE record LIKE '________{{"error": %"finish_reason": "error"%'
         AND (record LIKE '%do not fit in run.memory%' OR record LIKE '%the engine%of memory%'
             OR record LIKE '%chat template refused%' OR record LIKE '%cannot be compiled%');

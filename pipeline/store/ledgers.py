@@ -1,14 +1,18 @@
 """What steps that compare rows know of the whole job, kept on disk so that memory stays flat.
 
-Both ledgers give the same answers when a row is entered a second time, as it is after a resume.
+The ledgers give the same answers when a row is entered a second time, as it is after a resume.
 """
 
 from __future__ import annotations
 
 import sqlite3
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from pipeline.records import values
+from pipeline.records.values import Value
+from pipeline.store.outcomes import Status
+from pipeline.store.spool import decode
 
 
 class Seen:
@@ -50,39 +54,71 @@ class Seen:
             self._db.execute(f"DELETE FROM {table}")
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
-    """A row's standing in its group. Of equal scores, the earlier place wins at either end."""
-
-    score: float
-    place: bytes
-    text: str = ""
-
-
-class Extremes:
-    """The highest and lowest candidate of each group that `by` names."""
+class Quotas:
+    """The rows that `cap` has let through, each with its rank among those of its value."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
-    def add(self, step: int, group: str, candidate: Candidate) -> None:
-        rest = (candidate.place, values.dumps(candidate.text))
-        self._db.executemany(
-            """INSERT INTO candidates VALUES (?, ?, ?, ?, ?, ?)
-            ON CONFLICT (step, name, is_highest) DO UPDATE
-            SET rank = excluded.rank, place = excluded.place, text = excluded.text
-            WHERE (excluded.rank, excluded.place) < (rank, place)""",
-            [(step, group, 1, -candidate.score, *rest), (step, group, 0, candidate.score, *rest)],
-        )
-
-    def get(self, step: int, group: str) -> list[Candidate]:
-        """The highest, then the lowest."""
-        query = """SELECT is_highest, rank, place, text FROM candidates
-            WHERE step = ? AND name = ? ORDER BY is_highest DESC"""
-        return [
-            Candidate(-rank if is_highest else rank, place, values.loads(text))
-            for is_highest, rank, place, text in self._db.execute(query, (step, group))
-        ]
+    def claim(self, name: str, place: bytes, most: int) -> bool:
+        query = "SELECT rank FROM quotas WHERE name = ? AND place < ? ORDER BY place DESC LIMIT 1"
+        (before,) = self._db.execute(query, (name, place)).fetchone() or (0,)
+        if before < most:
+            insert = "INSERT OR REPLACE INTO quotas VALUES (?, ?, ?)"
+            self._db.execute(insert, (name, place, before + 1))
+        return before < most
 
     def clear(self) -> None:
-        self._db.execute("DELETE FROM candidates")
+        self._db.execute("DELETE FROM quotas")
+
+
+class Member(NamedTuple):
+    """An item of a group: one that has reached the group's step, or one that ended before it."""
+
+    place: bytes
+    lineage: bytes  # the same for the items of one sample or piece, if that was split again
+    step: int
+    status: Status | None  # if it has ended
+    value: Value  # what the step compares, or why the item ended
+
+
+class Verdict(NamedTuple):
+    status: Status | None  # None if the item goes on
+    value: Value = None  # for the step, or why the item ends
+
+
+UNDECIDED = Verdict("pending")
+OTHERS = b""  # in place of a place, for the members that have no verdict of their own
+Verdicts = dict[bytes, Verdict]
+
+
+class Groups:
+    """The members of each group that `by` names, and what was decided of them."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def add(self, step: int, name: str, member: Member) -> None:
+        row = (step, name, member.place, values.dumps(member))
+        self._db.execute("INSERT OR REPLACE INTO members VALUES (?, ?, ?, ?)", row)
+
+    def _members(self, step: int, name: str) -> Iterator[Member]:
+        query = "SELECT member FROM members WHERE step = ? AND name = ? ORDER BY place"
+        return (Member(*decode(blob)) for (blob,) in self._db.execute(query, (step, name)))
+
+    def verdict(
+        self, step: int, name: str, place: bytes, decide: Callable[[Iterator[Member]], Verdicts]
+    ) -> Verdict:
+        """`decide` is called for the first of a group that asks."""
+        query = """SELECT verdict FROM verdicts WHERE step = ? AND name = ? AND place IN (?, ?)
+            ORDER BY place DESC"""
+        if found := self._db.execute(query, (step, name, place, OTHERS)).fetchone():
+            return Verdict(*decode(found[0]))
+        verdicts = decide(self._members(step, name))
+        rows = [(step, name, at, values.dumps(verdict)) for at, verdict in verdicts.items()]
+        self._db.executemany("INSERT INTO verdicts VALUES (?, ?, ?, ?)", rows)
+        return verdicts.get(place, verdicts[OTHERS])
+
+    def clear(self) -> None:
+        self._db.execute("DELETE FROM members")
+        self._db.execute("DELETE FROM verdicts")

@@ -16,7 +16,8 @@ from pipeline.records.rows import Exported, Meta
 from pipeline.records.values import Columns
 from pipeline.store.spool import decode, row_name
 
-Status = Literal["kept", "filtered", "failed", "pending"]
+# The last two are no rows: one goes on as a copy past some steps, the other as part of a list.
+Status = Literal["kept", "filtered", "failed", "pending", "skipped", "merged"]
 
 LARGE_BYTES = 8192  # of a column that is worth not repeating
 

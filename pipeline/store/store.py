@@ -12,7 +12,7 @@ from pathlib import Path
 from pipeline.store import database
 from pipeline.store.answers import Answers
 from pipeline.store.history import History
-from pipeline.store.ledgers import Extremes, Seen
+from pipeline.store.ledgers import Groups, Quotas, Seen
 from pipeline.store.outcomes import Outcomes
 from pipeline.store.spool import Facts, Spool
 
@@ -28,7 +28,7 @@ class Store:
         self._db = db
         self.answers, self.history = Answers(db, writable), History(db)
         self.facts, self.spool, self.outcomes = Facts(db), Spool(db), Outcomes(db)
-        self.seen, self.extremes = Seen(db), Extremes(db)
+        self.seen, self.quotas, self.groups = Seen(db), Quotas(db), Groups(db)
 
     def commit(self) -> None:
         self._db.commit()

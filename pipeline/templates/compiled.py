@@ -10,6 +10,7 @@ from jinja2 import TemplateSyntaxError, meta, nodes
 from jinja2.runtime import Context
 
 from pipeline.feedback.errors import JobError
+from pipeline.feedback.notices import Tell
 from pipeline.records.values import Value
 from pipeline.system.time_limit import time_limited
 from pipeline.templates.sandbox import Literal, Rendering, Sandbox, check_length, settled
@@ -41,13 +42,15 @@ class Compiled:
 
     def __init__(self, tree: nodes.Template, where: str, salt: object) -> None:
         self.tree, self.where, self._salt = tree, where, salt
+        self.warn: Tell = lambda notice: None
         self._names = list(dict.fromkeys(name.name for name in tree.find_all(nodes.Name)))
         bound = set(self._names) - meta.find_undeclared_variables(tree)
         self.reads = [name for name in _reads(tree, guarded=True) if name not in bound]
         self.needs = [name for name in _reads(tree, guarded=False) if name not in bound]
 
     def _variables(self, scope: Scope) -> dict[str, object]:
-        variables = {**_SANDBOX.globals, "_rendering": Rendering((self._salt, scope.identity))}
+        rendering = Rendering((self._salt, scope.identity), self.warn)
+        variables = {**_SANDBOX.globals, "_rendering": rendering}
         for name in self._names:
             try:  # noqa: SIM105
                 variables[name] = scope.lookup(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ from jinja2 import StrictUndefined, Undefined, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from pipeline.feedback.notices import Tell
 from pipeline.records import values
 from pipeline.records.values import Value
 
@@ -29,8 +31,8 @@ class Literal(str):
 class Rendering:
     """The state of one evaluation for one row."""
 
-    def __init__(self, seed: object) -> None:
-        self._seed, self.written = seed, 0
+    def __init__(self, seed: object, warn: Tell) -> None:
+        self._seed, self.warn, self.written = seed, warn, 0
 
     @cached_property
     def dice(self) -> random.Random:
@@ -44,10 +46,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_written)
         del self.globals["lipsum"]  # unseeded
-        self.filters.update(
-            sample=_sample, random=_random, regex_search=_regex_search, _literal=_literal
-        )
-        self.filters["tojson"] = _tojson
+        self.filters.update(sample=_sample, random=_random, weighted=_weighted)
+        self.filters.update(regex_search=_regex_search, tojson=_tojson, _literal=_literal)
 
     def getattr(self, obj: object, attribute: str) -> object:
         if isinstance(obj, dict) and attribute in obj:  # a field wins over a method: qa.items
@@ -128,7 +128,26 @@ def _sample(context: Context, items: Iterable[object], count: int = 1) -> list[o
 def _random(context: Context, items: Iterable[object]) -> object:
     if not (chosen := _sample(context, items)):
         raise ValueError("random was given an empty list")
+    if isinstance(items, Mapping) and all(map(_is_weight, items.values())):
+        context["_rendering"].warn("random ignores a mapping's weights; use | weighted")
     return chosen[0]
+
+
+@pass_context
+def _weighted(context: Context, weights: object) -> object:
+    if isinstance(weights, Undefined):
+        weights._fail_with_undefined_error()
+    if not isinstance(weights, Mapping):
+        raise TypeError('weighted needs a mapping of values to weights, such as {"a": 7, "b": 3}')
+    # Parquet gives a row null for each key that only other rows have.
+    given = {value: weight for value, weight in weights.items() if weight is not None}
+    if not all(map(_is_weight, given.values())) or not any(given.values()):
+        raise ValueError("weighted needs weights that are numbers, none negative and not all 0")
+    return context["_rendering"].dice.choices(list(given), list(given.values()))[0]
+
+
+def _is_weight(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
 
 
 def _regex_search(text: object, pattern: str, group: int | str | None = None) -> str | None:

@@ -31,7 +31,7 @@ def refusal(folder, keys):
         ({"steps": [{"keep": "x", "prompt": "p"}]}, "it belongs in a generate step"),
         ({"steps": [{"temperature": 1}]}, "it belongs under sampling"),
         ({"temprature": 1}, "temperature belongs under sampling"),
-        ({"steps": [{"keep": "x", "zzz": 1}]}, "only name can be added here"),
+        ({"steps": [{"keep": "x", "when": "x", "zzz": 1}]}, "only name can be added here"),
         ({"input": {"path": "a.csv", "headers": 1}}, "did you mean header?"),
     ],
 )

@@ -1,0 +1,68 @@
+"""`gold`: notes the right value before a step, and the step's own after it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from pipeline.records import values
+from pipeline.records.rows import Mark
+from pipeline.steps.base import Step
+from pipeline.steps.flow import When
+from pipeline.steps.groups import GroupStep
+from pipeline.steps.item import Item
+from pipeline.system.time_limit import TooSlow
+from pipeline.templates import RenderError, expression_or_template
+
+
+class Gold(Step):
+    """Comes first, since the step may replace a column that `gold` reads, or fail the row."""
+
+    def __init__(self, graded: Step, gold: str, when: When | None) -> None:
+        super().__init__(graded.context, graded.location, graded.name)
+        self._graded, self._gold = graded, self.compile(expression_or_template, gold, "gold")
+        self._when = when
+        self.open_splits: Collection[int] = ()  # the steps that made them, after the graded step
+
+    def apply(self, item: Item) -> None:
+        self._mark(item, item.step, 1)
+
+    def mark_failure(self, item: Item, at: int, samples: int) -> None:
+        """The item has failed on its way to this step, whose number is `at`."""
+        with suppress(RenderError, TooSlow):  # it may well lack what the test reads
+            if self._when and not self._when.test.evaluate(item):
+                return
+        with suppress(TooSlow):
+            self._mark(item, at, samples)
+
+    def _mark(self, item: Item, at: int, weight: int) -> None:
+        unit = item.lineage(self.open_splits)
+        try:
+            gold = values.plain(self._gold.evaluate(item))
+            if isinstance(self._graded, GroupStep) and self._graded.by:
+                unit = self._graded.group(item).encode()
+        except RenderError:  # the row has no gold
+            return
+        if gold not in (None, [], {}) and (not isinstance(gold, str) or gold.strip()):
+            mark = Mark(
+                step=self.label,
+                unit=unit,
+                at=at,
+                weight=weight,
+                gold=gold,
+                answered=False,
+                value=None,
+                confidence=None,
+            )
+            item.marks += (mark,)
+
+
+class Grade(Step):
+    def __init__(self, graded: Step) -> None:
+        super().__init__(graded.context, graded.location, graded.name)
+        self._graded = graded
+
+    def apply(self, item: Item) -> None:
+        if item.marks and (mark := item.marks[-1])["at"] == item.step - 2:
+            value, mark["confidence"] = self._graded.prediction(item)
+            mark["answered"], mark["value"] = True, values.plain(value)
