@@ -12,6 +12,7 @@ NAMES = ["a", "b", "é"]
 SCALARS = [None, True, False, -2, 0, 1, 2, 3, 6, -0.5, 0.75, 1.5, "", "a", "b", "ab", 'a"', "é\n1"]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
 PATTERNS = ["a", "^a", "b$", "^[^b]+$", r"^(a|$)", r"^a$|\d", "(?i)A.", r"^\S\D", "^(?!a)", r"a\b"]
+PATTERNS += ["^(a|ab)$", "^b$"]
 
 
 def random_value(rng, depth=2):

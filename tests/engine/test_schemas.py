@@ -139,6 +139,16 @@ EXACT = {
         [9, 21],
         [10, 20],
     ),
+    "patterns may tell the options of oneOf apart": (
+        {
+            "oneOf": [
+                having(op=TEXT | {"pattern": "^(and|or)$"}, of=ARRAY | {"items": {"$ref": "#"}}),
+                having(op=TEXT | {"pattern": "^not$"}, of={"$ref": "#"}),
+            ]
+        },
+        [{"op": "not", "of": {"op": "or", "of": []}}],
+        [{"op": "not", "of": []}],
+    ),
     "not leaves out some words": (
         TEXT | {"not": {"enum": ["n/a", ""]}},
         ["n", "n/ab"],
@@ -190,6 +200,18 @@ def test_a_keyword_is_enforced_exactly(byte_model, schema, admitted, blocked):
             OBJECT | {"patternProperties": {"^(?!_)": WHOLE}},
             {"_note": "a"},
             {"count": "a"},
+        ),
+        (
+            "patternProperties",
+            allowing(up={"$ref": "#"}) | {"patternProperties": {"^u": {"$ref": "#"}}},
+            {"up": {"under": {}}},
+            {"up": {"under": 1}},
+        ),
+        (
+            "patternProperties",
+            allowing(en=allowing(a=WHOLE)) | {"patternProperties": {"^..$": allowing(b=WHOLE)}},
+            {"en": {"a": 1, "b": 2}},
+            {"fr": {"b": "c"}},
         ),
     ],
 )

@@ -75,8 +75,8 @@ class Properties(NamedTuple):
     rest: AllOf | None = None
 
     def of(self, name: str) -> AllOf:
-        found = [each for pattern, each in self.patterns.items() if re.search(pattern, name)]
-        found += [self.named[name]] if name in self.named else []
+        found = [self.named[name]] if name in self.named else []
+        found += [each for pattern, each in self.patterns.items() if re.search(pattern, name)]
         return sum(found, ()) if found else self.rest or ()
 
 

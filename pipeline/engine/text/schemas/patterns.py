@@ -35,6 +35,12 @@ def translate(pattern: str) -> Translation:
     return Translation(f"^{_group(body, parsed.state.flags, 0)}$", translator.exact)
 
 
+def words_of(pattern: str) -> list[str] | None:
+    """All that it matches, if it is only a list of words such as `^(add|remove)$`."""
+    found = re.fullmatch(r"\^(?:([\w -]+)|\(([\w |-]+)\))\$", pattern)
+    return (found[1] or found[2]).split("|") if found else None
+
+
 def none_of(words: Sequence[str]) -> str:
     """A pattern for every string but these, with no lookahead."""
 

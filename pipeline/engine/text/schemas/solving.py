@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,11 +18,12 @@ from pipeline.engine.text.schemas.branches import (
     type_of,
 )
 from pipeline.engine.text.schemas.negation import Inexpressible, difference
+from pipeline.engine.text.schemas.patterns import words_of
 from pipeline.engine.text.schemas.reading import Reader, Union
 from pipeline.records.json_schema import SchemaDocument, Subschema, Unsupported
 from pipeline.records.values import Value
 
-_MAX_STEPS = 200_000  # intersections can multiply without end in sight
+_MAX_STEPS = 100_000  # intersections can multiply without end in sight
 _FINITE: dict[str, tuple[Value, ...]] = {"boolean": (True, False), "null": (None,)}
 
 
@@ -125,6 +127,10 @@ class Solver:
             needed = range(int(min(count.low, branch.prefix_length + 1)))
             return not count.empty and all(self.solve(branch.item(index)) for index in needed)
         if "string" in branch.types:
+            # Such patterns often tell the options of a `oneOf` apart, as a `const` would.
+            for words in filter(None, map(words_of, branch.patterns)):
+                if not any(all(re.search(p, word) for p in branch.patterns) for word in words):
+                    return False
             return not (branch.length & Interval(low=0)).whole().empty
         return not (branch.bounds if "number" in branch.types else branch.bounds.whole()).empty
 

@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from pipeline.engine.text.schemas import formats
-from pipeline.engine.text.schemas.writing import Plain, Writer, subschemas
+from pipeline.engine.text.schemas.writing import Plain, Writer, drop_name_patterns, subschemas
 from pipeline.records.json_schema import SchemaDocument, Unsupported
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
@@ -37,7 +37,7 @@ class Rewritten(NamedTuple):
 
 
 def rewrite(source: str) -> Rewritten:
-    """Raises `Unsupported`."""
+    """Raises `Unsupported`, or `Endless` for a schema that requires itself."""
     try:
         writer = Writer(SchemaDocument(json.loads(source)))
         schema = writer.write()
@@ -53,6 +53,12 @@ def rewrite(source: str) -> Rewritten:
                 part["pattern"] = formats.CORRECTED[part.pop("format")]
         return Rewritten("xgrammar", schema, sorted(unenforced), inferred)
     unenforced.update(keyword for part in parts for keyword in _fit_to_llguidance(part))
+    # It intersects a named property with a pattern's value, and cannot if they are recursive.
+    mixed = [part for part in parts if part.get("properties") and "patternProperties" in part]
+    if mixed and _refuses(json.dumps(schema)):
+        unenforced.add("patternProperties")
+        for part in mixed:
+            drop_name_patterns(part)
     return Rewritten("llguidance", schema, sorted(unenforced), inferred)
 
 
@@ -82,12 +88,9 @@ def _fit_to_llguidance(part: Plain) -> Iterator[str]:
     patterns = part.get("patternProperties", {})
     if patterns and _refused({"patternProperties": {pattern: {} for pattern in patterns}}):
         # They overlap, so any of their names may have any of their values.
-        rest = part["additionalProperties"]
-        values: Plain = {"anyOf": [*patterns.values(), *([] if rest is False else [rest])]}
-        part["patternProperties"] = {"|".join(patterns): values}
+        part["patternProperties"] = {"|".join(patterns): {"anyOf": list(patterns.values())}}
         if _refused({"patternProperties": {"|".join(patterns): {}}}):
-            del part["patternProperties"]
-            part["additionalProperties"] = values
+            drop_name_patterns(part)
         yield "patternProperties"
     if "allOf" in part and _refused({"type": "string", "allOf": part["allOf"]}):
         del part["allOf"]

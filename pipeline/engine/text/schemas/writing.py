@@ -6,6 +6,7 @@ Every keyword stands beside the type that it binds, and nothing is left to an en
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
@@ -64,6 +65,12 @@ def subschemas(schema: Plain) -> Iterator[Plain]:
     inner += [each for each in (schema.get("items"), schema.get("additionalProperties")) if each]
     for each in (*inner, *schema.get("$defs", {}).values()):
         yield from subschemas(each)
+
+
+def drop_name_patterns(schema: Plain) -> None:
+    """Let a property that is not named have any name, and any of the values that one may have."""
+    values, rest = schema.pop("patternProperties").values(), schema["additionalProperties"]
+    schema["additionalProperties"] = {"anyOf": [*values, *([] if rest is False else [rest])]}
 
 
 class Writer:
@@ -240,14 +247,11 @@ class Writer:
                 properties[name] = {"enum": []}  # so that no other rule lets it in
         schema: Plain = {"type": "object", "properties": properties}
         schema["additionalProperties"] = False if closed else self._refer(rest)
-        others = schema["additionalProperties"]
-        exact = all(translate(pattern).exact for pattern in branch.name_patterns)
-        if patterns and not exact and (properties or others is not False):
-            # A pattern that matches too much would bind properties that it should leave alone.
-            values = [*patterns.values(), *([] if others is False else [others])]
-            schema["additionalProperties"] = {"anyOf": values}
-        elif patterns:
+        if patterns:
             schema["patternProperties"] = patterns
+            if (properties or not closed) and self._patterns_overreach(branch):
+                self.unenforced.add("patternProperties")
+                drop_name_patterns(schema)
         if branch.required:
             schema["required"] = list(branch.required)
         least, most = _counts(branch.property_count)
@@ -270,6 +274,21 @@ class Writer:
             regex = self._regex(pattern, "patternProperties")
             patterns[regex] = {"enum": []} if member is False else member
         return patterns
+
+    def _patterns_overreach(self, branch: Branch) -> bool:
+        """Whether the patterns for names, as they are written here, could block a valid member."""
+
+        def fields(schemas: AllOf) -> set[str]:
+            return {name for each in self.solver.solve(schemas) for name in each.names}
+
+        for pattern, schemas in (item for r in branch.properties for item in r.patterns.items()):
+            if not translate(pattern).exact:
+                return True
+            # The pattern's object gets no other fields, and it binds a named property as well.
+            named = (branch.member(name) for name in branch.names if re.search(pattern, name))
+            if (own := fields(schemas)) and any(fields(member) - own for member in named):
+                return True
+        return False
 
     def _key_regex(self, key: Branch) -> str:
         least, most = _counts(key.length)
