@@ -154,6 +154,7 @@ class Assembly:
             batch_size=1 if layout.name == "single" else min(batch, positions),
             prefill_step=min(step, max(scratch // token_bytes, 16)),
             score_bytes=scratch,
+            scored=positions,
         )
 
     def _speculates(self, layout: Layout) -> bool:

@@ -2,7 +2,7 @@
 
 Prefill, decoding and speculation are one operation. A sequence feeds some tokens, perhaps followed
 by a draft. The sampler chooses a token after each, as it would have with no draft, and the sequence
-keeps those up to the first that differs from the draft.
+keeps those up to the first that differs from the draft. Scoring is prefill whose logits are read.
 """
 
 from collections import deque
@@ -13,12 +13,13 @@ from time import perf_counter
 from pipeline.engine.drafts.speculator import Speculator
 from pipeline.engine.runner import Runner, Sampled
 from pipeline.engine.schedule.scheduler import Scheduler
+from pipeline.engine.schedule.scored import ScoredSequence
 from pipeline.engine.schedule.sequence import Sequence
 from pipeline.engine.text import cautions
 from pipeline.engine.text.grammar import Grammars
 from pipeline.engine.text.prompts import Tokenizer
 from pipeline.feedback.notices import once_each
-from pipeline.records import Answer, Request
+from pipeline.records import Answer, Request, Score
 from pipeline.records.engine import Setup
 
 _SCORE_BYTES = 64 << 10  # of log probabilities that a step unpacks, into 30 times as much
@@ -62,7 +63,8 @@ class Generator:
         return answer
 
     def unfinished(self) -> Iterator[Answer]:
-        return (s.unfinished() for s in (*self.scheduler, *self._finished) if s.started)
+        begun = (s.unfinished() for s in (*self.scheduler, *self._finished) if s.started)
+        return (answer for answer in begun if answer.tokens)
 
     def _step(self) -> None:
         started = perf_counter()
@@ -129,6 +131,8 @@ class Generator:
                 )
         for caution in cautions.about_request(request, prompt, self._tokenizer):
             self.warn(caution)
+        if isinstance(request, Score):
+            return ScoredSequence(request, prompt, self._tokenizer)
         matcher = self.grammars.matcher(request.constraint) if request.constraint else None
         return Sequence(request, prompt, self._tokenizer, matcher)
 

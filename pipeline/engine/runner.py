@@ -1,6 +1,6 @@
 """Turns a step's plan into work on the device. It queues that work, and never waits for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 import numpy as np
@@ -10,7 +10,9 @@ from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
 from pipeline.engine.kv.layout import Layout, on_device, read_tokens
 from pipeline.engine.model.hooks import Array
-from pipeline.engine.schedule.scheduler import Logprobs
+from pipeline.engine.model.network import take
+from pipeline.engine.schedule.scheduler import Logprobs, Scores
+from pipeline.engine.schedule.scored import ScoredSequence
 from pipeline.engine.schedule.sequence import Scheduled
 
 
@@ -19,13 +21,18 @@ class Sampled:
     """A step's result, which the device may still be computing."""
 
     plan: list[Scheduled]
-    tokens: Array
-    logprobs: tuple[mx.array, mx.array] | None
+    tokens: Array | None = None
+    logprobs: tuple[mx.array, mx.array] | None = None
+    scores: Array | None = None
+    # Each sequence that has some of the scores, its number of positions, and which scores.
+    scored: list[tuple[ScoredSequence, int, slice]] = field(default_factory=list)
 
-    def read(self) -> tuple[list[int], Logprobs]:
+    def read(self) -> tuple[list[int], Logprobs, list[Scores]]:
         ids, values = (np.array(x).tolist() for x in self.logprobs) if self.logprobs else ([], [])
         pairs = [list(zip(*row, strict=True)) for row in zip(ids, values, strict=True)]
-        return read_tokens(self.tokens), pairs
+        flat = np.array([] if self.scores is None else self.scores).astype(np.float64)
+        scores = [Scores(sequence, count, flat[own]) for sequence, count, own in self.scored]
+        return [] if self.tokens is None else read_tokens(self.tokens), pairs, scores
 
 
 class Runner:
@@ -37,14 +44,39 @@ class Runner:
         return self.layout.forward([entry.feed() for entry in plan], unread)
 
     def sample(self, plan: list[Scheduled], logits: Array) -> Sampled:
-        """Queue the draws. Penalties and grammars need every token so far to have been read."""
-        rows = [(entry.sequence, entry.draft) for entry in plan if entry.samples]
+        """Queue the scores and the draws. Both need every token so far to have been read."""
+        result = Sampled(plan)
+        if any(isinstance(entry.sequence, ScoredSequence) for entry in plan):
+            self._score(result, logits)
+            is_drawn = np.repeat([e.samples for e in plan], [e.logits for e in plan])
+            if not is_drawn.any():
+                return result
+            logits = take(logits, np.flatnonzero(is_drawn))
+        self._draw(result, logits)
+        return result
+
+    def _score(self, result: Sampled, logits: Array) -> None:
+        rows, tokens, first, count = [], [], 0, 0
+        for entry in result.plan:
+            sequence = entry.sequence
+            if isinstance(sequence, ScoredSequence) and (own := sequence.unscored(entry)):
+                positions, targets = sequence.search.targets(len(own))
+                rows.append(first + own.start + positions)
+                tokens.append(targets)
+                scores = slice(count, count := count + len(targets))
+                result.scored.append((sequence, len(own), scores))
+            first += entry.logits
+        if rows:
+            result.scores = self.backend.score(logits, np.concatenate(rows), np.concatenate(tokens))
+
+    def _draw(self, result: Sampled, logits: Array) -> None:
+        rows = [(entry.sequence, entry.draft) for entry in result.plan if entry.samples]
         draws = Draws.verifying(rows, logits.shape[1])
         tops = [row.sampling.logprobs for row, _ in rows if row.sampling.logprobs is not None]
         if not tops:
-            return Sampled(plan, self.backend.sample(logits, draws), None)
+            result.tokens = self.backend.sample(logits, draws)
+            return
         raw = on_device(logits)  # before sampling, which may overwrite a NumPy array
-        tokens = self.backend.sample(logits, draws)
-        logprobs = sampler.logprobs(raw, on_device(tokens), min(max(tops), logits.shape[1]))
-        mx.async_eval(logprobs)
-        return Sampled(plan, tokens, logprobs)
+        result.tokens = tokens = self.backend.sample(logits, draws)
+        result.logprobs = sampler.logprobs(raw, on_device(tokens), min(max(tops), logits.shape[1]))
+        mx.async_eval(result.logprobs)

@@ -1,7 +1,7 @@
 """The plain values that cross layers, their encodings, and the keys that name them."""
 
 from pipeline.records.engine import Engine, EngineSettings, Usage
-from pipeline.records.requests import Answer, Constraint, Message, Model, Request, Sampling
+from pipeline.records.requests import Answer, Constraint, Message, Model, Request, Sampling, Score
 from pipeline.records.rows import Row
 
 __all__ = [
@@ -14,5 +14,6 @@ __all__ = [
     "Request",
     "Row",
     "Sampling",
+    "Score",
     "Usage",
 ]

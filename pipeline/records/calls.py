@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pipeline.records.invocations import Invocation, Returned
-from pipeline.records.requests import Answer, Request
+from pipeline.records.requests import Answer, Request, Score
 
-Call = Request | Invocation
+Call = Request | Score | Invocation
 
 
 @dataclass(frozen=True, slots=True)

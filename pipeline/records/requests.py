@@ -68,7 +68,7 @@ class Constraint:
     origin: str = field(default="", compare=False)  # where a job gives it, for messages
 
 
-# These two are never changed, but freezing them would make each five times as slow to build.
+# These three are never changed, but freezing them would make each five times as slow to build.
 @dataclass(slots=True)
 class Request:
     """One answer to generate. A last `assistant` message is continued."""
@@ -96,7 +96,7 @@ class Request:
     date: str = ""  # what a chat template takes for now, in ISO form
 
     def __reduce__(self) -> tuple[type[Request], tuple[object, ...]]:
-        return Request, _FIELDS(self)  # several times faster than a dataclass's own
+        return type(self), _FIELDS[type(self)](self)  # several times faster than a dataclass's own
 
     @property
     def prefilled(self) -> bool:
@@ -104,6 +104,17 @@ class Request:
 
     def spells(self, text: str) -> bool:
         return any(text in message["content"] for message in self.messages)
+
+
+@dataclass(slots=True)
+class Score(Request):
+    """Asks how likely some answers are, instead of having one written. Only reasoning is sampled.
+
+    With no messages, the text is scored on its own. In `trusted`, it counts as one more message.
+    """
+
+    choices: tuple[str, ...] = ()  # each in its usual spellings
+    text: str = ""  # or else this, as it is
 
 
 @dataclass(slots=True)
@@ -124,6 +135,9 @@ class Answer:
     tokens: list[int] | None = None
     scores: str | None = None
     is_format_1: bool = field(default=False, compare=False)  # stored by release 0.1.0
+    # Of a `Score`: the log probability of each choice or of the text, and how many tokens it took.
+    likelihoods: list[float] | None = None
+    scored_tokens: int = 0
 
 
-_FIELDS = attrgetter(*(each.name for each in fields(Request)))
+_FIELDS = {kind: attrgetter(*(each.name for each in fields(kind))) for kind in (Request, Score)}

@@ -9,7 +9,7 @@ from pipeline.feedback.errors import RunError
 from pipeline.feedback.notices import once_each
 from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
-from pipeline.records import Answer, Request
+from pipeline.records import Answer, Request, Score
 from pipeline.records.calls import Result
 from pipeline.runner import advice
 from pipeline.runner.counts import causes
@@ -37,7 +37,7 @@ class Checked:
 
 def check(job: Job, watcher: Watcher) -> Checked:
     """Changes nothing on disk, and calls no `python` step."""
-    from pipeline.engine.text.dry_run import DryRun  # seconds to import
+    from pipeline.engine.dry_run import DryRun  # seconds to import
 
     dry_run = DryRun(once_each(watcher.notice))
     checked, folder, counted = Checked(), answers_folder(job), set[str]()
@@ -63,7 +63,7 @@ def check(job: Job, watcher: Watcher) -> Checked:
             plan, settings = walk.plan, settings_of(walk.plan)
             for model, constraint in settings.constraints:
                 dry_run.constraint(model, constraint)
-            walk.executor.attach(Inspector(measure), Request)
+            walk.executor.attach(Inspector(measure), Request, Score)
             plan.context.on_answer = (outdated := Outdated(walk.index)).note
             checked.summary, index = survey(walk), walk.index
             for notice in outdated.notices():

@@ -11,7 +11,7 @@ from pipeline import store
 from pipeline.executor.model import ModelBackend
 from pipeline.feedback.summary import blank
 from pipeline.job import Job
-from pipeline.records import Answer, Request
+from pipeline.records import Answer, Request, Score
 from pipeline.records.calls import Result
 from pipeline.runner.counts import count_rows, count_work, row_counts
 from pipeline.runner.estimate import Estimate, estimate
@@ -78,7 +78,7 @@ def _drive(
         watcher.notice(event.text if isinstance(event, Notice) else event.reason)
 
     plan.context.on_answer, plan.context.date = note, checkpoint.pin_date()
-    walk.executor.attach(model := ModelBackend(start, tell), Request)
+    walk.executor.attach(model := ModelBackend(start, tell), Request, Score)
     while not walk.done:
         walk.turn(checkpoint.commit)
         count_rows(summary, walk)
@@ -96,7 +96,7 @@ def _upcoming(whole: Walk, head: Walk, shown: PreviewRows) -> tuple[list[Request
         missing.extend(requests)
         return []
 
-    whole.executor.attach(Inspector(collect), Request)
+    whole.executor.attach(Inspector(collect), Request, Score)
     while not whole.done and len(missing) < UPCOMING:
         whole.turn()
     priority = min((request.priority for request in missing), default=0)

@@ -21,7 +21,7 @@ from pipeline.job import Job
 from pipeline.overnight.awake import keep_awake
 from pipeline.overnight.deadline import Deadline
 from pipeline.overnight.queue import occupy
-from pipeline.records import Request
+from pipeline.records import Request, Score
 from pipeline.records.invocations import Invocation, Validation
 from pipeline.report import write_report
 from pipeline.runner import advice, fresh, indexing
@@ -167,7 +167,7 @@ class Run:
         """Until the walk is done or the deadline comes."""
         cluster = self.job.run.cluster
         model = ModelBackend(lambda: start_worker(settings_of(walk.plan), cluster), self._hear)
-        walk.executor.attach(model, Request)
+        walk.executor.attach(model, Request, Score)
         self._walk = walk
         with self._signals.deferred(), _fewer_collections(), closing(model), suppress(_OutOfTime):
             try:

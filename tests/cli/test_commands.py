@@ -139,7 +139,7 @@ def counted_words(monkeypatch):
         return (count if count <= 10 else "too long" for count in counts)
 
     dry_run = SimpleNamespace(DryRun=lambda warn: SimpleNamespace(requests=measure))
-    monkeypatch.setitem(sys.modules, "pipeline.engine.text.dry_run", dry_run)
+    monkeypatch.setitem(sys.modules, "pipeline.engine.dry_run", dry_run)
 
 
 def test_check_says_what_a_run_would_do_and_writes_nothing(project, counted_words):

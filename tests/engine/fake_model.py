@@ -33,6 +33,7 @@ STEPPED = [(1, 0.5), (16, 1.25), (32, 1.25), (33, 2.25), (64, 2.25), (128, 4.25)
 class Memory:
     tokens: list
     room: int
+    settled: int = 0  # a recurrent state could not take these tokens back
 
 
 class FakeLayout:
@@ -82,6 +83,8 @@ class FakeLayout:
             memory = feed.kv
             assert memory in self.held and feed.start <= len(memory.tokens)
             assert feed.start < feed.end <= memory.room
+            assert self.trims or feed.start >= memory.settled
+            memory.settled = feed.end - feed.undoable
             memory.tokens[feed.start :] = model_input(np.array(feed.tokens), unread).tolist()
             ends = range(feed.end - feed.logits + 1, feed.end + 1)
             out += [self.logits(memory.tokens[:end]) for end in ends]
@@ -127,12 +130,14 @@ def generator(
     curve=FLAT,
     overlaps=True,
     layout=None,
+    scored=999,
 ):
     """`drafts` may also be "auto"."""
     tokenizer, layout = tokenizer_of(model), layout or FakeLayout(logits, budget, trims)
     costs, usage, backend = StepCosts(curve), Usage(), Backend(0)
     backend.overlaps, auto = overlaps, drafts == "auto"
-    scheduler = Scheduler(layout, PrefixCache(layout, 8), Limits(batch, step), costs, usage)
+    limits = Limits(batch, step, scored=scored)
+    scheduler = Scheduler(layout, PrefixCache(layout, 8), limits, costs, usage)
     speculator = Speculator(layout, tokenizer.stop_tokens, 256, governor := Governor(costs), auto)
     if drafts:
         speculator.jump = JumpForward(tokenizer)

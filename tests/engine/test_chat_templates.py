@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.engine.dry_run import DryRun
 from pipeline.engine.text.corrections import would_change
-from pipeline.engine.text.dry_run import DryRun
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.records import Answer, Constraint, Request
 from tests.engine import tiny

@@ -8,8 +8,8 @@ from functools import partial
 import llguidance
 import pytest
 
+from pipeline.engine.dry_run import DryRun
 from pipeline.engine.text import grammar
-from pipeline.engine.text.dry_run import DryRun
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.feedback.errors import JobError
 from pipeline.records import Constraint

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline.engine.text.dry_run import DryRun
+from pipeline.engine.dry_run import DryRun
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.feedback.errors import JobError
 from tests.engine import tiny

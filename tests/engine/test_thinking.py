@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline.engine.text.dry_run import DryRun
+from pipeline.engine.dry_run import DryRun
 from pipeline.records import Constraint
 from tests.engine import tiny
 from tests.engine.fake_model import generator, rendered, say, scripted, with_tokens

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from pipeline.engine import device
 from pipeline.engine.decode import sampler
@@ -79,3 +80,11 @@ class Backend:
         assert isinstance(logits, mx.array)
         mx.async_eval(tokens := sampler.sample(logits, draws))
         return tokens
+
+    def score(self, logits: Array, rows: np.ndarray, tokens: np.ndarray) -> Array:
+        """The log probability of each token in its row, in float32."""
+        assert isinstance(logits, mx.array)
+        values, index = logits.astype(mx.float32), mx.array(rows)
+        logprobs = values[index, mx.array(tokens)] - mx.logsumexp(values, axis=-1)[index]
+        mx.async_eval(logprobs)
+        return logprobs

@@ -10,10 +10,15 @@ from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
+from typing import NamedTuple
+
+import numpy as np
 
 from pipeline.engine.kv.layout import Layout
 from pipeline.engine.schedule.costs import TILE, StepCosts
+from pipeline.engine.schedule.forks import Forks
 from pipeline.engine.schedule.prefix_cache import PrefixCache
+from pipeline.engine.schedule.scored import ScoredSequence
 from pipeline.engine.schedule.sequence import Scheduled, Sequence
 from pipeline.engine.schedule.slow_start import SlowStart
 from pipeline.engine.schedule.tiles import fit_to_tiles
@@ -32,6 +37,15 @@ class Limits:
     batch_size: int
     prefill_step: int
     score_bytes: int = 1 << 60  # for the attention of a step's prefill, and of its decoding
+    scored: int = 1 << 30  # positions in a step, since each has logits
+
+
+class Scores(NamedTuple):
+    """The log probabilities of what a sequence's search asked for at its next positions."""
+
+    sequence: ScoredSequence
+    positions: int
+    logprobs: np.ndarray
 
 
 class Scheduler:
@@ -41,6 +55,7 @@ class Scheduler:
         self._layout, self._prefixes, self.limits = layout, prefixes, limits
         self.costs, self._usage = costs, usage
         self._slow_start = SlowStart(costs, limits.batch_size)
+        self._forks = Forks(layout)
         self._sequences: dict[str, Sequence] = {}
         self._waiting: list[tuple[tuple[object, ...], Sequence]] = []  # a heap
         self._admitted: list[Sequence] = []
@@ -85,7 +100,8 @@ class Scheduler:
     def admit(self) -> list[Sequence]:
         """Fill the batch. Returns the sequences that the next step may touch."""
         size = self.limits.batch_size
-        free = size - len(self._admitted) - sum(s.length < s.limit for s in self._running)
+        busy = sum(s.length < s.limit or s.needs_prefill for s in self._running)
+        free = size - len(self._admitted) - busy
         if not self._layout.packed:  # prefill needs a pass of its own, so several enter at a time
             free = free if free >= min(size // 8, len(self._waiting)) else 0
         elif size >= TILE and len(self) < 2 * size:
@@ -123,20 +139,23 @@ class Scheduler:
     def _prefill(self) -> tuple[list[Scheduled], bool]:
         """The chunks, and whether the step's limit is what ended them."""
         chunks, tokens, scores = [], self.limits.prefill_step, self.limits.score_bytes
+        logits = self.limits.scored
         for sequence in [s for s in (*self._running, *self._admitted) if s.needs_prefill]:
-            if tokens <= 0 or scores <= 0:
+            if min(tokens, scores, logits) <= 0:
                 break
-            if not (sequence.kv or self._start(sequence)):
+            if not ((sequence.kv or self._start(sequence)) and self._save_fork(sequence)):
                 continue
             start = sequence.computed
             size = min(self._next_stop(sequence) - start, tokens, self._layout.max_feed)
             if each := self._layout.score_bytes(size) * (start + size):
                 size = min(size, max(scores // each, 1))
             if size := self._make_room(sequence, size):
-                end = start + size
-                chunks.append(Scheduled(sequence, start, end, samples=end == sequence.length))
-                tokens, scores = tokens - size, scores - size * each
-        return chunks, tokens <= 0
+                chunks.append(chunk := sequence.chunk(start, start + size))
+                if not chunk.samples:
+                    chunk.end -= max(chunk.logits - logits, 0)
+                tokens, scores = tokens - chunk.size, scores - chunk.size * each
+                logits -= chunk.logits - chunk.draws
+        return chunks, min(tokens, logits) <= 0
 
     def _turn_stop(self, sequence: Sequence) -> int:
         """KV that cannot be trimmed is also kept a little before the prompt's end."""
@@ -145,7 +164,22 @@ class Scheduler:
 
     def _next_stop(self, sequence: Sequence) -> int:
         stops = [*(n.depth for n in sequence.branches), self._turn_stop(sequence), sequence.length]
+        stops += self._forks.wanted(sequence)
         return min(stop for stop in stops if stop > sequence.computed)
+
+    def _save_fork(self, sequence: Sequence) -> bool:
+        """Whether it may go on. With no room for a snapshot, all but the oldest wait for some."""
+        while not self._forks.save(sequence):
+            alone = len(self._running) == 1
+            if self._prefixes.evict(needed_too=alone):
+                continue
+            if alone:  # it will compute its prompt again instead
+                break
+            self._full = True
+            if sequence is not next(iter(self._running)):
+                return False
+            self._preempt(next(reversed(self._running)))
+        return True
 
     def _start(self, sequence: Sequence) -> bool:
         if self._running and self._slow_start.is_pausing:
@@ -160,7 +194,7 @@ class Scheduler:
         prefix = self._prefixes.fetch(source) if source else None
         if source and prefix is None:  # its file was damaged
             return self._start(sequence)
-        room = max(size, min(sequence.limit, sequence.prompt_length + int(self._expected)))
+        room = sequence.room(int(self._expected))
         while not (kv := self._layout.open(prefix, length, room)):
             if self._prefixes.evict(needed_too=not self._running, spare=source):
                 continue
@@ -190,7 +224,7 @@ class Scheduler:
         start = sequence.computed
         while sequence.kv and not self._layout.reserve(sequence.kv, start, start + size):
             alone = len(self._running) == 1
-            if self._prefixes.evict(needed_too=alone):
+            if self._prefixes.evict(needed_too=alone) or (alone and self._forks.drop(sequence)):
                 continue
             if size > 1:
                 size //= 2
@@ -214,7 +248,7 @@ class Scheduler:
         for entry in plan:
             sequence = entry.sequence
             sequence.computed, sequence.sampled_at = entry.end, sampled
-            sampled += entry.logits
+            sampled += entry.draws
             self._usage.prompt_computed += max(
                 min(entry.end, sequence.prompt_length) - entry.start, 0
             )
@@ -225,18 +259,44 @@ class Scheduler:
             if self._turn_stop(sequence) == entry.end:
                 self._prefixes.keep(sequence.kv, sequence.tokens[: entry.end])
 
-    def apply(self, plan: list[Scheduled], tokens: list[int], logprobs: Logprobs) -> list[Sequence]:
-        """Give each sequence the tokens sampled for it. Returns those that finished."""
+    def apply(
+        self, plan: list[Scheduled], tokens: list[int], logprobs: Logprobs, scores: list[Scores]
+    ) -> list[Sequence]:
+        """Give each sequence the tokens sampled or scored for it. Returns those that finished."""
         finished, first = [], 0
         for entry in plan:
-            sequence, own = entry.sequence, slice(first, first := first + entry.logits)
+            sequence, own = entry.sequence, slice(first, first := first + entry.draws)
             # Since it was scheduled, a sequence may have stopped, or had text written for it.
-            if entry.samples and entry.end == len(sequence.tokens) and self._holds(sequence):
+            is_current = entry.end == len(sequence.tokens) < sequence.limit
+            if entry.samples and is_current and self._holds(sequence):
                 last = self._accept(entry, tokens[own], logprobs[own])
                 if sequence.finish_reason:
-                    self._finish(sequence, last)
+                    written = len(sequence.tokens) - sequence.prompt_length
+                    self._expected += (written + 16 - self._expected) / 8
+                    # A stop token may be in the KV already.
+                    self._finish(sequence, sequence.tokens + array("i", [last]))
                     finished.append(sequence)
+        for each in scores:
+            if self._holds(each.sequence) and self._score(*each):
+                finished.append(each.sequence)
         return finished
+
+    def _score(self, sequence: ScoredSequence, positions: int, logprobs: np.ndarray) -> bool:
+        """Move on to its next branch, if this one is scored. Returns whether it has finished."""
+        read = positions - (not sequence.search.positions)  # the first is the prompt's last
+        self._usage.prompt += read + (0 if sequence.started else sequence.prompt_length)
+        self._usage.prompt_computed += read
+        sequence.started = True
+        kept = sequence.take(positions, logprobs)
+        if sequence.finish_reason:
+            self._finish(sequence, sequence.tokens)
+        elif sequence.kv:
+            if (length := self._forks.rewind(sequence, kept)) is None:
+                self._preempt(sequence)
+                self._full = False
+            else:
+                sequence.computed, sequence.restarted_at = length, 0
+        return bool(sequence.finish_reason)
 
     def _accept(self, entry: Scheduled, tokens: list[int], logprobs: Logprobs) -> int:
         """Append tokens up to the first that differs from the draft, and return that one."""
@@ -257,10 +317,8 @@ class Scheduler:
             usage.rounds[accepted + 1] = usage.rounds.get(accepted + 1, 0) + 1
         return token
 
-    def _finish(self, sequence: Sequence, last: int) -> None:
-        self._expected += (len(sequence.tokens) - sequence.prompt_length + 16 - self._expected) / 8
+    def _finish(self, sequence: Sequence, fed: "array[int]") -> None:
         if sequence.request.continues and sequence.kv:
-            fed = sequence.tokens + array("i", [last])  # a stop token may be in the KV already
             self._prefixes.keep(sequence.kv, fed[: sequence.computed])
         self.remove(sequence)
 
@@ -275,7 +333,9 @@ class Scheduler:
 
     def _stop(self, sequence: Sequence) -> None:
         del self._running[sequence]
-        self._layout.close(sequence.kv)
+        self._forks.drop(sequence)
+        if sequence.kv:  # none if it found no room to go back to a fork
+            self._layout.close(sequence.kv)
         sequence.kv, sequence.computed = None, 0
         for node in sequence.branches:
             node.pending = False

@@ -1,9 +1,12 @@
 """A request inside the scheduler, and its part in one step."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 
 from pipeline.engine.kv.layout import Feed
 from pipeline.engine.schedule.prefix_tree import Node
+from pipeline.engine.scoring.trie import Branch
 from pipeline.engine.text.completion import Completion
 
 
@@ -34,6 +37,17 @@ class Sequence(Completion):
         """Otherwise only its newest token is unfed, and it decodes."""
         return self.kv is None or self.computed + 1 < self.length
 
+    def room(self, expected: int) -> int:
+        """How many tokens to open its KV for, if answers have about `expected`."""
+        return max(len(self.tokens), min(self.limit, self.prompt_length + expected))
+
+    def forks(self) -> set[int]:
+        """The lengths that it will come back to, to go on in another way."""
+        return set()
+
+    def chunk(self, start: int, end: int) -> Scheduled:
+        return Scheduled(self, start, end, samples=end == self.length)
+
 
 @dataclass(eq=False, slots=True)
 class Scheduled:
@@ -42,7 +56,9 @@ class Scheduled:
     sequence: Sequence
     start: int
     end: int
-    samples: bool  # whether `end` is the sequence's end
+    samples: bool  # whether a token is to be drawn after `end`
+    scored_from: int = 1 << 60  # the first position whose logits are scored instead
+    branch: Branch | None = None  # that those positions belong to
     draft: list[int] = field(default_factory=list)
     accepted: int = 0  # how much of the draft was right, once that is known
 
@@ -51,8 +67,12 @@ class Scheduled:
         return self.end - self.start + len(self.draft)
 
     @property
-    def logits(self) -> int:
+    def draws(self) -> int:
         return 1 + len(self.draft) if self.samples else 0
+
+    @property
+    def logits(self) -> int:
+        return self.draws or max(self.end - max(self.start, self.scored_from), 0)
 
     def feed(self) -> Feed:
         sequence = self.sequence

@@ -11,7 +11,7 @@ from typing import Literal
 from pipeline.engine.text.grammar import Matcher
 from pipeline.engine.text.prompts import Tokenizer
 from pipeline.engine.text.thinking import MARKER_TOKENS, Channels, Phase
-from pipeline.records import Answer, Request
+from pipeline.records import Answer, Request, Score
 from pipeline.records.requests import TokenLogprob
 
 _CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
@@ -40,7 +40,8 @@ class Completion:
         self._reasoned = self.phase is Phase.REASONING
         self._answer_began = False
         self._joins_prompt = request.prefilled or tokenizer.is_raw(request)
-        if self.phase is Phase.UNDECIDED and self.matcher and self.opener is None:
+        self._is_constrained = bool(matcher) or isinstance(request, Score)
+        if self.phase is Phase.UNDECIDED and self._is_constrained and self.opener is None:
             # A mask can offer one token beside the grammar's, but not a marker made of several.
             if isinstance(tokenizer.markers, Channels):
                 self.phase, self._reasoned = Phase.HEADER, True
@@ -70,8 +71,8 @@ class Completion:
 
     @property
     def opener(self) -> int | None:
-        """The token that would open the reasoning, while the model has the choice."""
-        if self.phase is not Phase.UNDECIDED:
+        """The token that would open the reasoning, while a mask can leave the model the choice."""
+        if self.phase is not Phase.UNDECIDED or not self.matcher:
             return None
         return self._tokenizer.vocab.get(self._tokenizer.markers.open)
 
@@ -92,7 +93,7 @@ class Completion:
                 return False
         self._push(token)
         if self.phase is not Phase.ANSWER or phase is not Phase.ANSWER:
-            if self.phase is Phase.ANSWER and self.matcher and self._reasoned:
+            if self.phase is Phase.ANSWER and self._is_constrained and self._reasoned:
                 self._force(self._tokenizer.markers.gap)
             self._keep_to_budget()
         if self.phase is Phase.ANSWER:

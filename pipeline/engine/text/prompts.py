@@ -80,7 +80,11 @@ class Tokenizer:
         texts = {}
         for index, request in enumerate(requests):
             try:
-                text = self._checked_text(self._render(request, unfinished or request.prefilled))
+                if not request.messages:
+                    results[index] = [self._first_token()]
+                    continue
+                text = self._render(request, unfinished or request.prefilled)
+                self._check_text(text, "the prompt")
                 if self.controls.are_hidden_in(text):
                     results[index] = self._checked(self.controls.encode(text), request)
                 else:
@@ -92,6 +96,18 @@ class Tokenizer:
             for index, tokens in zip(texts, encoded, strict=True):
                 results[index] = self._checked(tokens, requests[index])
         return results
+
+    def answer(self, text: str, joined: bool, trusted: Iterable[tuple[int, ...]] = ()) -> list[int]:
+        """The tokens of an answer that is given. Raises ValueError.
+
+        One that is `joined` to the prompt lacks the space that some tokenizers put before a text.
+        """
+        self._check_text(text, "the text to score")
+        lead = "\n" if joined and self._adds_space else ""
+        hidden = lead + cast(str, self.controls.hide(text, trusted))
+        encode = self.controls.encode if self.controls.are_hidden_in(hidden) else self.encode
+        tokens, before = encode(hidden), self.encode(lead) if lead else []
+        return tokens[len(before) :] if tokens[: len(before)] == before else encode(hidden[1:])
 
     def is_raw(self, request: Request) -> bool:
         return request.raw or not self.template.exists
@@ -140,15 +156,13 @@ class Tokenizer:
             begun = begun.removeprefix(self.markers.open + self.markers.label).lstrip()
         return text + begun
 
-    def _checked_text(self, text: str) -> str:
+    def _check_text(self, text: str, what: str) -> None:
         if len(text) > self.context * _LONGEST_TOKEN:
             raise ValueError(
-                f"the prompt has {len(text)} characters; "
-                f"the model's context is {self.context} tokens"
+                f"{what} has {len(text)} characters; the model's context is {self.context} tokens"
             )
         if not is_text(text):
-            raise ValueError("the prompt holds half of a surrogate pair, which is not text")
-        return text
+            raise ValueError(f"{what} holds half of a surrogate pair, which is not text")
 
     def _checked(self, tokens: list[int], request: Request) -> list[int] | str:
         if self.is_raw(request) and tokens[: len(self._opening)] != self._opening:
@@ -156,6 +170,17 @@ class Tokenizer:
         if len(tokens) >= self.context:
             return f"the prompt has {len(tokens)} tokens; the model's context is {self.context}"
         return tokens or "the prompt is empty"
+
+    def _first_token(self) -> int:
+        """What a text with no prompt is scored after."""
+        for token in self.hf.bos_token_id, self.hf.eos_token_id, *sorted(self.stop_tokens):
+            if token is not None:
+                return token
+        raise ValueError("the model has no start or end token to score a text after; give a prompt")
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        return self.encode("\na")[-1:] != self.encode("a")
 
     @cached_property
     def _opening(self) -> list[int]:

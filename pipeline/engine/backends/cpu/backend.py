@@ -10,6 +10,7 @@ from mlx_lm.models import activations
 
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.backends.cpu import blas, layers, sampler
+from pipeline.engine.backends.cpu.layers import host
 from pipeline.engine.backends.cpu.pages import HostPages
 from pipeline.engine.decode.draws import BLOCK, Draws
 from pipeline.engine.kv.pages import LayerPages
@@ -53,3 +54,9 @@ class CpuBackend(Backend):
 
     def sample(self, logits: Array, draws: Draws) -> Array:
         return sampler.sample(logits, draws)
+
+    def score(self, logits: Array, rows: np.ndarray, tokens: np.ndarray) -> Array:
+        values = host(logits)
+        # A row at a time stays in the processor's cache.
+        totals = [np.log(np.exp(row - (top := row.max())).sum()) + top for row in values]
+        return values[rows, tokens] - np.array(totals, np.float32)[rows]

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import groupby, islice
 
+from pipeline.engine.scoring.spellings import trie_of
 from pipeline.engine.text import cautions
 from pipeline.engine.text.grammar import check_constraint, without_weights
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.feedback.notices import Tell
-from pipeline.records import Constraint, Model, Request
+from pipeline.records import Constraint, Model, Request, Score
 
 
 class DryRun:
@@ -28,16 +29,15 @@ class DryRun:
                     yield prompt if isinstance(prompt, str) else self._measure(request, prompt)
 
     def _measure(self, request: Request, prompt: list[int]) -> int | str:
-        for caution in cautions.about_request(request, prompt, tokenizer_of(request.model)):
+        tokenizer, constraint = tokenizer_of(request.model), request.constraint
+        for caution in cautions.about_request(request, prompt, tokenizer):
             self._warn(caution)
-        return self._fault(request) or len(prompt)
-
-    def _fault(self, request: Request) -> str | None:
-        """Why a constraint that came with the row does not compile. Choices always do."""
-        constraint = request.constraint
         try:
+            if isinstance(request, Score):
+                return len(prompt) + trie_of(request, prompt, tokenizer).longest
+            # A constraint that came with the row may not compile. Choices always do.
             if constraint and constraint.kind != "choices" and not constraint.origin:
                 self._grammars(request.model).matcher(constraint)
         except ValueError as error:
             return str(error)
-        return None
+        return len(prompt)

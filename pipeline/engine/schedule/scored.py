@@ -1,0 +1,106 @@
+"""A sequence whose answer is scored instead of sampled."""
+
+from array import array
+from dataclasses import replace
+
+import numpy as np
+
+from pipeline.engine.schedule.prefix_tree import common_length
+from pipeline.engine.schedule.sequence import Scheduled, Sequence
+from pipeline.engine.scoring.search import Search
+from pipeline.engine.scoring.spellings import trie_of
+from pipeline.engine.text.prompts import Tokenizer
+from pipeline.engine.text.thinking import Phase
+from pipeline.records import Answer, Score
+
+
+class ScoredSequence(Sequence):
+    """It reasons as any other does. From where its answer would begin, its tokens are those of
+    one branch of a trie after another, and it is fed them as it would be a prompt."""
+
+    def __init__(self, score: Score, prompt: list[int], tokenizer: Tokenizer) -> None:
+        self.search = Search(trie_of(score, prompt, tokenizer))
+        self._answer_start = 0  # none while it reasons
+        self._is_sound = True
+        super().__init__(score, prompt, tokenizer, None)
+        self.limit = min(self.limit, tokenizer.context - self.search.trie.longest + 1)
+        self._begin()
+
+    def _begin(self) -> None:
+        if self.phase is Phase.ANSWER and not (self.finish_reason or self._answer_start):
+            self._answer_start = len(self.tokens)
+            self.limit = len(self.tokens)  # and it stays so, since nothing more is sampled
+
+    def append(self, token: int) -> bool:
+        goes_on = super().append(token)
+        self._begin()
+        return goes_on
+
+    @property
+    def unread(self) -> bool:
+        return not self._answer_start and super().unread
+
+    @property
+    def needs_prefill(self) -> bool:
+        return self.computed < len(self.tokens) if self._answer_start else super().needs_prefill
+
+    def room(self, expected: int) -> int:
+        if not self._answer_start:
+            return super().room(expected)
+        return self._answer_start + self.search.trie.longest
+
+    def forks(self) -> set[int]:
+        depths = self.search.forks() if self._answer_start else ()
+        return {self._answer_start + depth for depth in depths}
+
+    @property
+    def _next_scored(self) -> int:
+        """The position whose logits the search needs next."""
+        return self._answer_start + self.search.depth - 1
+
+    def chunk(self, start: int, end: int) -> Scheduled:
+        if not self._answer_start:
+            return super().chunk(start, end)
+        return Scheduled(self, start, end, False, self._next_scored, self.search.branch)
+
+    def unscored(self, entry: Scheduled) -> range:
+        """Those of a launched entry's logits that are to be scored.
+
+        The entry was scheduled before the last step was read. Since then its token may have ended
+        the reasoning, or a restart may have made it a repeat.
+        """
+        branch = entry.branch or self.search.trie.root
+        if self.finish_reason or not self._answer_start or branch is not self.search.branch:
+            return range(0)
+        first = entry.end - (entry.logits - len(entry.draft))
+        return range(max(self._next_scored - first, 0), entry.end - first)
+
+    def take(self, positions: int, logprobs: np.ndarray) -> int:
+        """Take the scores of `search.targets`. Returns how many of its tokens stay as they were."""
+        before, self._is_sound = self.search.branch, not np.isnan(logprobs).any()
+        if self._is_sound:
+            self.search.take(positions, logprobs)
+        if self.search.is_done or not self._is_sound:
+            self.finish_reason = "stop"
+        if self.search.branch is before:
+            return len(self.tokens)
+        start, branch = self._answer_start, array("i", self.search.branch.fed)
+        kept = start + common_length(self.tokens[start:], branch)
+        self.tokens[start:] = branch
+        self.limit = len(self.tokens)
+        return kept
+
+    def unfinished(self) -> Answer:
+        """Only its reasoning is worth saving."""
+        tokens = self.tokens[self.prompt_length : self._answer_start or None].tolist()
+        return replace(super().unfinished(), tokens=tokens, completion_tokens=len(tokens))
+
+    def answer(self) -> Answer:
+        if not self._is_sound:
+            error = "the model's logits are not numbers; if model.dtype is float16, try bfloat16"
+            return Answer(self.request.key, finish_reason="error", error=error)
+        if not self._answer_start:
+            return replace(super().answer(), answered=False)
+        del self.tokens[self._answer_start :]
+        likelihoods, positions = self.search.likelihoods(), self.search.positions
+        return replace(super().answer(), likelihoods=likelihoods, scored_tokens=positions)

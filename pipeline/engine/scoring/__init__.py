@@ -1,0 +1,1 @@
+"""Which tokens a `Score` needs the probabilities of, and what they add up to. No tensors."""

@@ -1,0 +1,107 @@
+"""One row's walk through a trie: depth first, and the likeliest branch first.
+
+Depth first, the next branch begins as the last one did, so one KV serves them all and no token is
+fed twice. A branch cannot be likelier than its first token, so the search stops once all that are
+left could add no more than `TOLERANCE` of what it has found. That bounds the error of every
+choice's share, and it leaves most of a large trie unfed.
+"""
+
+import math
+
+import numpy as np
+
+from pipeline.engine.scoring.trie import Branch, Trie
+
+TOLERANCE = 1e-4
+
+
+class Search:
+    """Every probability here is a logarithm."""
+
+    def __init__(self, trie: Trie) -> None:
+        self.trie, self.branch = trie, trie.root
+        self.depth = 0  # how many tokens of the branch's path have been scored
+        self.positions = 0  # whose logits have been read
+        self._logprob = 0.0  # of those tokens
+        self._frontier: dict[Branch, float] = {}  # each through its first token
+        self._needed: list[Branch] = []  # those of the frontier that are not negligible
+        self._spelled: dict[Branch, float] = {}
+        self._found = -math.inf  # all choices together
+        self.is_done = False
+
+    def targets(self, positions: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens to score at the next few positions, and first the position of each."""
+        inner = np.array(self.branch.path[self.depth : self.depth + positions], np.int32)
+        tokens = inner if len(inner) == positions else np.append(inner, self.branch.following)
+        return np.minimum(np.arange(len(tokens)), len(inner)), tokens
+
+    def take(self, positions: int, logprobs: np.ndarray) -> None:
+        """Take the log probabilities of those targets. At a branch's end, go on to another."""
+        inner = min(positions, len(self.branch.path) - self.depth)
+        self._logprob += float(logprobs[:inner].sum())
+        self.depth, self.positions = self.depth + positions, self.positions + positions
+        if self.depth > len(self.branch.fed):
+            self._reach(self.branch, self._logprob, logprobs[inner:])
+            self._choose()
+
+    def _reach(self, branch: Branch, logprob: float, following: np.ndarray) -> None:
+        for child, first in zip(branch.children, following, strict=False):
+            if len(child.fed) > child.start:
+                self._frontier[child] = logprob + first
+            else:  # a single last token
+                self._reach(child, logprob + first, following[:0])
+        if branch.spelling:
+            if branch.spelling.must_end:
+                logprob += np.logaddexp.reduce(following[len(branch.children) :])
+            self._spelled[branch] = logprob
+            if not branch.inside:
+                self._found = np.logaddexp(self._found, logprob)
+
+    def _choose(self) -> None:
+        frontier = sorted(self._frontier, key=self._frontier.__getitem__)
+        totals = np.logaddexp.accumulate([self._frontier[branch] for branch in frontier])
+        negligible = np.searchsorted(totals, self._found + math.log(TOLERANCE), side="right")
+        self._needed = frontier[negligible:][::-1]
+        if not self._needed:
+            self.is_done = True
+            return
+        shared = self._shared()
+        self.branch = self._needed.pop(shared.index(max(shared)))
+        self.depth, self._logprob = self.branch.start + 1, self._frontier.pop(self.branch)
+
+    def forks(self) -> set[int]:
+        """The depths on the present path that the search expects to come back to."""
+        branch = self.branch
+        return {*self._shared(), *[len(branch.path)] * (len(branch.children) > 1)}
+
+    def _shared(self) -> list[int]:
+        """How many tokens each needed branch has in common with the present one."""
+        lineage, above = set[Branch](), self.branch
+        while above.parent:
+            lineage.add(above)
+            above = above.parent
+        depths = []
+        for branch in self._needed:
+            while branch.parent and branch not in lineage:
+                branch = branch.parent
+            depths.append(len(branch.path))
+        return depths
+
+    def likelihoods(self) -> list[float]:
+        """Of each choice. One that the search never reached has minus infinity."""
+        own, result = dict(self._spelled), [-math.inf] * self.trie.size
+        for branch, logprob in self._spelled.items():
+            if branch.inside:  # which must not count this as well
+                own[branch.inside] = _subtract(own[branch.inside], logprob)
+        for branch, logprob in own.items():
+            assert branch.spelling
+            choices = branch.spelling.choices
+            for choice in choices:
+                result[choice] = float(
+                    np.logaddexp(result[choice], logprob - math.log(len(choices)))
+                )
+        return result
+
+
+def _subtract(whole: float, part: float) -> float:
+    return whole + math.log(-math.expm1(part - whole)) if part < whole else -math.inf
