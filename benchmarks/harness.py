@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workloads
-from pipeline.records import Constraint, Engine, Model, Request, Sampling
+from pipeline.records import Answer, Constraint, Engine, Model, Request, Sampling
 from pipeline.system import hub
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
@@ -96,20 +96,29 @@ def drain(engine: Engine, batch: list[Request]) -> tuple[float, list[str]]:
 
 
 def in_turns(engines: list[Any], batch: list[Request]) -> tuple[list[float], list[list[str]]]:
-    """Each engine's seconds and texts, when they run a little at a time."""
+    """Each engine's seconds and texts for the same requests."""
+    seconds, answers = answers_in_turns(engines, [batch] * len(engines))
+    return seconds, [[answer.text for answer in own] for own in answers]
+
+
+def answers_in_turns(
+    engines: list[Any], batches: list[list[Request]]
+) -> tuple[list[float], list[list[Answer]]]:
+    """Each engine's seconds and answers for its own batch, when they run a little at a time."""
     import mlx.core as mx
 
-    seconds, texts = dict.fromkeys(engines, 0.0), {engine: dict[str, str]() for engine in engines}
-    for engine in engines:
+    seconds, answers = dict.fromkeys(engines, 0.0), {each: dict[str, Answer]() for each in engines}
+    for engine, batch in zip(engines, batches, strict=True):
         engine.submit(batch)
     while busy := [engine for engine in engines if engine.pending]:
         engine = min(busy, key=seconds.__getitem__)
         started = time.perf_counter()
         while engine.pending and time.perf_counter() < started + 0.25:
-            texts[engine] |= {answer.key: answer.text for answer in engine.step()}
+            answers[engine] |= {answer.key: answer for answer in engine.step()}
         mx.synchronize()  # or the next engine would pay for what this one has queued
         seconds[engine] += time.perf_counter() - started
-    return list(seconds.values()), [[own[r.key] for r in batch] for own in texts.values()]
+    pairs = zip(answers.values(), batches, strict=True)
+    return list(seconds.values()), [[own[r.key] for r in batch] for own, batch in pairs]
 
 
 def distinct_positions(prompts: list[Any]) -> list[int]:

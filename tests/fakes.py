@@ -7,6 +7,7 @@ the seed. A word counts as a token.
 Cues in a request's last message:
 
     [[say TEXT]]   answer TEXT, whatever the constraint
+    [[mass P]]     give a `Score`'s choices this probability in all; [[say TEXT]] favours one
     [[error]]      give an error answer
     [[large N]]    be refused with a budget under N
     [[long]]       run on to max_tokens
@@ -27,16 +28,18 @@ Variables:
 
 import hashlib
 import json
+import math
 import os
 import random
 import re
 import resource
 import time
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 from pipeline.feedback.errors import JobError
-from pipeline.records import Answer, Usage
+from pipeline.records import Answer, Score, Usage
 from pipeline.system import hub
 
 ENGINE = "tests.fakes:FakeEngine"
@@ -149,6 +152,8 @@ def answer(request, budget=BUDGET):
     seed = request.seed if sampling.temperature else 0
     source = f"{request.model.fingerprint} {seed} {prompt}".encode(errors="replace")
     digest = hashlib.blake2b(source).digest()
+    if isinstance(request, Score):
+        return _scored(request, cues, len(prompt.split()), random.Random(digest))
     if "say" in cues:
         text = cues["say"]
     elif "flaky" in cues and digest[0] % 2:
@@ -175,6 +180,22 @@ def answer(request, budget=BUDGET):
     )
 
 
+def _scored(score, cues, prompt_tokens, rng):
+    """Each word of a text has a log probability of minus its length."""
+    if not score.choices and not score.text:
+        return Answer(score.key, finish_reason="error", error="the text to score is empty")
+    reasoning = f"thinking of {rng.choice(WORDS)}" if _reasons(score) else None
+    written = Answer(score.key, "", "stop", prompt_tokens, 3 * bool(reasoning), reasoning)
+    if reasoning and ("long" in cues or ("flaky" in cues and rng.random() < 0.5)):
+        return replace(written, finish_reason="length", answered=False)
+    if words := score.text.split():
+        return replace(written, likelihoods=[-float(len("".join(words)))], scored_tokens=len(words))
+    weights = [99 if choice == cues.get("say") else rng.random() for choice in score.choices]
+    mass = float(cues.get("mass", 0.9))
+    likelihoods = [math.log(mass * weight / sum(weights)) for weight in weights]
+    return replace(written, likelihoods=likelihoods, scored_tokens=1)
+
+
 def _reasons(request):
     answering = request.prefilled and "<think>" not in request.messages[-1]["content"]
     return request.thinking and not answering
@@ -188,7 +209,7 @@ def _log(entries):
 
 
 def _cues(request):
-    text = str(request.messages[-1].get("content"))
+    text = str(request.messages[-1].get("content")) if request.messages else request.text
     return dict(re.findall(r"\[\[(\w+) ?(.*?)\]\](?!\])", text, re.S)) if "[[" in text else {}
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pipeline.runner.preview import PreviewRows
 
 _LONG = 600  # characters of an input column or a prompt; answers are shown whole
+_CHOICES = 5  # the likeliest, of those that a step scored
 _CUTS = {"finish_reason": "an answer", "user_finish_reason": "a simulated user's message"}
 
 
@@ -59,10 +60,14 @@ def preview(
 
 
 def _show(shown: PreviewRows) -> None:
+    from pipeline.records import Score
+
     for step, request in shown.prompts.items():
         say(f"A prompt of {step}", bold=True, out=True)
         for message in request.messages:
             _field(message["role"], message["content"], _LONG)
+        if isinstance(request, Score) and request.text:
+            _field("(text to score)", request.text, _LONG)
         say(out=True)
     above: Columns = {}  # the samples and pieces of one row do not repeat its columns
     source = None
@@ -83,6 +88,12 @@ def _show(shown: PreviewRows) -> None:
             elif name != "_meta" and (name not in above or above[name] != value):
                 _field(name, value, _LONG)
         for step, usage in meta.items():
+            if step in shown.prompts and isinstance(usage, dict) and "probabilities" in usage:
+                _field(
+                    f"(probabilities of {step})",
+                    _likeliest(usage["probabilities"], usage["mass"]),
+                    None,
+                )
             for key, whose in _CUTS.items():
                 if isinstance(usage, dict) and usage.get(key) == "length":
                     say(f"  In {step}, {whose} was cut at max_tokens.", color="yellow", out=True)
@@ -90,6 +101,11 @@ def _show(shown: PreviewRows) -> None:
         if "answer" in outcome.export:
             _field("(invalid answer)", outcome.export["answer"], None)
         say(out=True)
+
+
+def _likeliest(shares: dict[str, float], mass: float) -> str:
+    top = sorted(shares, key=shares.__getitem__, reverse=True)[:_CHOICES]
+    return ", ".join(f"{choice} {shares[choice]:.1%}" for choice in top) + f"; mass {mass:.1%}"
 
 
 def _field(name: str, value: object, longest: int | None) -> None:

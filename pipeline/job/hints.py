@@ -49,7 +49,8 @@ def hint(job: _Written, location: Location) -> str:
         if key not in valid and (kinds := [s.kind for s in _STEPS if key in _fields(s)]):
             return f"it belongs in a {' or '.join(kinds)} step"
     elif above[-2:] == ["turns", "user"]:
-        valid = [name for name in valid if name not in ("turns", "when", "gold")]
+        refused = ("turns", "when", "gold", "probabilities", "likelihood")
+        valid = [name for name in valid if name not in refused]
     owners = _owners(section, written)
     if key not in valid and key in owners:
         return f"it belongs under {owners[key]}"
@@ -91,6 +92,8 @@ def _refused(section: type[BaseModel], written: _Written) -> Iterator[str]:
                 yield from keys - given
     if issubclass(section, Generating) and not REFERENCE.fullmatch(str(written.get("schema"))):
         yield from CallsCode.model_fields
+    if issubclass(section, Generating) and "choices" not in written:
+        yield "probabilities"
     if section is Job and "steps" in written:
         yield from (key.rstrip("_") for key in STEP_KEYS)
     if section is Input:

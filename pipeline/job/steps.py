@@ -31,7 +31,11 @@ from pipeline.job.fields import (
 from pipeline.job.generation import ModelOrName, SamplingSpec, Thinking
 from pipeline.job.output import Messages
 
-EXCLUSIVE_KEYS = (("prompt", "messages", "turns"), ("schema_", "regex", "choices", "grammar"))
+EXCLUSIVE_KEYS = (
+    ("prompt", "messages", "turns"),
+    ("schema_", "regex", "choices", "grammar", "likelihood"),
+    ("turns", "likelihood"),
+)
 REFERENCE = re.compile(r"[\w./-]+:[\w.]+")
 MAX_CONCURRENCY = 256
 MAX_ROUNDS = 1000
@@ -111,6 +115,10 @@ class Generating(CallsCode, Graded):
     """The allowed answers, or an expression that gives them."""
     grammar: Grammar | None = None
     """EBNF or Lark, inline or in a file."""
+    probabilities: bool = False
+    """Score every one of the choices, and answer with the likeliest."""
+    likelihood: Text | None = None
+    """A template for a text to score as the answer, instead of writing one."""
     sampling: SamplingSpec = Field(default_factory=SamplingSpec)
     thinking: bool | Thinking | None = None
     retries: Annotated[Natural, Field(le=100)] = 2
@@ -131,6 +139,25 @@ class Generating(CallsCode, Graded):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_scoring(self) -> Self:
+        if self.probabilities and self.choices is None:
+            raise ValueError("probabilities needs choices: the answers to score")
+        if self.probabilities and self.turns is not None:
+            raise ValueError(
+                "probabilities scores one answer, so give prompt or messages, not turns"
+            )
+        if self.likelihood and not self.has_prompt and (self.system is not None or self.thinking):
+            raise ValueError(
+                "without prompt or messages, likelihood scores its text alone, "
+                "so it takes no system or thinking"
+            )
+        return self
+
+    @property
+    def has_prompt(self) -> bool:
+        return any(each is not None for each in (self.prompt, self.messages, self.turns))
+
 
 class GenerateSpec(Generating):
     """Adds the model's answer as a column."""
@@ -149,6 +176,8 @@ class Simulation(Section):
     def _check(self) -> Self:
         if self.user.turns is not None or self.user.sampling.n > 1:
             raise ValueError("a simulated user writes one message, so it has no turns or n")
+        if self.user.probabilities or self.user.likelihood:
+            raise ValueError("a simulated user writes, so it has no probabilities or likelihood")
         if self.user.when or self.user.gold:
             raise ValueError("when and gold belong to the step, not to its simulated user")
         return self

@@ -10,6 +10,8 @@ from pipeline.records.values import Columns
 
 Message = dict[str, Any]
 
+IMPOSSIBLE = -1e30  # stands for the logarithm of zero, which JSON cannot hold
+
 
 class TokenLogprob(TypedDict):
     """In OpenAI's shape."""
@@ -115,6 +117,12 @@ class Score(Request):
 
     choices: tuple[str, ...] = ()  # each in its usual spellings
     text: str = ""  # or else this, as it is
+
+    @classmethod
+    def of(cls, request: Request, choices: tuple[str, ...] = (), text: str = "") -> Score:
+        score = cls(*_FIELDS[Request](request))
+        score.choices, score.text = choices, text
+        return score
 
 
 @dataclass(slots=True)

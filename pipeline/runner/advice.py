@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from pipeline import outputs
 from pipeline.feedback.wording import size
 from pipeline.records.values import find_column
 from pipeline.steps import Plan
+from pipeline.steps.scoring import LOW_MASS, Probabilities
 from pipeline.store import Store
 
 REPEATED_BYTES = 20 * 1024**2
+TELLING_ROWS = 50  # enough to judge a step by, while more are to come
 
 
 def on_identity(plan: Plan, index: Store) -> str | None:
@@ -34,6 +38,20 @@ def on_repeated_columns(plan: Plan, index: Store) -> str | None:
         f"Each piece of a split row repeats the whole of {', '.join(names)}, which adds about "
         f"{size(total)} to the output. List the columns that you want in output.columns."
     )
+
+
+def on_low_mass(plan: Plan, is_final: bool) -> Iterator[str]:
+    for step in plan.generating:
+        if not isinstance(step, Probabilities) or (step.rows < TELLING_ROWS and not is_final):
+            continue
+        if 2 * step.low_mass_rows > step.rows:
+            yield (
+                f"{step.where()}: the model is not answering the question. In most rows, the "
+                f"choices together have under {LOW_MASS:.0%} of its probability "
+                f"(_meta.{step.name}.mass), so the labels mean little. List the choices in the "
+                "prompt and ask for one of them alone, begin the answer in a last assistant "
+                "message, or use a larger model."
+            )
 
 
 def on_small_splits(plan: Plan, index: Store) -> str | None:

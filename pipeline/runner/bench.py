@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypedDict
 
 from pipeline import store
 from pipeline.executor.model import ModelBackend
-from pipeline.feedback.errors import RunError
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Job
 from pipeline.records import Answer, Engine, EngineSettings, Request, Sampling
 from pipeline.records.engine import Setup
@@ -134,6 +134,12 @@ def _measure(
 def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]:
     from pipeline.engine import machine
 
+    for step in walk.plan.generating:
+        if step.spec.probabilities or step.spec.likelihood:
+            raise JobError(
+                f"{step.where()}: bench compares with mlx-lm's generators, which score nothing. "
+                "`pipeline preview` estimates this job's time."
+            )
     settings = settings_of(walk.plan)
     engine = _engine(name, settings, batch_size)
     # Not rows of the job, whose prefixes would then be computed already.

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from pipeline.records import Answer, Request, Sampling
+from pipeline.records import Answer, Message, Request, Sampling, Score
 from pipeline.workers import Worker
 
 BATCH = 64  # of the decoding probe, unless the job sets one
@@ -50,7 +50,7 @@ def estimate(
     rows = count / len(first)  # in units of the sample
     later = _distinct(request for request, _ in sample) - _distinct(first)
     characters = _distinct(upcoming) * count / len(upcoming) + later * rows
-    lengths = [answer.completion_tokens for _, answer in sample]
+    lengths = [_decoded(*pair) for pair in sample]
     decoded, batch = sum(lengths) * rows, min(batch_size or BATCH, max(round(count), 1))
 
     probes = _cold(upcoming)
@@ -75,9 +75,23 @@ def estimate(
     return Estimate(requests, seconds, min(memory, usage.memory_budget_bytes or memory))
 
 
+def _decoded(request: Request, answer: Answer) -> int:
+    """Choices are fed a few tokens at a time, which costs about what decoding them would."""
+    has_choices = isinstance(request, Score) and request.choices
+    return answer.completion_tokens + (answer.scored_tokens if has_choices else 0)
+
+
+def _prefilled(request: Request) -> list[Message]:
+    """A text to score costs about what one more message would."""
+    if isinstance(request, Score) and request.text:
+        *earlier, last = request.messages or [{"role": "user", "content": ""}]
+        return [*earlier, last | {"content": last["content"] + request.text}]
+    return request.messages
+
+
 def _distinct(requests: Iterable[Request]) -> int:
     """The characters in the prompts' prefix tree: about what has to be prefilled."""
-    texts = sorted("\n".join(each["content"] for each in request.messages) for request in requests)
+    texts = sorted("\n".join(each["content"] for each in _prefilled(r)) for r in requests)
     shared = sum(len(os.path.commonprefix(pair)) for pair in pairwise(texts))  # noqa: RUF071
     return sum(map(len, texts)) - shared
 
@@ -86,7 +100,7 @@ def _cold(upcoming: list[Request]) -> list[Request]:
     """Some real prompts, changed at their start so that none of them is cached."""
     probes: list[Request] = []
     for request in upcoming[:BATCH]:
-        first, *rest = request.messages
+        first, *rest = _prefilled(request)
         messages = [first | {"content": f"~{first['content']}"}, *rest]
         probes.append(Request("", request.model, messages, tools=request.tools))
         if _distinct(probes) > PROBE_CHARACTERS:

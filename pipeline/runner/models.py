@@ -72,8 +72,7 @@ def _record(spec: generation.ModelSpec) -> Model:
 
 def settings_of(plan: Plan) -> EngineSettings:
     job, run = plan.context.job, plan.context.job.run
-    shapes = ((step.model, step.shaper.fixed) for step in plan.speakers)
-    constraints = [(model, s.constraint) for model, s in shapes if s and s.constraint]
+    constraints = [(step.model, step.constraint) for step in plan.speakers if step.constraint]
     settings = EngineSettings(
         models=tuple(dict.fromkeys(step.model for step in plan.speakers)),
         constraints=tuple(dict.fromkeys(constraints)),

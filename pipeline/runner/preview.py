@@ -13,6 +13,7 @@ from pipeline.feedback.summary import blank
 from pipeline.job import Job
 from pipeline.records import Answer, Request, Score
 from pipeline.records.calls import Result
+from pipeline.runner import advice
 from pipeline.runner.counts import count_rows, count_work, row_counts
 from pipeline.runner.estimate import Estimate, estimate
 from pipeline.runner.models import Pins, settings_of
@@ -84,6 +85,8 @@ def _drive(
         count_rows(summary, walk)
         count_work(summary, model)
         watcher.progress(summary)
+    for warning in advice.on_low_mass(plan, is_final=True):
+        watcher.notice(warning)
     outcomes = walk.index.outcomes.read("kept", "filtered", "failed")
     return PreviewRows(list(outcomes), [step.label for step in plan.steps], asked, prompts)
 

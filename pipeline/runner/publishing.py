@@ -32,13 +32,14 @@ def publish(
     conversational, notices = outputs.choose_shape(job.output, _records(job, index))
     given = job.model_dump(exclude_unset=True, by_alias=True, warnings=False, exclude={"run"})
     schemas = plan.schemas(index.facts.get("columns"))
+    answering = [step for step in plan.generating if step.converses] or plan.generating
     facts = outputs.DatasetInfo(
         job={key: _portable(value, job) for key, value in given.items()},
         models=list(dict.fromkeys(step.model for step in plan.generating)),
         counts=summary["rows"],
         input_types={name: kind for name, kind in source.schema().items() if name not in schemas},
         step_schemas=schemas,
-        answer=plan.generating[-1].name if plan.generating else "",
+        answer=answering[-1].name if answering else "",
         created=created or time.time(),
         conversational=conversational,
     )

@@ -201,7 +201,9 @@ class Run:
         self._store.history.sample(self._run, self.summary, event.reason)
         return self._tell(f"The engine is restarting: {event.reason}")
 
-    def _advise(self, walk: Walk) -> None:
+    def _advise(self, walk: Walk, is_final: bool = False) -> None:
+        for warning in advice.on_low_mass(walk.plan, is_final):
+            self._warn(warning)
         if not self._advised and (text := advice.on_repeated_columns(walk.plan, self._store)):
             self._advised = True
             self._tell(text)
@@ -210,7 +212,7 @@ class Run:
         if walk.done:  # the run works on its own copy, so a change need not have stopped it
             indexing.check_unchanged(source, self._store)
         self._advised = self._advised and not walk.done  # by now the whole size is known
-        self._advise(walk)
+        self._advise(walk, is_final=True)
         for notice in Outdated(self._store).notices():
             self._tell(notice)
         self._watcher.writing()

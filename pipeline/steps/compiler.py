@@ -20,11 +20,14 @@ from pipeline.steps.columns import Keep, Read, Set
 from pipeline.steps.dedup import Dedup
 from pipeline.steps.export import Chat, Export, Preference
 from pipeline.steps.flow import Loop, LoopEnd, RoundEnd, RoundStart, When
-from pipeline.steps.generate import Generate, Samples
+from pipeline.steps.generate import Generate
 from pipeline.steps.gold import Gold, Grade
 from pipeline.steps.groups import Best, Collect, GroupStep, Vote
+from pipeline.steps.model_step import ModelStep
 from pipeline.steps.nesting import Level, Nesting
 from pipeline.steps.python import Python
+from pipeline.steps.samples import Samples
+from pipeline.steps.scoring import Likelihood, Probabilities
 from pipeline.steps.splits import Chunk, Explode, Splitting
 
 MAX_STEPS = 10_000  # with each loop written out
@@ -64,13 +67,15 @@ class _Block:
 class Compiler:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.generating: list[Generate] = []
+        self.generating: list[ModelStep] = []
         self.visible: dict[Step, list[str]] = {}  # what each can read, beside the input and tables
         self._open_splits: dict[GroupStep | Gold, list[Splitting]] = {}
         block = _Block(None, [], [Read(context, ("input",), "input")])
         for location, spec in context.job.resolved_steps():
             self._add(block, location, spec)
-        generating = [step for step in block.makers if isinstance(step, Generate)]
+        generating = [
+            step for step in block.makers if isinstance(step, ModelStep) and step.converses
+        ]
         self._append(block, _EXPORTS.get(context.job.output.format, Export)(context, generating))
         if isinstance(last := block.steps[-1], Preference):
             self._rank(block, last, None)
@@ -122,7 +127,7 @@ class Compiler:
         at = len(block.steps)
         if isinstance(step, Splitting):
             block.nesting.add(Level(step, at, start, block.makers))
-        elif isinstance(step, Generate) and (step.spec.sampling.n > 1 or step.prompter.from_row):
+        elif isinstance(step, ModelStep) and (step.spec.sampling.n > 1 or step.prompter.from_row):
             self._append(block, samples := Samples(step))
             if step.spec.sampling.n > 1:
                 block.nesting.add(Level(samples, at, start, block.makers))
@@ -177,12 +182,13 @@ class Compiler:
         block.steps.append(LoopEnd(loop))
         block.makers = inner.makers
 
-    def _generate(self, location: Location, spec: written.GenerateSpec) -> Generate:
+    def _generate(self, location: Location, spec: written.GenerateSpec) -> ModelStep:
         if spec.name in _META_KEYS:
             where = self._context.job.where(*location, "name")
             raise JobError(f"{where}: _meta.{spec.name} is taken, so choose another name")
         repeat = sum(_asks(step.spec) == _asks(spec) for step in self.generating)
-        step = Generate(self._context, location, spec.name, spec, repeat)
+        kind = Likelihood if spec.likelihood else Probabilities if spec.probabilities else Generate
+        step = kind(self._context, location, spec.name, spec, repeat)
         if self.generating:
             self.generating[-1].is_continued = _begin_alike(self.generating[-1], step)
         self.generating.append(step)
@@ -190,10 +196,10 @@ class Compiler:
 
 
 def _asks(spec: written.GenerateSpec) -> tuple[object, ...]:
-    return spec.system, spec.prompt, spec.messages, spec.turns
+    return spec.system, spec.prompt, spec.messages, spec.turns, spec.likelihood
 
 
-def _begin_alike(first: Generate, second: Generate) -> bool:
+def _begin_alike(first: ModelStep, second: ModelStep) -> bool:
     """Whether two steps' prompts share a row's own text, as a writer's and its judge's may."""
     texts = [f"{step.spec.system}\0{step.spec.prompt}" for step in (first, second)]
     return first.model == second.model and "}}" in os.path.commonprefix(texts)  # noqa: RUF071

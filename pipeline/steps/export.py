@@ -13,9 +13,9 @@ from pipeline.records import Message, values
 from pipeline.records.rows import Parts
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.base import Context, Failed, Step
-from pipeline.steps.generate import Generate
 from pipeline.steps.groups import Ranking
 from pipeline.steps.item import Exchange, Item
+from pipeline.steps.model_step import ModelStep
 from pipeline.steps.prompts import MessageList
 from pipeline.store import OTHERS, Member, Verdict, Verdicts
 from pipeline.templates import expression_or_template
@@ -24,7 +24,7 @@ from pipeline.templates import expression_or_template
 class Export(Step):
     """Sets `item.export`: its `group` for the split, and the format's `parts`."""
 
-    def __init__(self, context: Context, generating: list[Generate]) -> None:
+    def __init__(self, context: Context, generating: list[ModelStep]) -> None:
         super().__init__(context, ("output",), "output")
         self.spec: Output = context.job.output
         by = self.spec.split and self.spec.split.by
@@ -52,7 +52,7 @@ class Export(Step):
     def parts(self, item: Item) -> Parts:
         return {}
 
-    def _find_subject(self, generating: list[Generate]) -> str:
+    def _find_subject(self, generating: list[ModelStep]) -> str:
         """The step whose conversation fills in what the templates leave out."""
         said = self._parts["completion"].reads if "completion" in self._parts else []
         named = [step for step in generating if step.name in said]
@@ -122,7 +122,7 @@ class _Candidate(NamedTuple):
 class Preference(Export, Ranking):
     """Keeps a group's highest row, as a pair with its lowest. Of equals, the earlier is taken."""
 
-    def __init__(self, context: Context, generating: list[Generate]) -> None:
+    def __init__(self, context: Context, generating: list[ModelStep]) -> None:
         super().__init__(context, generating)
         self.rank_by(self.spec.score or "", "score")
         self.group_by(self.spec.by)

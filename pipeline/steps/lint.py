@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from pipeline.steps.base import Step
 from pipeline.steps.columns import Set
-from pipeline.steps.generate import Generate
+from pipeline.steps.model_step import ModelStep
 from pipeline.steps.splits import Explode
 from pipeline.templates import Compiled
 from pipeline.templates.inference import infer
@@ -20,11 +20,11 @@ def lint(steps: Iterable[Step], input_columns: Iterable[str]) -> None:
     columns = dict.fromkeys(input_columns, Schema())
     for step in steps:
         values = [_check(step, template, columns) for template in step.templates]
-        for template in step.user.templates if isinstance(step, Generate) and step.user else ():
+        for template in step.user.templates if isinstance(step, ModelStep) and step.user else ():
             _check(step, template, columns | {"history": Schema()})
         if step.may_replace:  # some rows have another value, or none
             columns |= dict.fromkeys(step.columns, Schema())
-        elif isinstance(step, Generate):
+        elif isinstance(step, ModelStep) and step.converses:
             columns[step.name] = _answer(step) if step.spec.turns is None else _answer(step).listed
         elif isinstance(step, Set | Explode):
             columns[step.name] = values[0].item if isinstance(step, Explode) else values[0]
@@ -42,7 +42,7 @@ def _check(step: Step, template: Compiled, columns: dict[str, Schema]) -> Schema
     return value
 
 
-def _answer(step: Generate) -> Schema:
+def _answer(step: ModelStep) -> Schema:
     spec, shape = step.spec, step.shaper.fixed
     if shape is None:  # each row has its own choices or schema
         return _NEVER_EMPTY if spec.choices else Schema()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from pipeline.steps.base import Step
-from pipeline.steps.generate import Samples
+from pipeline.steps.samples import Samples
 from pipeline.steps.splits import Splitting
 
 

@@ -13,10 +13,10 @@ from pipeline.feedback.errors import JobError
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.base import Context, OrderedStep
 from pipeline.steps.compiler import Compiler
-from pipeline.steps.generate import Generate
 from pipeline.steps.gold import Gold
 from pipeline.steps.item import Item
 from pipeline.steps.lint import lint
+from pipeline.steps.model_step import ModelStep
 from pipeline.store import Queued, row_name
 
 
@@ -39,7 +39,7 @@ class Plan:
         }
 
     @property
-    def speakers(self) -> list[Generate]:
+    def speakers(self) -> list[ModelStep]:
         """Whatever sends requests, simulated users too, in the order of first use."""
         return [each for step in self.generating for each in (step.user, step) if each]
 
@@ -79,7 +79,9 @@ class Plan:
             known = dict.fromkeys([*given, *visible])
             for template in step.templates:
                 _check_known(template.needs, known, template.where)
-            for template in step.user.templates if isinstance(step, Generate) and step.user else ():
+            for template in (
+                step.user.templates if isinstance(step, ModelStep) and step.user else ()
+            ):
                 _check_known(template.needs, [*known, "history"], template.where)
             taken = [*self.tables, "row", "_meta"] if step.may_replace else known
             for name in (*step.columns, *step.optional_columns):

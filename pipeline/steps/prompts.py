@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pipeline import inputs
 from pipeline.job import steps as written
 from pipeline.job.output import Messages
-from pipeline.records import Message
+from pipeline.records import Answer, Message
 from pipeline.records.values import Columns, find_column
 from pipeline.steps.base import Failed, Step, brief
 from pipeline.steps.item import Item, View
@@ -37,6 +37,18 @@ class Prompt:
 def say(role: str, template: Template, scope: Item | View) -> RenderedMessage:
     content, trusted = template.render_spans(scope)
     return RenderedMessage({"role": role, "content": content}, trusted)
+
+
+def add_reply(said: list[RenderedMessage], answer: Answer) -> None:
+    """A reply is a new message, or else completes a last one from the assistant."""
+    last = said[-1]
+    if last.message["role"] != "assistant":
+        said.append(RenderedMessage({"role": "assistant", "content": answer.text}))
+    elif answer.reasoning is not None:  # which that message began
+        said[-1] = RenderedMessage(last.message | {"content": answer.text})
+    else:
+        whole = last.message["content"] + answer.text
+        said[-1] = RenderedMessage(last.message | {"content": whole}, last.trusted)
 
 
 class MessageList:
@@ -89,7 +101,7 @@ class Prompter:
             self._turns = step.expression(spec.turns, "turns")
         elif isinstance(spec.turns, list):
             self._turns = [step.template(t, "turns", n) for n, t in enumerate(spec.turns)]
-        self.from_row = spec.prompt is None and spec.messages is None and spec.turns is None
+        self.from_row = not spec.has_prompt and spec.likelihood is None
         reads = [name for template in step.templates for name in template.reads]
         self.takes_tools = not find_column(reads, "tools")  # or else its templates place them
 

@@ -164,11 +164,11 @@ def test_one_token_choices_take_one_pass(tmp_path):
 @pytest.mark.parametrize("seed", range(4))
 def test_what_the_search_leaves_out_is_within_its_tolerance(model, seed):
     rng = random.Random(seed)
-    choices = sorted({"".join(rng.choices("abcd", k=6)) for _ in range(30)})
+    choices = sorted({"".join(rng.choices("abcd", k=4)) for _ in range(60)})
     request = score(model, 0, text(9, seed), choices)
 
     def sure(tokens):
-        return hashed(tokens) + 4 * hashed(tokens) * (np.arange(128) < 4)
+        return np.where(np.arange(128) < 4, 4 * hashed(tokens) + 10, 0)
 
     (answer,), exact = drain(generator(model, sure), [request]), expected(request, fake(sure))
     missing = np.exp(exact) - np.exp(answer.likelihoods)

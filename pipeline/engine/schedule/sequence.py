@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pipeline.engine.kv.layout import Feed
 from pipeline.engine.schedule.prefix_tree import Node
-from pipeline.engine.scoring.trie import Branch
+from pipeline.engine.scoring.trie import TrieBranch
 from pipeline.engine.text.completion import Completion
 
 
@@ -58,7 +58,7 @@ class Scheduled:
     end: int
     samples: bool  # whether a token is to be drawn after `end`
     scored_from: int = 1 << 60  # the first position whose logits are scored instead
-    branch: Branch | None = None  # that those positions belong to
+    branch: TrieBranch | None = None  # that those positions belong to
     draft: list[int] = field(default_factory=list)
     accepted: int = 0  # how much of the draft was right, once that is known
 

@@ -10,7 +10,8 @@ import math
 
 import numpy as np
 
-from pipeline.engine.scoring.trie import Branch, Trie
+from pipeline.engine.scoring.trie import Trie, TrieBranch
+from pipeline.records.requests import IMPOSSIBLE
 
 TOLERANCE = 1e-4
 
@@ -23,9 +24,9 @@ class Search:
         self.depth = 0  # how many tokens of the branch's path have been scored
         self.positions = 0  # whose logits have been read
         self._logprob = 0.0  # of those tokens
-        self._frontier: dict[Branch, float] = {}  # each through its first token
-        self._needed: list[Branch] = []  # those of the frontier that are not negligible
-        self._spelled: dict[Branch, float] = {}
+        self._frontier: dict[TrieBranch, float] = {}  # each through its first token
+        self._needed: list[TrieBranch] = []  # those of the frontier that are not negligible
+        self._spelled: dict[TrieBranch, float] = {}
         self._found = -math.inf  # all choices together
         self.is_done = False
 
@@ -44,7 +45,7 @@ class Search:
             self._reach(self.branch, self._logprob, logprobs[inner:])
             self._choose()
 
-    def _reach(self, branch: Branch, logprob: float, following: np.ndarray) -> None:
+    def _reach(self, branch: TrieBranch, logprob: float, following: np.ndarray) -> None:
         for child, first in zip(branch.children, following, strict=False):
             if len(child.fed) > child.start:
                 self._frontier[child] = logprob + first
@@ -76,7 +77,7 @@ class Search:
 
     def _shared(self) -> list[int]:
         """How many tokens each needed branch has in common with the present one."""
-        lineage, above = set[Branch](), self.branch
+        lineage, above = set[TrieBranch](), self.branch
         while above.parent:
             lineage.add(above)
             above = above.parent
@@ -88,8 +89,8 @@ class Search:
         return depths
 
     def likelihoods(self) -> list[float]:
-        """Of each choice. One that the search never reached has minus infinity."""
-        own, result = dict(self._spelled), [-math.inf] * self.trie.size
+        """Of each choice. One that the search never reached is `IMPOSSIBLE`."""
+        own, result = dict(self._spelled), [IMPOSSIBLE] * self.trie.size
         for branch, logprob in self._spelled.items():
             if branch.inside:  # which must not count this as well
                 own[branch.inside] = _subtract(own[branch.inside], logprob)

@@ -20,17 +20,17 @@ class Spelling(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Branch:
+class TrieBranch:
     """A run of tokens with no fork in it. Only the root's may be empty."""
 
     path: Tokens  # from the end of the prompt through this branch
-    parent: Branch | None
+    parent: TrieBranch | None
     spelling: Spelling | None = None  # if `path` is a whole one
-    children: list[Branch] = field(default_factory=list)
+    children: list[TrieBranch] = field(default_factory=list)
     # The tokens whose probabilities are needed after `path`: each child's first, then any endings.
     following: np.ndarray = field(init=False)
     # A shorter spelling that ends where this branch goes on, as "yes" does in "yes, but".
-    inside: Branch | None = None
+    inside: TrieBranch | None = None
 
     @property
     def start(self) -> int:
@@ -45,7 +45,7 @@ class Branch:
 class Trie:
     def __init__(self, spellings: dict[Tokens, Spelling], size: int, endings: list[int]) -> None:
         """`size` is the number of choices, and `endings` are the tokens that can end one."""
-        self.root, self.size, self.longest = Branch((), None), size, max(map(len, spellings))
+        self.root, self.size, self.longest = TrieBranch((), None), size, max(map(len, spellings))
         is_ending = set(endings).__contains__
         unbuilt = [(self.root, sorted(spellings))]
         while unbuilt:
@@ -55,7 +55,7 @@ class Trie:
             longer = (tokens for tokens in below if len(tokens) > depth)
             for token, alike in groupby(longer, itemgetter(depth)):
                 group = list(alike)
-                child = Branch(_common(group[0], group[-1]), branch)
+                child = TrieBranch(_common(group[0], group[-1]), branch)
                 child.inside = branch if must_end and is_ending(token) else branch.inside
                 branch.children.append(child)
                 unbuilt.append((child, group))

@@ -12,7 +12,7 @@ from pipeline.engine.text.controls import Controls
 from pipeline.engine.text.omissions import Omissions
 from pipeline.engine.text.thinking import MARKER_TOKENS, Phase, find_markers
 from pipeline.feedback.errors import JobError
-from pipeline.records import Model, Request
+from pipeline.records import Model, Request, Score
 from pipeline.records.values import Columns
 from pipeline.system import hub
 from pipeline.system.encoding import is_text
@@ -80,7 +80,7 @@ class Tokenizer:
         texts = {}
         for index, request in enumerate(requests):
             try:
-                if not request.messages:
+                if isinstance(request, Score) and not request.messages:
                     results[index] = [self._first_token()]
                     continue
                 text = self._render(request, unfinished or request.prefilled)

@@ -1,0 +1,95 @@
+"""Accuracy and speed of `probabilities`, beside plain `choices`, on labelled texts.
+
+    python -m benchmarks.scoring banking77_test.csv --label category --rows 200
+
+The first case offers all of the file's labels. The second offers a handful of one-token choices: it
+asks whether a label fits the text, and shows the right one in every other row. Both engines stay
+loaded and take steps in turn, so that a machine whose speed drifts treats them alike.
+"""
+
+import csv
+import json
+import math
+import random
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean, median
+
+from benchmarks import harness
+from pipeline.engine.pool import Pool
+from pipeline.records import Constraint, EngineSettings, Model, Request, Score
+from pipeline.system import hub
+
+Case = tuple[list[str], list[tuple[str, str]]]  # the choices, and each prompt with its right answer
+
+
+def read(file: Path, text: str, label: str) -> list[tuple[str, str]]:
+    with file.open(encoding="utf-8", newline="") as lines:
+        rows = csv.DictReader(lines) if file.suffix == ".csv" else map(json.loads, lines)
+        return [(row[text], str(row[label])) for row in rows]
+
+
+def all_labels(rows: list[tuple[str, str]], labels: list[str]) -> Case:
+    listed = "\n".join(labels)
+    ask = "Which label fits the message? Answer with the label alone."
+    return labels, [(f"Labels:\n{listed}\n\nMessage: {text}\n\n{ask}", own) for text, own in rows]
+
+
+def yes_or_no(rows: list[tuple[str, str]], labels: list[str]) -> Case:
+    chance, asked = random.Random(0), []
+    for number, (text, own) in enumerate(rows):
+        shown = chance.choice([each for each in labels if each != own]) if number % 2 else own
+        topic = shown.replace("_", " ")
+        prompt = f"Message: {text}\n\nIs this message about {topic}? Answer yes, no or maybe."
+        asked.append((prompt, "yes" if shown == own else "no"))
+    return ["yes", "no", "maybe"], asked
+
+
+def measure(name: str, case: Case, model: Model, settings: dict[str, object]) -> None:
+    choices, asked = case
+    plain = [
+        Request(str(number), model, [{"role": "user", "content": prompt}], thinking=False)
+        for number, (prompt, _) in enumerate(asked)
+    ]
+    constraint = Constraint("choices", json.dumps(choices))
+    batches: list[list[Request]] = [
+        [replace(request, constraint=constraint) for request in plain],
+        [Score.of(request, tuple(choices)) for request in plain],
+    ]
+    base = EngineSettings((model,), ((model, constraint),), memory=0.9)
+    pools = [Pool(replace(base, **settings)) for _ in batches]  # type: ignore[arg-type]
+    seconds, (written, scored) = harness.answers_in_turns(pools, batches)
+    likelihoods = [answer.likelihoods or [] for answer in scored]
+    answers = {
+        "choices": [answer.text for answer in written],
+        "probabilities": [choices[each.index(max(each))] for each in likelihoods],
+    }
+    masses = [sum(map(math.exp, each)) for each in likelihoods]
+    for (how, given), pool, taken in zip(answers.items(), pools, seconds, strict=True):
+        usage = pool.usage
+        harness.report(
+            case=name,
+            how=how,
+            rows=len(asked),
+            accuracy=mean(float(a == right) for a, (_, right) in zip(given, asked, strict=True)),
+            rows_per_second=len(asked) / taken,
+            tokens_a_row=(usage.prompt_computed + usage.completion) / len(asked),
+            steps=usage.steps,
+            **{"median_mass": median(masses)} if how == "probabilities" else {},
+        )
+
+
+if __name__ == "__main__":
+    cases = {"all labels": all_labels, "one token": yes_or_no}
+    parser = harness.parser(__doc__)
+    parser.add_argument("file", type=Path, help="CSV or JSONL")
+    parser.add_argument("--text", default="text", help="the column of texts")
+    parser.add_argument("--label", default="category", help="the column of right labels")
+    parser.add_argument("--case", choices=cases, help="run only this one")
+    parser.add_argument("--settings", type=json.loads, default={}, help="of EngineSettings")
+    options = parser.parse_args()
+    every = read(options.file, options.text, options.label)
+    known = sorted({label for _, label in every}, key=str.lower)
+    sample = random.Random(0).sample(every, min(options.rows or len(every), len(every)))
+    for title in [options.case] if options.case else cases:
+        measure(title, cases[title](sample, known), hub.pin(Model(options.model)), options.settings)

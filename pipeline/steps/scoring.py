@@ -1,0 +1,142 @@
+"""The steps in which the model scores answers that it is given: `probabilities`, `likelihood`."""
+
+from __future__ import annotations
+
+import math
+import re
+import sys
+from dataclasses import replace
+from typing import cast
+
+from pipeline.job import steps as written
+from pipeline.job.job import Location
+from pipeline.records import Answer, Constraint, Sampling, Score
+from pipeline.records.requests import IMPOSSIBLE
+from pipeline.records.values import Columns, Value
+from pipeline.steps import constraints
+from pipeline.steps.base import Calling, Context, Failed
+from pipeline.steps.item import Exchange, Item
+from pipeline.steps.model_step import Decoding, ModelStep, Reply
+from pipeline.steps.prompts import Prompt, add_reply
+
+LOW_MASS = 0.1
+
+_NUMBER = re.compile(r"[+-]?(\d{1,100}\.?\d*|\.\d+)")
+_LARGEST_EXPONENT = math.floor(math.log(sys.float_info.max))
+_LIKELIHOOD: Columns = {
+    "type": "object",
+    "properties": {
+        "logprob": {"type": "number"},
+        "tokens": {"type": "integer"},
+        "perplexity": {"type": "number"},
+    },
+    "required": ["logprob", "tokens", "perplexity"],
+    "additionalProperties": False,
+}
+
+
+class Scoring(ModelStep):
+    @property
+    def constraint(self) -> Constraint | None:
+        return None
+
+    def _decoding(self, prompt: Prompt) -> Decoding:
+        """Only reasoning is sampled, and the model reasons only if it is asked to."""
+        own = super()._decoding(prompt)
+        if own.thinking or (own.reasoning_effort and own.thinking is None):
+            sampling = replace(own.sampling, stop=(), logprobs=None)
+            return own._replace(sampling=sampling, thinking=True)
+        return Decoding(Sampling(), 0, False, None)
+
+    def _score(
+        self,
+        item: Item,
+        prompt: Prompt,
+        choices: tuple[str, ...] = (),
+        text: str = "",
+        trusted: list[tuple[int, int]] | None = None,
+    ) -> Calling[tuple[Answer, list[float]]]:
+        decoding = self._decoding(prompt)
+
+        def score_for(attempt: int) -> Score:
+            request = self._request(item, prompt, decoding, attempt, scored=choices or text)
+            request.trusted += tuple((len(prompt.messages), *span) for span in trusted or ())
+            return Score.of(request, choices, text)
+
+        retries = self.spec.retries if decoding.sampling.is_random else 0
+        answer = (yield from self._attempts(item, score_for, constraints.FREE, retries)).answer
+        assert answer.likelihoods
+        if max(answer.likelihoods) <= IMPOSSIBLE:
+            raise Failed(f"the model gives the {'choices' if choices else 'text'} no probability")
+        return answer, answer.likelihoods
+
+
+class Probabilities(Scoring):
+    def __init__(
+        self,
+        context: Context,
+        location: Location,
+        name: str,
+        spec: written.GenerateSpec,
+        repeat: Value,
+    ) -> None:
+        super().__init__(context, location, name, spec, repeat)
+        self.columns[name] = self.shaper.fixed.schema if self.shaper.fixed else {}
+        self.rows = self.low_mass_rows = 0
+
+    def apply(self, item: Item) -> Calling[None]:
+        scope = self._scope(item)
+        prompt = self.prompter.build(item, scope)
+        if prompt.turns:
+            raise Failed("this row has turns, and probabilities scores one answer; give a prompt")
+        choices = tuple(dict.fromkeys(cast(list[str], self.shaper.of(scope).schema["enum"])))
+        answer, likelihoods = yield from self._score(item, prompt, choices)
+        label, figures = (
+            choices[likelihoods.index(max(likelihoods))],
+            _figures(choices, likelihoods),
+        )
+        self._record(item, [Reply(answer, label)]).update(figures)
+        add_reply(prompt.messages, replace(answer, text=label))
+        messages = [each.message for each in prompt.messages]
+        item.exchanges[self.name] = Exchange(messages, prompt.tools, answer.reasoning)
+        self.rows += 1
+        self.low_mass_rows += cast(float, figures["mass"]) < LOW_MASS
+
+
+class Likelihood(Scoring):
+    converses = False
+
+    def __init__(
+        self,
+        context: Context,
+        location: Location,
+        name: str,
+        spec: written.GenerateSpec,
+        repeat: Value,
+    ) -> None:
+        super().__init__(context, location, name, spec, repeat)
+        self._text = self.template(spec.likelihood or "", "likelihood")
+        self.columns[name] = _LIKELIHOOD
+
+    def apply(self, item: Item) -> Calling[None]:
+        scope = self._scope(item)
+        prompt = self.prompter.build(item, scope) if self.spec.has_prompt else Prompt([])
+        text, trusted = self._text.render_spans(scope)
+        answer, (logprob,) = yield from self._score(item, prompt, text=text, trusted=trusted)
+        tokens = answer.scored_tokens
+        perplexity = math.exp(min(-logprob / tokens, _LARGEST_EXPONENT))
+        column: Columns = {"logprob": logprob, "tokens": tokens, "perplexity": perplexity}
+        self._record(item, [Reply(answer, column)])
+
+
+def _figures(choices: tuple[str, ...], likelihoods: list[float]) -> Columns:
+    # Relative to the likeliest, since a long choice's own probability may round to zero.
+    top = max(likelihoods)
+    weights = [math.exp(each - top) for each in likelihoods]
+    total = math.fsum(weights)
+    shares = {choice: weight / total for choice, weight in zip(choices, weights, strict=True)}
+    mass = min(math.exp(top) * total, 1.0)
+    figures: Columns = {"probabilities": shares, "confidence": 1 / total, "mass": mass}
+    if all(_NUMBER.fullmatch(choice.strip()) for choice in choices):
+        figures["mean"] = math.fsum(float(choice) * share for choice, share in shares.items())
+    return figures
