@@ -49,9 +49,11 @@ def work(summary: Summary) -> Iterator[str]:
     yield f"{line}, in {duration(seconds['total'])}."
     if tokens["prompt"] and seconds["generate"]:
         reused = max(1 - tokens["prompt_computed"] / tokens["prompt"], 0)
+        # A job that only scores writes nothing.
+        done = tokens["completion"] or tokens["prompt_computed"]
         yield (
-            f"{count(tokens['completion'], 'token')} at "
-            f"{tokens['completion'] / seconds['generate']:,.0f} a second; {reused:.0%} of prompt "
+            f"{count(done, 'token')}{'' if tokens['completion'] else ' read'} at "
+            f"{done / seconds['generate']:,.0f} a second; {reused:.0%} of prompt "
             f"tokens reused; peak memory {size(summary['peak_memory_bytes'])}."
         )
     if tokens["drafted"]:

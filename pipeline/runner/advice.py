@@ -48,7 +48,7 @@ def on_low_mass(plan: Plan, is_final: bool) -> Iterator[str]:
             yield (
                 f"{step.where()}: the model is not answering the question. In most rows, the "
                 f"choices together have under {LOW_MASS:.0%} of its probability "
-                f"(_meta.{step.name}.mass), so the labels mean little. List the choices in the "
+                f"(_meta.{step.name}.mass), so a label may be a guess. List the choices in the "
                 "prompt and ask for one of them alone, begin the answer in a last assistant "
                 "message, or use a larger model."
             )

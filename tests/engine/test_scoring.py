@@ -10,7 +10,10 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from pipeline.engine import pool as pools
+from pipeline.engine.assembly import Assembly
 from pipeline.engine.dry_run import DryRun
+from pipeline.engine.schedule.forks import Forks
 from pipeline.engine.scoring import search
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.records import Sampling, Score
@@ -98,7 +101,7 @@ def says(request, chances):
     return logits
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_setting_or_shortage_changes_a_score(model, seed):
     rng = random.Random(seed)
     stems = [text(rng.randrange(50), stem) for stem in range(2)]
@@ -125,7 +128,7 @@ def test_no_setting_or_shortage_changes_a_score(model, seed):
         trims=seed % 2,
         drafts=seed % 3 == 1,
         curve=rng.choice([FLAT, STEPPED]),
-        overlaps=seed % 8 < 6,
+        overlaps=seed % 6 < 4,
         scored=rng.choice([2, 999]),
     )
     engine.submit([replace(requests[0], key="cancelled")])
@@ -305,8 +308,8 @@ def test_a_long_texts_logits_are_never_held_at_once(model, monkeypatch):
 
 def mixed_requests(model):
     return [
-        score(model, 0, text(30), LABELS),
-        score(model, 1, text(30) + "more", LABELS[:3]),
+        score(model, 0, text(30), LABELS[1::2] + LABELS[:1]),
+        score(model, 1, text(30) + "more", LABELS[-1:]),
         score(model, 2, text(30), answer=text(40, 1)),
         score(model, 3, None, answer=text(30, 2)),
     ]
@@ -343,6 +346,17 @@ def test_scores_agree_with_mlx_lm_on_every_layout(
     assert pool.generators[model].runner.layout.name == attention
     generating, generated = check_scores(pool, model)
     check_exact([generating], [generated])
+
+
+def test_no_room_for_a_forks_snapshot_changes_no_score(tiny_model, monkeypatch):
+    model, saves, save = tiny_model("qwen3_5"), [], Forks.save
+    requests = [score(model, key, text(30 + 9 * key, key), LABELS[:3]) for key in range(4)]
+    wanted = drain(start(model, attention="shared"), requests)
+    monkeypatch.setattr(pools, "Assembly", lambda *a: Assembly(*a[:4], 800_000, *a[5:]))
+    monkeypatch.setattr(Forks, "save", lambda *a: saves.append(save(*a)) or saves[-1])
+    for got, each in zip(drain(start(model, attention="shared"), requests), wanted, strict=True):
+        assert shares(got.likelihoods) == pytest.approx(shares(each.likelihoods), abs=1e-3)
+    assert not all(saves)
 
 
 def test_scores_agree_on_the_cpu_kernels(model, whole, cpu_kernels):

@@ -267,6 +267,7 @@ class Scheduler:
         for entry in plan:
             sequence, own = entry.sequence, slice(first, first := first + entry.draws)
             # Since it was scheduled, a sequence may have stopped, or had text written for it.
+            # One that has gone on to be scored is at its limit.
             is_current = entry.end == len(sequence.tokens) < sequence.limit
             if entry.samples and is_current and self._holds(sequence):
                 last = self._accept(entry, tokens[own], logprobs[own])

@@ -1,6 +1,5 @@
 """A sequence whose answer is scored instead of sampled."""
 
-from array import array
 from dataclasses import replace
 
 import numpy as np
@@ -84,7 +83,7 @@ class ScoredSequence(Sequence):
             self.finish_reason = "stop"
         if self.search.branch is before:
             return len(self.tokens)
-        start, branch = self._answer_start, array("i", self.search.branch.fed)
+        start, branch = self._answer_start, self.search.branch.fed
         kept = start + common_length(self.tokens[start:], branch)
         self.tokens[start:] = branch
         self.limit = len(self.tokens)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from dataclasses import dataclass, field
 from itertools import groupby, takewhile
 from operator import itemgetter
@@ -23,7 +24,7 @@ class Spelling(NamedTuple):
 class TrieBranch:
     """A run of tokens with no fork in it. Only the root's may be empty."""
 
-    path: Tokens  # from the end of the prompt through this branch
+    path: array[int]  # from the end of the prompt through this branch
     parent: TrieBranch | None
     spelling: Spelling | None = None  # if `path` is a whole one
     children: list[TrieBranch] = field(default_factory=list)
@@ -37,7 +38,7 @@ class TrieBranch:
         return len(self.parent.path) if self.parent else 0
 
     @property
-    def fed(self) -> Tokens:
+    def fed(self) -> array[int]:
         """A last token is fed only to learn what follows it."""
         return self.path if len(self.following) else self.path[:-1]
 
@@ -45,12 +46,16 @@ class TrieBranch:
 class Trie:
     def __init__(self, spellings: dict[Tokens, Spelling], size: int, endings: list[int]) -> None:
         """`size` is the number of choices, and `endings` are the tokens that can end one."""
-        self.root, self.size, self.longest = TrieBranch((), None), size, max(map(len, spellings))
+        self.root, self.size, self.longest = (
+            TrieBranch(array("i"), None),
+            size,
+            max(map(len, spellings)),
+        )
         is_ending = set(endings).__contains__
         unbuilt = [(self.root, sorted(spellings))]
         while unbuilt:
             branch, below = unbuilt.pop()
-            depth, branch.spelling = len(branch.path), spellings.get(branch.path)
+            depth, branch.spelling = len(branch.path), spellings.get(tuple(branch.path))
             must_end = branch.spelling is not None and branch.spelling.must_end
             longer = (tokens for tokens in below if len(tokens) > depth)
             for token, alike in groupby(longer, itemgetter(depth)):
@@ -63,6 +68,6 @@ class Trie:
             branch.following = np.array(firsts + endings * must_end, np.int32)
 
 
-def _common(one: Tokens, other: Tokens) -> Tokens:
+def _common(one: Tokens, other: Tokens) -> array[int]:
     pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-    return tuple(token for token, _ in pairs)
+    return array("i", (token for token, _ in pairs))
