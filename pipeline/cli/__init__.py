@@ -12,8 +12,8 @@ from pipeline.feedback.errors import JobError, PipelineError
 from pipeline.feedback.wording import printable
 
 COMMANDS = (
-    *("init", "check", "preview", "run", "status", "export", "report", "prune", "schedule"),
-    *("bench", "cache", "schema", "completion"),
+    *("init", "check", "preview", "compare", "run", "status", "export", "report", "prune"),
+    *("schedule", "bench", "cache", "schema", "completion"),
 )
 
 

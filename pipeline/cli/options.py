@@ -41,7 +41,11 @@ def job_options(command: F) -> F:
 def load(file: str, overrides: tuple[str, ...], limit: int | None) -> Job:
     from pipeline.job import load_job
 
-    return load_job(file, [*overrides, *([f"input.limit={limit}"] if limit else [])])
+    return load_job(file, with_limit(overrides, limit))
+
+
+def with_limit(overrides: tuple[str, ...], limit: int | None) -> list[str]:
+    return [*overrides, *([f"input.limit={limit}"] if limit else [])]
 
 
 def is_limited(overrides: tuple[str, ...], limit: int | None) -> bool:

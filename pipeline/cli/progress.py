@@ -38,12 +38,15 @@ class _Lines(Watcher):
     def __init__(self) -> None:
         self._began = self._shown = time.monotonic()
         self._tokens: deque[tuple[float, int]] = deque([(0.0, 0)])
-        self._text = ""
+        self._text = self._variant = ""
         self._reused = 0  # rows done before the first answer
         self._first: tuple[float, int] | None = None
 
     def indexing(self, rows: int) -> None:
         self._show(f"Reading the input: {count(rows, 'row')}")
+
+    def variant(self, number: int, total: int) -> None:
+        self._variant, self._first = f"Variant {number} of {total}: ", None
 
     def writing(self) -> None:
         self._show("Writing the output")
@@ -70,7 +73,7 @@ class _Lines(Watcher):
             self._reused = done
         elif self._reused < done < total and (pace := self._pace(seconds, done)):
             parts.append(f"about {duration((total - done) / pace)} left")
-        self._show(", ".join(parts), done / total if total else None)
+        self._show(self._variant + ", ".join(parts), done / total if total else None)
 
     def _pace(self, seconds: float, done: int) -> float:
         """Rows a second since the first one finished, or 0 if it is too soon to say. Until then a

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Iterator
 
-from pipeline.feedback.summary import Summary
-from pipeline.feedback.wording import count, duration, size
+from pipeline.cli.terminal import one_line, table
+from pipeline.feedback.summary import NO_ANSWER, Metrics, Summary, statistics
+from pipeline.feedback.wording import NOTHING_COUNTED, count, duration, figure, percent, size, span
+
+_MISTAKES, _THRESHOLDS, _FIELDS = 3, 5, 12  # the report has the rest
 
 
 def rows_line(summary: Summary) -> str:
@@ -40,6 +44,47 @@ def details(summary: Summary) -> Iterator[str]:
     target = summary["target"]
     if target and summary["state"] == "complete" and summary["rows"]["kept"] < target:
         yield f"The input ran out before the target of {target:,}; add rows, or raise input.repeat."
+    for step, metrics in summary["metrics"].items():
+        yield from _against_gold(step, metrics)
+
+
+def _against_gold(step: str, metrics: Metrics) -> Iterator[str]:
+    if not metrics["rows"]:
+        yield f"{step}, against its gold: {NOTHING_COUNTED}"
+        return
+    yield f"{step}, against its gold: {_accuracy(metrics)}."
+    if "sampled" in metrics:
+        yield f"  That is from {percent(metrics['sampled'])} of the finished rows, evenly spread."
+    unanswered = [f"{metrics['unanswered']:,} with no answer"] if metrics["unanswered"] else []
+    yield f"  {', '.join([*_statistics(metrics), *unanswered])}"
+    for name, field in list(metrics.get("fields", {}).items())[:_FIELDS]:
+        yield f"  {one_line(name, 40)}: {_accuracy(field)}; {', '.join(_statistics(field))}"
+    if len(points := metrics.get("thresholds", [])) > 1:
+        points = [*points[: -1 : math.ceil(len(points) / _THRESHOLDS)], points[-1]]
+        yield from table(
+            [
+                ["  confidence >=", *(str(point["confidence"]) for point in points)],
+                ["  kept", *(percent(point["kept"]) for point in points)],
+                ["  accuracy", *(percent(point["accuracy"]) for point in points)],
+            ]
+        )
+    for mistake in metrics["mistakes"][:_MISTAKES]:
+        answer = NO_ANSWER if mistake["answer"] is None else one_line(mistake["answer"], 50)
+        sure = "" if mistake["confidence"] is None else f" at {figure(mistake['confidence'])}"
+        place = "{file}:{line}".format(**mistake)
+        yield f"  Wrong at {place}: {answer}{sure}, not {one_line(mistake['gold'], 50)}"
+
+
+def _accuracy(metrics: Metrics) -> str:
+    rows = count(metrics["rows"], "row")
+    return f"{percent(metrics['accuracy'])} of {rows} right ({span(metrics['interval'])})"
+
+
+def _statistics(metrics: Metrics) -> Iterator[str]:
+    yield f"majority {percent(metrics['majority'])}"
+    for name, value in statistics(metrics).items():
+        if value is not None:
+            yield f"{name} {figure(value)}"
 
 
 def work(summary: Summary) -> Iterator[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,6 +32,19 @@ def silence(descriptor: int) -> None:
     """Send what is still to be written nowhere, so that the flush at exit cannot fail."""
     with suppress(OSError), Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), descriptor)
+
+
+def one_line(text: str, length: int) -> str:
+    """A row's text, which must not pass for lines of ours."""
+    text = text.replace("\n", "\\n").replace("\t", "\\t")
+    return text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"
+
+
+def table(rows: list[list[str]]) -> Iterator[str]:
+    """Names in the first column, and figures in the rest."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
 
 
 def near(path: str | Path) -> str:

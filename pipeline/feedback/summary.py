@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 State = Literal["complete", "stopped", "running", "failed"]
 
@@ -16,8 +16,50 @@ class Stage(_Flow, total=False):
     rounds: list[int]  # of a loop: the rows that ran each
 
 
+# In `confusion`: for rows that have no answer, and for the rarer answers that are no row's gold.
+NO_ANSWER, OTHER_ANSWERS = "(no answer)", "(other answers)"
+
+
+class Mistake(TypedDict):
+    """Its values are text, and long ones are cut."""
+
+    file: str
+    line: int
+    row: dict[str, str]  # the input's first columns
+    gold: str
+    answer: str | None
+    confidence: float | None
+
+
+class Threshold(TypedDict):
+    """The share of rows that have at least this confidence, and how many of those are right."""
+
+    confidence: float
+    kept: float
+    accuracy: float
+
+
+class Metrics(TypedDict):
+    """A step against its `gold`. A statistic that the rows leave undefined is None."""
+
+    rows: int
+    accuracy: float | None
+    interval: list[float] | None
+    majority: float | None  # the accuracy of always giving the commonest gold
+    unanswered: NotRequired[int]
+    macro_f1: NotRequired[float]
+    kappa: NotRequired[float | None]
+    confusion: NotRequired[dict[str, dict[str, int]]]  # rows by gold, then by answer
+    mae: NotRequired[float | None]
+    spearman: NotRequired[float | None]
+    fields: NotRequired[dict[str, Metrics]]
+    thresholds: NotRequired[list[Threshold]]
+    mistakes: NotRequired[list[Mistake]]
+    sampled: NotRequired[float]  # the share of finished rows that was read, if not all
+
+
 class Summary(TypedDict):
-    """`rows`, `funnel` and `truncated` cover the whole job, and the rest one run."""
+    """`rows`, `funnel`, `metrics` and `truncated` cover the whole job, and the rest one run."""
 
     state: State
     rows: dict[str, int]
@@ -26,12 +68,23 @@ class Summary(TypedDict):
     seconds: dict[str, float]
     peak_memory_bytes: int
     funnel: list[Stage]
+    metrics: dict[str, Metrics]  # by step
     truncated: int  # kept rows with free text cut at max_tokens
     departed: int  # rows of the previous run that are no longer in the input
     restarts: int
     target: int | None
     output: str | None
     error: str | None
+
+
+def statistics(metrics: Metrics) -> dict[str, float | None]:
+    """Those that it has beside accuracy, by the names that people know."""
+    found: dict[str, float | None] = {}
+    if "macro_f1" in metrics:
+        found |= {"macro F1": metrics["macro_f1"], "kappa": metrics["kappa"]}
+    if "mae" in metrics:
+        found |= {"MAE": metrics["mae"], "Spearman": metrics["spearman"]}
+    return found
 
 
 def blank(state: State, error: str | None = None) -> Summary:
@@ -44,6 +97,7 @@ def blank(state: State, error: str | None = None) -> Summary:
         "seconds": dict.fromkeys(("load", "generate", "total"), 0.0),
         "peak_memory_bytes": 0,
         "funnel": [],
+        "metrics": {},
         "truncated": 0,
         "departed": 0,
         "restarts": 0,

@@ -5,6 +5,11 @@ import re
 # Control characters, and those that reorder a line or have no encoding.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
+NOTHING_COUNTED = (
+    "No row was counted: none that reached the step has finished with a gold. "
+    "One that is null, empty or cannot be evaluated does not count."
+)
+
 
 def printable(text: str) -> str:
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
@@ -12,6 +17,18 @@ def printable(text: str) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def span(shares: list[float] | None) -> str:
+    return " to ".join(map(percent, shares)) if shares else "-"
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.3f}" if abs(value) < 100 else f"{value:,.6g}"
 
 
 def duration(seconds: float) -> str:

@@ -24,15 +24,21 @@ MAX_MESSAGES = 10
 _SHORTHANDS = {"model": "name", "input": "path", "output": "path", "cluster": "address"}
 
 
-def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job:
-    """Read a job file. Each override is `dotted.key=value`, with the value in YAML."""
+def load_job(
+    path: str | os.PathLike[str], overrides: Iterable[str] = (), varied: Iterable[str] = ()
+) -> Job:
+    """Read a job file. Each override is `dotted.key=value`, with the value in YAML.
+
+    Those that are `varied` differ only in the flag that an error names.
+    """
     file = Path(path).expanduser()
     document = Document(read_text(file, str(path)), str(path))
     if not isinstance(document.value, dict):
         raise JobError(f"{path}: a job file is a mapping with model, input and output")
     draft = _Draft(str(path), document.value, document.places)
-    for override in overrides:
-        draft.override(override)
+    for flag, given in ("--set", overrides), ("--vary", varied):
+        for override in given:
+            draft.override(override, flag)
     return draft.validate(Path(os.path.abspath(file)))  # noqa: PTH100
 
 
@@ -47,30 +53,30 @@ class _Draft:
         origin = next((self.places[at].origin for at in written if at in self.places), self.name)
         return f"{origin}: {'.'.join(map(str, location))}" if location else origin
 
-    def override(self, override: str) -> None:
+    def override(self, override: str, flag: str) -> None:
         dotted, equals, text = override.partition("=")
         keys = dotted.strip().split(".")
         if not equals or not all(keys):
-            raise JobError(f"--set {override}: expected KEY=VALUE, as in sampling.temperature=0.2")
+            raise JobError(f"{flag} {override}: expected KEY=VALUE, as in sampling.temperature=0.2")
         if not is_text(override):
-            raise JobError(f"--set {override}: this is not UTF-8 text")
+            raise JobError(f"{flag} {override}: this is not UTF-8 text")
         if keys[0] == "steps" and keys[1:]:
             keys[:2] = _labelled(self.values).get(keys[1], keys[:2])
         parent: _Container = self.values
         location: Location = ()
         for key in keys[:-1]:
-            slot = _slot(parent, key, dotted)
+            slot = _slot(parent, key, f"{flag} {dotted}")
             child = _get(parent, slot)
             if not isinstance(child, dict) and key in _SHORTHANDS and child is not None:
                 child = {_SHORTHANDS[key]: child}
             inner: _Container = child if isinstance(child, dict | list) else {}
             _put(parent, slot, inner)
             parent, location = inner, (*location, slot)
-            self.places.setdefault(location, Place("--set"))
-        slot = _slot(parent, keys[-1], dotted)
+            self.places.setdefault(location, Place(flag))
+        slot = _slot(parent, keys[-1], f"{flag} {dotted}")
         location = (*location, slot)
         self.places = {at: p for at, p in self.places.items() if at[: len(location)] != location}
-        value, places = _override_value(text)
+        value, places = _override_value(text, flag)
         _put(parent, slot, value)
         self.places.update({(*location, *at): place for at, place in places.items()})
 
@@ -161,25 +167,25 @@ def _written_steps(
             yield from _written_steps(step, at)
 
 
-def _slot(parent: _Container, key: str, dotted: str) -> str | int:
+def _slot(parent: _Container, key: str, where: str) -> str | int:
     """A mapping's key, or the index of the list item with that number or name."""
     if isinstance(parent, dict):
         return key
     for number, item in enumerate(parent):
         if key == str(number) or (isinstance(item, dict) and item.get("name") == key):
             return number
-    raise JobError(f"--set {dotted}: no item is named or numbered {key}; numbers start at 0")
+    raise JobError(f"{where}: no item is named or numbered {key}; numbers start at 0")
 
 
-def _override_value(text: str) -> tuple[Value, dict[Location, Place]]:
+def _override_value(text: str, flag: str) -> tuple[Value, dict[Location, Place]]:
     """The shell has taken the quotes off, so only brackets and quotes start YAML here."""
     if text.startswith(("[", "{", '"', "'")) and not text.startswith(("{{", "{%")):
         try:
-            document = Document(text, "--set", numbered=False)
+            document = Document(text, flag, numbered=False)
         except JobError:
-            return text, {(): Place("--set")}
+            return text, {(): Place(flag)}
         return document.value, document.places
-    return scalar(text), {(): Place("--set", text)}
+    return scalar(text), {(): Place(flag, text)}
 
 
 def _explain(job: dict[str, Value], location: Location, errors: list[ErrorDetails]) -> str:

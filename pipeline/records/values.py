@@ -99,6 +99,12 @@ def to_json(value: object, indent: int | None = None) -> str:
     return text if text.isascii() else _UNSAFE.sub(lambda m: f"\\u{ord(m[0]):04x}", text)
 
 
+def abridged(value: object, length: int) -> str:
+    """Text for people to read: as it is, or else as JSON."""
+    text = value if isinstance(value := plain(value), str) else to_json(value)
+    return text if len(text) <= length else text[:length] + "…"
+
+
 def unique_keys(pairs: list[tuple[str, Value]]) -> Columns:
     """A JSON decoder's hook, which refuses to choose between two values of one key."""
     value = dict(pairs)

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
-from pipeline.feedback.summary import blank
-from pipeline.feedback.wording import duration, printable, size
+from pipeline.feedback import wording
+from pipeline.feedback.summary import NO_ANSWER, blank, statistics
 from pipeline.outputs import atomic_file
-from pipeline.report import charts
+from pipeline.report import charts, confusion
 from pipeline.report.profiles import Causes, Profile, cell
 
 if TYPE_CHECKING:
@@ -74,10 +74,12 @@ def write_report(
         profile=profile,
         failed=failed,
         filtered=filtered,
+        no_answer=NO_ANSWER,
+        nothing_counted=wording.NOTHING_COUNTED,
     )
     path = folder / "report.html"
     with atomic_file(path) as file:
-        file.write(printable(page).encode())
+        file.write(wording.printable(page).encode())
     return path
 
 
@@ -91,12 +93,17 @@ def _template() -> jinja2.Template:
     )
     filters: dict[str, Callable[..., object]] = {
         "number": _number,
-        "duration": duration,
-        "size": size,
+        "duration": wording.duration,
+        "size": wording.size,
+        "share": wording.percent,
+        "span": wording.span,
+        "figure": wording.figure,
         "clock": lambda at, style="%a %d %b %H:%M": time.strftime(style, time.localtime(at)),
         "percent": lambda part, whole: f"{100 * part / whole if whole else 0:.0f}%",
         "cut": cell,
         "histogram": charts.histogram,
+        "statistics": statistics,
+        "matrix": confusion.matrix,
     }
     environment.filters.update(filters)
     return environment.get_template("report.html")

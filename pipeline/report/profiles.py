@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.records.values import Columns, Value, plain, to_json
+from pipeline.records.values import Columns, Value, abridged
 
 MAX_FIELDS = 30
 MAX_CATEGORIES = 20
@@ -160,8 +160,7 @@ def _object(parent: Columns, name: str) -> Columns:
 
 
 def cell(value: Value, length: int = _CELL_LENGTH) -> str:
-    text = value if isinstance(value := plain(value), str) else to_json(value)
-    return text if len(text) <= length else text[:length] + "…"
+    return abridged(value, length)
 
 
 def shown(columns: Columns, steps: list[str]) -> Shown:

@@ -28,6 +28,7 @@ from pipeline.runner import advice, fresh, indexing
 from pipeline.runner.counts import causes, count_rows, count_work
 from pipeline.runner.error_rate import check_error_rate
 from pipeline.runner.log import log, logged
+from pipeline.runner.measuring import count_metrics
 from pipeline.runner.models import Pins, settings_of
 from pipeline.runner.outdated import Outdated
 from pipeline.runner.publishing import publish, write_rejected
@@ -41,6 +42,7 @@ from pipeline.workers import Notice, Restart, start_worker
 COMMIT_SECONDS = 0.7  # with a slice of work on top, under a second
 SAMPLE_SECONDS = REPORT_SECONDS = 10.0
 HURRIED_REPORT_SECONDS = 0.3
+HURRIED_VALUES = 10_000  # that are compared with their gold while a run is unfinished
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Run:
         self._deadline = Deadline(job.run.until, job.run.duration)
         self._signals = Signals()
         self._walk: Walk | None = None
-        self._committed = self._sampled = -SAMPLE_SECONDS
+        self._committed = self._sampled = self._measured = -SAMPLE_SECONDS
         self._advised = False
         self._warn = once_each(self._tell)
 
@@ -173,13 +175,23 @@ class Run:
             try:
                 while not walk.done:
                     walk.turn(lambda: self._attend(walk, model), model.capacity)
+                    self._measure_now_and_then(walk)
             except (_OutOfTime, KeyboardInterrupt, RunError):
                 walk.stop()
                 raise
             finally:
                 self._count_and_commit(walk, model)
                 self._store.history.sample(self._run, self.summary)
+                count_metrics(self.summary, walk, HURRIED_VALUES)
+        if any("sampled" in each for each in self.summary["metrics"].values()) and walk.done:
+            count_metrics(self.summary, walk)  # out here, a signal can cut it short
         check_error_rate(walk)
+
+    def _measure_now_and_then(self, walk: Walk) -> None:
+        """The first time imports the statistics, while the model loads and not during a stop."""
+        if time.monotonic() - self._measured > SAMPLE_SECONDS and not walk.done:
+            count_metrics(self.summary, walk, HURRIED_VALUES)
+            self._measured = time.monotonic()
 
     def _attend(self, walk: Walk, model: ModelBackend) -> None:
         """What must be done often, whatever the rows are doing."""

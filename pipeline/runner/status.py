@@ -38,22 +38,26 @@ def status(job: Job) -> Status:
         if summary["state"] == "running":
             summary["state"], note = "stopped", "Its last run was killed. Finished rows are safe."
         try:
-            _recount(job, checkpoint, last, summary)
+            if _recount(job, checkpoint, last, summary) and summary["metrics"]:
+                note = "The job or its input is not what was last run; the metrics are that run's."
         except (TimeoutError, JobError):
             if last:
                 note = "The job or its input is not what was last run; these counts are that run's."
         return Status(summary, updated, note)
 
 
-def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary: Summary) -> None:
-    """If the job was edited, or run with a limit, count it as it is now, where that is quick."""
+def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary: Summary) -> bool:
+    """If the job was edited, or run with a limit, count it as it is now, where that is quick.
+
+    Returns whether it did.
+    """
     if job.input.dataset and not Path(job.input.dataset).is_absolute():
-        return  # its version would have to be asked of the Hub
+        return False  # its version would have to be asked of the Hub
     pins = Pins(job, checkpoint.answers, trusting=True)
     answers, source = checkpoint.answers, inputs.open_input(job.input, job.folder)
     version = fingerprint.of_job(job, source, pins, answers.redone)
     if last and last.job == version and fingerprint.are_imports_unchanged(job, answers, checkpoint):
-        return
+        return False
     from pipeline.runner.survey import side_walk, survey  # slow to import
 
     end = math.inf
@@ -70,3 +74,4 @@ def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary:
     summary["truncated"], summary["target"] = now["truncated"], now["target"]
     if summary["state"] != "failed":
         summary["state"] = now["state"] if last else "stopped"
+    return True

@@ -14,6 +14,9 @@ class Watcher:
     def progress(self, summary: Summary) -> None:
         """This much is committed."""
 
+    def variant(self, number: int, total: int) -> None:
+        """What follows is of this variant of a comparison."""
+
     def writing(self) -> None:
         """The output is being written."""
 

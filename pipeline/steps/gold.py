@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from contextlib import suppress
 
+from pipeline.metrics.matching import is_missing
 from pipeline.records import values
 from pipeline.records.rows import Mark
 from pipeline.steps.base import Step
@@ -43,7 +44,7 @@ class Gold(Step):
                 unit = self._graded.group(item).encode()
         except RenderError:  # the row has no gold
             return
-        if gold not in (None, [], {}) and (not isinstance(gold, str) or gold.strip()):
+        if not is_missing(gold):
             mark = Mark(
                 step=self.label,
                 unit=unit,

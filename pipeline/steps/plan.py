@@ -17,6 +17,7 @@ from pipeline.steps.gold import Gold
 from pipeline.steps.item import Item
 from pipeline.steps.lint import lint
 from pipeline.steps.model_step import ModelStep
+from pipeline.steps.samples import Samples
 from pipeline.store import Queued, row_name
 
 
@@ -108,7 +109,7 @@ class Plan:
         for gold, at in self._golds.items():
             if at > item.step:
                 ahead = [self.steps[n] for n in gold.open_splits if item.step <= n < at]
-                gold.mark_failure(item, at, math.prod(split.fan_out or 1 for split in ahead))
+                gold.mark_failure(item, at, math.prod(s.n for s in ahead if isinstance(s, Samples)))
 
 
 def _common(schemas: list[Value]) -> Value:

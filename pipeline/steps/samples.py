@@ -14,7 +14,8 @@ class Samples(Splitting):
 
     def __init__(self, step: ModelStep) -> None:
         super().__init__(step.context, step.location, step.name)
-        self._step, self.fan_out = step, step.spec.sampling.n
+        self._step, self.n = step, step.spec.sampling.n
+        self.fan_out = self.n
 
     def children(self, item: Item) -> list[Item]:
         n = self._step.spec.sampling.n

@@ -7,7 +7,7 @@ import sqlite3
 import time
 from dataclasses import dataclass
 
-from pipeline.feedback.summary import Summary
+from pipeline.feedback.summary import Summary, blank
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +56,9 @@ class History:
 
     def _select(self, order: str) -> list[RunRecord]:
         rows = self._db.execute(f"SELECT * FROM runs {order}")
-        return [
-            RunRecord(run, start, end, job, json.loads(text)) for run, start, end, job, text in rows
+        return [  # an older release's summary lacks the newer keys
+            RunRecord(run, start, end, job, blank("stopped") | json.loads(text))
+            for run, start, end, job, text in rows
         ]
 
     def samples(self) -> list[Sample]:

@@ -139,6 +139,14 @@ class Outcomes:
                 columns, large = inherited(position, parents)
                 yield Outcome(status, step, reason, columns | added, export, large)
 
+    def exports(self, share: float) -> Iterator[tuple[int, Exported]]:
+        """Each outcome's, with its position, for a share of the input rows. Multiplying by the
+        golden ratio spreads those over the input, whatever its order or period."""
+        query = """SELECT position, result FROM outcomes
+            WHERE position * 2654435769 % 4294967296 < ? * 4294967296 ORDER BY position, place"""
+        for position, result in self._db.execute(query, (share,)):
+            yield position, decode(result)[1]
+
     def settled_rows(self, last_call: int) -> Iterator[str]:
         """The input rows that got to the last step that makes a call, or had no need to."""
         query = """SELECT id, occurrence FROM rows LEFT JOIN repeats USING (position)

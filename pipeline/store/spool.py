@@ -113,6 +113,11 @@ class Spool:
         given = ((row.file, row.line, values.dumps(row.columns)) for row in rows)
         return all(ours == theirs for ours, theirs in zip_longest(self._db.execute(query), given))
 
+    def row(self, position: int) -> Row:
+        query = "SELECT columns, file, line, error FROM rows WHERE position = ?"
+        blob, *rest = self._db.execute(query, (position,)).fetchone()
+        return Row(decode(blob), *rest)
+
     def columns(self) -> Iterator[tuple[int, Columns]]:
         for position, blob in self._db.execute("SELECT position, columns FROM rows"):
             yield position, decode(blob)

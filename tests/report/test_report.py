@@ -139,3 +139,17 @@ def test_in_a_browser_text_stays_text_and_search_works(project):
         "title": "job.yaml: complete",
         "fetched": 0,
     }
+
+
+def test_the_report_shows_a_step_against_its_gold(project):
+    ballots = ("a", "aaa"), ("a", "aab"), ("b", "aab"), (MARKUP, "bbb")
+    project.input({"text": MARKUP, "want": want, "votes": list(each)} for want, each in ballots)
+    pair = {"name": "pair", "set": "{text: one}", "gold": "{text: want}"}
+    vote = {"vote": "one", "gold": "want"}
+    project.run(steps=[{"explode": "votes", "name": "one"}, vote, pair])
+    words = section(project, "metrics-1")
+    assert "50.0% right" in words and "a 2 b 1" in words
+    assert "0.66 100.0% 50.0% 1.0 50.0% 50.0%" in words
+    assert f"in.jsonl:4 {MARKUP} b 1.000" in words
+    assert f"50.0% {MARKUP}" in section(project, "metrics-2")
+    assert "<img" not in (project.run_folder / "report.html").read_text("utf-8")

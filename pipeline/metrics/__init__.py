@@ -1,0 +1,1 @@
+"""How well a step agrees with its `gold`. `statistics` and `intervals` are slow to import."""

@@ -1,0 +1,61 @@
+"""When an answer is the same as its gold. Both are in JSON's types."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+
+from pipeline.records.values import Value
+
+_NUMBER = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.A | re.I)
+_LARGEST = 1e150  # whose square is still a float
+_BRACKETS = 200  # text with more could nest deeper than Python recurses
+
+
+def parsed(value: Value) -> Value:
+    """A CSV file can hold a list or an object only as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError):
+            if value.count("[") + value.count("{") <= _BRACKETS:
+                return json.loads(value, parse_constant=str)
+    return value
+
+
+def is_missing(gold: Value) -> bool:
+    if isinstance(gold, dict):
+        return all(map(is_missing, gold.values()))
+    return gold is None or gold == [] or (isinstance(gold, str) and not gold.strip())
+
+
+def as_number(value: Value) -> int | float | None:
+    """A whole number stays exact, since it may be a long id. A boolean is no number."""
+    if isinstance(value, str) and _NUMBER.fullmatch(text := value.strip()):
+        text = text.replace(",", "")
+        value = int(text) if len(text) < 100 and text.lstrip("+-").isdigit() else float(text)
+    if isinstance(value, bool) or not isinstance(value, int | float) or abs(value) > _LARGEST:
+        return None
+    if isinstance(value, float) and not value.is_integer():
+        value = float(f"{value:.15g}")  # so that 0.1 + 0.2 is 0.3
+    return int(value) if value == int(value) else value
+
+
+def normal_form(value: Value) -> str:
+    """Equal for values that are the same."""
+    if isinstance(value, dict):
+        fields = (
+            (str(name), normal_form(each)) for name, each in value.items() if each is not None
+        )
+        return repr(sorted(fields))
+    if isinstance(value, list):
+        return repr([normal_form(each) for each in value])
+    if (number := as_number(value)) is not None:
+        return repr(number)
+    return "" if value is None else str(value).strip().casefold()
+
+
+def matches(gold: Value, answer: Value) -> bool:
+    """An object needs only the fields that its gold has: it may also give its reasons, say."""
+    if isinstance(gold, dict) and isinstance(answer, dict):
+        return all(is_missing(each) or matches(each, answer.get(n)) for n, each in gold.items())
+    return normal_form(gold) == normal_form(answer)

@@ -1,0 +1,160 @@
+"""Takes variants of a job over the same rows, keeping their answers for a real run."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+
+from pipeline import store
+from pipeline.executor.model import ModelBackend
+from pipeline.feedback.comparison import Cost, Difference, VariantSummary
+from pipeline.feedback.errors import RunError
+from pipeline.feedback.notices import once_each
+from pipeline.feedback.summary import blank
+from pipeline.metrics.predictions import Predictions
+from pipeline.overnight.awake import keep_awake
+from pipeline.overnight.queue import occupy
+from pipeline.records import Answer, EngineSettings, Request, Score
+from pipeline.runner.counts import causes, count_rows, count_work
+from pipeline.runner.measuring import describe, gather
+from pipeline.runner.models import Pins, settings_of
+from pipeline.runner.run import COMMIT_SECONDS
+from pipeline.runner.run_folder import claimed
+from pipeline.runner.signals import Signals
+from pipeline.runner.survey import side_walk
+from pipeline.runner.variants import Variant, blaming
+from pipeline.runner.walk import Walk
+from pipeline.runner.watcher import Watcher
+from pipeline.workers import Notice, Restart, start_worker
+
+
+class Comparison:
+    """The variants go one after another through one engine, so a model is loaded once."""
+
+    def __init__(self, variants: list[Variant], watcher: Watcher) -> None:
+        self._variants, self._watcher = variants, watcher
+        self._tell, self._signals = once_each(watcher.notice), Signals()
+        self._committed = 0.0
+        self._input: str | None = None  # its fingerprint
+
+    def execute(self) -> list[VariantSummary]:
+        """Raises `PipelineError`, or `Interrupted` after committing."""
+        job = self._variants[0].job
+        with self._signals.handled(), claimed(job) as folder, ExitStack() as stack:
+            self._store = stack.enter_context(store.writing(folder))
+            stack.callback(self._store.commit)
+            settings = self._validate()
+            stack.enter_context(keep_awake())
+            stack.enter_context(occupy())
+            model = ModelBackend(lambda: start_worker(settings, job.run.cluster), self._hear)
+            stack.enter_context(closing(model))
+            summaries, baseline = [], None
+            for number, variant in enumerate(self._variants, 1):
+                self._watcher.variant(number, len(self._variants))
+                with self._walk(variant) as walk:
+                    summary, gathered = self._run(variant, walk, model)
+                if baseline is None:
+                    baseline = gathered
+                else:
+                    summary["differences"] = _differences(baseline, gathered)
+                summaries.append(summary)
+            return summaries
+
+    @contextmanager
+    def _walk(self, variant: Variant) -> Iterator[Walk]:
+        """Without the target, which each variant would reach after other rows."""
+        job, answers = variant.job.model_copy(update={"target": None}), self._store.answers
+        pins = Pins(job, answers)
+        with side_walk(job, answers, pins, self._watcher.indexing, tell=self._tell) as walk:
+            self._input = self._input or walk.index.facts.get("input")
+            if walk.index.facts.get("input") != self._input:
+                raise RunError("The input changed, so the variants would not have the same rows.")
+            yield walk
+            pins.save(answers)
+
+    def _validate(self) -> EngineSettings:
+        """Compile every variant. The engine then checks all their models and constraints."""
+        each = []
+        for variant in self._variants:
+            with blaming(variant.values), self._walk(variant) as walk:
+                each.append(settings_of(walk.plan))
+        if any(variant.job.target for variant in self._variants):
+            self._tell("target is ignored, so that every variant has the same rows; use --limit.")
+        return replace(
+            each[0],
+            models=tuple(dict.fromkeys(model for one in each for model in one.models)),
+            constraints=tuple(dict.fromkeys(pair for one in each for pair in one.constraints)),
+        )
+
+    def _run(
+        self, variant: Variant, walk: Walk, model: ModelBackend
+    ) -> tuple[VariantSummary, dict[str, Predictions]]:
+        progress, bill, before = blank("running"), _Bill(), model.generated
+        walk.plan.context.on_answer, walk.plan.context.date = bill.add, self._store.pin_date()
+        walk.executor.attach(model, Request, Score)
+
+        def attend() -> None:
+            self._signals.check()
+            if (now := time.monotonic()) - self._committed > COMMIT_SECONDS:
+                self._committed = now
+                self._store.commit()
+                count_rows(progress, walk)
+                count_work(progress, model)
+                self._watcher.progress(progress)
+
+        with self._signals.deferred():
+            try:
+                while not walk.done:
+                    walk.turn(attend, model.capacity)
+            except (KeyboardInterrupt, RunError):
+                walk.stop()
+                raise
+            finally:
+                self._store.commit()
+        count_rows(progress, walk)
+        rows, gathered = progress["rows"], gather(walk)
+        summary: VariantSummary = {
+            "vary": variant.values,
+            "rows": rows,
+            "yield": rows["kept"] / max(sum(rows.values()), 1),
+            "funnel": progress["funnel"],
+            "failure": causes(walk.index)[0][1] if rows["failed"] else None,
+            "cost": bill.cost,
+            "generated": model.generated - before,
+            "metrics": describe(walk, gathered),
+            "differences": {},
+        }
+        return summary, gathered
+
+    def _hear(self, event: Notice | Restart) -> None:
+        self._tell(
+            event.text if isinstance(event, Notice) else f"The engine is restarting: {event.reason}"
+        )
+
+
+class _Bill:
+    """What a variant would cost if nothing were stored: each distinct request, once."""
+
+    def __init__(self) -> None:
+        self.cost: Cost = {"requests": 0, "prompt_tokens": 0, "completion_tokens": 0}
+        self._seen: set[int] = set()
+
+    def add(self, step: str, request: Request, answer: Answer) -> None:
+        if (work := hash((request.text_key, request.sampling.max_tokens))) not in self._seen:
+            self._seen.add(work)
+            self.cost["requests"] += 1
+            self.cost["prompt_tokens"] += answer.prompt_tokens
+            self.cost["completion_tokens"] += answer.completion_tokens
+
+
+def _differences(
+    baseline: dict[str, Predictions], other: dict[str, Predictions]
+) -> dict[str, Difference]:
+    if not (steps := [step for step in baseline if step in other]):
+        return {}
+    from pipeline.metrics.intervals import by_row, paired_difference  # slow to import
+
+    found = {s: paired_difference(by_row(baseline[s].table), by_row(other[s].table)) for s in steps}
+    return {step: difference for step, difference in found.items() if difference}
