@@ -1,6 +1,8 @@
 """The `python` steps of the jobs in this folder. Each takes a row and returns a new column."""
 
 import re
+import subprocess
+import sys
 from typing import Any
 
 
@@ -11,10 +13,19 @@ def support(row: dict[str, Any]) -> float:
     return round(len(known) / len(answer), 2) if known - question else 0.0
 
 
-def is_correct(row: dict[str, Any]) -> bool:
-    """Whether the last number in the solution is the known answer."""
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", row["solution"].replace(",", ""))
-    return bool(numbers) and float(numbers[-1]) == float(row["answer"])
+def run_tests(row: dict[str, Any]) -> str | None:
+    """The first way in which the row's code fails, or None. It runs in a process of its own."""
+    checks = [f"assert {test}, {test + ' is not true'!r}" for test in row["tests"]]
+    program = "\n".join([row["code"], *checks, "print('passed')"])
+    try:
+        done = subprocess.run(
+            [sys.executable, "-I", "-"], input=program, capture_output=True, text=True, timeout=5
+        )
+    except subprocess.TimeoutExpired:
+        return "It never ends."
+    if done.stdout.endswith("passed\n"):
+        return None
+    return done.stderr.strip().rpartition("\n")[2] or "It exits before its tests have run."
 
 
 def _stems(text: str) -> set[str]:

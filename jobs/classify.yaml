@@ -1,11 +1,13 @@
-# Classification: `choices` lets the model give nothing but one of the labels.
+# A balanced classification set. A small model labels every ticket, a larger one only those that
+# it was unsure of, and no label gets more than five rows.
 model:
-  name: HuggingFaceTB/SmolLM2-360M-Instruct
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
   chat_template: false  # a model this small continues a pattern better than it follows orders
 input: ../data/tickets.csv
 
 steps:
-  - name: choice
+  - &label
+    name: label
     prompt: |-
       Support tickets and their topics: billing, shipping, account or product.
 
@@ -23,10 +25,14 @@ steps:
 
       Ticket: {{ text }}
       Topic:
-    choices: [" billing", " shipping", " account", " product"]  # the space is part of the token
-  - name: label
-    set: choice | trim
+    choices: [billing, shipping, account, product]
+    probabilities: true
+    gold: expected
+  - <<: *label
+    when: _meta.label.confidence < 0.6
+    model: {name: HuggingFaceTB/SmolLM2-360M-Instruct, chat_template: false}
+  - {cap: 5, by: label}
 
 output:
   path: ../out/tickets.jsonl
-  columns: [id, text, expected, label]
+  columns: [id, text, label]

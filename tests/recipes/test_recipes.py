@@ -21,6 +21,8 @@ def test_every_step_of_a_job_works(project, tmp_path, file):
     for number, step in enumerate(job.steps or ()):
         if step.kind == "keep":
             overrides.append(f"steps.{number}.keep=({step.keep}) or true")
+        if getattr(step, "model", None) and step.model.name:
+            overrides.append(f"steps.{number}.model.name={tmp_path / 'model'}")
     summary = pipeline.run(load_job(file, [*overrides, "input.limit=4"]))
     assert summary["state"] == "complete" and summary["rows"]["failed"] == 0
     assert summary["funnel"][-1]["in"] > 0
@@ -35,11 +37,17 @@ def test_the_python_example_prints_its_rows(project, tmp_path, monkeypatch, caps
 
 
 @pytest.mark.parametrize(
-    ("solution", "correct"),
-    [("It is 1,200.", True), ("1200.0 in all", True), ("1200, or 12", False), ("None", False)],
+    ("code", "error"),
+    [
+        ("def half(x): return x / 2", None),
+        ("def half(x): return x // 2", "AssertionError: half(3) == 1.5 is not true"),
+        ("def halve(x): pass", "NameError: name 'half' is not defined"),
+        ("raise SystemExit", "It exits before its tests have run."),
+    ],
 )
-def test_a_solution_is_judged_by_its_last_number(solution, correct):
-    assert CHECKS["is_correct"]({"solution": solution, "answer": 1200}) is correct
+def test_code_is_told_the_first_way_in_which_it_fails(code, error):
+    found = CHECKS["run_tests"]({"code": code, "tests": ["half(4) == 2", "half(3) == 1.5"]})
+    assert found == error or found.startswith(error)
 
 
 def test_an_invented_answer_has_little_support():

@@ -1,4 +1,4 @@
-# Rejection sampling: several solutions to each problem, and the shortest correct one is kept.
+# Self-consistency: with no answer key, keep a solution where most samples reach the same number.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 input: ../data/problems.jsonl
 
@@ -10,14 +10,18 @@ steps:
       - role: assistant
         content: The crate holds 5 * 3 = 15 lemons. 15 - 4 = 11 are left. The answer is 11.
       - {role: user, content: "{{ problem }}"}
-    sampling: {temperature: 0.7, max_tokens: 120, n: 4}
-  - name: correct
-    python: checks:is_correct
-  - keep: correct and _meta.solution.finish_reason == "stop"
-  - best: -(solution | length)
+    sampling: {temperature: 0.7, max_tokens: 120, n: 5}
+  - keep: _meta.solution.finish_reason == "stop"
+  - name: number
+    set: solution | replace(",", "") | regex_search("(-?[0-9]+(?:[.][0-9]+)?)[^0-9]*$") | float(none)
+  - vote: number
+    name: agreement
+    gold: answer  # only to measure how far agreement can be trusted
+  - keep: agreement >= 0.6
 
 output:
-  path: ../out/maths
+  path: ../out/self-consistency
   format: chat
   prompt: "{{ problem }}"
   completion: "{{ solution }}"
+  columns: [agreement]
