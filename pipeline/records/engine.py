@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypedDict
 
-from pipeline.records.requests import Answer, Constraint, Model, Request
+from pipeline.records.model import Model
+from pipeline.records.requests import Answer, Constraint, Request
 
 
 @dataclass(slots=True)

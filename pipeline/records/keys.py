@@ -11,7 +11,8 @@ import msgpack
 
 from pipeline.records import values
 from pipeline.records.invocations import Layers, common_layers
-from pipeline.records.requests import Answer, Constraint, Message, Model, Sampling
+from pipeline.records.model import Model
+from pipeline.records.requests import Answer, Constraint, Message, Sampling
 from pipeline.records.values import Columns, Value
 
 # Where a model is kept does not change what it says; its fingerprint covers the files.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any, Literal, NotRequired, TypedDict
 
+from pipeline.records.model import Model
 from pipeline.records.values import Columns
 
 Message = dict[str, Any]
@@ -21,23 +22,12 @@ class TokenLogprob(TypedDict):
     top_logprobs: NotRequired[list[TokenLogprob]]
 
 
-@dataclass(frozen=True, slots=True)
-class Model:
-    """A job's model with every reference resolved, so that any machine loads the same one."""
+class ServedCall(TypedDict):
+    """A tool call as a server returns it. `arguments` should be JSON, but has not been checked."""
 
-    name: str  # a hub id or an absolute folder
-    revision: str | None = None  # the commit, for a hub id
-    fingerprint: str = ""  # of the weights and the adapter, wherever they are kept
-    adapter_path: str | None = None
-    trust_remote_code: bool = False
-    dtype: str | None = None
-    chat_template: str | Literal[False] | None = None  # Jinja source; None is the model's own
-    template_args: str = "{}"  # JSON, which keeps the record hashable
-    eos_tokens: tuple[str | int, ...] = ()
-    kv_bits: int | None = None
-    kv_group_size: int = 64
-    quantized_kv_start: int = 0
-    max_kv_size: int | None = None
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +86,7 @@ class Request:
     reasoning_effort: str | None = None
     raw: bool = False  # whether to leave the chat template out
     date: str = ""  # what a chat template takes for now, in ISO form
+    tool_choice: str | None = None  # "auto", "required", "none" or a tool's name
 
     def __reduce__(self) -> tuple[type[Request], tuple[object, ...]]:
         return type(self), _FIELDS[type(self)](self)  # several times faster than a dataclass's own
@@ -146,6 +137,7 @@ class Answer:
     # Of a `Score`: the log probability of each choice or of the text, and how many tokens it took.
     likelihoods: list[float] | None = None
     scored_tokens: int = 0
+    tool_calls: list[ServedCall] | None = None
 
 
 _FIELDS = {kind: attrgetter(*(each.name for each in fields(kind))) for kind in (Request, Score)}

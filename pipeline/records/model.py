@@ -1,0 +1,23 @@
+"""The model that a request is for."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """A job's model with every reference resolved, so that any machine loads the same one."""
+
+    name: str  # a hub id or an absolute folder
+    revision: str | None = None  # the commit, for a hub id
+    fingerprint: str = ""  # of the weights and the adapter, wherever they are kept
+    adapter_path: str | None = None
+    trust_remote_code: bool = False
+    dtype: str | None = None
+    chat_template: str | Literal[False] | None = None  # Jinja source; None is the model's own
+    template_args: str = "{}"  # JSON, which keeps the record hashable
+    eos_tokens: tuple[str | int, ...] = ()
+    kv_bits: int | None = None
+    kv_group_size: int = 64
+    quantized_kv_start: int = 0
+    max_kv_size: int | None = None
