@@ -107,7 +107,9 @@ class Chat(Export):
     def parts(self, item: Item) -> Parts:
         messages = self._with_system(item, self._conversation(item))
         exchange = item.exchanges.get(self._subject)
-        reasoning = exchange.reasoning if exchange and self.spec.reasoning else None
+        reasoning = None
+        if exchange and self.spec.reasoning:
+            reasoning = exchange.written[len(exchange.messages) - 1]
         if "reasoning" in self._parts:
             reasoning = self._parts["reasoning"].render(item)
         return {"messages": messages, "tools": self._tools(item), "reasoning": reasoning}

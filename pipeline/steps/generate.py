@@ -55,6 +55,7 @@ class Generate(ModelStep):
         simulation = self.spec.turns if isinstance(self.spec.turns, written.Simulation) else None
         turns = simulation.count if simulation else len(prompt.turns)
         said, replies, questions = prompt.messages, [], []
+        reasonings: dict[int, str | None] = {}
         for turn in range(turns or 1):
             if self.user:
                 questions.append((yield from self.user.speak(item, said, turn)))
@@ -64,6 +65,7 @@ class Generate(ModelStep):
             reply = yield from self._ask(scope, prompt, turn, continues=turn + 1 < turns)
             add_reply(said, reply.answer)
             replies.append(reply)
+            reasonings[len(said) - 1] = reply.answer.reasoning
         if prompt.is_data_prefilled and not replies[0].answer.text.strip():
             self.prompter.warn_of_finished_answers()
         messages = [each.message for each in said]
@@ -75,7 +77,7 @@ class Generate(ModelStep):
         if replies[0].answer.logprobs is not None:
             logprobs = [cast(Value, reply.answer.logprobs) for reply in replies]
             meta["logprobs"] = logprobs if turns else logprobs[0]
-        item.exchanges[self.name] = Exchange(messages, prompt.tools, replies[-1].answer.reasoning)
+        item.exchanges[self.name] = Exchange(messages, prompt.tools, reasonings)
 
     def speak(self, item: Item, said: list[RenderedMessage], turn: int) -> Calling[Answer]:
         """As a simulated user, write the next message."""

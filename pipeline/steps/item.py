@@ -30,7 +30,7 @@ class Exchange:
 
     messages: list[Message]
     tools: list[Columns] | None
-    reasoning: str | None
+    written: dict[int, str | None]  # the index of each message that the model wrote: its reasoning
 
 
 class _Columns(Columns):

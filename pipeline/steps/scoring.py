@@ -98,7 +98,8 @@ class Probabilities(Scoring):
         self._record(item, [Reply(answer, label)]).update(figures)
         add_reply(prompt.messages, replace(answer, text=label))
         messages = [each.message for each in prompt.messages]
-        item.exchanges[self.name] = Exchange(messages, prompt.tools, answer.reasoning)
+        reasonings = {len(messages) - 1: answer.reasoning}
+        item.exchanges[self.name] = Exchange(messages, prompt.tools, reasonings)
         self.rows += 1
         self.low_mass_rows += cast(float, figures["mass"]) < LOW_MASS
 
