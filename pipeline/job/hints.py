@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from pipeline.job.input import SOURCES, Input
 from pipeline.job.job import STEP_KEYS, Job, Location
-from pipeline.job.output import FORMAT_KEYS, Output
+from pipeline.job.output import FORMAT_KEYS, RANKING_KEYS, Output
 from pipeline.job.run import Cluster
 from pipeline.job.steps import (
     EXCLUSIVE_KEYS,
@@ -30,7 +30,11 @@ _TYPO = 0.85  # difflib's ratio for a slip of about one letter
 _EXCLUSIVE: dict[type[BaseModel], tuple[tuple[str, ...], ...]] = {
     Generating: EXCLUSIVE_KEYS,
     Input: (SOURCES,),
-    Output: (("messages", "prompt"), ("messages", "completion")),
+    Output: (
+        ("messages", "prompt"),
+        ("messages", "completion"),
+        *((half, key) for half in ("chosen", "rejected") for key in RANKING_KEYS),
+    ),
     Cluster: (("address", "workers"),),
 }
 

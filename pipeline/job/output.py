@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from pipeline.job.fields import (
     Fraction,
@@ -14,17 +14,24 @@ from pipeline.job.fields import (
     Section,
     Text,
     listed,
+    shorthand,
 )
 
-Names = Annotated[list[Text], BeforeValidator(listed, json_schema_input_type=str | list[str])]
+OutputColumns = Annotated[
+    list[Text] | Annotated[dict[Text, Text], Field(min_length=1)],
+    shorthand(listed, str | list[str] | dict[str, str]),
+]
 Messages = list[dict[str, object]] | Text
 Format = Literal["jsonl", "parquet", "chat", "preference", "openai-batch"]
 
 _SUFFIXES: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
+_TEMPLATES = {"system", "prompt", "completion"}
 FORMAT_KEYS = {
-    "chat": {"system", "prompt", "completion", "messages", "reasoning", "reasoning_field"},
-    "preference": {"system", "prompt", "completion", "score", "margin", "by", "conversational"},
+    "chat": _TEMPLATES | {"messages", "reasoning", "reasoning_field", "each_turn"},
+    "preference": _TEMPLATES | {"score", "margin", "by", "chosen", "rejected", "conversational"},
 }
+RANKING_KEYS = ("score", "margin", "by", "completion")  # whose place chosen and rejected take
+_OWN_COLUMNS = {"chat": {"messages"}, "preference": {"prompt", "chosen", "rejected"}}
 
 
 class Split(Section):
@@ -48,8 +55,8 @@ class Output(Section):
     path: JobPath
     format: Format = "jsonl"
     """By default, the path's extension decides."""
-    columns: Names | None = None
-    """The columns to write."""
+    columns: OutputColumns | None = None
+    """The columns to write: their names, or a mapping of new names to expressions."""
     split: Split | None = None
     system: str | None = None
     prompt: Text | None = None
@@ -60,6 +67,12 @@ class Output(Section):
     """For chat: true for the step's own reasoning, or a template."""
     reasoning_field: Text = "reasoning_content"
     """The message field that holds the reasoning, or `inline`."""
+    each_turn: bool = False
+    """For chat: a line for each assistant message, with what came before it."""
+    chosen: Text | None = None
+    """For preference: the template of the better answer, which makes each row a pair."""
+    rejected: Text | None = None
+    """For preference: the template of the worse answer."""
     score: Text | None = None
     """For preference: the expression that ranks a group."""
     margin: Annotated[Number, Field(ge=0)] = 0.0
@@ -72,6 +85,10 @@ class Output(Section):
     @property
     def is_folder(self) -> bool:
         return self.path.suffix.lower() not in _SUFFIXES
+
+    @property
+    def computed_columns(self) -> dict[str, str]:
+        return self.columns if isinstance(self.columns, dict) else {}
 
     @property
     def run_folder(self) -> Path:
@@ -91,6 +108,7 @@ class Output(Section):
             self.split.by, self.by = self.by, None
             self.model_fields_set.discard("by")
         self._check_format_keys()
+        self._check_computed_columns()
         if not self.is_folder:
             if self.split or self.format in FORMAT_KEYS:
                 cause = "split" if self.split else f"format {self.format}"
@@ -106,5 +124,22 @@ class Output(Section):
                 raise ValueError(f"{stray[0]} goes with format {name}, not {self.format}")
         if self.messages and (self.prompt or self.completion):
             raise ValueError("give messages, or prompt and completion, not both")
-        if self.format == "preference" and not self.score:
-            raise ValueError("format preference needs score, the expression that ranks a group")
+        if self.chosen or self.rejected:
+            if not (self.chosen and self.rejected):
+                raise ValueError("a pair needs both chosen and rejected")
+            if both := [key for key in RANKING_KEYS if getattr(self, key)]:
+                raise ValueError(f"chosen and rejected make each row a pair, so take out {both[0]}")
+        elif self.format == "preference" and not self.score:
+            raise ValueError(
+                "format preference needs score, the expression that ranks a group; "
+                "or else chosen and rejected, the templates of each row's pair"
+            )
+
+    def _check_computed_columns(self) -> None:
+        if self.computed_columns and self.format == "openai-batch":
+            raise ValueError("format openai-batch has fixed fields, so it takes no columns")
+        if taken := sorted(_OWN_COLUMNS.get(self.format, set()) & self.computed_columns.keys()):
+            raise ValueError(
+                f"format {self.format} writes {taken[0]} itself; set it with output.{taken[0]}, "
+                "not under columns"
+            )

@@ -1,5 +1,6 @@
 """Finished rows as a dataset: shaped, split, sharded and written whole or not at all."""
 
+from pipeline.outputs.chat import find_examples
 from pipeline.outputs.contents import DatasetInfo, Record
 from pipeline.outputs.dataset import Written, check_output, write_output
 from pipeline.outputs.ledger import LEDGER, written_outputs
@@ -15,6 +16,7 @@ __all__ = [
     "atomic_file",
     "check_output",
     "choose_shape",
+    "find_examples",
     "on_small_splits",
     "write_output",
     "written_outputs",

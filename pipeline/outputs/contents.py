@@ -22,6 +22,7 @@ class Record:
     group: str  # records of one group share a split
     parts: Parts = field(default_factory=Parts)
     error: str | None = None  # only `openai-batch` writes failed rows
+    computed: Columns = field(default_factory=dict)  # by a mapping in `output.columns`
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,3 +37,4 @@ class DatasetInfo:
     answer: str = "response"  # the last generating step
     created: float = 0.0
     conversational: bool = False  # whether preference pairs are lists of messages
+    examples: frozenset[bytes] = frozenset()  # digests of the openings that get no line

@@ -7,7 +7,7 @@ import hashlib
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -121,8 +121,8 @@ def _write_shards(
     lines = ((_split(spec, group), line) for group, line in shapes.lines(spec, records, facts))
     notices = []
     if spec.format == "parquet":
-        names = spec.columns or [*facts.input_types, *facts.step_schemas, "_meta"]
-        if mixed := write_parquet(lines, shards, facts, names):
+        names = list(spec.columns or [*facts.input_types, *facts.step_schemas, "_meta"])
+        if mixed := write_parquet(lines, shards, _renamed(facts, spec.computed_columns), names):
             notices.append(
                 f"Values with no common parquet type were written as text in: {', '.join(mixed)}."
             )
@@ -135,6 +135,18 @@ def _write_shards(
         for split in (name for name, share in shares.items() if share and not shards.rows[name]):
             notices.append(f"No row fell into the {split} split, so it has no file.")
     return notices
+
+
+def _renamed(facts: DatasetInfo, sources: dict[str, str]) -> DatasetInfo:
+    """A column that is only renamed keeps its type, and any other has its values' own."""
+    if not sources:
+        return facts
+    types, schemas = facts.input_types, facts.step_schemas
+    return replace(
+        facts,
+        input_types={name: types[old] for name, old in sources.items() if old in types},
+        step_schemas={name: schemas[old] for name, old in sources.items() if old in schemas},
+    )
 
 
 def _split(spec: Output, group: str) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from pipeline.outputs import batch_results, pairs
+from pipeline.outputs.chat import ChatLines
 from pipeline.outputs.contents import DatasetInfo, Record
-from pipeline.records import Message
 from pipeline.records.rows import Parts
 from pipeline.records.values import Columns, find_column
 
@@ -22,33 +22,28 @@ def lines(
     if spec.format == "openai-batch":
         yield from batch_results.results(records, facts)
         return
-    for record in records:
-        if record.error:
-            continue
+    chat = ChatLines(spec, facts.examples)
+    for record in (each for each in records if not each.error):
+        parts, columns = record.parts, _columns(record, spec)
         if spec.format == "chat":
-            line = _chat(record.parts, spec) | _tools(record.parts)
+            shaped: list[Columns] = [{"messages": each} | _tools(parts) for each in chat.of(parts)]
         elif spec.format == "preference" and facts.conversational:
-            line = pairs.as_messages(record.parts) | _tools(record.parts)
+            shaped = [pairs.as_messages(parts) | _tools(parts)]
         elif spec.format == "preference":
-            line = pairs.as_texts(record.parts, spec)
+            shaped = [pairs.as_texts(parts, spec)]
         else:
-            line = record.columns if spec.columns is None else {}
-        for name in spec.columns or ():
-            key = find_column(record.columns, name)
-            line.setdefault(name, record.columns[key] if key else None)
-        yield record.group, line
+            shaped = [record.columns if spec.columns is None else {}]
+        for line in shaped:
+            for name, value in columns.items():
+                line.setdefault(name, value)
+            yield record.group, line
 
 
-def _chat(parts: Parts, spec: Output) -> Columns:
-    messages: list[Message] = list(parts["messages"])
-    if spec.reasoning and (reasoning := parts.get("reasoning")):
-        last = messages[-1]
-        if spec.reasoning_field == "inline":
-            content = f"<think>\n{reasoning}\n</think>\n\n{last['content']}"
-            messages[-1] = {**last, "content": content}
-        else:
-            messages[-1] = {**last, spec.reasoning_field: reasoning}
-    return {"messages": messages}
+def _columns(record: Record, spec: Output) -> Columns:
+    if not isinstance(spec.columns, list):
+        return record.computed
+    found = {name: find_column(record.columns, name) for name in spec.columns}
+    return {name: record.columns[key] if key else None for name, key in found.items()}
 
 
 def _tools(parts: Parts) -> Columns:

@@ -32,11 +32,19 @@ class Meta(TypedDict):
     source: FileLine
 
 
+class Turn(TypedDict):
+    """The message at which one line of a `chat` export ends."""
+
+    at: int
+    reasoning: str | None
+    given: bool  # whether it came before what this row's model wrote, so other rows may have it
+
+
 class Parts(TypedDict, total=False):
     """The format's templates, rendered for one row."""
 
     messages: list[Message]
-    reasoning: str | None
+    turns: list[Turn]
     tools: list[Columns] | None
     prompt: list[Message]
     chosen: list[Message]
@@ -61,5 +69,6 @@ class Exported(TypedDict, total=False):
 
     group: str  # the rows of one group share a split
     parts: Parts
+    columns: Columns  # those that `output.columns` computes
     answer: str | None  # the invalid one that failed the row
     marks: list[Mark]

@@ -31,7 +31,8 @@ def on_repeated_columns(plan: Plan, index: Store) -> str | None:
     output, repeated = plan.context.job.output, index.outcomes.repeated()
     names = list(repeated) if output.format in ("jsonl", "parquet") else []
     if output.columns is not None:
-        names = [key for name in output.columns if (key := find_column(repeated, name))]
+        picked = output.computed_columns.values() or output.columns
+        names = [key for name in picked if (key := find_column(repeated, name))]
     if (total := sum(repeated[name] for name in names)) < REPEATED_BYTES:
         return None
     return (
@@ -58,7 +59,8 @@ def on_small_splits(plan: Plan, index: Store) -> str | None:
     """From the shares alone. Writing the dataset tells the exact sizes."""
     job = plan.context.job
     most = len(index.spool) * plan.weights[0] if plan.final_weights else None
-    if not (rows := min(filter(None, [most, job.target]), default=0)):
+    rows = min(filter(None, [most, job.target]), default=0)
+    if not rows or job.output.each_turn:  # whose rows are several lines each
         return None
     valid, test = (split.valid, split.test) if (split := job.output.split) else (0, 0)
     shares = {"train": 1 - valid - test, "valid": valid, "test": test}

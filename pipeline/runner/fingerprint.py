@@ -56,6 +56,7 @@ def of_job(
         for name, path in job.tables.items()
     }
     output = job.output.model_dump(exclude={"path", "columns"})
+    output["columns"] = list(job.output.computed_columns.items())  # a list only picks among them
     if output["format"] in ("jsonl", "parquet"):  # the same rows, written another way
         del output["format"]
     parts = [of_input(job, source), steps, tables, job.sampling.seed, job.target, output]

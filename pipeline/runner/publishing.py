@@ -42,6 +42,7 @@ def publish(
         answer=answering[-1].name if answering else "",
         created=created or time.time(),
         conversational=conversational,
+        examples=outputs.find_examples(job.output, _records(job, index)),
     )
     written = outputs.write_output(job.output, _records(job, index), facts, folder, limited)
     summary["output"] = str(written.path)
@@ -81,7 +82,8 @@ def _records(job: Job, index: Store) -> Iterator[outputs.Record]:
         index.outcomes.read("kept", "failed") if with_errors else index.outcomes.read("kept")
     ):
         group = each.export.get("group", each.meta["id"])
-        yield outputs.Record(each.columns, group, each.export.get("parts", {}), each.reason)
+        parts, computed = each.export.get("parts", {}), each.export.get("columns", {})
+        yield outputs.Record(each.columns, group, parts, each.reason, computed)
 
 
 def _portable(value: object, job: Job) -> object:

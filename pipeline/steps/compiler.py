@@ -18,7 +18,7 @@ from pipeline.steps.base import Context, Step
 from pipeline.steps.cap import Cap
 from pipeline.steps.columns import Keep, Read, Set
 from pipeline.steps.dedup import Dedup
-from pipeline.steps.export import Chat, Export, Preference
+from pipeline.steps.exports import RankedPair, export_step
 from pipeline.steps.flow import Loop, LoopEnd, RoundEnd, RoundStart, When
 from pipeline.steps.generate import Generate
 from pipeline.steps.gold import Gold, Grade
@@ -45,7 +45,6 @@ _KINDS: dict[str, Callable[..., Step]] = {
     "cap": Cap,
     "while": Loop,
 }
-_EXPORTS = {"chat": Chat, "preference": Preference}
 _META_KEYS = ("id", "sample", "source")
 
 
@@ -76,8 +75,8 @@ class Compiler:
         generating = [
             step for step in block.makers if isinstance(step, ModelStep) and step.converses
         ]
-        self._append(block, _EXPORTS.get(context.job.output.format, Export)(context, generating))
-        if isinstance(last := block.steps[-1], Preference):
+        self._append(block, export_step(context, generating))
+        if isinstance(last := block.steps[-1], RankedPair):
             self._rank(block, last, None)
         self.steps, self.makers = block.steps, block.makers
         for step, splits in self._open_splits.items():

@@ -93,7 +93,8 @@ class Plan:
                         "set name to give this step's column another"
                     )
         at_end = [*given, *self._visible[self.steps[-1]]]
-        _check_known(job.output.columns or [], at_end, job.where("output", "columns"))
+        if isinstance(job.output.columns, list):
+            _check_known(job.output.columns, at_end, job.where("output", "columns"))
         lint(self._visible, columns)
 
     def schemas(self, input_columns: Collection[str]) -> Columns:

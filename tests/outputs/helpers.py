@@ -13,6 +13,12 @@ def write(path, rows, facts=None, limited=False, **options):
     return write_output(spec, rows, facts or DatasetInfo(), spec.run_folder, limited)
 
 
+def chat(messages, reasoning=None, **parts):
+    """The parts of a conversation that is one line."""
+    last = {"at": len(messages) - 1, "reasoning": reasoning, "given": False}
+    return {"messages": messages, "turns": [last], **parts}
+
+
 def numbers(count):
     return records({"n": n} for n in range(count))
 

@@ -112,3 +112,40 @@ def test_tools_that_are_no_functions_or_are_in_the_text_are_not_added(project, t
     project.input([{"prompt": "Hi", "tools": tools}])
     project.run(output=CHAT | output, **keys)
     assert [list(row) for row in train(project)] == [["messages"]]
+
+
+WRITTEN = {"path": "out/rows", "format": "preference", "chosen": "{{ a }}", "rejected": "{{ b }}"}
+
+
+def test_each_row_is_a_written_pair_unless_its_texts_are_equal(project):
+    project.input([{"q": "Day?", "a": "Monday", "b": b} for b in ("Friday", " Monday\n")])
+    project.run(steps=[{"keep": "true"}], output=WRITTEN | {"prompt": "{{ q }}"})
+    assert train(project) == [{"prompt": "Day?", "chosen": "Monday", "rejected": "Friday"}]
+    assert "same text" in project.rejected()[0]["reason"]
+    project.run(output=WRITTEN | {"prompt": "{{ q }}", "conversational": True})
+    halves = {"chosen": [assistant("Monday")], "rejected": [assistant("Friday")]}
+    assert train(project) == [{"prompt": [user("Day?")], **halves}]
+
+
+def test_a_written_pair_has_the_prompt_of_the_earliest_step_that_it_reads(project):
+    project.input([{"messages": [*EARLIER, assistant("Yes."), user("[[say Draft]]")]}])
+    project.job(steps=[{"name": "b"}, {"name": "a", "prompt": "[[say Better]]"}], output=WRITTEN)
+    assert "only step b's is written" in " ".join(project.cli("run").stderr.split())
+    ((prompt, chosen, rejected),) = (row.values() for row in train(project))
+    assert (prompt[:3], len(prompt)) == (EARLIER, 5)
+    assert (chosen, rejected) == ([assistant("Better")], [assistant("Draft")])
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"rejected": None}, "needs both chosen and rejected"),
+        ({"score": "1"}, "take out score"),
+        ({"completion": "{{ a }}"}, "take out completion"),
+        ({}, "give prompt, since"),
+    ],
+)
+def test_a_written_pair_that_is_incomplete_or_also_ranked_is_refused(project, keys, message):
+    project.input([{"a": "Monday", "b": "Friday"}])
+    project.job(steps=[{"keep": "true"}], output=WRITTEN | keys)
+    assert message in " ".join(project.cli("check").stderr.split())

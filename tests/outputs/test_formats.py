@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pipeline.outputs import DatasetInfo, Record, writers
 from pipeline.records import values
 from tests.inputs.helpers import source
-from tests.outputs.helpers import load, records, write
+from tests.outputs.helpers import chat, load, records, write
 
 # Each column's Arrow type, a value, and that value in JSONL.
 TYPED = {
@@ -144,7 +144,7 @@ def test_identity_ignores_key_order_but_not_type():
 )
 def test_chat(tmp_path, options, answer):
     said = [{"role": "user", "content": "1+1"}, {"role": "assistant", "content": "2"}]
-    parts = {"messages": said, "reasoning": "Hm."}
+    parts = chat(said, "Hm." if options else None)
     record = Record({"topic": "sums", "other": 1}, "a", parts)
     write(tmp_path / "set", [record], format="chat", columns=["topic"], **options)
     messages = [{"role": "user", "content": "1+1"}, {"role": "assistant", **answer}]

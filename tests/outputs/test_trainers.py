@@ -9,7 +9,17 @@ import pytest
 
 from pipeline.outputs import DatasetInfo, Record, writers
 from tests.inputs.helpers import source
-from tests.outputs.helpers import CLOCK, TIDES, assistant, function, records, system, user, write
+from tests.outputs.helpers import (
+    CLOCK,
+    TIDES,
+    assistant,
+    chat,
+    function,
+    records,
+    system,
+    user,
+    write,
+)
 
 CALL = {"type": "function", "function": {"name": "tides", "arguments": {"day": "2031-05-06"}}}
 CALLED = [assistant("") | {"tool_calls": [CALL]}, {"role": "tool", "content": "4"}]
@@ -28,7 +38,7 @@ class Tokenizer:
 
 
 def chats(count):
-    return (Record({}, str(n), {"messages": ROWS[0]["messages"]}) for n in range(count))
+    return (Record({}, str(n), chat(ROWS[0]["messages"])) for n in range(count))
 
 
 @pytest.mark.parametrize("output_format", ["chat", "jsonl", "parquet"])
@@ -37,7 +47,7 @@ def test_mlx_lm_gets_whole_conversations(tmp_path, monkeypatch, output_format):
 
     monkeypatch.setattr(writers, "_GROUP_ROWS", 1)
     folder = tmp_path / "set"
-    written = write(folder, (Record(row, "a", row) for row in ROWS), format=output_format)
+    written = write(folder, (Record(row, "a", chat(**row)) for row in ROWS), format=output_format)
     assert all("mlx_lm.lora" in notice for notice in written.notices)
     through_datasets = {"path": str(folder), "train_split": "train", "valid_split": "train"}
     through_datasets["config"] = {"cache_dir": str(tmp_path / "cache")}

@@ -43,6 +43,14 @@ def test_the_better_prompt_is_named(judge):
     assert "+25.0 points" in few and "Too few rows to tell" in few
 
 
+def test_scored_choices_are_compared_as_written_ones_are(judge):
+    scoring = ["--set", "steps.label.choices=[a, b]", "--set", "steps.label.probabilities=true"]
+    wrong = PROMPTS[0].replace("{{ old }}", "b")
+    right, other = compared(judge, *scoring, *vary(PROMPTS[0], wrong))
+    assert [each["metrics"]["label"]["accuracy"] for each in (right, other)] == [0.5, 0]
+    assert right["cost"]["completion_tokens"] == 0
+
+
 def test_only_rows_that_both_counted_are_paired(judge):
     tests = ("true", "id % 2", "false")
     arguments = vary(*(f"steps.label.when={test}" for test in tests))

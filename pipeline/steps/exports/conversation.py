@@ -1,0 +1,103 @@
+"""The conversation that `chat` and `preference` write: from their templates, or else a step's."""
+
+from __future__ import annotations
+
+from pipeline import inputs
+from pipeline.feedback.errors import JobError
+from pipeline.records import Message
+from pipeline.records.values import Columns, find_column
+from pipeline.steps.base import Context, Failed
+from pipeline.steps.exports.base import Export
+from pipeline.steps.item import Exchange, Item
+from pipeline.steps.model_step import ModelStep
+from pipeline.steps.prompts import MessageList
+
+_ANSWER_KEYS = ("completion", "chosen", "rejected")
+
+
+class ConversationExport(Export):
+    def __init__(self, context: Context, generating: list[ModelStep]) -> None:
+        super().__init__(context)
+        compiled = len(self.templates)
+        self._parts = {
+            key: self.template(source, key)
+            for key in ("system", "prompt", "reasoning", *_ANSWER_KEYS)
+            if isinstance(source := getattr(self.spec, key), str)
+        }
+        self._messages = MessageList(self, self.spec.messages) if self.spec.messages else None
+        answers = [self._parts[key] for key in _ANSWER_KEYS if key in self._parts]
+        said = {name for template in answers for name in template.reads}
+        self._answering = [step for step in generating if step.name in said]
+        self._subject = self._find_subject(generating, has_answer=bool(answers))
+        reads = [name for template in self.templates[compiled:] for name in template.reads]
+        self._places_tools = bool(find_column(reads, "tools"))
+        # The step whose conversation is written, unless the templates make one.
+        self._transcript = "" if "prompt" in self._parts else self._subject
+        if self._messages:
+            read = (step.name for step in generating if f"{step.name}_messages" in reads)
+            self._transcript = next(read, "")
+
+    def _find_subject(self, generating: list[ModelStep], has_answer: bool) -> str:
+        """The step whose conversation fills in what the templates leave out."""
+        sampled = [step for step in generating if step.spec.sampling.n > 1]
+        if self._answering or len({step.name for step in generating}) == 1:
+            return (self._answering or generating)[0].name
+        if sampled and self.spec.score:
+            return sampled[-1].name
+        if not self._messages and not ("prompt" in self._parts and has_answer):
+            raise JobError(
+                f"{self.where()}: give prompt{'' if self.spec.chosen else ' and completion'}, "
+                "since the job has no single generating step whose conversation could be the "
+                "default"
+            )
+        if self.spec.reasoning is True:
+            raise JobError(f'{self.where("reasoning")}: name it, as in "{{{{ qa_reasoning }}}}"')
+        return ""
+
+    def _say(self, role: str, key: str, item: Item) -> Message:
+        return {"role": role, "content": self._parts[key].render(item)}
+
+    def _prompt(self, item: Item) -> list[Message]:
+        """All that comes before the answer."""
+        if "prompt" in self._parts:
+            return [self._say("user", "prompt", item)]
+        return exchange_of(item, self._subject).messages[:-1]
+
+    def _answer(self, item: Item) -> Message:
+        if "completion" in self._parts:
+            return self._say("assistant", "completion", item)
+        last = exchange_of(item, self._subject).messages[-1]
+        return {key: last[key] for key in ("role", "content", "tool_calls") if key in last}
+
+    def _conversation(self, item: Item) -> list[Message]:
+        if self._messages:
+            return [said.message for said in self._messages.render(item)]
+        return [*self._prompt(item), self._answer(item)]
+
+    def _with_system(self, item: Item, messages: list[Message]) -> list[Message]:
+        if "system" not in self._parts:
+            return messages
+        system = self._say("system", "system", item)
+        return [system] * bool(system["content"]) + without_system(messages)
+
+    def _tools(self, item: Item) -> list[Columns] | None:
+        """A step's conversation has that step's tools, and one made of templates the row's."""
+        if self._transcript:
+            return exchange_of(item, self._transcript).tools
+        if self._places_tools:
+            return None
+        exchange = item.exchanges.get(self._subject)
+        return (exchange and exchange.tools) or inputs.tools_of(self.context.unpadded(item))
+
+
+def without_system(messages: list[Message]) -> list[Message]:
+    return messages[1:] if messages and messages[0]["role"] == "system" else messages
+
+
+def exchange_of(item: Item, step: str) -> Exchange:
+    if step not in item.exchanges:
+        raise Failed(
+            f"the model did not write this row's {step}, so it has no conversation; "
+            "give the output a prompt and a completion"
+        )
+    return item.exchanges[step]

@@ -1,0 +1,106 @@
+"""The `preference` format: a pair from the templates of one row, or from a group's ranking."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import NamedTuple, cast
+
+from pipeline.records import Message
+from pipeline.records.rows import Parts
+from pipeline.records.values import Value
+from pipeline.steps.base import Context, Filtered
+from pipeline.steps.exports.conversation import ConversationExport, without_system
+from pipeline.steps.groups import Ranking
+from pipeline.steps.item import Item
+from pipeline.steps.model_step import ModelStep
+from pipeline.store import OTHERS, Member, Verdict, Verdicts
+
+_DIFFERENT_PROMPTS = (
+    "in some pairs the two answers are to different prompts, and only {}'s is written. "
+    "Set prompt to give both the same one"
+)
+
+
+class WrittenPair(ConversationExport):
+    """Each row is a pair, whose halves are the templates `chosen` and `rejected`."""
+
+    def parts(self, item: Item) -> Parts:
+        chosen, rejected = (self._say("assistant", key, item) for key in ("chosen", "rejected"))
+        if chosen["content"].strip() == rejected["content"].strip():
+            raise Filtered("chosen and rejected are the same text")
+        prompt = self._prompt(item)
+        asked = (item.exchanges.get(step.name) for step in self._answering)
+        if self._transcript and any(each and each.messages[:-1] != prompt for each in asked):
+            self.warn(_DIFFERENT_PROMPTS.format(f"step {self._subject}"))
+        return {
+            "prompt": self._with_system(item, prompt),
+            "chosen": [chosen],
+            "rejected": [rejected],
+            "tools": self._tools(item),
+        }
+
+
+class _Candidate(NamedTuple):
+    place: bytes
+    score: float
+    messages: str
+
+
+class RankedPair(ConversationExport, Ranking):
+    """Keeps a group's highest row, as a pair with its lowest. Of equals, the earlier is taken."""
+
+    def __init__(self, context: Context, generating: list[ModelStep]) -> None:
+        super().__init__(context, generating)
+        self.rank_by(self.spec.score or "", "score")
+        self.group_by(self.spec.by)
+
+    def value(self, item: Item) -> Value:
+        """With its messages as JSON, since only the highest row is there to be paired."""
+        messages = self._conversation(item) if self._transcript else [self._answer(item)]
+        return [self.score(item), json.dumps(messages)]
+
+    def decide(self, members: Iterable[Member]) -> Verdicts:
+        rest = (_Candidate(each.place, *cast(tuple[float, str], each.value)) for each in members)
+        highest = lowest = next(rest)
+        for each in rest:
+            highest = each if each.score > highest.score else highest
+            lowest = each if each.score < lowest.score else lowest
+        chosen, rejected = json.loads(highest.messages), json.loads(lowest.messages)
+        gap = round(highest.score - lowest.score, 9)  # 0.3 - 0.1 reaches a margin of 0.2
+        if highest.score == lowest.score or chosen[-1] == rejected[-1]:
+            return {OTHERS: Verdict("filtered", "its group is a tie")}
+        if gap < self.spec.margin:
+            return {OTHERS: Verdict("filtered", "its group's scores are closer than the margin")}
+        return {
+            highest.place: Verdict(None, [chosen, rejected]),
+            lowest.place: Verdict("filtered", "used as the rejected half of a pair"),
+            OTHERS: Verdict("filtered", "neither the highest nor the lowest of its group"),
+        }
+
+    def apply(self, item: Item) -> None:
+        Ranking.apply(self, item)
+        ConversationExport.apply(self, item)
+
+    def parts(self, item: Item) -> Parts:
+        chosen, rejected = cast(list[list[Message]], item.verdict.value)
+        chosen, rejected = self._halves(chosen, rejected)
+        return {
+            "prompt": self._with_system(item, self._conversation(item))[: -len(chosen)],
+            "chosen": chosen,
+            "rejected": rejected,
+            "tools": self._tools(item),
+        }
+
+    def _halves(
+        self, chosen: list[Message], rejected: list[Message]
+    ) -> tuple[list[Message], list[Message]]:
+        """Each from the first answer in which they differ, which under `turns` is not the last."""
+        chosen, rejected = without_system(chosen), without_system(rejected)
+        for start, (ours, theirs) in enumerate(zip(chosen, rejected, strict=False)):
+            if ours != theirs:
+                if ours["role"] == theirs["role"] == "assistant":
+                    return chosen[start:], rejected[start:]
+                break
+        self.warn(_DIFFERENT_PROMPTS.format("the chosen answer"))
+        return chosen[-1:], rejected[-1:]
