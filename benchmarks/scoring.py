@@ -2,9 +2,10 @@
 
     python -m benchmarks.scoring banking77_test.csv --label category --rows 200
 
-The first case offers all of the file's labels. The second offers a handful of one-token choices: it
-asks whether a label fits the text, and shows the right one in every other row. Both engines stay
-loaded and take steps in turn, so that a machine whose speed drifts treats them alike.
+The first case offers all of the file's labels, after one example of each from rows that are not
+asked. The second offers a handful of one-token choices: it asks whether a label fits the text, and
+shows the right one in every other row. Both engines stay loaded and take steps in turn, so that a
+machine whose speed drifts treats them alike.
 """
 
 import csv
@@ -20,43 +21,48 @@ from pipeline.engine.pool import Pool
 from pipeline.records import Constraint, EngineSettings, Model, Request, Score
 from pipeline.system import hub
 
-Case = tuple[list[str], list[tuple[str, str]]]  # the choices, and each prompt with its right answer
+Rows = list[tuple[str, str]]  # each text with its label
+Case = tuple[list[str], list[tuple[Request, str]]]  # the choices, and requests with right answers
 
 
-def read(file: Path, text: str, label: str) -> list[tuple[str, str]]:
+def read(file: Path, text: str, label: str) -> Rows:
     with file.open(encoding="utf-8", newline="") as lines:
         rows = csv.DictReader(lines) if file.suffix == ".csv" else map(json.loads, lines)
         return [(row[text], str(row[label])) for row in rows]
 
 
-def all_labels(rows: list[tuple[str, str]], labels: list[str]) -> Case:
-    listed = "\n".join(labels)
-    ask = "Which label fits the message? Answer with the label alone."
-    return labels, [(f"Labels:\n{listed}\n\nMessage: {text}\n\n{ask}", own) for text, own in rows]
+def request(model: Model, prompt: str, raw: bool) -> Request:
+    return Request("", model, [{"role": "user", "content": prompt}], thinking=False, raw=raw)
 
 
-def yes_or_no(rows: list[tuple[str, str]], labels: list[str]) -> Case:
+def all_labels(model: Model, rows: Rows, examples: Rows) -> Case:
+    """With no chat template, since a small model continues a pattern better than it obeys."""
+    shots = "".join(f"Message: {text}\nLabel:\n{label}\n\n" for text, label in examples)
+    prompts = [(f"{shots}Message: {text}\nLabel:\n", own) for text, own in rows]
+    labels = [label for _, label in examples]
+    return labels, [(request(model, prompt, raw=True), own) for prompt, own in prompts]
+
+
+def yes_or_no(model: Model, rows: Rows, examples: Rows) -> Case:
     chance, asked = random.Random(0), []
     for number, (text, own) in enumerate(rows):
-        shown = chance.choice([each for each in labels if each != own]) if number % 2 else own
+        others = [label for _, label in examples if label != own]
+        shown = chance.choice(others) if number % 2 else own
         topic = shown.replace("_", " ")
         prompt = f"Message: {text}\n\nIs this message about {topic}? Answer yes, no or maybe."
-        asked.append((prompt, "yes" if shown == own else "no"))
+        asked.append((request(model, prompt, raw=False), "yes" if shown == own else "no"))
     return ["yes", "no", "maybe"], asked
 
 
 def measure(name: str, case: Case, model: Model, settings: dict[str, object]) -> None:
     choices, asked = case
-    plain = [
-        Request(str(number), model, [{"role": "user", "content": prompt}], thinking=False)
-        for number, (prompt, _) in enumerate(asked)
-    ]
+    plain = [replace(each, key=str(number)) for number, (each, _) in enumerate(asked)]
     constraint = Constraint("choices", json.dumps(choices))
     batches: list[list[Request]] = [
-        [replace(request, constraint=constraint) for request in plain],
-        [Score.of(request, tuple(choices)) for request in plain],
+        [replace(each, constraint=constraint) for each in plain],
+        [Score.of(each, tuple(choices)) for each in plain],
     ]
-    base = EngineSettings((model,), ((model, constraint),), memory=0.9)
+    base = EngineSettings((model,), ((model, constraint),), memory=0.3)
     pools = [Pool(replace(base, **settings)) for _ in batches]  # type: ignore[arg-type]
     seconds, (written, scored) = harness.answers_in_turns(pools, batches)
     likelihoods = [answer.likelihoods or [] for answer in scored]
@@ -89,7 +95,9 @@ if __name__ == "__main__":
     parser.add_argument("--settings", type=json.loads, default={}, help="of EngineSettings")
     options = parser.parse_args()
     every = read(options.file, options.text, options.label)
-    known = sorted({label for _, label in every}, key=str.lower)
-    sample = random.Random(0).sample(every, min(options.rows or len(every), len(every)))
+    random.Random(0).shuffle(every)
+    held_out = list({label: (text, label) for text, label in every}.values())
+    sample = [row for row in every if row not in held_out][: options.rows or None]
+    model = hub.pin(Model(options.model))
     for title in [options.case] if options.case else cases:
-        measure(title, cases[title](sample, known), hub.pin(Model(options.model)), options.settings)
+        measure(title, cases[title](model, sample, held_out), model, options.settings)

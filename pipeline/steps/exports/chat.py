@@ -15,9 +15,9 @@ from pipeline.steps.model_step import ModelStep
 class Chat(ConversationExport):
     def __init__(self, context: Context, generating: list[ModelStep]) -> None:
         super().__init__(context, generating)
-        self._has_examples = any(
-            _may_have_examples(step) for step in generating if step.name == self._transcript
-        )
+        steps = [step for step in generating if step.name == self._transcript]
+        self._has_examples = any(map(_may_have_examples, steps))
+        self._prompt_columns = {name for step in steps for name in _reads(step)}
         written = self.spec.messages if isinstance(self.spec.messages, list) else []
         self._constants = [message.get("content") for message in written]
 
@@ -57,14 +57,18 @@ class Chat(ConversationExport):
         if not is_of_step:
             return message["content"] in self._constants
         # A column's text is this row's own history, such as an earlier step's answer.
-        return self._has_examples and message["content"] not in item.columns.values()
+        history = map(item.columns.get, self._prompt_columns)
+        return self._has_examples and message["content"] not in history
+
+
+def _reads(step: ModelStep) -> set[str]:
+    return {name for template in step.templates for name in template.reads}
 
 
 def _may_have_examples(step: ModelStep) -> bool:
     """Whether the job itself, or one of its tables, gives the step messages."""
-    reads = {name for template in step.templates for name in template.reads}
-    written = step.spec.messages
-    return isinstance(written, list) or bool(written and reads & step.context.job.tables.keys())
+    written, tables = step.spec.messages, step.context.job.tables
+    return isinstance(written, list) or bool(written and _reads(step) & tables.keys())
 
 
 def _align(messages: list[Message], transcript: list[Message]) -> dict[int, int]:
