@@ -1,5 +1,5 @@
 # A balanced classification set. A small model labels every ticket, a larger one only those that
-# it was unsure of, and no label gets more than five rows.
+# it was unsure of, and no label gets more than four rows.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   chat_template: false  # a model this small continues a pattern better than it follows orders
@@ -29,9 +29,9 @@ steps:
     probabilities: true
     gold: expected
   - <<: *label
-    when: _meta.label.confidence < 0.6
-    model: {name: HuggingFaceTB/SmolLM2-360M-Instruct, chat_template: false}
-  - {cap: 5, by: label}
+    when: _meta.label.confidence < 0.8
+    model: {name: HuggingFaceTB/SmolLM2-1.7B-Instruct, chat_template: false}
+  - {cap: 4, by: label}
 
 output:
   path: ../out/tickets.jsonl

@@ -47,8 +47,9 @@ steps:
       Passage: {{ note }}
       Card: {{ card.question }} {{ card.answer }}
       The card matches the passage:
-    choices: [" yes", " no"]
-  - keep: verdict == " yes"
+    choices: ["yes", "no"]
+    probabilities: true
+  - keep: verdict == "yes"
 
 output:
   path: ../out/documents.parquet

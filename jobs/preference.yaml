@@ -1,22 +1,39 @@
-# Preference pairs: four answers to each task are scored, and the best is set against the worst.
+# UltraFeedback: two models answer each task, a third rates each answer, and the ratings make pairs.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 input: {path: ../data/tasks.jsonl, limit: 8}
+sampling: {temperature: 0.7, max_tokens: 200}
 
 steps:
-  - name: answer
-    prompt: "{{ instruction }} Use at most 40 words."
-    sampling: {temperature: 0.9, min_p: 0.05, max_tokens: 120, n: 4}
+  - {name: writer, explode: '["small", "large"]'}
+  - &answer
+    name: answer
+    when: writer == "large"
+    prompt: "{{ instruction }} Be brief."
+  - <<: *answer
+    when: writer == "small"
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
   - keep: _meta.answer.finish_reason == "stop"
 
-  # A rule, since a model this small cannot judge. synth-mac.yaml shows a model as the judge.
-  - name: excess
-    set: "[answer.split() | length - 40, 0] | max"
+  - name: rating
+    model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+    messages:
+      - role: user
+        content: |-
+          Task: {{ instruction }}
+
+          Answer: {{ answer }}
+
+          Rate the answer from 1 (wrong or off the task) to 5 (right and complete).
+      - {role: assistant, content: "Rating:"}
+    choices: [1, 2, 3, 4, 5]
+    probabilities: true
 
 output:
   path: ../out/preference
   format: preference
-  prompt: "{{ instruction }} Use at most 40 words."
+  prompt: "{{ instruction }} Be brief."
   completion: "{{ answer }}"
-  score: -excess
-  margin: 5
+  score: _meta.rating.mean  # the expected rating, which tells two 5s apart
+  margin: 0.03
   conversational: true  # so that TRL applies the chat template
+  columns: {winner: writer, rating: _meta.rating.mean | round(2)}

@@ -15,12 +15,13 @@ CHECKS = runpy.run_path(str(ROOT / "jobs/checks.py"))
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda file: file.stem)
 def test_every_step_of_a_job_works(project, tmp_path, file):
-    """Fake text passes few filters, so each `keep` is evaluated and then overruled."""
+    """Fake text passes few filters, so whatever could drop a row is evaluated and then overruled."""
     job = load_job(file)
     overrides = [f"model={tmp_path / 'model'}", f"output.path={tmp_path / job.output.path.name}"]
     for number, step in enumerate(job.steps or ()):
-        if step.kind == "keep":
-            overrides.append(f"steps.{number}.keep=({step.keep}) or true")
+        if otherwise := {"keep": "true", "vote": "0", "explode": "['text']"}.get(step.kind):
+            written = getattr(step, step.kind)
+            overrides.append(f"steps.{number}.{step.kind}=({written}) or {otherwise}")
         if getattr(step, "model", None) and step.model.name:
             overrides.append(f"steps.{number}.model.name={tmp_path / 'model'}")
     summary = pipeline.run(load_job(file, [*overrides, "input.limit=4"]))
