@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from pipeline.cli.terminal import say, silence
-from pipeline.feedback.summary import Summary
+from pipeline.feedback.summary import Summary, completion_tokens
 from pipeline.feedback.wording import count, duration, printable
 from pipeline.runner.watcher import Watcher
 
@@ -61,11 +61,12 @@ class _Lines(Watcher):
         parts = [f"{done:,}/{total:,} rows"]
         if rows["failed"]:
             parts.append(f"{rows['failed']:,} failed")
-        if seconds:
-            rate = self._rate(seconds, tokens["completion"])
-            parts.append(f"{rate:,.0f} tokens/s" if tokens["completion"] else "reading prompts")
-        elif summary["seconds"]["load"]:
-            parts.append("loading the model")
+        written = completion_tokens(summary)
+        rate = self._rate(seconds, written) if seconds else 0
+        if seconds and written:
+            parts.append(f"{rate:,.0f} tokens/s")
+        elif summary["seconds"]["load"] or tokens["prompt"]:
+            parts.append("reading prompts" if seconds else "loading the model")
         if tokens["prompt"]:
             reused = max(1 - tokens["prompt_computed"] / tokens["prompt"], 0)
             parts.append(f"{reused:.0%} of prompt reused")

@@ -79,6 +79,13 @@ def add(
         raise JobError("A scheduled run must end before the next one starts, 24 hours later.")
     with stdout_reserved():
         ctx.invoke(check, file=file, overrides=overrides, limit=limit)
+    for name in job.key_variables():
+        os.environ.pop(name, None)  # a schedule keeps some variables in its files
+        say(
+            f"The key in {name} is not saved with the schedule. Give it to the scheduler with "
+            "`launchctl setenv` or `systemctl --user import-environment`.",
+            color="yellow",
+        )
     new = Schedule(
         job=_absolute(file),
         at=at,

@@ -5,10 +5,14 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from pipeline.cli.terminal import one_line, table
-from pipeline.feedback.summary import NO_ANSWER, Metrics, Summary, statistics
+from pipeline.feedback.summary import NO_ANSWER, Metrics, ServerUsage, Summary, statistics
 from pipeline.feedback.wording import NOTHING_COUNTED, count, duration, figure, percent, size, span
+
+if TYPE_CHECKING:
+    from pipeline.runner.estimate import Estimate
 
 _MISTAKES, _THRESHOLDS, _FIELDS = 3, 5, 12  # the report has the rest
 
@@ -101,7 +105,30 @@ def work(summary: Summary) -> Iterator[str]:
             f"{done / seconds['generate']:,.0f} a second; {reused:.0%} of prompt "
             f"tokens reused; peak memory {size(summary['peak_memory_bytes'])}."
         )
+    for host, usage in summary["servers"].items():
+        yield f"{host} answered {_served(usage)}."
     if tokens["drafted"]:
         yield f"Drafted {count(tokens['drafted'], 'token')}, {tokens['draft_accepted']:,} accepted."
     if summary["restarts"]:
         yield f"The engine was restarted {count(summary['restarts'], 'time')}."
+
+
+def rest(estimate: Estimate) -> str:
+    """What a preview expects of the work that is left."""
+    if estimate.seconds is None:
+        cost = "its time is unknown, since a server's answers were stored; try more --rows"
+    elif estimate.memory_bytes or not estimate.servers:
+        memory = f"at least {size(estimate.memory_bytes)} of memory"
+        cost = f"{duration(estimate.seconds)} once the model is loaded, and {memory}"
+    else:
+        cost = f"{duration(estimate.seconds)}, if the server keeps this pace at full concurrency"
+    served = (f"{host} would answer {_served(each)}." for host, each in estimate.servers.items())
+    return "\n".join([f"The rest is about {count(estimate.requests, 'request')}: {cost}.", *served])
+
+
+def _served(usage: ServerUsage) -> str:
+    requests, uncounted = count(usage["requests"], "request"), usage["without_usage"]
+    if uncounted == usage["requests"]:
+        return f"{requests}, with no count of tokens"
+    tokens = f"{count(usage['prompt_tokens'], 'token')} in, {usage['completion_tokens']:,} out"
+    return f"{requests}: {tokens}{f', apart from {uncounted:,} with no count' if uncounted else ''}"

@@ -33,8 +33,13 @@ class CallBackend(Protocol[C]):
         """The run is ending: whatever can be saved within a few seconds."""
 
 
+class Served(Request):
+    """The kind to attach a backend for, to be sent every request whose model is on a server."""
+
+
 class Delivery(NamedTuple, Generic[W]):
     waiter: W
+    call: Call
     result: Result
     caused: bool  # whether this waiter's call was the one sent, of those that ask the same
 
@@ -70,7 +75,7 @@ class Executor(Generic[W]):
             call, found = replace(call, resume=found), None
         if found and not (found.error is not None and self.retry_failed):
             return found
-        if not (backend := self._backends.get(type(call))):
+        if not (backend := self._backends.get(kind_of(call))):
             return Unavailable(call.key)
         self._calls[call.key], self._waiters[work] = call, [waiter]
         self._outbox[backend].append(call)
@@ -100,7 +105,7 @@ class Executor(Generic[W]):
             del self._calls[call.key]
             self._open[backend] -= 1
             for number, waiter in enumerate(self._waiters.pop(_work(call))):
-                deliveries.append(Delivery(waiter, result, not number))
+                deliveries.append(Delivery(waiter, call, result, not number))
         return deliveries
 
     def _store(self, settled: list[tuple[Call, Result]]) -> None:
@@ -113,6 +118,10 @@ class Executor(Generic[W]):
             elif isinstance(call, Invocation) and isinstance(result, Returned):
                 self._returns.keep(call, result)
         self._answers.keep(answered)
+
+
+def kind_of(call: Call) -> type[Call]:
+    return Served if isinstance(call, Request) and call.model.url else type(call)
 
 
 def _work(call: Call) -> Hashable:

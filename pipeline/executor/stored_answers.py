@@ -38,6 +38,9 @@ class StoredAnswers:
             return answer
         if answer.finish_reason == "error" or answer.completion_tokens > limit:
             return found
+        if request.model.url:  # which cannot go on from a cut, and may not have counted its tokens
+            fits = answer.completion_tokens or allowed < limit
+            return answer if answer.finish_reason == "stop" and fits else found
         was_cut = answer.finish_reason == "length" and answer.completion_tokens == allowed
         if was_cut and answer.tokens:
             return replace(answer, finish_reason="unfinished", text="", logprobs=None)

@@ -58,13 +58,23 @@ class Metrics(TypedDict):
     sampled: NotRequired[float]  # the share of finished rows that was read, if not all
 
 
+class ServerUsage(TypedDict):
+    """What one host answered, and the tokens that it reported."""
+
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    without_usage: int  # replies that did not say how many tokens they took
+
+
 class Summary(TypedDict):
     """`rows`, `funnel`, `metrics` and `truncated` cover the whole job, and the rest one run."""
 
     state: State
     rows: dict[str, int]
     requests: dict[str, int]
-    tokens: dict[str, int]
+    tokens: dict[str, int]  # of local models
+    servers: dict[str, ServerUsage]  # by host
     seconds: dict[str, float]
     peak_memory_bytes: int
     funnel: list[Stage]
@@ -87,6 +97,12 @@ def statistics(metrics: Metrics) -> dict[str, float | None]:
     return found
 
 
+def completion_tokens(summary: Summary) -> int:
+    """Those written here and on servers, together."""
+    served = sum(usage["completion_tokens"] for usage in summary["servers"].values())
+    return summary["tokens"]["completion"] + served
+
+
 def blank(state: State, error: str | None = None) -> Summary:
     tokens = ("prompt", "prompt_computed", "completion", "drafted", "draft_accepted")
     return {
@@ -94,6 +110,7 @@ def blank(state: State, error: str | None = None) -> Summary:
         "rows": dict.fromkeys(("kept", "filtered", "failed", "pending"), 0),
         "requests": dict.fromkeys(("generated", "reused"), 0),
         "tokens": dict.fromkeys(tokens, 0),
+        "servers": {},
         "seconds": dict.fromkeys(("load", "generate", "total"), 0.0),
         "peak_memory_bytes": 0,
         "funnel": [],

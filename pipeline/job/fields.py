@@ -61,7 +61,7 @@ def _path(value: object, info: ValidationInfo) -> object:
     return locate(value, info) if isinstance(value, str | Path) else value
 
 
-def _folder_or_hub_id(name: str, info: ValidationInfo) -> str:
+def folder_or_hub_id(name: str, info: ValidationInfo) -> str:
     path = locate(name, info)
     return str(path) if name.startswith((".", "/", "~")) or os.path.isdir(path) else name  # noqa: PTH112
 
@@ -169,7 +169,7 @@ JobPath = Annotated[Path, BeforeValidator(_path, json_schema_input_type=str)]
 FolderOrHubId = Annotated[
     Text,
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, Path) else value),
-    AfterValidator(_folder_or_hub_id),
+    AfterValidator(folder_or_hub_id),
 ]
 Memory = Annotated[int | float, PlainValidator(_memory, json_schema_input_type=str | float)]
 Clock = Annotated[time, PlainValidator(parse_clock, json_schema_input_type=str)]

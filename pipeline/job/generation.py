@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, JsonValue, PlainValidator, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainValidator, ValidationInfo
 
 from pipeline.job.fields import (
     Count,
-    FolderOrHubId,
     Fraction,
     JobPath,
     Natural,
     Number,
     Section,
     Text,
+    Timeout,
     Whole,
+    folder_or_hub_id,
     listed,
     locate,
     shorthand,
@@ -24,6 +28,44 @@ from pipeline.job.fields import (
 )
 
 MAX_SAMPLES = 10_000
+MAX_REQUESTS_AT_ONCE = 512
+
+# A long name with small letters in it is more likely an API key, pasted in the wrong place.
+_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*|[A-Za-z_][A-Za-z0-9_]{0,23}")
+
+
+def _model_name(name: str, info: ValidationInfo) -> str:
+    """A folder becomes absolute. A server gets the name as it is written."""
+    if info.data.get("url"):
+        return name
+    if re.match("https?://", name):
+        raise ValueError("a model on a server is written {name: NAME, url: URL}")
+    return folder_or_hub_id(name, info)
+
+
+def _url(url: str) -> str:
+    """No message quotes it, since it may hold a password."""
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not re.fullmatch("[!-~]+", url):
+        raise ValueError("expected an address such as http://localhost:1234/v1")
+    if re.search("[@?#]", url):
+        raise ValueError(
+            "an address takes no user, password or query; name the key's variable in key_env"
+        )
+    return url.rstrip("/").removesuffix("/chat/completions")
+
+
+def _variable(name: str) -> str:
+    if not _VARIABLE.fullmatch(name):
+        raise ValueError(
+            "expected the name of an environment variable, such as OPENAI_API_KEY, "
+            "and not the key itself"
+        )
+    return name
 
 
 def _chat_template(value: object, info: ValidationInfo) -> Path | Literal[False]:
@@ -40,6 +82,11 @@ def _unambiguous(value: object) -> object:
     return value
 
 
+ModelName = Annotated[
+    Text,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, Path) else value),
+    AfterValidator(_model_name),
+]
 ChatTemplate = Annotated[
     Path | Literal[False],
     PlainValidator(_chat_template, json_schema_input_type=str | Literal[False]),
@@ -53,10 +100,19 @@ Penalty = Annotated[Number, Field(ge=-2, le=2)]
 
 
 class ModelSpec(Section):
-    """A model and the way it is loaded."""
+    """A model and the way it is loaded, or the server that has it."""
 
-    name: FolderOrHubId | None = None
-    """A Hugging Face id or a folder."""
+    # Validated first, because it decides what `name` means.
+    url: Annotated[Text, AfterValidator(_url)] | None = None
+    """An OpenAI-compatible server, such as http://localhost:1234/v1."""
+    name: ModelName | None = None
+    """A Hugging Face id, a folder, or what the server calls the model."""
+    key_env: Annotated[Text, AfterValidator(_variable)] | None = None
+    """The environment variable that holds the server's API key."""
+    concurrency: Annotated[Count, Field(le=MAX_REQUESTS_AT_ONCE)] = 8
+    """Requests to the server at once."""
+    timeout: Timeout = 600.0
+    """How long to wait for the server's reply before asking again, such as 30s, or false."""
     revision: Text | None = None
     adapter_path: JobPath | None = None
     """A folder of LoRA weights."""

@@ -8,11 +8,12 @@ from typing import Annotated, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
+from pipeline.job import served
 from pipeline.job.fields import Count, JobPath, Name, Section, job_folder, shorthand
 from pipeline.job.generation import ModelSpec, SamplingSpec
 from pipeline.job.input import Input
 from pipeline.job.output import Output
-from pipeline.job.run import RunSpec
+from pipeline.job.run import Draft, RunSpec
 from pipeline.job.steps import (
     GenerateSpec,
     Generating,
@@ -83,6 +84,13 @@ class Job(Generating):
         """The same, with the steps of each loop after it."""
         return list(_flattened(self.resolved_steps()))
 
+    def key_variables(self) -> list[str]:
+        """The environment variables that hold its servers' keys."""
+        steps = [step for _, step in self.all_steps() if isinstance(step, GenerateSpec)]
+        users = [step.turns.user for step in steps if isinstance(step.turns, Simulation)]
+        models = (step.model for step in (*steps, *users))
+        return sorted({model.key_env for model in models if model and model.key_env})
+
     def labels(self) -> dict[Location, str]:
         steps = dict(self.all_steps())
         return dict(zip(steps, labels([(s.name, s.kind) for s in steps.values()]), strict=True))
@@ -103,7 +111,18 @@ class Job(Generating):
             columns.update([step.name] if step.name else [])
             if isinstance(step, GenerateSpec):
                 _check_generate(location, step)
+                self._check_served(location, step)
+        if isinstance(self.run.speculate, Draft):
+            _check_draft(self.run.speculate.draft)
         return self
+
+    def _check_served(self, location: Location, step: GenerateSpec) -> None:
+        for keys, message in served.step_conflicts(step):
+            # A key that the step has from the top level is shown where it is written.
+            is_inherited = keys[0] == "model" and step.model == self.model
+            raise Misplaced(keys if is_inherited else (*location, *keys), message)
+        if isinstance(step.turns, Simulation):
+            self._check_served((*location, "turns", "user"), step.turns.user)
 
 
 class Misplaced(ValueError):
@@ -127,10 +146,21 @@ def _flattened(steps: Iterable[tuple[Location, Step]]) -> Iterator[tuple[Locatio
 
 def _check_generate(location: Location, step: GenerateSpec) -> None:
     if step.model is None or step.model.name is None:
-        raise Misplaced((*location, "model"), "give a model: a Hugging Face id or a folder")
+        message = "give a model: a Hugging Face id or a folder"
+        if step.model and step.model.url:
+            message = "give the name by which the server knows the model"
+        raise Misplaced((*location, "model"), message)
     if step.sampling.n > 1 and step.sampling.temperature == 0:
         message = "n above 1 at temperature 0 would give the same answer n times; set temperature"
         raise Misplaced((*location, "sampling", "n"), message)
+
+
+def _check_draft(draft: ModelSpec) -> None:
+    location = ("run", "speculate", "draft")
+    if draft.url:
+        raise Misplaced((*location, "url"), "a draft runs beside its model, and not on a server")
+    for keys, message in served.model_conflicts(draft):
+        raise Misplaced((*location, *keys), message)
 
 
 def _merge(default: S, own: S) -> S:
@@ -140,7 +170,9 @@ def _merge(default: S, own: S) -> S:
 def _inherit(step: GenerateSpec, model: ModelSpec | None, sampling: SamplingSpec) -> GenerateSpec:
     own = step.model
     if model is not None and own is not None and own.name in (None, model.name):
-        own = _merge(model, own).model_copy(update={"name": model.name})
+        # At another address only the name carries over, so that no key goes to the wrong server.
+        has_moved = "url" in own.model_fields_set and own.url != model.url
+        own = (own if has_moved else _merge(model, own)).model_copy(update={"name": model.name})
     step = step.model_copy(
         update={"model": own or model, "sampling": _merge(sampling, step.sampling)}
     )

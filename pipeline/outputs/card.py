@@ -39,7 +39,8 @@ def card(
     job = _yaml(facts.job)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", job))])
     models = [
-        f"| {_cell(_public(model.name))} | {model.revision or model.fingerprint} "
+        f"| {_cell(_public(model.name))} "
+        f"| {'on a server' if model.url else model.revision or model.fingerprint} "
         f"| {_cell(_public(model.adapter_path or 'none'))} |"
         for model in facts.models
     ]
@@ -52,7 +53,7 @@ def card(
         *(f"| {split} | {shards.rows[split]:,} | `{path}` |" for split, path in paths.items()),
         f"\nThe job's rows: {counts}.\n" if counts else "",
         "## Models\n\n| Model | Revision | Adapter |\n|---|---|---|",
-        *models,
+        *dict.fromkeys(models),
         f"\n## Job\n\n{fence}yaml\n{job}{fence}\n",
     ]
     return "\n".join(lines)

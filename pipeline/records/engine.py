@@ -53,6 +53,7 @@ class EngineSettings:
     prefix_folder: str | None = None  # where long prefixes are kept between runs
     prefix_folder_bytes: int = 2 * 1024**3
     prefix_files: tuple[str, ...] = ()  # written by `pipeline cache`
+    secrets: tuple[str, ...] = ()  # the variables that a cluster's workers must not inherit
     gpu_fault: bool = False  # the engine before this one died of one
 
 

@@ -83,6 +83,8 @@ def _pairs(columns: Columns) -> bytes:
 
 
 def model_identity(model: Model) -> Columns:
+    if model.url:  # its files cannot be seen, and it is the same model at another address
+        return {"served": model.name}
     return {name: value for name, value in changed_fields(model).items() if name not in _PLACES}
 
 

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from typing import Literal
+from urllib.parse import urlsplit
 
 
 @dataclass(frozen=True, slots=True)
 class Model:
     """A job's model with every reference resolved, so that any machine loads the same one."""
 
-    name: str  # a hub id or an absolute folder
+    name: str  # a hub id, an absolute folder, or what its server calls it
     revision: str | None = None  # the commit, for a hub id
     fingerprint: str = ""  # of the weights and the adapter, wherever they are kept
     adapter_path: str | None = None
@@ -21,3 +22,13 @@ class Model:
     kv_group_size: int = 64
     quantized_kv_start: int = 0
     max_kv_size: int | None = None
+    # A model on a server has its name and these, and none of the above.
+    url: str | None = None
+    key_env: str | None = None  # the variable that holds the API key; no record holds the key
+    concurrency: int = 8
+    timeout: float = 600.0  # seconds
+
+    @property
+    def host(self) -> str:
+        """Of its server, with the port."""
+        return urlsplit(self.url or "").netloc

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -20,6 +21,7 @@ from pipeline.report.profiles import Causes, Profile, cell
 
 if TYPE_CHECKING:
     from pipeline.job import Job
+    from pipeline.store.history import RunRecord
     from pipeline.store.outcomes import Outcome, Status
     from pipeline.store.store import Store
 
@@ -69,6 +71,7 @@ def write_report(
         state=state,
         summary=summary,
         runs=runs,
+        servers=_servers(runs),
         totals=totals,
         timeline=charts.timeline(runs, store.history.samples()),
         profile=profile,
@@ -81,6 +84,14 @@ def write_report(
     with atomic_file(path) as file:
         file.write(wording.printable(page).encode())
     return path
+
+
+def _servers(runs: list[RunRecord]) -> dict[str, Counter[str]]:
+    totals: dict[str, Counter[str]] = {}
+    for run in runs:
+        for host, usage in run.summary["servers"].items():
+            totals.setdefault(host, Counter()).update(usage)
+    return totals
 
 
 def _template() -> jinja2.Template:

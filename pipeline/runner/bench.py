@@ -134,7 +134,12 @@ def _measure(
 def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]:
     from pipeline.engine import machine
 
-    for step in walk.plan.generating:
+    for step in walk.plan.speakers:
+        if step.model.url:
+            raise JobError(
+                f"{step.where()}: bench times this machine's engine, and this step's model is on "
+                "a server. `pipeline preview` estimates this job's time."
+            )
         if step.spec.probabilities or step.spec.likelihood:
             raise JobError(
                 f"{step.where()}: bench compares with mlx-lm's generators, which score nothing. "

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from pipeline import store
-from pipeline.feedback.errors import RunError
+from pipeline.executor import Served
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.feedback.notices import once_each
 from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
-from pipeline.records import Answer, Request, Score
+from pipeline.job.steps import Simulation
+from pipeline.records import Answer, EngineSettings, Request, Score
 from pipeline.records.calls import Result
 from pipeline.runner import advice
 from pipeline.runner.counts import causes
 from pipeline.runner.error_rate import check_error_rate
-from pipeline.runner.models import Pins, settings_of
+from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.outdated import Outdated
 from pipeline.runner.run_folder import answers_folder, check_output
 from pipeline.runner.survey import Inspector, side_walk, survey
 from pipeline.runner.watcher import Watcher
+from pipeline.runner.walk import Walk
+from pipeline.servers.bodies import inexpressible
+from pipeline.servers.keys import check_keys
+from pipeline.steps.model_step import ModelStep
 from pipeline.system import hub
+
+if TYPE_CHECKING:
+    from pipeline.engine.dry_run import DryRun
 
 
 @dataclass(slots=True)
@@ -27,33 +39,38 @@ class Checked:
     summary: Summary = field(default_factory=lambda: blank("stopped"))
     input_rows: int = 0
     requests: int = 0  # that are missing and could be sent now
-    prompt_tokens: int = 0
+    served: Counter[str] = field(default_factory=Counter)  # those for a server, by its host
+    served_later: Counter[str] = field(default_factory=Counter)  # if no row is lost on the way
+    prompt_tokens: int = 0  # of those for local models
     longest_prompt: int = 0
     more_follow: bool = False  # whether some requests depend on work that is not done
     downloads: list[str] = field(default_factory=list)
     causes: list[tuple[int, str]] = field(default_factory=list)
-    fatal: str | None = None  # why a run would stop
+    fatal: JobError | RunError | None = None  # why a run would stop
 
 
 def check(job: Job, watcher: Watcher) -> Checked:
-    """Changes nothing on disk, and calls no `python` step."""
-    from pipeline.engine.dry_run import DryRun  # seconds to import
-
-    dry_run = DryRun(once_each(watcher.notice))
+    """Changes nothing on disk, calls no `python` step, and asks no server."""
     checked, folder, counted = Checked(), answers_folder(job), set[str]()
 
-    def measure(requests: list[Request]) -> list[Result]:
+    def count(requests: list[Request], sizes: Iterable[int | str]) -> list[Result]:
+        """Each size is a prompt's tokens, or what is wrong with its request."""
         errors: list[Result] = []
-        for request, result in zip(requests, dry_run.requests(requests), strict=True):
-            if isinstance(result, str):
-                errors.append(Answer(request.key, finish_reason="error", error=result))
+        for request, size in zip(requests, sizes, strict=True):
+            if isinstance(size, str):
+                errors.append(Answer(request.key, finish_reason="error", error=size))
             elif request.text_key not in counted:
                 counted.add(request.text_key)
                 checked.requests += 1
-                checked.prompt_tokens += result
-                checked.longest_prompt = max(checked.longest_prompt, result)
+                checked.prompt_tokens += size
+                checked.longest_prompt = max(checked.longest_prompt, size)
+                if request.model.url:
+                    checked.served[request.model.host] += 1
         watcher.indexing(checked.requests)
         return errors
+
+    def count_served(requests: list[Request]) -> list[Result]:
+        return count(requests, (inexpressible(each) or 0 for each in requests))
 
     check_output(job)
     with store.explained(folder), store.reading(folder) as checkpoint:
@@ -61,9 +78,11 @@ def check(job: Job, watcher: Watcher) -> Checked:
         answers, tick = checkpoint.answers, watcher.indexing
         with side_walk(job, answers, pins, tick, calls_python=False, tell=watcher.notice) as walk:
             plan, settings = walk.plan, settings_of(walk.plan)
-            for model, constraint in settings.constraints:
-                dry_run.constraint(model, constraint)
-            walk.executor.attach(Inspector(measure), Request, Score)
+            walk.executor.attach(Inspector(count_served), Served)
+            if settings.models:
+                dry_run = _dry_run(settings, watcher)
+                inspector = Inspector(lambda requests: count(requests, dry_run.requests(requests)))
+                walk.executor.attach(inspector, Request, Score)
             plan.context.on_answer = (outdated := Outdated(walk.index)).note
             checked.summary, index = survey(walk), walk.index
             for notice in outdated.notices():
@@ -78,8 +97,39 @@ def check(job: Job, watcher: Watcher) -> Checked:
                 step in later or (waiting and step.spec.turns) for step in plan.generating
             )
             checked.downloads = [model.name for model in settings.models if not hub.on_disk(model)]
+            checked.served_later = _served_later(walk)
             try:
+                if waiting:
+                    check_keys(served_models(plan))
                 check_error_rate(walk)
-            except RunError as error:
-                checked.fatal = str(error)
+            except (JobError, RunError) as error:
+                checked.fatal = error
     return checked
+
+
+def _dry_run(settings: EngineSettings, watcher: Watcher) -> DryRun:
+    from pipeline.engine.dry_run import DryRun  # seconds to import, and it loads MLX
+
+    dry_run = DryRun(once_each(watcher.notice))
+    for model, constraint in settings.constraints:
+        dry_run.constraint(model, constraint)
+    return dry_run
+
+
+def _served_later(walk: Walk) -> Counter[str]:
+    """The requests that pending rows have yet to make of each host, at one for each turn."""
+    steps, weights, later = walk.plan.steps, walk.plan.weights, Counter[str]()
+    for waiting in (each for each in walk.index.outcomes.tally() if each.status == "pending"):
+        for at, step in enumerate(steps[waiting.step :], waiting.step):
+            if isinstance(step, ModelStep):
+                rows = waiting.rows * weights[waiting.step] // weights[at]
+                speakers = [each for each in (step.user, step) if each] * _turns(step)
+                for speaker in speakers[at == waiting.step :]:  # that one is counted already
+                    if speaker.model.url:
+                        later[speaker.model.host] += rows
+    return later
+
+
+def _turns(step: ModelStep) -> int:
+    turns = step.spec.turns
+    return turns.count if isinstance(turns, Simulation) else len(turns) if isinstance(turns, list) else 1

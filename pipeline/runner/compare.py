@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from pipeline import store
-from pipeline.executor.model import ModelBackend
 from pipeline.feedback.comparison import Cost, Difference, VariantSummary
 from pipeline.feedback.errors import RunError
 from pipeline.feedback.notices import once_each
@@ -16,10 +15,11 @@ from pipeline.feedback.summary import blank
 from pipeline.metrics.predictions import Predictions
 from pipeline.overnight.awake import keep_awake
 from pipeline.overnight.queue import occupy
-from pipeline.records import Answer, EngineSettings, Request, Score
-from pipeline.runner.counts import causes, count_rows, count_work
+from pipeline.records import Answer, EngineSettings, Model, Request
+from pipeline.runner.backends import ModelBackends
+from pipeline.runner.counts import causes, count_rows
 from pipeline.runner.measuring import describe, gather
-from pipeline.runner.models import Pins, settings_of
+from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.run import COMMIT_SECONDS
 from pipeline.runner.run_folder import claimed
 from pipeline.runner.signals import Signals
@@ -45,16 +45,16 @@ class Comparison:
         with self._signals.handled(), claimed(job) as folder, ExitStack() as stack:
             self._store = stack.enter_context(store.writing(folder))
             stack.callback(self._store.commit)
-            settings = self._validate()
+            settings, served = self._validate()
             stack.enter_context(keep_awake())
             stack.enter_context(occupy())
-            model = ModelBackend(lambda: start_worker(settings, job.run.cluster), self._hear)
-            stack.enter_context(closing(model))
+            models = ModelBackends(lambda: start_worker(settings, job.run.cluster), served, self._hear)
+            stack.enter_context(closing(models))
             summaries, baseline = [], None
             for number, variant in enumerate(self._variants, 1):
                 self._watcher.variant(number, len(self._variants))
                 with self._walk(variant) as walk:
-                    summary, gathered = self._run(variant, walk, model)
+                    summary, gathered = self._run(variant, walk, models)
                 if baseline is None:
                     baseline = gathered
                 else:
@@ -74,26 +74,29 @@ class Comparison:
             yield walk
             pins.save(answers)
 
-    def _validate(self) -> EngineSettings:
-        """Compile every variant. The engine then checks all their models and constraints."""
-        each = []
+    def _validate(self) -> tuple[EngineSettings, list[Model]]:
+        """Compile every variant. Returns the settings of their one engine, and the served models."""
+        each, served = [], []
         for variant in self._variants:
             with blaming(variant.values), self._walk(variant) as walk:
                 each.append(settings_of(walk.plan))
+                served += served_models(walk.plan)
         if any(variant.job.target for variant in self._variants):
             self._tell("target is ignored, so that every variant has the same rows; use --limit.")
-        return replace(
+        settings = replace(
             each[0],
             models=tuple(dict.fromkeys(model for one in each for model in one.models)),
             constraints=tuple(dict.fromkeys(pair for one in each for pair in one.constraints)),
+            secrets=tuple(name for one in each for name in one.secrets),
         )
+        return settings, served
 
     def _run(
-        self, variant: Variant, walk: Walk, model: ModelBackend
+        self, variant: Variant, walk: Walk, models: ModelBackends
     ) -> tuple[VariantSummary, dict[str, Predictions]]:
-        progress, bill, before = blank("running"), _Bill(), model.generated
+        progress, bill, before = blank("running"), _Bill(), models.generated
         walk.plan.context.on_answer, walk.plan.context.date = bill.add, self._store.pin_date()
-        walk.executor.attach(model, Request, Score)
+        models.attach(walk)
 
         def attend() -> None:
             self._signals.check()
@@ -101,13 +104,13 @@ class Comparison:
                 self._committed = now
                 self._store.commit()
                 count_rows(progress, walk)
-                count_work(progress, model)
+                models.count_work(progress)
                 self._watcher.progress(progress)
 
         with self._signals.deferred():
             try:
                 while not walk.done:
-                    walk.turn(attend, model.capacity)
+                    walk.turn(attend, models.engine.capacity)
             except (KeyboardInterrupt, RunError):
                 walk.stop()
                 raise
@@ -122,7 +125,7 @@ class Comparison:
             "funnel": progress["funnel"],
             "failure": causes(walk.index)[0][1] if rows["failed"] else None,
             "cost": bill.cost,
-            "generated": model.generated - before,
+            "generated": models.generated - before,
             "metrics": describe(walk, gathered),
             "differences": {},
         }

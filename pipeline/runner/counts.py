@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from itertools import islice
 
-from pipeline.executor.model import ModelBackend
 from pipeline.feedback.summary import Summary
 from pipeline.runner.funnel import funnel
 from pipeline.runner.walk import Walk
@@ -30,15 +29,6 @@ def count_rows(summary: Summary, walk: Walk) -> None:
     summary["funnel"] = funnel(walk.plan.steps, tally)
     summary["truncated"] = sum(count.truncated for count in tally if count.status == "kept")
     summary["target"] = walk.plan.context.job.target
-
-
-def count_work(summary: Summary, model: ModelBackend) -> None:
-    """Fill in what the model has done in this run."""
-    usage, (load, generate) = model.usage, model.seconds()
-    summary["requests"]["generated"] = model.generated
-    summary["tokens"] = {name: getattr(usage, name) for name in summary["tokens"]}
-    summary["peak_memory_bytes"] = usage.peak_memory_bytes
-    summary["seconds"] |= {"load": round(load, 3), "generate": round(generate, 3)}
 
 
 def causes(index: Store, limit: int = 2000) -> list[tuple[int, str]]:

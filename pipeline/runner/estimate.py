@@ -1,17 +1,21 @@
 """How long the rest of a job will take, from a few rows and a few seconds of measurement.
 
 A few rows do not fill a batch and pay for a shared prefix alone, so their time says little. They
-give the amount of work in a row; short probes give the speed of prefill and of a full batch.
+give the amount of work in a row; short probes give the speed of prefill and of a full batch. A
+server may charge for a probe, so it is timed by those rows alone.
 """
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from pipeline.executor.server import ServerBackend
+from pipeline.feedback.summary import ServerUsage
 from pipeline.records import Answer, Message, Request, Sampling, Score
 from pipeline.workers import Worker
 
@@ -24,8 +28,9 @@ SLACK = 1.5  # KV memory for each token held, given that caches grow in blocks
 @dataclass(frozen=True, slots=True)
 class Estimate:
     requests: int
-    seconds: float
+    seconds: float | None  # None if a server's answers were all stored, so that none was timed
     memory_bytes: int
+    servers: dict[str, ServerUsage] = field(default_factory=dict)  # by host
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +42,8 @@ class _Cost:
 
 
 def estimate(
-    worker: Worker,
+    worker: Callable[[], Worker],
+    servers: ServerBackend,
     upcoming: list[Request],
     count: float,
     sample: list[tuple[Request, Answer]],
@@ -46,8 +52,46 @@ def estimate(
     """`upcoming` are some of the `count` requests that could be sent now. `sample` holds the
     answers of a few whole rows."""
     sample = [pair for pair in sample if pair[0].priority >= upcoming[0].priority]
-    first = [request for request, _ in sample if request.priority == upcoming[0].priority]
-    rows = count / len(first)  # in units of the sample
+    rows = count / sum(request.priority == upcoming[0].priority for request, _ in sample)
+    served = [pair for pair in sample if pair[0].model.url]
+    seconds, memory = 0.0, 0
+    if local := [pair for pair in sample if not pair[0].model.url]:
+        seconds, memory = _of_engine(worker(), upcoming, rows, local, batch_size)
+    by_model = Counter(request.model for request, _ in served)
+    paces = [(servers.seconds_each(model), number) for model, number in by_model.items()]
+    # Servers work while the engine does.
+    waits = [pace * number * rows for pace, number in paces if pace is not None]
+    longest = max([seconds, *waits]) if len(waits) == len(paces) else None
+    return Estimate(round(len(sample) * rows), longest, memory, _usage(served, rows))
+
+
+def _usage(served: list[tuple[Request, Answer]], rows: float) -> dict[str, ServerUsage]:
+    hosts: dict[str, list[Answer]] = {}
+    for request, answer in served:
+        hosts.setdefault(request.model.host, []).append(answer)
+    return {
+        host: {
+            "requests": round(rows * len(answers)),
+            "prompt_tokens": round(rows * sum(each.prompt_tokens for each in answers)),
+            "completion_tokens": round(rows * sum(each.completion_tokens for each in answers)),
+            "without_usage": round(rows * sum(not each.prompt_tokens for each in answers)),
+        }
+        for host, answers in hosts.items()
+    }
+
+
+def _of_engine(
+    worker: Worker,
+    upcoming: list[Request],
+    rows: float,
+    sample: list[tuple[Request, Answer]],
+    batch_size: int | None,
+) -> tuple[float, int]:
+    """The seconds and the memory for `rows` times the sample's work."""
+    earliest = min(request.priority for request, _ in sample)
+    first = [request for request, _ in sample if request.priority == earliest]
+    upcoming = [request for request in upcoming if not request.model.url] or first
+    count = rows * len(first)
     later = _distinct(request for request, _ in sample) - _distinct(first)
     characters = _distinct(upcoming) * count / len(upcoming) + later * rows
     lengths = [_decoded(*pair) for pair in sample]
@@ -72,7 +116,7 @@ def estimate(
     usage, requests = worker.usage, round(len(sample) * rows)
     held = SLACK * batch * (prefilled + decoded) / max(requests, 1)
     memory = usage.peak_memory_bytes + round(held * usage.kv_bytes_per_token)
-    return Estimate(requests, seconds, min(memory, usage.memory_budget_bytes or memory))
+    return seconds, min(memory, usage.memory_budget_bytes or memory)
 
 
 def _decoded(request: Request, answer: Answer) -> int:

@@ -32,6 +32,8 @@ class Pins:
 
     def __call__(self, spec: generation.ModelSpec) -> Model:
         model = _record(spec)
+        if model.url:
+            return model  # a server's weights cannot be seen
         if model not in self._found:
             self._found[model] = self._pin(model)
         return self._found[model]
@@ -70,16 +72,22 @@ def _record(spec: generation.ModelSpec) -> Model:
     )
 
 
+def served_models(plan: Plan) -> list[Model]:
+    return [step.model for step in plan.speakers if step.model.url]
+
+
 def settings_of(plan: Plan) -> EngineSettings:
     job, run = plan.context.job, plan.context.job.run
-    constraints = [(step.model, step.constraint) for step in plan.speakers if step.constraint]
+    local = [step for step in plan.speakers if not step.model.url]
+    constraints = [(step.model, step.constraint) for step in local if step.constraint]
     settings = EngineSettings(
-        models=tuple(dict.fromkeys(step.model for step in plan.speakers)),
+        models=tuple(dict.fromkeys(step.model for step in local)),
         constraints=tuple(dict.fromkeys(constraints)),
         batch_size=run.batch_size,
         prefill_step=run.prefill_step,
         attention=run.attention,
         memory=run.memory,
+        secrets=tuple(job.key_variables()),
     )
     if isinstance(run.prefix_cache, list):
         settings = replace(settings, prefix_files=tuple(map(str, run.prefix_cache)))

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from pipeline import store
-from pipeline.executor.model import ModelBackend
+from pipeline.executor import Served
 from pipeline.feedback.summary import blank
 from pipeline.job import Job
 from pipeline.records import Answer, Request, Score
 from pipeline.records.calls import Result
 from pipeline.runner import advice
-from pipeline.runner.counts import count_rows, count_work, row_counts
+from pipeline.runner.backends import ModelBackends
+from pipeline.runner.counts import count_rows, row_counts
 from pipeline.runner.estimate import Estimate, estimate
-from pipeline.runner.models import Pins, settings_of
+from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.run_folder import check_output, claimed
 from pipeline.runner.signals import Signals
 from pipeline.runner.survey import Inspector, first_rows, side_walk
@@ -55,17 +55,23 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimat
             started = start_worker(settings_of(head.plan), job.run.cluster)
             return stack.enter_context(closing(started))
 
-        shown = _drive(head, worker, checkpoint, watcher)
+        def tell(event: Notice | Restart) -> None:
+            watcher.notice(event.text if isinstance(event, Notice) else event.reason)
+
+        models = ModelBackends(worker, served_models(head.plan), tell)
+        stack.callback(models.servers.close)
+        shown = _drive(head, models, checkpoint, watcher)
         upcoming, count = _upcoming(whole, head, shown)
         if not upcoming:
             return shown, Estimate(0, 0, 0)
         if not count or all(request.priority != upcoming[0].priority for request, _ in shown.asked):
             return shown, None
-        return shown, estimate(worker(), upcoming, count, shown.asked, job.run.batch_size)
+        batch_size = job.run.batch_size
+        return shown, estimate(worker, models.servers, upcoming, count, shown.asked, batch_size)
 
 
 def _drive(
-    walk: Walk, start: Callable[[], Worker], checkpoint: store.Store, watcher: Watcher
+    walk: Walk, models: ModelBackends, checkpoint: store.Store, watcher: Watcher
 ) -> PreviewRows:
     plan, summary = walk.plan, blank("running")
     asked: list[tuple[Request, Answer]] = []
@@ -75,15 +81,12 @@ def _drive(
         asked.append((request, answer))
         prompts.setdefault(step, request)
 
-    def tell(event: Notice | Restart) -> None:
-        watcher.notice(event.text if isinstance(event, Notice) else event.reason)
-
     plan.context.on_answer, plan.context.date = note, checkpoint.pin_date()
-    walk.executor.attach(model := ModelBackend(start, tell), Request, Score)
+    models.attach(walk)
     while not walk.done:
         walk.turn(checkpoint.commit)
         count_rows(summary, walk)
-        count_work(summary, model)
+        models.count_work(summary)
         watcher.progress(summary)
     for warning in advice.on_low_mass(plan, is_final=True):
         watcher.notice(warning)
@@ -99,7 +102,7 @@ def _upcoming(whole: Walk, head: Walk, shown: PreviewRows) -> tuple[list[Request
         missing.extend(requests)
         return []
 
-    whole.executor.attach(Inspector(collect), Request, Score)
+    whole.executor.attach(Inspector(collect), Request, Score, Served)
     while not whole.done and len(missing) < UPCOMING:
         whole.turn()
     priority = min((request.priority for request in missing), default=0)

@@ -87,8 +87,13 @@ def _records(job: Job, index: Store) -> Iterator[outputs.Record]:
 
 
 def _portable(value: object, job: Job) -> object:
-    """Part of the job for a dataset's card, with paths as its file would give them."""
+    """Part of the job for a dataset's card, with paths as its file would give them.
+
+    A card gets published, and a server's address may be private.
+    """
     if isinstance(value, dict):
+        if isinstance(model := value.get("model"), dict) and isinstance(model.get("url"), str):
+            value = value | {"model": model | {"url": "http://HOST/v1"}}
         return {key: _portable(each, job) for key, each in value.items()}
     if isinstance(value, list):
         return [_portable(each, job) for each in value]

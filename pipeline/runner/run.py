@@ -11,7 +11,6 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from pipeline import inputs, store
-from pipeline.executor.model import ModelBackend
 from pipeline.executor.python import PythonBackend
 from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.feedback.notices import once_each
@@ -21,15 +20,15 @@ from pipeline.job import Job
 from pipeline.overnight.awake import keep_awake
 from pipeline.overnight.deadline import Deadline
 from pipeline.overnight.queue import occupy
-from pipeline.records import Request, Score
 from pipeline.records.invocations import Invocation, Validation
 from pipeline.report import write_report
 from pipeline.runner import advice, fresh, indexing
-from pipeline.runner.counts import causes, count_rows, count_work
+from pipeline.runner.backends import ModelBackends
+from pipeline.runner.counts import causes, count_rows
 from pipeline.runner.error_rate import check_error_rate
 from pipeline.runner.log import log, logged
 from pipeline.runner.measuring import count_metrics
-from pipeline.runner.models import Pins, settings_of
+from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.outdated import Outdated
 from pipeline.runner.publishing import publish, write_rejected
 from pipeline.runner.run_folder import check_output, claimed, run_folder
@@ -167,20 +166,22 @@ class Run:
 
     def _generate(self, walk: Walk) -> None:
         """Until the walk is done or the deadline comes."""
-        cluster = self.job.run.cluster
-        model = ModelBackend(lambda: start_worker(settings_of(walk.plan), cluster), self._hear)
-        walk.executor.attach(model, Request, Score)
+        plan, cluster = walk.plan, self.job.run.cluster
+        models = ModelBackends(
+            lambda: start_worker(settings_of(plan), cluster), served_models(plan), self._hear
+        )
+        models.attach(walk)
         self._walk = walk
-        with self._signals.deferred(), _fewer_collections(), closing(model), suppress(_OutOfTime):
+        with self._signals.deferred(), _fewer_collections(), closing(models), suppress(_OutOfTime):
             try:
                 while not walk.done:
-                    walk.turn(lambda: self._attend(walk, model), model.capacity)
+                    walk.turn(lambda: self._attend(walk, models), models.engine.capacity)
                     self._measure_now_and_then(walk)
             except (_OutOfTime, KeyboardInterrupt, RunError):
                 walk.stop()
                 raise
             finally:
-                self._count_and_commit(walk, model)
+                self._count_and_commit(walk, models)
                 self._store.history.sample(self._run, self.summary)
                 count_metrics(self.summary, walk, HURRIED_VALUES)
         if any("sampled" in each for each in self.summary["metrics"].values()) and walk.done:
@@ -193,12 +194,12 @@ class Run:
             count_metrics(self.summary, walk, HURRIED_VALUES)
             self._measured = time.monotonic()
 
-    def _attend(self, walk: Walk, model: ModelBackend) -> None:
+    def _attend(self, walk: Walk, models: ModelBackends) -> None:
         """What must be done often, whatever the rows are doing."""
         self._check_stop()
         if (now := time.monotonic()) - self._committed > COMMIT_SECONDS:
             self._committed = now
-            self._count_and_commit(walk, model)
+            self._count_and_commit(walk, models)
             check_error_rate(walk)
         if now - self._sampled > SAMPLE_SECONDS:
             self._sampled = now
@@ -237,9 +238,9 @@ class Run:
             self._tell(notice)
         self.summary["state"] = "complete" if walk.done else "stopped"
 
-    def _count_and_commit(self, walk: Walk, model: ModelBackend) -> None:
+    def _count_and_commit(self, walk: Walk, models: ModelBackends) -> None:
         count_rows(self.summary, walk)
-        count_work(self.summary, model)
+        models.count_work(self.summary)
         self._commit()
         self._watcher.progress(self.summary)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from pipeline.executor import Delivery, Executor
+from pipeline.executor import Delivery, Executor, Served, kind_of
 from pipeline.records import Answer, Request
 from pipeline.records.calls import Result, Unavailable
 from pipeline.runner import passes
@@ -114,9 +114,11 @@ class Walk:
         return self.window.has_room(capacity, rows)
 
     def _receive(self, deliveries: list[Delivery[Waiter]]) -> None:
-        for (item, calling), result, caused in deliveries:
+        for (item, calling), call, result, caused in deliveries:
             if isinstance(result, Answer):
-                item.costly |= result.finish_reason != "error"
+                # A server that refuses everything should not be sent half the job to show it.
+                was_refused = result.transient and kind_of(call) is Served
+                item.costly |= result.finish_reason != "error" or was_refused
                 self.recorder.answers_generated += caused
             elif not isinstance(result, Unavailable):
                 item.costly |= result.transient or result.timed_out is not None

@@ -7,7 +7,7 @@ import sqlite3
 import time
 from dataclasses import dataclass
 
-from pipeline.feedback.summary import Summary, blank
+from pipeline.feedback.summary import Summary, blank, completion_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class History:
     def sample(self, run: int, summary: Summary, restart: str | None = None) -> None:
         rows = summary["rows"]
         finished = rows["kept"] + rows["filtered"] + rows["failed"]
-        row = (run, time.time(), summary["tokens"]["completion"], finished, restart)
+        row = (run, time.time(), completion_tokens(summary), finished, restart)
         self._db.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?)", row)
 
     def last(self) -> RunRecord | None:

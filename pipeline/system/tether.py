@@ -16,12 +16,18 @@ class Tethered:
     multiprocessing's own way to spawn a process would run the user's script again."""
 
     def __init__(
-        self, arguments: Sequence[str], output: int | IO[bytes], pass_fds: Sequence[int] = ()
+        self,
+        arguments: Sequence[str],
+        output: int | IO[bytes],
+        pass_fds: Sequence[int] = (),
+        secrets: Sequence[str] = (),
     ) -> None:
+        """It inherits every variable but the `secrets`."""
+        inherited = {name: value for name, value in os.environ.items() if name not in secrets}
         self.process = subprocess.Popen(
             [sys.executable, "-P", *arguments],
             pass_fds=pass_fds,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env={**inherited, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,

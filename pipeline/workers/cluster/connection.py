@@ -8,7 +8,7 @@ import re
 import ssl
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -28,14 +28,14 @@ LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127
 
 
 @contextmanager
-def connect(cluster: Cluster, sleep: Callable[[float], None]) -> Iterator[Client]:
+def connect(cluster: Cluster, secrets: Sequence[str], sleep: Callable[[float], None]) -> Iterator[Client]:
     """`sleep` may raise, to give up on a start."""
     # Dask prints a traceback for each broken connection, where the user gets one line from us.
     for name in ("distributed", "distributed.client"):
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)
     with ExitStack() as stack:
         if cluster.workers:
-            client = _client(_start_local(cluster.workers, stack, sleep), None)
+            client = _client(_start_local(cluster.workers, secrets, stack, sleep), None)
         else:
             client = _client(cluster.address or "", cluster.tls)
         try:
@@ -90,7 +90,7 @@ def _security(tls: Tls | None) -> Security:
     return security
 
 
-def _start_local(workers: int, stack: ExitStack, sleep: Callable[[float], None]) -> str:
+def _start_local(workers: int, secrets: Sequence[str], stack: ExitStack, sleep: Callable[[float], None]) -> str:
     """Dask's LocalCluster would need a `__main__` guard in the user's script."""
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
     log = stack.enter_context((folder / "dask.log").open("wb"))
@@ -98,7 +98,7 @@ def _start_local(workers: int, stack: ExitStack, sleep: Callable[[float], None])
 
     def start(command: str, *options: str) -> Tethered:
         arguments = ["-m", "dask", command, *LOOPBACK, "--scheduler-file", str(contact), *options]
-        started = Tethered(arguments, log)
+        started = Tethered(arguments, log, secrets=secrets)
         stack.callback(started.close)
         return started
 

@@ -36,7 +36,7 @@ class Coordinator(BackgroundWorker):
         super().__init__()
 
     def _work(self) -> None:
-        with connect(self._cluster, self._sleep) as client:
+        with connect(self._cluster, self._settings.secrets, self._sleep) as client:
             try:
                 self._serve(client)
             finally:

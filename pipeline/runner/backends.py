@@ -1,0 +1,51 @@
+"""The backends that answer a job's requests: the engine, and any servers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pipeline.executor import Served
+from pipeline.executor.model import ModelBackend
+from pipeline.executor.server import ServerBackend
+from pipeline.feedback.summary import Summary
+from pipeline.records import Model, Request, Score
+from pipeline.runner.walk import Walk
+from pipeline.servers.keys import check_keys
+from pipeline.workers import Notice, Restart, Worker
+
+
+class ModelBackends:
+    def __init__(
+        self,
+        start: Callable[[], Worker],
+        served: list[Model],
+        hear: Callable[[Notice | Restart], None],
+    ) -> None:
+        def start_with_keys() -> Worker:
+            check_keys(served)  # better now than after a night of drafts
+            return start()
+
+        self.engine = ModelBackend(start_with_keys, hear)
+        self.servers = ServerBackend(served, lambda text: hear(Notice(text)))
+
+    @property
+    def generated(self) -> int:
+        return self.engine.generated + self.servers.generated
+
+    def attach(self, walk: Walk) -> None:
+        walk.executor.attach(self.engine, Request, Score)
+        walk.executor.attach(self.servers, Served)
+
+    def count_work(self, summary: Summary) -> None:
+        """Fill in what the models have done in this run."""
+        usage, (load, generate) = self.engine.usage, self.engine.seconds()
+        generate = max(generate, self.servers.seconds())
+        summary["requests"]["generated"] = self.generated
+        summary["tokens"] = {name: getattr(usage, name) for name in summary["tokens"]}
+        summary["servers"] = {host: each.copy() for host, each in self.servers.usage.items()}
+        summary["peak_memory_bytes"] = usage.peak_memory_bytes
+        summary["seconds"] |= {"load": round(load, 3), "generate": round(generate, 3)}
+
+    def close(self) -> None:
+        self.servers.close()
+        self.engine.close()

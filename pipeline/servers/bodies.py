@@ -1,0 +1,112 @@
+"""From a request to the body of a chat completion, in OpenAI's standard fields alone."""
+
+from __future__ import annotations
+
+import json
+from collections import deque
+
+from pipeline.job import served
+from pipeline.records import Constraint, Message, Request, Sampling, Score
+from pipeline.records.values import Columns, to_json
+
+CHOICE_FIELD = "answer"  # OpenAI takes a schema only if it is of an object
+MOST_ALTERNATIVES = 20  # OpenAI's limit on `top_logprobs`
+
+_EFFORTS = {True: "medium", False: "none", None: None}  # by `thinking`
+_SEEDS = 2**31  # some servers hold a seed in 32 signed bits
+_SPARE_TOKENS = 8  # around a choice: white space before it, and what ends it
+
+
+def inexpressible(request: Request) -> str | None:
+    """Why no server can be asked this. A job is checked as it loads, but a row may ask for more."""
+    features = served.nonstandard_sampling(request.sampling)
+    if request.prefilled:
+        features.append("prefill")
+    if request.raw:
+        features.append("raw")
+    if request.constraint and request.constraint.kind in ("regex", "grammar"):
+        features.append(request.constraint.kind)
+    return served.cannot(features[-1]) if features else None
+
+
+def body_of(request: Request) -> Columns:
+    body: Columns = {"model": request.model.name, "messages": _messages(request.messages)}
+    body |= _sampling(request.sampling, request.seed)
+    if effort := request.reasoning_effort or _EFFORTS[request.thinking]:
+        body["reasoning_effort"] = effort
+    if request.constraint:
+        body["response_format"] = _response_format(request.constraint)
+    if request.tools:
+        body |= _tools(request.tools, request.tool_choice)
+    if isinstance(request, Score):
+        # The choices are not enforced, so that `mass` shows whether the model would give one.
+        body |= {"logprobs": True, "top_logprobs": MOST_ALTERNATIVES}
+        if not request.thinking:  # a token has at least one byte
+            body["max_tokens"] = max(len(each.encode()) for each in request.choices) + _SPARE_TOKENS
+    return body
+
+
+def _sampling(sampling: Sampling, seed: int) -> Columns:
+    # A server's own default temperature is not 0, so that one is always sent.
+    fields: Columns = {"max_tokens": sampling.max_tokens, "temperature": 0}
+    if sampling.is_random:
+        fields |= {"temperature": sampling.temperature, "seed": seed % _SEEDS}
+    for name in "top_p", "presence_penalty", "frequency_penalty", "stop":
+        if (value := getattr(sampling, name)) != getattr(Sampling(), name):
+            fields[name] = value
+    if sampling.logit_bias:
+        fields["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias}
+    if sampling.logprobs is not None:  # with no alternatives, mlx_lm.server leaves out the text
+        fields |= {"logprobs": True, "top_logprobs": max(sampling.logprobs, 1)}
+    return fields
+
+
+def _response_format(constraint: Constraint) -> Columns:
+    schema = json.loads(constraint.source)
+    if constraint.kind == "choices":
+        schema = {
+            "type": "object",
+            "properties": {CHOICE_FIELD: {"type": "string", "enum": schema}},
+            "required": [CHOICE_FIELD],
+            "additionalProperties": False,
+        }
+    named = {"name": "answer", "schema": schema, "strict": True}
+    return {"type": "json_schema", "json_schema": named}
+
+
+def _tools(tools: list[Columns], choice: str | None) -> Columns:
+    wrapped = [{"type": "function", "function": tool.get("function", tool)} for tool in tools]
+    if choice in (None, "auto"):
+        return {"tools": wrapped}
+    named = {"type": "function", "function": {"name": choice}}
+    return {"tools": wrapped, "tool_choice": choice if choice in ("none", "required") else named}
+
+
+def _messages(messages: list[Message]) -> list[Message]:
+    """Servers pair calls with results by ids. Many datasets have none, and go by order."""
+    sent, unanswered = [], deque[str]()
+    for number, message in enumerate(messages):
+        sent.append({key: message[key] for key in ("role", "content", "name") if key in message})
+        if given := message.get("tool_calls"):
+            calls = [_call(call, call_id(number, index)) for index, call in enumerate(given)]
+            sent[-1]["tool_calls"], unanswered = calls, deque(call["id"] for call in calls)
+        elif message["role"] == "tool":
+            in_order = unanswered.popleft() if unanswered else call_id(number, 0)
+            sent[-1]["tool_call_id"] = message.get("tool_call_id") or in_order
+    return sent
+
+
+def _call(call: Message, default_id: str) -> Message:
+    function = call["function"] if isinstance(call.get("function"), dict) else call
+    arguments = function.get("arguments", {})
+    text = arguments if isinstance(arguments, str) else to_json(arguments)
+    return {
+        "id": call.get("id") or default_id,
+        "type": "function",
+        "function": {"name": function.get("name"), "arguments": text},
+    }
+
+
+def call_id(message: int, call: int) -> str:
+    """Nine letters and digits, which is all that Mistral's templates accept."""
+    return f"call{message:03}{call:02}"

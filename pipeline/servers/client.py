@@ -1,0 +1,99 @@
+"""One HTTP request at a time, through the `openai` client, which is kept from the environment."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+
+import httpx2
+import openai
+
+from pipeline.feedback.wording import duration
+from pipeline.records import Model
+from pipeline.records.values import Columns, abridged, to_json
+from pipeline.servers import failures
+from pipeline.servers.keys import ApiKey
+
+CONNECT_SECONDS = 10.0
+_LONGEST_WAIT = 24 * 3600.0
+_LONGEST_MESSAGE = 400
+
+
+class Client:
+    """Threads may share one."""
+
+    def __init__(self, model: Model, key: ApiKey) -> None:
+        self._model, self._key = model, key
+        http = httpx2.Client(
+            follow_redirects=False,
+            # A proxy would read a plain request, key and all. Of HTTPS it sees only a tunnel.
+            trust_env=httpx2.URL(model.url or "").scheme == "https",
+            limits=httpx2.Limits(max_connections=None),
+            event_hooks={"request": [self._replace_headers]},
+        )
+        self._openai = openai.OpenAI(
+            base_url=model.url, api_key="replaced", max_retries=0, http_client=http
+        )
+
+    def post(self, body: Columns, seconds: float) -> bytes:
+        """The reply's body. Raises `Failure`, or `RunError` if no request could succeed."""
+        limit = seconds if math.isfinite(seconds) else None
+        timeout = httpx2.Timeout(limit, connect=CONNECT_SECONDS)
+        failure: Exception
+        try:
+            reply = self._openai.post(
+                "/chat/completions", body=body, cast_to=bytes, options={"timeout": timeout}
+            )
+        except openai.APIStatusError as error:
+            response = error.response
+            message = self.describe(response.headers.get("location") or response.text)
+            wait = _retry_after(response.headers)
+            failure = failures.of_status(self._model, response.status_code, message, wait)
+        except openai.APIConnectionError as error:
+            failure = self._of_connection(error.__cause__ or error, seconds)
+        else:
+            return self._key.out_of_reply(reply)
+        raise failure  # out here, so that it carries no exception that quotes the key
+
+    def describe(self, body: str) -> str:
+        """What a reply that is no answer says, fit to be shown."""
+        with suppress(ValueError, RecursionError):
+            match said := json.loads(body):
+                case {"error": {"message": str(text), "code": str(code)}}:
+                    body = f"{code}: {text}"
+                case {"error": {"message": str(text)} | str(text)} | {"message": str(text)}:
+                    body = text
+                case _:
+                    body = to_json(said)
+        return abridged(" ".join(self._key.out_of_error(body).split()), _LONGEST_MESSAGE)
+
+    def close(self) -> None:
+        self._openai.close()
+
+    def _of_connection(self, error: BaseException, seconds: float) -> failures.Failure:
+        if isinstance(error, httpx2.ReadTimeout):
+            return failures.Fault(f"gave no reply within model.timeout ({duration(seconds)})")
+        cause = self.describe(str(error) or type(error).__name__)
+        return failures.Unreachable(f"could not be reached ({cause})")
+
+    def _replace_headers(self, request: httpx2.Request) -> None:
+        """`openai` takes keys and other headers from OPENAI_* variables, for any server."""
+        own = {name: request.headers[name] for name in ("Content-Length", "Content-Type")}
+        own |= {"Host": request.url.netloc.decode(), "User-Agent": self._openai.user_agent}
+        request.headers = httpx2.Headers({"Accept": "application/json", **own, **self._key.headers()})
+
+
+def _retry_after(headers: httpx2.Headers) -> float | None:
+    """The standard header holds seconds or a date. OpenAI adds one in milliseconds."""
+    for name, read in (
+        ("retry-after-ms", lambda text: float(text) / 1000),
+        ("retry-after", float),
+        ("retry-after", lambda text: parsedate_to_datetime(text).timestamp() - time.time()),
+    ):
+        with suppress(KeyError, ValueError):
+            if (seconds := read(headers[name])) >= 0:
+                return min(seconds, _LONGEST_WAIT)
+    return None

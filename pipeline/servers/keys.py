@@ -1,0 +1,50 @@
+"""A server's API key: read from its variable, and taken out of whatever the server sends back."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from pipeline.feedback.errors import JobError
+from pipeline.records import Model
+
+HIDDEN = "[key]"
+_TELLING = 8  # characters in a row that show a word to be part of the key
+_SECRET = 12  # a shorter key is a placeholder such as "ollama", which an answer may well say
+
+
+class ApiKey:
+    """Empty for a model that names no variable."""
+
+    def __init__(self, model: Model) -> None:
+        """Raises `JobError`."""
+        self._text = os.environ.get(model.key_env, "").strip() if model.key_env else ""
+        if model.key_env and not re.fullmatch("[ -~]+", self._text):
+            fault = "holds characters that no key has" if self._text else "is not set"
+            raise JobError(
+                f"model.key_env: the environment variable {model.key_env} {fault}. "
+                f"It should hold the API key for {model.host}."
+            )
+
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._text}"} if self._text else {}
+
+    def out_of_reply(self, body: bytes) -> bytes:
+        if len(self._text) < _SECRET:
+            return body
+        return body.replace(self._text.encode(), HIDDEN.encode())
+
+    def out_of_error(self, message: str) -> str:
+        """Servers quote a key whole, cut short, or with stars in its middle."""
+        if not (key := self._text):
+            return message
+        parts = {key[at : at + _TELLING] for at in range(len(key) - _TELLING + 1)} | {"***"}
+        words = message.replace(key, HIDDEN).split()
+        return " ".join(HIDDEN if any(part in word for part in parts) else word for word in words)
+
+
+def check_keys(models: Iterable[Model]) -> None:
+    """Raises `JobError` if a variable that one of them names holds no key."""
+    for model in models:
+        ApiKey(model)

@@ -1,0 +1,87 @@
+"""An OpenAI-compatible server on loopback, whose replies a test decides."""
+
+import json
+import math
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+HANG_UP = object()  # closes the connection with no reply
+
+
+def completion(content="", finish_reason="stop", usage=(7, 3), logprobs=None, **message):
+    choice = {"message": {"role": "assistant", "content": content, **message}}
+    choice |= {"finish_reason": finish_reason, "logprobs": logprobs and {"content": logprobs}}
+    counts = usage and {"usage": {"prompt_tokens": usage[0], "completion_tokens": usage[1]}}
+    return 200, {"choices": [choice], **(counts or {})}, {}
+
+
+def error(status, message="it went wrong", **headers):
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    return status, {"error": {"message": message}}, headers
+
+
+def position(shares):
+    """The tokens that were likeliest at one position. The first was taken."""
+    listed = [{"token": token, "logprob": math.log(share)} for token, share in shares.items()]
+    return listed[0] | {"top_logprobs": listed}
+
+
+def prompt_of(body):
+    return body["messages"][-1]["content"]
+
+
+def echo(body):
+    return completion(f"re: {prompt_of(body)}")
+
+
+class MockServer(ThreadingHTTPServer):
+    """`reply` maps a request's body to a status, a body and headers."""
+
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.host = f"127.0.0.1:{self.server_port}"
+        self.model = {"name": "teacher", "url": f"http://{self.host}/v1"}
+        self.reply, self.bodies, self.headers = echo, [], []
+        self.closing = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def script(self, *replies):
+        """These first, in order, and then echoes."""
+        waiting = list(replies)
+        self.reply = lambda body: waiting.pop(0) if waiting else echo(body)
+
+    def hang(self):
+        self.closing.wait()
+        return HANG_UP
+
+    def prompts(self):
+        return [prompt_of(body) for body in self.bodies]
+
+    def close(self):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.bodies.append(body)
+        self.server.headers.append(dict(self.headers))
+        found = self.path == "/v1/chat/completions"
+        if (reply := self.server.reply(body) if found else (404, "Not Found", {})) is HANG_UP:
+            return
+        status, content, headers = reply
+        data = (content if isinstance(content, str) else json.dumps(content)).encode()
+        with suppress(ConnectionError):  # the client may have given up
+            self.send_response(status)
+            for name, value in {"Content-Length": len(data), **headers}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(data)
+
+    def log_message(self, *_):
+        """Requests are in `bodies`."""
