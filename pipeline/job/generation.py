@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PlainValidator, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PlainValidator,
+    ValidationInfo,
+)
 
 from pipeline.job.fields import (
     Count,
@@ -45,6 +52,10 @@ def _model_name(name: str, info: ValidationInfo) -> str:
 
 def _url(url: str) -> str:
     """No message quotes it, since it may hold a password."""
+    if re.search("[@?#]", url):
+        raise ValueError(
+            "an address takes no user, password or query; name the key's variable in key_env"
+        )
     try:
         parts = urlsplit(url)
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -52,10 +63,6 @@ def _url(url: str) -> str:
         is_valid = False
     if not is_valid or not re.fullmatch("[!-~]+", url):
         raise ValueError("expected an address such as http://localhost:1234/v1")
-    if re.search("[@?#]", url):
-        raise ValueError(
-            "an address takes no user, password or query; name the key's variable in key_env"
-        )
     return url.rstrip("/").removesuffix("/chat/completions")
 
 

@@ -23,8 +23,8 @@ from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.outdated import Outdated
 from pipeline.runner.run_folder import answers_folder, check_output
 from pipeline.runner.survey import Inspector, side_walk, survey
-from pipeline.runner.watcher import Watcher
 from pipeline.runner.walk import Walk
+from pipeline.runner.watcher import Watcher
 from pipeline.servers.bodies import inexpressible
 from pipeline.servers.keys import check_keys
 from pipeline.steps.model_step import ModelStep
@@ -132,4 +132,10 @@ def _served_later(walk: Walk) -> Counter[str]:
 
 def _turns(step: ModelStep) -> int:
     turns = step.spec.turns
-    return turns.count if isinstance(turns, Simulation) else len(turns) if isinstance(turns, list) else 1
+    return (
+        turns.count
+        if isinstance(turns, Simulation)
+        else len(turns)
+        if isinstance(turns, list)
+        else 1
+    )

@@ -48,7 +48,9 @@ class Comparison:
             settings, served = self._validate()
             stack.enter_context(keep_awake())
             stack.enter_context(occupy())
-            models = ModelBackends(lambda: start_worker(settings, job.run.cluster), served, self._hear)
+            models = ModelBackends(
+                lambda: start_worker(settings, job.run.cluster), served, self._hear
+            )
             stack.enter_context(closing(models))
             summaries, baseline = [], None
             for number, variant in enumerate(self._variants, 1):
@@ -75,7 +77,7 @@ class Comparison:
             pins.save(answers)
 
     def _validate(self) -> tuple[EngineSettings, list[Model]]:
-        """Compile every variant. Returns the settings of their one engine, and the served models."""
+        """Compile every variant. Returns their one engine's settings, and their served models."""
         each, served = [], []
         for variant in self._variants:
             with blaming(variant.values), self._walk(variant) as walk:

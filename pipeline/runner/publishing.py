@@ -34,7 +34,7 @@ def publish(
     schemas = plan.schemas(index.facts.get("columns"))
     answering = [step for step in plan.generating if step.converses] or plan.generating
     facts = outputs.DatasetInfo(
-        job={key: _portable(value, job) for key, value in given.items()},
+        job=_portable_section(given, job),
         models=list(dict.fromkeys(step.model for step in plan.generating)),
         counts=summary["rows"],
         input_types={name: kind for name, kind in source.schema().items() if name not in schemas},
@@ -86,15 +86,17 @@ def _records(job: Job, index: Store) -> Iterator[outputs.Record]:
         yield outputs.Record(each.columns, group, parts, each.reason, computed)
 
 
-def _portable(value: object, job: Job) -> object:
-    """Part of the job for a dataset's card, with paths as its file would give them.
+def _portable_section(section: dict[str, object], job: Job) -> dict[str, object]:
+    """A card gets published, and a server's address may be private."""
+    if isinstance(model := section.get("model"), dict) and isinstance(model.get("url"), str):
+        section = section | {"model": model | {"url": "http://HOST/v1"}}
+    return {key: _portable(each, job) for key, each in section.items()}
 
-    A card gets published, and a server's address may be private.
-    """
+
+def _portable(value: object, job: Job) -> object:
+    """Part of the job for a dataset's card, with paths as its file would give them."""
     if isinstance(value, dict):
-        if isinstance(model := value.get("model"), dict) and isinstance(model.get("url"), str):
-            value = value | {"model": model | {"url": "http://HOST/v1"}}
-        return {key: _portable(each, job) for key, each in value.items()}
+        return _portable_section(value, job)
     if isinstance(value, list):
         return [_portable(each, job) for each in value]
     if isinstance(value, Path):

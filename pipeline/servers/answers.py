@@ -74,7 +74,9 @@ def _calls(message: AssistantMessage, number: int) -> list[ServedCall] | None:
         given = call.function.arguments or {}  # a call with none may come with "" or null
         arguments = given if isinstance(given, str) else to_json(given)
         name = call.function.name or ""
-        calls.append({"id": call.id or call_id(number, index), "name": name, "arguments": arguments})
+        calls.append(
+            {"id": call.id or call_id(number, index), "name": name, "arguments": arguments}
+        )
     return calls or None
 
 

@@ -12,6 +12,7 @@ from pipeline.records.values import Columns, to_json
 CHOICE_FIELD = "answer"  # OpenAI takes a schema only if it is of an object
 MOST_ALTERNATIVES = 20  # OpenAI's limit on `top_logprobs`
 
+_MESSAGE_FIELDS = ["role", "content", "name"]
 _EFFORTS = {True: "medium", False: "none", None: None}  # by `thinking`
 _SEEDS = 2**31  # some servers hold a seed in 32 signed bits
 _SPARE_TOKENS = 8  # around a choice: white space before it, and what ends it
@@ -78,15 +79,15 @@ def _tools(tools: list[Columns], choice: str | None) -> Columns:
     wrapped = [{"type": "function", "function": tool.get("function", tool)} for tool in tools]
     if choice in (None, "auto"):
         return {"tools": wrapped}
-    named = {"type": "function", "function": {"name": choice}}
+    named: Columns = {"type": "function", "function": {"name": choice}}
     return {"tools": wrapped, "tool_choice": choice if choice in ("none", "required") else named}
 
 
 def _messages(messages: list[Message]) -> list[Message]:
     """Servers pair calls with results by ids. Many datasets have none, and go by order."""
-    sent, unanswered = [], deque[str]()
+    sent, unanswered = list[Message](), deque[str]()
     for number, message in enumerate(messages):
-        sent.append({key: message[key] for key in ("role", "content", "name") if key in message})
+        sent.append({key: message[key] for key in _MESSAGE_FIELDS if key in message})
         if given := message.get("tool_calls"):
             calls = [_call(call, call_id(number, index)) for index, call in enumerate(given)]
             sent[-1]["tool_calls"], unanswered = calls, deque(call["id"] for call in calls)

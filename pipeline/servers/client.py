@@ -83,7 +83,9 @@ class Client:
         """`openai` takes keys and other headers from OPENAI_* variables, for any server."""
         own = {name: request.headers[name] for name in ("Content-Length", "Content-Type")}
         own |= {"Host": request.url.netloc.decode(), "User-Agent": self._openai.user_agent}
-        request.headers = httpx2.Headers({"Accept": "application/json", **own, **self._key.headers()})
+        request.headers = httpx2.Headers(
+            {"Accept": "application/json", **own, **self._key.headers()}
+        )
 
 
 def _retry_after(headers: httpx2.Headers) -> float | None:

@@ -19,7 +19,9 @@ class Alternative(BaseModel):
         if self.id is None or self.utf8 is not None:
             return self.token
         # mlx_lm.server gives an id, and the token as the vocabulary spells it: Ġbug or ▁bug.
-        return self.token.replace("▁", " ") if "▁" in self.token else ByteLevel().decode([self.token])
+        return (
+            self.token.replace("▁", " ") if "▁" in self.token else ByteLevel().decode([self.token])
+        )
 
     @property
     def data(self) -> bytes:

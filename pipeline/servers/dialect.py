@@ -46,8 +46,8 @@ def _require_the_only_tool(body: Columns) -> Columns | None:
 def _relax_schema(body: Columns) -> Columns | None:
     """OpenAI's strict mode takes only some schemas. Every answer is validated here anyway."""
     match body:
-        case {"response_format": {"json_schema": {"strict": True} as named} as form}:
-            relaxed = {**form, "json_schema": {**named, "strict": False}}
+        case {"response_format": {"json_schema": dict(named)}} if named["strict"]:
+            relaxed: Columns = {"type": "json_schema", "json_schema": named | {"strict": False}}
             return body | {"response_format": relaxed}
     return None
 

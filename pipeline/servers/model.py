@@ -21,7 +21,7 @@ from pipeline.servers.dialect import Dialect
 from pipeline.servers.failures import Fault, NotFound, RateLimit, Refusal, Rejection, Unreachable
 from pipeline.servers.keys import ApiKey
 
-BACKOFF = tenacity.wait_exponential_jitter(0.5, max=15, jitter=0.25)
+BACKOFF = tenacity.wait_exponential(0.5, max=15) + tenacity.wait_random(0, 0.25)
 # Eight attempts take about 45 s. Three are enough if each had to time out.
 PATIENCE = tenacity.stop_after_attempt(8) | (
     tenacity.stop_after_attempt(3) & tenacity.stop_after_delay(120)

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-
 from types import SimpleNamespace
 
 import pytest
@@ -102,7 +101,9 @@ def test_a_local_clusters_workers_do_not_inherit_the_key(project, server, monkey
         raise RunError("no process is started")
 
     monkeypatch.setenv("A_KEY", "sk-test")
-    monkeypatch.setattr("pipeline.system.tether.subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": refuse}))
+    monkeypatch.setattr(
+        "pipeline.system.tether.subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": refuse})
+    )
     judge = {"name": "judge", "model": server.model | {"key_env": "A_KEY"}}
     with pytest.raises(RunError, match="no process is started"):
         project.run(model="./model", steps=[{"name": "a"}, judge], run={"cluster": {"workers": 1}})

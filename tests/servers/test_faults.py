@@ -3,12 +3,15 @@
 import signal
 import threading
 import time
+from contextlib import closing
 from email.utils import formatdate
 
 import pytest
 
 from pipeline import JobError, RunError
 from pipeline.executor.server import ServerBackend
+from pipeline.records import Model, Request
+from pipeline.servers.model import ServedModel
 from tests.servers.mock import HANG_UP, completion, echo, error, prompt_of
 
 KEY = "sk-test-0123456789/abcdefghij"
@@ -56,6 +59,20 @@ def test_retry_after_is_honoured(project, server, waits, status):
     server.script(*(error(status, **each) for each in headers), error(status, retry_after="soon"))
     project.run()
     assert [each for each in waits if each] == [40, 0.5, pytest.approx(9000, rel=0.05)]
+
+
+def test_a_rate_limit_holds_other_requests_back_too(server):
+    def sleep(seconds):
+        if seconds:
+            raise TimeoutError
+
+    server.script(error(429, retry_after=3600))
+    model = Model(**server.model)
+    with closing(ServedModel(model, print, sleep)) as served:
+        for text in "ab":
+            with pytest.raises(TimeoutError):
+                served.answer(Request(text, model, [{"role": "user", "content": text}]))
+    assert server.prompts() == ["a"]
 
 
 @pytest.mark.parametrize("down", [error(500), error(503), HANG_UP])
@@ -106,7 +123,9 @@ def test_a_server_that_refuses_every_row_is_not_sent_half_the_job(project, serve
         (error(429, "insufficient_quota"), "Add credit"),
     ],
 )
-def test_what_no_retry_can_mend_stops_the_run_at_once(project, server, one_at_a_time, reply, advice):
+def test_what_no_retry_can_mend_stops_the_run_at_once(
+    project, server, one_at_a_time, reply, advice
+):
     server.script(reply)
     with pytest.raises(RunError, match=advice):
         project.run()

@@ -19,7 +19,11 @@ def masses(project, **keys):
     ("choices", "positions", "expected"),
     [
         # Spellings add up, and other words count for nothing.
-        (LABELS, [{"bug": 0.4, " Bug": 0.2, "other": 0.1, "The": 0.1, "bugle": 0.1}], [0, 0.6, 0.1]),
+        (
+            LABELS,
+            [{"bug": 0.4, " Bug": 0.2, "other": 0.1, "The": 0.1, "bugle": 0.1}],
+            [0, 0.6, 0.1],
+        ),
         # The written choice goes through all its tokens.
         (LABELS, [{"bill": 0.8, "bug": 0.2}, {"ing": 0.5, "s": 0.5}], [0.4, 0.2, 0]),
         # What would have followed another token is unknown.

@@ -47,7 +47,7 @@ def test_only_the_name_is_in_an_answers_key(project, server, other_server, monke
     assert project.generated(model="./model") == 2
 
 
-def test_concurrency_is_reached_and_never_passed(project, server):
+def test_the_lowest_concurrency_of_a_model_is_reached_and_never_passed(project, server):
     together, room = threading.Barrier(3, timeout=30), threading.Semaphore(3)
 
     def reply(body):
@@ -59,7 +59,7 @@ def test_concurrency_is_reached_and_never_passed(project, server):
 
     server.reply = reply
     project.input(list("abcdef"))
-    steps = [{"name": "x", "model": {"concurrency": 3}}, {"name": "y", "prompt": "{{ x }}"}]
+    steps = [{"name": "x"}, {"name": "y", "when": "false", "model": {"concurrency": 3}}]
     assert project.run(steps=steps)["rows"]["kept"] == 6
 
 
@@ -137,7 +137,10 @@ def test_calls_go_out_with_ids_and_with_arguments_as_text():
     request = Request("", Model("m"), messages, tools=[TOOL["function"]], tool_choice="tide")
     body = body_of(request)
     _, sent, *results = body["messages"]
-    assert [call["function"]["arguments"] for call in sent["tool_calls"]] == ['{"n": 1}', '{"n": 2}']
+    assert [call["function"]["arguments"] for call in sent["tool_calls"]] == [
+        '{"n": 1}',
+        '{"n": 2}',
+    ]
     ids = [call["id"] for call in sent["tool_calls"]]
     assert [result["tool_call_id"] for result in results] == ids and len(set(ids)) == 2
     assert "weight" not in sent and body["tools"] == [TOOL]
@@ -164,7 +167,9 @@ def test_a_servers_calls_are_stored_unchecked(project, server, monkeypatch):
         ({"schema": SCHEMA}, "Invalid schema", lambda body: '"strict": true' in json.dumps(body)),
     ],
 )
-def test_a_server_is_asked_its_own_way_after_one_refusal(project, server, keys, refusal, is_refused):
+def test_a_server_is_asked_its_own_way_after_one_refusal(
+    project, server, keys, refusal, is_refused
+):
     server.reply = lambda body: error(400, refusal) if is_refused(body) else completion('{"n": 1}')
     project.input(["a", "b", "c"])
     assert project.run(model=server.model | {"concurrency": 1}, **keys)["rows"]["kept"] == 3

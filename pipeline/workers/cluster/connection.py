@@ -28,7 +28,9 @@ LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127
 
 
 @contextmanager
-def connect(cluster: Cluster, secrets: Sequence[str], sleep: Callable[[float], None]) -> Iterator[Client]:
+def connect(
+    cluster: Cluster, secrets: Sequence[str], sleep: Callable[[float], None]
+) -> Iterator[Client]:
     """`sleep` may raise, to give up on a start."""
     # Dask prints a traceback for each broken connection, where the user gets one line from us.
     for name in ("distributed", "distributed.client"):
@@ -90,7 +92,9 @@ def _security(tls: Tls | None) -> Security:
     return security
 
 
-def _start_local(workers: int, secrets: Sequence[str], stack: ExitStack, sleep: Callable[[float], None]) -> str:
+def _start_local(
+    workers: int, secrets: Sequence[str], stack: ExitStack, sleep: Callable[[float], None]
+) -> str:
     """Dask's LocalCluster would need a `__main__` guard in the user's script."""
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
     log = stack.enter_context((folder / "dask.log").open("wb"))
