@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from pipeline.cli import summaries
 from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
 from pipeline.cli.terminal import say
-from pipeline.feedback.wording import count, duration, size
 
 if TYPE_CHECKING:
     from pipeline.records.values import Columns
@@ -49,13 +49,7 @@ def preview(
     elif not estimate.requests:
         say("Nothing else is left to generate.", out=True)
     else:
-        say(
-            f"The rest is about {count(estimate.requests, 'request')}: "
-            f"{duration(estimate.seconds)} once the model is loaded, "
-            f"and at least {size(estimate.memory_bytes)} of memory.",
-            bold=True,
-            out=True,
-        )
+        say(summaries.rest(estimate), bold=True, out=True)
     say("These answers are stored, and `pipeline run` will reuse them.", out=True)
 
 
