@@ -46,12 +46,12 @@ def on_low_mass(plan: Plan, is_final: bool) -> Iterator[str]:
         if not isinstance(step, Probabilities) or (step.rows < TELLING_ROWS and not is_final):
             continue
         if 2 * step.low_mass_rows > step.rows:
+            prefill = "" if step.model.url else "begin the answer in a last assistant message, "
             yield (
                 f"{step.where()}: the model is not answering the question. In most rows, the "
                 f"choices together have under {LOW_MASS:.0%} of its probability "
                 f"(_meta.{step.name}.mass), so a label may be a guess. List the choices in the "
-                "prompt and ask for one of them alone, begin the answer in a last assistant "
-                "message, or use a larger model."
+                f"prompt and ask for one of them alone, {prefill}or use a larger model."
             )
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pipeline.feedback.notices import Tell
-from pipeline.records import Answer, Constraint, Request, Score
+from pipeline.records import Answer, Constraint, Request, Sampling, Score
 from pipeline.records.requests import ServedCall, TokenLogprob
 from pipeline.records.values import abridged, to_json
 from pipeline.servers import failures, probabilities
@@ -46,10 +46,10 @@ def answer_of(request: Request, completion: ChatCompletion, warn: Tell) -> Answe
     positions = (choice.logprobs.content if choice.logprobs else None) or []
     if isinstance(request, Score):
         return _scored(request, answer, positions)
-    if (alternatives := request.sampling.logprobs) is not None:
+    if request.sampling.logprobs is not None:
         if answer.text and not positions:
             raise failures.stop(request.model, "returns no logprobs", "Unset sampling.logprobs.")
-        answer.logprobs = [_logprob(position, alternatives) for position in positions]
+        answer.logprobs = [_logprob(position, request.sampling) for position in positions]
     if request.constraint and answer.finish_reason == "stop" and not answer.tool_calls:
         if not answer.text.lstrip().startswith(("{", "[")) and _wants_object(request.constraint):
             warn(
@@ -91,12 +91,13 @@ def _scored(score: Score, answer: Answer, positions: list[Position]) -> Answer:
     return replace(answer, text="", finish_reason=finish_reason, likelihoods=likelihoods)
 
 
-def _logprob(position: Position, alternatives: int) -> TokenLogprob:
+def _logprob(position: Position, sampling: Sampling) -> TokenLogprob:
     def entry(token: Alternative) -> TokenLogprob:
         return {"token": token.text, "logprob": token.score}
 
     likeliest = sorted(position.top_logprobs or [], key=lambda token: -token.score)
-    return {**entry(position), "top_logprobs": [*map(entry, likeliest[:alternatives])]}
+    alternatives = [entry(token) for token in likeliest[: sampling.logprobs]]
+    return {**entry(position.taken(sampling.is_random)), "top_logprobs": alternatives}
 
 
 def _wants_object(constraint: Constraint) -> bool:

@@ -36,6 +36,11 @@ class Alternative(BaseModel):
 class Position(Alternative):
     top_logprobs: list[Alternative] | None = None
 
+    def taken(self, is_random: bool) -> Alternative:
+        """mlx_lm.server names any of the alternatives, but a greedy request took the likeliest."""
+        listed = [self, *([] if is_random else self.top_logprobs or [])]
+        return max(listed, key=lambda token: token.score)
+
 
 class Logprobs(BaseModel):
     content: list[Position] | None = None

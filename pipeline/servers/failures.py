@@ -15,7 +15,9 @@ _UNKNOWN_MODEL = (
     r"model_not_found|(unknown|invalid|no such) model|not a valid model"
     r"|\bmodel\b.{0,200}(not found|not exist)"
 )
-_BAD_KEY = r"api[ _]key"
+_BAD_KEY = (
+    r"(invalid|incorrect|missing)[ _]api[ _]key|api[ _]key[ _](is )?(invalid|not valid|expired)"
+)
 _NO_CREDIT = r"insufficient_quota|credit balance"
 
 

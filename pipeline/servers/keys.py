@@ -11,7 +11,7 @@ from pipeline.records import Model
 
 HIDDEN = "[key]"
 _TELLING = 8  # characters in a row that show a word to be part of the key
-_SECRET = 12  # a shorter key is a placeholder such as "ollama", which an answer may well say
+_PLACEHOLDER = re.compile(r".{0,7}|[A-Za-z]{0,15}")  # such as "ollama", which an answer may say
 
 
 class ApiKey:
@@ -31,16 +31,17 @@ class ApiKey:
         return {"Authorization": f"Bearer {self._text}"} if self._text else {}
 
     def out_of_reply(self, body: bytes) -> bytes:
-        if len(self._text) < _SECRET:
+        if _PLACEHOLDER.fullmatch(self._text):
             return body
-        return body.replace(self._text.encode(), HIDDEN.encode())
+        in_json = re.escape(self._text).replace("/", r"\\?/")
+        return re.sub(in_json.encode(), HIDDEN.encode(), body)
 
     def out_of_error(self, message: str) -> str:
         """Servers quote a key whole, cut short, or with stars in its middle."""
         if not (key := self._text):
             return message
         parts = {key[at : at + _TELLING] for at in range(len(key) - _TELLING + 1)} | {"***"}
-        words = message.replace(key, HIDDEN).split()
+        words = re.sub(rf"(?<!\w){re.escape(key)}(?!\w)", HIDDEN, message).split()
         return " ".join(HIDDEN if any(part in word for part in parts) else word for word in words)
 
 

@@ -11,13 +11,14 @@ import math
 import re
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import accumulate
 
 from pipeline.records import Answer, Score
 from pipeline.records.requests import IMPOSSIBLE
 from pipeline.servers.completions import Alternative, Position
 
-_CONTROL = re.compile(rb"<\|.*\|>|<\xef\xbd\x9c.*>|</s>|</think>|<eos>|<end_of_turn>|<turn\|>|")
+_CONTROL = re.compile(rb"(<[^<>\s]{2,}>)?")  # some servers give an end token no text
 _GOES_ON = re.compile(rb"\w")  # "no" is not the answer in "not"
 _ENDS = re.compile(rb"""[\r\n.,;:!?)\]}"'*/]|\Z""")
 
@@ -46,38 +47,37 @@ class _Spellings:
                 return self._choices[spelling]
         return set()
 
-    def agreeing(self, text: bytes) -> set[int]:
-        if not text:
-            return set()
-        return self._choices.get(text) or self.begun(text) | self.finished(text)
+    def agreeing(self, text: bytes, listed: Iterable[bytes] = ()) -> set[int]:
+        """Beside a `listed` "bug", "b" is taken to begin "billing", and not to begin "bug"."""
+        if not text or text in self._choices:
+            return self._choices.get(text, set())
+        found = self.begun(text) | self.finished(text)
+        longer = (each for each in listed if each.startswith(text) and each != text)
+        return found.difference(*map(self.agreeing, longer)) or found
 
 
 def of_choices(score: Score, positions: list[Position], answer: Answer) -> list[float]:
     """Logarithms. A choice that no listed token agrees with is `IMPOSSIBLE`."""
     spellings, totals = _Spellings(score.choices), [0.0] * len(score.choices)
 
-    def count(text: bytes, logprob: float) -> None:
-        for index in (agreeing := spellings.agreeing(text.lstrip())):
+    def count(text: bytes, logprob: float, listed: list[bytes]) -> None:
+        for index in (agreeing := spellings.agreeing(text, listed)):
             totals[index] += math.exp(logprob) / len(agreeing)
 
-    taken = [_taken(position, score.sampling.is_random) for position in positions]
+    taken = [position.taken(score.sampling.is_random) for position in positions]
     start = _start_of_answer(taken, answer.text) if answer.reasoning is not None else 0
-    path, logprob = b"", 0.0
+    path, logprob, listed = b"", 0.0, list[bytes]()
     for position, token in zip(positions[start:], taken[start:], strict=True):
-        for other in position.top_logprobs or []:
+        alternatives = position.top_logprobs or []
+        listed = [(path + _spelled(each)).lstrip() for each in alternatives]
+        for other, text in zip(alternatives, listed, strict=True):
             if (other.token, other.data) != (token.token, token.data):
-                count(path + _spelled(other), logprob + other.score)
-        path, logprob = path + _spelled(token), logprob + token.score
-        if not spellings.begun(path.lstrip()):
+                count(text, logprob + other.score, listed)
+        path, logprob = (path + _spelled(token)).lstrip(), logprob + token.score
+        if not spellings.begun(path):
             break
-    count(path, logprob)
+    count(path, logprob, listed)
     return [math.log(total) if total else IMPOSSIBLE for total in totals]
-
-
-def _taken(position: Position, is_random: bool) -> Alternative:
-    """mlx_lm.server names one of the alternatives, whichever token it took."""
-    listed = [position, *([] if is_random else position.top_logprobs or [])]
-    return max(listed, key=lambda token: token.score)
 
 
 def _spelled(token: Alternative) -> bytes:

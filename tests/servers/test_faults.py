@@ -179,6 +179,13 @@ def test_a_key_that_the_server_echoes_is_shown_and_written_nowhere(project, serv
     assert "| teacher | on a server |" in card and server.host not in card
 
 
+def test_a_placeholder_key_changes_no_answer_or_error(project, server, monkeypatch):
+    monkeypatch.setenv("A_KEY", "x")
+    server.script(error(400, "Use max_completion_tokens"), completion("x"))
+    project.run(model=server.model | {"key_env": "A_KEY"})
+    assert project.column("response") == ["x"]
+
+
 @pytest.mark.parametrize("keys", [{"key_env": KEY}, {"url": f"http://me:{KEY}@127.0.0.1/v1"}])
 def test_a_key_in_the_job_file_is_refused_and_not_quoted(project, server, keys):
     with pytest.raises(JobError, match="key_env") as refused:

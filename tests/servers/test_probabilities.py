@@ -27,7 +27,8 @@ def masses(project, **keys):
         # The written choice goes through all its tokens.
         (LABELS, [{"bill": 0.8, "bug": 0.2}, {"ing": 0.5, "s": 0.5}], [0.4, 0.2, 0]),
         # What would have followed another token is unknown.
-        (LABELS, [{"Sure": 0.5, "bill": 0.3, "b": 0.2}], [0.4, 0.1, 0]),
+        (LABELS, [{"Sure": 0.5, "oth": 0.3, "b": 0.2}], [0.1, 0.1, 0.3]),
+        (LABELS, [{"bug": 0.6, "b": 0.3}], [0.3, 0.6, 0]),
         (LABELS, [{"\n": 0.5, "bug": 0.25}, {"other": 1.0}], [0, 0.25, 0.5]),
         # One that begins another counts only where it ends.
         (["1", "10"], [{"1": 1.0}, {"<|im_end|>": 0.4, "0": 0.3, ".": 0.1, "2": 0.2}], [0.5, 0.3]),

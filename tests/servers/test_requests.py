@@ -9,6 +9,8 @@ from pipeline import JobError
 from pipeline.executor.stored_answers import StoredAnswers
 from pipeline.records import Model, Request
 from pipeline.servers.bodies import body_of
+from pipeline.servers.dialect import Dialect
+from pipeline.servers.failures import Refusal
 from tests.servers.mock import completion, echo, error, position, prompt_of
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -145,6 +147,17 @@ def test_calls_go_out_with_ids_and_with_arguments_as_text():
     assert [result["tool_call_id"] for result in results] == ids and len(set(ids)) == 2
     assert "weight" not in sent and body["tools"] == [TOOL]
     assert body["tool_choice"] == {"type": "function", "function": {"name": "tide"}}
+
+
+def test_a_server_that_takes_no_tools_name_is_offered_only_that_tool():
+    def post(body):
+        if isinstance(body["tool_choice"], dict):
+            raise Refusal("Invalid tool_choice type: 'object'")
+        return body
+
+    request = Request("", Model("m"), [USER], tools=[{"name": "fare"}, TOOL], tool_choice="tide")
+    sent = Dialect().send(body_of(request), post)
+    assert (sent["tools"], sent["tool_choice"]) == ([TOOL], "required")
 
 
 def test_a_servers_calls_are_stored_unchecked(project, server, monkeypatch):
