@@ -84,12 +84,20 @@ class Job(Generating):
         """The same, with the steps of each loop after it."""
         return list(_flattened(self.resolved_steps()))
 
-    def key_variables(self) -> list[str]:
-        """The environment variables that hold its servers' keys."""
-        steps = [step for _, step in self.all_steps() if isinstance(step, GenerateSpec)]
-        users = [step.turns.user for step in steps if isinstance(step.turns, Simulation)]
-        models = (step.model for step in (*steps, *users))
-        return sorted({model.key_env for model in models if model and model.key_env})
+    def key_variables(self) -> dict[str, Location]:
+        """The environment variables that hold its servers' keys, and where each is first named."""
+        found: dict[str, Location] = {}
+
+        def note(location: Location, step: Generating) -> None:
+            if step.model and step.model.key_env:
+                found.setdefault(step.model.key_env, (*location, "model", "key_env"))
+            if isinstance(step.turns, Simulation):
+                note((*location, "turns", "user"), step.turns.user)
+
+        for location, step in [((), self), *self.all_steps()]:
+            if isinstance(step, Generating):
+                note(location, step)
+        return found
 
     def labels(self) -> dict[Location, str]:
         steps = dict(self.all_steps())

@@ -1,6 +1,6 @@
 """The model that a request is for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -25,6 +25,7 @@ class Model:
     # A model on a server has its name and these, and none of the above.
     url: str | None = None
     key_env: str | None = None  # the variable that holds the API key; no record holds the key
+    key_origin: str = field(default="", compare=False)  # where a job names that, for messages
     concurrency: int = 8
     timeout: float = 600.0  # seconds
 

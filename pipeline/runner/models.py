@@ -32,8 +32,9 @@ class Pins:
 
     def __call__(self, spec: generation.ModelSpec) -> Model:
         model = _record(spec)
-        if model.url:
-            return model  # a server's weights cannot be seen
+        if model.url:  # whose weights cannot be seen
+            named_at = self._job.key_variables().get(model.key_env or "", ())
+            return replace(model, key_origin=self._job.where(*named_at))
         if model not in self._found:
             self._found[model] = self._pin(model)
         return self._found[model]

@@ -23,7 +23,7 @@ class ApiKey:
         if model.key_env and not re.fullmatch("[ -~]+", self._text):
             fault = "holds characters that no key has" if self._text else "is not set"
             raise JobError(
-                f"model.key_env: the environment variable {model.key_env} {fault}. "
+                f"{model.key_origin}: the environment variable {model.key_env} {fault}. "
                 f"It should hold the API key for {model.host}."
             )
 

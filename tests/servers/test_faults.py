@@ -195,7 +195,7 @@ def test_a_key_in_the_job_file_is_refused_and_not_quoted(project, server, keys):
 
 def test_a_missing_key_is_found_before_any_draft(project, server, monkeypatch):
     judge = {"name": "judge", "model": server.model | {"key_env": "A_KEY"}}
-    with pytest.raises(JobError, match="A_KEY is not set"):
+    with pytest.raises(JobError, match=r"job.yaml:\d+: steps.1.model.key_env: .* A_KEY is not set"):
         project.run(model="./model", steps=[{"name": "draft"}, judge])
     assert not project.requests()
     monkeypatch.setenv("A_KEY", KEY)
