@@ -26,6 +26,10 @@ _Written = Mapping[str, Value]
 
 _STEPS = (GenerateSpec, *OTHER_STEPS)
 _TYPO = 0.85  # difflib's ratio for a slip of about one letter
+_SERVER_SYNONYMS = {  # what OpenAI's clients call them
+    **dict.fromkeys(["base_url", "api_base"], "did you mean url?"),
+    **dict.fromkeys(["api_key", "key"], "put the key in a variable, and name that in key_env"),
+}
 # Groups of keys, of which a section may hold only one.
 _EXCLUSIVE: dict[type[BaseModel], tuple[tuple[str, ...], ...]] = {
     Generating: EXCLUSIVE_KEYS,
@@ -43,6 +47,8 @@ def hint(job: _Written, location: Location) -> str:
     """Advice on the unknown key at `location` in the job's values."""
     *above, key = (str(part).lower() for part in location)
     section, written = _section_at(job, location[:-1])
+    if above[-1:] == ["model"] and key in _SERVER_SYNONYMS:
+        return _SERVER_SYNONYMS[key]
     valid = _valid_keys(section, written)
     elsewhere = {}
     if section is Job and "steps" in written:
