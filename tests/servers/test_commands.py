@@ -64,10 +64,10 @@ def test_a_target_asks_for_no_more_than_it_needs(project, server):
 
 def test_compare_varies_the_servers_model(project, server):
     server.reply = lambda body: completion(body["model"])
-    project.job(gold="'large'")
+    project.job(steps=[{}, {"keep": "response == 'large'"}])
     result = project.cli("compare", "--vary=model.name=small", "--vary=model.name=large", "--json")
     variants = json.loads(result.stdout)["variants"]
-    assert [each["metrics"]["response"]["accuracy"] for each in variants] == [0, 1]
+    assert [each["yield"] for each in variants] == [0, 1]
     assert project.generated(model=server.model | {"name": "large"}) == 0
 
 

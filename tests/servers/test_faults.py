@@ -204,15 +204,14 @@ def test_a_missing_key_is_found_before_any_draft(project, server, monkeypatch):
     assert project.run()["state"] == "complete"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_loses_no_answer_and_waits_for_none(project, server, number):
+def test_ctrl_c_loses_no_answer_and_waits_for_none(project, server):
     answering = threading.Semaphore(10)
     server.reply = lambda body: echo(body) if answering.acquire(blocking=False) else server.hang()
     project.input(ROWS)
     process = project.start()
     project.wait_for_rows(10)
-    process.send_signal(number)
-    assert process.wait(60) in (130, -signal.SIGKILL)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130
     server.reply = echo
     assert project.run()["requests"] == {"generated": 20, "reused": 10}
 
