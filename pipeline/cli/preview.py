@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, cast
 
 import click
 
@@ -64,6 +65,8 @@ def _show(shown: PreviewRows) -> None:
 
     for step, request in shown.prompts.items():
         say(f"A prompt of {step}", bold=True, out=True)
+        if request.tools:
+            _field("(tools)", request.tools, _LONG)
         for message in request.messages:
             _field(message["role"], message["content"], _LONG)
         if isinstance(request, Score) and request.text:
@@ -82,10 +85,14 @@ def _show(shown: PreviewRows) -> None:
         else:
             ending = f"{outcome.status} at {shown.steps[outcome.step]}: {outcome.reason}"
             say(f"{title}: {ending}", color="yellow", bold=True, out=True)
+        callers = [step for step in shown.prompts if "tool_errors" in _usage(meta, step)]
+        told = ["_meta", *(f"{step}_{each}" for step in callers for each in ("calls", "messages"))]
         for name, value in outcome.columns.items():
+            if name in callers:
+                _calls(name, cast("list[Columns]", outcome.columns[f"{name}_calls"]))
             if name in shown.prompts:
                 _field(name, value, None)
-            elif name != "_meta" and (name not in above or above[name] != value):
+            elif name not in told and (name not in above or above[name] != value):
                 _field(name, value, _LONG)
         for step, usage in meta.items():
             if step in shown.prompts and isinstance(usage, dict) and "probabilities" in usage:
@@ -101,6 +108,17 @@ def _show(shown: PreviewRows) -> None:
         if "answer" in outcome.export:
             _field("(invalid answer)", outcome.export["answer"], None)
         say(out=True)
+
+
+def _usage(meta: Mapping[str, object], step: str) -> Mapping[str, object]:
+    return usage if isinstance(usage := meta.get(step), dict) else {}
+
+
+def _calls(step: str, calls: list[Columns]) -> None:
+    for call in calls:
+        _field(f"({step} calls {call['name']})", call["arguments"], _LONG)
+        if call["result"] is not None:
+            _field("(result)", call["result"], _LONG)
 
 
 def _likeliest(shares: dict[str, float], mass: float) -> str:

@@ -135,8 +135,8 @@ class MlxLm:
                 yield from map(self._alone, rows)
 
     def _row(self, request: Request, prompt: list[int]) -> Completion:
-        rule = request.constraint
-        matcher = self._grammars(request.model).matcher(rule) if rule else None
+        is_constrained = request.constraint or request.tool_choice
+        matcher = self._grammars(request.model).of(request) if is_constrained else None
         return Completion(request, prompt, tokenizer_of(request.model), matcher)
 
     def _options(self, row: Completion) -> tuple[list[int], _Sampler, list[_Processor]]:

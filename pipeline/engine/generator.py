@@ -133,7 +133,7 @@ class Generator:
             self.warn(caution)
         if isinstance(request, Score):
             return ScoredSequence(request, prompt, self._tokenizer)
-        matcher = self.grammars.matcher(request.constraint) if request.constraint else None
+        matcher = self.grammars.of(request) if request.constraint or request.tool_choice else None
         return Sequence(request, prompt, self._tokenizer, matcher)
 
     def _refuse(self, request: Request, reason: str, transient: bool = False) -> None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from queue import Empty, PriorityQueue, SimpleQueue
 
 from pipeline.feedback.wording import duration
-from pipeline.records.invocations import Code, Invocation, Returned, Validation
+from pipeline.records.invocations import Code, Invocation, Returned, ToolInvocation, Validation
 from pipeline.usercode import interpreters
 from pipeline.usercode.calling import Action
 from pipeline.usercode.interpreters import Died, Interpreter
@@ -23,14 +23,25 @@ KILLS = 3  # a call whose process is killed from outside is made again, this oft
 _LOOK_SECONDS = 0.05
 
 
+class _Loading(Invocation):
+    """Imports the code."""
+
+
 class _Inspection(Invocation):
     """Asks what the code is."""
+
+
+class _ToolInspection(Invocation):
+    """Asks how a model would call it."""
 
 
 _ACTIONS: dict[type[Invocation], Action] = {
     Invocation: "call",
     Validation: "validate",
+    ToolInvocation: "call tool",
+    _Loading: "load",
     _Inspection: "inspect",
+    _ToolInspection: "inspect tool",
 }
 
 
@@ -46,22 +57,22 @@ class PythonBackend:
     ) -> None:
         """`waiting` is called now and then during a slow import, and may raise."""
         self._interrupted, self._waiting = interrupted, waiting
-        self._pools: dict[Code, _StepPool] = {}
+        self._pools: dict[object, _StepPool] = {}
         self._results: SimpleQueue[Returned | BaseException] = SimpleQueue()
         self._closed = False
 
     def inspect(self, code: Code) -> Returned:
         """Load the code, before any row. The value is an `Inspected`."""
-        self.submit([_Inspection("", code)])
+        self.submit([(_ToolInspection if code.toolset else _Inspection)("", code)])
         while not (results := self.poll(_LOOK_SECONDS)):
             self._waiting()
         return results[0]
 
     def submit(self, calls: list[Invocation]) -> None:
         for call in calls:
-            if call.code not in self._pools:
-                self._pools[call.code] = _StepPool(call.code, self._results.put, self._is_ending)
-            self._pools[call.code].put(call)
+            if (step := call.code.toolset or call.code) not in self._pools:
+                self._pools[step] = _StepPool(self._results.put, self._is_ending)
+            self._pools[step].put(call)
 
     def poll(self, timeout: float) -> list[Returned]:
         results = drain(self._results, timeout)
@@ -91,11 +102,10 @@ class _StepPool:
 
     def __init__(
         self,
-        code: Code,
         deliver: Callable[[Returned | BaseException], None],
         is_ending: Callable[[], bool],
     ) -> None:
-        self._code, self._deliver, self._is_ending = code, deliver, is_ending
+        self._deliver, self._is_ending = deliver, is_ending
         self._queue: PriorityQueue[tuple[int, int, Invocation]] = PriorityQueue()
         self._arrivals = itertools.count()
         self._slowest = 0.0
@@ -103,19 +113,21 @@ class _StepPool:
 
     def put(self, call: Invocation) -> None:
         self._queue.put((call.block, next(self._arrivals), call))
-        if len(self.threads) < min(self._code.concurrency, self._queue.unfinished_tasks):
+        if len(self.threads) < min(call.code.concurrency, self._queue.unfinished_tasks):
             self.threads.append(threading.Thread(target=self._serve, daemon=True))
             self.threads[-1].start()
 
     def _serve(self) -> None:
-        slot = _Slot(self._code, self._is_ending)
+        # One step may have tools in a module, and tools that exist only in this process.
+        slots = {is_live: _Slot(self._is_ending) for is_live in (False, True)}
         try:
             while not self._is_ending():
                 try:
                     *_, call = self._queue.get(timeout=_LOOK_SECONDS)
                 except Empty:
                     continue
-                timeout = self._code.timeout or max(DEFAULT_TIMEOUT, SLOW_FACTOR * self._slowest)
+                slot = slots[call.code.live is not None]
+                timeout = call.code.timeout or max(DEFAULT_TIMEOUT, SLOW_FACTOR * self._slowest)
                 result = slot.call(call, timeout)
                 self._slowest = max(self._slowest, slot.slowest)
                 self._queue.task_done()
@@ -125,14 +137,16 @@ class _StepPool:
         except BaseException as error:
             self._deliver(error)
         finally:
-            slot.close()
+            for slot in slots.values():
+                slot.close()
 
 
 class _Slot:
     """One call at a time, to an interpreter that is started when it is needed."""
 
-    def __init__(self, code: Code, is_ending: Callable[[], bool]) -> None:
-        self._code, self._is_ending = code, is_ending
+    def __init__(self, is_ending: Callable[[], bool]) -> None:
+        self._is_ending = is_ending
+        self._loaded: set[Code] = set()
         self._interpreter: Interpreter | None = None
         self._idle, self.slowest = True, 0.0
 
@@ -146,13 +160,14 @@ class _Slot:
     def close(self) -> None:
         if self._interpreter:
             self._interpreter.close(self._idle)
-        self._interpreter = None
+        self._interpreter, self._loaded = None, set()
 
     def _attempt(self, call: Invocation, timeout: float) -> Returned:
-        if not self._interpreter:
-            self._interpreter = interpreters.start(self._code)
+        self._interpreter = self._interpreter or interpreters.start(call.code)
+        if call.code not in self._loaded:
+            self._loaded.add(call.code)
             # Importing is not part of a call's time.
-            loaded = self._exchange(_Inspection(call.key, call.code), DEFAULT_TIMEOUT)
+            loaded = self._exchange(_Loading(call.key, call.code), DEFAULT_TIMEOUT)
             if loaded.error is not None:
                 self.close()
                 return replace(loaded, transient=loaded.transient or bool(call.key))
@@ -167,8 +182,8 @@ class _Slot:
     def _exchange(self, call: Invocation, timeout: float) -> Returned:
         interpreter = self._interpreter
         assert interpreter
-        interpreter.send(_ACTIONS[type(call)], call.layers)
-        self._idle, end, reference = False, time.monotonic() + timeout, self._code.reference
+        interpreter.send(_ACTIONS[type(call)], call.code, call.layers)
+        self._idle, end, reference = False, time.monotonic() + timeout, call.code.reference
         result = None
         while result is None:
             try:

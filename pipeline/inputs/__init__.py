@@ -1,7 +1,7 @@
 """Rows from files, Hugging Face datasets and grids, and the requests that rows spell out."""
 
 from pipeline.inputs.conversations import conversation, tools_of
-from pipeline.inputs.messages import Conversation, as_messages, without_nulls
+from pipeline.inputs.messages import Conversation, as_messages, as_tools, parsed, without_nulls
 from pipeline.inputs.sources import Guesses, Source, open_input, read_table
 
 __all__ = [
@@ -9,8 +9,10 @@ __all__ = [
     "Guesses",
     "Source",
     "as_messages",
+    "as_tools",
     "conversation",
     "open_input",
+    "parsed",
     "read_table",
     "tools_of",
     "without_nulls",

@@ -31,7 +31,7 @@ _NO_EFFECT = {
 _DEFAULTS: Columns = {
     **dict.fromkeys(["echo", "ignore_eos", "use_beam_search", "include_stop_str_in_output"], False),
     **dict.fromkeys(["parallel_tool_calls", "skip_special_tokens", "add_generation_prompt"], True),
-    **{"tool_choice": "auto", "min_tokens": 0, "best_of": 1, "length_penalty": 1},
+    **{"min_tokens": 0, "best_of": 1, "length_penalty": 1},
     **{"modalities": ["text"], "truncation": "disabled", "text.verbosity": "medium"},
 }
 _ANY_OBJECT = Constraint("schema", '{"type": "object"}')
@@ -55,9 +55,14 @@ def batch_request(given: Columns, url: object) -> Conversation:
     if (effort := body.pop("reasoning_effort", body.pop("reasoning.effort", None))) is not None:
         request.reasoning_effort = as_text(effort, "`reasoning_effort`")
     tools = body.pop("tools", None)
-    if body.get("tool_choice") == "none":
+    match body.get("tool_choice"):
+        case ("auto" | "required" | "none") as name:
+            request.tool_choice = name
+        case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            request.tool_choice = name
+    if request.tool_choice:
         del body["tool_choice"]
-    else:
+    if request.tool_choice != "none":
         request.tools = as_tools(tools)
     request.ignored += [
         name

@@ -29,6 +29,7 @@ class Conversation:
     sampling: Columns = field(default_factory=dict)  # under the job file's names
     constraint: Constraint | None = None
     reasoning_effort: str | None = None
+    tool_choice: str | None = None  # as a step has it
     raw: bool = False  # whether it is text to go on from, with no chat template
     ignored: list[str] = field(default_factory=list)  # fields that would change the answer
 

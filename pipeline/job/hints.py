@@ -15,10 +15,10 @@ from pipeline.job.run import Cluster
 from pipeline.job.steps import (
     EXCLUSIVE_KEYS,
     OTHER_STEPS,
-    REFERENCE,
     CallsCode,
     GenerateSpec,
     Generating,
+    is_reference,
 )
 from pipeline.records.values import Value
 
@@ -53,7 +53,7 @@ def hint(job: _Written, location: Location) -> str:
         if key not in valid and (kinds := [s.kind for s in _STEPS if key in _fields(s)]):
             return f"it belongs in a {' or '.join(kinds)} step"
     elif above[-2:] == ["turns", "user"]:
-        refused = ("turns", "when", "gold", "probabilities", "likelihood")
+        refused = ("turns", "when", "gold", "probabilities", "likelihood", "tools")
         valid = [name for name in valid if name not in refused]
     owners = _owners(section, written)
     if key not in valid and key in owners:
@@ -94,10 +94,12 @@ def _refused(section: type[BaseModel], written: _Written) -> Iterator[str]:
             keys = {key.rstrip("_") for key in group}
             if given := keys & written.keys():
                 yield from keys - given
-    if issubclass(section, Generating) and not REFERENCE.fullmatch(str(written.get("schema"))):
-        yield from CallsCode.model_fields
-    if issubclass(section, Generating) and "choices" not in written:
-        yield "probabilities"
+    if issubclass(section, Generating):
+        if not (is_reference(written.get("schema")) or is_reference(written.get("tools"))):
+            yield from CallsCode.model_fields
+        yield from () if "choices" in written and "tools" not in written else ("probabilities",)
+        yield from () if "tools" in written else ("tool_rounds",)
+        yield from ("tools",) if written.get("probabilities") else ()
     if section is Job and "steps" in written:
         yield from (key.rstrip("_") for key in STEP_KEYS)
     if section is Input:

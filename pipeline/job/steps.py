@@ -6,9 +6,10 @@ import os
 import re
 from itertools import chain, count
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
+    BeforeValidator,
     Discriminator,
     Field,
     PlainValidator,
@@ -25,6 +26,7 @@ from pipeline.job.fields import (
     Section,
     Text,
     Timeout,
+    listed,
     locate,
     reference,
 )
@@ -35,10 +37,13 @@ EXCLUSIVE_KEYS = (
     ("prompt", "messages", "turns"),
     ("schema_", "regex", "choices", "grammar", "likelihood"),
     ("turns", "likelihood"),
+    ("tools", "likelihood"),
 )
+TOOL_CHOICES = ("auto", "required", "none")
 REFERENCE = re.compile(r"[\w./-]+:[\w.]+")
 MAX_CONCURRENCY = 256
 MAX_ROUNDS = 1000
+_TOOL_FILE = re.compile(r"[^\n{|(]+\.(jsonl?|ya?ml)", re.IGNORECASE)
 _RULE = re.compile(r"::=|^\s*[?!]?(start\s*:|\w+\s*:\s)", re.MULTILINE)  # of EBNF or of Lark
 
 
@@ -67,6 +72,28 @@ def _function(value: object) -> str:
     return value
 
 
+def _tool(value: object, info: ValidationInfo) -> ToolEntry:
+    """A definition, a file of them, or text: `module:function` or an expression."""
+    value = reference(value)
+    if not isinstance(value, dict | Path | str) or not value:
+        raise ValueError("expected module:function, a definition, a file of them, or a column")
+    is_file = isinstance(value, str) and _TOOL_FILE.fullmatch(value)
+    is_file = is_file and not REFERENCE.fullmatch(str(value))
+    return locate(str(value), info) if is_file or isinstance(value, Path) else value
+
+
+def is_reference(value: object) -> bool:
+    """Whether a key's value, or any in its list, names the user's code."""
+    return any(isinstance(each, str) and REFERENCE.fullmatch(each) for each in listed(value))
+
+
+ToolEntry = dict[str, Any] | Path | str
+_WrittenTool = dict[str, Any] | str
+Tools = Annotated[
+    list[Annotated[ToolEntry, PlainValidator(_tool, json_schema_input_type=_WrittenTool)]],
+    Field(min_length=1),
+    BeforeValidator(listed, json_schema_input_type=_WrittenTool | list[_WrittenTool]),
+]
 Schema = Annotated[
     dict[str, Any] | Path | str,
     PlainValidator(_schema, json_schema_input_type=dict[str, Any] | str),
@@ -106,8 +133,12 @@ class Generating(CallsCode, Graded):
     """The user's messages: templates, an expression that gives a list, or a simulated user."""
     regenerate: bool = False
     """Write a conversation's last answer anew, instead of continuing it."""
-    tool_choice: Literal["auto", "none"] = "auto"
-    """Whether the model is shown the row's tools."""
+    tools: Tools | None = None
+    """Functions as `module:function`, or OpenAI definitions: inline, in a file, or a column."""
+    tool_choice: Text = "auto"
+    """For the first turn: auto, required, none, or a tool's name."""
+    tool_rounds: Annotated[Count, Field(le=MAX_ROUNDS)] = 5
+    """How often the model may call tools before it answers a message."""
     schema_: Schema | None = Field(default=None, alias="schema")
     """A JSON Schema: inline, a file, a pydantic `module:Class`, or a column."""
     regex: Text | None = None
@@ -131,12 +162,14 @@ class Generating(CallsCode, Graded):
             given = [key.rstrip("_") for key in keys if getattr(self, key) is not None]
             if len(given) > 1:
                 raise ValueError(f"give only one of {' and '.join(given)}")
-        has_class = isinstance(self.schema_, str) and REFERENCE.fullmatch(self.schema_)
-        if not has_class and (self.timeout or self.concurrency > 1):
+        has_code = is_reference(self.schema_) or is_reference(self.tools)
+        if not has_code and (self.timeout or self.concurrency > 1):
             raise ValueError(
-                "timeout and concurrency go with your own code: a python step, or a schema that "
-                "is a pydantic class. For the model, see max_tokens and run.batch_size"
+                "timeout and concurrency go with your own code: a python step, tools, or a schema "
+                "that is a pydantic class. For the model, see max_tokens and run.batch_size"
             )
+        if "tool_rounds" in self.model_fields_set and not self.tools:
+            raise ValueError("tool_rounds needs tools: the functions to call")
         return self
 
     @model_validator(mode="after")
@@ -147,12 +180,19 @@ class Generating(CallsCode, Graded):
             raise ValueError(
                 "probabilities scores one answer, so give prompt or messages, not turns"
             )
+        if self.uses_tools and (self.probabilities or self.likelihood):
+            raise ValueError("probabilities and likelihood score an answer, so they call no tools")
         if self.likelihood and not self.has_prompt and (self.system is not None or self.thinking):
             raise ValueError(
                 "without prompt or messages, likelihood scores its text alone, "
                 "so it takes no system or thinking"
             )
         return self
+
+    @property
+    def uses_tools(self) -> bool:
+        """Whether calls are enforced and retried. Otherwise a row's own tools are only shown."""
+        return bool(self.tools) or self.tool_choice not in ("auto", "none")
 
     @property
     def has_prompt(self) -> bool:
@@ -178,6 +218,8 @@ class Simulation(Section):
             raise ValueError("a simulated user writes one message, so it has no turns or n")
         if self.user.probabilities or self.user.likelihood:
             raise ValueError("a simulated user writes, so it has no probabilities or likelihood")
+        if self.user.uses_tools:
+            raise ValueError("tools belong to the step, not to its simulated user")
         if self.user.when or self.user.gold:
             raise ValueError("when and gold belong to the step, not to its simulated user")
         return self

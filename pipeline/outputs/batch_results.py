@@ -9,7 +9,7 @@ from itertools import accumulate, groupby
 from typing import TypedDict, cast
 
 from pipeline.outputs.contents import DatasetInfo, Record
-from pipeline.records.requests import TokenLogprob
+from pipeline.records.requests import Message, TokenLogprob
 from pipeline.records.values import Columns, Value, find_column, to_json
 
 # A response repeats these fields of its request. The values stand where the request has none.
@@ -30,6 +30,7 @@ class _StepMeta(TypedDict, total=False):
 @dataclass(frozen=True, slots=True)
 class _Choice:
     text: str
+    calls: list[Message]  # with their arguments as text
     reasoning: Value
     finish_reason: str
     logprobs: list[TokenLogprob]
@@ -77,6 +78,8 @@ def _lines(identity: str, samples: list[Record], facts: DatasetInfo) -> Iterator
 def _chat_completion(digest: str, choices: list[_Choice], facts: DatasetInfo) -> Columns:
     def entry(choice: _Choice) -> Columns:
         message: Columns = {"role": "assistant", "content": choice.text, "refusal": None}
+        if choice.calls:
+            message |= {"content": choice.text or None, "tool_calls": choice.calls}
         logprobs = {"content": _with_bytes(choice.logprobs), "refusal": None}
         return {
             "message": message | _reasoning_content(choice),
@@ -124,7 +127,11 @@ def _response(digest: str, choice: _Choice, request: Columns, facts: DatasetInfo
     text: Columns = {"type": "output_text", "text": choice.text, "annotations": []}
     text["logprobs"] = _with_bytes(choice.logprobs, required=True)
     message: Columns = {"id": f"msg_{digest}", "type": "message", "role": "assistant"}
-    output.append(message | {"status": status, "content": [text]})
+    if choice.text or not choice.calls:
+        output.append(message | {"status": status, "content": [text]})
+    for call in choice.calls:
+        ids = {"id": f"fc_{digest}{call['id']}", "call_id": call["id"]}
+        output.append(ids | {"type": "function_call", **call["function"], "status": status})
     return {
         "id": f"resp_{digest}",
         "object": "response",
@@ -191,14 +198,24 @@ def _choice(row: Columns, step: str) -> _Choice:
     meta, answer = cast(_StepMeta, _meta(row).get(step, {})), row.get(step)
     # Under `turns` there is a list of tokens for each reply.
     parts = cast(list[TokenLogprob | list[TokenLogprob]], meta.get("logprobs") or [])
+    text, calls = answer if isinstance(answer, str) else to_json(answer), []
+    match row.get(f"{step}_messages"):
+        case [*_, {"content": str(content), "tool_calls": list(made)}] if f"{step}_calls" in row:
+            text, calls = content, list(map(_with_text_arguments, made))
     return _Choice(
-        answer if isinstance(answer, str) else to_json(answer),
+        text,
+        calls,
         row.get(f"{step}_reasoning"),
-        meta.get("finish_reason", "stop"),
+        "tool_calls" if calls else meta.get("finish_reason", "stop"),
         [token for part in parts for token in (part if isinstance(part, list) else [part])],
         meta.get("prompt_tokens", 0),
         meta.get("completion_tokens", 0),
     )
+
+
+def _with_text_arguments(call: Message) -> Message:
+    function = call["function"]
+    return call | {"function": function | {"arguments": to_json(function["arguments"])}}
 
 
 def _request(columns: Columns) -> tuple[str, Columns]:

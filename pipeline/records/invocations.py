@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypedDict
 
 from pipeline.records.values import Columns, Value
 
@@ -24,7 +25,7 @@ def merged(layers: Layers) -> Columns:
 
 @dataclass(frozen=True, eq=False)
 class Code:
-    """One step's function or pydantic class, and how it is to be run."""
+    """A step's function, tool or pydantic class, and how it is to be run."""
 
     reference: str  # module:attribute
     folder: Path
@@ -34,6 +35,7 @@ class Code:
     live_version: str | None = None  # kept beside each result, which holds while this does
     timeout: float | None = None  # seconds; None lets the calls so far decide
     concurrency: int = 1
+    toolset: object = None  # the same for one step's tools, which share a queue and processes
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,15 @@ class Invocation:
 
 class Validation(Invocation):
     """Has a pydantic class read the column `answer`."""
+
+
+class ToolInvocation(Invocation):
+    """Calls a function with the columns as its arguments. The value is a `ToolResult`."""
+
+
+class ToolResult(TypedDict):
+    result: Value  # or the message of an exception
+    raised: bool
 
 
 @dataclass(frozen=True, slots=True)

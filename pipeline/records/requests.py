@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any, Literal, NotRequired, TypedDict
@@ -23,7 +24,7 @@ class TokenLogprob(TypedDict):
 
 
 class ServedCall(TypedDict):
-    """A tool call as a server returns it. `arguments` should be JSON, but has not been checked."""
+    """A tool call from a server or the engine. `arguments` should be JSON, but is unchecked."""
 
     id: str
     name: str
@@ -53,11 +54,16 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    """What an answer must match. `source` is JSON for `schema` and `choices`."""
+    """What an answer must match. `source` is JSON for `schema`, `choices` and `tools`."""
 
-    kind: Literal["schema", "regex", "choices", "grammar"]
+    kind: Literal["schema", "regex", "choices", "grammar", "tools"]
     source: str
     origin: str = field(default="", compare=False)  # where a job gives it, for messages
+
+    @classmethod
+    def of_tools(cls, tools: list[Columns], choice: str, origin: str = "") -> Constraint:
+        """Free text, in which each call is to one of these. A request has it as `tool_choice`."""
+        return cls("tools", json.dumps([tools, choice]), origin)
 
 
 # These three are never changed, but freezing them would make each five times as slow to build.
@@ -86,7 +92,8 @@ class Request:
     reasoning_effort: str | None = None
     raw: bool = False  # whether to leave the chat template out
     date: str = ""  # what a chat template takes for now, in ISO form
-    tool_choice: str | None = None  # "auto", "required", "none" or a tool's name
+    # "auto", "required", "none" or a tool's name. With None, calls are parsed but not constrained.
+    tool_choice: str | None = None
 
     def __reduce__(self) -> tuple[type[Request], tuple[object, ...]]:
         return type(self), _FIELDS[type(self)](self)  # several times faster than a dataclass's own
@@ -138,6 +145,13 @@ class Answer:
     likelihoods: list[float] | None = None
     scored_tokens: int = 0
     tool_calls: list[ServedCall] | None = None
+    # The engine leaves calls in `text`, and gives the rest here, or why one does not parse.
+    content: str | None = None
+    call_error: str | None = None
+
+    @property
+    def beside_calls(self) -> str:
+        return self.text if self.content is None else self.content
 
 
 _FIELDS = {kind: attrgetter(*(each.name for each in fields(kind))) for kind in (Request, Score)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar, cast, overload
 
@@ -16,7 +16,7 @@ from pipeline.job.steps import CallsCode
 from pipeline.records import Answer, Model, Request, values
 from pipeline.records.calls import Call, Stored
 from pipeline.records.invocations import Code, Invocation, Returned
-from pipeline.records.values import Columns, Value
+from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.item import Item
 from pipeline.store import Status, Store
 from pipeline.templates import Compiled, Expression, Template
@@ -90,6 +90,9 @@ class Context:
         """Its columns in which Arrow has given each object the fields of the others, as nulls."""
         return self.structs.get(item.file, ())
 
+    def is_padded(self, item: Item, columns: Iterable[str]) -> bool:
+        return any(find_column(self.padded(item), name) for name in columns)
+
     def unpadded(self, item: Item) -> Columns:
         """All its columns, without those nulls."""
         columns = item.shared | item.added
@@ -108,6 +111,7 @@ class Step:
         self.label = context.labels.get(location, name)  # `name 2`, if it is the second so named
         self.columns: dict[str, Value] = {}  # that it adds to every item, with their JSON Schemas
         self.optional_columns: list[str] = []
+        self.spare_columns: list[str] = []  # optional too, and left alone if their names are taken
         self.templates: list[Compiled] = []
         self.uses: dict[Compiled, Use] = {}  # what some of their values are taken for
         self.seed = context.job.sampling.seed
@@ -132,12 +136,15 @@ class Step:
         """What sets its keys apart from those before a `--redo`."""
         return [count] if (count := self.context.redone.get(self.label)) else []
 
-    def load(self, reference: str, spec: CallsCode, key: str) -> tuple[Code, Inspected]:
-        """The user's code that `key` names. Raises `JobError`."""
+    def load(
+        self, reference: str, spec: CallsCode, *keys: str | int, is_tool: bool = False
+    ) -> tuple[Code, Inspected]:
+        """The user's code that those keys name. Raises `JobError`."""
         found = versions.resolve(reference, self.context.job)
         code = replace(found, timeout=spec.timeout, concurrency=spec.concurrency)
+        code = replace(code, toolset=self) if is_tool else code
         if (returned := self.context.inspect(code)).error is not None:
-            raise JobError(f"{self.where(key)}: {returned.error}")
+            raise JobError(f"{self.where(*keys)}: {returned.error}")
         return code, cast(Inspected, returned.value)
 
     def where(self, *keys: str | int) -> str:

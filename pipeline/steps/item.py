@@ -12,7 +12,7 @@ from pipeline.records.rows import Exported, FileLine, Mark
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.store import LARGE_BYTES, UNDECIDED, Entry, Parent, Status, Verdict
 
-COMPANIONS = ("reasoning", "messages")  # a step may add `NAME_reasoning` beside `NAME`
+COMPANIONS = ("reasoning", "messages", "calls")  # a step may add `NAME_reasoning` beside `NAME`
 _POSITION_BYTES, _FORK_BYTES = 8, 4
 
 

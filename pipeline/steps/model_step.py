@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from pydantic import ValidationError
@@ -13,10 +13,10 @@ from pydantic import ValidationError
 from pipeline.job import generation
 from pipeline.job import steps as written
 from pipeline.job.job import Location
-from pipeline.records import Answer, Constraint, Request, Sampling, keys
+from pipeline.records import Answer, Constraint, Message, Request, Sampling, keys
 from pipeline.records.calls import Stored
 from pipeline.records.values import Columns, Value
-from pipeline.steps import constraints
+from pipeline.steps import calls, constraints
 from pipeline.steps.base import Calling, Context, Failed, Step, result_of
 from pipeline.steps.constraints import Shape, Shaper
 from pipeline.steps.item import Item, View
@@ -29,6 +29,8 @@ _REMEDY = "raise max_tokens, or set a thinking budget"
 class Reply:
     answer: Answer
     value: Value  # the text, or the object under a schema
+    request: Request | None = None
+    calls: list[Message] = field(default_factory=list)  # to tools, once they are known to be valid
 
 
 class Decoding(NamedTuple):
@@ -72,9 +74,10 @@ class ModelStep(Step):
         self.optional_columns.append(f"{name}_reasoning")
 
     @property
-    def constraint(self) -> Constraint | None:
-        """The one that all its requests have, if the job gives one."""
-        return self.shaper.fixed.constraint if self.shaper.fixed else None
+    def constraints(self) -> list[Constraint]:
+        """Those that the job gives, and that can so be tried before any row."""
+        fixed = self.shaper.fixed
+        return [fixed.constraint] if fixed and fixed.constraint else []
 
     def _scope(self, item: Item) -> View:
         """Every sample of a row gets the same prompt, `sample` and `random` included."""
@@ -99,14 +102,15 @@ class ModelStep(Step):
         turn: int = 0,
         continues: bool = False,
         scored: Value = None,
+        choice: str | None = None,
     ) -> Request:
-        """`scored` is what a `Score` adds to the key."""
-        messages = [each.message for each in prompt.messages]
+        """`scored` is what a `Score` adds to the key, and `choice` is its `tool_choice`."""
+        messages = [each.sent for each in prompt.messages]
         raw = prompt.own.raw if prompt.own else not messages
-        repeat: Value = [self._repeat, *item.round_numbers] if item.rounds else self._repeat
+        has_begun = attempt or self.user or any(each.answer for each in prompt.messages)
         key, text_key, seed = keys.of_request(
             messages,
-            [item.id, self._lineage(item), repeat, decoding.seed, turn],
+            [*self._draw(item), decoding.seed, turn],
             [attempt, *self.redone],
             self.model,
             decoding.sampling,
@@ -117,6 +121,7 @@ class ModelStep(Step):
             reasoning_effort=decoding.reasoning_effort,
             raw=raw or None,
             scored=scored,
+            tool_choice=choice,
         )
         spans = [(n, *span) for n, each in enumerate(prompt.messages) for span in each.trusted]
         return Request(
@@ -131,7 +136,7 @@ class ModelStep(Step):
             self._budget,
             trusted=tuple(spans),
             # Rows that are nearer their end go first, so that a stopped job holds whole rows.
-            priority=2 * item.step + bool(turn or attempt or self.user),
+            priority=2 * item.step + bool(turn or has_begun),
             block=item.block or 0,
             continues=continues or self.is_continued,
             text_key=text_key,
@@ -139,11 +144,14 @@ class ModelStep(Step):
             reasoning_effort=decoding.reasoning_effort,
             raw=raw,
             date=self.context.date,
+            tool_choice=choice,
         )
 
-    def _lineage(self, item: Item) -> list[Value]:
-        """Which samples led here. This step's own goes unnamed, so that renaming it is free."""
-        return [number if step == self.label else [step, number] for step, number in item.samples]
+    def _draw(self, item: Item) -> list[Value]:
+        """The row, its samples and its round. This step goes unnamed, so renaming it is free."""
+        lineage: list[Value] = [n if step == self.label else [step, n] for step, n in item.samples]
+        repeat: Value = [self._repeat, *item.round_numbers] if item.rounds else self._repeat
+        return [item.id, lineage, repeat]
 
     def _attempts(
         self, item: Item, request_for: Callable[[int], Request], shape: Shape, retries: int
@@ -169,24 +177,27 @@ class ModelStep(Step):
             if answer.finish_reason == "length" and not answer.answered:
                 self.warn(f"rows are failing, since reasoning takes all their tokens; {_REMEDY}")
             try:
-                value = yield from _parse(answer, shape, request.sampling, item)
+                reply = yield from read_answer(answer, request, shape, item)
             except ValueError as error:
-                item.export["answer"] = answer.text or answer.reasoning
+                item.export["answer"] = calls.as_text(answer) or answer.reasoning
                 attempt, problem = attempt + 1, str(error)
             else:
                 item.export.pop("answer", None)
-                return Reply(answer, value)
+                return reply
 
-    def _record(self, item: Item, replies: list[Reply], listed: bool = False) -> Columns:
-        """Set the columns, and return `_meta.NAME`. If `listed`, they have a value a turn."""
+    def _record(self, item: Item, replies: list[Reply], listed: bool = False, answers: Sequence[Answer] = ()) -> Columns:
+        """Set the columns, and return `_meta.NAME`. If `listed`, they have a value a turn.
+
+        `answers` are all that the conversation took, where that is more than the replies.
+        """
 
         def column(each: list[Value]) -> Value:
             return each if listed else each[0]
 
-        answers = [reply.answer for reply in replies]
+        answers = answers or [reply.answer for reply in replies]
         self.put(item, column([reply.value for reply in replies]))
         if self.spec.thinking or any(answer.reasoning is not None for answer in answers):
-            item.added[f"{self.name}_reasoning"] = column([a.reasoning or "" for a in answers])
+            item.added[f"{self.name}_reasoning"] = column([r.answer.reasoning or "" for r in replies])
         meta: Columns = {
             "finish_reason": self._finish_reason(item, answers),
             "prompt_tokens": sum(answer.prompt_tokens for answer in answers),
@@ -195,7 +206,7 @@ class ModelStep(Step):
         item.meta[self.name] = meta
         return meta
 
-    def _finish_reason(self, item: Item, answers: list[Answer]) -> str:
+    def _finish_reason(self, item: Item, answers: Sequence[Answer]) -> str:
         if any(answer.finish_reason == "length" for answer in answers):
             item.truncated |= {self.name}
             return "length"
@@ -214,7 +225,7 @@ def row_sampling(spec: written.GenerateSpec, own: Columns) -> generation.Samplin
 
 
 def _sampling(spec: generation.SamplingSpec) -> Sampling:
-    options = {field.name: getattr(spec, field.name) for field in fields(Sampling)}
+    options = {each.name: getattr(spec, each.name) for each in fields(Sampling)}
     logprobs = spec.logprobs
     options["logprobs"] = None if logprobs is False else 0 if logprobs is True else logprobs
     options["logit_bias"] = tuple(sorted(spec.logit_bias.items()))
@@ -234,16 +245,19 @@ def _first_attempt(request_for: Callable[[int], Request], shape: Shape, item: It
             cut = True
         elif cut and answer.finish_reason == "stop":
             with suppress(ValueError):
-                yield from _parse(answer, shape, request.sampling, item)
+                yield from read_answer(answer, request, shape, item)
                 return attempt
     return 0
 
 
-def _parse(answer: Answer, shape: Shape, sampling: Sampling, item: Item) -> Calling[Value]:
-    limit = f"cut at max_tokens ({sampling.max_tokens})"
+def read_answer(answer: Answer, request: Request, shape: Shape, item: Item) -> Calling[Reply]:
+    """Raises ValueError with what is wrong with it."""
+    limit = f"cut at max_tokens ({request.sampling.max_tokens})"
     if not answer.answered:
         cause = limit if answer.finish_reason == "length" else "ended"
         raise ValueError(f"{cause} while still reasoning; {_REMEDY}")
+    if request.tool_choice and (made := calls.calls_in(answer, request)):
+        return Reply(answer, answer.beside_calls, request, made)
     if shape.constraint and answer.finish_reason == "length":
         raise ValueError(f"{limit} before the {shape.constraint.kind} was complete")
-    return (yield from shape.parse(answer.text, item))
+    return Reply(answer, (yield from shape.parse(answer.text, item)), request)

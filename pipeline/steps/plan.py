@@ -76,14 +76,15 @@ class Plan:
             if table in columns:
                 raise JobError(f"{job.where('tables', table)}: the input has a column of this name")
         given = [*columns, *self.tables, "row", "_meta"]
+        spare: list[str] = []
         for step, visible in self._visible.items():
             known = dict.fromkeys([*given, *visible])
             for template in step.templates:
-                _check_known(template.needs, known, template.where)
+                _check_known(template.needs, known, spare, template.where)
             for template in (
                 step.user.templates if isinstance(step, ModelStep) and step.user else ()
             ):
-                _check_known(template.needs, [*known, "history"], template.where)
+                _check_known(template.needs, [*known, "history"], spare, template.where)
             taken = [*self.tables, "row", "_meta"] if step.may_replace else known
             for name in (*step.columns, *step.optional_columns):
                 if name in taken:
@@ -92,9 +93,10 @@ class Plan:
                         f"{step.where()}: {owner} already has a column {name}; "
                         "set name to give this step's column another"
                     )
+            spare += step.spare_columns
         at_end = [*given, *self._visible[self.steps[-1]]]
         if isinstance(job.output.columns, list):
-            _check_known(job.output.columns, at_end, job.where("output", "columns"))
+            _check_known(job.output.columns, at_end, spare, job.where("output", "columns"))
         lint(self._visible, columns)
 
     def schemas(self, input_columns: Collection[str]) -> Columns:
@@ -117,9 +119,9 @@ def _common(schemas: list[Value]) -> Value:
     return schemas[0] if all(each == schemas[0] for each in schemas) else {}
 
 
-def _check_known(names: list[str], known: Collection[str], where: str) -> None:
+def _check_known(names: list[str], known: Collection[str], spare: list[str], where: str) -> None:
     for name in names:
-        if not find_column(known, name):
+        if not find_column(known, name) and name not in spare:
             near = difflib.get_close_matches(name, list(known), n=1)
             have = ", ".join([each for each in known if each not in ("row", "_meta")][:20])
             advice = (

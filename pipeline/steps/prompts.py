@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pipeline import inputs
@@ -23,6 +24,14 @@ class RenderedMessage:
 
     message: Message
     trusted: list[tuple[int, int]] = field(default_factory=list)
+    answer: Answer | None = None  # if the model wrote it
+
+    @property
+    def sent(self) -> Message:
+        """A model that reasons goes on from the reasoning that led to its calls."""
+        if self.answer and self.answer.reasoning and "tool_calls" in self.message:
+            return self.message | {"reasoning_content": self.answer.reasoning}
+        return self.message
 
 
 @dataclass(slots=True)
@@ -39,16 +48,19 @@ def say(role: str, template: Template, scope: Item | View) -> RenderedMessage:
     return RenderedMessage({"role": role, "content": content}, trusted)
 
 
-def add_reply(said: list[RenderedMessage], answer: Answer) -> None:
+def add_reply(said: list[RenderedMessage], answer: Answer, calls: Sequence[Message] = ()) -> None:
     """A reply is a new message, or else completes a last one from the assistant."""
-    last = said[-1]
+    last, text = said[-1], answer.beside_calls if calls else answer.text
     if last.message["role"] != "assistant":
-        said.append(RenderedMessage({"role": "assistant", "content": answer.text}))
+        said.append(RenderedMessage({"role": "assistant", "content": text}))
     elif answer.reasoning is not None:  # which that message began
-        said[-1] = RenderedMessage(last.message | {"content": answer.text})
+        said[-1] = RenderedMessage(last.message | {"content": text})
     else:
-        whole = last.message["content"] + answer.text
+        whole = last.message["content"] + text
         said[-1] = RenderedMessage(last.message | {"content": whole}, last.trusted)
+    said[-1].answer = answer
+    if calls:
+        said[-1].message["tool_calls"] = list(calls)
 
 
 class MessageList:
@@ -69,8 +81,8 @@ class MessageList:
     def render(self, scope: Item | View) -> list[RenderedMessage]:
         if isinstance(self._written, Expression):
             value = self._written.evaluate(scope)
-            padded = self._step.context.padded(scope.item if isinstance(scope, View) else scope)
-            if any(find_column(padded, name) for name in self._written.reads):
+            item = scope.item if isinstance(scope, View) else scope
+            if self._step.context.is_padded(item, self._written.reads):
                 value = inputs.without_nulls(value)
             return [RenderedMessage(message) for message in _normal(value)]
         said = [_render_message(tree, scope) for tree in self._written]
@@ -143,7 +155,8 @@ class Prompter:
 
     def _of_row(self, item: Item) -> Prompt:
         own = self.conversation(item)
-        for name in own.ignored:
+        is_ignored = own.tool_choice not in (None, "auto", "none") and not self._spec.uses_tools
+        for name in own.ignored + ["tool_choice"] * is_ignored:
             self._step.warn(f"a request's {name:.40} is ignored, though it would change the answer")
         opening = [RenderedMessage(message) for message in own.messages]
         if opening and (self._raw or own.raw):

@@ -37,8 +37,8 @@ _LIKELIHOOD: Columns = {
 
 class Scoring(ModelStep):
     @property
-    def constraint(self) -> Constraint | None:
-        return None
+    def constraints(self) -> list[Constraint]:
+        return []
 
     def _decoding(self, prompt: Prompt) -> Decoding:
         """Only reasoning is sampled, and the model reasons only if it is asked to."""

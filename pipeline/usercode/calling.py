@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Literal, NamedTuple, TypedDict
 
 from pipeline.records.values import Columns
@@ -12,7 +13,7 @@ from pipeline.usercode.row_copy import copy_of
 MAX_DEPTH = 100
 MAX_CHARACTERS = 256 * 1024**2
 
-Action = Literal["inspect", "call", "validate"]
+Action = Literal["load", "inspect", "inspect tool", "call", "call tool", "validate"]
 
 
 class CallReply(NamedTuple):
@@ -23,17 +24,27 @@ class CallReply(NamedTuple):
 class Inspected(TypedDict, total=False):
     callable: bool
     schemas: list[Columns]  # of a pydantic class: for what it reads, and for what it writes
-    fault: str  # why it has none
+    definition: Columns  # of a tool
+    fault: str  # why it has neither
 
 
 def perform(target: object, reference: str, action: Action, row: Columns) -> CallReply:
     """Only a `KeyboardInterrupt` gets out."""
     try:
-        if action == "inspect":
-            return _encode(_inspect(target), reference)
-        if action == "validate":
-            return _validate(target, str(row["answer"]), reference)
+        match action:
+            case "load":
+                return CallReply()
+            case "inspect":
+                return _encode(_inspect(target), reference)
+            case "inspect tool":
+                return _encode(_inspect_tool(target, reference), reference)
+            case "validate":
+                return _validate(target, str(row["answer"]), reference)
         assert callable(target)
+        if action == "call tool":
+            from pipeline.usercode import tools  # pydantic is slow to import
+
+            return _encode(tools.call(target, copy_of(row)), reference)
         return _encode(target(copy_of(row)), reference)
     except KeyboardInterrupt:
         raise
@@ -50,6 +61,18 @@ def _inspect(target: object) -> Inspected:
         except Exception as error:
             found["fault"] = f"the class has no JSON Schema: {str(error).splitlines()[0]}"
     return found
+
+
+def _inspect_tool(target: object, reference: str) -> Inspected:
+    from pipeline.usercode import tools
+
+    if not callable(target) or isinstance(target, type):
+        return Inspected()
+    try:
+        return Inspected(definition=tools.definition(target, re.split("[:.]", reference)[-1]))
+    except Exception as error:  # a hint is code too, and may raise anything
+        cause = re.split(r"\n|\. Set `", str(error))[0]
+        return Inspected(fault=f"cannot be described to a model: {cause}")
 
 
 def _validate(model: object, answer: str, reference: str) -> CallReply:

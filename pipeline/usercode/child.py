@@ -20,17 +20,18 @@ from pipeline.usercode.calling import CallReply, perform
 def main() -> None:
     connection = Connection(int(sys.argv.pop()))
     os.set_inheritable(connection.fileno(), False)
-    reference, folder, source, sys.path[:], sys.argv[:] = connection.recv()
+    folder, sys.path[:], sys.argv[:] = connection.recv()
     sys.path.append(str(folder))  # last, so that a file named json.py shadows nothing
     imported, reported = _watch_imports(folder), None
-    target, layers = None, list[values.Columns]()
+    targets, layers = dict[str, object](), list[values.Columns]()
     with suppress(EOFError):
         while True:
-            action, same, others = values.loads(connection.recv_bytes())
+            action, reference, source, same, others = values.loads(connection.recv_bytes())
             layers[same:] = others
             try:
-                target = modules.load(reference, folder, source) if target is None else target
-                reply = perform(target, reference, action, merged(layers))
+                if action == "load":
+                    targets[reference] = modules.load(reference, folder, source)
+                reply = perform(targets[reference], reference, action, merged(layers))
             except JobError as error:
                 reply = CallReply(error=str(error))
             connection.send((reply, None if imported == reported else imported))

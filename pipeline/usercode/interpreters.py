@@ -8,6 +8,7 @@ import sys
 import threading
 from contextlib import suppress
 from multiprocessing import Pipe
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
@@ -34,7 +35,8 @@ class Interpreter(Protocol):
 
     modules: dict[str, str]  # the user's files that it has imported
 
-    def send(self, action: Action, layers: Layers) -> None: ...
+    def send(self, action: Action, code: Code, layers: Layers) -> None:
+        """The first action for each code is to load it."""
 
     def receive(self, timeout: float) -> CallReply | None:
         """None if the call goes on. Raises `Died` or `KeyboardInterrupt`."""
@@ -43,11 +45,11 @@ class Interpreter(Protocol):
 
 
 def start(code: Code) -> Interpreter:
-    return _WorkerProcess(code) if code.live is None else _WorkerThread(code)
+    return _WorkerProcess(code.folder) if code.live is None else _WorkerThread()
 
 
 class _WorkerProcess:
-    def __init__(self, code: Code) -> None:
+    def __init__(self, folder: Path) -> None:
         self.modules: dict[str, str] = {}
         self._sent: Layers = ()
         self._connection, theirs = Pipe()
@@ -58,12 +60,13 @@ class _WorkerProcess:
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._relay.start()
         with suppress(OSError):  # `receive` says why
-            self._connection.send((code.reference, code.folder, code.source, sys.path, sys.argv))
+            self._connection.send((folder, sys.path, sys.argv))
 
-    def send(self, action: Action, layers: Layers) -> None:
+    def send(self, action: Action, code: Code, layers: Layers) -> None:
         same, self._sent = common_layers(self._sent, layers), layers
+        named = code.reference, code.source if action == "load" else None
         with suppress(OSError):
-            self._connection.send_bytes(values.dumps([action, same, layers[same:]]))
+            self._connection.send_bytes(values.dumps([action, *named, same, layers[same:]]))
 
     def receive(self, timeout: float) -> CallReply | None:
         process = self._child.process
@@ -101,18 +104,18 @@ class _WorkerProcess:
 class _WorkerThread:
     """A call that is given up on cannot be stopped. It runs on, and its result is dropped."""
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self) -> None:
         self.modules: dict[str, str] = {}
-        self._calls: SimpleQueue[tuple[Action, Columns] | None] = SimpleQueue()
+        self._calls: SimpleQueue[tuple[object, str, Action, Columns] | None] = SimpleQueue()
         self._replies: SimpleQueue[CallReply | None] = SimpleQueue()
         # During `os.system` this whole process ignores Ctrl-C. Another one in its group does not.
         self._witness = subprocess.Popen(
             ["/bin/cat"], bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
-        threading.Thread(target=self._serve, args=(code,), daemon=True).start()
+        threading.Thread(target=self._serve, daemon=True).start()
 
-    def send(self, action: Action, layers: Layers) -> None:
-        self._calls.put((action, merged(layers)))
+    def send(self, action: Action, code: Code, layers: Layers) -> None:
+        self._calls.put((code.live, code.reference, action, merged(layers)))
 
     def receive(self, timeout: float) -> CallReply | None:
         try:
@@ -135,9 +138,9 @@ class _WorkerThread:
             self._witness.stdin.write(b".")
         return bool(self._witness.stdout.read(1))
 
-    def _serve(self, code: Code) -> None:
+    def _serve(self) -> None:
         try:
             while call := self._calls.get():
-                self._replies.put(perform(code.live, code.reference, *call))
+                self._replies.put(perform(*call))
         except KeyboardInterrupt:
             self._replies.put(None)

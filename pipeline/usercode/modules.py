@@ -67,6 +67,7 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error!s:.2000}{place}"
 
 
+@functools.cache  # the tools of one module share its state
 def _execute(file: Path, source: bytes, name: str) -> ModuleType:
     """Run the source under a name of its own, so that a file named json.py is found too."""
     module = ModuleType(f"_job_{source_hash(source)}")

@@ -33,7 +33,7 @@ class ChatTemplate:
     """With none, messages are joined by blank lines."""
 
     def __init__(self, model: Model, wrapper: TokenizerWrapper, folder: Path) -> None:
-        self._model, self._hf = model, wrapper._tokenizer
+        self.model, self._hf = model, wrapper._tokenizer
         self._arguments = json.loads(model.template_args)
         found, file = wrapper.has_chat_template, folder / "chat_template.json"
         # transformers reads this file for a processor, but not for a tokenizer.
@@ -56,7 +56,7 @@ class ChatTemplate:
         options = self._variables(request)
         options |= {"add_generation_prompt": not continued, "continue_final_message": continued}
         try:
-            return self._apply(request.messages, options)
+            return self._apply(list(map(self._with_thinking, request.messages)), options)
         except Exception as error:  # a template is a program, and may raise anything
             refusal = f"the model's chat template refused the messages: {error}"
             raise ValueError(refusal.rstrip(".") + self._remedy(request, options)) from error
@@ -73,6 +73,13 @@ class ChatTemplate:
     def thinks_unasked(self) -> bool:
         name = self.thinking_switch
         return bool(name and self._probe({}) != self._probe({name: _THINKING[name][0]}))
+
+    def _with_thinking(self, message: Message) -> Message:
+        """gpt-oss has its own name for the reasoning before a call, and takes no text with it."""
+        reasoning = message.get("tool_calls") and message.get("reasoning_content")
+        if reasoning and not message["content"] and "message.thinking" in self.source:
+            return message | {"thinking": reasoning}
+        return message
 
     def _variables(self, request: Request) -> Columns:
         variables: Columns = {"tools": request.tools} if request.tools else {}
@@ -114,7 +121,7 @@ class ChatTemplate:
         return len({self._probe({name: value}) for value in values} - {None}) > 1
 
     def _probe(self, variables: Columns) -> str | None:
-        hello = Request("", self._model, [{"role": "user", "content": "Hello"}], date="2000-01-01")
+        hello = Request("", self.model, [{"role": "user", "content": "Hello"}], date="2000-01-01")
         with suppress(Exception):
             options = self._variables(hello) | variables | {"add_generation_prompt": True}
             return self._apply(hello.messages, options)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Literal
 
+from pipeline.engine.text.calls import Harmony
 from pipeline.engine.text.grammar import Matcher
 from pipeline.engine.text.prompts import Tokenizer
 from pipeline.engine.text.thinking import MARKER_TOKENS, Channels, Phase
@@ -40,10 +41,14 @@ class Completion:
         self._reasoned = self.phase is Phase.REASONING
         self._answer_began = False
         self._joins_prompt = request.prefilled or tokenizer.is_raw(request)
-        self._is_constrained = bool(matcher) or isinstance(request, Score)
+        self._may_call = bool(request.tools) and not (request.constraint or type(request) is Score)
+        # With channels a call is named in a header, so the grammar for tools spans every phase.
+        has_channels = isinstance(tokenizer.markers, Channels)
+        self._spans = bool(has_channels and self._may_call and request.tool_choice)
+        self._is_constrained = (bool(matcher) or isinstance(request, Score)) and not self._spans
         if self.phase is Phase.UNDECIDED and self._is_constrained and self.opener is None:
             # A mask can offer one token beside the grammar's, but not a marker made of several.
-            if isinstance(tokenizer.markers, Channels):
+            if has_channels:
                 self.phase, self._reasoned = Phase.HEADER, True
             elif request.thinking and tokenizer.mentions_thinking:
                 self._force(tokenizer.markers.open)
@@ -66,13 +71,13 @@ class Completion:
     @property
     def grammar(self) -> Matcher | None:
         """What the next token must match, if anything."""
-        answering = self.phase in (Phase.ANSWER, Phase.UNDECIDED) and not self.finish_reason
-        return self.matcher if answering else None
+        applies = self._spans or self.phase in (Phase.ANSWER, Phase.UNDECIDED)
+        return self.matcher if applies and not self.finish_reason else None
 
     @property
     def opener(self) -> int | None:
         """The token that would open the reasoning, while a mask can leave the model the choice."""
-        if self.phase is not Phase.UNDECIDED or not self.matcher:
+        if self.phase is not Phase.UNDECIDED or not self.matcher or self._spans:
             return None
         return self._tokenizer.vocab.get(self._tokenizer.markers.open)
 
@@ -87,7 +92,7 @@ class Completion:
             return not self.finish_reason
         phase, length = self.phase, len(self.tokens) + 1
         if (grammar := self.grammar) and token != self.opener:
-            self.phase = Phase.ANSWER
+            self.phase = phase if self._spans else Phase.ANSWER
             if not grammar.accept(token):  # the grammar left no token to choose
                 self.finish_reason = "length"
                 return False
@@ -138,13 +143,18 @@ class Completion:
     def _force(self, text: str) -> None:
         """Write for the model. The next step feeds these tokens as it would a prompt's."""
         for token in self._tokenizer.encode(text)[: self.limit - len(self.tokens)]:
+            if self._spans and self.matcher:
+                self.matcher.accept(token)
             self._push(token)
 
     def _keep_to_budget(self) -> None:
         spent = len(self.tokens) - self._phase_start
         if self.phase is Phase.REASONING and self._budget is not None and spent >= self._budget:
             markers = self._tokenizer.markers
-            self._force(markers.interruption + markers.gap)
+            if self._spans and self.matcher and isinstance(markers, Channels):
+                self._force(markers.next_message)  # which may yet be a call
+            else:
+                self._force(markers.interruption + markers.gap)
 
     def _tail(self, count: int) -> str:
         """The latest text of this phase. Decoding only this much keeps the cost linear."""
@@ -197,15 +207,15 @@ class Completion:
         )
 
     def answer(self) -> Answer:
-        text = self._decode(self.prompt_length)
+        whole = self._decode(self.prompt_length)
         if self.finish_reason == "length":
-            text = text.rstrip("\ufffd")  # the first bytes of a character that was cut
-        reasoning, text = self._split(text)
+            whole = whole.rstrip("\ufffd")  # the first bytes of a character that was cut
+        reasoning, text = self._split(whole)
         answered = not self._reasoned or (
             self.phase is Phase.ANSWER and (bool(text) or self.finish_reason == "stop")
         )
         cut = self.finish_reason == "length"
-        return replace(
+        answer = replace(
             self.unfinished() if cut else Answer(self.request.key),
             text=text[: self._stop_at(text)],
             finish_reason=self.finish_reason or "length",
@@ -215,3 +225,14 @@ class Completion:
             answered=answered,
             logprobs=None if self.sampling.logprobs is None else self._logprobs(),
         )
+        return self._with_calls(answer, whole) if self._may_call and answered else answer
+
+    def _with_calls(self, answer: Answer, whole: str) -> Answer:
+        if not (form := self._tokenizer.call_format):
+            return answer
+        text = whole if isinstance(form, Harmony) else answer.text
+        try:
+            content, calls = form.split(text, self.request.tools or [])
+        except (ValueError, RecursionError) as error:
+            return replace(answer, call_error=str(error) or "it is malformed")
+        return replace(answer, content=content, tool_calls=calls) if calls else answer

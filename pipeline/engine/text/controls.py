@@ -30,13 +30,17 @@ class Controls:
         self.special = _either(token.content for token in self.tokens.values() if token.special)
         self.take_spaces = any(token.lstrip or token.rstrip for token in self.tokens.values())
 
+    def hide_all(self, text: str) -> str:
+        """Even <think>, which `hide` leaves for the templates that look for it in an answer."""
+        return self._any.sub(self._hidden, text)
+
     def hide(self, value: Value, trusted: Iterable[tuple[int, ...]] = ()) -> Value:
         """All but those in the trusted spans of a text."""
 
         def hidden(found: re.Match[str]) -> str:
             if any(start <= found.start() and found.end() <= end for start, end in trusted):
                 return found[0]
-            return self._secret + found[0].encode().hex() + self._secret
+            return self._hidden(found)
 
         if isinstance(value, str):
             return self.guarded.sub(hidden, value)
@@ -61,6 +65,9 @@ class Controls:
                 self._reveal(piece), add_special_tokens=False, split_special_tokens=not place % 2
             )
         ]
+
+    def _hidden(self, found: re.Match[str]) -> str:
+        return self._secret + found[0].encode().hex() + self._secret
 
     def _reveal(self, text: str) -> str:
         parts = text.split(self._secret)

@@ -4,11 +4,14 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from pipeline.records import Message, Request
+from pipeline.records.tools import function_of
 from pipeline.records.values import to_json
 
 
 @dataclass(frozen=True)
 class Form:
+    silent_calls: bool = False  # without the text beside them
+    single_calls: bool = False  # each in a message of its own, followed by its result
     parts: bool = False  # content as a list, as for models that also see images
     complete: bool = False  # with every `type`, `id` and `name` that OpenAI's form has
     null_content: bool = False  # beside a call, in place of an empty text
@@ -20,7 +23,9 @@ class Form:
         messages, tools = request.messages, request.tools
         if self.complete:
             messages = _with_ids(messages)
-            tools = tools and [{"type": "function", "function": function_of(t)} for t in tools]
+            tools = tools and list(map(_whole_tool, tools))
+        if self.single_calls:
+            messages = _one_call_each(messages)
         return replace(request, messages=list(map(self._message, messages)), tools=tools)
 
     def _message(self, message: Message) -> Message:
@@ -30,17 +35,13 @@ class Form:
             return message
         if self.text_arguments:
             calls = [with_function(call, arguments=_arguments_text(call)) for call in calls]
-        content = message["content"] or (None if self.null_content else "")
+        text = "" if self.silent_calls else message["content"]
+        content = text or (None if self.null_content else "")
         return message | {"content": content, "tool_calls": calls}
 
 
-FORMS = [Form(*choices) for choices in product([False, True], repeat=4)]
+FORMS = [Form(*choices) for choices in product([False, True], repeat=6)]
 AS_GIVEN = FORMS[0]
-
-
-def function_of(each: Message) -> Message:
-    """Of a tool or a call, which datasets give with or without a `function` around it."""
-    return each["function"] if isinstance(each.get("function"), dict) else each
 
 
 def with_function(each: Message, **changes: object) -> Message:
@@ -51,6 +52,29 @@ def with_function(each: Message, **changes: object) -> Message:
 def _arguments_text(call: Message) -> str:
     arguments = function_of(call).get("arguments", {})
     return arguments if isinstance(arguments, str) else to_json(arguments)
+
+
+def _whole_tool(tool: Message) -> Message:
+    function = dict(function_of(tool))
+    function.setdefault("description", "")
+    function.setdefault("parameters", {"type": "object", "properties": {}})
+    return {"type": "function", "function": function}
+
+
+def _one_call_each(messages: list[Message]) -> list[Message]:
+    """Each result of a turn is taken to answer the next of its calls."""
+    result, later = list[Message](), list[Message]()
+    for message in messages:
+        if message["role"] != "tool":
+            result, later = result + later, []
+        if len(calls := message.get("tool_calls") or ()) > 1:
+            result.append(message | {"tool_calls": calls[:1]})
+            later = [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
+        else:
+            result.append(message)
+            if later:
+                result.append(later.pop(0))
+    return result + later
 
 
 def _with_ids(messages: list[Message]) -> list[Message]:

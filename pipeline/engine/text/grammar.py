@@ -28,11 +28,13 @@ from pipeline.engine.text.prompts import Tokenizer, tokenizer_of
 from pipeline.engine.text.shortest import Endless, shortest_lengths
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.notices import Tell
-from pipeline.records import Constraint, Model
+from pipeline.records import Constraint, Model, Request
 
 if TYPE_CHECKING:
     import llguidance
     import xgrammar
+
+    from pipeline.engine.text.call_tags import CallTags
 
 COMPILE_SECONDS = 60
 LONGEST_FORCED = 100_000  # characters: a grammar that could force more gets no jump-forward
@@ -41,7 +43,7 @@ _LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:=)", re.MULTILINE)  # EBN
 
 
 class _Compiled(NamedTuple):
-    matcher: Callable[[], Matcher]
+    matcher: Callable[[], Matcher | None]
     warnings: tuple[str, ...] = ()
 
 
@@ -50,7 +52,7 @@ class Grammars:
         """`vocab_size` is the logits' width, which may exceed the tokenizer's."""
         import xgrammar  # brings torch, so only a job with a constraint pays for it
 
-        self._warn = warn
+        self._tokenizer, self._warn = tokenizer, warn
         stops = sorted(token for token in tokenizer.stop_tokens if token < vocab_size)
         info = xgrammar.TokenizerInfo.from_huggingface(
             tokenizer.hf, vocab_size=vocab_size, stop_token_ids=stops or None
@@ -60,15 +62,25 @@ class Grammars:
         allowed = np.full(-(-vocab_size // 32), -1, np.int32)
         for token in range(vocab_size, 32 * len(allowed)):
             set_bit(allowed, token, False)
+        anything = allowed.copy()
         for token, added in tokenizer.hf.added_tokens_decoder.items():
             if added.special and token < vocab_size and token not in stops:
                 set_bit(allowed, token, False)
         self.vocabulary = Vocabulary(info.decoded_vocab, stops or info.stop_token_ids, allowed)
+        self._with_controls = self.vocabulary._replace(allowed=anything)  # calls are made of them
         self._vocab_size = vocab_size
         self._compiled = lru_cache(maxsize=128)(self._compile_in_time)
 
-    def matcher(self, constraint: Constraint) -> Matcher:
-        """Raises ValueError for a constraint that does not compile."""
+    def of(self, request: Request) -> Matcher | None:
+        """Raises ValueError."""
+        if request.constraint or not request.tool_choice:
+            return self.matcher(request.constraint) if request.constraint else None
+        return self.matcher(Constraint.of_tools(request.tools or [], request.tool_choice))
+
+    def matcher(self, constraint: Constraint) -> Matcher | None:
+        """None for tools that can only be checked afterwards. Raises ValueError."""
+        if constraint.kind == "tools" and not self._call_tags:
+            return None
         compiled = self._compiled(constraint)
         if isinstance(compiled, str):
             raise ValueError(f"the {constraint.kind} cannot be compiled: {compiled}")
@@ -97,6 +109,8 @@ class Grammars:
         match constraint.kind:
             case "schema":
                 return self._compile_schema(source)
+            case "tools":
+                return self._compile_tools(source)
             case "regex":
                 grammar = self._compiler.compile_regex(source)
             case "choices":
@@ -128,12 +142,28 @@ class Grammars:
             return _Compiled(self._with_xgrammar(compile_schema(source)), (warning,))
         return _Compiled(matcher, tuple(rewritten.warnings()))
 
-    def _with_xgrammar(self, compiled: xgrammar.CompiledGrammar) -> Callable[[], Matcher]:
+    def _compile_tools(self, source: str) -> _Compiled:
+        try:
+            compiled = self._compiler.compile_structural_tag(self._call_tags.of(*json.loads(source)))
+        except (RuntimeError, ValueError) as error:
+            warning = f"calls are checked only after generating ({_cause(error)})"
+            return _Compiled(lambda: None, (warning,))
+        return _Compiled(self._with_xgrammar(compiled, self._with_controls))
+
+    @cached_property
+    def _call_tags(self) -> CallTags:
+        from pipeline.engine.text.call_tags import CallTags
+
+        return CallTags(self._tokenizer.check_tools())
+
+    def _with_xgrammar(
+        self, compiled: xgrammar.CompiledGrammar, vocabulary: Vocabulary | None = None
+    ) -> Callable[[], Matcher]:
         lengths = shortest_lengths(str(compiled.grammar))
         if math.isinf(lengths.get("root", 0)):
             raise Endless
         jumps = max(lengths.values()) <= LONGEST_FORCED
-        return partial(XGrammarMatcher, self.vocabulary, compiled, jumps)
+        return partial(XGrammarMatcher, vocabulary or self.vocabulary, compiled, jumps)
 
     def _with_llguidance(self, grammar: str) -> Callable[[], Matcher]:
         from llguidance import LLMatcher

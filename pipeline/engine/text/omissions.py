@@ -11,8 +11,10 @@ from dataclasses import dataclass, replace
 from pipeline.engine.text.chat_template import ChatTemplate
 from pipeline.engine.text.forms import AS_GIVEN, FORMS, Form, with_function
 from pipeline.records import Message, Request
+from pipeline.records.tools import function_of
 
 _PARTS = {"system": "a system message", "user": "a user's message", "tool": "tool results"}
+_BESIDE = "the text beside a tool call"
 _KEY = "7310000137"  # the name of every marked call's argument
 _REMEMBERED = 4096
 
@@ -48,7 +50,10 @@ class Omissions:
                 continue
             missing = [part for mark, part in parts.items() if mark not in text]
             misquotes = f"'{_KEY}':" in text or f'\\"{_KEY}' in text  # a repr, or JSON of JSON
-            if (faults := 2 * len(missing) + misquotes) < fewest:
+            # Gemma 4 ends its turn with that text, where the model should read its results.
+            last = max(parts, key=text.find, default="")
+            ends_turn = parts.get(last) == _BESIDE and request.messages[-1]["role"] == "tool"
+            if (faults := 2 * len(missing) + misquotes + 99 * ends_turn) < fewest:
                 best, fewest = Fit(form, tuple(dict.fromkeys(missing))), faults
             if not faults:
                 break
@@ -57,7 +62,7 @@ class Omissions:
 
 def _shape(request: Request) -> Hashable:
     def outline(each: Message) -> Hashable:
-        return *each, len(str(each.get("id", "")))
+        return *each, *function_of(each), len(str(each.get("id", "")))
 
     messages = [
         (each["role"], bool(each["content"]), *each, *map(outline, each.get("tool_calls", ())))
@@ -83,6 +88,6 @@ def _marked(request: Request) -> tuple[Request, dict[str, str]]:
                 for call in calls
             ]
         if message["content"]:
-            other = "the text beside a tool call" if calls else "an earlier answer"
+            other = _BESIDE if calls else "an earlier answer"
             message["content"] = mark(_PARTS.get(message["role"], other))
     return replace(request, messages=messages, tools=tools or None), parts

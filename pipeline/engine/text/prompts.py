@@ -7,6 +7,7 @@ from typing import cast
 
 from mlx_lm.utils import load_config, load_tokenizer
 
+from pipeline.engine.text.calls import CallFormat, find_format, sample_request
 from pipeline.engine.text.chat_template import ChatTemplate
 from pipeline.engine.text.controls import Controls
 from pipeline.engine.text.omissions import Omissions
@@ -42,6 +43,7 @@ class Tokenizer:
 
         self.template = ChatTemplate(model, wrapper, folder)
         self.omissions, source = Omissions(self.template), self.template.source
+        self._guessed_parser = wrapper.tool_parser
         self.controls = Controls(self.hf, source)
         self.markers = find_markers(self.vocab, source)
         self.mentions_thinking = (
@@ -67,6 +69,25 @@ class Tokenizer:
                 "Use sampling.stop for longer text."
             )
         return ids[0]
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        stops = [self.decode([token]) for token in self.stop_tokens]
+        return find_format(self.template, self.omissions, self._guessed_parser, stops)
+
+    def check_tools(self) -> CallFormat:
+        """Raises ValueError if the model cannot be given tools."""
+        omitted = self.omissions.fit(sample_request(self.model)).omitted
+        if lost := [part for part in ("tools", "tool results") if part in omitted]:
+            cause = f"leaves out {' and '.join(lost)}" if self.template.exists else "is missing"
+        elif not self.call_format:
+            cause = "writes calls in a format that no parser here reads"
+        else:
+            return self.call_format
+        raise ValueError(
+            f"{self.model.name} cannot take tools, since its chat template {cause}. "
+            "Use another model, or set model.chat_template"
+        )
 
     def encode(self, text: str) -> list[int]:
         return self.hf.encode(text, add_special_tokens=False)
@@ -142,9 +163,15 @@ class Tokenizer:
             }
             for index, message in enumerate(request.messages)
         ]
+        for message in (each for each in messages if each["role"] == "tool"):
+            message["content"] = self.controls.hide_all(cast(str, message["content"]))
         return replace(request, messages=messages, tools=cast(list[Columns], hide(request.tools)))
 
     def _render(self, request: Request, continued: bool) -> str:
+        if request.tool_choice == "none" and not request.constraint:
+            request = replace(request, tools=None)  # or it would start a call that it cannot make
+        elif request.tool_choice:
+            self.check_tools()
         request = self.omissions.fit(request).form.apply(self.guarded(request))
         if self.is_raw(request) or not self.continues_reasoning(request):
             return self.template.render(request, continued)

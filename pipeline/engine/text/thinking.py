@@ -86,8 +86,12 @@ class Channels(Markers):
         return [self.body, self.close]
 
     @property
+    def next_message(self) -> str:
+        return f"{self.close}<|start|>assistant"
+
+    @property
     def interruption(self) -> str:
-        return f"{self.close}<|start|>assistant{self.final}{self.body}"
+        return f"{self.next_message}{self.final}{self.body}"
 
     def after_prompt(self, tail: str) -> Phase:
         if tail.endswith(self.body):
@@ -136,7 +140,7 @@ _FORMATS = (
     Channels("<|channel|>", "<|end|>", "analysis", final="<|channel|>final", stop="<|call|>"),
     Channels("to=", "<|eom|>", "self", final=" to=user"),  # Muse; the one above is gpt-oss
     _THINK,
-    Markers("<|channel>", "<channel|>", label="thought"),  # Gemma 4
+    Markers("<|channel>", "<channel|>", label="thought", stop="<|tool_response>"),  # Gemma 4
     Markers("[THINK]", "[/THINK]"),
     Markers("<seed:think>", "</seed:think>"),
     Markers("<longcat_think>", "</longcat_think>"),

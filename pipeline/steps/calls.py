@@ -1,0 +1,93 @@
+"""The tool calls in an answer: checking them, running them, and the messages that they become."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from typing import cast
+
+from pipeline.records import Answer, Message, Request, keys
+from pipeline.records.invocations import Code, ToolInvocation, ToolResult
+from pipeline.records.requests import ServedCall
+from pipeline.records.tools import function_of, parameters_of
+from pipeline.records.values import Columns, Value, to_json
+from pipeline.steps import constraints
+from pipeline.steps.base import Calling, Failed, brief, result_of
+from pipeline.steps.item import Item
+
+# A server leaves a call that it cannot parse in the text, where only its markers give it away.
+_MARKER = re.compile(r"</?tool_call>|<\|tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|<function=")
+_ID_LENGTH = 9  # Mistral's templates take no other
+
+
+def calls_in(answer: Answer, request: Request) -> list[Message]:
+    """In OpenAI's shape. Raises ValueError if any call is invalid, or `tool_choice` is not met."""
+    given, choice = answer.tool_calls or [], request.tool_choice
+    if answer.finish_reason == "length" and (given or answer.call_error):
+        limit = request.sampling.max_tokens
+        raise ValueError(f"cut at max_tokens ({limit}) before its tool calls were complete")
+    if answer.call_error:
+        raise ValueError(f"a tool call does not parse: {answer.call_error}")
+    if (marker := _MARKER.search(answer.beside_calls)) and not request.spells(marker[0]):
+        raise ValueError(f"a tool call does not parse: {marker[0]} is left in the text")
+    names = {call["name"] for call in given}
+    if names and choice == "none":
+        raise ValueError("it calls a tool, though tool_choice is none")
+    if choice not in (None, "auto", "none") and not (
+        names if choice == "required" else names == {choice}
+    ):
+        did = f"calls {', '.join(sorted(names)):.100}" if names else "calls no tool"
+        raise ValueError(f"it {did}, though tool_choice is {choice}")
+    return [_checked(call, number, request) for number, call in enumerate(given)]
+
+
+def as_text(answer: Answer) -> str:
+    """The answer with its calls left in, which a server's has not."""
+    if answer.content is not None:
+        return answer.text
+    calls = (
+        f'{{"name": {to_json(call["name"])}, "arguments": {call["arguments"]}}}'
+        for call in answer.tool_calls or ()
+    )
+    return "\n".join(filter(None, [answer.text, *calls]))
+
+
+def run(call: Message, code: Code, item: Item, draw: Value) -> Calling[ToolResult]:
+    """A tool may act on the world, so each row and sample, which `draw` names, has its own call."""
+    arguments = call["function"]["arguments"]
+    key = keys.digest(["tool", code.version, call["id"], arguments, draw])
+    invocation = ToolInvocation(key, code, [arguments], item.block or 0, item.row)
+    if (returned := (yield from result_of(invocation))).error is not None:
+        raise Failed(returned.error)
+    return cast(ToolResult, returned.value)
+
+
+def result_message(call: Message, result: Value) -> Message:
+    content = result if isinstance(result, str) else to_json(result)
+    name = call["function"]["name"]
+    return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": content}
+
+
+def _checked(call: ServedCall, number: int, request: Request) -> Message:
+    name = call["name"]
+    tool = next((t for t in request.tools or () if function_of(t).get("name") == name), None)
+    if tool is None:
+        raise ValueError(f"it calls {brief(name)}, which is not one of its tools")
+    try:
+        arguments = _arguments(call["arguments"].strip() or "{}", tool)
+    except ValueError as error:
+        raise ValueError(f"its call to {name}: {error}") from None
+    function = {"name": name, "arguments": arguments}
+    # A server's ids are random, and would give each later request another key at every run.
+    digest = keys.digest([request.messages, number, function])
+    return {"id": digest[:_ID_LENGTH], "type": "function", "function": function}
+
+
+def _arguments(text: str, tool: Columns) -> Value:
+    shape = constraints.of_schema('{"type": "object"}')
+    assert callable(shape.check)
+    shape.check(text)
+    with suppress(ValueError):  # a row's own tools are not refused for lacking a JSON Schema
+        shape = constraints.of_schema(to_json(parameters_of(tool)))
+    assert callable(shape.check)
+    return shape.check(text)
