@@ -39,12 +39,12 @@ def of_job(
             case BaseModel():
                 return {name: content(part, name) for name, part in value if matters(name, part)}
             case list():
-                return [content(part) for part in value]
+                return [content(part, key) for part in value]
             case Path() if value.is_file():
                 return hashlib.blake2b(value.read_bytes()).hexdigest()
             case Path():
                 return str(value)
-            case str() if key in ("python", "schema_") and REFERENCE.fullmatch(value):
+            case str() if key in ("python", "schema_", "tools") and REFERENCE.fullmatch(value):
                 code = versions.resolve(value, job)
                 return [code.version, code.live_version] if code.live_version else code.version
         return value

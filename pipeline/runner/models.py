@@ -72,7 +72,7 @@ def _record(spec: generation.ModelSpec) -> Model:
 
 def settings_of(plan: Plan) -> EngineSettings:
     job, run = plan.context.job, plan.context.job.run
-    constraints = [(step.model, step.constraint) for step in plan.speakers if step.constraint]
+    constraints = [(step.model, each) for step in plan.speakers for each in step.constraints]
     settings = EngineSettings(
         models=tuple(dict.fromkeys(step.model for step in plan.speakers)),
         constraints=tuple(dict.fromkeys(constraints)),

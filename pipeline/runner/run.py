@@ -22,7 +22,7 @@ from pipeline.overnight.awake import keep_awake
 from pipeline.overnight.deadline import Deadline
 from pipeline.overnight.queue import occupy
 from pipeline.records import Request, Score
-from pipeline.records.invocations import Invocation, Validation
+from pipeline.records.invocations import Invocation, ToolInvocation, Validation
 from pipeline.report import write_report
 from pipeline.runner import advice, fresh, indexing
 from pipeline.runner.counts import causes, count_rows, count_work
@@ -113,7 +113,7 @@ class Run:
                 python = PythonBackend(lambda: bool(self._signals.caught), self._check_stop)
                 with closing(python):
                     walk = Walk(self._prepare(source, python), checkpoint.answers, checkpoint)
-                    walk.executor.attach(python, Invocation, Validation)
+                    walk.executor.attach(python, Invocation, ToolInvocation, Validation)
                     self._generate(walk)
                 self._publish(walk, source)
             except _OutOfTime:

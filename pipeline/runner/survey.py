@@ -13,7 +13,7 @@ from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
 from pipeline.records import Request
 from pipeline.records.calls import Result, Unavailable
-from pipeline.records.invocations import Invocation, Validation
+from pipeline.records.invocations import Invocation, ToolInvocation, Validation
 from pipeline.runner import indexing
 from pipeline.runner.counts import count_rows
 from pipeline.runner.models import Pins
@@ -29,6 +29,7 @@ def side_walk(
     tick: indexing.Tick = lambda rows: None,
     calls_python: bool = True,
     tell: Tell = lambda notice: None,
+    calls_tools: bool = False,
 ) -> Iterator[Walk]:
     """A walk with no model, which leaves the checkpoint's index as the last run left it."""
     source = indexing.open_source(job)
@@ -38,6 +39,7 @@ def side_walk(
         indexing.prepare(plan, source, answers, index, tick, tell)
         walk = Walk(plan, answers, index)
         walk.executor.attach(python, Validation, *[Invocation] * calls_python)
+        walk.executor.attach(python, *[ToolInvocation] * calls_tools)
         yield walk
 
 
