@@ -8,6 +8,8 @@ Cues in a request's last message:
 
     [[say TEXT]]   answer TEXT, whatever the constraint
     [[mass P]]     give a `Score`'s choices this probability in all; [[say TEXT]] favours one
+    [[call NAME ARGUMENTS]]   call a tool, once for each such cue; [[again]] repeats them for ever
+    [[garble]]     write a call that does not parse; with [[flaky]], for about half of all seeds
     [[error]]      give an error answer
     [[large N]]    be refused with a budget under N
     [[long]]       run on to max_tokens
@@ -154,9 +156,11 @@ def answer(request, budget=BUDGET):
     digest = hashlib.blake2b(source).digest()
     if isinstance(request, Score):
         return _scored(request, cues, len(prompt.split()), random.Random(digest))
+    if request.tools and not request.constraint and (calling := _calling(request, cues, digest)):
+        return replace(calling, prompt_tokens=len(prompt.split()), completion_tokens=3)
     if "say" in cues:
         text = cues["say"]
-    elif "flaky" in cues and digest[0] % 2:
+    elif "flaky" in cues and digest[0] % 2 and not request.tools:
         text = "{not what was asked"
     elif request.constraint and "long" not in cues:
         text = _satisfy(request.constraint, random.Random(digest))
@@ -178,6 +182,27 @@ def answer(request, budget=BUDGET):
         logprobs=None if sampling.logprobs is None else logprobs,
         tokens=[0] * len(kept) if len(kept) < len(words) else None,
     )
+
+
+def _calling(request, cues, digest):
+    """The calls that the user's last message cues, or one that `tool_choice` demands."""
+    asked = next(each["content"] for each in reversed(request.messages) if each["role"] == "user")
+    if request.messages[-1]["role"] == "tool" and "[[again]]" not in asked:
+        return None
+    reasoning = f"thinking of {WORDS[digest[63]]}" if request.thinking else None
+    if "garble" in cues and ("flaky" not in cues or digest[0] % 2):
+        return Answer(request.key, "<tool_call>{", reasoning=reasoning, call_error="it is cut")
+    made = re.findall(r"\[\[call (\S+) (.*?)\]\](?!\])", asked)
+    if not made and "say" not in cues and request.tool_choice not in (None, "auto", "none"):
+        functions = {tool["function"]["name"]: tool["function"] for tool in request.tools}
+        function = functions.get(request.tool_choice) or next(iter(functions.values()))
+        schema = function.get("parameters", {"type": "object"})
+        made = [(function["name"], json.dumps(_instance(schema, schema, random.Random(digest))))]
+    if not made:
+        return None
+    calls = [{"id": "", "name": name, "arguments": arguments} for name, arguments in made]
+    text = "".join(f"<tool_call>{name} {arguments}</tool_call>" for name, arguments in made)
+    return Answer(request.key, text, reasoning=reasoning, tool_calls=calls, content="")
 
 
 def _scored(score, cues, prompt_tokens, rng):
