@@ -56,7 +56,7 @@ def batch_request(given: Columns, url: object) -> Conversation:
         request.reasoning_effort = as_text(effort, "`reasoning_effort`")
     tools = body.pop("tools", None)
     match body.get("tool_choice"):
-        case ("auto" | "required" | "none") as name:
+        case str(name) if name in ("auto", "required", "none"):
             request.tool_choice = name
         case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
             request.tool_choice = name

@@ -77,8 +77,7 @@ def _tool(value: object, info: ValidationInfo) -> ToolEntry:
     value = reference(value)
     if not isinstance(value, dict | Path | str) or not value:
         raise ValueError("expected module:function, a definition, a file of them, or a column")
-    is_file = isinstance(value, str) and _TOOL_FILE.fullmatch(value)
-    is_file = is_file and not REFERENCE.fullmatch(str(value))
+    is_file = isinstance(value, str) and _TOOL_FILE.fullmatch(value) and not is_reference(value)
     return locate(str(value), info) if is_file or isinstance(value, Path) else value
 
 

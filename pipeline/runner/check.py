@@ -75,7 +75,8 @@ def check(job: Job, watcher: Watcher) -> Checked:
             waiting = [count.step for count in index.outcomes.tally() if count.status == "pending"]
             later = plan.steps[min(waiting, default=len(plan.steps)) + 1 :]
             checked.more_follow = any(
-                step in later or (waiting and (step.spec.turns or step.spec.tools)) for step in plan.generating
+                step in later or (waiting and (step.spec.turns or step.spec.tools))
+                for step in plan.generating
             )
             checked.downloads = [model.name for model in settings.models if not hub.on_disk(model)]
             try:

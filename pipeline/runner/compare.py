@@ -67,7 +67,9 @@ class Comparison:
         """Without the target, which each variant would reach after other rows."""
         job, answers = variant.job.model_copy(update={"target": None}), self._store.answers
         pins = Pins(job, answers)
-        with side_walk(job, answers, pins, self._watcher.indexing, tell=self._tell, calls_tools=True) as walk:
+        with side_walk(
+            job, answers, pins, self._watcher.indexing, tell=self._tell, calls_tools=True
+        ) as walk:
             self._input = self._input or walk.index.facts.get("input")
             if walk.index.facts.get("input") != self._input:
                 raise RunError("The input changed, so the variants would not have the same rows.")

@@ -47,7 +47,9 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimat
         whole = stack.enter_context(
             side_walk(job, answers, pins, watcher.indexing, False, watcher.notice)
         )
-        head = stack.enter_context(side_walk(first_rows(job, rows), answers, pins, calls_tools=True))
+        head = stack.enter_context(
+            side_walk(first_rows(job, rows), answers, pins, calls_tools=True)
+        )
         pins.save(answers)
 
         @functools.cache

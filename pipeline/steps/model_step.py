@@ -185,7 +185,9 @@ class ModelStep(Step):
                 item.export.pop("answer", None)
                 return reply
 
-    def _record(self, item: Item, replies: list[Reply], listed: bool = False, answers: Sequence[Answer] = ()) -> Columns:
+    def _record(
+        self, item: Item, replies: list[Reply], listed: bool = False, answers: Sequence[Answer] = ()
+    ) -> Columns:
         """Set the columns, and return `_meta.NAME`. If `listed`, they have a value a turn.
 
         `answers` are all that the conversation took, where that is more than the replies.
@@ -197,7 +199,9 @@ class ModelStep(Step):
         answers = answers or [reply.answer for reply in replies]
         self.put(item, column([reply.value for reply in replies]))
         if self.spec.thinking or any(answer.reasoning is not None for answer in answers):
-            item.added[f"{self.name}_reasoning"] = column([r.answer.reasoning or "" for r in replies])
+            item.added[f"{self.name}_reasoning"] = column(
+                [r.answer.reasoning or "" for r in replies]
+            )
         meta: Columns = {
             "finish_reason": self._finish_reason(item, answers),
             "prompt_tokens": sum(answer.prompt_tokens for answer in answers),

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
@@ -16,7 +16,7 @@ from pipeline.job.document import Document, read_text
 from pipeline.records import Constraint
 from pipeline.records.invocations import Code
 from pipeline.records.tools import function_of, parameters_of
-from pipeline.records.values import Columns, Value, plain, to_json
+from pipeline.records.values import Columns, Value, to_json
 from pipeline.steps import constraints
 from pipeline.steps.base import Failed, Step, brief
 from pipeline.steps.item import View
@@ -52,7 +52,9 @@ class ToolSource:
         self._parts: list[Tool | Expression] = []
         for number, entry in enumerate(spec.tools or ()):
             try:
-                self._parts += self._compile(entry, "tools", *[number] * (len(spec.tools or ()) > 1))
+                self._parts += self._compile(
+                    entry, "tools", *[number] * (len(spec.tools or ()) > 1)
+                )
             except ValueError as error:
                 raise JobError(f"{step.where('tools', number)}: {error}") from None
         fixed = [part for part in self._parts if isinstance(part, Tool)]
@@ -125,11 +127,11 @@ def _checked(given: object) -> Tool:
         raise ValueError(f"expected a definition with a name and parameters, not {brief(given)}")
     if not _NAME.fullmatch(name) or name in written.TOOL_CHOICES:
         raise ValueError(f"a tool cannot be named {brief(name)}")
-    (function,) = inputs.as_tools([function_of(given)]) or ()
+    function = cast(list[Columns], inputs.as_tools([function_of(given)]))[0]
     function.pop("type", None)  # the Responses API has it here
     if "input_schema" in function:  # Anthropic's name for it
         function["parameters"] = function.pop("input_schema")
-    definition: Columns = {"type": "function", "function": plain(function)}
+    definition: Columns = {"type": "function", "function": function}
     try:
         schema = constraints.of_schema(to_json(parameters_of(definition))).schema
     except ValueError as error:

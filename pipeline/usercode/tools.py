@@ -41,14 +41,14 @@ class _ForTemplates(GenerateJsonSchema):
 
 def definition(function: Callable[..., object], name: str) -> Columns:
     """In OpenAI's shape. Raises whatever pydantic does for a hint that JSON cannot express."""
-    schema = TypeAdapter(function).json_schema(schema_generator=_ForTemplates)
+    schema = TypeAdapter(cast(type, function)).json_schema(schema_generator=_ForTemplates)
     definitions = schema.pop("$defs", {})
     try:
         schema = cast(JsonSchemaValue, _inlined(schema, definitions))
     except RecursionError:  # a type that holds itself
         schema["$defs"] = definitions
     if isinstance(function, partial):
-        function, bound = function.func, function.keywords
+        bound, function = function.keywords, function.func
         name = getattr(function, "__name__", name)
         schema["properties"] = {k: v for k, v in schema["properties"].items() if k not in bound}
     docstring = docstring_parser.parse(inspect.getdoc(function) or "")

@@ -37,7 +37,9 @@ class Family:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
         backend.add_special_tokens(tokens := self.tokens.split())
-        fast = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=tokens[0], bos_token="<s>")
+        fast = PreTrainedTokenizerFast(
+            tokenizer_object=backend, eos_token=tokens[0], bos_token="<s>"
+        )
         fast.chat_template = template or self.template
         fast.save_pretrained(folder)
         (folder / "config.json").write_text("{}")
@@ -117,7 +119,11 @@ FAMILIES = {
         ["*Ministral-3*", "*Devstral*"],
         _MISTRAL_TOKENS,
         "[TOOL_CALLS]NAME[ARGS]" + _ARGUMENTS,
-        _chat("[INST]ROLE[/INST]", "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", closing="</s>"),
+        _chat(
+            "[INST]ROLE[/INST]",
+            "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
+            closing="</s>",
+        ),
         is_constrained=False,
     ),
     "mistral ids": Family(
@@ -166,7 +172,8 @@ FAMILIES = {
         "<|start|>{{ message.role }}{% if message.tool_calls %}"
         "{% set f = message.tool_calls[0].function %} to=functions.{{ f.name }}"
         "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
-        "{% else %}<|message|>{{ message.content }}<|end|>{% endif %}{% endfor %}<|start|>assistant",
+        "{% else %}<|message|>{{ message.content }}<|end|>{% endif %}{% endfor %}"
+        "<|start|>assistant",
         separator=None,
         around="{}<|call|>",
         reasoning="<|channel|>analysis<|message|>Hm<|end|><|start|>assistant",

@@ -89,7 +89,11 @@ def test_results_go_back_to_the_model_and_into_the_columns(harbour, submitted):
     used, plain = harbour.rows()
     results = [{"pounds": 10}, "Too many.", "Friday, 2 adults", ["2031-05-02"]]
     assert [each["result"] for each in used["response_calls"]] == results
-    assert used["response_calls"][0] == {"name": "fare", "arguments": {"seats": 2}, "result": results[0]}
+    assert used["response_calls"][0] == {
+        "name": "fare",
+        "arguments": {"seats": 2},
+        "result": results[0],
+    }
     _, calling, *returned, last = used["response_messages"]
     assert [m["content"] for m in returned] == ['{"pounds": 10}', *results[1:3], '["2031-05-02"]']
     ids = [each["id"] for each in calling["tool_calls"]]
@@ -100,7 +104,10 @@ def test_results_go_back_to_the_model_and_into_the_columns(harbour, submitted):
     assert submitted[0][0].continues and submitted[-1][0].priority > submitted[0][0].priority
 
     book = submitted[0][0].tools[1]["function"]
-    assert (book["description"], book["parameters"]["required"]) == ("Book a crossing.", ["day", "party"])
+    assert (book["description"], book["parameters"]["required"]) == (
+        "Book a crossing.",
+        ["day", "party"],
+    )
     day, party, deck = book["parameters"]["properties"].values()
     assert day == {"type": "string", "format": "date", "description": "When to sail."}
     assert party["properties"] == {"adults": {"type": "integer"}}
@@ -149,15 +156,23 @@ def test_other_rows_go_on_while_a_tool_runs(project, submitted):
         ("[[call fare [2] ]]", {}, "its call to fare: breaks type"),
         (call("sail"), {}, "it calls 'sail', which is not one of its tools"),
         (call(seats=1) + call(seats="two"), {}, "its call to fare: breaks type at $.seats"),
-        ("[[say No.]]", {"tool_choice": "required"}, "calls no tool, though tool_choice is required"),
+        (
+            "[[say No.]]",
+            {"tool_choice": "required"},
+            "calls no tool, though tool_choice is required",
+        ),
         (call(seats=1), {"tool_choice": "hold"}, "calls fare, though tool_choice is hold"),
         (call(seats=1), {"tool_choice": "none"}, "though tool_choice is none"),
     ],
 )
-def test_an_invalid_call_is_retried_and_then_fails(project, monkeypatch, is_served, prompt, keys, reason):
+def test_an_invalid_call_is_retried_and_then_fails(
+    project, monkeypatch, is_served, prompt, keys, reason
+):
     def served(*arguments, local=fakes.answer):
         answer = local(*arguments)
-        return replace(answer, text="" if answer.tool_calls else answer.text, content=None, call_error=None)
+        return replace(
+            answer, text="" if answer.tool_calls else answer.text, content=None, call_error=None
+        )
 
     if is_served:
         monkeypatch.setattr(fakes, "answer", served)
@@ -177,13 +192,17 @@ def test_a_retry_can_mend_a_call(project):
 
 def test_tool_choice_binds_the_first_turn_and_rounds_are_limited(project, submitted):
     run_here(project, ["Hello", call(seats=1) + "[[again]]"], tool_choice="fare", tool_rounds=2)
-    choices = [r.tool_choice for block in submitted for r in block if "again" in r.messages[0]["content"]]
+    choices = [
+        r.tool_choice for block in submitted for r in block if "again" in r.messages[0]["content"]
+    ]
     assert choices == ["fare", "auto", "auto"]
     assert "still calling tools after 2 rounds" in project.rejected()[0]["reason"]
     assert len(project.rows()[0]["response_calls"]) == 1
 
 
-@pytest.mark.parametrize("tools", [[HOLD], HOLD["function"], "tools.json", "tools.yaml", "tools.jsonl", "offered"])
+@pytest.mark.parametrize(
+    "tools", [[HOLD], HOLD["function"], "tools.json", "tools.yaml", "tools.jsonl", "offered"]
+)
 def test_a_call_to_a_definition_ends_the_conversation(project, tools):
     for suffix in "json", "yaml", "jsonl":
         project.write(f"tools.{suffix}", json.dumps(HOLD if suffix == "jsonl" else [HOLD]))
@@ -191,11 +210,16 @@ def test_a_call_to_a_definition_ends_the_conversation(project, tools):
     project.run(tools=tools, output={"path": "out/chat", "format": "chat"})
     (line,) = project.rows("out/chat/train.jsonl")
     assert line["tools"] == [HOLD] and len(line["messages"]) == 2
-    assert line["messages"][1]["tool_calls"][0]["function"] == {"name": "hold", "arguments": {"seats": 2}}
+    assert line["messages"][1]["tool_calls"][0]["function"] == {
+        "name": "hold",
+        "arguments": {"seats": 2},
+    }
 
 
 def test_a_row_can_define_tools_but_never_name_code(harbour):
-    harbour.input([{"prompt": call(seats=1), "own": own} for own in (["harbour:fare"], None, [HOLD, HOLD])])
+    harbour.input(
+        [{"prompt": call(seats=1), "own": own} for own in (["harbour:fare"], None, [HOLD, HOLD])]
+    )
     harbour.run(tools="own")
     first, second = (each["reason"] for each in harbour.rejected())
     assert "expected a definition" in first and "two tools are named hold" in second
@@ -203,7 +227,12 @@ def test_a_row_can_define_tools_but_never_name_code(harbour):
 
 
 def test_a_simulated_user_sees_no_calls_and_reasoning_goes_back_with_them(project, submitted):
-    user = {"messages": [{"role": "system", "content": "{{ history }}"}, {"role": "user", "content": "?"}]}
+    user = {
+        "messages": [
+            {"role": "system", "content": "{{ history }}"},
+            {"role": "user", "content": "?"},
+        ]
+    }
     step = {"tools": fare, "tool_choice": "required", "tool_rounds": 1, "thinking": True}
     run_here(project, [{"topic": "fares"}], steps=[step | {"turns": {"count": 2, "user": user}}])
     (row,) = project.rows()
@@ -218,11 +247,24 @@ def test_a_simulated_user_sees_no_calls_and_reasoning_goes_back_with_them(projec
 
 
 def test_rounds_count_for_each_message_and_every_turn_is_exported(project):
-    output = {"path": project.folder / "out/chat", "format": "chat", "each_turn": True, "reasoning": True}
-    run_here(project, [{"turns": [call(seats=1), call(seats=2)]}], tool_rounds=1, thinking=True, output=output)
+    output = {
+        "path": project.folder / "out/chat",
+        "format": "chat",
+        "each_turn": True,
+        "reasoning": True,
+    }
+    run_here(
+        project,
+        [{"turns": [call(seats=1), call(seats=2)]}],
+        tool_rounds=1,
+        thinking=True,
+        output=output,
+    )
     lines = project.rows("out/chat/train.jsonl")
     assert ["tool_calls" in line["messages"][-1] for line in lines] == [True, False, True, False]
-    assert all("thinking of" in json.dumps(line["messages"][-1]) and line["tools"] for line in lines)
+    assert all(
+        "thinking of" in json.dumps(line["messages"][-1]) and line["tools"] for line in lines
+    )
 
 
 def test_a_constraint_binds_the_answer_after_the_calls(project):
@@ -247,12 +289,17 @@ def test_samples_and_loop_rounds_each_make_their_own_calls(project):
 
 
 def test_calls_to_different_tools_keep_their_own_arguments_in_parquet(project):
-    rows = [call(seats=1), call("hold", seats=2, name="Ann"), "Hello"]
+    rows = [call(seats=1), call("hold", seats=2, party="Ann"), "Hello"]
     run_here(project, rows, tools=[fare, HOLD], output=project.folder / "out/rows.parquet")
 
-    read = Dataset.from_parquet(str(project.folder / "out/rows.parquet"), cache_dir=str(project.folder))
+    read = Dataset.from_parquet(
+        str(project.folder / "out/rows.parquet"), cache_dir=str(project.folder)
+    )
     assert [[c["arguments"] for c in calls] for calls in read["response_calls"]] == [
-        [{"seats": 1}], [{"seats": 2, "name": "Ann"}], []]
+        [{"seats": 1}],
+        [{"seats": 2, "party": "Ann"}],
+        [],
+    ]
 
 
 def test_without_the_key_only_valid_calls_are_taken_out_of_the_text(project, submitted):
@@ -264,7 +311,10 @@ def test_without_the_key_only_valid_calls_are_taken_out_of_the_text(project, sub
     assert ["response_calls" in row for row in project.rows()] == [True, False, False]
     assert project.generated(output={"path": "out/rows", "format": "chat"}) == 0
     answers = [line["messages"][-1] for line in project.rows("out/rows/train.jsonl")]
-    assert [(bool(m["content"]), "tool_calls" in m) for m in answers] == [(False, True), *[(True, False)] * 2]
+    assert [(bool(m["content"]), "tool_calls" in m) for m in answers] == [
+        (False, True),
+        *[(True, False)] * 2,
+    ]
 
 
 def test_without_the_key_a_column_of_calls_is_the_rows_own(project):
@@ -277,8 +327,14 @@ def test_without_the_key_a_column_of_calls_is_the_rows_own(project):
 def test_batch_results_have_calls_in_each_endpoints_shape(project, keys):
     asked = call("hold", seats=2)
     chat = {"messages": [{"role": "user", "content": asked}], "tools": [HOLD]}
-    response = {"input": asked, "tools": [{"type": "function", "strict": False, **HOLD["function"]}]}
-    rows = [{"url": "/v1/chat/completions", "body": chat}, {"url": "/v1/responses", "body": response}]
+    response = {
+        "input": asked,
+        "tools": [{"type": "function", "strict": False, **HOLD["function"]}],
+    }
+    rows = [
+        {"url": "/v1/chat/completions", "body": chat},
+        {"url": "/v1/responses", "body": response},
+    ]
     project.input([row | {"custom_id": str(n)} for n, row in enumerate(rows)])
     project.run(output={"path": "out/rows.jsonl", "format": "openai-batch"}, **keys)
     first, second = (line["response"]["body"] for line in project.rows())

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import cast
 
 import xgrammar
 from xgrammar import structural_tag as tags
@@ -27,7 +28,7 @@ _FAMILIES = {
     "minimax_m2": "minimax",
     "llama": "llama",
 }
-_SPACES = 8  # in a row, between JSON's tokens; with no limit a model could pad until max_tokens
+_SPACES = 1  # in a row, outside strings; with no limit a model could pad until max_tokens
 
 
 class CallTags:
@@ -63,10 +64,10 @@ class CallTags:
             rewritten = support.rewrite(json.dumps(schema))
         except (support.Unsupported, Endless):
             return schema
-        return rewritten.schema if rewritten.engine == "xgrammar" else schema  # type: ignore[return-value]
+        return cast(Value, rewritten.schema) if rewritten.engine == "xgrammar" else schema
 
     def _admits_sample(self, build: Builder) -> bool:
-        """Models of one parser differ in their spacing, and none should be forced out of its own."""
+        """Models of one parser differ in their spacing, and each must be left its own."""
         sample = {function_of(SAMPLE_TOOL)["name"]: parameters_of(SAMPLE_TOOL)}
         compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([]))
         grammar = compiler.compile_structural_tag(tags.StructuralTag(format=build(sample, True)))

@@ -20,13 +20,18 @@ from pipeline.records.values import Columns, Value
 
 Parser = Callable[[str, list[Columns]], Value]
 
-_SAMPLE = {"name": "tide", "arguments": {"port": "Leith"}}
+_SAMPLE: Columns = {"name": "tide", "arguments": {"port": "Leith"}}
 _SAMPLE_SCHEMA: Columns = {"type": "object", "properties": {"port": {"type": "string"}}}
 SAMPLE_TOOL: Columns = {
     "type": "function",
     "function": {"name": "tide", "description": "High water", "parameters": _SAMPLE_SCHEMA},
 }
 _QUESTION, _RESULT = "7310000137", "7310001137"
+# What trips one of mlx-lm's parsers. Of each match, only the group is kept.
+_MISREAD = {
+    "mistral": re.compile(r"^([\w.-]+)\[CALL_ID\]\w*"),  # it would take the id for the name
+    "gemma4": re.compile(r'(<\|"\|>.*?<\|"\|>)|\s+', re.DOTALL),  # a space outside a string
+}
 
 
 class Split(NamedTuple):
@@ -63,13 +68,13 @@ class Tagged(CallFormat):
 
     def split(self, text: str, tools: list[Columns]) -> Split:
         content, *pieces = text.split(self.start)
-        calls = []
+        calls: list[ServedCall] = []
         for piece in pieces:
             if self.end and self.end in piece:
                 piece, _, after = piece.rpartition(self.end)
                 content += after
-            # mlx-lm would take the id that Mistral Small 3.2 writes for the tool's name.
-            piece = re.sub(r"^([\w.-]+)\[CALL_ID\]\w*", r"\1", piece)
+            if misread := _MISREAD.get(self.name):
+                piece = misread.sub(r"\1", piece)
             try:
                 parsed = self.parse(piece, list(map(_with_plain_types, tools)))
             except Exception as error:  # each parser raises its own kinds
@@ -196,4 +201,7 @@ def _with_plain_types(tool: Columns) -> Columns:
     function = function_of(tool)
     properties = (function.get("parameters") or {}).get("properties") or {}
     parameters = {"properties": {name: plain(each) for name, each in properties.items()}}
-    return {"type": "function", "function": {"name": function.get("name"), "parameters": parameters}}
+    return {
+        "type": "function",
+        "function": {"name": function.get("name"), "parameters": parameters},
+    }

@@ -144,7 +144,9 @@ class Grammars:
 
     def _compile_tools(self, source: str) -> _Compiled:
         try:
-            compiled = self._compiler.compile_structural_tag(self._call_tags.of(*json.loads(source)))
+            compiled = self._compiler.compile_structural_tag(
+                self._call_tags.of(*json.loads(source))
+            )
         except (RuntimeError, ValueError) as error:
             warning = f"calls are checked only after generating ({_cause(error)})"
             return _Compiled(lambda: None, (warning,))
