@@ -31,7 +31,7 @@ _SCALARS = {
 _JSON_TYPES = {name: name for name in ("null", "bool", "int64", "uint64")} | {"double": "float64"}
 _SCHEMA_TYPES: dict[str, Value] = {"string": "", "integer": 0, "number": 0.0, "boolean": False}
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"})
-_FUNCTION_KEYS = ({"type", "function"}, {"name", "parameters"})
+_FUNCTION_KEYS = ({"type", "function"}, {"name", "parameters"}, {"name", "arguments"})
 
 
 class Column:
