@@ -3,7 +3,7 @@
 model:
   name: HuggingFaceTB/SmolLM2-1.7B-Instruct
   chat_template: smollm2-tools.jinja  # leave this out for a model whose own template takes tools
-input: ../data/ferry.jsonl
+input: {path: ../data/ferry.jsonl, id: question}
 sampling: {temperature: 0.3, max_tokens: 120}
 
 steps:

@@ -124,6 +124,8 @@ def test_a_model_that_knows_nothing_makes_only_valid_calls(model_of, name):
     def logits(tokens):
         noise = np.random.default_rng(len(tokens) + sum(tokens)).normal(size=len(tokenizer.vocab))
         noise[[*tokenizer.stop_tokens]] += 99
+        if name == "gemma 4":  # or it would stop in the header of its reasoning
+            noise[tokenizer.vocab["<|channel>"]] -= 99
         if name == "qwen xml":  # where xgrammar allows a space that would be part of a value
             noise[tokenizer.encode(" \r\t")] -= 99
         return noise
