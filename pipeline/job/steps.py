@@ -43,6 +43,7 @@ TOOL_CHOICES = ("auto", "required", "none")
 REFERENCE = re.compile(r"[\w./-]+:[\w.]+")
 MAX_CONCURRENCY = 256
 MAX_ROUNDS = 1000
+TOOL_ROUNDS = 5
 _TOOL_FILE = re.compile(r"[^\n{|(]+\.(jsonl?|ya?ml)", re.IGNORECASE)
 _RULE = re.compile(r"::=|^\s*[?!]?(start\s*:|\w+\s*:\s)", re.MULTILINE)  # of EBNF or of Lark
 
@@ -136,7 +137,7 @@ class Generating(CallsCode, Graded):
     """Functions as `module:function`, or OpenAI definitions: inline, in a file, or a column."""
     tool_choice: Text = "auto"
     """For the first turn: auto, required, none, or a tool's name."""
-    tool_rounds: Annotated[Count, Field(le=MAX_ROUNDS)] = 5
+    tool_rounds: Annotated[Count, Field(le=MAX_ROUNDS)] = TOOL_ROUNDS
     """How often the model may call tools before it answers a message."""
     schema_: Schema | None = Field(default=None, alias="schema")
     """A JSON Schema: inline, a file, a pydantic `module:Class`, or a column."""
@@ -167,7 +168,7 @@ class Generating(CallsCode, Graded):
                 "timeout and concurrency go with your own code: a python step, tools, or a schema "
                 "that is a pydantic class. For the model, see max_tokens and run.batch_size"
             )
-        if "tool_rounds" in self.model_fields_set and not self.tools:
+        if self.tool_rounds != TOOL_ROUNDS and not self.tools:
             raise ValueError("tool_rounds needs tools: the functions to call")
         return self
 

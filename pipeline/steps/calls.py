@@ -28,14 +28,15 @@ def calls_in(answer: Answer, request: Request) -> list[Message]:
         raise ValueError(f"cut at max_tokens ({limit}) before its tool calls were complete")
     if answer.call_error:
         raise ValueError(f"a tool call does not parse: {answer.call_error}")
-    if (marker := _MARKER.search(answer.beside_calls)) and not request.spells(marker[0]):
-        raise ValueError(f"a tool call does not parse: {marker[0]} is left in the text")
+    quotable = [each["content"] for each in request.messages if each["role"] != "system"]
+    for marker in _MARKER.findall(answer.beside_calls):
+        if not any(marker in text for text in quotable):
+            raise ValueError(f"a tool call does not parse: {marker} is left in the text")
     names = {call["name"] for call in given}
     if names and choice == "none":
         raise ValueError("it calls a tool, though tool_choice is none")
-    if choice not in (None, "auto", "none") and not (
-        names if choice == "required" else names == {choice}
-    ):
+    is_met = bool(names) if choice == "required" else names == {choice}
+    if choice not in (None, "auto", "none") and not is_met:
         did = f"calls {', '.join(sorted(names)):.100}" if names else "calls no tool"
         raise ValueError(f"it {did}, though tool_choice is {choice}")
     return [_checked(call, number, request) for number, call in enumerate(given)]
@@ -84,10 +85,8 @@ def _checked(call: ServedCall, number: int, request: Request) -> Message:
 
 
 def _arguments(text: str, tool: Columns) -> Value:
-    shape = constraints.of_schema('{"type": "object"}')
-    assert callable(shape.check)
-    shape.check(text)
-    with suppress(ValueError):  # a row's own tools are not refused for lacking a JSON Schema
-        shape = constraints.of_schema(to_json(parameters_of(tool)))
-    assert callable(shape.check)
-    return shape.check(text)
+    shapes = [constraints.of_schema('{"type": "object"}')]
+    with suppress(ValueError):  # without the `tools` key, a row's tool may have no JSON Schema
+        shapes.append(constraints.of_schema(to_json(parameters_of(tool))))
+    values = [shape.check(text) for shape in shapes if callable(shape.check)]
+    return values[0]

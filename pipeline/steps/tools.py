@@ -6,6 +6,7 @@ import difflib
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -13,6 +14,7 @@ from pipeline import inputs
 from pipeline.feedback.errors import JobError
 from pipeline.job import steps as written
 from pipeline.job.document import Document, read_text
+from pipeline.job.job import Location
 from pipeline.records import Constraint
 from pipeline.records.invocations import Code
 from pipeline.records.tools import function_of, parameters_of
@@ -50,21 +52,17 @@ class ToolSource:
     def __init__(self, step: Step, spec: written.GenerateSpec) -> None:
         self._step, self._spec = step, spec
         self._parts: list[Tool | Expression] = []
-        for number, entry in enumerate(spec.tools or ()):
-            try:
-                self._parts += self._compile(
-                    entry, "tools", *[number] * (len(spec.tools or ()) > 1)
-                )
-            except ValueError as error:
-                raise JobError(f"{step.where('tools', number)}: {error}") from None
+        entries = spec.tools or []
+        for number, entry in enumerate(entries):
+            keys: Location = ("tools", number) if len(entries) > 1 else ("tools",)
+            with _blaming(step.where(*keys)):
+                self._parts += self._compile(entry, keys)
         fixed = [part for part in self._parts if isinstance(part, Tool)]
-        is_whole, key = len(fixed) == len(self._parts) > 0, "tools"
-        try:
+        with _blaming(step.where("tools")):
             tools = _by_name(fixed)
-            key = "tool_choice"
-            _check_choice(spec.tool_choice if is_whole else "auto", tools)
-        except ValueError as error:
-            raise JobError(f"{step.where(key)}: {error}") from None
+        if fixed and fixed == self._parts:
+            with _blaming(step.where("tool_choice")):
+                _check_choice(spec.tool_choice, tools)
         # With this, a model that cannot call tools is refused before any row is sent.
         origin = step.where("tools" if spec.tools else "tool_choice")
         self.constraint = Constraint.of_tools([t.definition for t in fixed], "auto", origin)
@@ -91,7 +89,7 @@ class ToolSource:
                 is_padded = self._step.context.is_padded(scope.item, part.reads)
                 yield from _defined(inputs.without_nulls(value) if is_padded else value)
 
-    def _compile(self, entry: written.ToolEntry, *keys: str | int) -> Iterable[Tool | Expression]:
+    def _compile(self, entry: written.ToolEntry, keys: Location) -> Iterable[Tool | Expression]:
         step = self._step
         if isinstance(entry, Path):
             return _defined(_read(entry))
@@ -105,12 +103,19 @@ class ToolSource:
         return [_checked(found["definition"])._replace(code=code)]
 
 
+@contextmanager
+def _blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise JobError(f"{where}: {error}") from None
+
+
 def _read(file: Path) -> Value:
     try:
-        text = read_text(file, str(file))
         if file.suffix.lower() == ".jsonl":
             return inputs.read_table(file, inputs.Guesses())
-        return Document(text, str(file)).value
+        return Document(read_text(file, str(file)), str(file)).value
     except JobError as error:
         raise ValueError(str(error)) from None
 

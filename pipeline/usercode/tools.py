@@ -33,24 +33,19 @@ class _ForTemplates(GenerateJsonSchema):
         return written
 
     def arguments_schema(self, schema: core_schema.ArgumentsSchema) -> JsonSchemaValue:
-        named = schema["arguments_schema"]
-        if any(argument.get("mode") == "positional_only" for argument in named):
-            raise TypeError("a model passes arguments by name, and one is positional-only")
-        return self.kw_arguments_schema(named, schema.get("var_kwargs_schema"))
+        return self.kw_arguments_schema(schema["arguments_schema"], schema.get("var_kwargs_schema"))
 
 
 def definition(function: Callable[..., object], name: str) -> Columns:
     """In OpenAI's shape. Raises whatever pydantic does for a hint that JSON cannot express."""
-    schema = TypeAdapter(cast(type, function)).json_schema(schema_generator=_ForTemplates)
+    schema = TypeAdapter(cast(type, _by_name(function))).json_schema(schema_generator=_ForTemplates)
     definitions = schema.pop("$defs", {})
     try:
         schema = cast(JsonSchemaValue, _inlined(schema, definitions))
     except RecursionError:  # a type that holds itself
         schema["$defs"] = definitions
     if isinstance(function, partial):
-        bound, function = function.keywords, function.func
-        name = getattr(function, "__name__", name)
-        schema["properties"] = {k: v for k, v in schema["properties"].items() if k not in bound}
+        function, name = function.func, getattr(function.func, "__name__", name)
     docstring = docstring_parser.parse(inspect.getdoc(function) or "")
     for each in docstring.params:
         if each.description and each.arg_name in schema["properties"]:
@@ -63,8 +58,9 @@ def definition(function: Callable[..., object], name: str) -> Columns:
 
 def call(function: Callable[..., object], arguments: Columns) -> ToolResult:
     """Each argument is made into the type of its hint. An exception is a result like any other."""
+    validated = validate_call(_by_name(function))
     try:
-        result = validate_call(function)(**arguments)
+        result = validated(**arguments)
         if inspect.iscoroutine(result):
             result = asyncio.run(result)
     except ValidationError as error:  # its own message is long, and links to pydantic's manual
@@ -75,10 +71,28 @@ def call(function: Callable[..., object], arguments: Columns) -> ToolResult:
     return ToolResult(result=to_jsonable_python(result, fallback=_as_list), raised=False)
 
 
+def _by_name(function: Callable[..., object]) -> Callable[..., object]:
+    """Any callable as a plain function, with only the parameters that a model is to give."""
+    bound = function.keywords if isinstance(function, partial) else {}
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    given = [each for each in parameters if each.name not in bound]
+    if any(each.kind is each.POSITIONAL_ONLY for each in given):
+        raise TypeError("a model passes arguments by name, and one is positional-only")
+
+    def plain(**arguments: object) -> object:
+        return function(**arguments)
+
+    vars(plain)["__signature__"] = inspect.Signature(given)
+    plain.__annotations__ = {p.name: p.annotation for p in given if p.annotation is not p.empty}
+    return plain
+
+
 def _as_list(value: object) -> object:
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays
         return value.tolist()
-    raise TypeError(f"the tool did not return JSON: it holds a {type(value).__name__}")
+    raise TypeError(
+        f"the tool did not return JSON: it holds a value of type {type(value).__name__}"
+    )
 
 
 def _inlined(schema: object, definitions: JsonSchemaValue) -> object:

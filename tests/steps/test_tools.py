@@ -3,6 +3,7 @@
 import json
 import threading
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from datasets import Dataset
@@ -112,6 +113,20 @@ def test_results_go_back_to_the_model_and_into_the_columns(harbour, submitted):
     assert day == {"type": "string", "format": "date", "description": "When to sail."}
     assert party["properties"] == {"adults": {"type": "integer"}}
     assert deck == {"enum": ["upper"], "type": "string", "nullable": True}
+
+
+def test_what_a_partial_binds_is_hidden_from_the_model(project, submitted):
+    def stock(item: str, lock: "threading.Event"):
+        """What is left."""
+        return f"{item} {lock.is_set()}"
+
+    run_here(project, [call("stock", item="rope")], tools=partial(stock, lock=threading.Event()))
+    function = submitted[0][0].tools[0]["function"]
+    assert (function["description"], [*function["parameters"]["properties"]]) == (
+        "What is left.",
+        ["item"],
+    )
+    assert project.rows()[0]["response_calls"][0]["result"] == "rope False"
 
 
 def test_a_result_is_stored_until_the_code_changes(harbour):

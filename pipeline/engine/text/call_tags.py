@@ -8,7 +8,7 @@ from typing import cast
 import xgrammar
 from xgrammar import structural_tag as tags
 
-from pipeline.engine.text.calls import SAMPLE_TOOL, CallFormat, Harmony, Tagged
+from pipeline.engine.text.calls import SAMPLE_TOOL, CallFormat, Harmony
 from pipeline.engine.text.schemas import support
 from pipeline.engine.text.shortest import Endless
 from pipeline.records.tools import function_of, parameters_of
@@ -49,10 +49,10 @@ class CallTags:
     def of(self, tools: list[Columns], choice: str) -> tags.StructuralTag:
         assert self._build
         named = {function_of(tool)["name"]: tool for tool in tools}
-        if choice == "none" and isinstance(self._form, Tagged):
-            return tags.StructuralTag(format=tags.AnyTextFormat(excludes=[self._form.start]))
         if choice not in ("auto", "required"):
             named = {} if choice == "none" else {choice: named[choice]}
+        if not named and not isinstance(self._form, Harmony):
+            return tags.StructuralTag(format=tags.AnyTextFormat(excludes=[self._form.start]))
         schemas = {name: self._schema(tool) for name, tool in named.items()}
         return tags.StructuralTag(format=self._build(schemas, choice not in ("auto", "none")))
 
@@ -79,8 +79,6 @@ def _built_in(family: str, schemas: Schemas, required: bool) -> tags.Format:
         {"type": "function", "function": {"name": name, "parameters": schema}}
         for name, schema in schemas.items()
     ]
-    if not tools:  # a call has no marker here, so it is known by how it begins
-        return tags.AnyTextFormat(excludes=['{"name": '])
     whole = xgrammar.get_model_structural_tag(
         family, [*tools], "required" if required else "auto", max_whitespace_cnt=_SPACES
     ).format

@@ -3,6 +3,7 @@
 import json
 import pkgutil
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,8 +12,6 @@ from typing import NamedTuple
 
 from mlx_lm import tool_parsers
 
-from pipeline.engine.text.chat_template import ChatTemplate
-from pipeline.engine.text.omissions import Omissions
 from pipeline.records import Message, Model, Request
 from pipeline.records.requests import ServedCall
 from pipeline.records.tools import function_of
@@ -39,17 +38,18 @@ class Split(NamedTuple):
     calls: list[ServedCall]
 
 
-class CallFormat:
+class CallFormat(ABC):
     name: str
+    start: str  # how a call begins
     sample = ""  # a call to `SAMPLE_TOOL`, as the model's template writes it
 
+    @abstractmethod
     def split(self, text: str, tools: list[Columns]) -> Split:
         """Raises ValueError for a call that does not parse."""
-        raise NotImplementedError
 
+    @abstractmethod
     def first_call(self, text: str) -> str:
-        """From where a call begins to where it ends, if the format marks that."""
-        raise NotImplementedError
+        """The part of an assistant's turn, as a template writes it, that would be a call."""
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Tagged(CallFormat):
 class Llama(CallFormat):
     """Bare JSON objects, for which mlx-lm has no parser."""
 
-    name = "llama"
+    name, start = "llama", '{"name":'
     _TAG = "<|python_tag|>"
     _START = re.compile(
         r'\{\s*("type":\s*"function",\s*("function":\s*\{\s*)?)?'
@@ -103,18 +103,18 @@ class Llama(CallFormat):
             value, end = json.JSONDecoder().raw_decode(rest, found.start())
             calls.append(_call(function_of(value)))
             content, rest = content + rest[: found.start()], rest[end:].removeprefix(";")
-        if not calls and text.lstrip().startswith((self._TAG, '{"name":')):
+        if not calls and text.lstrip().startswith((self._TAG, self.start)):
             raise ValueError("expected a name and parameters")
         return Split((content + rest).strip(), calls)
 
     def first_call(self, text: str) -> str:
-        return text[text.find("{") : text.rfind("}") + 1]
+        return text.partition("<|end_header_id|>")[2].strip().rpartition("}")[0] + "}"
 
 
 class Harmony(CallFormat):
     """gpt-oss's messages, of which a call is one that has a recipient. It reads reasoning too."""
 
-    name = "harmony"
+    name, start = "harmony", " to="
 
     def split(self, text: str, tools: list[Columns]) -> Split:
         contents, calls = [], []
@@ -127,21 +127,14 @@ class Harmony(CallFormat):
         return Split("\n".join(contents).strip(), calls)
 
     def first_call(self, text: str) -> str:
-        return text[text.find(" to=") :]
+        return text[text.find(self.start) :]
 
 
-def find_format(
-    template: ChatTemplate, omissions: Omissions, guess: Parser | None, stops: list[str]
-) -> CallFormat | None:
-    """The first format that reads a call back as the chat template writes it.
+def find_format(prompt: str, guess: Parser | None, stops: list[str]) -> CallFormat | None:
+    """The first format that reads back the call in the prompt of a `sample_request`.
 
     mlx-lm's `guess` comes from words in the template. It is tried first, and is the last resort.
     """
-    request = sample_request(template.model)
-    try:
-        prompt = template.render(omissions.fit(request).form.apply(request), continued=False)
-    except ValueError:
-        prompt = ""
     written = prompt.rpartition(_QUESTION)[2].partition(_RESULT)[0]
     before, name, after = written.partition(str(_SAMPLE["name"]))
     written = before + name + min((after.partition(stop)[0] for stop in stops), key=len, default="")

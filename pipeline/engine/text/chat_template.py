@@ -33,7 +33,7 @@ class ChatTemplate:
     """With none, messages are joined by blank lines."""
 
     def __init__(self, model: Model, wrapper: TokenizerWrapper, folder: Path) -> None:
-        self.model, self._hf = model, wrapper._tokenizer
+        self._model, self._hf = model, wrapper._tokenizer
         self._arguments = json.loads(model.template_args)
         found, file = wrapper.has_chat_template, folder / "chat_template.json"
         # transformers reads this file for a processor, but not for a tokenizer.
@@ -121,7 +121,7 @@ class ChatTemplate:
         return len({self._probe({name: value}) for value in values} - {None}) > 1
 
     def _probe(self, variables: Columns) -> str | None:
-        hello = Request("", self.model, [{"role": "user", "content": "Hello"}], date="2000-01-01")
+        hello = Request("", self._model, [{"role": "user", "content": "Hello"}], date="2000-01-01")
         with suppress(Exception):
             options = self._variables(hello) | variables | {"add_generation_prompt": True}
             return self._apply(hello.messages, options)

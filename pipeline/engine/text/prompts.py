@@ -1,6 +1,7 @@
 """Turns requests into token ids."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import cast
@@ -73,13 +74,21 @@ class Tokenizer:
     @cached_property
     def call_format(self) -> CallFormat | None:
         stops = [self.decode([token]) for token in self.stop_tokens]
-        return find_format(self.template, self.omissions, self._guessed_parser, stops)
+        return find_format(self._sample_with_tools or "", self._guessed_parser, stops)
+
+    @cached_property
+    def _sample_with_tools(self) -> str | None:
+        with suppress(ValueError):
+            return self._render(sample_request(self.model), continued=False)
+        return None
 
     def check_tools(self) -> CallFormat:
         """Raises ValueError if the model cannot be given tools."""
         omitted = self.omissions.fit(sample_request(self.model)).omitted
         if lost := [part for part in ("tools", "tool results") if part in omitted]:
             cause = f"leaves out {' and '.join(lost)}" if self.template.exists else "is missing"
+        elif self._sample_with_tools is None:
+            cause = "refuses a call and its result"
         elif not self.call_format:
             cause = "writes calls in a format that no parser here reads"
         else:
