@@ -45,7 +45,8 @@ def definition(function: Callable[..., object], name: str) -> Columns:
     except RecursionError:  # a type that holds itself
         schema["$defs"] = definitions
     if isinstance(function, partial):
-        function, name = function.func, getattr(function.func, "__name__", name)
+        function = function.func
+        name = getattr(function, "__name__", name)
     docstring = docstring_parser.parse(inspect.getdoc(function) or "")
     for each in docstring.params:
         if each.description and each.arg_name in schema["properties"]:

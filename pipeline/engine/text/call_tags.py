@@ -70,7 +70,7 @@ class CallTags:
         """Models of one parser differ in their spacing, and each must be left its own."""
         sample = {function_of(SAMPLE_TOOL)["name"]: parameters_of(SAMPLE_TOOL)}
         compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([]))
-        grammar = compiler.compile_structural_tag(tags.StructuralTag(format=build(sample, True)))
+        grammar = compiler.compile_structural_tag(tags.StructuralTag(format=build(sample, False)))
         return xgrammar.GrammarMatcher(grammar).accept_string(self._form.sample)
 
 

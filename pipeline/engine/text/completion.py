@@ -45,8 +45,11 @@ class Completion:
         # With channels a call is named in a header, so the grammar for tools spans every phase.
         has_channels = isinstance(tokenizer.markers, Channels)
         self._spans = bool(has_channels and self._may_call and request.tool_choice)
-        self._is_constrained = (bool(matcher) or isinstance(request, Score)) and not self._spans
-        if self.phase is Phase.UNDECIDED and self._is_constrained and self.opener is None:
+        is_constrained = (bool(matcher) or isinstance(request, Score)) and not self._spans
+        # After reasoning, a model that may write free text can leave its own blank lines.
+        is_free = self._may_call and request.tool_choice in ("auto", "none")
+        self._needs_gap = is_constrained and not is_free
+        if self.phase is Phase.UNDECIDED and is_constrained and self.opener is None:
             # A mask can offer one token beside the grammar's, but not a marker made of several.
             if has_channels:
                 self.phase, self._reasoned = Phase.HEADER, True
@@ -98,7 +101,7 @@ class Completion:
                 return False
         self._push(token)
         if self.phase is not Phase.ANSWER or phase is not Phase.ANSWER:
-            if self.phase is Phase.ANSWER and self._is_constrained and self._reasoned:
+            if self.phase is Phase.ANSWER and self._needs_gap and self._reasoned:
                 self._force(self._tokenizer.markers.gap)
             self._keep_to_budget()
         if self.phase is Phase.ANSWER:
