@@ -25,7 +25,7 @@ def calls_in(answer: Answer, request: Request) -> list[Message]:
     given, choice = answer.tool_calls or [], request.tool_choice
     if answer.finish_reason == "length" and (given or answer.call_error):
         limit = request.sampling.max_tokens
-        raise ValueError(f"cut at max_tokens ({limit}) before its tool calls were complete")
+        raise ValueError(f"cut at max_tokens ({limit}) in a turn that calls tools")
     if answer.call_error:
         raise ValueError(f"a tool call does not parse: {answer.call_error}")
     quotable = [each["content"] for each in request.messages if each["role"] != "system"]

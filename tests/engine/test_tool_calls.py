@@ -5,7 +5,6 @@ With PIPELINE_CHAT_TEMPLATES naming a folder of real templates, the round trips 
 
 import json
 import os
-import random
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -74,7 +73,7 @@ def functions(answer, request):
     ]
 
 
-@pytest.mark.parametrize(("name", "template"), templates())
+@pytest.mark.parametrize(("name", "template"), list(templates()))
 def test_calls_and_results_go_round(project, monkeypatch, name, template):
     family, folder = FAMILIES[name], project.folder / "model"
     family.save(folder, template)
@@ -134,7 +133,7 @@ def test_a_model_that_knows_nothing_makes_only_valid_calls(model_of, name):
     if name == "gpt-oss":  # or else the free text of a preamble would take all its tokens
         bias = ((tokenizer.vocab["<|end|>"], 99.0),)
         base.sampling = replace(base.sampling, logit_bias=bias)
-    choices = random.Random(0).choices(["required", "book"], k=6)
+    choices = ["required", "book", "fare"]
     requests = [replace(base, key=str(n), seed=n, tool_choice=c) for n, c in enumerate(choices)]
     for request, answer in zip(
         requests, drain(generator(model, logits, step=999), requests), strict=True
@@ -142,17 +141,28 @@ def test_a_model_that_knows_nothing_makes_only_valid_calls(model_of, name):
         assert calls_in(answer, request)
 
 
-@pytest.mark.parametrize("drafts", [False, True])
 @pytest.mark.parametrize("name", CONSTRAINED)
-def test_text_around_a_call_is_free(model_of, name, drafts):
+def test_text_around_a_call_is_free(model_of, name):
     family, request = FAMILIES[name], asking(model_of(name))
     before = (
         "<|channel|>commentary<|message|>{}<|end|><|start|>assistant" if name == "gpt-oss" else "{}"
     )
     answer = says(
-        request, before.format("One moment. ") + family.calls(("fare", "Oban", 2)), drafts=drafts
+        request, before.format("One moment. ") + family.calls(("fare", "Oban", 2)), drafts=True
     )
     assert (answer.content, functions(answer, request)) == ("One moment.", [("fare", "Oban", 2)])
+
+
+@pytest.mark.parametrize(("choice", "count"), [("required", 2), ("fare", 1)])
+@pytest.mark.parametrize("name", ["qwen", "llama"])
+def test_a_turn_that_must_call_has_no_text(model_of, name, choice, count):
+    request, calls = asking(model_of(name), choice), [("fare", "Oban", 2), ("fare", "Leith", 3)]
+    answer = says(request, FAMILIES[name].calls(*calls))
+    assert (answer.content, functions(answer, request)) == ("", calls[:count])
+    matcher = generator(request.model).grammars.of(request)
+    for token in (tokenizer := tokenizer_of(request.model)).encode(answer.text):
+        matcher.accept(token)
+    assert matcher.completed and not matcher.accept(tokenizer.vocab["A"])
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -133,8 +133,7 @@ def test_a_result_is_stored_until_the_code_changes(harbour):
     harbour.input([call(seats=2), call(seats=2) + " please"])
     harbour.job(tools="harbour:fare")
     assert "calls fare" in harbour.cli("preview", "--rows", "1").stdout
-    harbour.run()
-    assert harbour.generated(name="renamed") == 0 and ran(harbour) == [2, 2]
+    assert harbour.generated(name="renamed") == 2 and ran(harbour) == [2, 2]
     harbour.write("harbour.py", HARBOUR.replace("5 * seats", "6 * seats"))
     harbour.cli("export")
     assert ran(harbour) == [2, 2]

@@ -54,7 +54,12 @@ class CallTags:
         if not named and not isinstance(self._form, Harmony):
             return tags.StructuralTag(format=tags.AnyTextFormat(excludes=[self._form.start]))
         schemas = {name: self._schema(tool) for name, tool in named.items()}
-        return tags.StructuralTag(format=self._build(schemas, choice not in ("auto", "none")))
+        turn = self._build(schemas, required := choice not in ("auto", "none"))
+        if required and isinstance(turn, tags.TriggeredTagsFormat):
+            # A model that is made to call would go on to say what it had meant to, until it is cut.
+            call, gap = _either(*turn.tags), tags.RegexFormat(pattern=r";?[ \n]?")
+            turn = tags.PlusFormat(content=_sequence(call, gap)) if choice == "required" else call
+        return tags.StructuralTag(format=turn)
 
     def _schema(self, tool: Columns) -> Value:
         schema = parameters_of(tool)
