@@ -80,7 +80,7 @@ def served_models(plan: Plan) -> list[Model]:
 def settings_of(plan: Plan) -> EngineSettings:
     job, run = plan.context.job, plan.context.job.run
     local = [step for step in plan.speakers if not step.model.url]
-    constraints = [(step.model, step.constraint) for step in local if step.constraint]
+    constraints = [(step.model, each) for step in local for each in step.constraints]
     settings = EngineSettings(
         models=tuple(dict.fromkeys(step.model for step in local)),
         constraints=tuple(dict.fromkeys(constraints)),
