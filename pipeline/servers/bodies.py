@@ -7,6 +7,7 @@ from collections import deque
 
 from pipeline.job import served
 from pipeline.records import Constraint, Message, Request, Sampling, Score
+from pipeline.records.tools import function_of
 from pipeline.records.values import Columns, to_json
 
 CHOICE_FIELD = "answer"  # OpenAI takes a schema only if it is of an object
@@ -76,7 +77,7 @@ def _response_format(constraint: Constraint) -> Columns:
 
 
 def _tools(tools: list[Columns], choice: str | None) -> Columns:
-    wrapped = [{"type": "function", "function": tool.get("function", tool)} for tool in tools]
+    wrapped: list[Columns] = [{"type": "function", "function": function_of(tool)} for tool in tools]
     if choice in (None, "auto"):
         return {"tools": wrapped}
     named: Columns = {"type": "function", "function": {"name": choice}}
@@ -98,7 +99,7 @@ def _messages(messages: list[Message]) -> list[Message]:
 
 
 def _call(call: Message, default_id: str) -> Message:
-    function = call["function"] if isinstance(call.get("function"), dict) else call
+    function = function_of(call)
     arguments = function.get("arguments", {})
     text = arguments if isinstance(arguments, str) else to_json(arguments)
     return {

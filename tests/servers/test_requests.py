@@ -160,6 +160,25 @@ def test_a_server_that_takes_no_tools_name_is_offered_only_that_tool():
     assert (sent["tools"], sent["tool_choice"]) == ([TOOL], "required")
 
 
+def test_a_servers_call_is_checked_run_and_answered(project, server):
+    def calling(arguments):
+        call = {"id": "c1", "function": {"name": "tide", "arguments": arguments}}
+        return completion(None, "tool_calls", tool_calls=[call])
+
+    project.write("harbour.py", 'def tide(n: int):\n    """The height."""\n    return n + 1\n')
+    server.script(calling('{"n": "x"}'), calling('{"n": 1}'))
+    project.run(tools=["harbour:tide"], tool_choice="required", sampling={"temperature": 1})
+    assert project.column("response") == ["re: 2"]
+    assert project.column("response_calls") == [
+        [{"name": "tide", "arguments": {"n": 1}, "result": 2}]
+    ]
+    assert [body.get("tool_choice") for body in server.bodies] == ["required", "required", None]
+    _, said, result = server.bodies[-1]["messages"]
+    assert said["tool_calls"][0]["function"]["arguments"] == '{"n": 1}'
+    assert said["tool_calls"][0]["id"] == result["tool_call_id"]
+    assert project.generated(name="renamed") == 0
+
+
 def test_a_servers_calls_are_stored_unchecked(project, server, monkeypatch):
     call = {"id": "c1", "type": "function", "function": {"name": "tide", "arguments": '{"n": '}}
     server.script(completion(None, "tool_calls", tool_calls=[call]))
