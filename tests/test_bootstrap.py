@@ -51,11 +51,11 @@ def machine(tmp_path):
 
 def test_it_installs_only_when_something_is_missing(machine):
     first = machine("pipeline run job.yaml")
-    assert first.index("+cpu") < first.index(".[cluster]") < first.index("pipeline run job.yaml")
+    assert first.index("+cpu") < first.index(".[all]") < first.index("pipeline run job.yaml")
     assert "uv " not in first
     assert machine("pipeline status") == "pipeline status\n"
     tests = machine("pytest")
-    assert ".[cluster,dev]" in tests and "-m venv" not in tests
+    assert ".[all,dev]" in tests and "-m venv" not in tests
     assert machine("pipeline status") == "pipeline status\n"
 
 

@@ -1,6 +1,7 @@
 """Rows from files, Hugging Face datasets and grids, and the requests that rows spell out."""
 
 from pipeline.inputs.conversations import conversation, tools_of
+from pipeline.inputs.files import is_document
 from pipeline.inputs.messages import Conversation, as_messages, as_tools, parsed, without_nulls
 from pipeline.inputs.sources import Guesses, Source, open_input, read_table
 
@@ -11,6 +12,7 @@ __all__ = [
     "as_messages",
     "as_tools",
     "conversation",
+    "is_document",
     "open_input",
     "parsed",
     "read_table",

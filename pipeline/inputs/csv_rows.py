@@ -5,36 +5,29 @@ from __future__ import annotations
 import csv
 import re
 import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
-from statistics import multimode
-from typing import Literal, TextIO
+from typing import TextIO
 
 from pipeline.feedback.wording import count
-from pipeline.inputs import reading
-from pipeline.inputs.csv_header import Header, find_header, names_request
-from pipeline.inputs.reading import Entry, Guess, Options, Unreadable, lines, open_text
+from pipeline.inputs import reading, table_rows
+from pipeline.inputs.csv_header import names_request
+from pipeline.inputs.reading import Entry, Options, Unreadable, lines, open_text
+from pipeline.inputs.table_rows import NumberedCells, TableHead
 from pipeline.records.values import Columns
 from pipeline.system.encoding import is_text
 
 _SEPARATORS = ",;\t|"
-_SAMPLE_LINES = 200
 _DECLARATION = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's own first line
-
-_Record = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
 class _Layout:
     separator: str
-    header_line: int  # 0 if there is none
-    header: list[str]
-    titles: int  # records above the header
-    is_ambiguous: bool
+    head: TableHead
     fit: tuple[float, ...]  # higher is a likelier reading
 
 
@@ -49,33 +42,27 @@ def read(path: Path, options: Options) -> Iterator[Entry]:
         # Lines above a given header are not parsed, since a title's quotes need not match.
         start = options.header or 1
         source = islice(chain(sample, source), min(start - 1, sys.maxsize), None)
-        sample = list(islice(source, _SAMPLE_LINES))
+        sample = list(islice(source, table_rows.SAMPLE_LINES))
         if options.header and not "".join(sample[:1]).strip(f"{separators} \n"):
-            cause = "this line has no names" if sample else "the file ends before this line"
-            raise Unreadable(f"{cause}, but `input.header` puts the header here", start)
-        layouts = [found for each in separators if (found := _layout(sample, each, options.header))]
+            raise table_rows.misplaced_header(start, is_past_end=not sample)
+        layouts = [found for each in separators if (found := _layout(sample, each, options))]
         if not layouts:
             # This raises the cause, if it has one.
             list(_records(chain(sample, source), separators[0], start))
             return
         layout = max(layouts, key=lambda layout: layout.fit)
-        names = _names(layout)
-        spaced = len(names) > 1 and all(cell.startswith(" ") for cell in layout.header[1:])
-        spaced &= not layout.header[0].startswith(" ")
-        if layout.titles:
-            doubt = f"under a title of {count(layout.titles, 'line')}"
-            remedy = "" if options.in_tables else "; if that is wrong, set `input.header`"
-            yield layout.header_line, Guess(f"taken as the header, {doubt}{remedy}")
-        elif layout.is_ambiguous or (
-            len(names) == 1 and any(each.is_ambiguous for each in layouts)
-        ):
-            remedy = "delete it" if options.in_tables else "set `input.header`"
-            yield layout.header_line, Guess(f"taken as the header; if it is a title, {remedy}")
+        head, names = layout.head, layout.head.names()
+        spaced = len(names) > 1 and all(cell.startswith(" ") for cell in head.cells[1:])
+        spaced &= not head.cells[0].startswith(" ")
+        if len(names) == 1:
+            head = replace(head, is_ambiguous=any(each.head.is_ambiguous for each in layouts))
+        if doubt := head.doubt(options):
+            yield head.line, doubt
         for line, cells in _records(chain(sample, source), layout.separator, start):
-            if line <= layout.header_line:
+            if line <= head.line:
                 continue
-            if layout.header_line and cells == layout.header:  # joined files repeat it
-                yield line, Guess("left out, as a repeat of the header")
+            if head.line and cells == head.cells:  # joined files repeat it
+                yield line, table_rows.REPEATED_HEADER
             elif cells != ["```"]:  # a table pasted from a chat ends in a code fence
                 cells = [cell.removeprefix(" ") for cell in cells] if spaced else cells
                 yield line, _row(names, cells, layout.separator)
@@ -92,7 +79,7 @@ def _checked(text: TextIO) -> Iterator[str]:
         yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def _records(source: Iterable[str], separator: str, start: int) -> Iterator[_Record]:
+def _records(source: Iterable[str], separator: str, start: int) -> Iterator[NumberedCells]:
     """Each record that has any content, with the line on which it starts."""
     held: list[str] = []
 
@@ -139,48 +126,30 @@ def _spaced(line: str, separator: str) -> list[str] | None:
     return cells
 
 
-def _layout(
-    sample: list[str], separator: str, header_line: int | Literal[False] | None
-) -> _Layout | None:
+def _layout(sample: list[str], separator: str, options: Options) -> _Layout | None:
     """Where the header would be under this separator, and how well the rows below agree."""
-    records: list[_Record] = []
+    records: list[NumberedCells] = []
+    start = options.header or 1
     with suppress(Unreadable):  # the sample may end inside a cell
-        records.extend(_records(sample, separator, header_line or 1))
+        records.extend(_records(sample, separator, start))
     if not records:
         return None
-    start, is_ambiguous = Header(0)
-    if header_line is None:
-        above = [sample[line - 2] for line, _ in records[1:]]
-        gaps = [index for index, text in enumerate(above, 1) if not text.strip(f"{separator} \n")]
-        start, is_ambiguous = find_header([cells for _, cells in records], gaps)
-        # In one column, `""` is how both a missing value and the gap under a title are saved.
-        is_ambiguous |= above[:1] == ['""\n'] and " " in records[0][1][0].strip()
-    line, header = records[start]
-    if header_line is False:
-        width = min(multimode(len(cells) for _, cells in records))
-        line, header = 0, [f"column_{number + 1}" for number in range(width)]
-    agreement = sum(len(cells) == len(header) for _, cells in records[start:]) / len(records)
-    is_clean = len(header) > 1 and agreement == 1
-    fit = (is_clean, names_request(header), len(header) > 1, agreement)
-    return _Layout(separator, line, header, start, is_ambiguous, fit)
-
-
-def _names(layout: _Layout) -> list[str]:
-    names = [cell.strip() for cell in layout.header]
-    for name, times in Counter(filter(None, names)).items():
-        if times > 1:
-            raise Unreadable(f"{times} columns are named {name!r}; rename one", layout.header_line)
-    return names
+    above = [sample[line - start - 1] for line, _ in records[1:]]
+    gaps = [index for index, text in enumerate(above, 1) if not text.strip(f"{separator} \n")]
+    head = table_rows.find_head(records, gaps, options)
+    # In one column, `""` is how both a missing value and the gap under a title are saved.
+    if options.header is None and above[:1] == ['""\n'] and " " in records[0][1][0].strip():
+        head = replace(head, is_ambiguous=True)
+    width = len(head.cells)
+    agreement = sum(len(cells) == width for _, cells in records[head.titles :]) / len(records)
+    is_clean = width > 1 and agreement == 1
+    return _Layout(separator, head, (is_clean, names_request(head.cells), width > 1, agreement))
 
 
 def _row(names: list[str], cells: list[str], separator: str) -> Columns | str:
-    if len(cells) == len(names) and all(names):
-        return dict(zip(names, cells, strict=True))
-    if any(map(str.strip, cells[len(names) :])):
+    if len(cells) > len(names) and any(map(str.strip, cells[len(names) :])):
         return (
             f"{len(cells)} cells in a table of {count(len(names), 'column')}; "
             f"put quotes around a cell that holds {separator!r}"
         )
-    cells = cells[: len(names)] + [""] * (len(names) - len(cells))
-    pairs = enumerate(zip(names, cells, strict=True), 1)
-    return {name or f"column_{n}": cell for n, (name, cell) in pairs if name or cell.strip()}
+    return table_rows.columns_of(names, cells)

@@ -7,13 +7,14 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pipeline.documents.formats import READERS
 from pipeline.feedback.errors import JobError
-from pipeline.inputs import csv_rows, json_rows, reading
+from pipeline.inputs import csv_rows, extracted_rows, json_rows, reading
 from pipeline.inputs.reading import Entry, Options, Unreadable
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ _FORMATS = {
     **dict.fromkeys([".parquet", ".arrow"], "arrow"),
     **dict.fromkeys([".txt", ".md", ".markdown"], "text"),
 }
+_TABLES = ("jsonl", "json", "csv", "arrow")
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
 _WILDCARD = re.compile(r"[*?[]")
 # Hidden files, Office's lock files, archive and Spark leftovers, and this program's run folders
@@ -33,18 +35,34 @@ _WILDCARD = re.compile(r"[*?[]")
 _CLUTTER = re.compile(
     r"\..*|~\$.*|__MACOSX|__pycache__|_SUCCESS|Thumbs\.db|desktop\.ini|.*\.(run|kept)"
 )
-KNOWN = ", ".join(_FORMATS) + ", each also as .gz or .zst where it is text"
+KNOWN = (
+    f"{', '.join(_FORMATS)}, each also as .gz or .zst where it is text, and {', '.join(READERS)}"
+)
 
 
 def file_format(path: Path) -> str | None:
-    name = _COMPRESSED.sub("", path.name.strip().lower())
-    return _FORMATS.get(Path(name).suffix)
+    name = path.name.strip().lower()
+    return _FORMATS.get(Path(_COMPRESSED.sub("", name)).suffix) or READERS.get(Path(name).suffix)
+
+
+def is_extracted(path: Path) -> bool:
+    return file_format(path) in READERS.values()
+
+
+def is_document(path: Path) -> bool:
+    """Whether its rows hold Markdown that was extracted from it."""
+    return is_extracted(path) and file_format(path) != "workbook"
 
 
 @dataclass(frozen=True, slots=True)
 class File:
     path: Path
     root: Path  # a text file's `path` column is relative to this
+    is_beside_text: bool = False  # extracted, and found by a folder or glob that has text files too
+
+    @property
+    def name(self) -> str:
+        return printable(self.path.relative_to(self.root))
 
     def entries(self, options: Options) -> Iterator[Entry]:
         try:
@@ -61,11 +79,16 @@ class File:
                     from pipeline.inputs import arrow_rows
 
                     yield from arrow_rows.read(self.path)
+                case "workbook":
+                    yield from extracted_rows.read_sheet(self.path, options)
+                case str(reader) if reader in READERS.values():
+                    yield from extracted_rows.read_document(self.path, reader, self.name, options)
                 case _:
                     text = reading.read_document(self.path, options)
                     if not text.strip():
                         raise Unreadable("the file is empty")
-                    yield 1, {"text": text, "path": printable(self.path.relative_to(self.root))}
+                    page = {"page": None} if options.pages else {}
+                    yield 1, {"text": text, "path": self.name, **page}
         except OSError as error:
             raise Unreadable(error.strerror or str(error)) from None
 
@@ -81,30 +104,53 @@ class File:
             return {}  # it gives no rows
 
 
+@dataclass(frozen=True, slots=True)
+class Listing:
+    files: list[File]
+    unknown: list[Path] = field(default_factory=list)  # of a format that is not read
+    beside_tables: list[Path] = field(default_factory=list)  # documents and workbooks, left out
+
+
 def printable(path: Path | str) -> str:
     """A file's name may hold bytes that are not text."""
     return os.fsencode(path).decode(errors="replace")
 
 
-def find(pattern: Path, split: str | None = None) -> tuple[list[File], list[Path]]:
-    """The files to read, and those passed over because their format is unknown."""
+def find(pattern: Path, split: str | None = None) -> Listing:
     if pattern.exists() and not pattern.is_dir():
         if not file_format(pattern):
             raise JobError(f"{pattern}: the name does not tell the format. Use one of {KNOWN}")
-        return [File(pattern, pattern.parent)], []
+        return Listing([File(pattern, pattern.parent)])
     root, wildcards = _anchor(pattern)
     if not wildcards and (saved := _saved_dataset(root, split)):
-        return [File(path, root) for path in saved], []
+        return Listing([File(path, root) for path in saved])
     # A pattern such as `**/*` matches both a folder and the files in it.
     found = list({path: None for match in _matches(root, wildcards) for path in _walk(match)})
-    formats = {path: file_format(path) for path in found}
-    if {"jsonl", "json", "csv", "arrow"} & set(formats.values()):
-        # Beside tables, a README is their dataset card.
-        found = [path for path in found if path.name.lower() != "readme.md"]
-    files = [File(path, root) for path in found if formats[path]]
+    found = [path for path in found if not _is_part_of_web_page(path, root)]
+    formats, left_out = {path: file_format(path) for path in found}, []
+    if not set(formats.values()).isdisjoint(_TABLES):
+        # Beside tables, a README is their dataset card, and a document or workbook most likely
+        # describes them or is their source.
+        left_out = [path for path in found if is_extracted(path)]
+        found = [p for p in found if p.name.lower() != "readme.md" and not is_extracted(p)]
+    has_text = "text" in formats.values()
+    files = [File(path, root, has_text and is_extracted(path)) for path in found if formats[path]]
     if not files:
         raise JobError(_nothing_found(pattern, root, wildcards, found))
-    return files, [path for path in found if not formats[path]]
+    return Listing(files, [path for path in found if not formats[path]], left_out)
+
+
+def _is_part_of_web_page(path: Path, root: Path) -> bool:
+    """A browser saves the frames and advertisements of `page.html` in `page_files`."""
+    return (
+        path.parent.name.endswith("_files")
+        and path.parent != root
+        and file_format(path) == "web"
+        and any(
+            Path(str(path.parent).removesuffix("_files") + suffix).exists()
+            for suffix in (".html", ".htm")
+        )
+    )
 
 
 def would_find(pattern: Path, path: Path) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TextIO
 
+from pipeline.documents.extractions import Extractions
+from pipeline.job.input import EXTRACTION_TIMEOUT
 from pipeline.records.values import Columns, Value
 from pipeline.system.encoding import encoding_of, is_text
 
@@ -31,11 +33,15 @@ HAS_NUL = "a NUL byte: the file is binary or damaged; if it is UTF-16, set `inpu
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """What the job says of how its files were saved."""
+    """What the job says of how its files were saved, and where extracted text is kept."""
 
     encoding: str | None = None
     header: int | Literal[False] | None = None
     in_tables: bool = False  # one of `tables`, which need not be saved as the input is
+    pages: bool = False
+    sheet: str | None = None
+    timeout: float = EXTRACTION_TIMEOUT
+    extractions: Extractions = field(default_factory=Extractions)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +56,9 @@ Entry = tuple[int, Columns | str | Guess]
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _IMPOSTORS = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
+    b"PK\x03\x04": "a zip archive or an Office file; unpack it, or name it .xlsx, .docx or .pptx",
     b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV or text",
-    b"%PDF-": "a PDF; save it as text",
+    b"%PDF-": "a PDF; name it .pdf",
     b"{\\rtf": "rich text; save it as plain text",
     b"PAR1\x15": "parquet; name it .parquet",
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",

@@ -6,11 +6,14 @@ import codecs
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice, product
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from pipeline.documents import formats
+from pipeline.documents.extractions import Extractions
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.feedback.wording import count
 from pipeline.inputs import files
@@ -18,6 +21,7 @@ from pipeline.inputs.hub_dataset import HubDataset
 from pipeline.inputs.reading import Guess, Options, Unreadable
 from pipeline.records import Row, values
 from pipeline.records.values import Columns, Value
+from pipeline.system.extras import MissingExtra, install_command
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -25,6 +29,10 @@ if TYPE_CHECKING:
     from pipeline.job import Input
 
 MAX_TABLE_ROWS = 1_000_000
+_BESIDE_TEXT = Guess(
+    "now read too, so this folder gives more rows than its text files alone; "
+    "for only those, end `input` in *.md or *.txt"
+)
 
 
 class Guesses:
@@ -42,7 +50,7 @@ class Guesses:
             others = (
                 f" Likewise in {count(len(lines) - 1, 'other file')}." if len(lines) > 1 else ""
             )
-            yield f"{file}:{line}: {text}.{others}"
+            yield f"{_place(file, line, text)}.{others}"
 
 
 def open_input(spec: Input, base: Path) -> Source:
@@ -53,17 +61,24 @@ def open_input(spec: Input, base: Path) -> Source:
     return _Files(spec, [base / path for path in paths], base) if paths else _Grid(spec)
 
 
-def read_table(path: Path, guesses: Guesses, encoding: str | None = None) -> list[Columns]:
+def read_table(
+    path: Path,
+    guesses: Guesses,
+    encoding: str | None = None,
+    extractions: Extractions | None = None,
+) -> list[Columns]:
     """A small input, whole. Any broken row refuses it, since templates may draw any row."""
     _check_encoding(encoding)
-    table, options = [], Options(encoding, in_tables=True)
-    for file in sorted(files.find(path)[0], key=lambda file: file.path):
-        for row in _file_rows(file, str(file.path), options, guesses):
-            if row.error:
-                raise JobError(_place(row))
-            table.append(row.columns)
-            if len(table) > MAX_TABLE_ROWS:
-                raise JobError(f"{path}: a table holds at most {MAX_TABLE_ROWS:,} rows")
+    table, options = [], Options(encoding, in_tables=True, extractions=extractions or Extractions())
+    # A folder of text files is those alone: one more row would change every draw from the table.
+    found = [file for file in files.find(path).files if not file.is_beside_text]
+    listed = {str(file.path): file for file in sorted(found, key=lambda file: file.path)}
+    for row in _file_rows(listed, options, guesses):
+        if row.error:
+            raise JobError(_failure(row))
+        table.append(row.columns)
+        if len(table) > MAX_TABLE_ROWS:
+            raise JobError(f"{path}: a table holds at most {MAX_TABLE_ROWS:,} rows")
     if not table:
         raise JobError(f"{path} holds no rows")
     return table
@@ -86,9 +101,9 @@ class Source(ABC):
         """Complete once the rows have been read."""
         return [*self._remarks, *self._guesses]
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, extractions: Extractions | None = None) -> Iterator[Row]:
         """Raises JobError if the input as a whole is unreadable or empty."""
-        return islice(self._rounds(), self._limit)
+        return islice(self._rounds(extractions or Extractions()), self._limit)
 
     def schema(self) -> dict[str, pa.DataType]:
         """The Arrow type of each column for which the whole input declares one."""
@@ -106,39 +121,42 @@ class Source(ABC):
         return False
 
     @abstractmethod
-    def _read(self) -> Iterator[Row]: ...
+    def _read(self, extractions: Extractions) -> Iterator[Row]: ...
 
-    def _rounds(self) -> Iterator[Row]:
+    def _rounds(self, extractions: Extractions) -> Iterator[Row]:
         # Whole rounds, so that a job stopped early has covered its input evenly.
         readable, broken = False, None
-        for row in self._read():
+        for row in self._read(extractions):
             readable, broken = readable or not row.error, broken or (row if row.error else None)
             yield row
         if not readable:
-            cause = f" that can be read. {_place(broken)}" if broken else ""
+            cause = f" that can be read. {_failure(broken)}" if broken else ""
             raise JobError(f"{self._name} holds no rows{cause}")
         for _ in range(self._repeat - 1):
-            yield from (row for row in self._read() if not row.error)
+            yield from (row for row in self._read(extractions) if not row.error)
 
 
 class _Files(Source):
     def __init__(self, spec: Input, patterns: Sequence[Path], base: Path) -> None:
         _check_encoding(spec.encoding)
         found = [files.find(pattern, spec.split) for pattern in patterns]
-        by_path = {file.path: file for listed, _ in found for file in listed}
+        by_path = {file.path: file for listing in found for file in listing.files}
         self._listed = {_label(path, base): by_path[path] for path in sorted(by_path)}
         self._stamps = {label: _stamp(file.path) for label, file in self._listed.items()}
-        self._patterns, self._options = patterns, Options(spec.encoding, spec.header)
+        self._patterns = patterns
+        self._options = Options(
+            spec.encoding, spec.header, pages=spec.pages, sheet=spec.sheet, timeout=spec.timeout
+        )
         names = [_label(pattern, base) for pattern in patterns]
-        super().__init__(spec, ", ".join(names), [names, self._stamps, spec.encoding, spec.header])
+        identity: list[object] = [names, self._stamps, spec.encoding, spec.header]
+        kinds = set(map(files.file_format, by_path))
+        if (readers := sorted(kinds & {*formats.READERS.values()}, key=str)) or spec.pages:
+            # A file that lacked its library, or ran out of time, may give rows now.
+            installed = [formats.is_installed(str(reader)) for reader in readers]
+            identity += [spec.pages, spec.sheet, str(spec.timeout), installed]
+        super().__init__(spec, ", ".join(names), identity)
         self.files = sorted(by_path)
-        if spec.header is not None and "csv" not in map(files.file_format, self.files):
-            self._remarks.append("`input.header` has no effect, since no input is CSV or TSV.")
-        if skipped := sorted(path for _, unknown in found for path in unknown):
-            self._remarks.append(
-                f"Skipped {len(skipped):,} input file(s) of unknown format, "
-                f"such as {_label(skipped[0], base)}."
-            )
+        self._remarks += [*_on_unused_keys(spec, self.files), *_on_skipped(found, by_path, base)]
 
     def schema(self) -> dict[str, pa.DataType]:
         declared: dict[str, list[pa.DataType]] = {}
@@ -167,9 +185,9 @@ class _Files(Source):
             file.resolve() == target for file in self.files
         )
 
-    def _read(self) -> Iterator[Row]:
-        for label, file in self._listed.items():
-            yield from _file_rows(file, label, self._options, self._guesses, len(self._listed) == 1)
+    def _read(self, extractions: Extractions) -> Iterator[Row]:
+        options = replace(self._options, extractions=extractions)
+        return _file_rows(self._listed, options, self._guesses, len(self._listed) == 1)
 
 
 class _Grid(Source):
@@ -179,7 +197,7 @@ class _Grid(Source):
         self._grid = cast(dict[str, list[Value]], spec.grid)
         super().__init__(spec, "grid" if self._grid else "repeat", self._grid)
 
-    def _read(self) -> Iterator[Row]:
+    def _read(self, extractions: Extractions) -> Iterator[Row]:
         for number, cells in enumerate(product(*self._grid.values()), 1):
             yield Row(dict(zip(self._grid, cells, strict=True)), self._name, number)
 
@@ -193,24 +211,62 @@ class _Hub(Source):
     def schema(self) -> dict[str, pa.DataType]:
         return self._dataset.types()
 
-    def _read(self) -> Iterator[Row]:
+    def _read(self, extractions: Extractions) -> Iterator[Row]:
         return (_row(content, self._name, line) for line, content in self._dataset.entries())
 
 
 def _file_rows(
-    file: files.File, label: str, options: Options, guesses: Guesses, alone: bool = True
+    listed: dict[str, files.File], options: Options, guesses: Guesses, alone: bool = True
 ) -> Iterator[Row]:
-    try:
-        for line, content in file.entries(options):
-            if isinstance(content, Guess):
-                guesses.add(content, label, line)
+    """If files are `alone`, an unreadable one stops the job."""
+    with options.extractions.one_pass(sum(files.is_extracted(f.path) for f in listed.values())):
+        for label, file in listed.items():
+            try:
+                for line, content in file.entries(options):
+                    if isinstance(content, Guess):
+                        guesses.add(content, label, line)
+                    else:
+                        yield _row(content, label, line)
+            except Unreadable as error:
+                row = Row({}, label, error.line, str(error))
+                if alone:
+                    raise JobError(_failure(row)) from None
+                yield row
+            except MissingExtra:
+                if not file.is_beside_text:
+                    raise
+                # The text files are a job in themselves, which needs no extra.
+                remedy = f"`{install_command('documents')}` adds it"
+                guesses.add(
+                    Guess(f"skipped, for lack of the `documents` extra; {remedy}"), label, 0
+                )
             else:
-                yield _row(content, label, line)
-    except Unreadable as error:
-        row = Row({}, label, error.line, str(error))
-        if alone:
-            raise JobError(_place(row)) from None
-        yield row
+                if file.is_beside_text:
+                    guesses.add(_BESIDE_TEXT, label, 0)
+
+
+def _on_unused_keys(spec: Input, paths: list[Path]) -> Iterator[str]:
+    kinds = set(map(files.file_format, paths))
+    if spec.header is not None and kinds.isdisjoint(["csv", "workbook"]):
+        yield "`input.header` has no effect, since no input is CSV, TSV or a workbook."
+    if spec.sheet and "workbook" not in kinds:
+        yield "`input.sheet` has no effect, since no input is a workbook."
+    if spec.pages and "text" not in kinds and not any(map(files.is_document, paths)):
+        yield "`input.pages` has no effect, since no input is a document."
+
+
+def _on_skipped(found: list[files.Listing], read: Collection[Path], base: Path) -> Iterator[str]:
+    if unknown := sorted(path for listing in found for path in listing.unknown):
+        yield (
+            f"Skipped {len(unknown):,} input file(s) of unknown format, "
+            f"such as {_label(unknown[0], base)}."
+        )
+    if left_out := sorted({p for each in found for p in each.beside_tables if p not in read}):
+        yield (
+            f"Skipped {len(left_out):,} document(s) or workbook(s) that lie beside JSON, CSV or "
+            f"parquet tables, such as {_label(left_out[0], base)}. To read them, name them in "
+            f"`input`, as with a glob that ends in *{left_out[0].suffix}."
+        )
 
 
 def _structs(types: dict[str, pa.DataType]) -> list[str]:
@@ -221,8 +277,12 @@ def _row(content: Columns | str, file: str, line: int) -> Row:
     return Row({}, file, line, content) if isinstance(content, str) else Row(content, file, line)
 
 
-def _place(row: Row) -> str:
-    return f"{row.file}:{row.line}: {row.error}" if row.line else f"{row.file}: {row.error}"
+def _place(file: str, line: int, text: str) -> str:
+    return f"{file}:{line}: {text}" if line else f"{file}: {text}"
+
+
+def _failure(row: Row) -> str:
+    return _place(row.file, row.line, str(row.error))
 
 
 def _label(path: Path, base: Path) -> str:

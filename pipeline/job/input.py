@@ -21,6 +21,7 @@ from pipeline.job.fields import (
     JobPath,
     Section,
     Text,
+    Timeout,
     job_folder,
     listed,
     switch,
@@ -28,6 +29,7 @@ from pipeline.job.fields import (
 
 SOURCES = ("path", "dataset", "grid")
 MAX_MADE_ROWS = 10_000_000  # by `grid` and `repeat`; each takes a place in the checkpoint
+EXTRACTION_TIMEOUT = 300.0
 
 
 def _header(value: object) -> int | Literal[False]:
@@ -40,6 +42,12 @@ def _header(value: object) -> int | Literal[False]:
 
 HeaderLine = Annotated[
     int | Literal[False], PlainValidator(_header, json_schema_input_type=Count | Literal[False])
+]
+SheetName = Annotated[
+    Text,
+    BeforeValidator(
+        lambda value: str(value) if type(value) is int else value, json_schema_input_type=str | int
+    ),
 ]
 Paths = Annotated[list[JobPath], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 
@@ -67,6 +75,12 @@ class Input(Section):
     """Of files with no byte-order mark, and of `tables` that are not Unicode."""
     header: HeaderLine | None = None
     """The line of a table's header, or false if it has none. By default it is guessed."""
+    sheet: SheetName | None = None
+    """The sheet of a workbook: its name, or its number from 1. By default, the first one shown."""
+    pages: bool = False
+    """One row for each page or slide of a document, with its number in `page`."""
+    timeout: Timeout = EXTRACTION_TIMEOUT
+    """How long extracting one document or workbook may take, such as 30s, or false."""
 
     _folder: Path | None = PrivateAttr(None)
 
@@ -85,8 +99,9 @@ class Input(Section):
             raise ValueError("give one of path, dataset, grid or repeat")
         if (self.config or self.split) and not self.dataset:
             raise ValueError("config and split go with dataset")
-        if self.header is not None and not self.path:
-            raise ValueError("header goes with path")
+        given = {"header": self.header is not None, "sheet": self.sheet, "pages": self.pages}
+        if not self.path and (key := next(filter(given.get, given), None)):
+            raise ValueError(f"{key} goes with path")
         made = math.prod(map(len, self.grid.values())) * self.repeat
         if min(made, self.limit or made) > MAX_MADE_ROWS:
             raise ValueError(

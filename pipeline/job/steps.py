@@ -6,7 +6,7 @@ import os
 import re
 from itertools import chain, count
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -280,13 +280,21 @@ class ChunkSpec(Conditional):
     chunk: Text
     name: Name
     size: Count = 2000
-    """The most characters in a piece."""
+    """The most characters, or tokens, in a piece."""
     overlap: Natural = 0
+    unit: Literal["characters", "tokens"] = "characters"
+    """What size and overlap count."""
+    model: ModelOrName | None = None
+    """Whose tokens are counted. By default, the job's model."""
+    sections: bool | None = None
+    """Prefer to cut before a Markdown heading. By default, for documents and for unit: tokens."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.overlap >= self.size:
             raise ValueError("overlap must be less than size")
+        if self.model and self.unit != "tokens":
+            raise ValueError("model goes with unit: tokens")
         return self
 
 

@@ -6,16 +6,20 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from pipeline import inputs
+from pipeline.documents.extractions import EXTRACTED, Extractions
+from pipeline.documents.parts import Extracting
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.feedback.notices import Tell
 from pipeline.inputs.conversations import REQUEST_COLUMNS
 from pipeline.job import Job
 from pipeline.records import Row, keys, values
 from pipeline.runner import fingerprint
+from pipeline.runner.run_folder import answers_folder
 from pipeline.steps import Plan
 from pipeline.store import Answers, Store
 
-Tick = Callable[[int], object]  # called now and then with the rows read; it may raise
+# Called now and then with the rows read, or with the document that is being read. It may raise.
+Tick = Callable[[int | Extracting], object]
 
 _TICK_ROWS = 256
 _COMMIT_ROWS = 16 * 1024
@@ -35,6 +39,11 @@ def open_source(job: Job) -> inputs.Source:
     return source
 
 
+def extractions_of(job: Job, answers: Answers, tick: Tick = lambda progress: None) -> Extractions:
+    """They lie beside the job's answers, and only a command that may add to those adds to them."""
+    return Extractions(answers_folder(job) / EXTRACTED, answers.writable, tick)
+
+
 def prepare(
     plan: Plan,
     source: inputs.Source,
@@ -45,17 +54,19 @@ def prepare(
     restart: bool = False,
 ) -> int:
     """Bring the index up to date with the job. Returns how many rows have left the input."""
-    job, departed = plan.context.job, 0
+    job, extractions, departed = plan.context.job, plan.context.extractions, 0
+    if plan.context.retry_failed and extractions.forget_rejections():
+        index.facts.set(input=None)
     if index.facts.get("input") != (version := fingerprint.of_input(job, source)):
         with index.all_or_nothing():
             index.facts.set(input=None, job=None)
             try:
-                columns = _spool(job, source.rows(), index, tick)
+                columns = _spool(job, source.rows(extractions), index, tick)
             except JobError:  # which a wrong guess at the header may have caused
                 for notice in source.notices:
                     tell(notice)
                 raise
-            check_unchanged(source, index)
+            check_unchanged(source, index, extractions)
             departed = index.spool.departed()
             index.facts.set(input=version, columns=columns, notices=source.notices)
     for notice in (*index.facts.get("notices", []), *plan.guesses):
@@ -79,13 +90,13 @@ def prepare(
     return departed
 
 
-def check_unchanged(source: inputs.Source, index: Store) -> None:
+def check_unchanged(source: inputs.Source, index: Store, extractions: Extractions) -> None:
     """Raise `RunError` if the input's rows are no longer those in the index."""
     try:
         source.check_unchanged()
     except RunError:
         with suppress(JobError, OSError):
-            if index.spool.holds(source.rows()):  # a file was only touched
+            if index.spool.holds(source.rows(extractions)):  # a file was only touched
                 return
         raise
 

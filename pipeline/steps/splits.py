@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 
+from pipeline.feedback.errors import JobError
+from pipeline.inputs import is_document
 from pipeline.job import steps as written
 from pipeline.job.job import Location
 from pipeline.records.values import Value
 from pipeline.steps.base import Context, Failed, Filtered, Step, brief, storable
+from pipeline.steps.chunking import Characters, Tokens, chunks
 from pipeline.steps.item import Item
 from pipeline.templates import expression_or_template
-
-# Where a text may be cut, best first: paragraph, line, sentence, word.
-_BREAKS = [
-    re.compile(pattern)
-    for pattern in (r"\n[^\S\n]*\n", r"\n", r"[.!?][\"')\]]?\s|[\u3002\uff01\uff1f]", r"\s")
-]
 
 
 class Splitting(Step):
@@ -76,34 +73,27 @@ class Chunk(Pieces):
     ) -> None:
         super().__init__(context, location, name)
         self._text = self.compile(expression_or_template, spec.chunk, "chunk")
-        self._size, self._overlap = spec.size, spec.overlap
+        self._spec = spec
+        self._unit = self._tokens() if spec.unit == "tokens" else Characters()
         self.columns[name] = {"type": "string"}
 
     def pieces(self, item: Item) -> list[str]:
         if not isinstance(text := self._text.evaluate(item), str):
             raise Failed(f"chunk needs text, not {brief(text)}")
-        return list(chunks(text, self._size, self._overlap))
+        spec = self._spec
+        # Other text is cut as it always was, since its answers are stored under those pieces.
+        by_default = spec.unit == "tokens" or is_document(Path(item.file))
+        by_sections = by_default if spec.sections is None else spec.sections
+        return list(chunks(text, spec.size, spec.overlap, self._unit, by_sections))
 
-
-def chunks(text: str, size: int, overlap: int) -> Iterator[str]:
-    """Pieces of at most `size` characters, each repeating up to `overlap` of the one before."""
-    text, start = text.strip(), 0
-    while start < len(text):
-        end = len(text) if len(text) - start <= size else _cut(text, start, size, overlap)
-        if piece := text[start:end].strip():
-            yield piece
-        word = _BREAKS[-1].search(text, end - overlap - 1, end) if overlap else None
-        start = end if end == len(text) else word.end() if word else end - overlap
-
-
-def _cut(text: str, start: int, size: int, overlap: int) -> int:
-    """The best break that leaves a piece a quarter full, or else the last between words."""
-    searches = [(pattern, max(overlap, size // 4)) for pattern in _BREAKS] + [
-        (_BREAKS[-1], overlap)
-    ]
-    for pattern, least in searches:
-        # One past the size, since a break's last space is not part of the piece.
-        stop = start + size + text[start + size].isspace()
-        if ends := [found.end() for found in pattern.finditer(text, start + least, stop)]:
-            return ends[-1]
-    return start + size
+    def _tokens(self) -> Tokens:
+        model = self._spec.model
+        if not model or not model.name or model.url:
+            raise JobError(
+                f"{self.where('unit')}: the job has no local model whose tokens could be counted; "
+                "give this step a `model`, of which only the tokenizer is fetched"
+            )
+        try:
+            return Tokens(self.context.pin(model))
+        except ValueError as error:
+            raise JobError(f"{self.where('unit')}: {error}") from None

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import JobError
-from pipeline.steps.splits import chunks
+from pipeline.steps.chunking import chunks
 from tests.fakes import WORDS
 
 

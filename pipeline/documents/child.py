@@ -1,0 +1,54 @@
+"""The worker process. It answers each task with batches of parts, and then None or a `Rejected`."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from pipeline.documents.parts import Omission, Page, Part, Rejected, Task
+
+_BATCH_SECONDS = 0.1
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv.pop()))
+    with suppress(EOFError):
+        while True:
+            task, batch, sent = connection.recv(), [], time.monotonic()
+            try:
+                for part in _parts(task):
+                    batch.append(part)
+                    if time.monotonic() - sent > _BATCH_SECONDS:
+                        connection.send(batch)
+                        batch, sent = [], time.monotonic()
+            except Rejected as rejected:
+                connection.send(rejected)
+            else:
+                connection.send(batch)
+                connection.send(None)
+
+
+def _parts(task: Task) -> Iterator[Part]:
+    reader = importlib.import_module(f"pipeline.documents.readers.{task.reader}")
+    is_empty = True
+    try:
+        if not task.path.stat().st_size:
+            raise Rejected("the file is empty")
+        for part in reader.read(task):
+            is_empty &= isinstance(part, Omission) or (isinstance(part, Page) and not part.text)
+            yield part
+    except Rejected:
+        raise
+    except RecursionError:
+        raise Rejected("it is nested too deeply to extract") from None
+    except Exception as error:  # each library raises its own kinds, and Python's too
+        cause = " ".join(str(error).replace(str(task.path), task.path.name).split())[:200]
+        raise Rejected(
+            f"damaged, or not a {task.path.suffix} file: {cause or type(error).__name__}"
+        ) from None
+    if is_empty:
+        raise Rejected("it holds no text")

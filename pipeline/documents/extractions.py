@@ -1,0 +1,139 @@
+"""What was extracted from each file, stored by the file's content.
+
+A job keeps these in its run folder. No key holds a library's version, so that an upgrade changes no
+row of a job that has started, and none of its answers is lost.
+"""
+
+from __future__ import annotations
+
+import gzip
+import hashlib
+import json
+import math
+import shutil
+import tempfile
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
+
+from pipeline import store
+from pipeline.documents import formats
+from pipeline.documents.parts import Extracting, Omission, Page, Part, Rejected, SheetRow, Task
+from pipeline.documents.worker import Killed, ReaderProcess, TimedOut
+from pipeline.feedback.errors import RunError
+from pipeline.outputs import atomic_file
+from pipeline.records import keys
+
+EXTRACTED = "extracted"  # the folder, in a run folder
+
+_KINDS: dict[str, Callable[..., Part]] = {
+    kind.__name__: kind for kind in (Page, SheetRow, Omission)
+}
+_PARTS, _REJECTION = ".jsonl.gz", ".rejected"
+_AGAIN_IF_KILLED = Retrying(
+    retry=retry_if_exception_type(Killed), stop=stop_after_attempt(3), reraise=True
+)
+
+
+class Extractions:
+    """Those in `folder`, if there is one. Unless it is `writable`, new ones are temporary."""
+
+    def __init__(
+        self,
+        folder: Path | None = None,
+        writable: bool = False,
+        tick: Callable[[Extracting], object] = lambda progress: None,
+    ) -> None:
+        """`tick` is called for each file, and often during an extraction. It may raise."""
+        self._folder, self._writable, self._tick = folder, writable, tick
+        self._process: ReaderProcess | None = None
+        self._file = self._files = 0
+
+    @contextmanager
+    def one_pass(self, files: int) -> Iterator[None]:
+        """Around the reading of so many files, which share one worker."""
+        self._file, self._files = 0, files
+        try:
+            yield
+        finally:
+            self._end_worker()
+
+    def parts(self, task: Task, timeout: float) -> Iterator[Part]:
+        """Raises `Rejected` before the first part, if at all."""
+        self._file += 1
+        self._tick(Extracting(task, self._file, self._files, 0))
+        with task.path.open("rb") as file:
+            content = hashlib.file_digest(file, "sha256").hexdigest()
+        key = keys.digest([content, task.reader, task.encoding, task.sheet])
+        return _read(self._find(key, timeout) or self._extract(task, key, timeout))
+
+    def forget_rejections(self) -> bool:
+        """Have the files that failed extracted again. Returns whether there were any."""
+        rejections = list(self._destination.glob(f"*{_REJECTION}"))
+        for path in rejections:
+            path.unlink()
+        return bool(rejections)
+
+    @cached_property
+    def _destination(self) -> Path:
+        if self._folder and self._writable:
+            return self._folder
+        folder = tempfile.mkdtemp(prefix="pipeline-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
+
+    def _find(self, key: str, timeout: float) -> Path | None:
+        for folder in filter(None, (self._destination, self._folder)):
+            if (path := folder / f"{key}{_PARTS}").exists():
+                return path
+            with suppress(FileNotFoundError, ValueError):
+                cause, holds_until = json.loads((folder / f"{key}{_REJECTION}").read_bytes())
+                if timeout <= holds_until:
+                    raise Rejected(cause)
+        return None
+
+    def _extract(self, task: Task, key: str, timeout: float) -> Path:
+        formats.require(task.reader, task.path.name)
+        path = self._destination / f"{key}{_PARTS}"
+        with store.explained(self._destination):
+            self._destination.mkdir(exist_ok=True)
+            try:
+                _AGAIN_IF_KILLED(self._write, task, path, timeout)
+            except Rejected as rejected:
+                holds_until = timeout if isinstance(rejected, TimedOut) else math.inf
+                with atomic_file(path.with_name(key + _REJECTION)) as file:
+                    file.write(json.dumps([str(rejected), holds_until]).encode())
+                raise
+        return path
+
+    def _write(self, task: Task, path: Path, timeout: float) -> None:
+        process = self._process = self._process or ReaderProcess()
+        reached = 0
+        try:
+            with atomic_file(path) as file, gzip.open(file, "wt", 1, "ascii") as lines:
+                for batch in process.read(task, timeout):
+                    lines.writelines(json.dumps([type(p).__name__, *p]) + "\n" for p in batch)
+                    reached = (batch[-1].number or 0) if batch else reached
+                    self._tick(Extracting(task, self._file, self._files, reached))
+        finally:
+            if process.is_busy:
+                self._end_worker()
+
+    def _end_worker(self) -> None:
+        if self._process:
+            self._process.close()
+        self._process = None
+
+
+def _read(path: Path) -> Iterator[Part]:
+    try:
+        with gzip.open(path, "rt", encoding="ascii") as lines:
+            for kind, *fields in map(json.loads, lines):
+                yield _KINDS[kind](*fields)
+    except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
+        raise RunError(f"{path} is damaged ({error}). Delete it, and run the job again.") from None

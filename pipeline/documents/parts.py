@@ -1,0 +1,56 @@
+"""What a reader is asked for, and what it gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    path: Path
+    reader: str  # a module of `readers`
+    encoding: str | None = None  # of a web page
+    sheet: str | None = None  # of a workbook
+
+
+class Page(NamedTuple):
+    number: int | None  # None in a format that has no pages
+    text: str
+
+
+class SheetRow(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+class Omission(NamedTuple):
+    """Something in the file that was left out, and that the user should hear of."""
+
+    number: int  # its page or row, or 0
+    text: str
+
+
+Part = Page | SheetRow | Omission
+
+
+class Extracting(NamedTuple):
+    """How far a pass over an input's files has got."""
+
+    task: Task
+    file: int  # counted from 1
+    files: int
+    reached: int  # the page or row, or 0
+
+    def __str__(self) -> str:
+        unit = "row" if self.task.reader == "workbook" else "page"
+        reached = f", {unit} {self.reached:,}" if self.reached else ""
+        return f"Extracting file {self.file:,} of {self.files:,}: {self.task.path.name}{reached}"
+
+
+ENCRYPTED = "encrypted: it needs a password; save a copy without one"
+
+
+class Rejected(Exception):
+    """The file cannot be extracted. The message is the cause."""

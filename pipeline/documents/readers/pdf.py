@@ -1,0 +1,67 @@
+"""PDF files, by LiteParse, which finds columns, headings and tables in what PDFium reads."""
+
+import re
+import sys
+from collections.abc import Iterator
+
+from liteparse import LiteParse, ParsedPage, ParseError
+
+from pipeline.documents import markdown
+from pipeline.documents.parts import ENCRYPTED, Omission, Page, Part, Rejected, Task
+from pipeline.documents.readers.running_headers import without_running_headers
+
+_BATCH_PAGES = range(40, 61)  # so many are in memory at once
+_STAMP = 40  # characters. A scanner may add so many to a page's picture
+_SCANNED = "scanned, or only a picture"
+_GARBLED = "in a font that does not say which letters it draws"
+_RULE = re.compile(r"^---$", re.MULTILINE)  # any line that is drawn on the page
+
+
+def read(task: Task) -> Iterator[Part]:
+    has_text, causes = False, []
+    for pages in _batches(task):
+        for page, text in zip(pages, without_running_headers(pages), strict=True):
+            text = markdown.tidy(_RULE.sub("", text))
+            if cause := _why_unreadable(page, text):
+                causes.append(cause)
+                yield Omission(page.page_num, f"left out, like any page that is {cause}")
+            elif text:
+                has_text = True
+                yield Page(page.page_num, text)
+    if causes and not has_text:
+        raise Rejected(f"{causes[0]}: it has no text to extract; put it through OCR first")
+
+
+def _batches(task: Task) -> Iterator[list[ParsedPage]]:
+    parser = LiteParse(
+        output_format="markdown",
+        ocr_enabled=False,
+        image_mode="off",
+        extract_links=False,
+        include_complexity=True,
+        max_pages=sys.maxsize,
+        # Its own rule ignores every digit, and so drops "Invoice 1014" from the top of a page.
+        keep_headers_footers=True,
+    )
+    try:
+        total = LiteParse(ocr_enabled=False, max_pages=1).parse(task.path).total_pages
+        # Running headers are found within a batch, so the last should be as full as can be.
+        size = max(_BATCH_PAGES, key=lambda size: (total - 1) % size)
+        for batch in parser.parse_batches(task.path, size):
+            yield batch.result.pages
+    except ParseError as error:
+        if re.search("password|security", str(error), re.IGNORECASE):
+            raise Rejected(ENCRYPTED) from None
+        raise
+
+
+def _why_unreadable(page: ParsedPage, text: str) -> str | None:
+    signs = page.complexity
+    assert signs
+    if signs.is_garbled and signs.text_length < len("".join(page.text.split())) / 2:
+        return _GARBLED
+    if signs.full_page_image and len(text) < _STAMP:
+        return _SCANNED
+    return (
+        _SCANNED if not text and (signs.image_block_count or signs.uncovered_vector_area) else None
+    )

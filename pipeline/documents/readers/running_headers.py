@@ -1,0 +1,125 @@
+"""Finds the headers, footers and page numbers that run through a PDF, and takes them out.
+
+Such a line lies in the margin, stands apart from the body, and is no larger than the body's text.
+A page nearby has it at the same height, and the same but for the page's number.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+
+from liteparse import ParsedPage, TextItem
+
+_MARGIN = 0.16  # of the page's height
+_MOST_LINES = 3  # in one margin
+_NEARBY = (-2, -1, 1, 2)  # left and right pages often have different headers
+_HEADING_SIZE = 1.15  # times the body's
+_DRIFT = 3  # points by which a line's height may differ between pages
+_NUMBER = re.compile(r"(?<![\w.,])\d{1,6}(?![.,]?\w)")
+_MARKUP = r"[\s*_\\`]*"
+
+
+@dataclass(slots=True)
+class _Line:
+    items: list[TextItem]
+    distance: float  # from the nearer edge of the page
+    is_footer: bool
+    forms: set[str]  # of which a repeat has at least one
+    is_apart: bool  # whether a blank line or more lies on its inner side
+
+    def repeats(self, other: _Line) -> bool:
+        is_level = (
+            self.is_footer == other.is_footer and abs(self.distance - other.distance) < _DRIFT
+        )
+        return is_level and not self.forms.isdisjoint(other.forms)
+
+
+def without_running_headers(pages: list[ParsedPage]) -> Iterator[str]:
+    """Each page's Markdown."""
+    sizes = [item.height for page in pages for item in page.text_items for _ in item.text.split()]
+    largest = _HEADING_SIZE * median(sizes or [0])
+    margins = [[_margin(page, side, largest) for side in (False, True)] for page in pages]
+    for at, page in enumerate(pages):
+        text = page.markdown
+        for side, lines in enumerate(margins[at]):
+            nearby = [margins[at + step][side] for step in _NEARBY if 0 <= at + step < len(pages)]
+            for line in _running(lines, [line for margin in nearby for line in margin]):
+                text = _without(line, text)
+        yield text
+
+
+def _margin(page: ParsedPage, is_footer: bool, largest: float) -> list[_Line]:
+    """The lines that could be running ones, from the edge inward."""
+
+    def distance(item: TextItem) -> float:
+        return page.height - item.y - item.height if is_footer else item.y
+
+    rows: dict[float, list[TextItem]] = defaultdict(list)
+    start = end = float("-inf")
+    for item in sorted(page.text_items, key=distance):
+        if item.text.strip() and item.rotation % 180 == 0:
+            if distance(item) + item.height / 2 > end:
+                start, end = distance(item), distance(item) + item.height
+            rows[start].append(item)
+    lines, starts = [], [*rows, page.height]
+    for start, following in pairwise(starts[: _MOST_LINES + 1]):
+        items = sorted(rows[start], key=lambda item: item.x)
+        height = max(item.height for item in items)
+        if start > _MARGIN * page.height or min(item.height for item in items) > largest:
+            break
+        is_apart = following - start > 2 * height
+        lines.append(_Line(items, start, is_footer, _forms(items, page.page_num), is_apart))
+    return lines
+
+
+def _forms(items: list[TextItem], page: int) -> set[str]:
+    """The text, and the text with any one number counted from this page's."""
+    text = " ".join(word for item in items for word in item.text.split())
+    if text.endswith((".", "?", "!")):  # in a sentence, a number is content
+        return {text}
+    forms = {text}
+    for number in _NUMBER.finditer(text):
+        forms.add(f"{text[: number.start()]}<{int(number[0]) - page}>{text[number.end() :]}")
+    # Beside a page number that stands alone, the title may change with each section.
+    ends = (item.text.strip() for item in (items[0], items[-1]))
+    return forms | {f"<{int(end) - page}>" for end in ends if _NUMBER.fullmatch(end)}
+
+
+def _running(lines: list[_Line], nearby: list[_Line]) -> list[_Line]:
+    """The outermost lines that repeat, as far as the last gap among them."""
+    count = 0
+    for number, line in enumerate(lines, 1):
+        repeats = [other for other in nearby if line.repeats(other)]
+        if not repeats:
+            break
+        if any(each.is_apart for each in (line, *repeats)):
+            count = number
+    return lines[:count]
+
+
+def _without(line: _Line, text: str) -> str:
+    """The line is taken out whole, or else item by item, since columns may have parted those."""
+    parts = [item.text for item in line.items]
+    if (rest := _cut(" ".join(parts), text, line.is_footer)) is not None:
+        return rest
+    for part in reversed(parts) if line.is_footer else parts:
+        rest = _cut(part, text, line.is_footer)
+        text = text if rest is None else rest
+    return text
+
+
+def _cut(phrase: str, text: str, is_last: bool) -> str | None:
+    """The Markdown without the phrase, or None if no line of it starts or ends with that."""
+    letters = _MARKUP.join(map(re.escape, "".join(phrase.split())))
+    start, end = rf"^(?:#+ |- )?[*_]*{letters}[*_]*", rf"[*_]*{letters}[*_]*$"
+    edge = rf"(?<= ){end}" if is_last else rf"{start} "
+    for pattern in (f"{start}$", edge, rf"{start} |(?<= ){end}"):
+        if found := list(re.finditer(pattern, text, re.MULTILINE)):
+            match = found[-1 if is_last else 0]
+            return text[: match.start()] + text[match.end() :]
+    return None

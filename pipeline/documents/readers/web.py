@@ -1,0 +1,104 @@
+"""Saved web pages, by Beautiful Soup and markdownify: the content, without the site around it."""
+
+import re
+from collections.abc import Iterator
+
+from bs4 import BeautifulSoup, Tag
+from bs4.dammit import EncodingDetector
+from markdownify import MarkdownConverter
+
+from pipeline.documents import markdown
+from pipeline.documents.parts import Page, Part, Rejected, Task
+from pipeline.system.encoding import encoding_of
+
+_UNSEEN = """head, script, style, noscript, template, svg, canvas, iframe, object, audio, video,
+    img, button, select, textarea, dialog, .sr-only, .visually-hidden,
+    [hidden]:not([hidden=until-found]), [style*="display:none"], [style*="display: none"]"""
+_LANDMARKS = """nav, [role=navigation], [role=banner], [role=contentinfo], [role=search],
+    [role=complementary], [role=dialog], [role=menu], [role=menubar],
+    :is(aside, footer):not(article *, section *, blockquote *)"""
+# What older pages call the same things, in a class or an id.
+_SITE_PART = re.compile(
+    r"(?:^|[\s_-])(?:nav|navbar|navbox|navigation|menu|breadcrumbs?|sidebar|footer|masthead|toc|"
+    r"pagination|skip-link|editsection|headerlink|cookie-?(?:banner|bar|consent|notice))(?:$|[\s_-])",
+    re.IGNORECASE,
+)
+_LINK_SHARE = 0.8  # of a block's text. With more in links, it is a menu
+_CONTENT_SHARE = 0.5  # of a page's text outside links. A block with more is the content
+
+
+def read(task: Task) -> Iterator[Part]:
+    page = BeautifulSoup(_decoded(task), "lxml")
+    title = " ".join(page.title.get_text().split()) if page.title else ""
+    for tag in page.select(_UNSEEN):
+        tag.extract()
+    content = max(page.select("main, [role=main]"), key=_prose, default=page)
+    if not _prose(content):
+        content = page
+    has_heading, most = bool(content.h1), _CONTENT_SHARE * _prose(content)
+    for tag in content.select(_LANDMARKS):
+        if tag.name == "nav" or _prose(tag) <= most:
+            tag.extract()
+    for tag in content.find_all(_is_site_part):
+        if _prose(tag) <= most:  # a wrapper may be called `has-sidebar`
+            tag.extract()
+    _unwrap_layout_tables(content)
+    converter = MarkdownConverter(
+        heading_style="atx",
+        bullets="-",
+        strip=["a"],
+        table_infer_header=True,
+        escape_underscores=False,
+        escape_asterisks=False,
+    )
+    text = markdown.tidy(converter.convert_soup(content).replace("\xa0", " "))
+    if text and title and not has_heading:
+        text = f"# {title}\n\n{text}"
+    yield Page(None, text)
+
+
+def _decoded(task: Task) -> str:
+    data = task.path.read_bytes()
+    named = EncodingDetector.find_declared_encoding(data, is_html=True) or task.encoding
+    if named in ("iso-8859-1", "us-ascii"):  # browsers take both to mean this
+        named = "cp1252"
+    try:
+        # A page that was saved again as UTF-8 often still declares its old encoding.
+        text = data.decode(encoding_of(data, named, prefer_unicode=True))
+    except (UnicodeError, LookupError):
+        raise Rejected(f"not valid {named or 'UTF-8'}; check `input.encoding`") from None
+    if "\0" in text:
+        raise Rejected("damaged, or not a web page: it holds a NUL byte")
+    return text
+
+
+def _is_site_part(tag: Tag) -> bool:
+    if tag.name == "header":
+        return not tag.find_parent(["main", "article", "section"]) and not tag.h1
+    if tag.name in ("div", "ul", "p") and len(tag.find_all("a", href=True, limit=3)) == 3:
+        is_menu = _prose(tag) < (1 - _LINK_SHARE) * _letters(tag.get_text())
+        if is_menu and not tag.find_parent("table") and not tag.find(["h1", "table"]):
+            return True
+    # A heading's id, and its section's, repeats its words, which may well be "Navigation".
+    is_section = tag.name == "section" or tag.name[0] == "h" or tag.find_parent(["h2", "h3"])
+    names = [*tag.get_attribute_list("class"), *([] if is_section else [tag.get("id")])]
+    return bool(_SITE_PART.search(" ".join(str(name) for name in names if name))) and not tag.h1
+
+
+def _prose(tag: Tag) -> int:
+    """How much of its text is outside links."""
+    linked = sum(_letters(link.get_text()) for link in tag.find_all("a", href=True))
+    return _letters(tag.get_text()) - linked
+
+
+def _letters(text: str) -> int:
+    return sum(map(str.isalnum, text))
+
+
+def _unwrap_layout_tables(content: Tag) -> None:
+    """Old pages and emails place their columns with a table, which Markdown would put on a line."""
+    for table in content.select("table[role=presentation], table:has(table, h1, h2, h3, pre)"):
+        for tag in table.find_all(["thead", "tbody", "tfoot", "tr", "td", "th"]):
+            if tag.find_parent("table") is table:
+                tag.name = "div"
+        table.name = "div"

@@ -1,0 +1,76 @@
+"""Rows from what is extracted: a document or each of its pages, or a sheet's records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice, pairwise
+from pathlib import Path
+
+from pipeline.documents.parts import Omission, Page, Part, Rejected, SheetRow, Task
+from pipeline.inputs import reading, table_rows
+from pipeline.inputs.reading import Entry, Guess, Options, Unreadable
+
+
+def read_document(path: Path, reader: str, name: str, options: Options) -> Iterator[Entry]:
+    """`name` is the rows' `path`. A page's number stands for its line."""
+    texts, length = [], 0
+    for part in _parts(Task(path, reader, options.encoding if reader == "web" else None), options):
+        if isinstance(part, Omission):
+            yield part.number, Guess(part.text)
+        elif isinstance(part, Page):
+            length = len(part.text) + (0 if options.pages else length)
+            if length > reading.MAX_ROW_SIZE:
+                raise Unreadable(reading.TOO_LONG)
+            if options.pages:
+                yield part.number or 1, {"text": part.text, "path": name, "page": part.number}
+            else:
+                texts.append(part.text)
+    if texts:
+        yield 1, {"text": "\n\n".join(texts), "path": name}
+
+
+def read_sheet(path: Path, options: Options) -> Iterator[Entry]:
+    """A row's number in the sheet stands for its line."""
+    omissions: list[Omission] = []
+
+    def records() -> Iterator[SheetRow]:
+        for part in _parts(Task(path, "workbook", sheet=options.sheet), options):
+            if isinstance(part, Omission):
+                omissions.append(part)
+            elif isinstance(part, SheetRow) and part.number >= (options.header or 1):
+                yield part
+
+    sample = list(islice(rest := records(), table_rows.SAMPLE_LINES))
+    yield from ((each.number, Guess(each.text)) for each in omissions)  # `limit` may skip the end
+    if options.header and (not sample or sample[0].number != options.header):
+        raise table_rows.misplaced_header(options.header, is_past_end=not sample)
+    head = _head(sample, options)
+    names = head.names()
+    if doubt := head.doubt(options):
+        yield head.line, doubt
+    for line, cells in chain(sample, rest):
+        if line > head.line:
+            is_repeat = head.line and cells == head.cells
+            yield (
+                line,
+                table_rows.REPEATED_HEADER if is_repeat else table_rows.columns_of(names, cells),
+            )
+    yield from ((each.number, Guess(each.text)) for each in omissions)
+
+
+def _head(sample: list[SheetRow], options: Options) -> table_rows.TableHead:
+    """Guessed from the rectangle that holds the cells, since a table need not start at A1."""
+    left = min(next(n for n, cell in enumerate(row.cells) if cell.strip()) for row in sample)
+    left, right = 0 if options.header is False else left, max(len(row.cells) for row in sample)
+    padded = [(line, cells[left:] + [""] * (right - len(cells))) for line, cells in sample]
+    gaps = [at for at, (a, b) in enumerate(pairwise(sample), 1) if b.number > a.number + 1]
+    head = table_rows.find_head(padded, gaps, options)
+    return replace(head, cells=sample[head.titles].cells) if head.line else head
+
+
+def _parts(task: Task, options: Options) -> Iterator[Part]:
+    try:
+        return options.extractions.parts(task, options.timeout)
+    except Rejected as rejected:
+        raise Unreadable(str(rejected)) from None

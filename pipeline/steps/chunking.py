@@ -1,0 +1,148 @@
+"""Cuts a text into pieces of a size in characters or tokens, at the best breaks that it has."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Protocol
+
+from pipeline.records import Model
+
+# Where a text may be cut, best first: paragraph, line, sentence, word.
+_BREAKS = [
+    re.compile(pattern)
+    for pattern in (r"\n[^\S\n]*\n", r"\n", r"[.!?][\"')\]]?\s|[\u3002\uff01\uff1f]", r"\s")
+]
+# Headings that follow each other open one section. A comment in a code block is no heading.
+_CODE_OR_HEADINGS = re.compile(
+    r"^(```|~~~)(?s:.*?)(?:^\1|\Z)|(?P<headings>(?:^#{1,6}[ \t].*\s*)+)", re.MULTILINE
+)
+_HALF_PAIR = re.compile("[\ud800-\udfff]")
+_CHARACTERS_A_TOKEN = 6  # a little more than in most prose
+
+
+class Unit(Protocol):
+    """Converts a size to characters."""
+
+    def ahead(self, text: str, start: int, size: int) -> int:
+        """How many characters from `start` on make up `size`."""
+
+    def behind(self, piece: str, size: int) -> int:
+        """How many of the last characters do."""
+
+    def count(self, piece: str) -> int: ...
+
+
+class Characters:
+    def ahead(self, text: str, start: int, size: int) -> int:
+        return size
+
+    def behind(self, piece: str, size: int) -> int:
+        return size
+
+    def count(self, piece: str) -> int:
+        return len(piece)
+
+
+class Tokens:
+    """A model's own, with no special tokens added. Neither its weights nor MLX are loaded."""
+
+    def __init__(self, model: Model) -> None:
+        from tokenizers import Tokenizer
+
+        from pipeline.system import hub
+
+        file = hub.folder(model, weights=False) / "tokenizer.json"
+        try:
+            self._tokenizer = Tokenizer.from_file(str(file))
+        except Exception as error:  # the library raises no narrower kind
+            raise ValueError(
+                f"the tokenizer.json of {model.name} cannot be read: {error}"
+            ) from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+    def ahead(self, text: str, start: int, size: int) -> int:
+        length = (size + 1) * _CHARACTERS_A_TOKEN
+        while len(starts := self._starts(text[start : start + length])) <= size:
+            if start + length >= len(text):
+                return len(text) - start
+            length *= 2
+        return starts[size]
+
+    def behind(self, piece: str, size: int) -> int:
+        starts = self._starts(piece)
+        return len(piece) - (starts[-size] if len(starts) > size else 0)
+
+    def count(self, piece: str) -> int:
+        return len(self._starts(piece))
+
+    def _starts(self, text: str) -> list[int]:
+        encoded = self._tokenizer.encode(_HALF_PAIR.sub("\ufffd", text), add_special_tokens=False)
+        return [start for start, _ in encoded.offsets]
+
+
+def chunks(
+    text: str, size: int, overlap: int, unit: Unit | None = None, by_sections: bool = False
+) -> Iterator[str]:
+    """Pieces of at most `size`. Within a section, each repeats up to `overlap` of the last."""
+    text, start, unit = text.strip(), 0, unit or Characters()
+    sections = _Sections(text if by_sections else "")
+    while start < len(text):
+        room, repeated = unit.ahead(text, start, size), unit.ahead(text, start, overlap)
+        while True:
+            room = max(room, 1)
+            if len(text) - start <= room:
+                end = len(text)
+            elif not (end := sections.last_start(start, room, max(repeated, room // 4))):
+                end = _cut(text, start, room, max(repeated, sections.headings_at(start, room)))
+            # Alone, a piece may take more tokens than it did in its place.
+            if unit.count(piece := text[start:end].strip()) <= size or room == 1:
+                break
+            room = min(room, end - start) - 1
+        if piece:
+            yield piece
+        if overlap and end < len(text) and not sections.starts_at(end):
+            back = max(end - unit.behind(text[start:end], overlap), start + 1)
+            word = _BREAKS[-1].search(text, back - 1, end)
+            end = word.end() if word else back
+        start = end
+
+
+class _Sections:
+    def __init__(self, text: str) -> None:
+        found = [each for each in _CODE_OR_HEADINGS.finditer(text) if each["headings"]]
+        self._bodies = {each.start(): each.end() for each in found}
+        self._starts = [*self._bodies, len(text)]
+
+    def starts_at(self, position: int) -> bool:
+        return position in self._bodies
+
+    def headings_at(self, start: int, room: int) -> int:
+        """The length of those that open a piece, which should not be cut off from their text."""
+        length = self._bodies.get(start, start) - start
+        return length if length < room else 0
+
+    def last_start(self, start: int, room: int, least: int) -> int:
+        """Of the last section to begin in a piece, or 0.
+
+        A piece may be shorter than `least` only to keep that section whole.
+        """
+        at = bisect_right(self._starts, start + room, hi=len(self._bodies)) - 1
+        if at < 0 or (end := self._starts[at]) <= start:
+            return 0
+        is_whole = self._starts[at + 1] - end <= room
+        # Measured past the headings, or the next best break might be the one just under them.
+        return end if is_whole or self._bodies[end] - start >= least else 0
+
+
+def _cut(text: str, start: int, size: int, least: int) -> int:
+    """The best break that leaves a piece a quarter full, or else the last between words."""
+    searches = [(pattern, max(least, size // 4)) for pattern in _BREAKS] + [(_BREAKS[-1], least)]
+    for pattern, shortest in searches:
+        # One past the size, since a break's last space is not part of the piece.
+        stop = start + size + text[start + size].isspace()
+        if ends := [found.end() for found in pattern.finditer(text, start + shortest, stop)]:
+            return ends[-1]
+    return start + size
