@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from pipeline.cli.terminal import say, silence
+from pipeline.documents.parts import Extracting
 from pipeline.feedback.summary import Summary, completion_tokens
 from pipeline.feedback.wording import count, duration, printable
 from pipeline.runner.watcher import Watcher
@@ -42,8 +43,11 @@ class _Lines(Watcher):
         self._reused = 0  # rows done before the first answer
         self._first: tuple[float, int] | None = None
 
-    def indexing(self, rows: int) -> None:
-        self._show(f"Reading the input: {count(rows, 'row')}")
+    def indexing(self, progress: int | Extracting) -> None:
+        if isinstance(progress, Extracting):
+            self._show(printable(str(progress)), (progress.file - 1) / progress.files)
+        else:
+            self._show(f"Reading the input: {count(progress, 'row')}")
 
     def variant(self, number: int, total: int) -> None:
         self._variant, self._first = f"Variant {number} of {total}: ", None

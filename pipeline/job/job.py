@@ -15,6 +15,7 @@ from pipeline.job.input import Input
 from pipeline.job.output import Output
 from pipeline.job.run import Draft, RunSpec
 from pipeline.job.steps import (
+    ChunkSpec,
     GenerateSpec,
     Generating,
     LoopSpec,
@@ -73,6 +74,8 @@ class Job(Generating):
             nonlocal sampling
             if isinstance(step, LoopSpec):
                 return step.model_copy(update={"steps": [resolve(each) for each in step.steps]})
+            if isinstance(step, ChunkSpec) and step.unit == "tokens" and not step.model:
+                return step.model_copy(update={"model": self.model or _first_model(self.steps)})
             if isinstance(step, GenerateSpec):
                 step = _inherit(step, self.model, sampling)
                 sampling = sampling.model_copy(update={"n": 1})
@@ -150,6 +153,11 @@ def _flattened(steps: Iterable[tuple[Location, Step]]) -> Iterator[tuple[Locatio
         yield location, step
         if isinstance(step, LoopSpec):
             yield from _flattened(body(location, step))
+
+
+def _first_model(steps: list[Step] | None) -> ModelSpec | None:
+    every = _flattened(((), step) for step in steps or [])
+    return next((step.model for _, step in every if isinstance(step, GenerateSpec)), None)
 
 
 def _check_generate(location: Location, step: GenerateSpec) -> None:

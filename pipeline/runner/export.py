@@ -8,7 +8,7 @@ from pipeline import inputs, store
 from pipeline.executor.python import PythonBackend
 from pipeline.feedback.summary import Summary
 from pipeline.job import Job
-from pipeline.runner import fingerprint
+from pipeline.runner import fingerprint, indexing
 from pipeline.runner.models import Pins
 from pipeline.runner.publishing import publish
 from pipeline.runner.run_folder import begun_folder, check_output, claimed, run_folder
@@ -30,7 +30,9 @@ def export(job: Job, watcher: Watcher, limited: bool = False) -> Summary:
         is_current = fingerprint.index_holds(job, version, answers, checkpoint)
         if is_current and runs and runs[-1].job == version:
             with closing(PythonBackend()) as python:
-                plan = Plan(Context(job, pins, python.inspect, checkpoint, answers.redone))
+                context = Context(job, pins, python.inspect, checkpoint, answers.redone)
+                context.extractions = indexing.extractions_of(job, answers)
+                plan = Plan(context)
             plan.check_columns(checkpoint.facts.get("columns"))
             index, summary = checkpoint, runs[-1].summary
         else:

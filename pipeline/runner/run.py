@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from pipeline import inputs, store
+from pipeline.documents.parts import Extracting
 from pipeline.executor.python import PythonBackend
 from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.feedback.notices import once_each
@@ -137,6 +138,7 @@ class Run:
         redone = {} if flags.fresh else redone | {s: redone.get(s, 0) + 1 for s in flags.redo}
         context = Context(self.job, pins, python.inspect, checkpoint, redone, self._warn)
         context.structs, context.retry_failed = source.structs(), flags.retry_failed
+        context.extractions = indexing.extractions_of(self.job, answers, self._indexed)
         context.on_answer = Outdated(checkpoint).note
         plan = Plan(context)
         _check_redo(plan, flags.redo)
@@ -155,8 +157,8 @@ class Run:
             self.flags = replace(flags, fresh=False, redo=())
         return plan
 
-    def _indexed(self, rows: int) -> None:
-        self._watcher.indexing(rows)
+    def _indexed(self, progress: int | Extracting) -> None:
+        self._watcher.indexing(progress)
         self._check_stop()
 
     def _check_stop(self) -> None:
@@ -223,7 +225,7 @@ class Run:
 
     def _publish(self, walk: Walk, source: inputs.Source) -> None:
         if walk.done:  # the run works on its own copy, so a change need not have stopped it
-            indexing.check_unchanged(source, self._store)
+            indexing.check_unchanged(source, self._store, walk.plan.context.extractions)
         self._advised = self._advised and not walk.done  # by now the whole size is known
         self._advise(walk, is_final=True)
         for notice in Outdated(self._store).notices():

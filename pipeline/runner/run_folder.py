@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline import outputs, store
+from pipeline.documents.extractions import EXTRACTED
 from pipeline.feedback.errors import RunError
 from pipeline.job import Job
 from pipeline.records import keys
@@ -67,6 +68,8 @@ def claimed(job: Job) -> Iterator[Path]:
         if source != folder and (source / store.CHECKPOINT).exists():
             with suppress(FileNotFoundError):
                 shutil.copy(source / outputs.LEDGER, folder)
+            with suppress(FileNotFoundError):
+                shutil.copytree(source / EXTRACTED, folder / EXTRACTED, dirs_exist_ok=True)
             with store.reading(source) as usual:
                 store.copy_answers(usual.answers, folder / store.CHECKPOINT)
         if _owner_of(folder) != (us := _owner_for(job)):

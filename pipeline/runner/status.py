@@ -26,6 +26,10 @@ class Status:
     note: str | None = None
 
 
+class _TooSlow(Exception):
+    """Not a `TimeoutError`, which a reader would take for a failure of its file."""
+
+
 def status(job: Job) -> Status:
     folder = run_folder(job)
     live = store.is_live(folder)
@@ -40,7 +44,7 @@ def status(job: Job) -> Status:
         try:
             if _recount(job, checkpoint, last, summary) and summary["metrics"]:
                 note = "The job or its input is not what was last run; the metrics are that run's."
-        except (TimeoutError, JobError):
+        except (_TooSlow, JobError):
             if last:
                 note = "The job or its input is not what was last run; these counts are that run's."
         return Status(summary, updated, note)
@@ -62,11 +66,11 @@ def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary:
 
     end = math.inf
 
-    def hurry(_: int = 0) -> None:
+    def hurry(_: object = None) -> None:
         nonlocal end
         end = min(end, time.monotonic() + RECOUNT_SECONDS)  # imports come before the first call
         if time.monotonic() > end:
-            raise TimeoutError
+            raise _TooSlow
 
     with side_walk(job, checkpoint.answers, pins, hurry, calls_python=False) as walk:
         now = survey(walk, hurry)

@@ -35,6 +35,7 @@ def side_walk(
     source = indexing.open_source(job)
     with store.scratch() as index, closing(PythonBackend()) as python:
         context = Context(job, pins, python.inspect, index, answers.redone, once_each(tell))
+        context.extractions = indexing.extractions_of(job, answers, tick)
         plan = Plan(replace(context, structs=source.structs()))
         indexing.prepare(plan, source, answers, index, tick, tell)
         walk = Walk(plan, answers, index)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from pipeline.documents.parts import Extracting
 from pipeline.feedback.summary import Summary
 
 
 class Watcher:
     """Hears nothing, until a subclass does."""
 
-    def indexing(self, rows: int) -> None:
-        """So many input rows have been read."""
+    def indexing(self, progress: int | Extracting) -> None:
+        """So many input rows have been read, or this document is being read."""
 
     def progress(self, summary: Summary) -> None:
         """This much is committed."""

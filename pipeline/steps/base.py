@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar, cast, overload
 
+from pipeline.documents.extractions import Extractions
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.notices import Tell
 from pipeline.inputs import without_nulls
@@ -77,6 +78,7 @@ class Context:
     redone: dict[str, int]  # how often `--redo` has named each step
     tell: Tell = lambda notice: None  # shows the user a text, unless it has already
     structs: Mapping[str, Collection[str]] = field(default_factory=dict)  # columns, by input file
+    extractions: Extractions = field(default_factory=Extractions)  # of the documents that it reads
     date: str = ""  # of the first run, for the chat templates that print it
     retry_failed: bool = False
     # Hears of each answer, stored ones too, with the name of its step.

@@ -26,7 +26,7 @@ class Plan:
         self.context, job = context, context.job
         self.guesses = inputs.Guesses()  # at the shape of a table's file
         self.tables = {
-            name: inputs.read_table(path, self.guesses, job.input.encoding)
+            name: inputs.read_table(path, self.guesses, job.input.encoding, context.extractions)
             for name, path in job.tables.items()
         }
         compiled = Compiler(context)

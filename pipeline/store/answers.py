@@ -31,7 +31,7 @@ class Answers:
     """One that is not `writable` drops what it is given."""
 
     def __init__(self, db: sqlite3.Connection, writable: bool) -> None:
-        self._db, self._writable = db, writable
+        self._db, self.writable = db, writable
         self._cursor = db.cursor()  # for the query that every call makes
         self._noting = False
 
@@ -57,7 +57,7 @@ class Answers:
         self._insert("REPLACE", [(key, record)])
 
     def _insert(self, conflict: str, records: list[tuple[str, StoredRecord]]) -> bool:
-        if not self._writable or not records:
+        if not self.writable or not records:
             return True
         rows = [(key, seal(key, values.to_json(record))) for key, record in records]
         cursor = self._db.executemany(f"INSERT OR {conflict} INTO answers VALUES (?, ?)", rows)
