@@ -12,24 +12,25 @@ from pipeline.documents.readers.running_headers import without_running_headers
 
 _BATCH_PAGES = range(40, 61)  # so many are in memory at once
 _STAMP = 40  # characters. A scanner may add so many to a page's picture
+_LEGIBLE = 0.1  # of a page's text. Formulas and code are often taken for garbled
 _SCANNED = "scanned, or only a picture"
 _GARBLED = "in a font that does not say which letters it draws"
 _RULE = re.compile(r"^---$", re.MULTILINE)  # any line that is drawn on the page
 
 
 def read(task: Task) -> Iterator[Part]:
-    has_text, causes = False, []
+    has_text, first_cause = False, None
     for pages in _batches(task):
         for page, text in zip(pages, without_running_headers(pages), strict=True):
             text = markdown.tidy(_RULE.sub("", text))
             if cause := _why_unreadable(page, text):
-                causes.append(cause)
+                first_cause = first_cause or cause
                 yield Omission(page.page_num, f"left out, like any page that is {cause}")
             elif text:
                 has_text = True
                 yield Page(page.page_num, text)
-    if causes and not has_text:
-        raise Rejected(f"{causes[0]}: it has no text to extract; put it through OCR first")
+    if first_cause and not has_text:
+        raise Rejected(f"{first_cause}: it has no text to extract; put it through OCR first")
 
 
 def _batches(task: Task) -> Iterator[list[ParsedPage]]:
@@ -39,6 +40,7 @@ def _batches(task: Task) -> Iterator[list[ParsedPage]]:
         image_mode="off",
         extract_links=False,
         include_complexity=True,
+        extract_content_bounds=True,
         max_pages=sys.maxsize,
         # Its own rule ignores every digit, and so drops "Invoice 1014" from the top of a page.
         keep_headers_footers=True,
@@ -58,10 +60,8 @@ def _batches(task: Task) -> Iterator[list[ParsedPage]]:
 def _why_unreadable(page: ParsedPage, text: str) -> str | None:
     signs = page.complexity
     assert signs
-    if signs.is_garbled and signs.text_length < len("".join(page.text.split())) / 2:
+    if signs.is_garbled and signs.text_length < len("".join(page.text.split())) * _LEGIBLE:
         return _GARBLED
-    if signs.full_page_image and len(text) < _STAMP:
-        return _SCANNED
-    return (
-        _SCANNED if not text and (signs.image_block_count or signs.uncovered_vector_area) else None
-    )
+    is_stamped_picture = signs.full_page_image and len(text) < _STAMP
+    is_drawn_on = signs.image_block_count or (page.content_bounds and not page.text_items)
+    return _SCANNED if is_stamped_picture or (is_drawn_on and not text) else None

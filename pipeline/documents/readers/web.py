@@ -1,14 +1,13 @@
-"""Saved web pages, by Beautiful Soup and markdownify: the content, without the site around it."""
+"""Saved web pages, by Beautiful Soup: the content, without the site around it."""
 
 import re
 from collections.abc import Iterator
 
 from bs4 import BeautifulSoup, Tag
 from bs4.dammit import EncodingDetector
-from markdownify import MarkdownConverter
 
-from pipeline.documents import markdown
 from pipeline.documents.parts import Page, Part, Rejected, Task
+from pipeline.documents.readers.html_markdown import to_markdown
 from pipeline.system.encoding import encoding_of
 
 _UNSEEN = """head, script, style, noscript, template, svg, canvas, iframe, object, audio, video,
@@ -16,13 +15,19 @@ _UNSEEN = """head, script, style, noscript, template, svg, canvas, iframe, objec
     [hidden]:not([hidden=until-found]), [style*="display:none"], [style*="display: none"]"""
 _LANDMARKS = """nav, [role=navigation], [role=banner], [role=contentinfo], [role=search],
     [role=complementary], [role=dialog], [role=menu], [role=menubar],
-    :is(aside, footer):not(article *, section *, blockquote *)"""
-# What older pages call the same things, in a class or an id.
-_SITE_PART = re.compile(
-    r"(?:^|[\s_-])(?:nav|navbar|navbox|navigation|menu|breadcrumbs?|sidebar|footer|masthead|toc|"
-    r"pagination|skip-link|editsection|headerlink|cookie-?(?:banner|bar|consent|notice))(?:$|[\s_-])",
-    re.IGNORECASE,
+    aside:not(main *, article *, section *),
+    footer:not(article *, section *, blockquote *)"""
+# What older pages call the same things, in a class or an id. The first kind must hold a link.
+_NAVIGATION, _SMALL_PRINT = (
+    re.compile(rf"(?:^|[\s_-])(?:{names})(?:$|[\s_-])", re.IGNORECASE)
+    for names in (
+        "nav|navbar|navbox|navigation|menu|breadcrumbs?|sidebar|toc|pagination|skip|editsection|"
+        "headerlink",
+        "footer|cookie-?(?:banner|bar|consent|notice)",
+    )
 )
+_NOT_LETTERS = re.compile(r"\W+")
+_HEADING = re.compile("h[1-6]")
 _LINK_SHARE = 0.8  # of a block's text. With more in links, it is a menu
 _CONTENT_SHARE = 0.5  # of a page's text outside links. A block with more is the content
 
@@ -42,16 +47,7 @@ def read(task: Task) -> Iterator[Part]:
     for tag in content.find_all(_is_site_part):
         if _prose(tag) <= most:  # a wrapper may be called `has-sidebar`
             tag.extract()
-    _unwrap_layout_tables(content)
-    converter = MarkdownConverter(
-        heading_style="atx",
-        bullets="-",
-        strip=["a"],
-        table_infer_header=True,
-        escape_underscores=False,
-        escape_asterisks=False,
-    )
-    text = markdown.tidy(converter.convert_soup(content).replace("\xa0", " "))
+    text = to_markdown(content)
     if text and title and not has_heading:
         text = f"# {title}\n\n{text}"
     yield Page(None, text)
@@ -73,16 +69,17 @@ def _decoded(task: Task) -> str:
 
 
 def _is_site_part(tag: Tag) -> bool:
-    if tag.name == "header":
+    if tag.name == "header":  # the site's, unless it heads the content
         return not tag.find_parent(["main", "article", "section"]) and not tag.h1
     if tag.name in ("div", "ul", "p") and len(tag.find_all("a", href=True, limit=3)) == 3:
         is_menu = _prose(tag) < (1 - _LINK_SHARE) * _letters(tag.get_text())
         if is_menu and not tag.find_parent("table") and not tag.find(["h1", "table"]):
             return True
-    # A heading's id, and its section's, repeats its words, which may well be "Navigation".
-    is_section = tag.name == "section" or tag.name[0] == "h" or tag.find_parent(["h2", "h3"])
-    names = [*tag.get_attribute_list("class"), *([] if is_section else [tag.get("id")])]
-    return bool(_SITE_PART.search(" ".join(str(name) for name in names if name))) and not tag.h1
+    # The id of a heading, or of its section, repeats its words, which may well be "Navigation".
+    is_section = tag.name == "section" or _HEADING.fullmatch(tag.name)
+    names = " ".join([*tag.get_attribute_list("class"), "" if is_section else str(tag.get("id"))])
+    is_navigation = _NAVIGATION.search(names) and (tag.has_attr("href") or tag.a)
+    return bool(is_navigation or _SMALL_PRINT.search(names)) and not tag.h1
 
 
 def _prose(tag: Tag) -> int:
@@ -92,13 +89,4 @@ def _prose(tag: Tag) -> int:
 
 
 def _letters(text: str) -> int:
-    return sum(map(str.isalnum, text))
-
-
-def _unwrap_layout_tables(content: Tag) -> None:
-    """Old pages and emails place their columns with a table, which Markdown would put on a line."""
-    for table in content.select("table[role=presentation], table:has(table, h1, h2, h3, pre)"):
-        for tag in table.find_all(["thead", "tbody", "tfoot", "tr", "td", "th"]):
-            if tag.find_parent("table") is table:
-                tag.name = "div"
-        table.name = "div"
+    return len(_NOT_LETTERS.sub("", text))
