@@ -1,6 +1,7 @@
 # Questions and answers from a folder of documents, judged against their passage and filtered.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
-input: ../data/handbook
+# Markdown, PDF, Word, PowerPoint and HTML. All but the first need the `documents` extra.
+input: {path: ../data/handbook, pages: true}
 
 steps:
   - name: note
@@ -53,4 +54,4 @@ steps:
 
 output:
   path: ../out/documents.parquet
-  columns: [path, note, card]
+  columns: [path, page, note, card]

@@ -20,7 +20,7 @@ def main() -> None:
         while True:
             task, batch, sent = connection.recv(), [], time.monotonic()
             try:
-                for part in _parts(task):
+                for part in parts(task):
                     batch.append(part)
                     if time.monotonic() - sent > _BATCH_SECONDS:
                         connection.send(batch)
@@ -32,7 +32,7 @@ def main() -> None:
                 connection.send(None)
 
 
-def _parts(task: Task) -> Iterator[Part]:
+def parts(task: Task) -> Iterator[Part]:
     reader = importlib.import_module(f"pipeline.documents.readers.{task.reader}")
     is_empty = True
     try:

@@ -56,7 +56,7 @@ Entry = tuple[int, Columns | str | Guess]
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _IMPOSTORS = {
-    b"PK\x03\x04": "a zip archive or an Office file; unpack it, or name it .xlsx, .docx or .pptx",
+    b"PK\x03\x04": "a zip archive, or Excel's or Word's; unpack it, or name it .xlsx or .docx",
     b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV or text",
     b"%PDF-": "a PDF; name it .pdf",
     b"{\\rtf": "rich text; save it as plain text",

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 
 MAX_TABLE_ROWS = 1_000_000
 _BESIDE_TEXT = Guess(
-    "now read too, so this folder gives more rows than its text files alone; "
-    "for only those, end `input` in *.md or *.txt"
+    "read too, so the folder gains rows beyond those of its text files; "
+    "for those alone, end `input` in *.md or *.txt"
 )
 
 

@@ -72,7 +72,7 @@ class Tokens:
         return starts[size]
 
     def behind(self, piece: str, size: int) -> int:
-        starts = self._starts(piece)
+        starts = self._starts(piece.rstrip())
         return len(piece) - (starts[-size] if len(starts) > size else 0)
 
     def count(self, piece: str) -> int:

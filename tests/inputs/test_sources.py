@@ -28,7 +28,7 @@ def test_a_folder_of_notes_is_read_in_order_without_its_clutter(tmp_path):
         "~$b.txt",
         "__MACOSX/b.txt",
         "x.run/y.jsonl",
-        "c.pdf",
+        "c.png",
     ]
     save(notes, dict.fromkeys(names, "text"))
     (notes / "a/loop").symlink_to(notes)
@@ -37,7 +37,7 @@ def test_a_folder_of_notes_is_read_in_order_without_its_clutter(tmp_path):
         ("notes [old]/a/z.md", {"text": "text", "path": "a/z.md"}),
         ("notes [old]/b.TXT", {"text": "text", "path": "b.TXT"}),
     ]
-    assert "c.pdf" in found.notices[0]
+    assert "c.png" in found.notices[0]
     assert source(tmp_path, path=notes / "*.txt").files == [notes / "b.TXT"]
 
 

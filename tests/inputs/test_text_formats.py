@@ -164,7 +164,7 @@ def test_a_broken_line_costs_that_row_alone(tmp_path, line, cause):
         ("a.json", '{"prompt": {"0": "a", "1": "b"}}', 'orient="records"'),
         ("a.parquet", "text", "damaged, or not parquet"),
         ("a.txt", b"\x89PNG\r\n\x1a\n\0\0", "binary"),
-        ("a.xlsx", "", "does not tell the format"),
+        ("a.xls", "", "does not tell the format"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -26,6 +26,8 @@ class _Converter(MarkdownConverter):
             heading_style="atx",
             bullets="-",
             strip=["a"],
+            wrap=True,  # with no width, this joins the lines of the page's source
+            wrap_width=None,
             escape_underscores=False,
             escape_asterisks=False,
         )

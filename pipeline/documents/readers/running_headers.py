@@ -1,14 +1,14 @@
 """Finds the headers, footers and page numbers that run through a PDF, and takes them out.
 
-Such a line lies in the margin, stands apart from the body, and is no larger than the body's text.
-A page nearby has it at the same height, and the same but for the page's number.
+Such a line lies in the margin and stands apart from the body. A page nearby has it at the same
+height, and the same but for the page's number. Where the body could begin, a line that looks like a
+heading is kept.
 """
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
@@ -16,6 +16,7 @@ from statistics import median
 from liteparse import ParsedPage, TextItem
 
 _MARGIN = 0.16  # of the page's height
+_EDGE = 0.06  # the part of that in which no body begins
 _MOST_LINES = 3  # in one margin
 _NEARBY = (-2, -1, 1, 2)  # left and right pages often have different headers
 _HEADING_SIZE = 1.15  # times the body's
@@ -28,29 +29,26 @@ _MARKUP = r"[\s*_\\`]*"
 class _Line:
     items: list[TextItem]
     distance: float  # from the nearer edge of the page
-    is_footer: bool
     forms: set[str]  # of which a repeat has at least one
+    is_footer: bool
     is_apart: bool  # whether a blank line or more lies on its inner side
 
     def repeats(self, other: _Line) -> bool:
-        is_level = (
-            self.is_footer == other.is_footer and abs(self.distance - other.distance) < _DRIFT
-        )
-        return is_level and not self.forms.isdisjoint(other.forms)
+        return abs(self.distance - other.distance) < _DRIFT and bool(self.forms & other.forms)
 
 
-def without_running_headers(pages: list[ParsedPage]) -> Iterator[str]:
-    """Each page's Markdown."""
+def without_running_headers(pages: list[ParsedPage]) -> list[str]:
+    """Each page's Markdown. If there is nothing but what repeats, that is the content."""
     sizes = [item.height for page in pages for item in page.text_items for _ in item.text.split()]
     largest = _HEADING_SIZE * median(sizes or [0])
     margins = [[_margin(page, side, largest) for side in (False, True)] for page in pages]
-    for at, page in enumerate(pages):
-        text = page.markdown
-        for side, lines in enumerate(margins[at]):
+    texts = [page.markdown for page in pages]
+    for at, sides in enumerate(margins):
+        for side, lines in enumerate(sides):
             nearby = [margins[at + step][side] for step in _NEARBY if 0 <= at + step < len(pages)]
             for line in _running(lines, [line for margin in nearby for line in margin]):
-                text = _without(line, text)
-        yield text
+                texts[at] = _without(line, texts[at])
+    return texts if any(map(str.strip, texts)) else [page.markdown for page in pages]
 
 
 def _margin(page: ParsedPage, is_footer: bool, largest: float) -> list[_Line]:
@@ -69,19 +67,21 @@ def _margin(page: ParsedPage, is_footer: bool, largest: float) -> list[_Line]:
     lines, starts = [], [*rows, page.height]
     for start, following in pairwise(starts[: _MOST_LINES + 1]):
         items = sorted(rows[start], key=lambda item: item.x)
-        height = max(item.height for item in items)
-        if start > _MARGIN * page.height or min(item.height for item in items) > largest:
+        heights = [item.height for item in items]
+        is_at_edge = start < _EDGE * page.height
+        may_be_large = is_at_edge and page.height > page.width  # a slide's title is at its edge
+        if start > _MARGIN * page.height or (min(heights) > largest and not may_be_large):
             break
-        is_apart = following - start > 2 * height
-        lines.append(_Line(items, start, is_footer, _forms(items, page.page_num), is_apart))
+        text = " ".join(word for item in items for word in item.text.split())
+        # In a sentence, or a heading such as "Question 3", a number is content.
+        is_content = text.endswith((".", "?", "!")) or not (is_at_edge or is_footer or items[1:])
+        forms = {text} if is_content else _forms(text, items, page.page_num)
+        lines.append(_Line(items, start, forms, is_footer, following - start > 2 * max(heights)))
     return lines
 
 
-def _forms(items: list[TextItem], page: int) -> set[str]:
+def _forms(text: str, items: list[TextItem], page: int) -> set[str]:
     """The text, and the text with any one number counted from this page's."""
-    text = " ".join(word for item in items for word in item.text.split())
-    if text.endswith((".", "?", "!")):  # in a sentence, a number is content
-        return {text}
     forms = {text}
     for number in _NUMBER.finditer(text):
         forms.add(f"{text[: number.start()]}<{int(number[0]) - page}>{text[number.end() :]}")

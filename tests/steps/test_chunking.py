@@ -1,0 +1,77 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import ByteLevelBPETokenizer
+
+from pipeline.feedback.errors import JobError
+from pipeline.records import Model
+from pipeline.steps.chunking import Tokens, chunks
+from tests import fakes
+
+WORDS = ["tide ", "boat. ", "\n\n", "\n# Fees\n", "é", "漢字", "x" * 30, "  ", "\n```\n"]
+SECTIONS = "# A\n\nAlpha is first.\n\n# B\n\n## C\n\nGamma is one.\n\nDelta is another."
+
+
+def add_tokenizer(folder):
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(
+        ["tide boat. Fees xxxx " * 9, "boat", "boat", "tide"], show_progress=False
+    )
+    tokenizer.save(f"{folder}/tokenizer.json")
+    return tokenizer
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    folder = fakes.fake_model(tmp_path_factory.mktemp("model"))
+    return add_tokenizer(folder), Tokens(Model(folder))
+
+
+def test_a_section_that_fits_stays_whole_with_its_headings():
+    first, second = SECTIONS.split("\n\n# B")
+    assert list(chunks(SECTIONS, 50, 10, by_sections=True)) == [first, f"# B{second}"]
+
+
+def test_a_heading_is_not_left_without_its_text():
+    pieces = chunks("# A rather long heading\n\n" + "word " * 20, 60, 0, by_sections=True)
+    assert next(pieces).endswith("word")
+
+
+def test_a_comment_in_code_starts_no_section():
+    text = "Run it like this.\n\n```\ncd\n# then\nls\n```\n\nThat is all that there is to it."
+    assert next(chunks(text, 50, 0, by_sections=True)).endswith("ls\n```")
+
+
+@given(st.lists(st.sampled_from(WORDS), max_size=60), st.integers(4, 40), st.data())
+def test_pieces_fit_in_their_tokens_and_lose_nothing(tokenizers, words, size, data):
+    (reference, tokens), text = tokenizers, "".join(words)
+    whole = list(chunks(text, size, 0, tokens, by_sections=True))
+    assert "".join("".join(whole).split()) == "".join(text.split())
+    overlapping = chunks(text, size, data.draw(st.integers(0, size - 1)), tokens, by_sections=True)
+    assert all(len(reference.encode(piece).ids) <= size for piece in (*whole, *overlapping))
+
+
+def test_size_and_overlap_count_the_tokens_of_the_jobs_model(project):
+    add_tokenizer(project.folder / "model")
+    project.input([{"text": "tide boat Fees " * 3}])
+    project.run(
+        steps=[{"name": "text", "chunk": "text", "unit": "tokens", "size": 5, "overlap": 1}]
+    )
+    assert project.column("text") == ["tide boat Fees tide boat", "boat Fees tide boat Fees"]
+    with pytest.raises(JobError, match="no local model"):
+        project.run(model={"name": "served", "url": "http://localhost:1/v1"})
+
+
+def test_only_documents_are_cut_by_sections_unless_that_is_asked_for(project):
+    def first_pieces(**keys):
+        project.run(input="docs", steps=[{"name": "text", "chunk": "text", "size": 50, **keys}])
+        return {row["path"]: row["text"] for row in reversed(project.rows())}
+
+    project.write("docs/a.md", SECTIONS)
+    project.write(
+        "docs/b.html",
+        "<h1>A</h1><p>Alpha is first.<h1>B</h1><h2>C</h2><p>Gamma is one.<p>Delta is another.",
+    )
+    section, more = "# A\n\nAlpha is first.", "\n\n# B\n\n## C\n\nGamma is one."
+    assert first_pieces() == {"a.md": section + more, "b.html": section}
+    assert first_pieces(sections=True) == {"a.md": section, "b.html": section}
