@@ -29,7 +29,7 @@ class Unit(Protocol):
         """How many characters from `start` on make up `size`."""
 
     def behind(self, piece: str, size: int) -> int:
-        """How many of the last characters do."""
+        """How many of the last characters do, if that is not the whole piece."""
 
     def count(self, piece: str) -> int: ...
 
@@ -49,17 +49,19 @@ class Tokens:
     """A model's own, with no special tokens added. Neither its weights nor MLX are loaded."""
 
     def __init__(self, model: Model) -> None:
-        from tokenizers import Tokenizer
+        # As the engine loads it. This takes seconds, but tokenizer.json alone may split otherwise.
+        from transformers import AutoTokenizer
 
         from pipeline.system import hub
 
-        file = hub.folder(model, weights=False) / "tokenizer.json"
+        folder, trust = hub.folder(model, weights=False), model.trust_remote_code
         try:
-            self._tokenizer = Tokenizer.from_file(str(file))
-        except Exception as error:  # the library raises no narrower kind
-            raise ValueError(
-                f"the tokenizer.json of {model.name} cannot be read: {error}"
-            ) from None
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust
+            ).backend_tokenizer
+        except Exception as error:  # transformers raises many kinds
+            cause = str(error).strip().partition("\n")[0]
+            raise ValueError(f"the tokenizer of {model.name} cannot cut a text: {cause}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
@@ -73,7 +75,7 @@ class Tokens:
 
     def behind(self, piece: str, size: int) -> int:
         starts = self._starts(piece.rstrip())
-        return len(piece) - (starts[-size] if len(starts) > size else 0)
+        return len(piece) - starts[-size] if len(starts) > size else 0
 
     def count(self, piece: str) -> int:
         return len(self._starts(piece))

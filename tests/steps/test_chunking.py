@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,6 +20,9 @@ def add_tokenizer(folder):
         ["tide boat. Fees xxxx " * 9, "boat", "boat", "tide"], show_progress=False
     )
     tokenizer.save(f"{folder}/tokenizer.json")
+    Path(folder, "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+    )
     return tokenizer
 
 
