@@ -16,6 +16,7 @@ _BATCH_SECONDS = 0.1
 
 def main() -> None:
     connection = Connection(int(sys.argv.pop()))
+    sys.setrecursionlimit(10_000)  # in an old web page, every unclosed <font> nests the rest
     with suppress(EOFError):
         while True:
             task, batch, sent = connection.recv(), [], time.monotonic()

@@ -82,6 +82,8 @@ class Extractions:
     @cached_property
     def _destination(self) -> Path:
         if self._folder and self._writable:
+            for partial in self._folder.glob(".*.partial"):  # of a run that was killed
+                partial.unlink()
             return self._folder
         folder = tempfile.mkdtemp(prefix="pipeline-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)

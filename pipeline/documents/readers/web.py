@@ -1,9 +1,10 @@
 """Saved web pages, by Beautiful Soup: the content, without the site around it."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
-from bs4 import BeautifulSoup, Tag
+from bs4 import BeautifulSoup, NavigableString, Tag
 from bs4.dammit import EncodingDetector
 
 from pipeline.documents.parts import Page, Part, Rejected, Task
@@ -37,15 +38,16 @@ def read(task: Task) -> Iterator[Part]:
     title = " ".join(page.title.get_text().split()) if page.title else ""
     for tag in page.select(_UNSEEN):
         tag.extract()
-    content = max(page.select("main, [role=main]"), key=_prose, default=page)
-    if not _prose(content):
-        content = page
-    has_heading, most = bool(content.h1), _CONTENT_SHARE * _prose(content)
-    for tag in content.select(_LANDMARKS):
-        if tag.name == "nav" or _prose(tag) <= most:
-            tag.extract()
-    for tag in content.find_all(_is_site_part):
-        if _prose(tag) <= most:  # a wrapper may be called `has-sidebar`
+    holdings = _holdings(page)
+    mains = [tag for tag in page.select("main, [role=main]") if holdings[id(tag)]["prose"]]
+    content = max(mains, key=lambda tag: holdings[id(tag)]["prose"], default=page)
+    has_heading, most = bool(content.h1), _CONTENT_SHARE * holdings[id(content)]["prose"]
+    landmarks = {id(tag) for tag in content.select(_LANDMARKS)}
+    for tag in content.find_all():
+        held = holdings[id(tag)]
+        is_site_part = id(tag) in landmarks or _is_site_part(tag, held)
+        # The wrapper of the content itself may be called `has-sidebar`.
+        if tag.name == "nav" or (is_site_part and held["prose"] <= most):
             tag.extract()
     text = to_markdown(content)
     if text and title and not has_heading:
@@ -68,25 +70,35 @@ def _decoded(task: Task) -> str:
     return text
 
 
-def _is_site_part(tag: Tag) -> bool:
-    if tag.name == "header":  # the site's, unless it heads the content
-        return not tag.find_parent(["main", "article", "section"]) and not tag.h1
-    if tag.name in ("div", "ul", "p") and len(tag.find_all("a", href=True, limit=3)) == 3:
-        is_menu = _prose(tag) < (1 - _LINK_SHARE) * _letters(tag.get_text())
-        if is_menu and not tag.find_parent("table") and not tag.find(["h1", "table"]):
-            return True
+def _holdings(page: Tag) -> dict[int, Counter[str]]:
+    """What each element holds, by its identity: `letters`, `prose` (the letters in no link),
+    `links`, and elements by name. Children are counted first, so this takes one pass."""
+    holdings: dict[int, Counter[str]] = {}
+    for tag in reversed([page, *page.find_all()]):
+        texts = (child for child in tag.children if type(child) is NavigableString)
+        letters = sum(len(_NOT_LETTERS.sub("", text)) for text in texts)
+        held = holdings[id(tag)] = Counter({"letters": letters, "prose": letters, tag.name: 1})
+        for child in tag.children:
+            held.update(holdings.get(id(child)))
+        if tag.name == "a" and tag.has_attr("href"):
+            held["prose"], held["links"] = 0, 1
+    return holdings
+
+
+def _is_site_part(tag: Tag, held: Counter[str]) -> bool:
+    if held["h1"]:
+        return False
+    if tag.name == "header":
+        return not tag.find_parent(["main", "article", "section"])
+    is_mostly_links = held["links"] >= 3 and held["prose"] < (1 - _LINK_SHARE) * held["letters"]
+    if (
+        is_mostly_links
+        and tag.name in ("div", "ul", "p")
+        and not held["table"]
+        and not tag.find_parent("table")
+    ):
+        return True
     # The id of a heading, or of its section, repeats its words, which may well be "Navigation".
     is_section = tag.name == "section" or _HEADING.fullmatch(tag.name)
     names = " ".join([*tag.get_attribute_list("class"), "" if is_section else str(tag.get("id"))])
-    is_navigation = _NAVIGATION.search(names) and (tag.has_attr("href") or tag.a)
-    return bool(is_navigation or _SMALL_PRINT.search(names)) and not tag.h1
-
-
-def _prose(tag: Tag) -> int:
-    """How much of its text is outside links."""
-    linked = sum(_letters(link.get_text()) for link in tag.find_all("a", href=True))
-    return _letters(tag.get_text()) - linked
-
-
-def _letters(text: str) -> int:
-    return len(_NOT_LETTERS.sub("", text))
+    return bool((held["links"] and _NAVIGATION.search(names)) or _SMALL_PRINT.search(names))
