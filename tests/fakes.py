@@ -80,6 +80,10 @@ class FakeEngine:
             if model.fingerprint:
                 hub.folder(model)
 
+    def check(self, model, constraint):
+        if constraint.kind == "regex" and "(?=" in constraint.source:
+            raise JobError(f"{constraint.origin}: the fake engine cannot look ahead")
+
     @property
     def pending(self):
         return len(self.batch) + sum(map(len, self.waiting.values()))

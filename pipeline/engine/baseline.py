@@ -20,7 +20,7 @@ from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.engine.text.completion import Completion
 from pipeline.engine.text.grammar import Grammars
 from pipeline.engine.text.prompts import tokenizer_of
-from pipeline.records import Answer, EngineSettings, Model, Request, Usage
+from pipeline.records import Answer, Constraint, EngineSettings, Model, Request, Usage
 from pipeline.records.engine import Setup
 
 _Sampler = Callable[[mx.array], mx.array]
@@ -71,7 +71,10 @@ class MlxLm:
         for model in settings.models:
             self._network(model)
         for model, constraint in settings.constraints:
-            self._grammars(model).matcher(constraint)
+            self.check(model, constraint)
+
+    def check(self, model: Model, constraint: Constraint) -> None:
+        self._grammars(model).matcher(constraint)
 
     def _load(self, model: Model) -> nn.Module:
         module = weights.open_lazily(model)

@@ -23,7 +23,7 @@ from pipeline.engine.text.grammar import check_constraint, without_weights
 from pipeline.engine.text.prompts import tokenizer_of
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.wording import size
-from pipeline.records import Answer, EngineSettings, Model, Request, Usage
+from pipeline.records import Answer, Constraint, EngineSettings, Model, Request, Usage
 from pipeline.records.engine import Setup
 
 _TOGETHER = 0.7  # of the budget: the most that several models' weights may take
@@ -42,9 +42,12 @@ class Pool:
         self._plan_memory()
         self._load(settings.models[0])
         for model, constraint in settings.constraints:
-            loaded = self.generators.get(model)
-            grammars = loaded.grammars if loaded else without_weights(model, self._notices.append)
-            check_constraint(grammars, constraint)
+            self.check(model, constraint)
+
+    def check(self, model: Model, constraint: Constraint) -> None:
+        loaded = self.generators.get(model)
+        grammars = loaded.grammars if loaded else without_weights(model, self._notices.append)
+        check_constraint(grammars, constraint)
 
     def _plan_memory(self) -> None:
         """Decide who is loaded with whom, and refuse what cannot fit, before reading any weight."""

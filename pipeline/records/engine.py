@@ -71,6 +71,9 @@ class Engine(Protocol):
     def pending(self) -> int:
         """How many requests are submitted and not yet answered."""
 
+    def check(self, model: Model, constraint: Constraint) -> None:
+        """Raise `JobError` if the constraint cannot be compiled for one of its models."""
+
     def submit(self, requests: list[Request]) -> None:
         """Queue requests. Those given together are sorted and grouped by prefix together."""
 
