@@ -76,7 +76,7 @@ def write_parquet(lines: Lines, shards: Shards, facts: DatasetInfo, names: list[
     """Returns the columns that had to become text. `names` are the columns if there is no row."""
     import pyarrow.parquet as pq
 
-    table = _Table(facts)
+    table = TableBuilder(facts)
     # The last row can change a type, so rows wait on disk until all have been seen.
     with tempfile.TemporaryFile(dir=shards.folder) as spool, ExitStack() as stack:
         groups = []
@@ -112,7 +112,7 @@ def _row_groups(lines: Lines) -> Iterator[tuple[str, list[Columns], bytes]]:
         yield split, rows, values.dumps(rows)
 
 
-class _Table:
+class TableBuilder:
     """The output's columns. One keeps the input's type for as long as its values fit that."""
 
     def __init__(self, facts: DatasetInfo) -> None:

@@ -60,7 +60,8 @@ def prepare(
             index.facts.set(input=version, columns=columns, notices=source.notices)
     for notice in (*index.facts.get("notices", []), *plan.guesses):
         tell(notice)
-    plan.check_columns(index.facts.get("columns"))
+    if len(index.spool):  # rows from Python may be none, which says nothing of their columns
+        plan.check_columns(index.facts.get("columns"))
     version = fingerprint.of_job(job, source, plan.context.pin, plan.context.redone)
     restart = restart or index.facts.get("retry")  # some rows failed for a passing reason
     if restart or not fingerprint.index_holds(job, version, answers, index):
@@ -103,7 +104,7 @@ def _spool(job: Job, rows: Iterable[Row], index: Store, tick: Tick) -> list[str]
         if count % _COMMIT_ROWS == 0:
             index.commit()
     index.spool.extend(batch)
-    if job.input.id and not values.find_column(namer.columns, job.input.id):
+    if job.input.id and len(index.spool) and not values.find_column(namer.columns, job.input.id):
         have = ", ".join(list(namer.columns)[:20])
         raise JobError(f"{job.where('input', 'id')}: no row has this column; they have {have}")
     index.spool.number_repeats()
