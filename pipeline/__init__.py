@@ -1,4 +1,7 @@
-"""Generates datasets offline with MLX. `run` takes a job file, or a `Job` made in Python."""
+"""Generates datasets offline with MLX.
+
+`generate` takes rows and returns rows. `run` takes a job file, or a `Job` made in Python.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,43 @@ from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.feedback.summary import Summary
 
 if TYPE_CHECKING:
+    from pipeline.api.result import Generated
+    from pipeline.api.rows import Rows
     from pipeline.job import Job
 
 __version__ = "0.2.0"
-__all__ = ["Job", "JobError", "PipelineError", "RunError", "Summary", "run"]
+__all__ = ["Job", "JobError", "PipelineError", "RunError", "Summary", "generate", "run", "unload"]
+
+
+def generate(
+    rows: Rows,
+    *,
+    retry_failed: bool = False,
+    redo: str | Iterable[str] = (),
+    quiet: bool = False,
+    **keys: object,
+) -> Generated:
+    """Run a job on a list of dicts, a `datasets.Dataset` or a pandas frame.
+
+        pipeline.generate([{"word": "tide"}], model=MODEL, prompt="Define {{ word }}.")
+
+    `keys` are a job file's. Returns the kept rows as a `datasets.Dataset`, which also has the
+    `rejected` rows, the run's `summary` and the path of its `report`.
+
+    With no `output`, answers are stored in the user's cache folder, and no call generates one that
+    is there. The model stays loaded for the next call, until `unload`. Raises as `run` does.
+    """
+    from pipeline.api.call import call
+    from pipeline.runner.run import RunFlags
+
+    return call(rows, keys, RunFlags(retry_failed=retry_failed, redo=_names(redo)), quiet)
+
+
+def unload() -> None:
+    """Free the memory of the model that `generate` has left loaded."""
+    from pipeline.workers.resident import resident
+
+    resident.unload()
 
 
 def run(
@@ -35,8 +71,11 @@ def run(
     from pipeline.runner.watcher import Watcher
 
     loaded = job if isinstance(job, Job) else load_job(job)
-    steps = (redo,) if isinstance(redo, str) else tuple(redo)
-    return Run(loaded, Watcher(), RunFlags(fresh, undo_fresh, retry_failed, steps)).execute()
+    return Run(loaded, Watcher(), RunFlags(fresh, undo_fresh, retry_failed, _names(redo))).execute()
+
+
+def _names(steps: str | Iterable[str]) -> tuple[str, ...]:
+    return (steps,) if isinstance(steps, str) else tuple(steps)
 
 
 def __getattr__(name: str) -> type[Job]:

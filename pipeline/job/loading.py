@@ -1,10 +1,11 @@
-"""From a job file and its overrides to a `Job`, or to messages that name lines."""
+"""From a job's file or keys to a `Job`, or to messages that name the place of each fault."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import cast
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -42,6 +43,18 @@ def load_job(
     return draft.validate(Path(os.path.abspath(file)))  # noqa: PTH100
 
 
+def make_job(keys: Mapping[str, object]) -> Job:
+    """As `Job(**keys)`, but a fault raises the `JobError` that a job file's would."""
+    return _Draft("", cast(dict[str, Value], _with_lists(dict(keys))), {}).validate(None)
+
+
+def _with_lists(value: object) -> object:
+    """A fault is traced through lists and dicts, and Python may give tuples."""
+    if isinstance(value, dict):
+        return {key: _with_lists(item) for key, item in value.items()}
+    return list(map(_with_lists, value)) if isinstance(value, list | tuple) else value
+
+
 class _Draft:
     """A job's values before validation."""
 
@@ -51,7 +64,7 @@ class _Draft:
     def where(self, location: Location) -> str:
         written = (location[:end] for end in range(len(location), 0, -1))
         origin = next((self.places[at].origin for at in written if at in self.places), self.name)
-        return f"{origin}: {'.'.join(map(str, location))}" if location else origin
+        return ": ".join(filter(None, [origin, ".".join(map(str, location))])) or "job"
 
     def override(self, override: str, flag: str) -> None:
         dotted, equals, text = override.partition("=")
@@ -80,8 +93,8 @@ class _Draft:
         _put(parent, slot, value)
         self.places.update({(*location, *at): place for at, place in places.items()})
 
-    def validate(self, file: Path) -> Job:
-        context = {"folder": file.parent, "file": file, "where": self.where}
+    def validate(self, file: Path | None) -> Job:
+        context = {"folder": file and file.parent, "file": file, "where": self.where}
         while True:
             try:
                 return Job.model_validate(self.values, context=context)

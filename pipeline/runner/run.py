@@ -7,7 +7,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from pipeline import inputs, store
@@ -20,6 +20,7 @@ from pipeline.job import Job
 from pipeline.overnight.awake import keep_awake
 from pipeline.overnight.deadline import Deadline
 from pipeline.overnight.queue import occupy
+from pipeline.records import EngineSettings
 from pipeline.records.invocations import Invocation, ToolInvocation, Validation
 from pipeline.report import write_report
 from pipeline.runner import advice, fresh, indexing
@@ -36,7 +37,8 @@ from pipeline.runner.signals import Signals
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Context, Plan
-from pipeline.workers import Notice, Restart, start_worker
+from pipeline.workers import Notice, Restart, Worker, start_worker
+from pipeline.workers.resident import resident
 
 COMMIT_SECONDS = 0.7  # with a slice of work on top, under a second
 SAMPLE_SECONDS = REPORT_SECONDS = 10.0
@@ -60,10 +62,15 @@ class _OutOfTime(Exception):
 
 
 class Run:
-    """`summary` stays true however `execute` ends."""
+    """`summary` stays true however `execute` ends.
+
+    A subclass may replace the four methods that follow `execute`: where the rows come from, where
+    answers are stored, which engine gives them, and what becomes of the result.
+    """
 
     def __init__(self, job: Job, watcher: Watcher, flags: RunFlags) -> None:
         self.job, self.summary, self.folder = job, blank("running"), run_folder(job)
+        self.checkpoints = [self.folder / store.CHECKPOINT]  # the files that `open_store` opens
         self.flags = flags  # those that act once are taken out when they have
         self.cause: str | None = None  # an example of the commonest failure
         self._watcher, self._began = watcher, time.monotonic()
@@ -78,7 +85,7 @@ class Run:
         """Raises `PipelineError`, or `Interrupted` after committing."""
         try:
             with self._signals.handled(), store.explained(self.folder):
-                source = indexing.open_source(self.job)
+                source = self.open_source()
                 check_output(self.job)
                 with claimed(self.job), logged(self.folder), keep_awake(), occupy():
                     log.info("Running %s", self.job.file or "a job from Python")
@@ -90,22 +97,37 @@ class Run:
             raise
         return self.summary
 
+    def open_source(self) -> inputs.Source:
+        return indexing.open_source(self.job)
+
+    def open_store(self) -> AbstractContextManager[store.Store]:
+        return store.writing(self.folder)
+
+    def start_engine(self, settings: EngineSettings) -> Worker:
+        resident.unload()  # or its model would share the memory with this run's
+        return start_worker(settings, self.job.run.cluster)
+
+    def write(self, plan: Plan, index: store.Store, source: inputs.Source) -> list[str]:
+        """Returns what the user should be told."""
+        created = index.history.runs()[0].started
+        return publish(plan, index, self.folder, source, self.summary, created, self.flags.limited)
+
     def _attempt_twice(self, source: inputs.Source) -> None:
         try:
             self._attempt(source)
         except sqlite3.DatabaseError as error:
             if not store.is_damage(error):
                 raise
-            aside, saved = store.salvage(self.folder / store.CHECKPOINT)
+            asides, saved = zip(*map(store.salvage, self.checkpoints), strict=True)
             self._tell(
-                f"The checkpoint was damaged ({error}). It is set aside as {aside}, "
-                f"and {saved:,} answers were saved from it."
+                f"The checkpoint was damaged ({error}). It is set aside as "
+                f"{' and '.join(map(str, asides))}, and {sum(saved):,} answers were saved from it."
             )
             self.summary, self._walk = blank("running"), None
             self._attempt(source)
 
     def _attempt(self, source: inputs.Source) -> None:
-        with store.writing(self.folder) as checkpoint:
+        with self.open_store() as checkpoint:
             self._store, self._run = checkpoint, checkpoint.history.begin(self.summary)
             checkpoint.commit()
             try:
@@ -166,9 +188,9 @@ class Run:
 
     def _generate(self, walk: Walk) -> None:
         """Until the walk is done or the deadline comes."""
-        plan, cluster = walk.plan, self.job.run.cluster
+        plan = walk.plan
         models = ModelBackends(
-            lambda: start_worker(settings_of(plan), cluster), served_models(plan), self._hear
+            lambda: self.start_engine(settings_of(plan)), served_models(plan), self._hear
         )
         models.attach(walk)
         self._walk = walk
@@ -231,10 +253,7 @@ class Run:
         self._watcher.writing()
         if self.summary["rows"]["failed"]:
             self.cause = causes(self._store)[0][1]
-        created, limited = self._store.history.runs()[0].started, self.flags.limited
-        for notice in publish(
-            walk.plan, self._store, self.folder, source, self.summary, created, limited
-        ):
+        for notice in self.write(walk.plan, self._store, source):
             self._tell(notice)
         self.summary["state"] = "complete" if walk.done else "stopped"
 

@@ -1,4 +1,4 @@
-"""How a run tells whoever started it what is happening. Only the command line prints."""
+"""How a run tells whoever started it what is happening. The run itself prints nothing."""
 
 from __future__ import annotations
 

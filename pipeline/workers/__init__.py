@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError
 from pipeline.records import EngineSettings
-from pipeline.workers.base import Event, Notice, Ready, Restart, Saved, Worker, load_engine
+from pipeline.workers.base import Event, Notice, Ready, Restart, Saved, Worker
+from pipeline.workers.local import start_local
 
 if TYPE_CHECKING:
     from pipeline.job import Cluster
@@ -27,10 +27,4 @@ def start_worker(settings: EngineSettings, cluster: Cluster | None = None) -> Wo
         from pipeline.workers.cluster.coordinator import Coordinator
 
         return Coordinator(settings, cluster)
-    if os.environ.get("_PIPELINE_INLINE"):
-        from pipeline.workers.inline import InlineWorker
-
-        return InlineWorker(load_engine(settings))
-    from pipeline.workers.supervisor import Supervisor
-
-    return Supervisor(settings)
+    return start_local(settings)

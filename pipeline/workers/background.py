@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from pipeline.records import Request, Usage
+from pipeline.records import Constraint, Model, Request, Usage
 from pipeline.workers.base import WINDOW, Event
 
 T = TypeVar("T")
@@ -30,7 +30,13 @@ class Save:
     """Asks for the unfinished answers."""
 
 
-Command = Submit | Cancel | Save
+@dataclass(frozen=True, slots=True)
+class Check:
+    model: Model
+    constraint: Constraint
+
+
+Command = Submit | Cancel | Save | Check
 
 
 class Closed(BaseException):

@@ -6,12 +6,14 @@ import os
 import pkgutil
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from pipeline.records import Answer, Engine, EngineSettings, Request, Usage
+from pipeline.feedback.errors import JobError
+from pipeline.records import Answer, Constraint, Engine, EngineSettings, Model, Request, Usage
 
 WINDOW = 4096  # the requests that one engine should have to choose from
+_COUNTS = ("prompt", "prompt_computed", "completion", "drafted", "draft_accepted", "steps")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +40,14 @@ class Saved:
     """The unfinished answers that `save` asked for have all been sent."""
 
 
-Event = Answer | Ready | Notice | Restart | Saved
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """A constraint that `check` was given cannot be compiled. The engine goes on."""
+
+    reason: str
+
+
+Event = Answer | Ready | Notice | Restart | Saved | Refused
 
 
 class Worker(Protocol):
@@ -71,22 +80,39 @@ class Worker(Protocol):
         """Stop at once, dropping what is unanswered."""
 
 
+class LocalWorker(Worker, Protocol):
+    """One on this machine, which can serve one run after another."""
+
+    def check(self, model: Model, constraint: Constraint) -> None:
+        """Compile a constraint, before any request that is submitted later. May be `Refused`."""
+
+
+def refusals(engine: Engine, model: Model, constraint: Constraint) -> list[Refused]:
+    try:
+        engine.check(model, constraint)
+    except JobError as error:
+        return [Refused(str(error))]
+    return []
+
+
 def load_engine(settings: EngineSettings) -> Engine:
     """Build the engine. The variable lets tests put a fake one behind the real boundary."""
     name = os.environ.get("_PIPELINE_ENGINE", "pipeline.engine.pool:Pool")
     return pkgutil.resolve_name(name)(settings)
 
 
+def since(earlier: Usage, now: Usage) -> Usage:
+    """The counts that one engine has added. Memory is as it is now."""
+    counts = {name: getattr(now, name) - getattr(earlier, name) for name in _COUNTS}
+    return replace(now, **counts, rounds=dict(Counter(now.rounds) - Counter(earlier.rounds)))
+
+
 def total(usages: Iterable[Usage]) -> Usage:
     """Counts add up. Memory is that of the largest engine."""
     result = Usage()
     for usage in usages:
-        result.prompt += usage.prompt
-        result.prompt_computed += usage.prompt_computed
-        result.completion += usage.completion
-        result.drafted += usage.drafted
-        result.draft_accepted += usage.draft_accepted
-        result.steps += usage.steps
+        for name in _COUNTS:
+            setattr(result, name, getattr(result, name) + getattr(usage, name))
         result.rounds = dict(Counter(result.rounds) + Counter(usage.rounds))
         result.peak_memory_bytes = max(result.peak_memory_bytes, usage.peak_memory_bytes)
         result.kv_bytes_per_token = max(result.kv_bytes_per_token, usage.kv_bytes_per_token)

@@ -21,8 +21,8 @@ from pipeline.feedback.errors import PipelineError
 from pipeline.feedback.wording import size
 from pipeline.records import Answer, Engine, EngineSettings, Model, Usage
 from pipeline.system import hub
-from pipeline.workers.background import Cancel, Submit
-from pipeline.workers.base import Notice, Saved, load_engine
+from pipeline.workers.background import Cancel, Check, Submit
+from pipeline.workers.base import Notice, Saved, load_engine, refusals
 
 notice = logging.getLogger("pipeline.notice")  # for what the user should hear during loading
 
@@ -130,6 +130,9 @@ def _serve(engine: Engine, connection: Connection, commands: SimpleQueue[bytes])
                 engine.submit(command.requests)
             elif isinstance(command, Cancel):
                 engine.cancel(command.keys)
+            elif isinstance(command, Check):
+                for refusal in refusals(engine, command.model, command.constraint):
+                    connection.send(refusal)
             else:
                 running = engine.running()
                 for answer in engine.unfinished():  # one by one, since each may be large

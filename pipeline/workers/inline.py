@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from pipeline.records import Engine, Request, Usage
-from pipeline.workers.base import WINDOW, Event, Notice, Ready, Saved
+from pipeline.records import Constraint, Engine, Model, Request, Usage
+from pipeline.workers.base import WINDOW, Event, Notice, Ready, Saved, refusals
 
 
 class InlineWorker:
@@ -20,6 +20,9 @@ class InlineWorker:
     @property
     def usage(self) -> Usage:
         return self._engine.usage
+
+    def check(self, model: Model, constraint: Constraint) -> None:
+        self._events += refusals(self._engine, model, constraint)
 
     def submit(self, requests: list[Request]) -> None:
         self._engine.submit(requests)

@@ -10,11 +10,11 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait
 
 from pipeline.feedback.errors import PipelineError, RunError
 from pipeline.feedback.wording import size
-from pipeline.records import Answer, EngineSettings, Usage
+from pipeline.records import Answer, Constraint, EngineSettings, Model, Usage
 from pipeline.workers import watchdog
-from pipeline.workers.background import BackgroundWorker, Cancel, Save, Submit
+from pipeline.workers.background import BackgroundWorker, Cancel, Check, Save, Submit
 from pipeline.workers.backlog import Backlog
-from pipeline.workers.base import Notice, Ready, Restart, Saved, total
+from pipeline.workers.base import Notice, Ready, Refused, Restart, Saved, total
 from pipeline.workers.child import Crash, Progress
 from pipeline.workers.process import GPU_FAULT, Death, EngineProcess, Exited
 
@@ -49,6 +49,9 @@ class Supervisor(BackgroundWorker):
         self._ready = False
         self.running: list[str] = []  # the keys that the engine's next step may touch
         super().__init__()
+
+    def check(self, model: Model, constraint: Constraint) -> None:
+        self._inbox.put(Check(model, constraint))
 
     def _work(self) -> None:
         retrying = Retrying(
@@ -103,13 +106,15 @@ class Supervisor(BackgroundWorker):
             case Cancel(keys):
                 self._backlog.remove(keys)
                 process.send(message)
+            case Check():
+                process.send(message)
             case Save() if life.loaded:
                 process.send(message)
             case Save():
                 self._emit(Saved())
             case Progress():
                 self._advance(message, life)
-            case Notice() | Saved():
+            case Notice() | Saved() | Refused():
                 self._emit(message)
             case Crash():
                 log.error("The engine raised an exception.\n%s", message.traceback)

@@ -1,0 +1,77 @@
+"""Where a call with no `output` keeps its work.
+
+All calls share one file of answers, so an edit or a new row generates only what is new. Each
+distinct call has a run folder with its index and report, which any later run can make again.
+"""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from pipeline import inputs, store
+from pipeline.job import Job
+from pipeline.job.fields import Reference
+from pipeline.records import keys
+from pipeline.records.values import Value
+from pipeline.store import shared
+from pipeline.system.folders import cache_folder
+from pipeline.usercode import versions
+
+RUN_FOLDERS = 20  # each holds a copy of its call's rows, so only the latest stay
+
+
+def folder() -> Path:
+    return cache_folder() / "generate"
+
+
+def answers_file() -> Path:
+    return folder() / "answers.sqlite"
+
+
+def placed(job: Job, source: inputs.Source) -> Job:
+    """The job with an output that is named for its rows and keys, and so a run folder too."""
+    described = {name: _content(value, job) for name, value in job if name not in ("run", "output")}
+    path = folder() / keys.digest([source.fingerprint, described])[:16]
+    return job.model_copy(update={"output": job.output.model_copy(update={"path": path})})
+
+
+@contextmanager
+def answers(job: Job) -> Iterator[store.Answers]:
+    """For a job that is `placed`."""
+    labels = job.labels()
+    steps = {labels[at]: keys.digest(_content(step, job)) for at, step in job.all_steps()}
+    with shared.connect(answers_file()) as db:
+        yield shared.SharedAnswers(db, job.output.path.name, steps)
+
+
+def make_room(current: Path) -> None:
+    """Delete the run folders that were used longest ago."""
+    current.touch()
+    used = {}
+    for each in folder().glob("*.run"):
+        with suppress(FileNotFoundError):  # another process is making room too
+            used[each] = each.stat().st_mtime_ns
+    for old in sorted(used, key=used.__getitem__)[:-RUN_FOLDERS]:
+        if not store.is_live(old):
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def _content(value: object, job: Job) -> Value:
+    """Part of a job, in a form that is the same in any process."""
+    match value:
+        case BaseModel():
+            given = (pair for pair in value if pair[0] in value.model_fields_set)
+            return {name: _content(part, job) for name, part in given}
+        case dict():
+            return [[str(name), _content(part, job)] for name, part in value.items()]
+        case list():
+            return [_content(part, job) for part in value]
+        case Reference():  # since all lambdas have one name
+            code = versions.resolve(value, job)
+            return [code.version, code.live_version]
+    return repr(value)

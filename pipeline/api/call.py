@@ -1,0 +1,121 @@
+"""One call of `generate`: its keys become a job, and the job a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+from pipeline import inputs, store
+from pipeline.api import cache
+from pipeline.api.progress import progress
+from pipeline.api.result import Generated, kept_table
+from pipeline.api.rows import NAME, GivenRows, Rows
+from pipeline.feedback.errors import JobError, RunError
+from pipeline.feedback.wording import count
+from pipeline.job import Job
+from pipeline.job.loading import make_job
+from pipeline.records import EngineSettings
+from pipeline.runner.publishing import rejected, write_rejected
+from pipeline.runner.run import Run, RunFlags
+from pipeline.runner.watcher import Watcher
+from pipeline.steps import Plan
+from pipeline.workers import Worker
+from pipeline.workers.resident import resident
+
+_INPUT_KEYS = ("id", "limit", "repeat", "encoding")  # the last is for `tables`
+
+
+def call(rows: Rows, keys: Mapping[str, object], flags: RunFlags, quiet: bool) -> Generated:
+    output = keys.get("output")
+    job = make_job({**keys, "input": _input(keys.get("input")), "output": output or cache.folder()})
+    source = GivenRows(rows, job.input)
+    try:
+        with progress(quiet) as watcher:
+            run = (_RowsRun if output else _CachedRun)(job, source, watcher, flags)
+            return run.result()
+    except KeyboardInterrupt:  # without the frames of the run, which would fill a notebook's page
+        raise KeyboardInterrupt("Finished work is saved. The same call goes on from it.") from None
+
+
+def _input(given: object) -> dict[str, object]:
+    given = {} if given is None else given
+    if not isinstance(given, dict) or given.keys() - _INPUT_KEYS:
+        raise JobError(
+            f"input: the rows are the input, so this takes only {', '.join(_INPUT_KEYS)}, "
+            "as in input={'id': 'name'}. To read files, use pipeline.run"
+        )
+    return {"dataset": NAME, **given}
+
+
+class _RowsRun(Run):
+    """Uses the engine that stays loaded, and writes the job's `output` as any run does."""
+
+    def __init__(self, job: Job, source: GivenRows, watcher: Watcher, flags: RunFlags) -> None:
+        super().__init__(job, watcher, flags)
+        self._source = source
+        self._result: Generated | None = None
+
+    def result(self) -> Generated:
+        try:
+            self.execute()
+        except RunError as error:
+            error.add_note(f"Its log, report and rejected rows are in {self.folder}")
+            raise
+        if self._result is None:
+            raise RunError("Time ran out before the first row. Allow more in run.duration.")
+        self._conclude(self._result)
+        return self._result
+
+    def open_source(self) -> inputs.Source:
+        return self._source
+
+    def start_engine(self, settings: EngineSettings) -> Worker:
+        return super().start_engine(settings) if self.job.run.cluster else resident.lease(settings)
+
+    def write(self, plan: Plan, index: store.Store, source: inputs.Source) -> list[str]:
+        notices = self._write_files(plan, index)
+        self._result = Generated.of(
+            kept_table(plan, index, self._source),
+            self._source.features,
+            list(rejected(index)),
+            self.summary,
+            self.folder / "report.html",
+        )
+        return notices
+
+    def _write_files(self, plan: Plan, index: store.Store) -> list[str]:
+        return super().write(plan, index, self._source)
+
+    def _conclude(self, result: Generated) -> None:
+        """Say why rows are missing from the result, unless the job's own filters dropped them."""
+        rows, tell = self.summary["rows"], self._watcher.notice
+        if rows["failed"]:
+            tell(
+                f"{count(rows['failed'], 'row')} failed: see the result's .rejected, or "
+                f"{result.report}\nThe commonest cause, first seen at {self.cause}"
+            )
+        if self.summary["state"] == "stopped":
+            tell("Time ran out, so the result has only some rows. The same call goes on from here.")
+
+
+class _CachedRun(_RowsRun):
+    """Has no `output`. Its run folder is in the cache, and its answers are every such call's."""
+
+    def __init__(self, job: Job, source: GivenRows, watcher: Watcher, flags: RunFlags) -> None:
+        super().__init__(cache.placed(job, source), source, watcher, flags)
+        self.checkpoints.append(cache.answers_file())
+
+    @contextmanager
+    def open_store(self) -> Iterator[store.Store]:
+        cache.make_room(self.folder)
+        with super().open_store() as index, cache.answers(self.job) as index.answers:
+            yield index
+
+    def start_engine(self, settings: EngineSettings) -> Worker:
+        prefixes = settings.prefix_folder and str(cache.folder() / "prefixes")
+        return super().start_engine(replace(settings, prefix_folder=prefixes))
+
+    def _write_files(self, plan: Plan, index: store.Store) -> list[str]:
+        write_rejected(self.folder, index)
+        return []
