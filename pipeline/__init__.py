@@ -24,6 +24,7 @@ __all__ = ["Job", "JobError", "PipelineError", "RunError", "Summary", "generate"
 def generate(
     rows: Rows,
     *,
+    fresh: bool = False,
     retry_failed: bool = False,
     redo: str | Iterable[str] = (),
     quiet: bool = False,
@@ -42,7 +43,8 @@ def generate(
     from pipeline.api.call import call
     from pipeline.runner.run import RunFlags
 
-    return call(rows, keys, RunFlags(retry_failed=retry_failed, redo=_names(redo)), quiet)
+    flags = RunFlags(fresh=fresh, retry_failed=retry_failed, redo=_names(redo))
+    return call(rows, keys, flags, quiet)
 
 
 def unload() -> None:

@@ -14,7 +14,8 @@ from pipeline.api.rows import NAME, GivenRows, Rows
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.feedback.wording import count
 from pipeline.job import Job
-from pipeline.job.loading import make_job
+from pipeline.job.loading import job_for_rows
+from pipeline.job.steps import GenerateSpec, PythonSpec
 from pipeline.records import EngineSettings
 from pipeline.runner.publishing import rejected, write_rejected
 from pipeline.runner.run import Run, RunFlags
@@ -28,7 +29,8 @@ _INPUT_KEYS = ("id", "limit", "repeat", "encoding")  # the last is for `tables`
 
 def call(rows: Rows, keys: Mapping[str, object], flags: RunFlags, quiet: bool) -> Generated:
     output = keys.get("output")
-    job = make_job({**keys, "input": _input(keys.get("input")), "output": output or cache.folder()})
+    ends = {"input": _input(keys.get("input")), "output": output or cache.folder()}
+    job = job_for_rows({**keys, **ends})
     source = GivenRows(rows, job.input)
     try:
         with progress(quiet) as watcher:
@@ -103,6 +105,9 @@ class _CachedRun(_RowsRun):
     """Has no `output`. Its run folder is in the cache, and its answers are every such call's."""
 
     def __init__(self, job: Job, source: GivenRows, watcher: Watcher, flags: RunFlags) -> None:
+        if flags.fresh:  # other calls' answers must stay, so this one asks each step anew
+            calling = (at for at, s in job.all_steps() if isinstance(s, GenerateSpec | PythonSpec))
+            flags = replace(flags, fresh=False, redo=tuple(job.labels()[at] for at in calling))
         super().__init__(cache.placed(job, source), source, watcher, flags)
         self.checkpoints.append(cache.answers_file())
 

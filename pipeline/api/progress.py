@@ -33,8 +33,11 @@ class _Bar(Watcher):
     def progress(self, summary: Summary) -> None:
         rows, bar = summary["rows"], self._bar
         total = summary["target"] or sum(rows.values())
+        if total != bar.total:  # as when a row is split. Only `reset` resizes the widget.
+            began = bar.start_t
+            bar.reset(total)
+            bar.start_t = began
         bar.n = rows["kept"] if summary["target"] else total - rows["pending"]
-        bar.total = total
         if not summary["requests"]["generated"]:
             bar.initial = bar.n  # rows that were stored say nothing of the pace
         bar.set_postfix_str(", ".join(_remarks(summary)))

@@ -53,6 +53,8 @@ def kept_table(plan: Plan, index: Store, source: GivenRows) -> pa.Table:
     names = source.names or index.facts.get("columns")
     schemas = plan.schemas(names)
     types = {name: kind for name, kind in source.schema().items() if name not in schemas}
+    # A `Dataset`'s columns that have no Arrow type to declare are those that hold JSON.
+    encoded = {n: f for n, f in source.features.items() if n not in {*types, *schemas, "_meta"}}
     builder = TableBuilder(DatasetInfo(input_types=types, step_schemas=schemas))
     builder.see([dict.fromkeys([*names, *schemas, "_meta"])])  # in case no row is kept
     for rows in _batches(index):
@@ -60,8 +62,9 @@ def kept_table(plan: Plan, index: Store, source: GivenRows) -> pa.Table:
 
     def table(rows: list[Columns]) -> pa.Table:
         built = builder.batch(rows)
-        for name in builder.mixed():
-            column = _as_json([row.get(name) for row in rows])
+        for name in encoded.keys() | builder.mixed():
+            cells = [row.get(name) for row in rows]
+            column = _as_feature(cells, encoded[name]) if name in encoded else _as_json(cells)
             built = built.set_column(built.column_names.index(name), name, column)
         return built
 
@@ -72,6 +75,11 @@ def _batches(index: Store) -> Iterator[list[Columns]]:
     kept = (each.columns for each in index.outcomes.read("kept"))
     while rows := list(islice(kept, _BATCH_ROWS)):
         yield rows
+
+
+def _as_feature(cells: list[Value], feature: datasets.features.FeatureType) -> pa.ChunkedArray:
+    dataset = datasets.Dataset.from_dict({"cells": cells}, datasets.Features(cells=feature))
+    return dataset.data["cells"]
 
 
 def _as_json(cells: list[Value]) -> pa.Array:

@@ -26,6 +26,7 @@ Rows: TypeAlias = Iterable[Mapping[str, object]] | datasets.Dataset | pd.DataFra
 
 NAME = "rows"  # stands for the file in messages, so that `rows:3` is the third
 _KINDS = "a list of dicts, a datasets.Dataset or a pandas frame"
+_AS_TEXT = (pd.Period, pd.Interval)  # a `Dataset` has no such types
 _BATCH_ROWS = 1024
 
 
@@ -98,7 +99,7 @@ def _of_frame(frame: pd.DataFrame) -> _Table:
     for name, (_, column) in zip(names, frame.items(), strict=True):
         if isinstance(column.dtype, pd.CategoricalDtype):
             column = column.cat.categories
-        if column.dtype != object:
+        if column.dtype != object and not issubclass(column.dtype.type, _AS_TEXT):
             with suppress(pa.ArrowException):  # reading its first cell will say what is wrong
                 types[name] = pa.array(column[:0]).type
 
@@ -139,6 +140,8 @@ def _value(cell: object, depth: int = 0) -> Value:
     """In Python's own types, where it has NumPy's or pandas's. `_packed` refuses what is left."""
     if cell is pd.NA or cell is pd.NaT:
         return None
+    if isinstance(cell, _AS_TEXT):
+        return str(cell)
     if depth <= reading.MAX_DEPTH:
         match cell:
             case np.datetime64() | np.timedelta64():  # whose `tolist` may give a bare integer

@@ -46,6 +46,7 @@ class Job(Generating):
     _folder: Path | None = PrivateAttr(None)
     _file: Path | None = PrivateAttr(None)
     _where: Callable[[Location], str] | None = PrivateAttr(None)
+    _has_given_rows: bool = PrivateAttr(False)
 
     @property
     def folder(self) -> Path:
@@ -56,6 +57,11 @@ class Job(Generating):
     def file(self) -> Path | None:
         """The job file, unless the job was made in Python."""
         return self._file
+
+    @property
+    def has_given_rows(self) -> bool:
+        """Whether `pipeline.generate` made it, for rows in memory."""
+        return self._has_given_rows
 
     def where(self, *location: str | int) -> str:
         """A key's place, to begin a message with: `job.yaml:12: steps.2.prompt`."""
@@ -108,6 +114,7 @@ class Job(Generating):
         context = info.context or {}
         self._folder = self._folder or job_folder(info)
         self._file, self._where = context.get("file"), context.get("where")
+        self._has_given_rows = context.get("has_given_rows", False)
         stray = sorted(self.model_fields_set & STEP_KEYS)
         if self.steps is not None and stray:
             key = stray[0].rstrip("_")

@@ -40,12 +40,14 @@ def load_job(
     for flag, given in ("--set", overrides), ("--vary", varied):
         for override in given:
             draft.override(override, flag)
-    return draft.validate(Path(os.path.abspath(file)))  # noqa: PTH100
+    file = Path(os.path.abspath(file))  # noqa: PTH100
+    return draft.validate(folder=file.parent, file=file)
 
 
-def make_job(keys: Mapping[str, object]) -> Job:
-    """As `Job(**keys)`, but a fault raises the `JobError` that a job file's would."""
-    return _Draft("", cast(dict[str, Value], _with_lists(dict(keys))), {}).validate(None)
+def job_for_rows(keys: Mapping[str, object]) -> Job:
+    """The job of `pipeline.generate`. A fault raises the `JobError` that a job file's would."""
+    values = cast(dict[str, Value], _with_lists(dict(keys)))
+    return _Draft("", values, {}).validate(has_given_rows=True)
 
 
 def _with_lists(value: object) -> object:
@@ -93,8 +95,8 @@ class _Draft:
         _put(parent, slot, value)
         self.places.update({(*location, *at): place for at, place in places.items()})
 
-    def validate(self, file: Path | None) -> Job:
-        context = {"folder": file and file.parent, "file": file, "where": self.where}
+    def validate(self, **context: object) -> Job:
+        context["where"] = self.where
         while True:
             try:
                 return Job.model_validate(self.values, context=context)

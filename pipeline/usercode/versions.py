@@ -14,7 +14,7 @@ import inspect
 import secrets
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -23,7 +23,7 @@ from pipeline.job import Job
 from pipeline.job.fields import Reference
 from pipeline.records import keys
 from pipeline.records.invocations import Code
-from pipeline.usercode import modules
+from pipeline.usercode import modules, notebooks
 
 
 def resolve(reference: str, job: Job) -> Code:
@@ -42,7 +42,7 @@ def resolve(reference: str, job: Job) -> Code:
         live = imported if not job.file or not origin or name == "__main__" else None
     if live is not None and live != imported:  # a closure, a lambda or a partial
         captured = _hash_or_none(live)
-        version = _live_version(live) if captured else secrets.token_hex(16)
+        version = _live_version(live, job) if captured else secrets.token_hex(16)
         return Code(text, job.folder, keys.digest([text, captured]), None, live, version)
     source = _source(name, dotted, file)
     return Code(
@@ -51,7 +51,7 @@ def resolve(reference: str, job: Job) -> Code:
         keys.digest([text, source]),
         source if file and isinstance(source, bytes) else None,
         live,
-        None if live is None else _live_version(live),
+        None if live is None else _live_version(live, job),
     )
 
 
@@ -76,12 +76,16 @@ def _hash_or_none(value: object) -> str | None:
     return None
 
 
-def _live_version(live: object) -> str:
+def _live_version(live: object, job: Job) -> str:
     """Files alone would not do: a module may have been edited since it was imported."""
-    return keys.digest(list(_used_by(live, set())))
+    # Only for `generate`, since the checkpoints of other jobs have versions made without them.
+    parts = _parts_and_data if job.has_given_rows else _parts
+    return keys.digest(list(_used_by(live, parts, set())))
 
 
-def _used_by(thing: object, seen: set[int]) -> Iterator[object]:
+def _used_by(
+    thing: object, parts: Callable[[object], list[object]], seen: set[int]
+) -> Iterator[object]:
     """The user's code that a thing may run, with the constants and files that it refers to."""
     if _is_constant(thing):
         yield repr(thing)
@@ -92,8 +96,19 @@ def _used_by(thing: object, seen: set[int]) -> Iterator[object]:
             yield modules.file_hash(Path(file)) if file and modules.is_users(file) else None
         elif isinstance(thing, CodeType):
             yield thing.co_code, thing.co_names
-        for part in _parts(thing):
-            yield from _used_by(part, seen)
+        for part in parts(thing):
+            yield from _used_by(part, parts, seen)
+
+
+def _parts_and_data(thing: object) -> list[object]:
+    """With what an edit to another cell of a notebook may have changed."""
+    parts = _parts(thing)
+    if isinstance(thing, FunctionType) and thing.__module__ == "__main__":
+        instructions = list(_instructions(thing.__code__))
+        parts += map(_hash_or_none, notebooks.data_read(instructions, thing.__globals__))
+    elif isinstance(thing, type) and thing.__module__ == "__main__":
+        parts += notebooks.class_parts(thing)
+    return parts
 
 
 def _parts(thing: object) -> list[object]:

@@ -144,6 +144,7 @@ class Coordinator(BackgroundWorker):
             case Ready():
                 first, link.ready, self._ready = not self._ready, True, True
                 return event if first else Notice(f"Worker {link.name} has joined.")
+        return event
 
     def _drop(self, link: Link, error: Exception) -> None:
         link.close()
