@@ -1,14 +1,13 @@
-"""A job built in Python, with a pydantic class as its schema.
+"""Rows in, rows out, with a pydantic class as the schema. It works the same in a notebook's cell.
 
 python examples/quickstart.py
 """
 
-import json
-from pathlib import Path
-
 from pydantic import BaseModel, Field
 
 import pipeline
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 class Country(BaseModel):
@@ -16,22 +15,27 @@ class Country(BaseModel):
     language: str = Field(max_length=40)
 
 
-def main() -> None:
-    output = Path("out/countries.jsonl")
-    job = pipeline.Job(
-        model="HuggingFaceTB/SmolLM2-360M-Instruct",
-        input={"grid": {"country": ["France", "Japan", "Italy", "Germany"]}},
-        prompt="Give the capital and the main language of {{ country }}, as JSON.",
-        schema=Country,
-        sampling={"max_tokens": 60},
-        output=output,
-    )
-    summary = pipeline.run(job)  # a second call finds the work done, and loads no model
-    print(summary["rows"])
-    for line in output.read_text("utf-8").splitlines():
-        row = json.loads(line)
-        print(row["country"], Country(**row["response"]))
+countries = pipeline.generate(
+    [{"country": name} for name in ("France", "Japan", "Italy", "Germany")],
+    model=MODEL,
+    sampling={"max_tokens": 60},
+    steps=[
+        {
+            "name": "facts",
+            "prompt": "Give the capital and the main language of {{ country }}, as JSON.",
+            "schema": Country,
+        },
+        {"name": "capital", "python": lambda row: row["facts"]["capital"].strip()},
+    ],
+)
 
-
-if __name__ == "__main__":
-    main()
+# The model is still loaded. Run this file again, and neither call generates anything.
+sights = pipeline.generate(
+    countries,
+    model=MODEL,
+    name="sight",
+    prompt="Name one thing to see in {{ capital }}, in one short sentence.",
+    sampling={"max_tokens": 32},
+)
+for row in sights:
+    print(row["country"], Country(**row["facts"]), row["sight"], sep=" | ")

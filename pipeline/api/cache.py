@@ -36,7 +36,7 @@ def answers_file() -> Path:
 def placed(job: Job, source: inputs.Source) -> Job:
     """The job with an output that is named for its rows and keys, and so a run folder too."""
     described = {name: _content(value, job) for name, value in job if name not in ("run", "output")}
-    path = folder() / keys.digest([source.fingerprint, described])[:16]
+    path = folder() / f"rows-{keys.digest([source.fingerprint, described]):.16}"
     return job.model_copy(update={"output": job.output.model_copy(update={"path": path})})
 
 

@@ -44,6 +44,7 @@ class Saved:
 class Refused:
     """A constraint that `check` was given cannot be compiled. The engine goes on."""
 
+    constraint: Constraint
     reason: str
 
 
@@ -91,7 +92,7 @@ def refusals(engine: Engine, model: Model, constraint: Constraint) -> list[Refus
     try:
         engine.check(model, constraint)
     except JobError as error:
-        return [Refused(str(error))]
+        return [Refused(constraint, str(error))]
     return []
 
 

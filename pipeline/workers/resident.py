@@ -9,7 +9,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
-from pipeline.feedback.errors import JobError, PipelineError
+from pipeline.feedback.errors import JobError
 from pipeline.records import Answer, EngineSettings, Request, Usage
 from pipeline.workers.base import Event, LocalWorker, Ready, Refused, Worker, since
 from pipeline.workers.local import start_local
@@ -24,14 +24,12 @@ class _Engine:
     def serves(self, wanted: EngineSettings) -> bool:
         """Whether it has these models, under the same `run` settings."""
         ours = self.settings
-        return (
-            set(wanted.models) <= set(ours.models)
-            and (not wanted.draft or wanted.models[0] == ours.models[0])  # whose draft it is
-            and replace(
-                wanted, models=ours.models, constraints=ours.constraints, secrets=ours.secrets
-            )
-            == ours
+        if wanted.draft and wanted.models[0] != ours.models[0]:  # a draft is the first model's
+            return False
+        rest = replace(
+            wanted, models=ours.models, constraints=ours.constraints, secrets=ours.secrets
         )
+        return set(wanted.models) <= set(ours.models) and rest == ours
 
     def poll(self, timeout: float) -> list[Event]:
         events = self.worker.poll(timeout)
@@ -41,9 +39,9 @@ class _Engine:
     def catch_up(self) -> bool:
         """Drop what it has said since the last run. False if it has failed for good."""
         try:
-            while self.poll(0):
-                pass
-        except PipelineError:
+            self.poll(0)
+            self.poll(0)  # a failure is raised only once the events before it are read
+        except Exception:
             return False
         return True
 
@@ -61,9 +59,9 @@ class Resident:
             if engine.serves(settings) and engine.catch_up():
                 for model, constraint in settings.constraints:
                     engine.worker.check(model, constraint)
-                return _Lease(engine, self._keep)
+                return _Lease(engine, settings, self._keep)
             engine.worker.close()
-        return _Lease(_Engine(settings, start_local(settings)), self._keep)
+        return _Lease(_Engine(settings, start_local(settings)), settings, self._keep)
 
     def unload(self) -> None:
         while engine := self._take():
@@ -82,9 +80,12 @@ class Resident:
 class _Lease:
     """Shows a run only its own answers and usage, and takes its requests back when it ends."""
 
-    def __init__(self, engine: _Engine, give_back: Callable[[_Engine], None]) -> None:
+    def __init__(
+        self, engine: _Engine, settings: EngineSettings, give_back: Callable[[_Engine], None]
+    ) -> None:
         self._engine, self._worker, self._give_back = engine, engine.worker, give_back
         self._before = deepcopy(engine.worker.usage)
+        self._constraints = {constraint for _, constraint in settings.constraints}
         self._unanswered: set[str] = set()
         self._owes_ready = engine.is_ready
 
@@ -114,7 +115,7 @@ class _Lease:
         events: list[Event] = []
         for event in self._engine.poll(timeout):
             match event:
-                case Refused(reason):
+                case Refused(constraint, reason) if constraint in self._constraints:
                     raise JobError(reason)
                 case Answer() if event.key not in self._unanswered:
                     continue  # it was on its way when an earlier run ended
