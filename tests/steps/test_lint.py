@@ -149,9 +149,11 @@ def test_a_run_warns_of_every_step_and_the_output_and_goes_on(project):
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda file: file.stem)
 def test_the_jobs_that_ship_raise_no_warning(file):
-    told, function = [], SimpleNamespace(error=None, value={"callable": True})
-    context = Context(
-        load_job(file), lambda spec: Model(spec.name), lambda code: function, None, {}, told.append
-    )
+    def inspect(code):
+        definition = {"name": code.reference.partition(":")[2]}
+        return SimpleNamespace(error=None, value={"callable": True, "definition": definition})
+
+    told = []
+    context = Context(load_job(file), lambda spec: Model(spec.name), inspect, None, {}, told.append)
     lint(Plan(context).steps, [])
     assert told == []

@@ -33,7 +33,7 @@ _MISREAD = {
 }
 
 
-class Split(NamedTuple):
+class ParsedAnswer(NamedTuple):
     content: str  # the text around the calls
     calls: list[ServedCall]
 
@@ -44,7 +44,7 @@ class CallFormat(ABC):
     sample = ""  # a call to `SAMPLE_TOOL`, as the model's template writes it
 
     @abstractmethod
-    def split(self, text: str, tools: list[Columns]) -> Split:
+    def split(self, text: str, tools: list[Columns]) -> ParsedAnswer:
         """Raises ValueError for a call that does not parse."""
 
     @abstractmethod
@@ -66,7 +66,7 @@ class Tagged(CallFormat):
         module = import_module(f"{tool_parsers.__name__}.{name}")
         return cls(name, module.tool_call_start, module.tool_call_end, module.parse_tool_call)
 
-    def split(self, text: str, tools: list[Columns]) -> Split:
+    def split(self, text: str, tools: list[Columns]) -> ParsedAnswer:
         content, *pieces = text.split(self.start)
         calls: list[ServedCall] = []
         for piece in pieces:
@@ -80,7 +80,7 @@ class Tagged(CallFormat):
             except Exception as error:  # each parser raises its own kinds
                 raise ValueError(f"{error!s:.200}") from None
             calls += map(_call, parsed if isinstance(parsed, list) else [parsed])
-        return Split(content.strip(), calls)
+        return ParsedAnswer(content.strip(), calls)
 
     def first_call(self, text: str) -> str:
         inside = text.partition(self.start)[2]
@@ -97,7 +97,7 @@ class Llama(CallFormat):
         r'"name":\s*"[^"]*",\s*"(parameters|arguments)"'
     )
 
-    def split(self, text: str, tools: list[Columns]) -> Split:
+    def split(self, text: str, tools: list[Columns]) -> ParsedAnswer:
         rest, content, calls = text.replace(self._TAG, "", 1), "", []
         while found := self._START.search(rest):
             value, end = json.JSONDecoder().raw_decode(rest, found.start())
@@ -105,7 +105,7 @@ class Llama(CallFormat):
             content, rest = content + rest[: found.start()], rest[end:].removeprefix(";")
         if not calls and text.lstrip().startswith((self._TAG, self.start)):
             raise ValueError("expected a name and parameters")
-        return Split((content + rest).strip(), calls)
+        return ParsedAnswer((content + rest).strip(), calls)
 
     def first_call(self, text: str) -> str:
         return text.partition("<|end_header_id|>")[2].strip().rpartition("}")[0] + "}"
@@ -116,7 +116,7 @@ class Harmony(CallFormat):
 
     name, start = "harmony", " to="
 
-    def split(self, text: str, tools: list[Columns]) -> Split:
+    def split(self, text: str, tools: list[Columns]) -> ParsedAnswer:
         contents, calls = [], []
         for message in text.split("<|end|>"):
             header, _, body = message.partition("<|message|>")
@@ -124,7 +124,7 @@ class Harmony(CallFormat):
                 calls.append(_call({"name": recipient[1], "arguments": json.loads(body)}))
             elif "analysis" not in header:
                 contents.append(body)
-        return Split("\n".join(contents).strip(), calls)
+        return ParsedAnswer("\n".join(contents).strip(), calls)
 
     def first_call(self, text: str) -> str:
         return text[text.find(self.start) :]
