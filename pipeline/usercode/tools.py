@@ -53,7 +53,7 @@ def definition(function: Callable[..., object], name: str) -> Columns:
             schema["properties"][each.arg_name].setdefault("description", each.description)
     parameters = {key: schema.pop(key) for key in ("type", "properties")} | schema
     description = (docstring.description or "").strip()
-    described = {"name": name, "description": description, "parameters": parameters}
+    described: Columns = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": described}
 
 
