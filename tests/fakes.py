@@ -28,6 +28,7 @@ Variables:
     FAKE_LOAD_ERROR     refuse to load, with this message
 """
 
+import base64
 import hashlib
 import json
 import math
@@ -328,3 +329,20 @@ def _match(nodes, rng):
                 for _ in range(rng.randint(low, min(high, low + 4))):
                     text += _match(item, rng)
     return text
+
+
+def embed(given):
+    """Stands in for the embedding model. A text spells out its vector, or else seeds one."""
+    import numpy as np
+
+    _log({"event": "embed", "text": text} for text in given["texts"])
+    vectors = []
+    for text in given["texts"]:
+        if text == "[[raise]]" and not os.environ.get("FAKE_MENDED"):
+            raise OSError("the download broke off")
+        if text.startswith("[") and "[[" not in text:
+            vectors.append(json.loads(text))
+        else:
+            vectors.append(np.random.default_rng(list(text.encode())).normal(size=384))
+    unit = np.array(vectors) / np.linalg.norm(vectors, axis=1, keepdims=True)
+    return base64.b64encode(unit.astype(np.float32).tobytes()).decode()

@@ -11,7 +11,14 @@ from dataclasses import replace
 from queue import Empty, PriorityQueue, SimpleQueue
 
 from pipeline.feedback.wording import duration
-from pipeline.records.invocations import Code, Invocation, Returned, ToolInvocation, Validation
+from pipeline.records.invocations import (
+    Code,
+    Embed,
+    Invocation,
+    Returned,
+    ToolInvocation,
+    Validation,
+)
 from pipeline.usercode import interpreters
 from pipeline.usercode.calling import Action
 from pipeline.usercode.interpreters import Died, Interpreter
@@ -37,6 +44,7 @@ class _ToolInspection(Invocation):
 
 _ACTIONS: dict[type[Invocation], Action] = {
     Invocation: "call",
+    Embed: "call",
     Validation: "validate",
     ToolInvocation: "call tool",
     _Loading: "load",

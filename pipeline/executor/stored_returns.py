@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pipeline.executor.python import DEFAULT_TIMEOUT
 from pipeline.records import keys
-from pipeline.records.invocations import Invocation, Returned
+from pipeline.records.invocations import Embed, Invocation, Returned
 from pipeline.store import Answers, Facts, StoredRecord
 from pipeline.usercode.modules import file_hash
 
@@ -36,6 +36,8 @@ class StoredReturns:
         return Returned(call.key, record.get("value"), record.get("error"))
 
     def keep(self, call: Invocation, result: Returned) -> None:
+        if isinstance(call, Embed) and result.error is not None:
+            return  # any text has a vector, so the fault is the model's or the machine's
         listing = keys.digest(sorted(result.modules.items())) if result.modules else None
         if listing and not self._unchanged.get(listing):
             self._answers.put(listing, {"files": result.modules})

@@ -1,6 +1,7 @@
 """Text for people: its safe form, and quantities in words."""
 
 import re
+from pathlib import Path
 
 # Control characters, and those that reorder a line or have no encoding.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -41,3 +42,8 @@ def duration(seconds: float) -> str:
 def size(amount: float) -> str:
     """Bytes in powers of 1024, as `run.memory` is read."""
     return f"{amount / 1024**3:.2f} GB" if amount >= 1024**3 else f"{amount / 1024**2:.0f} MB"
+
+
+def public_name(name: str) -> str:
+    """Of a model or a dataset. A card gets published, and a folder's full path names its owner."""
+    return Path(name).name if Path(name).is_absolute() else name

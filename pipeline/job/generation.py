@@ -19,6 +19,7 @@ from pydantic import (
 
 from pipeline.job.fields import (
     Count,
+    FolderOrHubId,
     Fraction,
     JobPath,
     Natural,
@@ -140,6 +141,24 @@ class ModelSpec(Section):
 
 
 ModelOrName = Annotated[ModelSpec, shorthand(lambda name: {"name": name}, str | ModelSpec)]
+
+
+def _with_owner(name: str) -> str:
+    """That library's own models go by short names."""
+    return name if "/" in name else f"sentence-transformers/{name}"
+
+
+class EmbedderSpec(Section):
+    """A sentence-transformers model."""
+
+    name: Annotated[FolderOrHubId, AfterValidator(_with_owner)]
+    """A Hugging Face id or a folder."""
+    revision: Text | None = None
+    trust_remote_code: bool = False
+
+
+AnyModel = ModelSpec | EmbedderSpec
+EmbedderOrName = Annotated[EmbedderSpec, shorthand(lambda name: {"name": name}, str | EmbedderSpec)]
 
 
 class SamplingSpec(Section):

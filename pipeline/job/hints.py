@@ -16,6 +16,7 @@ from pipeline.job.steps import (
     EXCLUSIVE_KEYS,
     OTHER_STEPS,
     CallsCode,
+    DedupSpec,
     GenerateSpec,
     Generating,
     is_reference,
@@ -39,6 +40,7 @@ _EXCLUSIVE: dict[type[BaseModel], tuple[tuple[str, ...], ...]] = {
         ("messages", "completion"),
         *((half, key) for half in ("chosen", "rejected") for key in RANKING_KEYS),
     ),
+    DedupSpec: (("ngram", "similarity"), ("ngram", "embedding")),
     Cluster: (("address", "workers"),),
 }
 
@@ -106,9 +108,11 @@ def _refused(section: type[BaseModel], written: _Written) -> Iterator[str]:
         yield from () if "choices" in written and "tools" not in written else ("probabilities",)
         yield from () if "tools" in written else ("tool_rounds",)
         yield from ("tools",) if written.get("probabilities") else ()
+    if section is DedupSpec and "similarity" not in written:
+        yield "embedding"
     if section is Job and "steps" in written:
         yield from (key.rstrip("_") for key in STEP_KEYS)
-    if section is Input:
+    if issubclass(section, Input):
         yield from () if "dataset" in written else ("config", "split")
         yield from ("header",) if {"dataset", "grid"} & written.keys() else ()
     if section is Output:

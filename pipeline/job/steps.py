@@ -30,7 +30,8 @@ from pipeline.job.fields import (
     locate,
     reference,
 )
-from pipeline.job.generation import ModelOrName, SamplingSpec, Thinking
+from pipeline.job.generation import EmbedderOrName, ModelOrName, SamplingSpec, Thinking
+from pipeline.job.input import Input
 from pipeline.job.output import Messages
 
 EXCLUSIVE_KEYS = (
@@ -43,6 +44,7 @@ TOOL_CHOICES = ("auto", "required", "none")
 REFERENCE = re.compile(r"[\w./-]+:[\w.]+")
 MAX_CONCURRENCY = 256
 MAX_ROUNDS = 1000
+MAX_NGRAM = 100
 TOOL_ROUNDS = 5
 _TOOL_FILE = re.compile(r"[^\n{|(]+\.(jsonl?|ya?ml)", re.IGNORECASE)
 _RULE = re.compile(r"::=|^\s*[?!]?(start\s*:|\w+\s*:\s)", re.MULTILINE)  # of EBNF or of Lark
@@ -237,6 +239,13 @@ class KeepSpec(Conditional):
     name: Name | None = None
 
 
+class References(Input):
+    """The texts that rows must not repeat, such as a test set."""
+
+    text: Text
+    """A template for the text of each of its rows."""
+
+
 class DedupSpec(Conditional):
     """Keeps the first of each set of duplicates, in input order."""
 
@@ -245,7 +254,25 @@ class DedupSpec(Conditional):
     """A template for the text to compare."""
     similarity: Annotated[Fraction, Field(gt=0)] | None = None
     """Also drop texts at least this alike."""
+    embedding: EmbedderOrName | None = None
+    """A sentence-transformers model, which makes `similarity` a cosine."""
+    ngram: Annotated[Count, Field(le=MAX_NGRAM)] | None = None
+    """Drop texts that share a run of this many words."""
+    against: References | None = None
+    """Compare each row with this input, instead of with earlier rows."""
     name: Name | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.ngram and (self.similarity or self.embedding):
+            other = "embedding" if self.embedding else "similarity"
+            raise ValueError(f"give only one of ngram and {other}; for both, write two steps")
+        if self.embedding and not self.similarity:
+            raise ValueError(
+                "embedding needs similarity, since each model has its own scale. Try 0.9, and "
+                "read the pairs on each side of it in the report"
+            )
+        return self
 
 
 class SetSpec(Graded):

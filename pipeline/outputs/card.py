@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 from ruamel.yaml import YAML
 from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.representer import SafeRepresenter
 
+from pipeline.feedback.wording import public_name
 from pipeline.outputs.contents import DatasetInfo
 from pipeline.outputs.features import Features
 from pipeline.outputs.writers import Shards
@@ -39,9 +39,9 @@ def card(
     job = _yaml(facts.job)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", job))])
     models = [
-        f"| {_cell(_public(model.name))} "
+        f"| {_cell(public_name(model.name))} "
         f"| {'on a server' if model.url else model.revision or model.fingerprint} "
-        f"| {_cell(_public(model.adapter_path or 'none'))} |"
+        f"| {_cell(public_name(model.adapter_path or 'none'))} |"
         for model in facts.models
     ]
     counts = ", ".join(f"{count:,} {outcome}" for outcome, count in facts.counts.items())
@@ -54,14 +54,20 @@ def card(
         f"\nThe job's rows: {counts}.\n" if counts else "",
         "## Models\n\n| Model | Revision | Adapter |\n|---|---|---|",
         *dict.fromkeys(models),
+        *_checks(facts),
         f"\n## Job\n\n{fence}yaml\n{job}{fence}\n",
     ]
     return "\n".join(lines)
 
 
-def _public(name: str) -> str:
-    """A card gets published, and a folder's full path names its owner."""
-    return Path(name).name if Path(name).is_absolute() else name
+def _checks(facts: DatasetInfo) -> list[str]:
+    heading = "\n## Duplicates\n\n| Step | Compared with | Drops for | Dropped |\n|---|---|---|---|"
+    rows = [
+        f"| {_cell(each['step'])} | {_cell(each['against'] or 'earlier rows')} "
+        f"| {_cell(each['method'])} | {dropped:,} |"
+        for each, dropped in facts.checks
+    ]
+    return [heading, *rows] if rows else []
 
 
 def _cell(text: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from pipeline.records import Model
-from pipeline.records.rows import Parts
+from pipeline.records.rows import DuplicateCheck, Parts
 from pipeline.records.values import Columns
 
 if TYPE_CHECKING:
@@ -34,6 +34,9 @@ class DatasetInfo:
     counts: dict[str, int] = field(default_factory=dict)
     input_types: dict[str, pa.DataType] = field(default_factory=dict)
     step_schemas: Mapping[str, object] = field(default_factory=dict)  # JSON Schemas
+    checks: list[tuple[DuplicateCheck, int]] = field(
+        default_factory=list
+    )  # and the rows each dropped
     answer: str = "response"  # the last generating step
     created: float = 0.0
     conversational: bool = False  # whether preference pairs are lists of messages

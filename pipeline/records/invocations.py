@@ -57,6 +57,10 @@ class ToolInvocation(Invocation):
     """Calls a function with the columns as its arguments. The value is a `ToolResult`."""
 
 
+class Embed(Invocation):
+    """Calls the embedding model, which runs in a worker process as the user's code does."""
+
+
 class ToolResult(TypedDict):
     result: Value  # or the message of an exception
     raised: bool

@@ -33,3 +33,8 @@ class Model:
     def host(self) -> str:
         """Of its server, with the port."""
         return urlsplit(self.url or "").netloc
+
+
+@dataclass(frozen=True, slots=True)
+class Embedder(Model):
+    """A sentence-transformers model. It has a name, a revision and `trust_remote_code`."""

@@ -72,3 +72,13 @@ class Exported(TypedDict, total=False):
     columns: Columns  # those that `output.columns` computes
     answer: str | None  # the invalid one that failed the row
     marks: list[Mark]
+
+
+class DuplicateCheck(TypedDict):
+    """What one `dedup` step checks, for the report and the dataset's card."""
+
+    step: str
+    key: str  # of its entries in the index
+    method: str
+    threshold: float | None
+    against: str | None

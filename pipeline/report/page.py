@@ -17,7 +17,7 @@ import jinja2
 from pipeline.feedback import wording
 from pipeline.feedback.summary import NO_ANSWER, blank, statistics
 from pipeline.outputs import atomic_file
-from pipeline.report import charts, confusion
+from pipeline.report import charts, confusion, duplicates
 from pipeline.report.profiles import Causes, Profile, cell
 
 if TYPE_CHECKING:
@@ -76,6 +76,8 @@ def write_report(
         totals=totals,
         timeline=charts.timeline(runs, store.history.samples()),
         profile=profile,
+        thresholds=duplicates.thresholds(store),
+        variety=duplicates.variety(profile.samples),
         failed=failed,
         filtered=filtered,
         no_answer=NO_ANSWER,

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from pipeline import __version__, inputs
 from pipeline.executor.stored_returns import are_unchanged
 from pipeline.job import Input, Job, generation
-from pipeline.job.steps import REFERENCE
+from pipeline.job.steps import REFERENCE, References
 from pipeline.records import Model, keys
 from pipeline.store import Answers, Store
 from pipeline.usercode import versions
@@ -24,7 +24,7 @@ def of_input(job: Job, source: inputs.Source) -> str:
 def of_job(
     job: Job,
     source: inputs.Source,
-    pin: Callable[[generation.ModelSpec], Model],
+    pin: Callable[[generation.AnyModel], Model],
     redone: dict[str, int],
 ) -> str:
     """Found without compiling a step or importing the user's code, so that `status` is quick."""
@@ -34,8 +34,10 @@ def of_job(
 
     def content(value: object, key: str = "") -> object:
         match value:
-            case generation.ModelSpec():
+            case generation.ModelSpec() | generation.EmbedderSpec():
                 return keys.model_identity(pin(value))
+            case References():
+                return [inputs.open_input(value, job.folder).fingerprint, value.text]
             case BaseModel():
                 return {name: content(part, name) for name, part in value if matters(name, part)}
             case list():

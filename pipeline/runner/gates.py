@@ -34,6 +34,9 @@ class Gate:
         """The items that the step may now see, in the order that it must."""
         raise NotImplementedError
 
+    def flush(self) -> None:
+        """No more items are coming for the moment."""
+
 
 class InOrder(Gate):
     """Lets an item through once every earlier one has gone through or ended."""
@@ -57,6 +60,26 @@ class InOrder(Gate):
         while self._line and self._expected.get(self._line[0], "gone") is not None:
             if item := self._expected.pop(heapq.heappop(self._line), None):
                 yield item
+
+
+class InBlocks(InOrder):
+    """Gathers the items whose turn has come, for a step that is faster with many at once."""
+
+    def __init__(self, step: int, deciding: OrderedStep) -> None:
+        super().__init__(step)
+        self._deciding, self._due, self._flushed = deciding, list[Item](), 0
+
+    def flush(self) -> None:
+        self._due += super().release()
+        self._flushed = len(self._due)
+
+    def release(self) -> Iterator[Item]:
+        self._due += super().release()
+        if self._flushed > 0 or len(self._due) >= self._deciding.block:
+            block, self._due = self._due[: self._deciding.block], self._due[self._deciding.block :]
+            self._flushed -= len(block)
+            self._deciding.look_ahead(block)
+            yield from block
 
 
 class _Grouping(Gate):
@@ -151,5 +174,5 @@ def gates_of(plan: Plan, index: Store) -> dict[int, Gate]:
         if isinstance(step, GroupStep):
             gates[number] = Named(number, step, index) if step.by else Siblings(number, step)
         elif isinstance(step, OrderedStep):
-            gates[number] = InOrder(number)
+            gates[number] = InBlocks(number, step) if step.block > 1 else InOrder(number)
     return gates

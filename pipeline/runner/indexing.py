@@ -13,6 +13,7 @@ from pipeline.job import Job
 from pipeline.records import Row, keys, values
 from pipeline.runner import fingerprint
 from pipeline.steps import Plan
+from pipeline.steps.dedup import Dedup
 from pipeline.store import Answers, Store
 
 Tick = Callable[[int], object]  # called now and then with the rows read; it may raise
@@ -65,12 +66,14 @@ def prepare(
     restart = restart or index.facts.get("retry")  # some rows failed for a passing reason
     if restart or not fingerprint.index_holds(job, version, answers, index):
         with index.all_or_nothing():
-            for table in (index.outcomes, index.seen, index.quotas, index.groups):
+            for table in (index.outcomes, index.seen, index.neighbours, index.quotas, index.groups):
                 table.clear()
             if plan.in_order or not plan.generating or len(index.spool) <= _SORTED_ABOVE:
                 index.spool.enqueue()
             else:
                 index.spool.enqueue_by_prefix(_sketches(plan, index, tick), _SHARED)
+            dedups = [step for step in plan.steps if isinstance(step, Dedup)]
+            index.facts.set(checks=[step.prepare(tick) for step in dedups])
             names = [step.label for step in plan.steps]
             index.facts.set(
                 job=version, steps=names, scored=0, modules=[], retry=False, outdated={}

@@ -12,6 +12,7 @@ from pipeline.job import Job, generation
 from pipeline.job.document import read_text
 from pipeline.job.run import Draft
 from pipeline.records import EngineSettings, Model
+from pipeline.records.model import Embedder
 from pipeline.runner.run_folder import run_folder
 from pipeline.store import Answers
 
@@ -30,7 +31,7 @@ class Pins:
         self._job, self._answers, self._trusting = job, answers, trusting
         self._found: dict[Model, Model] = {}
 
-    def __call__(self, spec: generation.ModelSpec) -> Model:
+    def __call__(self, spec: generation.AnyModel) -> Model:
         model = _record(spec)
         if model.url:  # whose weights cannot be seen
             named_at = self._job.key_variables().get(model.key_env or "", ())
@@ -53,14 +54,16 @@ class Pins:
         from pipeline.system import hub  # slow to import, and `status` does not get this far
 
         try:
-            return hub.pin(known or model)
+            return (hub.pin_embedder if isinstance(model, Embedder) else hub.pin)(known or model)
         except JobError as error:
             is_default = self._job.model and self._job.model.name == model.name
             where = self._job.where("model") if is_default else self._job.where()
             raise JobError(f"{where}: {error}") from None
 
 
-def _record(spec: generation.ModelSpec) -> Model:
+def _record(spec: generation.AnyModel) -> Model:
+    if isinstance(spec, generation.EmbedderSpec):
+        return Embedder(**dict(spec))
     template = spec.chat_template
     return replace(
         Model(**dict(spec)),

@@ -33,12 +33,14 @@ def publish(
     given = job.model_dump(exclude_unset=True, by_alias=True, warnings=False, exclude={"run"})
     schemas = plan.schemas(index.facts.get("columns"))
     answering = [step for step in plan.generating if step.converses] or plan.generating
+    dropped = {stage["step"]: stage["filtered"] for stage in summary["funnel"]}
     facts = outputs.DatasetInfo(
         job=_portable_section(given, job),
         models=list(dict.fromkeys(step.model for step in plan.generating)),
         counts=summary["rows"],
         input_types={name: kind for name, kind in source.schema().items() if name not in schemas},
         step_schemas=schemas,
+        checks=[(each, dropped.get(each["step"], 0)) for each in index.facts.get("checks", [])],
         answer=answering[-1].name if answering else "",
         created=created or time.time(),
         conversational=conversational,

@@ -20,7 +20,7 @@ from pipeline.job import Job
 from pipeline.overnight.awake import keep_awake
 from pipeline.overnight.deadline import Deadline
 from pipeline.overnight.queue import occupy
-from pipeline.records.invocations import Invocation, ToolInvocation, Validation
+from pipeline.records.invocations import Embed, Invocation, ToolInvocation, Validation
 from pipeline.report import write_report
 from pipeline.runner import advice, fresh, indexing
 from pipeline.runner.backends import ModelBackends
@@ -112,7 +112,7 @@ class Run:
                 python = PythonBackend(lambda: bool(self._signals.caught), self._check_stop)
                 with closing(python):
                     walk = Walk(self._prepare(source, python), checkpoint.answers, checkpoint)
-                    walk.executor.attach(python, Invocation, ToolInvocation, Validation)
+                    walk.executor.attach(python, Invocation, ToolInvocation, Validation, Embed)
                     self._generate(walk)
                 self._publish(walk, source)
             except _OutOfTime:

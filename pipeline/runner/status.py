@@ -51,7 +51,8 @@ def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary:
 
     Returns whether it did.
     """
-    if job.input.dataset and not Path(job.input.dataset).is_absolute():
+    read = [job.input, *(getattr(step, "against", None) for _, step in job.all_steps())]
+    if any(each and each.dataset and not Path(each.dataset).is_absolute() for each in read):
         return False  # its version would have to be asked of the Hub
     pins = Pins(job, checkpoint.answers, trusting=True)
     answers, source = checkpoint.answers, inputs.open_input(job.input, job.folder)

@@ -13,7 +13,7 @@ from pipeline.feedback.summary import Summary, blank
 from pipeline.job import Job
 from pipeline.records import Request
 from pipeline.records.calls import Result, Unavailable
-from pipeline.records.invocations import Invocation, ToolInvocation, Validation
+from pipeline.records.invocations import Embed, Invocation, ToolInvocation, Validation
 from pipeline.runner import indexing
 from pipeline.runner.counts import count_rows
 from pipeline.runner.models import Pins
@@ -38,7 +38,7 @@ def side_walk(
         plan = Plan(replace(context, structs=source.structs()))
         indexing.prepare(plan, source, answers, index, tick, tell)
         walk = Walk(plan, answers, index)
-        walk.executor.attach(python, Validation, *[Invocation] * calls_python)
+        walk.executor.attach(python, Validation, *[Invocation, Embed] * calls_python)
         walk.executor.attach(python, *[ToolInvocation] * calls_tools)
         yield walk
 

@@ -92,6 +92,7 @@ class Walk:
 
         with suppress(TimeoutError), time_limits(hurry):
             self._drain(end)
+            self._flush(end)
 
     def _advance(self, capacity: int, end: float) -> None:
         if self.window.is_empty and (scored := self._scored_step()) is not None:
@@ -104,6 +105,13 @@ class Walk:
             while self.executor.sent < full and self._has_room(capacity) and time.monotonic() < end:
                 self._add(self.window.admit())
                 self._drain(end)
+        self._flush(end)
+
+    def _flush(self, end: float) -> None:
+        for gate in self._gates.values():
+            gate.flush()
+        if self._ready or self._release():
+            self._drain(end)
 
     def _scored_step(self) -> int | None:
         step = passes.unscored_step(self._gates.values())

@@ -71,7 +71,7 @@ class Context:
     """What steps are built from."""
 
     job: Job
-    pin: Callable[[written.ModelSpec], Model]
+    pin: Callable[[written.AnyModel], Model]
     inspect: Callable[[Code], Returned]  # loads the user's code, and says what it is
     index: Store  # whose ledgers remember the rows so far
     redone: dict[str, int]  # how often `--redo` has named each step
@@ -172,6 +172,11 @@ class Step:
 
 class OrderedStep(Step):
     """Sees items in input order."""
+
+    block = 1  # how many items it would rather be shown at once, by `look_ahead`
+
+    def look_ahead(self, items: list[Item]) -> None:
+        """These will be applied next."""
 
 
 def brief(value: object, width: int = 60) -> str:

@@ -17,7 +17,7 @@ from pipeline.job.job import Location, body
 from pipeline.steps.base import Context, Step
 from pipeline.steps.cap import Cap
 from pipeline.steps.columns import Keep, Read, Set
-from pipeline.steps.dedup import Dedup
+from pipeline.steps.dedup import Dedup, EmbedStep, dedup_step
 from pipeline.steps.exports import RankedPair, export_step
 from pipeline.steps.flow import Loop, LoopEnd, RoundEnd, RoundStart, When
 from pipeline.steps.generate import Generate
@@ -34,7 +34,7 @@ MAX_STEPS = 10_000  # with each loop written out
 
 _KINDS: dict[str, Callable[..., Step]] = {
     "keep": Keep,
-    "dedup": Dedup,
+    "dedup": dedup_step,
     "set": Set,
     "python": Python,
     "explode": Explode,
@@ -107,6 +107,8 @@ class Compiler:
         gold = Gold(step, source, when) if (source := getattr(spec, "gold", None)) else None
         if gold:
             self._append(block, gold)
+        if isinstance(step, Dedup) and step.spec.embedding:
+            self._append(block, EmbedStep(step, step.spec.embedding))
         self._append(block, step)
         if isinstance(spec, written.LoopSpec):
             self._repeat(block, cast(Loop, step), spec)

@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
+import numpy as np
+
 from pipeline.records import Message, values
 from pipeline.records.rows import Exported, FileLine, Mark
 from pipeline.records.values import Columns, Value, find_column
@@ -61,6 +63,7 @@ class Item:
     exchanges: dict[str, Exchange] = field(default_factory=dict)
     export: Exported = field(default_factory=Exported)
     verdict: Verdict = UNDECIDED  # of the group step that it is at
+    embedded: tuple[str, np.ndarray] | None = None  # its text and vector, for the `dedup` ahead
     is_collecting: bool = False  # whether it is a row that waits for its own pieces
 
     step: int = 0  # the one it is at

@@ -6,6 +6,7 @@ from pipeline.store.failures import explain, explained
 from pipeline.store.ledgers import OTHERS, UNDECIDED, Member, Verdict, Verdicts
 from pipeline.store.outcomes import LARGE_BYTES, Count, Entry, Outcome, Parent, Status
 from pipeline.store.salvage import salvage
+from pipeline.store.seen import NearPair
 from pipeline.store.spool import Facts, Queued, row_name
 from pipeline.store.store import CHECKPOINT, Store, copy_answers, reading, scratch, writing
 from pipeline.store.writer import is_live, locked
@@ -20,6 +21,7 @@ __all__ = [
     "Entry",
     "Facts",
     "Member",
+    "NearPair",
     "Outcome",
     "Parent",
     "Queued",

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.records import Model, keys, values
+from pipeline.records.model import Embedder
 from pipeline.store.database import Damaged
 
 StoredRecord = dict[str, Any]  # JSON, whose fields are the executor's business
@@ -121,4 +122,5 @@ class Answers:
 
 
 def _asked(model: Model) -> str:
-    return json.dumps([model.name, model.revision, model.adapter_path, model.trust_remote_code])
+    asked = [model.name, model.revision, model.adapter_path, model.trust_remote_code]
+    return json.dumps([*asked, "embedder"] if isinstance(model, Embedder) else asked)

@@ -23,6 +23,10 @@ CREATE TABLE verdicts (
     step INTEGER, name TEXT, place BLOB, verdict BLOB, PRIMARY KEY (step, name, place)
 );
 CREATE TABLE quotas (name TEXT, place BLOB, rank INTEGER, PRIMARY KEY (name, place)) WITHOUT ROWID;
+CREATE TABLE vectors (step TEXT, place BLOB, text INTEGER, vector BLOB, PRIMARY KEY (step, place));
+CREATE TABLE neighbours (
+    step TEXT, place BLOB, similarity REAL, text BLOB, other INTEGER, PRIMARY KEY (step, place)
+);
 """
 _TABLES = f"""{_SINCE_FORMAT_2}
 CREATE TABLE answers (key TEXT NOT NULL UNIQUE, record TEXT NOT NULL);

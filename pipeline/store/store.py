@@ -12,8 +12,9 @@ from pathlib import Path
 from pipeline.store import database
 from pipeline.store.answers import Answers
 from pipeline.store.history import History
-from pipeline.store.ledgers import Groups, Quotas, Seen
+from pipeline.store.ledgers import Groups, Quotas
 from pipeline.store.outcomes import Outcomes
+from pipeline.store.seen import Neighbours, Seen
 from pipeline.store.spool import Facts, Spool
 
 CHECKPOINT = "checkpoint.sqlite"
@@ -28,7 +29,8 @@ class Store:
         self._db = db
         self.answers, self.history = Answers(db, writable), History(db)
         self.facts, self.spool, self.outcomes = Facts(db), Spool(db), Outcomes(db)
-        self.seen, self.quotas, self.groups = Seen(db), Quotas(db), Groups(db)
+        self.seen, self.neighbours = Seen(db), Neighbours(db)
+        self.quotas, self.groups = Quotas(db), Groups(db)
 
     def commit(self) -> None:
         self._db.commit()

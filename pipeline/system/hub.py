@@ -38,6 +38,7 @@ IDENTITY = [
     "chat_template*",
 ]
 ADAPTER = ["adapter_config.json", "adapters.safetensors"]
+_EMBEDDER_SUFFIXES = (".json", ".txt", ".model", ".py", ".safetensors", ".bin")
 RETRIES = Retrying(stop=stop_after_attempt(5), wait=wait_exponential(0.5, max=30), reraise=True)
 
 
@@ -56,6 +57,18 @@ def pin(model: Model) -> Model:
         return replace(model, revision=None, fingerprint=_fingerprint(model, path))
     model = replace(model, revision=path.name)
     return replace(model, fingerprint=_fingerprint(model, path))
+
+
+def pin_embedder(model: Model) -> Model:
+    """The same for a sentence-transformers model, which has its own files and loads them itself."""
+    if not _is_folder(model):
+        commit = (_cached(model, weights=False) or _download(model, weights=False)).name
+        return replace(model, revision=commit, fingerprint=commit)
+    if not (path := Path(model.name)).is_dir():
+        raise JobError(f"There is no model folder at {path}.")
+    files = sorted(file for file in path.rglob("[!.]*") if file.suffix in _EMBEDDER_SUFFIXES)
+    listing = "".join(f"{_digest(file)} {file.relative_to(path)}\n" for file in files)
+    return replace(model, revision=None, fingerprint=hashlib.sha256(listing.encode()).hexdigest())
 
 
 def folder(model: Model, weights: bool = True) -> Path:

@@ -1,0 +1,38 @@
+"""How long `dedup` takes to compare embeddings, when they are stored already.
+
+    python -m benchmarks.duplicates --rows 100000
+
+A first run stores a random vector of 384 numbers for each row. The second, under another
+`similarity`, is timed whole. No row is a duplicate, so each is compared with all before it.
+"""
+
+import json
+import resource
+import time
+
+import pipeline
+from benchmarks import harness
+from pipeline.steps.dedup import embedding
+from tests import fakes
+
+if __name__ == "__main__":
+    rows, folder = harness.parser(__doc__).parse_args().rows or 100_000, harness.scratch()
+    with (folder / "in.jsonl").open("w") as file:
+        file.writelines(json.dumps({"text": f"Text number {n}"}) + "\n" for n in range(rows))
+    embedding.EMBEDDER = "tests.fakes:embed"
+    step = {"dedup": "{{ text }}", "embedding": fakes.fake_model(folder / "model")}
+    for similarity in 0.01, 0.9:  # the first keeps few rows, so it compares little
+        job = pipeline.Job(
+            input=folder / "in.jsonl",
+            steps=[step | {"similarity": similarity}],
+            output=folder / "out.jsonl",
+        )
+        started = time.perf_counter()
+        summary = pipeline.run(job)
+    harness.report(
+        rows=rows,
+        kept=summary["rows"]["kept"],
+        seconds=time.perf_counter() - started,
+        peak_memory_mb=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        checkpoint_mb=(folder / "out.run/checkpoint.sqlite").stat().st_size // 1024**2,
+    )

@@ -1,0 +1,113 @@
+"""Texts whose embeddings point the same way. Every pair is compared, so none is missed."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from pipeline.steps.dedup.index import Passage, TextIndex, encoded
+from pipeline.store import Store
+
+PAGE = 8192  # vectors in one array, so that adding one never copies the rest
+
+
+class _Nearest(NamedTuple):
+    cosine: float = -np.inf
+    number: int = -1
+
+
+class Vectors:
+    """Unit vectors in the order of their places, each with the number of its text in the store."""
+
+    def __init__(self) -> None:
+        self.places: list[bytes] = []
+        self.texts: list[int] = []
+        self._pages: list[np.ndarray] = []
+
+    def append(self, place: bytes, text: int, vector: np.ndarray) -> None:
+        if not (row := len(self.places) % PAGE):
+            self._pages.append(np.empty((PAGE, len(vector)), np.float32))
+        self._pages[-1][row] = vector
+        self.places.append(place)
+        self.texts.append(text)
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        return self._pages[number // PAGE][number % PAGE]
+
+    def nearest(self, queries: np.ndarray, start: int, end: int) -> list[_Nearest]:
+        """To each query, among the vectors from `start` to `end`."""
+        best, numbers = np.full(len(queries), -np.inf), np.full(len(queries), -1)
+        for first, page in self._slices(start, end):
+            cosines = queries @ page.T
+            at = cosines.argmax(axis=1)
+            highest = cosines[np.arange(len(queries)), at]
+            numbers = np.where(highest > best, first + at, numbers)
+            best = np.maximum(best, highest)
+        return list(map(_Nearest, best.tolist(), numbers.tolist()))
+
+    def _slices(self, start: int, end: int) -> Iterator[tuple[int, np.ndarray]]:
+        while start < end:
+            page = self._pages[start // PAGE][start % PAGE :][: end - start]
+            yield start, page
+            start += len(page)
+
+
+class CosineIndex(TextIndex):
+    def __init__(self, store: Store, step: str, threshold: float, model: str) -> None:
+        super().__init__(store, step)
+        self.method = f"a cosine of {threshold} or more under {model}"
+        self._threshold = threshold
+        self._ahead: dict[bytes, _Nearest] = {}  # by place, among the first `_searched` vectors
+        self._searched = 0
+
+    @cached_property
+    def vectors(self) -> Vectors:
+        vectors = Vectors()
+        for place, text, data in self._store.seen.vectors(self._step):
+            vectors.append(place, text, np.frombuffer(data, np.float32))
+        return vectors
+
+    def look_ahead(self, passages: list[Passage]) -> None:
+        """One matrix product reads the earlier vectors once, and not once for each passage."""
+        self._searched = bisect_left(self.vectors.places, passages[0].place)
+        queries = np.stack([cast(np.ndarray, each.vector) for each in passages])
+        found = self.vectors.nearest(queries, 0, self._searched)
+        self._ahead = {each.place: near for each, near in zip(passages, found, strict=True)}
+
+    def find(self, passage: Passage) -> str | None:
+        vectors, vector = self.vectors, cast(np.ndarray, passage.vector)
+        start = self._searched if passage.place in self._ahead else 0
+        (latest,) = vectors.nearest(vector[None], start, bisect_left(vectors.places, passage.place))
+        nearest = max(self._ahead.get(passage.place, latest), latest, key=lambda each: each.cosine)
+        if nearest.number < 0:
+            return None
+        # A product's rounding depends on its shape, so the deciding cosine is computed alone.
+        cosine = round(float(vectors[nearest.number].astype(float) @ vector.astype(float)), 6)
+        seen, other = self._store.seen, vectors.texts[nearest.number]
+        self._store.neighbours.add(self._step, passage.place, passage.text, cosine, other)
+        if cosine < self._threshold:
+            return None
+        return f"duplicate of {seen.text(other)[0]} (similarity {cosine:.2f})"
+
+    def add(self, passage: Passage) -> None:
+        """A reference has no vector yet."""
+        seen, place, vector = self._store.seen, passage.place, passage.vector
+        if vector is not None and self.vectors.places[-1:] >= [place]:
+            return
+        text = seen.add([], place, passage.row, encoded(passage.text))
+        seen.add_vector(self._step, place, text, None if vector is None else vector.tobytes())
+        if vector is not None:
+            self.vectors.append(place, text, vector)
+
+    def unembedded(self, count: int) -> list[tuple[bytes, int, str]]:
+        """The next references that are not yet in `vectors`: each one's place, number and text."""
+        after = self.vectors.places[-1] if self.vectors.places else b""
+        seen = self._store.seen
+        return [
+            (place, text, seen.text(text)[1])
+            for place, text in seen.without_vector(self._step, after, count)
+        ]

@@ -1,0 +1,61 @@
+"""The step before a `dedup` with `embedding`. Its calls may end in any order; `dedup`'s may not."""
+
+from __future__ import annotations
+
+import base64
+import math
+from typing import cast
+
+import numpy as np
+
+from pipeline.feedback.errors import RunError
+from pipeline.job.generation import EmbedderSpec
+from pipeline.records import keys
+from pipeline.records.invocations import Code, Embed
+from pipeline.records.values import Columns
+from pipeline.steps.base import Calling, Step, result_of
+from pipeline.steps.dedup.cosine import CosineIndex
+from pipeline.steps.dedup.step import Dedup
+from pipeline.steps.item import Item
+
+EMBEDDER = "pipeline.system.embedder:embed"
+_REFERENCES = 64  # in one call
+
+
+class EmbedStep(Step):
+    calls = True
+
+    def __init__(self, dedup: Dedup, spec: EmbedderSpec) -> None:
+        super().__init__(dedup.context, dedup.location, dedup.name)
+        self._text, self._index = dedup.text, cast(CosineIndex, dedup.index)
+        model = self.context.pin(spec)
+        self._model: Columns = {key: getattr(model, key) for key in EmbedderSpec.model_fields}
+        version = keys.digest([keys.model_identity(model), *self.redone])
+        # No time limit, since the first call may download the model.
+        self._code = Code(EMBEDDER, self.context.job.folder, version, timeout=math.inf)
+        self._references: list[tuple[bytes, int, str]] | None = None  # the next to be embedded
+
+    def apply(self, item: Item) -> Calling[None]:
+        text = self._text.render(item)
+        yield from self._embed_references()
+        (vector,) = yield from self._embed([text], item.block or 0, item.row)
+        item.embedded = text, vector
+
+    def _embed_references(self) -> Calling[None]:
+        """Every row waits for the same calls, and the first to get a result adds its vectors."""
+        if self._references is None:
+            self._references = self._index.unembedded(_REFERENCES)
+        while references := self._references:
+            vectors = yield from self._embed([text for *_, text in references])
+            if references is self._references:
+                for (place, number, _), vector in zip(references, vectors, strict=True):
+                    self._index.vectors.append(place, number, vector)
+                self._references = self._index.unembedded(_REFERENCES)
+
+    def _embed(self, texts: list[str], block: int = 0, row: str = "") -> Calling[np.ndarray]:
+        key = keys.digest([self._code.version, texts])
+        call = Embed(key, self._code, [self._model, {"texts": texts}], block, row)
+        if (returned := (yield from result_of(call))).error is not None:
+            raise RunError(f"{self.where('embedding')}: the model failed: {returned.error}")
+        data = base64.b64decode(cast(str, returned.value))
+        return np.frombuffer(data, np.float32).reshape(len(texts), -1)

@@ -1,0 +1,58 @@
+"""What each way of comparing is: an index of texts, in which a later text is looked up."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.store import Store
+
+
+@dataclass(slots=True)
+class Passage:
+    """The text of a row, or of one of the references under `against`."""
+
+    place: bytes
+    row: str  # what a reason calls it
+    text: str
+    vector: np.ndarray | None = None
+
+
+class TextIndex:
+    """It lives in the checkpoint, and takes a passage a second time, as it must after a resume."""
+
+    method: str  # for people: what makes two texts duplicates
+
+    def __init__(self, store: Store, step: str) -> None:
+        self._store, self._step, self._salt = store, step, step.encode()
+
+    def find(self, passage: Passage) -> str | None:
+        """Why it is a duplicate of a passage from an earlier place, if it is."""
+        raise NotImplementedError
+
+    def add(self, passage: Passage) -> None:
+        raise NotImplementedError
+
+    def look_ahead(self, passages: list[Passage]) -> None:
+        """These will be looked up next, in this order."""
+
+    def _hash(self, data: bytes) -> int:
+        digest = hashlib.blake2b(self._salt + data, digest_size=8).digest()
+        return int.from_bytes(digest, signed=True)
+
+
+class ExactIndex(TextIndex):
+    method = "the same text"
+
+    def find(self, passage: Passage) -> str | None:
+        first = self._store.seen.first(self._hash(encoded(passage.text)), before=passage.place)
+        return f"duplicate of {first}" if first else None
+
+    def add(self, passage: Passage) -> None:
+        self._store.seen.enter(self._hash(encoded(passage.text)), passage.place, passage.row)
+
+
+def encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")

@@ -1,0 +1,125 @@
+"""`dedup` compares a row with the earlier rows that it kept, or else with those of `against`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import cast
+
+from pipeline import inputs
+from pipeline.feedback.errors import JobError
+from pipeline.feedback.wording import count, public_name
+from pipeline.job.job import Location
+from pipeline.job.steps import DedupSpec, References
+from pipeline.records.rows import DuplicateCheck
+from pipeline.steps.base import Context, Filtered, OrderedStep, Step
+from pipeline.steps.dedup.cosine import CosineIndex
+from pipeline.steps.dedup.index import ExactIndex, Passage, TextIndex
+from pipeline.steps.dedup.minhash import MinHashIndex
+from pipeline.steps.dedup.ngrams import NgramIndex
+from pipeline.steps.item import Item
+from pipeline.templates import RenderError, Template
+
+_BLOCK = 256  # rows whose vectors are compared in one product
+
+
+def dedup_step(context: Context, location: Location, name: str, spec: DedupSpec) -> Dedup:
+    return (Against if spec.against else Unique)(context, location, name, spec)
+
+
+class Dedup(Step):
+    def __init__(self, context: Context, location: Location, name: str, spec: DedupSpec) -> None:
+        super().__init__(context, location, name)
+        self.spec, self.text = spec, _varying(self.template(spec.dedup, "dedup"), spec.dedup)
+        self.index = _index(context, str(location), spec)
+
+    def prepare(self, tick: Callable[[int], object]) -> DuplicateCheck:
+        """Called once for a job's index, before any row."""
+        return DuplicateCheck(
+            step=self.label,
+            key=str(self.location),
+            method=self.index.method,
+            threshold=self.spec.similarity,
+            against=None,
+        )
+
+    def _passage(self, item: Item) -> Passage:
+        row = f"{item.id}, sample {item.sample}" if item.sample else item.id
+        text, vector = item.embedded or (self.text.render(item), None)
+        return Passage(item.place, row, text, vector)
+
+    def _look_up(self, item: Item) -> Passage:
+        passage, item.embedded = self._passage(item), None
+        if reason := self.index.find(passage):
+            raise Filtered(reason)
+        return passage
+
+
+class Unique(Dedup, OrderedStep):
+    def __init__(self, context: Context, location: Location, name: str, spec: DedupSpec) -> None:
+        super().__init__(context, location, name, spec)
+        self.block = _BLOCK if spec.embedding else 1
+
+    def look_ahead(self, items: list[Item]) -> None:
+        self.index.look_ahead([self._passage(item) for item in items])
+
+    def apply(self, item: Item) -> None:
+        self.index.add(self._look_up(item))
+
+
+class Against(Dedup):
+    """The references go into the index as if they came before every row, and no row does."""
+
+    def __init__(self, context: Context, location: Location, name: str, spec: DedupSpec) -> None:
+        super().__init__(context, location, name, spec)
+        self._input = cast(References, spec.against)
+        # Not among `templates`, which are checked against the job's own columns.
+        template = Template(self._input.text, self.where("against", "text"))
+        self._reference = _varying(template, self._input.text)
+
+    def prepare(self, tick: Callable[[int], object]) -> DuplicateCheck:
+        source, total = inputs.open_input(self._input, self.context.job.folder), 0
+        for number, row in enumerate(source.rows()):
+            name = f"{row.file}:{row.line}" if row.line else row.file
+            if row.error:  # or else whatever it holds would pass unchecked
+                raise JobError(f"{self.where('against')}: {name}: {row.error}")
+            place = number.to_bytes(16)  # a row's begins with its position, which is 1 or more
+            scope = Item(0, place, name, row.columns, row.columns, {"id": name}, {}, name)
+            try:
+                text = self._reference.render(scope)
+            except RenderError as error:
+                have = ", ".join(list(row.columns)[:20])
+                raise JobError(f"{self._reference.where}: {name}: {error}; it has {have}") from None
+            if text.strip():
+                self.index.add(Passage(place, name, text))
+                total += 1
+            if number % _BLOCK == 0:
+                tick(number)
+        if not total:
+            raise JobError(f"{self._reference.where}: this is empty for every row")
+        for notice in source.notices:
+            self.context.tell(notice)
+        names = public_name(
+            self._input.dataset or ", ".join(path.name for path in self._input.path)
+        )
+        return super().prepare(tick) | {"against": f"{count(total, 'text')} of {names or 'a grid'}"}
+
+    def apply(self, item: Item) -> None:
+        self._look_up(item)
+
+
+def _index(context: Context, key: str, spec: DedupSpec) -> TextIndex:
+    if spec.ngram:
+        return NgramIndex(context.index, key, spec.ngram, bool(spec.against))
+    if spec.similarity and spec.embedding:
+        return CosineIndex(context.index, key, spec.similarity, public_name(spec.embedding.name))
+    if spec.similarity:
+        return MinHashIndex(context.index, key, spec.similarity)
+    return ExactIndex(context.index, key)
+
+
+def _varying(template: Template, source: str) -> Template:
+    if not template.reads:
+        raise JobError(
+            f'{template.where}: this template is the same for every row; write "{{{{ {source} }}}}"'
+        )
+    return template

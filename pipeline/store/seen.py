@@ -1,0 +1,113 @@
+"""What `dedup` has met. Like the other ledgers, it may be told of a row a second time."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_SHOWN = 300  # characters of a text in the report
+
+
+class Seen:
+    """The texts that were let through, found by their hashes, their parts' hashes or vectors."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db, self._cursor = db, db.cursor()
+
+    def first(self, text: int, before: bytes) -> str | None:
+        """The earlier row that had a text's hash."""
+        query = "SELECT row FROM firsts WHERE hash = ? AND place < ?"
+        found = self._cursor.execute(query, (text, before)).fetchone()
+        return found and found[0]
+
+    def enter(self, text: int, place: bytes, row: str) -> None:
+        self._cursor.execute("INSERT OR IGNORE INTO firsts VALUES (?, ?, ?)", (text, place, row))
+
+    def is_new(self, number: int) -> bool:
+        """Enter any other hash that is to be met only once."""
+        insert = "INSERT OR IGNORE INTO firsts (hash) VALUES (?)"
+        return bool(self._cursor.execute(insert, (number,)).rowcount)
+
+    def add(self, parts: list[int], place: bytes, row: str, text: bytes) -> int:
+        """Returns the text's number. A part is remembered only for the first text that has it,
+        which keeps the work for a row bounded, however alike all rows are."""
+        insert = "INSERT INTO texts VALUES (NULL, ?, ?, ?)"
+        number = self._cursor.execute(insert, (place, row, text)).lastrowid or 0
+        pairs = [(part, number) for part in parts]
+        self._cursor.executemany("INSERT OR IGNORE INTO bands VALUES (?, ?)", pairs)
+        return number
+
+    def text(self, number: int) -> tuple[str, str]:
+        """With its row first."""
+        query = "SELECT row, text FROM texts WHERE id = ?"
+        row, text = self._db.execute(query, (number,)).fetchone()
+        return row, _decoded(text)
+
+    def similar(self, parts: list[int], before: bytes) -> list[tuple[int, str, str]]:
+        """The number, row and text of each earlier one that has any of the parts, in order."""
+        query = """SELECT id, row, text FROM texts WHERE place < ? AND id IN (
+            SELECT owner FROM json_each(?) JOIN bands ON hash = value) ORDER BY place"""
+        found = self._db.execute(query, (before, json.dumps(parts)))
+        return [(number, row, _decoded(text)) for number, row, text in found]
+
+    def first_shared(self, parts: list[int], before: bytes) -> tuple[str, int] | None:
+        """The first of the parts that an earlier row has, after that row."""
+        query = """SELECT row, hash FROM json_each(?) AS parts CROSS JOIN bands ON hash = value
+            CROSS JOIN texts ON texts.id = owner WHERE place < ? ORDER BY parts.key LIMIT 1"""
+        return self._db.execute(query, (json.dumps(parts), before)).fetchone()
+
+    def add_vector(self, step: str, place: bytes, text: int, vector: bytes | None) -> None:
+        insert = "INSERT OR IGNORE INTO vectors VALUES (?, ?, ?, ?)"
+        self._cursor.execute(insert, (step, place, text, vector))
+
+    def vectors(self, step: str) -> Iterator[tuple[bytes, int, bytes]]:
+        query = "SELECT place, text, vector FROM vectors WHERE step = ? AND vector NOTNULL"
+        return self._db.execute(f"{query} ORDER BY place", (step,))
+
+    def without_vector(self, step: str, after: bytes, count: int) -> list[tuple[bytes, int]]:
+        query = """SELECT place, text FROM vectors WHERE step = ? AND place > ? AND vector ISNULL
+            ORDER BY place LIMIT ?"""
+        return self._db.execute(query, (step, after, count)).fetchall()
+
+    def clear(self) -> None:
+        for table in ("firsts", "bands", "texts", "vectors"):
+            self._db.execute(f"DELETE FROM {table}")
+
+
+class NearPair(NamedTuple):
+    similarity: float
+    text: str
+    other: str
+
+
+class Neighbours:
+    """The most similar text that each row was compared with, for the report."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def add(self, step: str, place: bytes, text: str, similarity: float, other: int) -> None:
+        row = (step, place, similarity, text[:_SHOWN].encode(errors="surrogatepass"), other)
+        self._db.execute("INSERT OR REPLACE INTO neighbours VALUES (?, ?, ?, ?, ?)", row)
+
+    def similarities(self, step: str) -> list[float]:
+        query = "SELECT similarity FROM neighbours WHERE step = ?"
+        return [each for (each,) in self._db.execute(query, (step,))]
+
+    def beside(self, step: str, threshold: float, above: bool, count: int) -> list[NearPair]:
+        """The pairs nearest to the threshold on one side of it, the most similar first."""
+        query = f"""SELECT similarity, near.text, texts.text FROM (
+            SELECT * FROM neighbours WHERE step = ? AND (similarity >= ?) = ?
+            ORDER BY similarity {"ASC" if above else "DESC"} LIMIT ?
+        ) AS near JOIN texts ON id = other ORDER BY similarity DESC"""
+        found = self._db.execute(query, (step, threshold, above, count))
+        return [NearPair(sim, _decoded(a), _decoded(b)[:_SHOWN]) for sim, a, b in found]
+
+    def clear(self) -> None:
+        self._db.execute("DELETE FROM neighbours")
+
+
+def _decoded(text: bytes) -> str:
+    return text.decode(errors="surrogatepass")

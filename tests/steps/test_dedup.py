@@ -1,0 +1,200 @@
+"""`dedup` by embeddings and by runs of words, among rows and against another input."""
+
+import random
+import re
+import string
+
+import numpy as np
+import pytest
+
+from pipeline import JobError, RunError
+from pipeline.runner.walk import Walk
+from pipeline.steps.dedup import cosine, embedding, step
+from pipeline.steps.dedup.ngrams import words_of
+from tests.fakes import WORDS, read_log
+
+TEXT = {"dedup": "{{ text }}"}
+NEAR = TEXT | {"embedding": "./model", "similarity": 0.9}
+AGAINST = {"against": {"path": "test.jsonl", "text": "{{ question }}"}}
+
+
+@pytest.fixture
+def fake_embedder(monkeypatch):
+    monkeypatch.setattr(embedding, "EMBEDDER", "tests.fakes:embed")
+
+
+def rows(project, texts, references=()):
+    project.input({"id": n, "text": str(text)} for n, text in enumerate(texts))
+    project.input(({"question": str(text)} for text in references), "test.jsonl")
+
+
+def reasons(project):
+    return {int(line["id"]): line["reason"] for line in project.rejected()}
+
+
+def first_of_each(vectors, threshold):
+    unit, kept = vectors / np.linalg.norm(vectors, axis=1, keepdims=True), []
+    for number, vector in enumerate(unit):
+        if all(unit[other] @ vector < threshold for other in kept):
+            kept.append(number)
+    return kept
+
+
+def test_a_row_is_compared_with_kept_rows_only_and_nothing_is_embedded_twice(
+    project, fake_embedder
+):
+    rows(project, [[10, 0], [10, 4], [10, 8], [20, 0]])
+    project.run(steps=[NEAR])
+    assert project.column("id") == [0, 2]
+    assert reasons(project) == {
+        1: "duplicate of 0 (similarity 0.93)",
+        3: "duplicate of 0 (similarity 1.00)",
+    }
+    project.run(steps=[NEAR | {"similarity": 1}])
+    assert project.column("id") == [0, 1, 2] and len(read_log(project.log, "embed")) == 4
+    assert "no longer uses 0 of" in project.cli("prune", "--yes").stdout
+    assert project.cli("run", "--redo", "dedup").exit_code == 0
+    assert len(read_log(project.log, "embed")) == 8
+
+
+def test_no_block_page_or_interruption_changes_what_is_kept(project, fake_embedder, monkeypatch):
+    vectors = np.random.default_rng(0).normal(size=(150, 4))
+    rows(project, vectors.tolist())
+    found, save = [], Walk._record
+    for block, page, every in (256, 8192, 999), (7, 5, 999), (16, 3, 40):
+        monkeypatch.setattr(step, "_BLOCK", block)
+        monkeypatch.setattr(cosine, "PAGE", page)
+
+        def record(walk, item, every=every, ended=[]):  # noqa: B006
+            ended.append(item)
+            if len(ended) % every == 0:
+                raise RunError("cut short")
+            save(walk, item)
+
+        monkeypatch.setattr(Walk, "_record", record)
+        project.job(steps=[NEAR | {"name": f"block{block}"}])
+        runs = 1
+        while project.cli("run").exit_code:
+            runs += 1
+        assert (runs > 1) == (every < len(vectors))
+        assert project.column("id") == first_of_each(vectors, 0.9)
+        found.append(reasons(project))
+    assert found[0] == found[1] == found[2]
+
+
+def test_embedded_references_stand_in_for_earlier_rows(project, fake_embedder, monkeypatch):
+    monkeypatch.setattr(embedding, "_REFERENCES", 2)
+    references = [[1, 0, 0], [-1, 0, 0], [0, -1, 0], [0, 0, -1], [0, 1, 0]]
+    rows(project, [[0, 0, 1], [0, 0, 2], [1, 9, 0], [9, 1, 0]], references)
+    project.run(steps=[NEAR | AGAINST])
+    assert reasons(project) == {
+        2: "duplicate of test.jsonl:5 (similarity 0.99)",
+        3: "duplicate of test.jsonl:1 (similarity 0.99)",
+    }
+    assert len(read_log(project.log, "embed")) == 9
+
+
+def test_a_model_that_fails_stops_the_run_and_fails_no_row(project, fake_embedder, monkeypatch):
+    rows(project, ["fine", "[[raise]]"])
+    with pytest.raises(RunError, match=r"steps\.0\.embedding: .*the download broke off"):
+        project.run(steps=[NEAR])
+    monkeypatch.setenv("FAKE_MENDED", "1")
+    assert project.run()["rows"]["kept"] == 2
+
+
+def test_the_report_has_the_pairs_nearest_the_threshold(project, fake_embedder):
+    axes, texts = np.eye(40), []
+    for number in range(20):
+        near = 0.805 + number / 100
+        texts += [axes[number], near * axes[number] + (1 - near**2) ** 0.5 * axes[20 + number]]
+    rows(project, [each.round(4).tolist() for each in texts])
+    project.run(steps=[NEAR])
+    page = (project.run_folder / "report.html").read_text()
+    shown = re.findall(r"<td>(0\.\d{3})\n", page)
+    assert shown == [f"{0.955 - number / 100:.3f}" for number in range(12)]
+    assert page.index("Just dropped") < page.index("0.905\n") < page.index("Just kept")
+
+
+def test_the_report_says_how_varied_a_column_is(project):
+    rows(project, [f"What is the <b>{word}</b>?" for word in WORDS[:10]])
+    project.run(steps=[TEXT | {"similarity": 0.9}])
+    page = (project.run_folder / "report.html").read_text()
+    assert re.search(r"“what is the” 100%\s*<td>55%", page) and "<b>b" not in page
+    assert "Just kept" in page and "Just dropped" not in page
+
+
+def test_a_planted_text_is_found_however_it_is_dressed(project):
+    rng = random.Random(0)
+    tests = [rng.choices(WORDS, k=rng.choice([5, 13, 30])) for _ in range(40)]
+
+    def dressed(words):
+        before, after = (rng.choices(WORDS, k=rng.randrange(9)) for _ in range(2))
+        cased = (rng.choice([str.upper, str.title, str])(word) for word in before + words + after)
+        return "".join(word + rng.choice([" ", "\n", ", ", "-", '": "', "… "]) for word in cased)
+
+    planted = [dressed(words[-13:]) for words in tests]
+    clean = [dressed(["x", *words[-13:][1:], "x"]) for words in tests]
+    rows(project, planted + clean + clean, [" ".join(words) + "?" for words in tests])
+    project.run(steps=[TEXT | AGAINST | {"ngram": 13}], output="out/rows")
+    assert reasons(project) == {
+        number: f"shares words with test.jsonl:{number + 1}: {' '.join(words[-13:])!r}"
+        for number, words in enumerate(tests)
+    }
+    card = (project.folder / "out/rows/README.md").read_text()
+    assert "| dedup | 40 texts of test.jsonl | a shared run of 13 words | 40 |" in card
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("Janet\u2019s $80,000 house.", "JANETS 80000 house"),
+        ("of\ufb01ce co\u00adoperation", "office cooperation"),
+        ("cafe\u0301 Stra\u00dfe", "caf\u00e9 STRASSE"),
+        ("今日は、晴れ", "今 日 は 晴 れ"),
+        (f"a{string.punctuation}b", "a b"),
+    ],
+)
+def test_words_ignore_case_and_punctuation(one, other):
+    assert words_of(one) == other.casefold().split()
+
+
+def test_among_rows_a_short_text_matches_only_itself(project):
+    rows(project, ["a b", "a b c d", "A, b!", "x b c d", "x b c", "", "..."])
+    project.run(steps=[TEXT | {"ngram": 3}])
+    assert project.column("id") == [0, 1, 4, 5, 6]
+
+
+@pytest.mark.parametrize(("keys", "kept"), [({}, [1, 2, 3]), ({"similarity": 0.7}, [2, 3])])
+def test_an_edit_to_the_references_is_taken_in(project, keys, kept):
+    texts = ["the tide is high at noon", "The tide is high at noon now", "low", "low"]
+    rows(project, texts, ["unrelated"])
+    assert project.run(steps=[TEXT | AGAINST | keys])["rows"]["kept"] == 4
+    project.input([{"question": ""}, {"question": texts[0]}], "test.jsonl")
+    project.run()
+    assert project.column("id") == kept and "test.jsonl:2" in reasons(project)[0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "lines", "gist"),
+    [
+        (AGAINST, ['{"question": "a"}', "{"], r"against: test\.jsonl:2: "),
+        (AGAINST, ['{"problem": "a"}'], r"against\.text: test\.jsonl:1: .*question.*has problem"),
+        (AGAINST, ['{"question": " "}'], "empty for every row"),
+        ({"against": {"path": "test.jsonl", "text": "question"}}, [], "same for every row"),
+        ({"against": {"path": "none.jsonl", "text": "{{ a }}"}}, [], r"none\.jsonl"),
+        ({"embedding": "./model"}, [], "needs similarity"),
+        ({"ngram": 5, "similarity": 0.5}, [], "only one of ngram and similarity"),
+    ],
+)
+def test_a_check_that_could_not_work_is_refused(project, keys, lines, gist):
+    rows(project, ["a"])
+    project.write("test.jsonl", "\n".join(lines))
+    with pytest.raises(JobError, match=gist):
+        project.run(steps=[TEXT | keys])
+
+
+def test_a_real_model_tells_a_paraphrase_from_another_question(project):
+    texts = ["How do I reset my password?", "Why is the sky blue?", "How can I reset my password?"]
+    rows(project, texts)
+    project.run(steps=[NEAR | {"embedding": "all-MiniLM-L6-v2"}])
+    assert project.column("text") == texts[:2]
