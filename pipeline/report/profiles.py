@@ -22,7 +22,9 @@ EXAMPLES = 3
 _CATEGORY_LENGTH = 60
 _CELL_LENGTH = 1000
 _ROW_LENGTH = 3000
-_PARTICULARS = re.compile(r"""'[^']{20,}'|"[^"]{20,}"|\d[\d,.]*""")
+_PARTICULARS = re.compile(
+    r"""'[^']{20,}'|"[^"]{20,}"|\d[\d,.]*|(?<=^duplicate of ).*|(?<=^shares words with ).*"""
+)
 
 
 @dataclass

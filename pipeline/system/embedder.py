@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import base64
 import functools
-from typing import TypedDict
+import os
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
-from huggingface_hub.utils import disable_progress_bars
-from sentence_transformers import SentenceTransformer
-from transformers.utils import logging
+
+if TYPE_CHECKING:
+    from sentence_transformers import SentenceTransformer
 
 
 class _Arguments(TypedDict):
@@ -31,6 +32,12 @@ def embed(given: _Arguments) -> str:
 
 @functools.cache
 def _load(name: str, revision: str | None, trust_remote_code: bool) -> SentenceTransformer:
+    # Before torch is imported. Beside a busy engine, threads that spin make it many times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    from huggingface_hub.utils import disable_progress_bars
+    from sentence_transformers import SentenceTransformer
+    from transformers.utils import logging
+
     disable_progress_bars()
     logging.disable_progress_bar()
     return SentenceTransformer(name, revision=revision, trust_remote_code=trust_remote_code)

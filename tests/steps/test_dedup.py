@@ -107,17 +107,18 @@ def test_the_report_has_the_pairs_nearest_the_threshold(project, fake_embedder):
     for number in range(20):
         near = 0.805 + number / 100
         texts += [axes[number], near * axes[number] + (1 - near**2) ** 0.5 * axes[20 + number]]
-    rows(project, [each.round(4).tolist() for each in texts])
+    rows(project, [each.round(6).tolist() for each in texts])
     project.run(steps=[NEAR])
     page = (project.run_folder / "report.html").read_text()
-    shown = re.findall(r"<td>(0\.\d{3})\n", page)
-    assert shown == [f"{0.955 - number / 100:.3f}" for number in range(12)]
-    assert page.index("Just dropped") < page.index("0.905\n") < page.index("Just kept")
+    shown = re.findall(r"<td>(0\.\d{4})\n", page)
+    assert shown == [f"{0.955 - number / 100:.4f}" for number in range(12)]
+    assert page.index("Just dropped") < page.index("0.9050\n") < page.index("Just kept")
+    assert "<b>10</b> dedup: duplicate of" in page
 
 
 def test_the_report_says_how_varied_a_column_is(project):
     rows(project, [f"What is the <b>{word}</b>?" for word in WORDS[:10]])
-    project.run(steps=[TEXT | {"similarity": 0.9}])
+    project.run(steps=[TEXT | {"similarity": 0.75}])
     page = (project.run_folder / "report.html").read_text()
     assert re.search(r"“what is the” 100%\s*<td>55%", page) and "<b>b" not in page
     assert "Just kept" in page and "Just dropped" not in page
@@ -156,6 +157,12 @@ def test_a_planted_text_is_found_however_it_is_dressed(project):
 )
 def test_words_ignore_case_and_punctuation(one, other):
     assert words_of(one) == other.casefold().split()
+
+
+def test_a_reference_is_found_without_its_marks(project):
+    rows(project, ["so add 13 to 250", "so add 1 3 to 2 50", "add 1 to 2"], ["Add 1/3 to $2.50."])
+    project.run(steps=[TEXT | AGAINST | {"ngram": 13}])
+    assert project.column("id") == [2]
 
 
 def test_among_rows_a_short_text_matches_only_itself(project):

@@ -17,6 +17,7 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _WORD = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+", regex.V1)
 # What does not end a word: the marks in "don't" and "80,000", and soft hyphens.
 _INSIDE_WORD = regex.compile(r"(?<=\w)['\u2019\u02bc](?=\w)|(?<=\d)[.,](?=\d)|\p{Cf}")
+_MARKS = regex.compile(r"[\p{P}\p{S}]")
 
 
 class NgramIndex(TextIndex):
@@ -37,14 +38,17 @@ class NgramIndex(TextIndex):
         return None
 
     def add(self, passage: Passage) -> None:
-        if not (words := words_of(passage.text)):
-            return
-        size = min(self._size, len(words))
-        hashes = [self._hash(encoded(run)) for run in _runs(words, size)]
-        self._store.seen.add(hashes, passage.place, passage.row, b"")
-        if self._has_references and size < self._size and size not in self._short_sizes:
-            self._short_sizes.append(size)
-            self._store.facts.set(**{self._step: self._short_sizes})
+        texts = {passage.text}
+        if self._has_references:  # a copy may have lost its marks: "1/3" as "13", or as "1 3"
+            texts |= {_MARKS.sub(gap, passage.text) for gap in ("", " ")}
+        hashes = set[int]()
+        for words in filter(None, map(words_of, texts)):
+            size = min(self._size, len(words))
+            hashes.update(self._hash(encoded(run)) for run in _runs(words, size))
+            if self._has_references and size not in (self._size, *self._short_sizes):
+                self._short_sizes.append(size)
+                self._store.facts.set(**{self._step: self._short_sizes})
+        self._store.seen.add(list(hashes), passage.place, passage.row, b"")
 
     @cached_property
     def _short_sizes(self) -> list[int]:
