@@ -3,11 +3,13 @@
 import json
 from types import SimpleNamespace
 
+import jinja2
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from pipeline.outputs import DatasetInfo, Record, writers
+from tests.conftest import ROOT
 from tests.inputs.helpers import source
 from tests.outputs.helpers import (
     CLOCK,
@@ -55,6 +57,33 @@ def test_mlx_lm_gets_whole_conversations(tmp_path, monkeypatch, output_format):
     for way in ways[:1] if output_format == "parquet" else ways:
         train, _, _ = load_dataset(SimpleNamespace(train=True, test=False, **way), Tokenizer())
         assert [train.process(row)[0] for row in train] == [json.dumps(row) for row in ROWS]
+
+
+def test_mlx_lm_learns_every_turn_and_nothing_else_with_mask_prompt(project):
+    from mlx_lm.tuner.datasets import load_dataset
+
+    class Letters:
+        """A token for each character."""
+
+        def apply_chat_template(self, messages, **given):
+            return template.render(messages=messages, **given)
+
+    (environment := jinja2.Environment()).filters["tojson"] = json.dumps
+    template = environment.from_string((ROOT / "jobs/smollm2-tools.jinja").read_text())
+    project.write("sea.py", "def tide(hour: int):\n    return 'High'")
+    project.input([{"turns": ["[[say Hello.]]", '[[call tide {"hour": 6}]]']}])
+    project.run(tools="sea:tide")
+    (row,) = project.rows()
+    project.run(output={"path": "out/rows", "format": "chat", "each_turn": True})
+    flags = {"data": project.folder / "out/rows", "train": True, "test": False, "mask_prompt": True}
+    train, _, _ = load_dataset(SimpleNamespace(**flags), Letters())
+    lines = [train.process(line) for line in train]
+    assert all('"name": "tide"' in text.partition("<|im_end|>")[0] for text, _ in lines)
+    assert [text[offset:].removesuffix("<|im_end|>\n") for text, offset in lines] == [
+        "Hello.",
+        '<tool_call>[{"name": "tide", "arguments": {"hour": 6}}]</tool_call>',
+        row["response"][1],
+    ]
 
 
 def test_datasets_gets_whole_pairs(tmp_path):
