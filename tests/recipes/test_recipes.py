@@ -33,8 +33,9 @@ def test_the_python_example_prints_its_rows(project, tmp_path, monkeypatch, caps
     pinned = hub.pin(Model(str(tmp_path / "model")))
     monkeypatch.setattr(hub, "pin", lambda *_, **__: pinned)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     runpy.run_path(str(ROOT / "examples/quickstart.py"), run_name="__main__")
-    assert "Italy capital=" in capsys.readouterr().out
+    assert "Italy | capital=" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
