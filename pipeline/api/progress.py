@@ -20,10 +20,10 @@ def progress(quiet: bool) -> Iterator[Watcher]:
         return
     # Rows finish in bursts, so the time left comes from their mean pace and not their latest.
     with tqdm(total=1, unit="row", smoothing=0) as bar:
-        yield _Bar(bar)
+        yield _TqdmBar(bar)
 
 
-class _Bar(Watcher):
+class _TqdmBar(Watcher):
     def __init__(self, bar: tqdm) -> None:
         self._bar = bar
 
