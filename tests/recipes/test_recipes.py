@@ -6,7 +6,6 @@ import pytest
 
 import pipeline
 from pipeline.job import load_job
-from pipeline.records import Model
 from pipeline.system import hub
 from tests.conftest import ROOT
 
@@ -30,8 +29,7 @@ def test_every_step_of_a_job_works(project, tmp_path, file):
 
 
 def test_the_python_example_prints_its_rows(project, tmp_path, monkeypatch, capsys):
-    pinned = hub.pin(Model(str(tmp_path / "model")))
-    monkeypatch.setattr(hub, "pin", lambda *_, **__: pinned)
+    monkeypatch.setattr(hub, "pin", lambda model: model)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     runpy.run_path(str(ROOT / "examples/quickstart.py"), run_name="__main__")
