@@ -16,6 +16,7 @@ from pipeline.records import Row, keys, values
 from pipeline.runner import fingerprint
 from pipeline.runner.run_folder import answers_folder
 from pipeline.steps import Plan
+from pipeline.steps.dedup import Dedup
 from pipeline.store import Answers, Store
 
 # Called now and then with the rows read, or with the document that is being read. It may raise.
@@ -71,17 +72,20 @@ def prepare(
             index.facts.set(input=version, columns=columns, notices=source.notices)
     for notice in (*index.facts.get("notices", []), *plan.guesses):
         tell(notice)
-    plan.check_columns(index.facts.get("columns"))
+    if len(index.spool):  # rows from Python may be none, which says nothing of their columns
+        plan.check_columns(index.facts.get("columns"))
     version = fingerprint.of_job(job, source, plan.context.pin, plan.context.redone)
     restart = restart or index.facts.get("retry")  # some rows failed for a passing reason
     if restart or not fingerprint.index_holds(job, version, answers, index):
         with index.all_or_nothing():
-            for table in (index.outcomes, index.seen, index.quotas, index.groups):
+            for table in (index.outcomes, index.seen, index.neighbours, index.quotas, index.groups):
                 table.clear()
             if plan.in_order or not plan.generating or len(index.spool) <= _SORTED_ABOVE:
                 index.spool.enqueue()
             else:
                 index.spool.enqueue_by_prefix(_sketches(plan, index, tick), _SHARED)
+            dedups = [step for step in plan.steps if isinstance(step, Dedup)]
+            index.facts.set(checks=[step.prepare(tick) for step in dedups])
             names = [step.label for step in plan.steps]
             index.facts.set(
                 job=version, steps=names, scored=0, modules=[], retry=False, outdated={}
@@ -114,7 +118,7 @@ def _spool(job: Job, rows: Iterable[Row], index: Store, tick: Tick) -> list[str]
         if count % _COMMIT_ROWS == 0:
             index.commit()
     index.spool.extend(batch)
-    if job.input.id and not values.find_column(namer.columns, job.input.id):
+    if job.input.id and len(index.spool) and not values.find_column(namer.columns, job.input.id):
         have = ", ".join(list(namer.columns)[:20])
         raise JobError(f"{job.where('input', 'id')}: no row has this column; they have {have}")
     index.spool.number_repeats()

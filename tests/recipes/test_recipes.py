@@ -6,7 +6,6 @@ import pytest
 
 import pipeline
 from pipeline.job import load_job
-from pipeline.records import Model
 from pipeline.system import hub
 from tests.conftest import ROOT
 
@@ -15,7 +14,7 @@ CHECKS = runpy.run_path(str(ROOT / "jobs/checks.py"))
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda file: file.stem)
 def test_every_step_of_a_job_works(project, tmp_path, file):
-    """Fake text passes few filters, so whatever could drop a row is evaluated and then overruled."""
+    """Fake text passes few filters, so whatever could drop a row is evaluated, then overruled."""
     job = load_job(file)
     overrides = [f"model={tmp_path / 'model'}", f"output.path={tmp_path / job.output.path.name}"]
     for number, step in enumerate(job.steps or ()):
@@ -30,11 +29,11 @@ def test_every_step_of_a_job_works(project, tmp_path, file):
 
 
 def test_the_python_example_prints_its_rows(project, tmp_path, monkeypatch, capsys):
-    pinned = hub.pin(Model(str(tmp_path / "model")))
-    monkeypatch.setattr(hub, "pin", lambda *_, **__: pinned)
+    monkeypatch.setattr(hub, "pin", lambda model: model)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     runpy.run_path(str(ROOT / "examples/quickstart.py"), run_name="__main__")
-    assert "Italy capital=" in capsys.readouterr().out
+    assert "Italy | capital=" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
