@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from pipeline.documents.extractions import Extractions
 from pipeline.feedback.errors import JobError
 from pipeline.inputs import Source, arrow_rows, reading
 from pipeline.job import Input
@@ -52,14 +53,14 @@ class GivenRows(Source):
             self._is_empty = False
         super().__init__(spec, NAME, digest.hexdigest())
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, extractions: Extractions | None = None) -> Iterator[Row]:
         """An empty file is a mistake, but an empty frame is what a filter may well leave."""
-        return iter(()) if self._is_empty else super().rows()
+        return iter(()) if self._is_empty else super().rows(extractions)
 
     def schema(self) -> dict[str, pa.DataType]:
         return self._table.types
 
-    def _read(self) -> Iterator[Row]:
+    def _read(self, extractions: Extractions) -> Iterator[Row]:
         for number, row in enumerate(self._table.read(), 1):
             yield Row({}, NAME, number, row) if isinstance(row, str) else Row(row, NAME, number)
 

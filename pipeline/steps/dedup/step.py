@@ -78,7 +78,7 @@ class Against(Dedup):
 
     def prepare(self, tick: Callable[[int], object]) -> DuplicateCheck:
         source, total = inputs.open_input(self._input, self.context.job.folder), 0
-        for number, row in enumerate(source.rows()):
+        for number, row in enumerate(source.rows(self.context.extractions)):
             name = f"{row.file}:{row.line}" if row.line else row.file
             if row.error:  # or else whatever it holds would pass unchecked
                 raise JobError(f"{self.where('against')}: {name}: {row.error}")
