@@ -9,7 +9,14 @@ from docx.oxml.ns import nsdecls
 from pptx.chart.data import CategoryChartData
 from pptx.enum.chart import XL_CHART_TYPE
 from reportlab.lib.styles import getSampleStyleSheet
-from reportlab.platypus import BaseDocTemplate, Frame, PageTemplate, Paragraph, Table
+from reportlab.platypus import (
+    BaseDocTemplate,
+    Frame,
+    PageTemplate,
+    Paragraph,
+    SimpleDocTemplate,
+    Table,
+)
 
 from pipeline.documents import archives
 from pipeline.feedback.errors import JobError
@@ -49,6 +56,16 @@ def test_a_paper_is_read_column_by_column_with_its_headings_and_table(tmp_path):
     assert FEES_ROWS in text and "Journal" not in text
 
 
+def test_a_gap_across_both_columns_does_not_end_the_first(tmp_path):
+    def paragraph(x, top, name):
+        text = f"{name} is a line that fills the width of its column."
+        return [(x, top - 14 * n, text) for n in range(12)]
+
+    places = (60, 700, "Alpha"), (60, 440, "Bravo"), (330, 700, "Charlie"), (330, 440, "Delta")
+    text = text_of(tmp_path, "a.pdf", pdf([line for place in places for line in paragraph(*place)]))
+    assert [*dict.fromkeys(re.findall(r"(\w+) is", text))] == [name for *_, name in places]
+
+
 def test_running_headers_go_and_lines_that_only_look_alike_stay(tmp_path):
     def page(n):
         header = "Harbour accounts" if n % 2 else "Third quarter"
@@ -61,6 +78,14 @@ def test_running_headers_go_and_lines_that_only_look_alike_stay(tmp_path):
     for n, row in enumerate(rows, 1):
         wanted = [f"Question {n}", *(text for _, _, text in body(n, lines=46))]
         assert row["text"].lstrip("# ").split() == " ".join(wanted).split()
+
+
+def test_a_long_table_keeps_its_header_on_each_page(tmp_path):
+    rows = [FEES[0], *([f"Port {n}", f"{n} m", "free"] for n in range(40))]
+    grid = [("GRID", (0, 0), (-1, -1), 1, "black")]
+    SimpleDocTemplate(file := io.BytesIO()).build([Table(rows, 120, 30, grid, repeatRows=1)])
+    pages = read(tmp_path, "a.pdf", file.getvalue(), pages=True)
+    assert [page["text"].split("\n")[0] for page in pages] == ["| Port | Depth | Fee |"] * 2
 
 
 @pytest.mark.parametrize("line", ["This is page {}.", "Marker {} here", "The same words"])

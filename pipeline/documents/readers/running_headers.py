@@ -15,6 +15,8 @@ from statistics import median
 
 from liteparse import ParsedPage, TextItem
 
+from pipeline.documents.readers.pdf_blocks import TextBlock
+
 _MARGIN = 0.16  # of the page's height
 _EDGE = 0.06  # the part of that in which no body begins
 _MOST_LINES = 3  # in one margin
@@ -37,18 +39,16 @@ class _Line:
         return abs(self.distance - other.distance) < _DRIFT and bool(self.forms & other.forms)
 
 
-def without_running_headers(pages: list[ParsedPage]) -> list[str]:
-    """Each page's Markdown. If there is nothing but what repeats, that is the content."""
+def remove_running_headers(pages: list[ParsedPage], blocks: list[list[TextBlock]]) -> None:
+    """From each page's blocks."""
     sizes = [item.height for page in pages for item in page.text_items for _ in item.text.split()]
     largest = _HEADING_SIZE * median(sizes or [0])
-    margins = [[_margin(page, side, largest) for side in (False, True)] for page in pages]
-    texts = [page.markdown for page in pages]
-    for at, sides in enumerate(margins):
-        for side, lines in enumerate(sides):
-            nearby = [margins[at + step][side] for step in _NEARBY if 0 <= at + step < len(pages)]
+    for is_footer in False, True:
+        margins = [_margin(page, is_footer, largest) for page in pages]
+        for at, lines in enumerate(margins):
+            nearby = [margins[at + step] for step in _NEARBY if 0 <= at + step < len(pages)]
             for line in _running(lines, [line for margin in nearby for line in margin]):
-                texts[at] = _without(line, texts[at])
-    return texts if any(map(str.strip, texts)) else [page.markdown for page in pages]
+                _remove(line, blocks[at])
 
 
 def _margin(page: ParsedPage, is_footer: bool, largest: float) -> list[_Line]:
@@ -74,7 +74,8 @@ def _margin(page: ParsedPage, is_footer: bool, largest: float) -> list[_Line]:
             break
         text = " ".join(word for item in items for word in item.text.split())
         # In a sentence, or a heading such as "Question 3", a number is content.
-        is_content = text.endswith((".", "?", "!")) or not (is_at_edge or is_footer or items[1:])
+        may_be_heading = not (is_at_edge or is_footer or items[1:] or text.isdecimal())
+        is_content = may_be_heading or text.endswith((".", "?", "!"))
         forms = {text} if is_content else _forms(text, items, page.page_num)
         lines.append(_Line(items, start, forms, is_footer, following - start > 2 * max(heights)))
     return lines
@@ -102,24 +103,28 @@ def _running(lines: list[_Line], nearby: list[_Line]) -> list[_Line]:
     return lines[:count]
 
 
-def _without(line: _Line, text: str) -> str:
-    """The line is taken out whole, or else item by item, since columns may have parted those."""
-    parts = [item.text for item in line.items]
-    if (rest := _cut(" ".join(parts), text, line.is_footer)) is not None:
-        return rest
-    for part in reversed(parts) if line.is_footer else parts:
-        rest = _cut(part, text, line.is_footer)
-        text = text if rest is None else rest
-    return text
+def _remove(line: _Line, blocks: list[TextBlock]) -> None:
+    """The library may have parted the line's items among blocks, or joined them to a paragraph."""
+    for block in blocks:
+        inside = [item.text for item in line.items if _holds(block, item)]
+        if not inside or (block.kind == "table" and inside[1:]):  # a long table repeats its header
+            continue
+        whole = _cut(" ".join(inside), block.text, line.is_footer)
+        if whole == block.text:
+            for phrase in reversed(inside) if line.is_footer else inside:
+                whole = _cut(phrase, whole, line.is_footer)
+        block.text = whole
 
 
-def _cut(phrase: str, text: str, is_last: bool) -> str | None:
-    """The Markdown without the phrase, or None if no line of it starts or ends with that."""
+def _holds(block: TextBlock, item: TextItem) -> bool:
+    x, y = item.x + item.width / 2, item.y + item.height / 2
+    return block.left <= x <= block.right and block.top <= y <= block.bottom
+
+
+def _cut(phrase: str, text: str, is_last: bool) -> str:
+    """Without the phrase's first or last occurrence, whatever emphasis it has."""
     letters = _MARKUP.join(map(re.escape, "".join(phrase.split())))
-    start, end = rf"^(?:#+ |- )?[*_]*{letters}[*_]*", rf"[*_]*{letters}[*_]*$"
-    edge = rf"(?<= ){end}" if is_last else rf"{start} "
-    for pattern in (f"{start}$", edge, rf"{start} |(?<= ){end}"):
-        if found := list(re.finditer(pattern, text, re.MULTILINE)):
-            match = found[-1 if is_last else 0]
-            return text[: match.start()] + text[match.end() :]
-    return None
+    if not (found := list(re.finditer(rf"(?<!\S)[*_]*{letters}[*_]*(?!\S)", text))):
+        return text
+    match = found[-1 if is_last else 0]
+    return f"{text[: match.start()].rstrip(' ')} {text[match.end() :].lstrip(' ')}".strip()

@@ -81,7 +81,7 @@ def _holdings(page: Tag) -> dict[int, Counter[str]]:
         for child in tag.children:
             held.update(holdings.get(id(child)))
         if tag.name == "a" and tag.has_attr("href"):
-            held["prose"], held["links"] = 0, 1
+            held["prose"], held["links"] = 0, held["links"] + 1
     return holdings
 
 
