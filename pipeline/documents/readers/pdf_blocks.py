@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
-from liteparse import LayoutBlock, ParsedPage
+from liteparse import LayoutBlock, LayoutCell, ParsedPage, TextItem
 from liteparse.types import AnnotationRect
 
 from pipeline.documents import markdown
@@ -18,20 +18,44 @@ _LEAST_COLUMN = 0.35  # of the text's width. Anything narrower is a form's label
 class TextBlock:
     kind: str
     text: str
-    left: float
-    top: float
-    right: float
-    bottom: float
+    box: AnnotationRect
+
+    @property
+    def left(self) -> float:
+        return self.box.x
+
+    @property
+    def right(self) -> float:
+        return self.box.x + self.box.width
+
+
+def holds(box: AnnotationRect, inner: AnnotationRect | TextItem) -> bool:
+    """Whether the other's centre is in the box."""
+    x, y = inner.x + inner.width / 2 - box.x, inner.y + inner.height / 2 - box.y
+    return 0 <= x <= box.width and 0 <= y <= box.height
 
 
 def blocks_of(page: ParsedPage) -> list[TextBlock]:
-    blocks = []
+    whole = AnnotationRect(0, 0, page.width, page.height)
+    blocks: list[TextBlock] = []
     for block in page.blocks or []:
+        # The library takes a header that repeats on each page out of its table, as a paragraph.
+        if blocks and block.rows and not any(cell.text for cell in block.rows[0]):
+            header = [_refilled(cell, page) for cell in block.rows[0]]
+            if (
+                " ".join(cell.text for cell in header).split()
+                == blocks[-1].text.strip("#*").split()
+            ):
+                blocks.pop()
+                block = replace(block, rows=[header, *block.rows[1:]])
         if text := _markdown(block):
-            box = block.bbox or AnnotationRect(0, 0, page.width, page.height)
-            right, bottom = box.x + box.width, box.y + box.height
-            blocks.append(TextBlock(block.kind, text, box.x, box.y, right, bottom))
+            blocks.append(TextBlock(block.kind, text, block.bbox or whole))
     return blocks
+
+
+def _refilled(cell: LayoutCell, page: ParsedPage) -> LayoutCell:
+    items = (item for item in page.text_items if cell.bbox and holds(cell.bbox, item))
+    return replace(cell, text=" ".join(item.text for item in items))
 
 
 def text_of(page: ParsedPage, blocks: list[TextBlock]) -> str:

@@ -15,7 +15,7 @@ from statistics import median
 
 from liteparse import ParsedPage, TextItem
 
-from pipeline.documents.readers.pdf_blocks import TextBlock
+from pipeline.documents.readers.pdf_blocks import TextBlock, holds
 
 _MARGIN = 0.16  # of the page's height
 _EDGE = 0.06  # the part of that in which no body begins
@@ -106,7 +106,7 @@ def _running(lines: list[_Line], nearby: list[_Line]) -> list[_Line]:
 def _remove(line: _Line, blocks: list[TextBlock]) -> None:
     """The library may have parted the line's items among blocks, or joined them to a paragraph."""
     for block in blocks:
-        inside = [item.text for item in line.items if _holds(block, item)]
+        inside = [item.text for item in line.items if holds(block.box, item)]
         if not inside or (block.kind == "table" and inside[1:]):  # a long table repeats its header
             continue
         whole = _cut(" ".join(inside), block.text, line.is_footer)
@@ -114,11 +114,6 @@ def _remove(line: _Line, blocks: list[TextBlock]) -> None:
             for phrase in reversed(inside) if line.is_footer else inside:
                 whole = _cut(phrase, whole, line.is_footer)
         block.text = whole
-
-
-def _holds(block: TextBlock, item: TextItem) -> bool:
-    x, y = item.x + item.width / 2, item.y + item.height / 2
-    return block.left <= x <= block.right and block.top <= y <= block.bottom
 
 
 def _cut(phrase: str, text: str, is_last: bool) -> str:
