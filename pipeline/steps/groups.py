@@ -184,10 +184,13 @@ def value_key(value: Value) -> str:
 
 def _fates(members: Iterable[Member]) -> Iterator[Member]:
     """What became of each sample or piece: its items that are here, or else the one that got
-    furthest. One that skipped the step is no member."""
+    furthest. One that skipped the step, or that an earlier `collect` took in, is no member."""
     for _, same in groupby(members, lambda member: member.lineage):
         items = list(same)
         if here := [item for item in items if not item.status]:
             yield from here
-        elif (last := max(items, key=lambda item: item.step)).status != "skipped":
+            continue
+        # A row that fails at its `collect` ends at the same step as its pieces.
+        last = max(items, key=lambda item: (item.step, item.status != "merged"))
+        if last.status not in ("skipped", "merged"):
             yield last

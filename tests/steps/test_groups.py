@@ -96,6 +96,20 @@ def test_collect_leaves_out_the_filtered_and_fails_with_the_failed(project):
     ]
 
 
+def test_a_failure_reaches_an_outer_collect(project):
+    project.input([{"xs": [[1, 0], [2]]}, {"xs": [[1], [2]]}])
+    inner = [{"explode": "x", "name": "y"}, {"collect": "2 // y", "name": "ys"}]
+    project.run(steps=[EXPLODE, *inner, {"collect": "ys", "name": "all"}])
+    assert project.column("all") == [[[2], [1]]]
+
+
+def test_collected_rows_have_no_part_in_a_later_vote(project):
+    project.input([{"user": user, "topic": "t"} for user in "aab"])
+    collect = {"collect": "topic", "by": "user", "name": "topics"}
+    project.run(steps=[collect, {"vote": "topic", "by": "topic", "name": "share"}])
+    assert project.column("share") == [1.0]
+
+
 def test_a_cut_piece_makes_the_collected_row_count_as_cut(project):
     project.input([{"xs": ["", "[[long]]"]}, {"xs": ["fine"]}])
     steps = [EXPLODE, {"name": "a", "prompt": "{{ x }}."}, {"collect": "a", "name": "all"}]
