@@ -60,7 +60,7 @@ class Generate(ModelStep):
             self.user.prompter.takes_tools, self.user.label = False, self.label
         schema = self.shaper.fixed.schema if self.shaper.fixed else {}
         # A row that holds its own request may hold turns, or a schema.
-        self.columns[name] = {} if spec.turns is not None else schema
+        self._declare({} if spec.turns is not None else schema)
         self._tools = ToolSource(self, spec) if spec.uses_tools else None
         self._call_columns = [f"{name}_calls", f"{name}_messages"]
         if self._tools:
@@ -68,7 +68,9 @@ class Generate(ModelStep):
             self.prompter.takes_tools = not spec.tools
         else:
             self.spare_columns += self._call_columns
-            if spec.turns is not None or self.prompter.from_row:
+            if spec.turns is not None:
+                self.columns[f"{name}_messages"] = {}
+            elif self.prompter.from_row:
                 self.optional_columns.append(f"{name}_messages")
 
     @property

@@ -71,7 +71,14 @@ class ModelStep(Step):
         answering = (s for s in steps if isinstance(s, written.GenerateSpec) and not s.likelihood)
         if self.shaper.fixed is not constraints.FREE and next(answering).name != name:
             self.prompter.takes_tools = False  # a judge or a parser, which could call none
-        self.optional_columns.append(f"{name}_reasoning")
+
+    def _declare(self, schema: Value) -> None:
+        """The step's column, and that of its reasoning, which a model may also give unasked."""
+        self.columns[self.name] = schema
+        if self.spec.thinking:
+            self.columns[f"{self.name}_reasoning"] = {}
+        else:
+            self.optional_columns.append(f"{self.name}_reasoning")
 
     @property
     def constraints(self) -> list[Constraint]:

@@ -81,7 +81,7 @@ class Probabilities(Scoring):
         repeat: Value,
     ) -> None:
         super().__init__(context, location, name, spec, repeat)
-        self.columns[name] = self.shaper.fixed.schema if self.shaper.fixed else {}
+        self._declare(self.shaper.fixed.schema if self.shaper.fixed else {})
         self.rows = self.low_mass_rows = 0
 
     def apply(self, item: Item) -> Calling[None]:
@@ -117,7 +117,7 @@ class Likelihood(Scoring):
     ) -> None:
         super().__init__(context, location, name, spec, repeat)
         self._text = self.template(spec.likelihood or "", "likelihood")
-        self.columns[name] = _LIKELIHOOD
+        self._declare(_LIKELIHOOD)
 
     def apply(self, item: Item) -> Calling[None]:
         scope = self._scope(item)

@@ -33,6 +33,13 @@ def test_when_asks_the_model_only_for_rows_that_need_it(project):
     assert "4 skipped" in (project.run_folder / "report.html").read_text()
 
 
+def test_a_skipped_step_s_reasoning_and_transcript_are_null_too(project):
+    project.input([{"hard": False}])
+    step = {"name": "a", "turns": ["Hi"], "thinking": True, "when": "hard"}
+    project.run(steps=[step, {"name": "all", "set": "[a, a_reasoning, a_messages]"}])
+    assert project.column("all") == [[None, None, None]]
+
+
 def test_a_skipped_split_leaves_one_row(project):
     project.input([{"xs": [1, 2]}, {"xs": []}, {"xs": [3]}])
     sampling = {"n": 2, "temperature": 1}
