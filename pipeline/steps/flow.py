@@ -74,8 +74,9 @@ class RoundEnd(_PartOfLoop):
             written = item.rounds[-1].written
             own = [name for name in self._loop.new_columns if name in written]
             names = [*own, *(f"{name}_{each}" for name in own for each in COMPANIONS)]
-            record: Value = {name: item.lookup(name) for name in names if item.has(name)}
-            item.added[self.name] = [*cast(list[Value], item.lookup(self.name)), record]
+            columns = item.shared | item.added
+            record: Value = {name: columns[name] for name in names if name in columns}
+            item.added[self.name] = [*cast(list[Value], columns[self.name]), record]
 
 
 class LoopEnd(_PartOfLoop):

@@ -130,6 +130,13 @@ def test_an_inner_loop_counts_its_own_rounds(project):
     assert project.column("trail") == ["12/1 12/2 "]
 
 
+def test_a_loop_records_a_column_that_is_named_round(project):
+    project.input([{"round": "heat"}])
+    steps = [{"name": "round", "set": "'final'"}]
+    project.run(steps=[{"while": True, "rounds": 1, "name": "log", "steps": steps}])
+    assert project.column("log") == [[{"round": "final"}]]
+
+
 def test_each_round_draws_anew_and_raising_rounds_keeps_the_earlier_ones(project):
     project.input([{"q": "one"}, {"q": "two"}])
     steps = [{"name": "a", "prompt": "{{ q }}"}, {"name": "pick", "set": "range(9999) | random"}]
