@@ -111,7 +111,7 @@ def _unwrapped(text: str, constraint: Constraint) -> str:
         return text
     choices: list[str] = json.loads(constraint.source)
     with suppress(ValueError, RecursionError):
-        given = text if text in choices else json.loads(text)
+        given = text if text in choices else json.loads(text, parse_int=str, parse_float=str)
         given = given.get(CHOICE_FIELD) if isinstance(given, dict) else given
         text = given if isinstance(given, str) else text
     alike = [each for each in choices if each.lower() == text.removesuffix(".").lower()]

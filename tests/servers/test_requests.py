@@ -73,11 +73,11 @@ def test_an_answer_is_validated_here_and_retried(project, server):
 
 
 def test_choices_are_a_schema_and_a_bare_choice_counts_too(project, server):
-    project.input(['{"answer": "yes"}', '"no"', " No.\n", "1", "perhaps"])
+    project.input(['{"answer": "yes"}', '"no"', " No.\n", "1", '{"answer": 1}', "perhaps"])
     server.reply = lambda body: completion(prompt_of(body))
     project.job(choices=["yes", "no", "1"])
     result = project.cli("run")
-    assert project.column("response") == ["yes", "no", "no", "1"]
+    assert project.column("response") == ["yes", "no", "no", "1", "1"]
     assert [each["reason"] for each in project.rejected()] == ["not one of the choices"]
     schema = server.bodies[0]["response_format"]["json_schema"]["schema"]
     assert schema["properties"]["answer"]["enum"] == ["yes", "no", "1"]
