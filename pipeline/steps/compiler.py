@@ -75,7 +75,8 @@ class Compiler:
         generating = [
             step for step in block.makers if isinstance(step, ModelStep) and step.converses
         ]
-        self._append(block, export_step(context, generating))
+        sampled = block.nesting.sampled(by=bool(context.job.output.by))
+        self._append(block, export_step(context, generating, sampled))
         if isinstance(last := block.steps[-1], RankedPair):
             self._rank(block, last, None)
         self.steps, self.makers = block.steps, block.makers

@@ -45,6 +45,11 @@ class Nesting:
         starts = [index for index, level in enumerate(levels) if isinstance(level.split, Samples)]
         return levels[max(starts, default=0) :]
 
+    def sampled(self, by: bool) -> list[Step]:
+        """The steps whose samples a `preference` compares. Under `by`, a `best`'s winners too."""
+        splits = (level.split for level in (self._levels if by else self.open))
+        return [split.step for split in splits if isinstance(split, Samples)]
+
     def close_ranked(self) -> None:
         if spanned := self.ranked():
             del self._levels[self._levels.index(spanned[0]) :]

@@ -14,13 +14,13 @@ class Samples(Splitting):
 
     def __init__(self, step: ModelStep) -> None:
         super().__init__(step.context, step.location, step.name)
-        self._step, self.n = step, step.spec.sampling.n
+        self.step, self.n = step, step.spec.sampling.n
         self.fan_out = self.n
 
     def children(self, item: Item) -> list[Item]:
-        n = self._step.spec.sampling.n
-        if self._step.prompter.from_row and find_column(item.shared, "body"):
-            own = row_sampling(self._step.spec, self._step.prompter.conversation(item).sampling)
+        n = self.step.spec.sampling.n
+        if self.step.prompter.from_row and find_column(item.shared, "body"):
+            own = row_sampling(self.step.spec, self.step.prompter.conversation(item).sampling)
             if (n := own.n) > 1 and not own.temperature:
                 raise Failed("n above 1 at temperature 0 would give the same answer n times")
         children = [item.fork(number) for number in range(n)]

@@ -44,6 +44,15 @@ def test_groups_close_from_the_inside_out(project):
         assert [row["_meta"]["sample"] for row in project.rows()] == [9, 9]
 
 
+@pytest.mark.parametrize(("close", "by"), [("vote", {}), ("vote", {"by": "id"}), ("best", {})])
+def test_a_pair_is_of_the_answers_and_not_of_their_judge(project, close, by):
+    project.input([{"id": 1}])
+    steps = [sampled("answer", 2), sampled("judge", 3), {close: "judge | length"}]
+    output = {"path": "pairs", "format": "preference", "score": "_meta.sample", **by}
+    project.run(steps=steps, output=output)
+    assert [pair["prompt"] for pair in project.rows("pairs/train.jsonl")] == ["answer"]
+
+
 def test_best_after_best_still_chooses_within_the_latest_n(project):
     project.input([{"xs": [1, 2]}])
     pieces = {"explode": "[5, 6]", "name": "y"}

@@ -1,6 +1,6 @@
 """Every job's last step, which renders what the output's format needs from a row."""
 
-from pipeline.steps.base import Context
+from pipeline.steps.base import Context, Step
 from pipeline.steps.exports.base import Export
 from pipeline.steps.exports.chat import Chat
 from pipeline.steps.exports.preference import RankedPair, WrittenPair
@@ -9,8 +9,10 @@ from pipeline.steps.model_step import ModelStep
 __all__ = ["Export", "RankedPair", "export_step"]
 
 
-def export_step(context: Context, generating: list[ModelStep]) -> Export:
+def export_step(context: Context, generating: list[ModelStep], sampled: list[Step]) -> Export:
     spec = context.job.output
+    if spec.format == "preference" and spec.score:
+        return RankedPair(context, generating, sampled)
     if spec.format == "preference":
-        return (RankedPair if spec.score else WrittenPair)(context, generating)
+        return WrittenPair(context, generating)
     return Chat(context, generating) if spec.format == "chat" else Export(context)

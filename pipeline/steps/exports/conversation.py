@@ -6,7 +6,7 @@ from pipeline import inputs
 from pipeline.feedback.errors import JobError
 from pipeline.records import Message
 from pipeline.records.values import Columns, find_column
-from pipeline.steps.base import Context, Failed
+from pipeline.steps.base import Context, Failed, Step
 from pipeline.steps.exports.base import Export
 from pipeline.steps.item import Exchange, Item
 from pipeline.steps.model_step import ModelStep
@@ -16,7 +16,9 @@ _ANSWER_KEYS = ("completion", "chosen", "rejected")
 
 
 class ConversationExport(Export):
-    def __init__(self, context: Context, generating: list[ModelStep]) -> None:
+    def __init__(
+        self, context: Context, generating: list[ModelStep], ranked: Step | None = None
+    ) -> None:
         super().__init__(context)
         compiled = len(self.templates)
         self._parts = {
@@ -28,7 +30,7 @@ class ConversationExport(Export):
         answers = [self._parts[key] for key in _ANSWER_KEYS if key in self._parts]
         said = {name for template in answers for name in template.reads}
         self._answering = [step for step in generating if step.name in said]
-        self._subject = self._find_subject(generating, has_answer=bool(answers))
+        self._subject = self._find_subject(generating, ranked, has_answer=bool(answers))
         reads = [name for template in self.templates[compiled:] for name in template.reads]
         self._places_tools = bool(find_column(reads, "tools"))
         # The step whose conversation is written, unless the templates make one.
@@ -37,13 +39,14 @@ class ConversationExport(Export):
             read = (step.name for step in generating if f"{step.name}_messages" in reads)
             self._transcript = next(read, "")
 
-    def _find_subject(self, generating: list[ModelStep], has_answer: bool) -> str:
+    def _find_subject(
+        self, generating: list[ModelStep], ranked: Step | None, has_answer: bool
+    ) -> str:
         """The step whose conversation fills in what the templates leave out."""
-        sampled = [step for step in generating if step.spec.sampling.n > 1]
         if self._answering or len({step.name for step in generating}) == 1:
             return (self._answering or generating)[0].name
-        if sampled and self.spec.score:
-            return sampled[-1].name
+        if ranked:
+            return ranked.name
         if not self._messages and not ("prompt" in self._parts and has_answer):
             raise JobError(
                 f"{self.where()}: give prompt{'' if self.spec.chosen else ' and completion'}, "

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from pipeline.records import Message
 from pipeline.records.rows import Parts
 from pipeline.records.values import Value
-from pipeline.steps.base import Context, Filtered
+from pipeline.steps.base import Context, Filtered, Step
 from pipeline.steps.exports.conversation import ConversationExport, without_system
 from pipeline.steps.groups import Ranking
 from pipeline.steps.item import Item
@@ -50,8 +50,9 @@ class _Candidate(NamedTuple):
 class RankedPair(ConversationExport, Ranking):
     """Keeps a group's highest row, as a pair with its lowest. Of equals, the earlier is taken."""
 
-    def __init__(self, context: Context, generating: list[ModelStep]) -> None:
-        super().__init__(context, generating)
+    def __init__(self, context: Context, generating: list[ModelStep], sampled: list[Step]) -> None:
+        sampled = sampled or [step for step in generating if step.spec.sampling.n > 1]
+        super().__init__(context, generating, sampled[-1] if sampled else None)
         self.rank_by(self.spec.score or "", "score")
         self.group_by(self.spec.by)
 
