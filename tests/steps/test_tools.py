@@ -389,3 +389,17 @@ def test_a_mistake_is_refused_before_any_row(harbour, keys, message):
     harbour.input(["Hello"])
     with pytest.raises(JobError, match=message):
         harbour.run(**keys)
+
+
+def test_a_pair_of_calls_is_not_written_as_two_empty_texts(project):
+    project.input(["Pick one."])
+    parameters = {"properties": {"word": {"type": "string"}}}
+    project.run(
+        tools={"name": "pick", "parameters": parameters},
+        tool_choice="required",
+        sampling={"n": 2, "temperature": 1},
+        output={"path": "pairs", "format": "preference", "score": "_meta.sample"}
+        | {"conversational": False},
+    )
+    reasons = [each["reason"] for each in project.rows("pairs.run/rejected.jsonl")]
+    assert "its pair ends in a tool call, which conversational: false cannot hold" in reasons

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from pipeline.records import Message
 from pipeline.records.rows import Parts
 from pipeline.records.values import Value
-from pipeline.steps.base import Context, Filtered, Step
+from pipeline.steps.base import Context, Failed, Filtered, Step
 from pipeline.steps.exports.conversation import ConversationExport, without_system
 from pipeline.steps.groups import Ranking
 from pipeline.steps.item import Item
@@ -86,6 +86,8 @@ class RankedPair(ConversationExport, Ranking):
     def parts(self, item: Item) -> Parts:
         chosen, rejected = cast(list[list[Message]], item.verdict.value)
         chosen, rejected = self._halves(chosen, rejected)
+        if self.spec.conversational is False and "tool_calls" in chosen[-1] | rejected[-1]:
+            raise Failed("its pair ends in a tool call, which conversational: false cannot hold")
         return {
             "prompt": self._with_system(item, self._conversation(item))[: -len(chosen)],
             "chosen": chosen,
