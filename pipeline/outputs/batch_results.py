@@ -18,6 +18,7 @@ _ECHOED: Columns = {
     **{"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}},
     "text": {"format": {"type": "text"}},
 }
+_UNANSWERED = "no step left an answer for this request"
 
 
 class _StepMeta(TypedDict, total=False):
@@ -53,7 +54,7 @@ def _lines(identity: str, samples: list[Record], facts: DatasetInfo) -> Iterator
 
     def line(digest: str, body: Columns | None) -> Columns:
         response: Columns = {"status_code": 200, "request_id": f"req_{digest}", "body": body}
-        error = {"code": "request_failed", "message": samples[0].error}
+        error = {"code": "request_failed", "message": samples[0].error or _UNANSWERED}
         return {
             "id": f"batch_req_{digest}",
             "custom_id": custom_id,
@@ -61,7 +62,8 @@ def _lines(identity: str, samples: list[Record], facts: DatasetInfo) -> Iterator
             "error": None if body else error,
         }
 
-    choices = [_choice(sample.columns, facts.answer) for sample in samples if not sample.error]
+    rows = [sample.columns for sample in samples if not sample.error]
+    choices = [_choice(row, step) for row in rows if (step := _last_answered(row, facts.answers))]
     (url, request), digest = _request(columns), _digest(identity)
     if not choices:
         yield line(digest, None)
@@ -192,6 +194,12 @@ def _with_bytes(logprobs: list[TokenLogprob], required: bool = False) -> list[Co
         token(each) | {"top_logprobs": [token(top) for top in each.get("top_logprobs", ())]}
         for each in logprobs
     ]
+
+
+def _last_answered(row: Columns, steps: tuple[str, ...]) -> str | None:
+    """A step that the row skipped left null and no `_meta`. Under a schema, null is an answer."""
+    answered = (step for step in reversed(steps) if row.get(step) is not None or step in _meta(row))
+    return next(answered, None)
 
 
 def _choice(row: Columns, step: str) -> _Choice:

@@ -37,7 +37,7 @@ class DatasetInfo:
     checks: list[tuple[DuplicateCheck, int]] = field(
         default_factory=list
     )  # and the rows each dropped
-    answer: str = "response"  # the last generating step
+    answers: tuple[str, ...] = ("response",)  # the generating steps whose columns rows end with
     created: float = 0.0
     conversational: bool = False  # whether preference pairs are lists of messages
     examples: frozenset[bytes] = frozenset()  # digests of the openings that get no line

@@ -32,7 +32,8 @@ def publish(
     conversational, notices = outputs.choose_shape(job.output, _records(job, index))
     given = job.model_dump(exclude_unset=True, by_alias=True, warnings=False, exclude={"run"})
     schemas = plan.schemas(index.facts.get("columns"))
-    answering = [step for step in plan.generating if step.converses] or plan.generating
+    lasting = [step for step in plan.generating if step.name in schemas]
+    answering = [step for step in lasting if step.converses] or lasting
     dropped = {stage["step"]: stage["filtered"] for stage in summary["funnel"]}
     facts = outputs.DatasetInfo(
         job=_portable_section(given, job),
@@ -41,7 +42,7 @@ def publish(
         input_types={name: kind for name, kind in source.schema().items() if name not in schemas},
         step_schemas=schemas,
         checks=[(each, dropped.get(each["step"], 0)) for each in index.facts.get("checks", [])],
-        answer=answering[-1].name if answering else "",
+        answers=tuple(step.name for step in answering),
         created=created or time.time(),
         conversational=conversational,
         examples=outputs.find_examples(job.output, _records(job, index)),

@@ -97,6 +97,21 @@ def test_a_row_with_no_conversation_fails_a_chat_export_by_itself(project):
     assert "the model did not write this row's response" in project.rejected()[0]["reason"]
 
 
+def test_a_batch_result_has_the_last_answer_that_its_row_has(project):
+    project.input([{"level": level} for level in range(3)])
+    steps = [
+        {"name": "draft", "prompt": "[[say rough]]", "when": "level > 0"},
+        {"name": "final", "prompt": "[[say smooth]]", "when": "level > 1"},
+        {"name": "note", "prompt": "Hi", "sampling": {"n": 2, "temperature": 1}},
+        {"name": "notes", "collect": "note"},
+    ]
+    project.run(steps=steps, output={"path": "out/rows.jsonl", "format": "openai-batch"})
+    unanswered, *answered = project.rows()
+    assert unanswered["error"]["message"] == "no step left an answer for this request"
+    choices = [line["response"]["body"]["choices"][0] for line in answered]
+    assert [choice["message"]["content"] for choice in choices] == ["rough", "smooth"]
+
+
 def test_a_loop_tests_first_and_lets_the_row_go_on_either_way(project):
     project.input([{"left": n} for n in (0, 1, 2, 5)])
     seen = {"name": "seen", "set": "round", "when": "left == 0 or round == 1"}
