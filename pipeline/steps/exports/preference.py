@@ -51,8 +51,9 @@ class RankedPair(ConversationExport, Ranking):
     """Keeps a group's highest row, as a pair with its lowest. Of equals, the earlier is taken."""
 
     def __init__(self, context: Context, generating: list[ModelStep], sampled: list[Step]) -> None:
-        sampled = sampled or [step for step in generating if step.spec.sampling.n > 1]
-        super().__init__(context, generating, sampled[-1] if sampled else None)
+        every = [step for step in generating if step.spec.sampling.n > 1]
+        ranked = [step for step in every if step in sampled] or every
+        super().__init__(context, generating, ranked[-1] if ranked else None)
         self.rank_by(self.spec.score or "", "score")
         self.group_by(self.spec.by)
 
