@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -119,16 +119,19 @@ def _dry_run(settings: EngineSettings, watcher: Watcher) -> DryRun:
 
 def _served_later(walk: Walk) -> Counter[str]:
     """The requests that pending rows have yet to make of each host, at one for each turn."""
-    steps, weights, later = walk.plan.steps, walk.plan.weights, Counter[str]()
+    plan, later = walk.plan, defaultdict[str, float](float)
     for waiting in (each for each in walk.index.outcomes.tally() if each.status == "pending"):
-        for at, step in enumerate(steps[waiting.step :], waiting.step):
-            if isinstance(step, ModelStep):
-                rows = waiting.rows * weights[waiting.step] // weights[at]
-                speakers = [each for each in (step.user, step) if each] * _turns(step)
-                for speaker in speakers[at == waiting.step :]:  # that one is counted already
-                    if speaker.model.url:
-                        later[speaker.model.host] += rows
-    return later
+        start = max(waiting.step, waiting.first_step)  # a row that collects is past its `collect`
+        requests = [
+            (speaker.model, rows * waiting.rows)
+            for step, rows in plan.ahead(start)
+            for speaker in [each for each in (step.user, step) if each] * _turns(step)
+        ]
+        is_asking = isinstance(plan.steps[waiting.step], ModelStep)  # and so counted already
+        for model, number in requests[is_asking:]:
+            if model.url:
+                later[model.host] += number
+    return Counter({host: round(number) for host, number in later.items()})
 
 
 def _turns(step: ModelStep) -> int:

@@ -68,6 +68,9 @@ class Compiler:
         self._context = context
         self.generating: list[ModelStep] = []
         self.visible: dict[Step, list[str]] = {}  # what each can read, beside the input and tables
+        self.inside: dict[
+            Step, list[Splitting]
+        ] = {}  # the splits that are open as a row gets there
         self._open_splits: dict[GroupStep | Gold, list[Splitting]] = {}
         block = _Block(None, [], [Read(context, ("input",), "input")])
         for location, spec in context.job.resolved_steps():
@@ -86,6 +89,7 @@ class Compiler:
     def _append(self, block: _Block, step: Step) -> None:
         block.steps.append(step)
         self.visible[step] = _columns(block.makers, optional=True)
+        self.inside[step] = block.open_splits
         if step.columns:
             block.makers = [*block.makers, step]
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import difflib
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import accumulate
 
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
 from pipeline.records.values import Columns, Value, find_column
-from pipeline.steps.base import Context, OrderedStep
+from pipeline.steps.base import Context, OrderedStep, Step
 from pipeline.steps.compiler import Compiler
 from pipeline.steps.gold import Gold
 from pipeline.steps.item import Item
@@ -32,6 +32,7 @@ class Plan:
         compiled = Compiler(context)
         self.steps, self.generating = compiled.steps, compiled.generating
         self._visible, self._makers = compiled.visible, compiled.makers
+        self._inside = compiled.inside
         # How many rows an item at each step stands for, as far as is known.
         fan_outs = [step.fan_out or 1 for step in reversed(self.steps)]
         self.weights = list(accumulate(fan_outs, operator.mul, initial=1))[::-1]
@@ -53,6 +54,22 @@ class Plan:
     def final_weights(self) -> bool:
         """Whether `weights` are exact, and so the number of rows is known beforehand."""
         return all(step.fan_out for step in self.steps)
+
+    def ahead(self, start: int) -> Iterator[tuple[ModelStep, float]]:
+        """The generating steps from that one on, each with the rows that one item comes to there.
+
+        A piece counts as one row. What follows a `collect` is left to the row that waits there.
+        """
+        first = self.steps[start]
+        collected = {split for split in self._inside.get(first, ()) if split.to_collect}
+        for step in self.steps[start:]:
+            if not collected.issubset(self._inside.get(step, collected)):
+                return
+            if isinstance(step, ModelStep):
+                yield step, self._samples(step) / self._samples(first)
+
+    def _samples(self, step: Step) -> int:
+        return math.prod(s.n for s in self._inside.get(step, ()) if isinstance(s, Samples))
 
     def first_item(self, queued: Queued) -> Item:
         """An input row, before any step."""

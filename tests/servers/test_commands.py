@@ -48,6 +48,24 @@ def test_check_counts_each_hosts_requests_and_makes_none(project, server, other_
     assert (len(server.bodies), len(other_server.bodies)) == (2, 12)
 
 
+SAMPLED = {"name": "a", "prompt": "{{ first }}", "sampling": {"temperature": 1, "n": 3}}
+
+
+@pytest.mark.parametrize(
+    ("steps", "requests"),
+    [
+        ([SAMPLED, {"vote": "a"}], 10),
+        ([SAMPLED, {"collect": "a", "name": "all"}], 10),
+        ([{"while": True, "rounds": 2, "steps": [SAMPLED, {"best": "a | length"}]}], 16),
+    ],
+)
+def test_check_follows_splits_as_they_open_and_close(project, server, steps, requests):
+    project.input(["a", "b"])
+    project.job(steps=[{"name": "first"}, *steps, {"name": "last", "prompt": "{{ first }}!"}])
+    checked = json.loads(project.cli("check", "--json").stdout)
+    assert checked["servers"][server.host]["requests"] == requests == project.generated()
+
+
 def test_preview_estimates_the_servers_share_with_no_request_of_its_own(project, server, judged):
     shown = project.cli("preview", "--rows", "2").stdout
     assert "The rest is about 32 requests" in shown and "once the model is loaded" in shown
