@@ -55,11 +55,11 @@ class Mark(TypedDict):
     """One step's answer for one row, beside the right one."""
 
     step: str
-    unit: bytes  # what is counted once: the row or sample, or the group that votes
+    unit: bytes  # what it is about: the row or sample, or the group that votes
     at: int  # the step's number, which is higher in a loop's later rounds
     weight: int  # the samples that it stands for, if its row failed before they were made
     gold: Value
-    answered: bool
+    is_proxy: bool  # of a row that failed earlier or lost a vote, so counted only if no other is
     value: Value
     confidence: float | None
 

@@ -26,7 +26,7 @@ class Gold(Step):
         self.open_splits: Collection[int] = ()  # the steps that made them, after the graded step
 
     def apply(self, item: Item) -> None:
-        self._mark(item, item.step, 1)
+        self._mark(item, item.step, 1, is_proxy=isinstance(self._graded, GroupStep))
 
     def mark_failure(self, item: Item, at: int, samples: int) -> None:
         """The item has failed on its way to this step, whose number is `at`."""
@@ -34,9 +34,9 @@ class Gold(Step):
             if self._when and not self._when.test.evaluate(item):
                 return
         with suppress(TooSlow):
-            self._mark(item, at, samples)
+            self._mark(item, at, samples, is_proxy=True)
 
-    def _mark(self, item: Item, at: int, weight: int) -> None:
+    def _mark(self, item: Item, at: int, weight: int, is_proxy: bool) -> None:
         unit = item.lineage(self.open_splits)
         try:
             gold = values.plain(self._gold.evaluate(item))
@@ -51,7 +51,7 @@ class Gold(Step):
                 at=at,
                 weight=weight,
                 gold=gold,
-                answered=False,
+                is_proxy=is_proxy,
                 value=None,
                 confidence=None,
             )
@@ -66,4 +66,4 @@ class Grade(Step):
     def apply(self, item: Item) -> None:
         if item.marks and (mark := item.marks[-1])["at"] == item.step - 2:
             value, mark["confidence"] = self._graded.prediction(item)
-            mark["answered"], mark["value"] = True, values.plain(value)
+            mark["is_proxy"], mark["value"] = False, values.plain(value)

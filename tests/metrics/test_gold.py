@@ -238,3 +238,15 @@ def test_only_a_run_with_gold_imports_the_statistics(project):
         assert not {"sklearn", "scipy"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script, project.file], cwd=ROOT, check=True)
+
+
+def test_each_sample_that_a_request_asks_for_counts(project):
+    body = {"messages": [{"role": "user", "content": "[[say a]]"}], "n": 3, "temperature": 1}
+    project.input([{"custom_id": "a", "body": body}])
+    assert counted(project.run(name="label", gold="custom_id")) == (3, 3)
+
+
+def test_each_sample_that_skipped_a_vote_counts(project):
+    project.input(rows(("a", "a"), ("a", "b")))
+    steps = [FIRST | SAMPLED, {"vote": "first", "when": "say == 'b'"}, LABEL]
+    assert counted(project.run(steps=steps)) == (3, 4)
