@@ -95,3 +95,14 @@ def test_a_conversations_lines_stay_in_one_split(project):
     ]
     assert all(each.count(opening) == 3 for each in openings for opening in each)
     assert sum(map(len, openings)) == 90
+
+
+def test_a_named_transcript_has_its_reasoning_though_a_judge_follows(project):
+    project.input(["Hi"])
+    talk = {"name": "talk", "turns": ["{{ prompt }}", "Why?"], "thinking": True}
+    steps = [talk, {"name": "judge", "prompt": "{{ talk }}"}]
+    output = {"messages": "talk_messages", "reasoning": True, "columns": ["talk_reasoning"]}
+    project.run(steps=steps, output=EACH | output)
+    written = project.rows(f"{EACH['path']}/train.jsonl")
+    reasonings = [line["messages"][-1]["reasoning_content"] for line in written]
+    assert reasonings == written[0]["talk_reasoning"]

@@ -30,14 +30,13 @@ class ConversationExport(Export):
         answers = [self._parts[key] for key in _ANSWER_KEYS if key in self._parts]
         said = {name for template in answers for name in template.reads}
         self._answering = [step for step in generating if step.name in said]
-        self._subject = self._find_subject(generating, ranked, has_answer=bool(answers))
         reads = [name for template in self.templates[compiled:] for name in template.reads]
         self._places_tools = bool(find_column(reads, "tools"))
+        transcripts = (step.name for step in generating if f"{step.name}_messages" in reads)
+        named = next(transcripts, "") if self._messages else ""
+        self._subject = named or self._find_subject(generating, ranked, has_answer=bool(answers))
         # The step whose conversation is written, unless the templates make one.
-        self._transcript = "" if "prompt" in self._parts else self._subject
-        if self._messages:
-            read = (step.name for step in generating if f"{step.name}_messages" in reads)
-            self._transcript = next(read, "")
+        self._transcript = named if self._messages or "prompt" in self._parts else self._subject
 
     def _find_subject(
         self, generating: list[ModelStep], ranked: Step | None, has_answer: bool
