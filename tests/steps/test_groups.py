@@ -21,7 +21,7 @@ def test_a_vote_s_share_is_of_the_whole_group(project, by):
         ["a", "b", "b", "a"],
         [18, "drop", 18.0, "fail", 3],
         [None, None],
-        [[1], {"k": 1}, {"k": 1}],
+        [[1], {"k": 1}, {"k": 1.0}],
     ]
     project.input([{"id": n, "xs": xs} for n, xs in enumerate(groups)])
     lose = [{"keep": "x != 'drop'"}, {"name": "y", "set": "1 / 0", "when": "x == 'fail'"}]
