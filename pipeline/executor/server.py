@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable
 from queue import Empty, PriorityQueue, SimpleQueue
 from typing import TYPE_CHECKING
@@ -38,6 +39,13 @@ class ServerBackend:
         self._hosts: dict[str, str] = {}  # of each request that is open
         self.usage: dict[str, ServerUsage] = {}  # by host
         self.generated = 0
+        served = Counter(name for name, _ in {(model.name, model.url) for model in self._models})
+        for name in (name for name, addresses in served.items() if addresses > 1):
+            tell(
+                f"Several servers have a model named {name}. An answer is stored by that name "
+                "alone, so one server's is reused for another. Serve different models under "
+                "different names."
+            )
 
     def seconds(self) -> float:
         return time.monotonic() - self._started if self._started else 0.0

@@ -89,6 +89,12 @@ def test_compare_varies_the_servers_model(project, server):
     assert project.generated(model=server.model | {"name": "large"}) == 0
 
 
+def test_one_name_on_two_servers_is_pointed_out(project, server, other_server):
+    urls = [f"--vary=model.url={each.model['url']}" for each in (server, other_server)]
+    assert "Several servers have a model named teacher" in project.cli("compare", *urls).stderr
+    assert not other_server.bodies
+
+
 def test_a_job_with_only_server_steps_loads_no_mlx(project, server):
     script = """
 import sys
