@@ -111,7 +111,7 @@ class Step:
         self.label = context.labels.get(location, name)  # `name 2`, if it is the second so named
         self.columns: dict[str, Value] = {}  # that it adds to every item, with their JSON Schemas
         self.optional_columns: list[str] = []
-        self.spare_columns: list[str] = []  # optional too, and left alone if their names are taken
+        self.spare_columns: list[str] = []  # for calls to a row's own tools, if the names are free
         self.templates: list[Compiled] = []
         self.uses: dict[Compiled, Use] = {}  # what some of their values are taken for
         self.seed = context.job.sampling.seed

@@ -110,7 +110,8 @@ class Plan:
                         f"{step.where()}: {owner} already has a column {name}; "
                         "set name to give this step's column another"
                     )
-            spare += step.spare_columns
+            if find_column(known, "tools") or find_column(known, "body"):  # of a Batch request
+                spare += step.spare_columns
         at_end = [*given, *self._visible[self.steps[-1]]]
         if isinstance(job.output.columns, list):
             _check_known(job.output.columns, at_end, spare, job.where("output", "columns"))

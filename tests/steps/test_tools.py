@@ -403,3 +403,10 @@ def test_a_pair_of_calls_is_not_written_as_two_empty_texts(project):
     )
     reasons = [each["reason"] for each in project.rows("pairs.run/rejected.jsonl")]
     assert "its pair ends in a tool call, which conversational: false cannot hold" in reasons
+
+
+def test_a_transcript_that_no_row_could_have_is_refused(project):
+    project.input([{"q": "Hi"}])
+    output = {"path": "chat", "format": "chat", "messages": "response_messages"}
+    with pytest.raises(JobError, match="response_messages is undefined"):
+        project.run(prompt="{{ q }}", output=output)
