@@ -11,7 +11,7 @@ from pipeline.records import Model
 
 HIDDEN = "[key]"
 _TELLING = 8  # characters in a row that show a word to be part of the key
-_PLACEHOLDER = re.compile(r".{0,7}|[A-Za-z]{0,15}")  # such as "ollama", which an answer may say
+_PLACEHOLDER = re.compile(r".{0,7}|[A-Za-z]{0,15}|lm-studio")  # or "ollama": answers may say it
 
 
 class ApiKey:
