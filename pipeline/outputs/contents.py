@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -34,9 +34,7 @@ class DatasetInfo:
     counts: dict[str, int] = field(default_factory=dict)
     input_types: dict[str, pa.DataType] = field(default_factory=dict)
     step_schemas: Mapping[str, object] = field(default_factory=dict)  # JSON Schemas
-    checks: list[tuple[DuplicateCheck, int]] = field(
-        default_factory=list
-    )  # and the rows each dropped
+    checks: Sequence[tuple[DuplicateCheck, int]] = ()  # with the rows that each dropped
     answers: tuple[str, ...] = ("response",)  # the generating steps whose columns rows end with
     created: float = 0.0
     conversational: bool = False  # whether preference pairs are lists of messages

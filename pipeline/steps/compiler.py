@@ -68,9 +68,7 @@ class Compiler:
         self._context = context
         self.generating: list[ModelStep] = []
         self.visible: dict[Step, list[str]] = {}  # what each can read, beside the input and tables
-        self.inside: dict[
-            Step, list[Splitting]
-        ] = {}  # the splits that are open as a row gets there
+        self.inside: dict[Step, list[Splitting]] = {}  # the splits that are open at each
         self._open_splits: dict[GroupStep | Gold, list[Splitting]] = {}
         block = _Block(None, [], [Read(context, ("input",), "input")])
         for location, spec in context.job.resolved_steps():
