@@ -68,6 +68,7 @@ class Compiler:
         self._context = context
         self.generating: list[ModelStep] = []
         self.visible: dict[Step, list[str]] = {}  # what each can read, beside the input and tables
+        self.inside: dict[Step, list[Splitting]] = {}  # the splits that are open at each
         self._open_splits: dict[GroupStep | Gold, list[Splitting]] = {}
         block = _Block(None, [], [Read(context, ("input",), "input")])
         for location, spec in context.job.resolved_steps():
@@ -75,7 +76,8 @@ class Compiler:
         generating = [
             step for step in block.makers if isinstance(step, ModelStep) and step.converses
         ]
-        self._append(block, export_step(context, generating))
+        sampled = block.nesting.sampled(by=bool(context.job.output.by))
+        self._append(block, export_step(context, generating, sampled))
         if isinstance(last := block.steps[-1], RankedPair):
             self._rank(block, last, None)
         self.steps, self.makers = block.steps, block.makers
@@ -85,6 +87,7 @@ class Compiler:
     def _append(self, block: _Block, step: Step) -> None:
         block.steps.append(step)
         self.visible[step] = _columns(block.makers, optional=True)
+        self.inside[step] = block.open_splits
         if step.columns:
             block.makers = [*block.makers, step]
 

@@ -178,16 +178,27 @@ class Collect(GroupStep):
 
 def value_key(value: Value) -> str:
     """Equal for values that are, such as 18 and 18.0."""
+    return keys.digest(values.canonical(_with_integers(value)))
+
+
+def _with_integers(value: Value) -> Value:
+    if isinstance(value, dict):
+        return {name: _with_integers(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(each) for each in value]
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-    return keys.digest(values.canonical(int(cast(float, value)) if is_whole else value))
+    return int(cast(float, value)) if is_whole else value
 
 
 def _fates(members: Iterable[Member]) -> Iterator[Member]:
     """What became of each sample or piece: its items that are here, or else the one that got
-    furthest. One that skipped the step is no member."""
+    furthest. One that skipped the step, or that an earlier `collect` took in, is no member."""
     for _, same in groupby(members, lambda member: member.lineage):
         items = list(same)
         if here := [item for item in items if not item.status]:
             yield from here
-        elif (last := max(items, key=lambda item: item.step)).status != "skipped":
+            continue
+        # A row that fails at its `collect` ends at the same step as its pieces.
+        last = max(items, key=lambda item: (item.step, item.status != "merged"))
+        if last.status not in ("skipped", "merged"):
             yield last

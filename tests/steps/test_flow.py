@@ -33,6 +33,13 @@ def test_when_asks_the_model_only_for_rows_that_need_it(project):
     assert "4 skipped" in (project.run_folder / "report.html").read_text()
 
 
+def test_a_skipped_step_s_reasoning_and_transcript_are_null_too(project):
+    project.input([{"hard": False}])
+    step = {"name": "a", "turns": ["Hi"], "thinking": True, "when": "hard"}
+    project.run(steps=[step, {"name": "all", "set": "[a, a_reasoning, a_messages]"}])
+    assert project.column("all") == [[None, None, None]]
+
+
 def test_a_skipped_split_leaves_one_row(project):
     project.input([{"xs": [1, 2]}, {"xs": []}, {"xs": [3]}])
     sampling = {"n": 2, "temperature": 1}
@@ -90,6 +97,21 @@ def test_a_row_with_no_conversation_fails_a_chat_export_by_itself(project):
     assert "the model did not write this row's response" in project.rejected()[0]["reason"]
 
 
+def test_a_batch_result_has_the_last_answer_that_its_row_has(project):
+    project.input([{"level": level} for level in range(3)])
+    steps = [
+        {"name": "draft", "prompt": "[[say rough]]", "when": "level > 0"},
+        {"name": "final", "prompt": "[[say smooth]]", "when": "level > 1"},
+        {"name": "note", "prompt": "Hi", "sampling": {"n": 2, "temperature": 1}},
+        {"name": "notes", "collect": "note"},
+    ]
+    project.run(steps=steps, output={"path": "out/rows.jsonl", "format": "openai-batch"})
+    unanswered, *answered = project.rows()
+    assert unanswered["error"]["message"] == "no step left an answer for this request"
+    choices = [line["response"]["body"]["choices"][0] for line in answered]
+    assert [choice["message"]["content"] for choice in choices] == ["rough", "smooth"]
+
+
 def test_a_loop_tests_first_and_lets_the_row_go_on_either_way(project):
     project.input([{"left": n} for n in (0, 1, 2, 5)])
     seen = {"name": "seen", "set": "round", "when": "left == 0 or round == 1"}
@@ -121,6 +143,13 @@ def test_an_inner_loop_counts_its_own_rounds(project):
     after = {"name": "trail", "set": "trail ~ '/' ~ round ~ ' '"}
     project.run(steps=[{"while": "true", "rounds": 2, "steps": [inner, after]}])
     assert project.column("trail") == ["12/1 12/2 "]
+
+
+def test_a_loop_records_a_column_that_is_named_round(project):
+    project.input([{"round": "heat"}])
+    steps = [{"name": "round", "set": "'final'"}]
+    project.run(steps=[{"while": True, "rounds": 1, "name": "log", "steps": steps}])
+    assert project.column("log") == [[{"round": "final"}]]
 
 
 def test_each_round_draws_anew_and_raising_rounds_keeps_the_earlier_ones(project):

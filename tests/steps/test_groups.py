@@ -21,7 +21,7 @@ def test_a_vote_s_share_is_of_the_whole_group(project, by):
         ["a", "b", "b", "a"],
         [18, "drop", 18.0, "fail", 3],
         [None, None],
-        [[1], {"k": 1}, {"k": 1}],
+        [[1], {"k": 1}, {"k": 1.0}],
     ]
     project.input([{"id": n, "xs": xs} for n, xs in enumerate(groups)])
     lose = [{"keep": "x != 'drop'"}, {"name": "y", "set": "1 / 0", "when": "x == 'fail'"}]
@@ -42,6 +42,15 @@ def test_groups_close_from_the_inside_out(project):
     for closing in ({"vote": "1"}, {"best": "0"}):
         project.run(steps=[*judged[:2], closing, {"best": "_meta.sample"}])
         assert [row["_meta"]["sample"] for row in project.rows()] == [9, 9]
+
+
+@pytest.mark.parametrize(("close", "by"), [("vote", {}), ("vote", {"by": "id"}), ("best", {})])
+def test_a_pair_is_of_the_answers_and_not_of_their_judge(project, close, by):
+    project.input([{"id": 1}])
+    steps = [sampled("answer", 2), sampled("judge", 3), {close: "judge | length"}]
+    output = {"path": "pairs", "format": "preference", "score": "_meta.sample", **by}
+    project.run(steps=steps, output=output)
+    assert [pair["prompt"] for pair in project.rows("pairs/train.jsonl")] == ["answer"]
 
 
 def test_best_after_best_still_chooses_within_the_latest_n(project):
@@ -94,6 +103,20 @@ def test_collect_leaves_out_the_filtered_and_fails_with_the_failed(project):
     assert [(row["_meta"]["id"], row["x"], row["ys"]) for row in project.rows()] == [
         ("0/0", 1, [2, 1])
     ]
+
+
+def test_a_failure_reaches_an_outer_collect(project):
+    project.input([{"xs": [[1, 0], [2]]}, {"xs": [[1], [2]]}])
+    inner = [{"explode": "x", "name": "y"}, {"collect": "2 // y", "name": "ys"}]
+    project.run(steps=[EXPLODE, *inner, {"collect": "ys", "name": "all"}])
+    assert project.column("all") == [[[2], [1]]]
+
+
+def test_collected_rows_have_no_part_in_a_later_vote(project):
+    project.input([{"user": user, "topic": "t"} for user in "aab"])
+    collect = {"collect": "topic", "by": "user", "name": "topics"}
+    project.run(steps=[collect, {"vote": "topic", "by": "topic", "name": "share"}])
+    assert project.column("share") == [1.0]
 
 
 def test_a_cut_piece_makes_the_collected_row_count_as_cut(project):

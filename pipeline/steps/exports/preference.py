@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from pipeline.records import Message
 from pipeline.records.rows import Parts
 from pipeline.records.values import Value
-from pipeline.steps.base import Context, Filtered
+from pipeline.steps.base import Context, Failed, Filtered, Step
 from pipeline.steps.exports.conversation import ConversationExport, without_system
 from pipeline.steps.groups import Ranking
 from pipeline.steps.item import Item
@@ -50,8 +50,10 @@ class _Candidate(NamedTuple):
 class RankedPair(ConversationExport, Ranking):
     """Keeps a group's highest row, as a pair with its lowest. Of equals, the earlier is taken."""
 
-    def __init__(self, context: Context, generating: list[ModelStep]) -> None:
-        super().__init__(context, generating)
+    def __init__(self, context: Context, generating: list[ModelStep], sampled: list[Step]) -> None:
+        every = [step for step in generating if step.spec.sampling.n > 1]
+        ranked = [step for step in every if step in sampled] or every
+        super().__init__(context, generating, ranked[-1] if ranked else None)
         self.rank_by(self.spec.score or "", "score")
         self.group_by(self.spec.by)
 
@@ -85,6 +87,8 @@ class RankedPair(ConversationExport, Ranking):
     def parts(self, item: Item) -> Parts:
         chosen, rejected = cast(list[list[Message]], item.verdict.value)
         chosen, rejected = self._halves(chosen, rejected)
+        if self.spec.conversational is False and "tool_calls" in chosen[-1] | rejected[-1]:
+            raise Failed("its pair ends in a tool call, which conversational: false cannot hold")
         return {
             "prompt": self._with_system(item, self._conversation(item))[: -len(chosen)],
             "chosen": chosen,
