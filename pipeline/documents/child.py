@@ -1,4 +1,4 @@
-"""The worker process. It answers each task with batches of parts, and then None or a `Rejected`."""
+"""The worker process. It answers each task with batches of parts, and then None or an error."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from types import ModuleType
 
 from pipeline.documents.parts import Omission, Page, Part, Rejected, Task
+from pipeline.system.extras import MissingExtra, install_command
 
 _BATCH_SECONDS = 0.1
 
@@ -26,16 +28,15 @@ def main() -> None:
                     if time.monotonic() - sent > _BATCH_SECONDS:
                         connection.send(batch)
                         batch, sent = [], time.monotonic()
-            except Rejected as rejected:
-                connection.send(rejected)
+            except (Rejected, MissingExtra) as error:
+                connection.send(error)
             else:
                 connection.send(batch)
                 connection.send(None)
 
 
 def parts(task: Task) -> Iterator[Part]:
-    reader = importlib.import_module(f"pipeline.documents.readers.{task.reader}")
-    is_empty = True
+    reader, is_empty = _reader(task), True
     try:
         if not task.path.stat().st_size:
             raise Rejected("the file is empty")
@@ -53,3 +54,13 @@ def parts(task: Task) -> Iterator[Part]:
         ) from None
     if is_empty:
         raise Rejected("it holds no text")
+
+
+def _reader(task: Task) -> ModuleType:
+    try:
+        return importlib.import_module(f"pipeline.documents.readers.{task.reader}")
+    except ImportError as error:
+        raise MissingExtra(
+            f"Reading {task.path.name} needs the `documents` extra ({error}). "
+            f"Run: {install_command('documents')}"
+        ) from None

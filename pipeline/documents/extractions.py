@@ -22,7 +22,6 @@ from pathlib import Path
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from pipeline import store
-from pipeline.documents import formats
 from pipeline.documents.parts import Extracting, Omission, Page, Part, Rejected, SheetRow, Task
 from pipeline.documents.worker import Killed, ReaderProcess, TimedOut
 from pipeline.feedback.errors import RunError
@@ -100,7 +99,6 @@ class Extractions:
         return None
 
     def _extract(self, task: Task, key: str, timeout: float) -> Path:
-        formats.require(task.reader, task.path.name)
         path = self._destination / f"{key}{_PARTS}"
         with store.explained(self._destination):
             self._destination.mkdir(exist_ok=True)

@@ -1,6 +1,6 @@
-"""The formats that are extracted, and the libraries that each needs."""
+"""The formats that are extracted, and the libraries of the `documents` extra."""
 
-from pipeline.system import extras
+from importlib.util import find_spec
 
 # Each file's suffix, and its module in `readers`.
 READERS = {
@@ -12,18 +12,8 @@ READERS = {
     ".xlsx": "workbook",
     ".xlsm": "workbook",
 }
-_LIBRARIES = {
-    "pdf": ["liteparse"],
-    "word": ["anydoc"],
-    "slides": ["pptx"],
-    "web": ["bs4", "lxml", "markdownify"],
-    "workbook": ["openpyxl"],
-}
+_LIBRARIES = ("anydoc", "bs4", "liteparse", "lxml", "markdownify", "openpyxl", "pptx")
 
 
-def is_installed(reader: str) -> bool:
-    return extras.are_installed(_LIBRARIES[reader])
-
-
-def require(reader: str, name: str) -> None:
-    extras.require("documents", _LIBRARIES[reader], f"Reading {name}")
+def installed_libraries() -> list[str]:
+    return [name for name in _LIBRARIES if find_spec(name)]

@@ -13,6 +13,7 @@ import psutil
 
 from pipeline.documents.parts import Part, Rejected, Task
 from pipeline.feedback.wording import duration, size
+from pipeline.system.extras import MissingExtra
 from pipeline.system.tether import Tethered
 
 MAX_MEMORY = 4 * 2**30
@@ -62,7 +63,7 @@ class ReaderProcess:
         self._connection.close()
         self._child.close()
 
-    def _receive(self) -> list[Part] | Rejected | None:
+    def _receive(self) -> list[Part] | Rejected | MissingExtra | None:
         return self._connection.recv() if self._connection.poll(_LOOK_SECONDS) else []
 
     def _memory(self) -> int:

@@ -50,12 +50,12 @@ def read_sheet(path: Path, options: Options) -> Iterator[Entry]:
     if doubt := head.doubt(options):
         yield head.line, doubt
     for line, cells in chain(sample, rest):
-        if line > head.line:
-            is_repeat = head.line and cells == head.cells
-            yield (
-                line,
-                table_rows.REPEATED_HEADER if is_repeat else table_rows.columns_of(names, cells),
-            )
+        if line <= head.line:
+            continue
+        if head.line and cells == head.cells:
+            yield line, table_rows.REPEATED_HEADER
+        else:
+            yield line, table_rows.columns_of(names, cells)
     yield from ((each.number, Guess(each.text)) for each in omissions)
 
 

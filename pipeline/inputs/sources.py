@@ -15,13 +15,12 @@ from typing import TYPE_CHECKING, cast
 from pipeline.documents import formats
 from pipeline.documents.extractions import Extractions
 from pipeline.feedback.errors import JobError, RunError
-from pipeline.feedback.wording import count
 from pipeline.inputs import files
+from pipeline.inputs.file_rows import Guesses, failure_of, file_rows, row_of
 from pipeline.inputs.hub_dataset import HubDataset
-from pipeline.inputs.reading import Guess, Options, Unreadable
+from pipeline.inputs.reading import Options
 from pipeline.records import Row, values
 from pipeline.records.values import Columns, Value
-from pipeline.system.extras import MissingExtra, install_command
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -29,28 +28,6 @@ if TYPE_CHECKING:
     from pipeline.job import Input
 
 MAX_TABLE_ROWS = 1_000_000
-_BESIDE_TEXT = Guess(
-    "read too, so the folder gains rows beyond those of its text files; "
-    "for those alone, end `input` in *.md or *.txt"
-)
-
-
-class Guesses:
-    """What the readers guessed: each kind once, with its first place and how many more it has."""
-
-    def __init__(self) -> None:
-        self._places: dict[str, dict[str, int]] = {}
-
-    def add(self, guess: Guess, file: str, line: int) -> None:
-        self._places.setdefault(guess.text, {}).setdefault(file, line)
-
-    def __iter__(self) -> Iterator[str]:
-        for text, lines in self._places.items():
-            file, line = next(iter(lines.items()))
-            others = (
-                f" Likewise in {count(len(lines) - 1, 'other file')}." if len(lines) > 1 else ""
-            )
-            yield f"{_place(file, line, text)}.{others}"
 
 
 def open_input(spec: Input, base: Path) -> Source:
@@ -73,9 +50,9 @@ def read_table(
     # A folder of text files is those alone: one more row would change every draw from the table.
     found = [file for file in files.find(path).files if not file.is_beside_text]
     listed = {str(file.path): file for file in sorted(found, key=lambda file: file.path)}
-    for row in _file_rows(listed, options, guesses):
+    for row in file_rows(listed, options, guesses):
         if row.error:
-            raise JobError(_failure(row))
+            raise JobError(failure_of(row))
         table.append(row.columns)
         if len(table) > MAX_TABLE_ROWS:
             raise JobError(f"{path}: a table holds at most {MAX_TABLE_ROWS:,} rows")
@@ -130,7 +107,7 @@ class Source(ABC):
             readable, broken = readable or not row.error, broken or (row if row.error else None)
             yield row
         if not readable:
-            cause = f" that can be read. {_failure(broken)}" if broken else ""
+            cause = f" that can be read. {failure_of(broken)}" if broken else ""
             raise JobError(f"{self._name} holds no rows{cause}")
         for _ in range(self._repeat - 1):
             yield from (row for row in self._read(extractions) if not row.error)
@@ -149,11 +126,9 @@ class _Files(Source):
         )
         names = [_label(pattern, base) for pattern in patterns]
         identity: list[object] = [names, self._stamps, spec.encoding, spec.header]
-        kinds = set(map(files.file_format, by_path))
-        if (readers := sorted(kinds & {*formats.READERS.values()}, key=str)) or spec.pages:
+        if spec.pages or any(map(files.is_extracted, by_path)):
             # A file that lacked its library, or ran out of time, may give rows now.
-            installed = [formats.is_installed(str(reader)) for reader in readers]
-            identity += [spec.pages, spec.sheet, str(spec.timeout), installed]
+            identity += [spec.pages, spec.sheet, str(spec.timeout), formats.installed_libraries()]
         super().__init__(spec, ", ".join(names), identity)
         self.files = sorted(by_path)
         self._remarks += [*_on_unused_keys(spec, self.files), *_on_skipped(found, by_path, base)]
@@ -187,7 +162,7 @@ class _Files(Source):
 
     def _read(self, extractions: Extractions) -> Iterator[Row]:
         options = replace(self._options, extractions=extractions)
-        return _file_rows(self._listed, options, self._guesses, len(self._listed) == 1)
+        return file_rows(self._listed, options, self._guesses, len(self._listed) == 1)
 
 
 class _Grid(Source):
@@ -212,37 +187,7 @@ class _Hub(Source):
         return self._dataset.types()
 
     def _read(self, extractions: Extractions) -> Iterator[Row]:
-        return (_row(content, self._name, line) for line, content in self._dataset.entries())
-
-
-def _file_rows(
-    listed: dict[str, files.File], options: Options, guesses: Guesses, alone: bool = True
-) -> Iterator[Row]:
-    """If files are `alone`, an unreadable one stops the job."""
-    with options.extractions.one_pass(sum(files.is_extracted(f.path) for f in listed.values())):
-        for label, file in listed.items():
-            try:
-                for line, content in file.entries(options):
-                    if isinstance(content, Guess):
-                        guesses.add(content, label, line)
-                    else:
-                        yield _row(content, label, line)
-            except Unreadable as error:
-                row = Row({}, label, error.line, str(error))
-                if alone:
-                    raise JobError(_failure(row)) from None
-                yield row
-            except MissingExtra:
-                if not file.is_beside_text:
-                    raise
-                # The text files are a job in themselves, which needs no extra.
-                remedy = f"`{install_command('documents')}` adds it"
-                guesses.add(
-                    Guess(f"skipped, for lack of the `documents` extra; {remedy}"), label, 0
-                )
-            else:
-                if file.is_beside_text:
-                    guesses.add(_BESIDE_TEXT, label, 0)
+        return (row_of(content, self._name, line) for line, content in self._dataset.entries())
 
 
 def _on_unused_keys(spec: Input, paths: list[Path]) -> Iterator[str]:
@@ -271,18 +216,6 @@ def _on_skipped(found: list[files.Listing], read: Collection[Path], base: Path) 
 
 def _structs(types: dict[str, pa.DataType]) -> list[str]:
     return [name for name, kind in types.items() if "struct<" in str(kind)]
-
-
-def _row(content: Columns | str, file: str, line: int) -> Row:
-    return Row({}, file, line, content) if isinstance(content, str) else Row(content, file, line)
-
-
-def _place(file: str, line: int, text: str) -> str:
-    return f"{file}:{line}: {text}" if line else f"{file}: {text}"
-
-
-def _failure(row: Row) -> str:
-    return _place(row.file, row.line, str(row.error))
 
 
 def _label(path: Path, base: Path) -> str:

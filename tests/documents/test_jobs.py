@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from pipeline.documents import formats, worker
+from pipeline.documents import worker
 from pipeline.documents.extractions import Extractions
 from pipeline.documents.parts import Page, Rejected, Task
 from pipeline.documents.readers import web
@@ -133,7 +133,8 @@ def test_a_missing_extra_gives_its_command_and_spares_a_folder_of_text(
     library, extracted, monkeypatch
 ):
     with monkeypatch.context() as base_install:
-        base_install.setitem(formats._LIBRARIES, "pdf", ["not_installed"])
+        base_install.setitem(sys.modules, "liteparse", None)
+        base_install.delitem(sys.modules, "pipeline.documents.readers.pdf", raising=False)
         with pytest.raises(JobError, match=r"b\.pdf needs the `documents` extra") as raised:
             library.run()
         command = shlex.split(str(raised.value).partition("Run: ")[2])

@@ -42,7 +42,7 @@ def _batches(task: Task) -> Iterator[list[ParsedPage]]:
         include_complexity=True,
         extract_content_bounds=True,
         max_pages=sys.maxsize,
-        # Its own rule ignores every digit, and so drops "Invoice 1014" from the top of a page.
+        # Its own rule ignores digits, and so drops "Invoice 1014" from the top of a page.
         keep_headers_footers=True,
     )
     # The library reads a path as it needs to, but takes only one that is text and ends in .pdf.
