@@ -76,5 +76,3 @@ def _place(file: str, line: int, text: str) -> str:
 
 def failure_of(row: Row) -> str:
     return _place(row.file, row.line, str(row.error))
-
-
