@@ -114,7 +114,8 @@ def _refused(section: type[BaseModel], written: _Written) -> Iterator[str]:
         yield from (key.rstrip("_") for key in STEP_KEYS)
     if issubclass(section, Input):
         yield from () if "dataset" in written else ("config", "split")
-        yield from ("header",) if {"dataset", "grid"} & written.keys() else ()
+        if {"dataset", "grid"} & written.keys():
+            yield from ("header", "sheet", "pages", "timeout")
     if section is Output:
         own = FORMAT_KEYS.get(str(written.get("format")), set())
         yield from set().union(*FORMAT_KEYS.values()) - own
