@@ -115,32 +115,31 @@ def copies(family: str, precision: str) -> dict[str, float]:
     return {"state_copies": ours, "mlx_lm": theirs}
 
 
-def waits(family: str, precision: str, kinds: Any = STEPS) -> dict[str, Any]:
+def waits(family: str, precision: str) -> dict[str, object]:
+    theirs = _steady(family, precision, 1, "waits")[1]
+    return {"mlx_lm": theirs} | {kind: waits_in(family, precision, kind) for kind in STEPS}
+
+
+def waits_in(family: str, precision: str, kind: str) -> list[int | None]:
     """The most in a step without drafts, and in one with. None if there was no such step."""
-    model, result = (
-        model_of(family, precision),
-        {"mlx_lm": _steady(family, precision, 1, "waits")[1]},
-    )
+    model, (sampling, settings) = model_of(family, precision), STEPS[kind]
     layers = tiny.real_heads(family, 1)["num_hidden_layers"]
     drafts = {
         "itself": model,
         "dflash": tiny.dflash_draft(harness.scratch(), num_target_layers=layers)[0],
     }
-    for kind in kinds:
-        sampling, settings = STEPS[kind]
-        found: dict[bool, list[int]] = {False: [], True: []}
-        with mac.as_on_a_mac() as device:
-            pool, step = _ours(
-                model, sampling, **settings | {"draft": drafts.get(settings.get("draft"))}
-            )
-            for _ in range(10):
-                drafted, steps = pool.usage.drafted, pool.usage.steps
-                device.reset()
-                step()
-                if pool.usage.steps > steps:
-                    found[pool.usage.drafted > drafted].append(device.waits)
-        result[kind] = [max(counts, default=None) for counts in found.values()]
-    return result
+    found: dict[bool, list[int]] = {False: [], True: []}
+    with mac.as_on_a_mac() as device:
+        pool, step = _ours(
+            model, sampling, **settings | {"draft": drafts.get(settings.get("draft"))}
+        )
+        for _ in range(10):
+            drafted, steps = pool.usage.drafted, pool.usage.steps
+            device.reset()
+            step()
+            if pool.usage.steps > steps:
+                found[pool.usage.drafted > drafted].append(device.waits)
+    return [max(counts, default=None) for counts in found.values()]
 
 
 def temporaries(family: str, precision: str, context: int = 32_000) -> dict[str, float]:

@@ -14,7 +14,7 @@ import pipeline
 from pipeline.cli import main
 from tests import fakes
 
-# Tests run two at a time, and idle threads that spin would take the other's core.
+# Tests run side by side, and idle threads that spin would take another's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("MKL_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

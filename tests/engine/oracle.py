@@ -71,10 +71,15 @@ def _prompt(request):
 
 
 def greedy_text(request):
-    model, tokenizer = stock(request.model.name, request.model.adapter_path)
+    name, adapter = request.model.name, request.model.adapter_path
+    return _greedy_text(name, adapter, tuple(_prompt(request)), request.sampling.max_tokens)
+
+
+@cache
+def _greedy_text(name, adapter_path, prompt, max_tokens):
+    model, tokenizer = stock(name, adapter_path)
     tokens = []
-    prompt = mx.array(_prompt(request))
-    for token, _ in generate_step(prompt, model, max_tokens=request.sampling.max_tokens):
+    for token, _ in generate_step(mx.array(prompt), model, max_tokens=max_tokens):
         if token in tokenizer.eos_token_ids:
             break
         tokens.append(token)

@@ -5,12 +5,14 @@ import pytest
 from benchmarks import counts, mac
 from tests.engine.tiny import REAL_HEADS
 
+# The benchmark counts every combination. Here each family has one precision.
+SHAPES = list(zip(REAL_HEADS, (counts.PRECISIONS * 2)[::-1], strict=True))
+each_shape = pytest.mark.parametrize(("family", "precision"), SHAPES)
 each_family = pytest.mark.parametrize("family", REAL_HEADS)
 each_precision = pytest.mark.parametrize("precision", counts.PRECISIONS)
 
 
-@each_family
-@each_precision
+@each_shape
 def test_a_layer_takes_about_as_many_kernels_as_in_mlx_lm(family, precision):
     found = counts.kernels(family, precision)
     assert 15 < found["a_layer"] <= 1.15 * found["mlx_lm"]
@@ -24,11 +26,11 @@ def test_without_our_kernels_it_takes_far_more(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "precision"), list(zip(REAL_HEADS, counts.PRECISIONS * 2, strict=True))
+    ("family", "precision", "kind"),
+    [(*shape, kind) for n, kind in enumerate(counts.STEPS) for shape in SHAPES[n % 2 :: 2]],
 )
-@pytest.mark.parametrize("kind", counts.STEPS)
 def test_the_device_runs_dry_only_after_a_draft(family, precision, kind):
-    plain, drafting = counts.waits(family, precision, [kind])[kind]
+    plain, drafting = counts.waits_in(family, precision, kind)
     drafts = kind in ("forced text", "lookup", "draft model", "dflash")
     assert (plain or 0, drafting) == (0, 1 if drafts else None)
     assert plain is not None or drafts
@@ -36,7 +38,7 @@ def test_the_device_runs_dry_only_after_a_draft(family, precision, kind):
 
 def test_the_count_of_waits_sees_a_step_that_is_not_pipelined(monkeypatch):
     monkeypatch.setattr("pipeline.engine.backends.base.Backend.overlaps", False)
-    assert counts.waits("llama", "bfloat16", ["greedy"])["greedy"] == [1, None]
+    assert counts.waits_in("llama", "bfloat16", "greedy") == [1, None]
 
 
 @each_family

@@ -1,6 +1,7 @@
 import random
 from array import array
 from dataclasses import replace
+from functools import cache
 
 import mlx.core as mx
 import numpy as np
@@ -37,6 +38,11 @@ def requests_for(model):
     return hard_requests(model)[3:] + extra
 
 
+@cache
+def undrafted(model, attention):
+    return drain(start(model, attention=attention, speculate="off"), requests_for(model))
+
+
 @pytest.mark.parametrize("method", ["ngram", "itself", "another", "dflash"])
 @pytest.mark.parametrize(("family", "attention"), CASES)
 def test_drafts_change_no_answer(tiny_model, tmp_path, family, attention, method):
@@ -48,9 +54,7 @@ def test_drafts_change_no_answer(tiny_model, tmp_path, family, attention, method
     }
     settings = {"speculate": "draft", "draft": drafts[method]} if method in drafts else {}
     pool = start(model, attention=attention, **{"speculate": "ngram", **settings})
-    requests = requests_for(model)
-    plain = drain(start(model, attention=attention, speculate="off"), requests)
-    answers = drain(pool, requests)
+    plain, answers = undrafted(model, attention), drain(pool, requests_for(model))
     assert [replace(a, logprobs=None, scores=None) for a in answers] == [
         replace(a, logprobs=None, scores=None) for a in plain
     ]

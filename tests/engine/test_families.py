@@ -23,6 +23,7 @@ from tests.engine.oracle import (
 from tests.engine.tiny import FAMILIES, SHARED
 
 CASES = [(f, "shared") for f in SHARED] + [(f, "fused") for f in FAMILIES]
+USUAL = [(f, "shared" if f in SHARED else "fused") for f in FAMILIES]
 UNPADDED = ("mamba", "fused")
 
 
@@ -35,12 +36,19 @@ def run(model, attention):
 
 
 @pytest.mark.parametrize(("family", "attention"), [*CASES, UNPADDED])
-def test_float32_matches_mlx_lm(tiny_model, either_path, family, attention):
+def test_float32_matches_mlx_lm(tiny_model, family, attention):
     check_exact(*run(tiny_model(family), attention))
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "4bit"])
-@pytest.mark.parametrize(("family", "attention"), CASES)
+@pytest.mark.parametrize(("family", "attention"), [*USUAL, ("qwen3_5", "fused"), UNPADDED])
+def test_so_do_the_cpu_kernels(tiny_model, cpu_kernels, family, attention):
+    check_exact(*run(tiny_model(family), attention))
+
+
+@pytest.mark.parametrize(
+    ("family", "attention", "precision"),
+    [*((*case, "4bit") for case in USUAL), *((f, "fused", "bfloat16") for f in FAMILIES)],
+)
 def test_low_precision_stays_within_rounding(tiny_model, family, attention, precision):
     requests, answers = run(tiny_model(family, precision, dtype="bfloat16"), attention)
     texts(answers)

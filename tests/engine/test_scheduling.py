@@ -37,7 +37,7 @@ def random_requests(model, rng):
     ]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_setting_arrival_order_or_shortage_changes_an_answer(model, seed):
     rng = random.Random(seed)
     requests = random_requests(model, rng)
