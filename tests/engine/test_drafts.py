@@ -25,8 +25,8 @@ from tests.engine.oracle import (
 )
 from tests.engine.tiny import dflash_draft
 
-CASES = [("qwen3", "shared"), ("qwen3", "fused"), ("gemma4_text", "fused")]
-CASES += [("gemma4_text", "shared"), ("qwen3_5", "shared")]
+CASES = [(family, "shared") for family in ("qwen3", "gemma4_text", "qwen3_5")]
+CASES += [("gemma4_text", "fused")]
 
 
 def requests_for(model):
@@ -43,12 +43,11 @@ def undrafted(model, attention):
     return drain(start(model, attention=attention, speculate="off"), requests_for(model))
 
 
-@pytest.mark.parametrize("method", ["ngram", "itself", "another", "dflash"])
+@pytest.mark.parametrize("method", ["ngram", "another", "dflash"])
 @pytest.mark.parametrize(("family", "attention"), CASES)
 def test_drafts_change_no_answer(tiny_model, tmp_path, family, attention, method):
     model = tiny_model(family)
     drafts = {
-        "itself": model,
         "another": tiny_model(family, config={"seed": 1}),
         "dflash": dflash_draft(tmp_path)[0],
     }

@@ -47,7 +47,7 @@ def test_so_do_the_cpu_kernels(tiny_model, cpu_kernels, family, attention):
 
 @pytest.mark.parametrize(
     ("family", "attention", "precision"),
-    [*((*case, "4bit") for case in USUAL), *((f, "fused", "bfloat16") for f in FAMILIES)],
+    [*((*case, "4bit") for case in USUAL), *((f, "fused", "bfloat16") for f in tiny.REAL_HEADS)],
 )
 def test_low_precision_stays_within_rounding(tiny_model, family, attention, precision):
     requests, answers = run(tiny_model(family, precision, dtype="bfloat16"), attention)

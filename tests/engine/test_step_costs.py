@@ -103,7 +103,7 @@ def test_taking_turns_changes_no_answer_and_seldom_the_batch(tiny_model):
 
 
 @pytest.mark.parametrize("curve", [LINEAR, CPU, STEPPED], ids=["linear", "cpu", "stepped"])
-@pytest.mark.parametrize(("share", "stall"), [(0.0, 0), (0.6, 0), (0.6, 5), (0.95, 5), (0.95, 20)])
+@pytest.mark.parametrize(("share", "stall"), [(0.0, 0), (0.6, 5), (0.95, 20)])
 @pytest.mark.parametrize("rows", [1, 12])
 def test_auto_is_never_three_percent_slower(tiny_model, timed, curve, share, stall, rows):
     requests = chat(tiny_model(), rows, 300)

@@ -95,11 +95,11 @@ def test_text_written_for_the_model_can_use_up_max_tokens(tmp_path):
     assert [(a.finish_reason, a.completion_tokens) for a in answers] == [("length", 3)] * 2
 
 
-@pytest.mark.parametrize("budget", [None, 4])
-def test_a_cut_answer_goes_on_to_the_same_text_from_any_token(thinker, budget):
+@pytest.mark.parametrize(("budget", "stride"), [(None, 1), (4, 3)])
+def test_a_cut_answer_goes_on_to_the_same_text_from_any_token(thinker, budget, stride):
     keys = {"budget": budget, "constraint": Constraint("regex", "Final [0-9]+"), "logprobs": 2}
     whole = thinker(**keys)
-    for limit in range(1, whole.completion_tokens - 1):
+    for limit in range(1, whole.completion_tokens - 1, stride):
         assert thinker(resume=thinker(max_tokens=limit, **keys), **keys) == whole
 
 

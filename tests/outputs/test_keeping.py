@@ -138,10 +138,10 @@ def test_inputs_pass_over_copies_and_limited_rows_unless_they_are_named(output, 
     write(output, numbers(9))
     files = write(output, numbers(5)).files
     aside = write(output, numbers(1), limited=True)
-    found, unknown = find(output.parent / pattern.format(files[0].suffix))
-    assert {file.path for file in found} == set(files) and not unknown
-    assert len(find(output.with_name("o.kept"))[0]) == 1
-    assert [file.path for file in find(aside.path)[0]] == aside.files
+    found = find(output.parent / pattern.format(files[0].suffix))
+    assert {file.path for file in found.files} == set(files) and not found.unknown
+    assert len(find(output.with_name("o.kept")).files) == 1
+    assert [file.path for file in find(aside.path).files] == aside.files
 
 
 @pytest.mark.parametrize("changed", [False, True])
