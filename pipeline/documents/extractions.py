@@ -19,8 +19,6 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
-
 from pipeline import store
 from pipeline.documents.parts import Extracting, Omission, Page, Part, Rejected, SheetRow, Task
 from pipeline.documents.worker import Killed, ReaderProcess, TimedOut
@@ -34,9 +32,7 @@ _KINDS: dict[str, Callable[..., Part]] = {
     kind.__name__: kind for kind in (Page, SheetRow, Omission)
 }
 _PARTS, _REJECTION = ".jsonl.gz", ".rejected"
-_AGAIN_IF_KILLED = Retrying(
-    retry=retry_if_exception_type(Killed), stop=stop_after_attempt(3), reraise=True
-)
+_KILLS = 3  # a worker that is killed from outside is started again, this often in all
 
 
 class Extractions:
@@ -99,11 +95,16 @@ class Extractions:
         return None
 
     def _extract(self, task: Task, key: str, timeout: float) -> Path:
+        from tenacity import Retrying, retry_if_exception_type, stop_after_attempt  # slow
+
+        again = Retrying(
+            retry=retry_if_exception_type(Killed), stop=stop_after_attempt(_KILLS), reraise=True
+        )
         path = self._destination / f"{key}{_PARTS}"
         with store.explained(self._destination):
             self._destination.mkdir(exist_ok=True)
             try:
-                _AGAIN_IF_KILLED(self._write, task, path, timeout)
+                again(self._write, task, path, timeout)
             except Rejected as rejected:
                 holds_until = timeout if isinstance(rejected, TimedOut) else math.inf
                 with atomic_file(path.with_name(key + _REJECTION)) as file:

@@ -22,8 +22,10 @@ class Seen:
         found = self._cursor.execute(query, (text, before)).fetchone()
         return found and found[0]
 
-    def enter(self, text: int, place: bytes, row: str) -> None:
-        self._cursor.execute("INSERT OR IGNORE INTO firsts VALUES (?, ?, ?)", (text, place, row))
+    def enter(self, text: int, place: bytes, row: str) -> bool:
+        """False if the hash is there already."""
+        insert = "INSERT OR IGNORE INTO firsts VALUES (?, ?, ?)"
+        return bool(self._cursor.execute(insert, (text, place, row)).rowcount)
 
     def is_new(self, number: int) -> bool:
         """Enter any other hash that is to be met only once."""

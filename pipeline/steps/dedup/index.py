@@ -35,6 +35,12 @@ class TextIndex:
     def add(self, passage: Passage) -> None:
         raise NotImplementedError
 
+    def claim(self, passage: Passage) -> str | None:
+        """Add it, unless it is found."""
+        if not (reason := self.find(passage)):
+            self.add(passage)
+        return reason
+
     def look_ahead(self, passages: list[Passage]) -> None:
         """These will be looked up next, in this order."""
 
@@ -52,6 +58,12 @@ class ExactIndex(TextIndex):
 
     def add(self, passage: Passage) -> None:
         self._store.seen.enter(self._hash(encoded(passage.text)), passage.place, passage.row)
+
+    def claim(self, passage: Passage) -> str | None:
+        """Most texts are new, and those take one statement."""
+        text = self._hash(encoded(passage.text))
+        is_new = self._store.seen.enter(text, passage.place, passage.row)
+        return None if is_new else self.find(passage)
 
 
 def encoded(text: str) -> bytes:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pipeline.steps.dedup.index import ExactIndex, Passage, encoded
+from pipeline.steps.dedup.index import ExactIndex, Passage, TextIndex, encoded
 from pipeline.store import Store
 
 if TYPE_CHECKING:
@@ -20,16 +20,17 @@ PERMUTATIONS = 128
 RECALL = 0.95  # the least chance that a pair just at the threshold shares a band
 
 
-class MinHashIndex(ExactIndex):
+class MinHashIndex(TextIndex):
     def __init__(self, store: Store, step: str, threshold: float) -> None:
         super().__init__(store, step)
         self.method = f"a Jaccard similarity of {threshold} or more"
         self._threshold, self._banding = threshold, _Banding(threshold)
+        self._exact = ExactIndex(store, step)  # which finds the texts that differ only in form
         self._sketch = lru_cache(1)(self._sketch_of)  # `add` follows `find`
 
     def find(self, passage: Passage) -> str | None:
         text, shingles, bands = self._sketch(passage.text)
-        if reason := super().find(replace(passage, text=text)):
+        if reason := self._exact.find(replace(passage, text=text)):
             return reason
         compared = (
             (_jaccard(shingles, _shingles(_normal(other))), number, row)
@@ -45,7 +46,7 @@ class MinHashIndex(ExactIndex):
 
     def add(self, passage: Passage) -> None:
         text, _, bands = self._sketch(passage.text)
-        super().add(replace(passage, text=text))
+        self._exact.add(replace(passage, text=text))
         self._store.seen.add(bands, passage.place, passage.row, encoded(passage.text))
 
     def _sketch_of(self, text: str) -> tuple[str, np.ndarray, list[int]]:

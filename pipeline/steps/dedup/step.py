@@ -47,11 +47,10 @@ class Dedup(Step):
         text, vector = item.embedded or (self.text.render(item), None)
         return Passage(item.place, row, text, vector)
 
-    def _look_up(self, item: Item) -> Passage:
+    def _filter(self, item: Item, look_up: Callable[[Passage], str | None]) -> None:
         passage, item.embedded = self._passage(item), None
-        if reason := self.index.find(passage):
+        if reason := look_up(passage):
             raise Filtered(reason)
-        return passage
 
 
 class Unique(Dedup, OrderedStep):
@@ -63,7 +62,7 @@ class Unique(Dedup, OrderedStep):
         self.index.look_ahead([self._passage(item) for item in items])
 
     def apply(self, item: Item) -> None:
-        self.index.add(self._look_up(item))
+        self._filter(item, self.index.claim)
 
 
 class Against(Dedup):
@@ -104,7 +103,7 @@ class Against(Dedup):
         return super().prepare(tick) | {"against": f"{count(total, 'text')} of {names or 'a grid'}"}
 
     def apply(self, item: Item) -> None:
-        self._look_up(item)
+        self._filter(item, self.index.find)
 
 
 def _index(context: Context, key: str, spec: DedupSpec) -> TextIndex:
