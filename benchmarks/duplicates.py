@@ -5,8 +5,8 @@
 A first run stores a random vector of 384 numbers for each row. The second, under another
 `similarity`, is timed whole. No row is a duplicate, so each is compared with all before it.
 
-Then a few blocks of rows are timed against a million vectors. An average row of a million meets half
-of them, which gives the time of that job's products without running it.
+Then a few blocks of rows are timed against a million vectors. An average row of a million meets
+half of them, which gives the time of that job's products without running it.
 """
 
 import json
