@@ -1,5 +1,6 @@
 """A project folder with a fake model, for tests of whole jobs."""
 
+import gc
 import json
 import os
 import subprocess
@@ -21,6 +22,11 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # on a GPU, float32 results are compared too closely
 
 ROOT = Path(__file__).parents[1]
+
+
+def pytest_collection_finish():
+    """The libraries imported so far are millions of objects, which each collection would scan."""
+    gc.freeze()
 
 
 class Project:
