@@ -12,6 +12,7 @@ import click
 from pipeline.cli import summaries
 from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
 from pipeline.cli.terminal import say
+from pipeline.feedback.wording import file_line
 
 if TYPE_CHECKING:
     from pipeline.records.values import Columns
@@ -71,7 +72,7 @@ def _show(shown: PreviewRows) -> None:
     for outcome in shown.outcomes:
         meta = outcome.meta
         above, source = above if source == meta["source"] else {}, meta["source"]
-        title = "{file}:{line}".format(**meta["source"])
+        title = file_line(**meta["source"])
         title += f", id {meta['id']}" if "/" in meta["id"] else ""  # a piece of its input row
         title += f", sample {meta['sample']}" if meta["sample"] else ""
         if outcome.status == "kept":

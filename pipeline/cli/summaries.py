@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING
 
 from pipeline.cli.terminal import one_line, table
 from pipeline.feedback.summary import NO_ANSWER, Metrics, ServerUsage, Summary, statistics
-from pipeline.feedback.wording import NOTHING_COUNTED, count, duration, figure, percent, size, span
+from pipeline.feedback.wording import (
+    NOTHING_COUNTED,
+    count,
+    duration,
+    figure,
+    file_line,
+    percent,
+    size,
+    span,
+)
 
 if TYPE_CHECKING:
     from pipeline.runner.estimate import Estimate
@@ -75,7 +84,7 @@ def _against_gold(step: str, metrics: Metrics) -> Iterator[str]:
     for mistake in metrics["mistakes"][:_MISTAKES]:
         answer = NO_ANSWER if mistake["answer"] is None else one_line(mistake["answer"], 50)
         sure = "" if mistake["confidence"] is None else f" at {figure(mistake['confidence'])}"
-        place = "{file}:{line}".format(**mistake)
+        place = file_line(mistake["file"], mistake["line"])
         yield f"  Wrong at {place}: {answer}{sure}, not {one_line(mistake['gold'], 50)}"
 
 

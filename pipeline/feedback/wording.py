@@ -47,3 +47,8 @@ def size(amount: float) -> str:
 def public_name(name: str) -> str:
     """Of a model or a dataset. A card gets published, and a folder's full path names its owner."""
     return Path(name).name if Path(name).is_absolute() else name
+
+
+def file_line(file: str, line: int) -> str:
+    """A row that is a whole file has line 0."""
+    return f"{file}:{line}" if line else file

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pipeline.feedback.errors import JobError
-from pipeline.feedback.wording import count
+from pipeline.feedback.wording import count, file_line
 from pipeline.inputs import files
 from pipeline.inputs.reading import Guess, Options, Unreadable
 from pipeline.records import Row
@@ -71,7 +71,7 @@ def row_of(content: Columns | str, file: str, line: int) -> Row:
 
 
 def _place(file: str, line: int, text: str) -> str:
-    return f"{file}:{line}: {text}" if line else f"{file}: {text}"
+    return f"{file_line(file, line)}: {text}"
 
 
 def failure_of(row: Row) -> str:

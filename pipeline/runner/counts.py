@@ -7,6 +7,7 @@ from collections import Counter
 from itertools import islice
 
 from pipeline.feedback.summary import Summary
+from pipeline.feedback.wording import file_line
 from pipeline.runner.funnel import funnel
 from pipeline.runner.walk import Walk
 from pipeline.store import Store
@@ -40,6 +41,6 @@ def causes(index: Store, limit: int = 2000) -> list[tuple[int, str]]:
         reason, source = failure.reason or "", failure.meta["source"]
         cause = failure.step, re.sub(r"\d+", "", reason.partition(": ")[0])
         counts[cause] += 1
-        place = f"{source['file']}:{source['line']}"
+        place = file_line(**source)
         examples.setdefault(cause, f"{place}, at {steps[failure.step]}: {reason}")
     return [(count, examples[cause]) for cause, count in counts.most_common()]

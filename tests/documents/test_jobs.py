@@ -144,3 +144,10 @@ def test_a_missing_extra_gives_its_command_and_spares_a_folder_of_text(
         assert shlex.join(command) in library.cli("run").stderr
         assert library.column("path") == ["a.html", "c.md"]
     assert library.generated() == 2
+
+
+def test_a_rejected_file_is_named_without_a_line(project):
+    project.write("docs/a.html", "<p>Sound")
+    project.write("docs/b.pdf", "damaged")
+    project.job(input="docs", steps=[{"keep": "true"}])
+    assert "first seen at docs/b.pdf, at input" in project.cli("run").output

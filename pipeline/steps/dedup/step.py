@@ -7,7 +7,7 @@ from typing import cast
 
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
-from pipeline.feedback.wording import count, public_name
+from pipeline.feedback.wording import count, file_line, public_name
 from pipeline.job.job import Location
 from pipeline.job.steps import DedupSpec, References
 from pipeline.records.rows import DuplicateCheck
@@ -78,7 +78,7 @@ class Against(Dedup):
     def prepare(self, tick: Callable[[int], object]) -> DuplicateCheck:
         source, total = inputs.open_input(self._input, self.context.job.folder), 0
         for number, row in enumerate(source.rows(self.context.extractions)):
-            name = f"{row.file}:{row.line}" if row.line else row.file
+            name = file_line(row.file, row.line)
             if row.error:  # or else whatever it holds would pass unchecked
                 raise JobError(f"{self.where('against')}: {name}: {row.error}")
             place = number.to_bytes(16)  # a row's begins with its position, which is 1 or more
