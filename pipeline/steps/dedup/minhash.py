@@ -29,9 +29,10 @@ class MinHashIndex(TextIndex):
         self._sketch = lru_cache(1)(self._sketch_of)  # `add` follows `find`
 
     def find(self, passage: Passage) -> str | None:
-        text, shingles, bands = self._sketch(passage.text)
+        text = _normal(passage.text)
         if reason := self._exact.find(replace(passage, text=text)):
             return reason
+        shingles, bands = self._sketch(text)
         compared = (
             (_jaccard(shingles, _shingles(_normal(other))), number, row)
             for number, row, other in self._store.seen.similar(bands, before=passage.place)
@@ -45,13 +46,13 @@ class MinHashIndex(TextIndex):
         return f"duplicate of {row} (similarity {similarity:.2f})"
 
     def add(self, passage: Passage) -> None:
-        text, _, bands = self._sketch(passage.text)
+        _, bands = self._sketch(text := _normal(passage.text))
         self._exact.add(replace(passage, text=text))
         self._store.seen.add(bands, passage.place, passage.row, encoded(passage.text))
 
-    def _sketch_of(self, text: str) -> tuple[str, np.ndarray, list[int]]:
-        shingles = _shingles(text := _normal(text))
-        return text, shingles, [self._hash(band) for band in self._banding.bands(shingles)]
+    def _sketch_of(self, text: str) -> tuple[np.ndarray, list[int]]:
+        shingles = _shingles(text)
+        return shingles, [self._hash(band) for band in self._banding.bands(shingles)]
 
 
 class _Banding:
