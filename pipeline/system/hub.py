@@ -67,8 +67,8 @@ def pin_embedder(model: Model) -> Model:
     if not (path := Path(model.name)).is_dir():
         raise JobError(f"There is no model folder at {path}.")
     files = sorted(file for file in path.rglob("[!.]*") if file.suffix in _EMBEDDER_SUFFIXES)
-    listing = "".join(f"{_digest(file)} {file.relative_to(path)}\n" for file in files)
-    return replace(model, revision=None, fingerprint=hashlib.sha256(listing.encode()).hexdigest())
+    digests = [(str(file.relative_to(path)), _digest(file)) for file in files]
+    return replace(model, revision=None, fingerprint=_combined(digests))
 
 
 def folder(model: Model, weights: bool = True) -> Path:
@@ -229,7 +229,12 @@ def _fingerprint(model: Model, path: Path) -> str:
             digests[file.name] = _digest(file)
     if model.adapter_path:
         digests |= {f"adapter/{name}": _digest(Path(model.adapter_path, name)) for name in ADAPTER}
-    listing = "".join(f"{digest} {name}\n" for name, digest in sorted(digests.items()))
+    return _combined(sorted(digests.items()))
+
+
+def _combined(digests: list[tuple[str, str]]) -> str:
+    """One hash of files' names and hashes."""
+    listing = "".join(f"{digest} {name}\n" for name, digest in digests)
     return hashlib.sha256(listing.encode()).hexdigest()
 
 
