@@ -12,7 +12,7 @@ from pipeline.engine.kv.probe import Probe
 from pipeline.engine.kv.shared import SharedLayout
 from pipeline.engine.kv.single import SingleLayout
 from pipeline.engine.model.network import Decoder, Forward, Network
-from pipeline.engine.model.specs import LayerSpec, with_options
+from pipeline.engine.model.specs import LayerSpec, changed, with_options
 from pipeline.feedback.errors import JobError
 from pipeline.records import Model
 
@@ -31,7 +31,7 @@ def working_layouts(
     # Eight bits try the code for quantized KV, and change little.
     tried = replace(model, kv_bits=model.kv_bits and 8, quantized_kv_start=0, max_kv_size=None)
     with backend.loading():
-        probe = Probe(network)
+        probe = Probe(network, backend.rounds)
     for name in sorted(forms, key=lambda name: name != first):
         for form in forms[name]:
             try:
@@ -51,10 +51,11 @@ def working_layouts(
 
 
 def _forms(backend: Backend, quantized: bool) -> dict[str, list[_Form]]:
-    shared, fused = (
-        partial(SharedLayout, make_pages=backend.pages),
-        partial(FusedLayout, fuses=backend.fuses),
-    )
+    def shared(network: Forward, specs: list[LayerSpec], budget: int, **form: bool) -> Layout:
+        stored = [changed(spec, backend.paged) for spec in specs]
+        return SharedLayout(network, stored, budget, backend.pages, **form)
+
+    fused = partial(FusedLayout, fuses=backend.fuses, attention=backend.attention())
     hosts = (True, False) if backend.takes_numpy else (False,)
     # A model that takes keys and values as arrays makes quantized ones be unpacked.
     arrays = (False, True) if quantized else (True,)

@@ -58,14 +58,10 @@ class Pool:
             tokenizer_of(model)
         modules = {weights.identity(m): (weights.open_lazily(m), m) for m in settings.models}
         self._room = budget - device.used()
-        sizes = {
-            key: self._backend(x).weight_bytes(x, model) for key, (x, model) in modules.items()
-        }
+        sizes = {key: self._backend().weight_bytes(x, model) for key, (x, model) in modules.items()}
         if settings.draft:
             first, draft = settings.models[0], open_draft(settings.draft, settings.models[0])
-            sizes[weights.identity(first)] += self._backend(draft).weight_bytes(
-                draft, settings.draft
-            )
+            sizes[weights.identity(first)] += self._backend().weight_bytes(draft, settings.draft)
         self._room = room = budget - device.used()  # again, now that the backends are imported
         largest = max(sizes, key=sizes.__getitem__)
         if sizes[largest] + _LEAST_WORKING_ROOM > room:
@@ -77,8 +73,8 @@ class Pool:
             )
         self._sizes, self._together = sizes, sum(sizes.values()) <= _TOGETHER * room
 
-    def _backend(self, module: nn.Module) -> Backend:
-        return backend_for(module, self._room, self._notices, self._settings.gpu_fault)
+    def _backend(self) -> Backend:
+        return backend_for(self._room, self._notices, self._settings.gpu_fault)
 
     def _load(self, model: Model) -> None:
         """Load a model's weights, and build the generator of every model that shares them."""
@@ -107,7 +103,7 @@ class Pool:
         mx.clear_cache()
 
     def _read(self, module: nn.Module, model: Model) -> Loaded:
-        backend = self._backend(module)
+        backend = self._backend()
         return Loaded(backend.load(module, model), backend)
 
     def _load_draft(self, target: Loaded) -> Loaded | DraftModel | None:

@@ -38,7 +38,7 @@ def write(
     budget = device.claim(None)
     module = weights.open_lazily(model)
     notices: list[str] = []
-    backend = backend_for(module, budget, notices)
+    backend = backend_for(budget, notices)
     network = backend.load(module, model)
     _, build = next(working_layouts(network, backend, model))
     layout, too_large = (

@@ -1,19 +1,29 @@
-"""Each CPU kernel against the MLX operation that it replaces, at awkward sizes."""
+"""The CPU's other kernels against the MLX operations that they replace, and whole models."""
 
-import ctypes
-import os
+import io
 import re
-import subprocess
-import sys
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from mlx_lm.models.activations import swiglu
-from mlx_lm.models.rope_utils import Llama3RoPE
+from mlx_lm.models import activations, gated_delta, gemma4_text, rope_utils
+
+from pipeline.engine.kv.page_plan import PagePlan, Span
+from pipeline.engine.kv.paging import PagePool, PageTable
+from pipeline.engine.model.specs import AttentionSpec
+from tests.engine import tiny
+from tests.engine.oracle import ask, drain, hard_requests, start, text, texts
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
+
+WITH_EXPERTS = {
+    "llama": {},
+    "qwen3_5": {"num_experts": 4},
+    "gemma4_text": {"enable_moe_block": True, "top_k_experts": 2},
+    "gpt_oss": {},
+}
 
 
 @pytest.fixture
@@ -23,61 +33,173 @@ def layers():
     return layers
 
 
+@pytest.fixture
+def functions():
+    from pipeline.engine.backends.cpu import functions
+
+    mx.random.seed(0)
+    return functions
+
+
 def close(ours, theirs):
-    np.testing.assert_allclose(np.array(ours), np.array(theirs), rtol=2e-4, atol=2e-4)
+    np.testing.assert_allclose(np.array(ours), np.array(theirs), rtol=2e-4, atol=2e-4, strict=True)
 
 
-@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16])
-def test_products(layers, dtype):
-    for inputs, outputs in (1, 1), (33, 17), (700, 96):
-        stock = nn.Linear(inputs, outputs)
-        stock.set_dtype(dtype)
-        for rows in (*range(1, 14), 200):
-            x = mx.random.normal((rows, 1, inputs))
-            close(layers.Linear(stock)(x), stock(x))
+def test_activations(functions):
+    gate, x = 30 * mx.random.normal((2, 5, 3, 1, 22))
+    cases = [(stock, gate, x) for stock in (activations.swiglu, activations.swiglu_oai)]
+    cases += [(activations.precise_swiglu, x, gate, x), (gemma4_text.logit_softcap, 30.0, x)]
+    for stock, *given in [*cases, (gemma4_text.geglu, gate / 10, x)]:
+        close(functions.STAND_INS[stock](*given), stock(*given))
 
 
-def test_elementwise(layers):
-    x = 30 * mx.random.normal((5, 3, 1, 22))
-    close(layers.swiglu(x, x + 1), swiglu(x, x + 1))
-    norm = nn.RMSNorm(22)
-    norm.weight = mx.random.normal((22,))
+def test_norms_and_rotations(layers):
+    x, offsets = mx.random.normal((5, 3, 1, 102)), mx.array([0, 1, 7, 90, 300])
+    norm = nn.RMSNorm(102)
+    norm.weight = mx.random.normal((102,))
     close(layers.RMSNorm(norm)(x), norm(x))
-    offsets = mx.array([0, 1, 7, 90, 300])
-    for rope in nn.RoPE(22), nn.RoPE(8, scale=0.5), Llama3RoPE(22, scaling_config={"factor": 8}):
-        close(layers.RoPE(rope)(x / 30, offsets), rope(x / 30, offset=offsets))
+    for rope in [
+        nn.RoPE(102),
+        nn.RoPE(8, scale=0.5),
+        rope_utils.Llama3RoPE(102, scaling_config={"factor": 8}),
+        rope_utils.YarnRoPE(64, scaling_factor=32),
+        rope_utils.ProportionalRoPE(102, 24),
+    ]:
+        close(layers.RoPE(rope)(x, offsets), rope(x, offset=offsets))
 
 
-def test_a_fast_blas_comes_before_mlxs_own():
-    code = "import ctypes, pipeline.engine; ctypes.CDLL(None).sgemm_"
-    subprocess.run([sys.executable, "-c", code], check=True)
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_short_convolution(layers, bias):
+    stock, x = nn.Conv1d(37, 37, 4, groups=37, bias=bias), mx.random.normal((3, 9, 37))
+    if bias:
+        stock.bias = mx.random.normal((37,))
+    close(layers.DepthwiseConv(stock)(x), stock(x))
 
 
-_COUNT_THREADS = """
-import sys, psutil
-from pipeline.engine.pool import Pool
-from pipeline.records import EngineSettings, Model
-import mlx.core as mx
-
-Pool(EngineSettings((Model(sys.argv[1]),), batch_size=1, prefill_step=64))
-loaded = psutil.Process().num_threads()
-mx.eval(mx.ones((512, 512)) @ mx.ones((512, 512)))
-print(psutil.Process().num_threads() - loaded)
-"""
-
-
-def test_loading_starts_no_blas_threads_and_leaves_them_to_later_products(tiny_model, tmp_path):
-    if not hasattr(ctypes.CDLL(None), "mkl_serv_get_max_threads") or os.cpu_count() < 2:
-        pytest.skip("only MKL starts its threads at their first use")
-    model = tiny_model(config={"num_hidden_layers": 1, "head_dim": 128})
-    variables = {"MKL_NUM_THREADS": "2", "MLX_DISABLE_COMPILE": "1", "XDG_CACHE_HOME": tmp_path}
-    command = [sys.executable, "-c", _COUNT_THREADS, model.name]
-    assert subprocess.check_output(command, env=os.environ | variables).split() == [b"1"]
+@pytest.mark.parametrize("variant", [{}, {"allow_neg_eigval": True}, {"lower_bound": -2.0}])
+def test_the_gated_delta_rule(functions, variant):
+    q, k = mx.random.normal((2, 3, 5, 2, 24)) / 5
+    given = q, k, mx.random.normal((3, 5, 4, 40)), *mx.random.normal((2, 3, 5, 4))
+    given += (*mx.random.normal((2, 4)),)
+    lengths = mx.array([[5], [2], [1]])
+    for state, mask in (None, None), (mx.random.normal((3, 4, 40, 24)), mx.arange(5) < lengths):
+        out, after = functions.gated_delta_update(*given, state, mask, **variant)
+        expected, left = gated_delta.gated_delta_update(*given, state, mask, **variant)
+        real = 1 if mask is None else mask[..., None, None]
+        close(out * real, expected * real)
+        close(after, left)
 
 
-def test_openmp_is_told_to_spin_briefly_before_it_loads():
-    code = "import pipeline.engine, torch"
-    variables = {k: v for k, v in os.environ.items() if "OMP_" not in k}
-    variables["OMP_DISPLAY_ENV"] = "verbose"
-    done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True)
-    assert set(re.findall(rb"GOMP_SPINCOUNT = '(\d+)'", done.stderr)) == {b"3000"}
+@pytest.mark.parametrize(("tokens", "length"), [(1, 1), (1, 150), (5, 16), (70, 99)])
+def test_attention_over_arrays(functions, tokens, length):
+    for heads, kv_heads, depth, width in (6, 2, 64, 64), (3, 3, 22, 40):
+        queries = mx.random.normal((2, heads, tokens, depth))
+        # Views into larger buffers, as slots are.
+        keys, values = (
+            mx.random.normal((3, kv_heads, 200, n))[1:, :, :length] for n in (depth, width)
+        )
+        distance = mx.arange(length - tokens, length)[:, None] - mx.arange(length)
+        near = (distance >= 0) & (distance < mx.array([9, 40])[:, None, None, None])
+        added = mx.where(
+            near, mx.random.normal((2, heads, tokens, length)), mx.finfo(mx.float32).min
+        )
+        for mask, sinks in (
+            (None, None),
+            ("causal", None),
+            (near, queries[0, :, 0, 0]),
+            (added, None),
+        ):
+            options = {"scale": 0.3, "mask": mask, "sinks": sinks}
+            expected = mx.fast.scaled_dot_product_attention(queries, keys, values, **options)
+            close(functions.attention(queries, keys, values, **options), expected)
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_attention_is_the_same_to_the_bit_however_pages_are_cut(window):
+    from pipeline.engine.backends.cpu.pages import HostPages
+
+    rng = np.random.default_rng(0)
+    queries, keys, values = (rng.normal(size=(200, n, 64)).astype("f") for n in (6, 2, 2))
+
+    def attended(ends):
+        pool, pages = PagePool(window), HostPages(AttentionSpec(6, 2, 64, 64, mx.float16), 30)
+        pool.resize(30)
+        table, parts = PageTable([], [0]), []
+        for begin, end in zip([0, *ends], ends, strict=False):
+            pool.extend(table := pool.fork(table, begin), end)
+            plan = PagePlan([Span(table, begin, end)], window)
+            pages.write(plan.places, keys[begin:end], values[begin:end])
+            parts.append(pages.attend(plan, queries[begin:end], 0.2, None))
+        return np.concatenate(parts)
+
+    for _ in range(5):
+        cuts = sorted(rng.choice(range(1, 200), 9, replace=False).tolist())
+        assert (attended([*cuts, 200]) == attended([200])).all()
+
+
+def test_keys_past_half_precisions_range_stay_finite():
+    from pipeline.engine.backends.cpu.pages import HostPages
+
+    pages = HostPages(AttentionSpec(1, 1, 16, 16, mx.float16), 1)
+    places = PagePlan([Span(PageTable([0], [0, 64]), 0, 1)], None).places
+    pages.write(places, *np.array([1e6, -1e6], "f").repeat(16).reshape(2, 1, 1, 16))
+    assert [x.decode().flatten().tolist() for x in pages.export(places)] == [
+        [65504] * 16,
+        [-65504] * 16,
+    ]
+
+
+@pytest.mark.parametrize("family", WITH_EXPERTS)
+def test_a_rounded_row_does_not_depend_on_its_batch(tiny_model, family):
+    model = tiny_model(family, "4bit", WITH_EXPERTS[family])
+    requests = hard_requests(model)[:7]
+    together = drain(start(model, attention="shared"), requests)
+    alone = start(model, attention="shared", batch_size=1, prefill_step=256, speculate="off")
+    for request, answer in zip(requests[::-1], together[::-1], strict=True):
+        assert drain(alone, [request])[0].logprobs == answer.logprobs
+
+
+@pytest.mark.parametrize("family", WITH_EXPERTS)
+def test_no_product_is_left_to_mlx(tiny_model, functions, monkeypatch, family):
+    from pipeline.engine.backends.cpu import arrays
+
+    def operations():
+        pool, graphs = start(model, attention="shared"), io.StringIO()
+
+        def seeing(run):
+            def call(*given):
+                mx.export_to_dot(graphs, *(x for x in given if isinstance(x, mx.array)))
+                return run(*given)
+
+            return call
+
+        with monkeypatch.context() as patch:
+            for owner, name in (arrays, "view"), (functions, "view"), (mx, "async_eval"):
+                patch.setattr(owner, name, seeing(getattr(owner, name)))
+            texts(drain(pool, [ask(model, i, text(40, i), max_tokens=3) for i in range(2)]))
+        return set(
+            re.findall(r'label ="(\w*(?:Matmul|MM|Convolution|Attention))', graphs.getvalue())
+        )
+
+    model = tiny_model(family, "4bit", WITH_EXPERTS[family])
+    assert not operations()
+    monkeypatch.setenv("PIPELINE_CPU_KERNELS", "0")
+    assert "QuantizedMatmul" in operations()
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "4bit"])
+def test_float32_on_request_is_exact_and_doubles_the_kv(tiny_model, monkeypatch, precision):
+    def run(model):
+        pool = start(model, attention="shared")
+        answers = drain(pool, hard_requests(model)[:5])
+        return np.array(
+            [answer.logprobs[0]["logprob"] for answer in answers]
+        ), pool.usage.kv_bytes_per_token
+
+    model = tiny_model("qwen3", precision)
+    exact, wide = run(replace(model, dtype="float32"))
+    rounded, narrow = run(model)
+    assert 1e-5 < np.abs(rounded - exact).max() < (0.05 if precision == "4bit" else 0.005)
+    assert narrow == wide // 2 == tiny.SIZES["num_hidden_layers"] * 2 * 32 * 2
+    monkeypatch.setenv("PIPELINE_CPU_KERNELS", "0")
+    np.testing.assert_allclose(exact, run(replace(model, dtype="float32"))[0], atol=2e-5)

@@ -56,14 +56,6 @@ def test_low_precision_stays_within_rounding(tiny_model, family, attention, prec
     assert max(np.median(row) for row in errors if len(row) > 4) < 0.12
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "4bit"])
-def test_cpu_kernels_unpack_narrow_weights(tiny_model, request, precision):
-    model = tiny_model("qwen3", precision, dtype=None if precision == "bfloat16" else "float32")
-    plain = texts(run(model, "shared")[1])
-    request.getfixturevalue("cpu_kernels")
-    assert texts(run(model, "shared")[1]) == plain
-
-
 def test_the_oracle_notices_a_wrong_prefix(tiny_model):
     for family in FAMILIES:
         model = tiny_model(family)

@@ -103,7 +103,9 @@ def host_pages(spec):
     if spec.quantization:
         pytest.skip("the CPU kernels leave quantized pages to MLX")
     pages = HostPages(spec, 80)
-    pages.keys[:] = pages.values[:] = np.nan  # what was never written must never be read
+    pages.keys.view("u1")[:] = pages.values.view("u1")[:] = (
+        255  # NaN: what was never written must never be read
+    )
     return pages
 
 

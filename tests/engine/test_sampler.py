@@ -4,7 +4,6 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx_lm.sample_utils import make_repetition_penalty
@@ -30,7 +29,7 @@ def rows(count, prompt=(), answer=(), **options):
 
 @pytest.fixture
 def sample(either_path):
-    return backend_for(nn.Linear(1, 1), 1 << 30, []).sample
+    return backend_for(1 << 30, []).sample
 
 
 def choose(sample, logits, batch, masks=None):
@@ -76,7 +75,7 @@ def test_both_samplers_choose_the_same_tokens(cpu_kernels):
     batch += rows(100, temperature=0.7, min_p=0.05) + rows(5)
     batch += rows(50, temperature=2, top_p=0.3) + rows(50, temperature=3, top_k=300)
     masks = rng.integers(-(2**31), 2**31, (len(batch), 32), np.int32)
-    fast = backend_for(nn.Linear(1, 1), 1 << 30, []).sample
+    fast = backend_for(1 << 30, []).sample
     chosen = choose(fast, logits, batch, masks)
     assert chosen == choose(sampler.sample, logits, batch, masks)
     assert all(masks[row, token // 32] >> token % 32 & 1 for row, token in enumerate(chosen))

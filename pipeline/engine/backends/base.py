@@ -23,6 +23,7 @@ class Backend:
     overlaps = True  # the device works through a queue while the host goes on
     tiled = False  # a product may cost by whole tiles of tokens
     takes_numpy = False  # a model's own code may run on NumPy arrays
+    rounds = False  # it keeps fewer bits than the model's dtype has
 
     def __init__(self, room: int) -> None:
         """`room` is the memory that is left for models."""
@@ -71,6 +72,14 @@ class Backend:
     def fuses(self, spec: AttentionSpec) -> bool:
         """Whether MLX's attention over a prompt is one kernel, which stores no scores."""
         return False
+
+    def attention(self) -> Function:
+        """Over plain arrays."""
+        return mx.fast.scaled_dot_product_attention
+
+    def paged(self, spec: AttentionSpec) -> AttentionSpec:
+        """A layer as `pages` will store it."""
+        return spec
 
     def pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
         """One layer's. It will never hold more than `limit`."""

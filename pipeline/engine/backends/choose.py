@@ -4,22 +4,17 @@ import importlib.util
 import os
 import sys
 
-import mlx.nn as nn
-
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.backends.metal.backend import MetalBackend
 from pipeline.engine.device import on_cpu, on_metal
 
 
-def backend_for(
-    module: nn.Module, room: int, notices: list[str], gpu_fault: bool = False
-) -> Backend:
+def backend_for(room: int, notices: list[str], gpu_fault: bool = False) -> Backend:
     if on_metal():
         return MetalBackend(room, notices, gpu_fault)
     wanted = on_cpu() and os.environ.get("PIPELINE_CPU_KERNELS") != "0"
     if wanted and sys.platform == "linux" and importlib.util.find_spec("numba"):
         from pipeline.engine.backends.cpu.backend import CpuBackend  # numba is slow to import
 
-        if (backend := CpuBackend(room)).suits(module):
-            return backend
+        return CpuBackend(room)
     return Backend(room)

@@ -1,4 +1,4 @@
-"""The `fused` layout: each row has a slot, a prefix is copied into it, and MLX's attention runs.
+"""The `fused` layout: each row has a slot, a prefix is copied into it, and plain attention runs.
 
 It suits every kind of layer. A model whose attention goes through mlx-lm's helper gets its tokens
 packed, and only the attention is padded. Any other gets length-sorted micro-batches: padded ones,
@@ -32,7 +32,7 @@ from pipeline.engine.kv.slots import (
     slots_for,
 )
 from pipeline.engine.kv.snapshots import Snapshot, Snapshots
-from pipeline.engine.model.hooks import Array
+from pipeline.engine.model.hooks import Array, Function
 from pipeline.engine.model.network import Forward
 from pipeline.engine.model.specs import (
     AttentionSpec,
@@ -56,6 +56,7 @@ class FusedLayout(Snapshots[Slot]):
         specs: list[LayerSpec],
         budget: int,
         fuses: Callable[[AttentionSpec], bool],
+        attention: Function,
         form: Form,
         narrows: bool = False,
         arrays: bool = False,
@@ -68,7 +69,7 @@ class FusedLayout(Snapshots[Slot]):
             narrows,
             arrays,
         )
-        self._layers = [slots_for(spec) for spec in flat_specs(specs)]
+        self._layers = [slots_for(spec, attention) for spec in flat_specs(specs)]
         self._attention = [layer for layer in self._layers if isinstance(layer, AttentionSlots)]
         self.rewinds = len(self._attention) == len(self._layers)
         if self.packed and not self.rewinds:

@@ -77,8 +77,7 @@ class PagePlan:
     def reads(self) -> np.ndarray:
         """Rows of: page, cells filled, first position, first token, end token.
 
-        Neighbouring feeds that see the same page share a row. Rows are ordered by their tokens,
-        and each token meets its pages in order.
+        Neighbouring feeds that see the same page share a row. Rows are ordered by their tokens.
         """
         pages: list[int] = []
         starts: list[int] = []

@@ -19,7 +19,9 @@ class Probe:
 
     PREFIX, SUFFIXES, STEPS = 5, (9, 7, 2), 3
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, rounds: bool) -> None:
+        """`rounds` says that the backend keeps fewer bits than the model's dtype has."""
+        self._exact = network.dtype == mx.float32 and not rounds
         draw = partial(Random(0).choices, range(min(network.vocab_size, 10_000)))
         self._prefix = draw(k=self.PREFIX)
         self._rows = [draw(k=length + self.STEPS) for length in self.SUFFIXES]
@@ -32,11 +34,11 @@ class Probe:
         caches = make_prompt_cache(self._network.model)
         return _floats(self._network(mx.array([tokens]), caches, picks))
 
-    def _batched(self, layout: Layout, rounded: bool) -> Iterator[np.ndarray]:
+    def _batched(self, layout: Layout, quantized: bool) -> Iterator[np.ndarray]:
         first = layout.open(None, 0, self.PREFIX)
         layout.forward([Feed(first, 0, self._prefix)])
         prefixes = [layout.snapshot(first, self.PREFIX)] * len(self._rows)
-        if layout.name == "shared" and not layout.trims and not rounded:
+        if layout.name == "shared" and not layout.trims and not quantized:
             # Saved prefixes are the model's own caches, so each array must be where it has it.
             self._network(
                 mx.array([self._prefix]), own := make_prompt_cache(self._network.model), []
@@ -54,12 +56,11 @@ class Probe:
                 feeds.append(Feed(kv, start, tokens, 1 + len(wrong), len(wrong)))
             yield _floats(layout.forward(feeds))[:: 1 + len(wrong)]
 
-    def check(self, layout: Layout, rounded: bool) -> None:
-        """`rounded` says that the layout quantizes its KV."""
+    def check(self, layout: Layout, quantized: bool) -> None:
         tolerance = 0.15
-        if self._network.dtype == mx.float32 and not rounded:
+        if self._exact and not quantized:
             tolerance = 2e-3 if device.on_cpu() else 2e-2  # a GPU may multiply in TF32
-        difference = np.stack(list(self._batched(layout, rounded)), axis=1) - self._expected
+        difference = np.stack(list(self._batched(layout, quantized)), axis=1) - self._expected
         error = difference.std(axis=-1) / (self._expected.std(axis=-1) + 1e-9)
         # Rounding can send one token to another expert. A fault spoils a whole row.
         if not (worst := np.median(error, axis=1).max()) <= tolerance:

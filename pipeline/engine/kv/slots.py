@@ -9,6 +9,7 @@ from mlx_lm.models.cache import ArraysCache, CacheList
 from pipeline.engine.kv.attention import unfused_attention
 from pipeline.engine.kv.buffer import Encoded, Places, buffers, from_cache, to_cache
 from pipeline.engine.kv.layout import LONGEST_DRAFT
+from pipeline.engine.model.hooks import Function
 from pipeline.engine.model.specs import AttentionSpec, RecurrentSpec, StockCache
 
 DECODE_WIDTH = 16  # feeds up to this long are a row's next token and its draft
@@ -90,8 +91,8 @@ class Writes:
 class AttentionSlots:
     """Keys and values, for full attention or a sliding window."""
 
-    def __init__(self, spec: AttentionSpec) -> None:
-        self.spec, self._buffers = spec, buffers(spec)
+    def __init__(self, spec: AttentionSpec, attention: Function) -> None:
+        self.spec, self._buffers, self._attention = spec, buffers(spec), attention
         self.ring = Ring(spec.window, spec.keep) if spec.window else Ring()
 
     def slot_bytes(self, capacity: int) -> int:
@@ -129,9 +130,7 @@ class AttentionSlots:
         if self.spec.quantization and batch.width <= DECODE_WIDTH:
             keys, values = self.stored(batch)
             return unfused_attention(queries, keys, values, scale, mask, sinks)
-        return mx.fast.scaled_dot_product_attention(
-            queries, *self.read(batch), scale=scale, mask=mask, sinks=sinks
-        )
+        return self._attention(queries, *self.read(batch), scale=scale, mask=mask, sinks=sinks)
 
     def _places(self, slot: int, length: int) -> Places:
         positions = self.ring.remembered(length)
@@ -152,10 +151,10 @@ class AttentionSlots:
 class LateQuantizedSlots(AttentionSlots):
     """Quantized keys and values, beside an exact copy of the first positions."""
 
-    def __init__(self, spec: AttentionSpec) -> None:
-        super().__init__(spec)
+    def __init__(self, spec: AttentionSpec, attention: Function) -> None:
+        super().__init__(spec, attention)
         self._start = spec.quantized_from
-        self._exact = AttentionSlots(replace(spec, quantization=None))
+        self._exact = AttentionSlots(replace(spec, quantization=None), attention)
 
     def slot_bytes(self, capacity: int) -> int:
         return super().slot_bytes(capacity) + self._exact.slot_bytes(min(capacity, self._start + 1))
@@ -241,10 +240,10 @@ class RecurrentSlots:
 Slots = AttentionSlots | RecurrentSlots
 
 
-def slots_for(spec: AttentionSpec | RecurrentSpec) -> Slots:
+def slots_for(spec: AttentionSpec | RecurrentSpec, attention: Function) -> Slots:
     if isinstance(spec, RecurrentSpec):
         return RecurrentSlots(spec)
-    return LateQuantizedSlots(spec) if spec.quantized_from else AttentionSlots(spec)
+    return (LateQuantizedSlots if spec.quantized_from else AttentionSlots)(spec, attention)
 
 
 def move(layer: Slots, slots: int, source: int, target: int) -> None:

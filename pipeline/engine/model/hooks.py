@@ -106,7 +106,8 @@ class RecurrentCache(ABC):
     def scan(self, recurrence: Scan, inputs: list[mx.array]) -> mx.array: ...
 
 
-def attention(
+def _attention(
+    plain: Function,
     queries: mx.array,
     keys: mx.array | AttentionCache,
     values: mx.array | AttentionCache,
@@ -116,38 +117,41 @@ def attention(
     sinks: mx.array | None = None,
 ) -> mx.array:
     if not isinstance(keys, AttentionCache):
-        stock: Function = base.scaled_dot_product_attention
-        return stock(queries, keys, values, cache, scale, mask, sinks)
+        return plain(queries, keys, values, cache, scale, mask, sinks)
     if not isinstance(mask, CausalMask | None):
         raise NotImplementedError("it makes its own attention mask")
     return keys.attend(queries, scale, mask.window if mask else None, sinks)
 
 
-def _recurrence(stock: Function, *args: object, **options: object) -> object:
-    given = dict(zip(_parameters[stock], args, strict=False)) | options
+def _recurrence(names: list[str], plain: Function, *args: object, **options: object) -> object:
+    given = dict(zip(names, args, strict=False)) | options
     if not isinstance(cache := given.get("state"), RecurrentCache):
-        return stock(*args, **options)
+        return plain(*args, **options)
     # Inputs are (tokens, 1, ...), and the layer's own weights have fewer axes.
     inputs = {name: x for name, x in given.items() if isinstance(x, mx.array) and x.ndim > 2}
 
     def scan(rows: list[mx.array], state: mx.array) -> tuple[mx.array, mx.array]:
-        return stock(**given | dict(zip(inputs, rows, strict=True)) | {"state": state})
+        return plain(**given | dict(zip(inputs, rows, strict=True)) | {"state": state})
 
     return cache.scan(scan, list(inputs.values())), cache
 
 
-_parameters = {
-    stock: list(inspect.signature(stock).parameters)
-    for stock in (gated_delta.gated_delta_update, ssm.ssm_update)
+# Each takes what to call with plain arrays: the helper itself, or a backend's stand-in for it.
+_HOOKS: dict[Function, Function] = {
+    base.scaled_dot_product_attention: _attention,
+    **{
+        stock: partial(_recurrence, list(inspect.signature(stock).parameters))
+        for stock in (gated_delta.gated_delta_update, ssm.ssm_update)
+    },
 }
-_HOOKS: dict[Function, Function] = {stock: partial(_recurrence, stock) for stock in _parameters}
 
 
 class Hooks:
     """Swaps the helpers that a model's files imported by name, for the length of a pass."""
 
     def __init__(self, model: nn.Module, stand_ins: Mapping[Function, Function]) -> None:
-        ours = {base.scaled_dot_product_attention: attention, **_HOOKS, **stand_ins}
+        hooked = {f: partial(hook, stand_ins.get(f, f)) for f, hook in _HOOKS.items()}
+        ours = {**stand_ins, **hooked}
         calls = {inspect.getattr_static(type(m), "__call__", None) for m in model.modules()}
         files = {
             id(call.__globals__): call.__globals__ for call in calls if inspect.isfunction(call)

@@ -61,14 +61,15 @@ class Network:
         self._pass: _Pass | None = None
 
         heads = [0]
-        attention: Function = base.scaled_dot_product_attention
+        helper: Function = base.scaled_dot_product_attention
+        attention = stand_ins.get(helper, helper)
 
         def count_heads(queries: mx.array, *args: object, **options: object) -> mx.array:
             heads.append(queries.shape[1])
             return attention(queries, *args, **options)
 
         example = make_prompt_cache(model)
-        with Hooks(model, {attention: count_heads}).installed():
+        with Hooks(model, {**stand_ins, helper: count_heads}).installed():
             logits = model(mx.array([[0, 1]]), cache=example)
         mx.eval(logits, [cache.state for cache in example])
         self.vocab_size: int = logits.shape[-1]

@@ -3,7 +3,7 @@
 A layer that reads another's keys and values, as Gemma 4's last ones do, has no cache and no spec.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -80,6 +80,12 @@ def with_options(spec: LayerSpec, model: Model, quantize: bool = True) -> LayerS
         how = Quantization(group, model.kv_bits)
         return replace(spec, quantization=how, quantized_from=model.quantized_kv_start)
     return spec
+
+
+def changed(spec: LayerSpec, change: Callable[[AttentionSpec], AttentionSpec]) -> LayerSpec:
+    if isinstance(spec, tuple):
+        return tuple(changed(part, change) for part in spec)
+    return change(spec) if isinstance(spec, AttentionSpec) else spec
 
 
 def is_quantized(spec: LayerSpec, model: Model) -> bool:

@@ -4,80 +4,64 @@ Each returns the kind of array that it was given. Most models only reshape and a
 so when they are fed NumPy tokens, their own code runs with no copy and no wait on MLX's thread.
 """
 
-import ctypes
-import logging
-from functools import lru_cache
-from pathlib import Path
-from typing import TypeVar, cast
+from functools import lru_cache, partial
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map
-from mlx_lm.models.rope_utils import Llama3RoPE
+from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from pipeline.engine.backends.cpu import elementwise, matmul
-from pipeline.engine.backends.cpu.simd import LANES, THREADS
+from pipeline.engine.backends.cpu import elementwise, recurrent
+from pipeline.engine.backends.cpu.arrays import X, host, like
+from pipeline.engine.backends.cpu.threads import team
+from pipeline.engine.backends.cpu.weights import packed
 from pipeline.engine.model.hooks import Array
-
-X = TypeVar("X", bound=Array)
-
-_PRODUCTS = (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding)
-
-
-def host(x: Array) -> np.ndarray:
-    if isinstance(x, mx.array):
-        x = np.array(x if x.dtype == mx.float32 else x.astype(mx.float32), copy=False)
-    return np.ascontiguousarray(x, np.float32)
-
-
-def like(given: X, result: np.ndarray) -> X:
-    return cast(X, result if isinstance(given, np.ndarray) else mx.array(result))
-
-
-def _dense(layer: nn.Module) -> np.ndarray:
-    weight = layer.weight
-    if "scales" in layer:
-        scales, biases = layer.scales, layer.get("biases")
-        if biases is not None:
-            scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-        weight = mx.dequantize(weight, scales, biases, layer.group_size, layer.bits, layer.mode)
-    if weight.dtype == mx.bfloat16:
-        return np.array(weight.view(mx.uint16), copy=False)
-    return host(weight)
 
 
 class Linear(nn.Module):
-    def __init__(self, stock: nn.Module) -> None:
+    def __init__(self, stock: nn.Module, exact: bool) -> None:
         super().__init__()
-        weight = _dense(stock)
-        self._width, self._panels = len(weight), matmul.pack(weight)
+        self._weights = packed(stock, exact)
         self._bias = host(stock.bias) if "bias" in stock else None
 
     def __call__(self, x: X) -> X:
         rows = host(x).reshape(-1, x.shape[-1])
-        # Threads that write halves of one cache line slow each other, once there are many rows.
-        allocate = matmul.aligned if len(rows) > 8 else np.empty
-        out = allocate((len(rows), len(self._panels) * LANES), np.float32)
-        matmul.multiply(rows, self._panels, out, THREADS)
-        out = out[:, : self._width] if self._bias is None else out[:, : self._width] + self._bias
-        return like(x, out.reshape(*x.shape[:-1], self._width))
+        out = self._weights.times(rows, (len(rows),))
+        if self._bias is not None:
+            out += self._bias
+        return like(x, out.reshape(*x.shape[:-1], out.shape[1]))
 
 
-class Embedding(nn.Module):
-    def __init__(self, stock: nn.Module) -> None:
-        super().__init__()
-        self._stock = stock
-        self._head: Linear | None = None
-        mx.eval(stock.parameters())
+class Embedding(Linear):
+    """A tied head reads the same copy of the weights."""
+
+    as_linear = Linear.__call__
 
     def __call__(self, tokens: X) -> X:
-        return like(tokens, host(self._stock(mx.array(tokens))))
+        indices = np.array(tokens).astype(np.int64).ravel()
+        if ((indices < 0) | (indices >= self._weights.outputs)).any():
+            raise IndexError("a token is outside the model's vocabulary")
+        rows = self._weights.rows(indices)
+        return like(tokens, rows.reshape(*tokens.shape, rows.shape[1]))
 
-    def as_linear(self, x: X) -> X:
-        if self._head is None:  # only a tied head needs the packed copy
-            self._head = Linear(self._stock)
-        return self._head(x)
+
+class Experts(Linear):
+    def __call__(self, x: X, indices: Array, sorted_indices: bool = False) -> X:  # type: ignore[override]
+        """Each (1, inputs) matrix of x goes to the experts that its index broadcasts with."""
+        rows = host(x).reshape(-1, x.shape[-1])
+        sources, experts = np.broadcast_arrays(
+            np.arange(len(rows)).reshape(x.shape[:-1]), np.array(indices)[..., None]
+        )
+        order = np.argsort(experts, axis=None, kind="stable")
+        counts = tuple(np.bincount(experts.ravel()).tolist())
+        results = self._weights.times(rows[sources.ravel()[order]], counts)
+        out = np.empty(results.shape, np.float32)
+        out[order] = results
+        if self._bias is not None:
+            out += self._bias[experts.ravel()]
+        return like(x, out.reshape(*experts.shape, self._weights.outputs))
 
 
 class RMSNorm(nn.Module):
@@ -88,79 +72,83 @@ class RMSNorm(nn.Module):
     def __call__(self, x: X) -> X:
         rows = host(x).reshape(-1, x.shape[-1])
         out = np.empty_like(rows)
-        elementwise.rms_norm(rows, self._weight, self.eps, out)
+        elementwise.rms_norm(team(), rows, self._weight, float(self.eps), out)
         return like(x, out.reshape(x.shape))
 
 
 class RoPE(nn.Module):
     def __init__(self, stock: nn.Module) -> None:
         super().__init__()
-        self._stock = stock
-        if isinstance(stock, Llama3RoPE):
-            rates = 1 / host(stock._freqs)
-        else:
+        self._stock, self._factor = stock, getattr(stock, "mscale", 1.0)
+        if type(stock) is nn.RoPE:
             rates = stock.scale * stock.base ** -(np.arange(0, stock.dims, 2) / stock.dims)
+        else:
+            rates = 1 / host(stock._freqs)
         self._rates = host(rates).tobytes()
 
-    def __call__(self, x: X, offset: Array | int = 0) -> X:
-        if isinstance(offset, int) or x.ndim != 4 or x.shape[2] != 1:
-            return self._stock(x, offset=offset)
+    def __call__(self, x: X, offset: Array | int = 0, **options: float) -> X:
+        if options or isinstance(offset, int) or x.ndim != 4 or x.shape[2] != 1:
+            return self._stock(x, offset=offset, **options)
         heads = host(x).reshape(x.shape[0], -1, x.shape[-1])
+        positions = np.broadcast_to(np.asarray(offset, np.int32), len(heads)).tobytes()
         out = np.empty_like(heads)
-        elementwise.rope(heads, *_angles(np.asarray(offset, np.int32).tobytes(), self._rates), out)
+        elementwise.rope(team(), heads, *_angles(positions, self._rates, self._factor), out)
         return like(x, out.reshape(x.shape))
 
 
 @lru_cache(maxsize=4)  # every layer of a pass asks for the same
-def _angles(positions: bytes, rates: bytes) -> tuple[np.ndarray, np.ndarray]:
+def _angles(positions: bytes, rates: bytes, factor: float) -> tuple[np.ndarray, np.ndarray]:
     angles = np.outer(np.frombuffer(positions, np.int32).astype("f"), np.frombuffer(rates, "f"))
-    return np.cos(angles), np.sin(angles)
+    return factor * np.cos(angles), factor * np.sin(angles)
 
 
-def swiglu(gate: X, x: X) -> X:
-    out = np.empty(x.shape, np.float32)
-    elementwise.swiglu(host(gate).reshape(-1), host(x).reshape(-1), out.reshape(-1))
-    return like(x, out)
+class DepthwiseConv(nn.Conv1d):
+    def __init__(self, stock: nn.Module) -> None:
+        nn.Module.__init__(self)
+        dict.update(self, stock)
+        self._taps = host(host(stock.weight)[:, :, 0].T)
+
+    def __call__(self, x: X) -> X:
+        out = np.empty((x.shape[0], x.shape[1] - len(self._taps) + 1, x.shape[2]), np.float32)
+        recurrent.convolve(team(), host(x), self._taps, out)
+        return like(x, out + host(self.bias) if "bias" in self else out)
 
 
-def _stand_in(layer: nn.Module) -> nn.Module:
+_PRODUCTS = {
+    **dict.fromkeys([nn.Linear, nn.QuantizedLinear], Linear),
+    **dict.fromkeys([nn.Embedding, nn.QuantizedEmbedding], Embedding),
+    **dict.fromkeys([SwitchLinear, QuantizedSwitchLinear], Experts),
+}
+
+
+def _stand_in(layer: nn.Module, exact: bool) -> nn.Module:
     kind = type(layer)
-    if kind in (nn.Linear, nn.QuantizedLinear):
-        return Linear(layer)
-    if kind in (nn.Embedding, nn.QuantizedEmbedding):
-        return Embedding(layer)
+    if kind in _PRODUCTS:
+        return _PRODUCTS[kind](layer, exact)
     if kind is nn.RMSNorm:
         return RMSNorm(layer)
-    if kind in (nn.RoPE, Llama3RoPE) and not layer.traditional:
+    if kind in (nn.RoPE, Llama3RoPE, YarnRoPE, ProportionalRoPE) and not layer.traditional:
         return RoPE(layer)
+    if kind is nn.Conv1d and (layer.stride, layer.dilation, layer.padding) == (1, 1, 0):
+        channels, _, inputs = layer.weight.shape
+        return DepthwiseConv(layer) if (layer.groups, inputs) == (channels, 1) else layer
     return layer
 
 
 def size(model: nn.Module) -> int:
-    """The bytes that `install` will leave the model taking, or a little more."""
-    total = 0
-    for layer in model.modules():
-        for name, value in layer.items():
-            if not isinstance(value, mx.array):
-                continue
-            if type(layer) not in _PRODUCTS or name != "weight":
-                total += value.size * 4
-                continue
-            count = value.size * 32 // layer.bits if "scales" in layer else value.size
-            total += count * (2 if value.dtype == mx.bfloat16 else 4)
-            total += value.nbytes * hasattr(layer, "as_linear")
-    return total
+    """The bytes that `install` will leave the model taking. All but packed weights is float32."""
+    return sum(
+        x.nbytes if name == "weight" and type(layer) in _PRODUCTS else 4 * x.size
+        for layer in model.modules()
+        for name, x in layer.items()
+        if isinstance(x, mx.array)
+    )
 
 
-def install(model: nn.Module) -> None:
+def install(model: nn.Module, exact: bool) -> None:
     """Replace the model's layers, one at a time, so that its weights are never held twice."""
-    if not any(Path(matmul.multiply.stats.cache_path).glob("*multiply*.nbi")):
-        logging.getLogger("pipeline.notice").warning("Compiling CPU kernels. This happens once.")
-    # glibc would hand each large activation back to the kernel, and fault it in again.
-    trim_threshold, mmap_threshold = -1, -3
-    ctypes.CDLL(None).mallopt(trim_threshold, 64 << 20)
-    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
     for parent in [layer for layer in model.modules() if layer.children()]:
         for name in list(parent.children()):
-            parent[name] = tree_map(_stand_in, parent[name], is_leaf=nn.Module.is_module)
-    model.set_dtype(mx.float32)
+            replace = partial(_stand_in, exact=exact)
+            parent[name] = tree_map(replace, parent[name], is_leaf=nn.Module.is_module)
+            mx.clear_cache()

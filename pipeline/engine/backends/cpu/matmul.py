@@ -1,133 +1,137 @@
 """Matrix products against weights that were packed once.
 
 A BLAS repacks its weights at every call, which costs a third of a decode step, and reads them as
-float32. Here bfloat16 weights are widened in registers, so small batches read half as much.
+float32. Here 16-bit weights are widened in registers, so small batches read half as much.
+
+The work is cut into tasks: a block of rows against one panel of LANES outputs. Each output is
+summed in one order, so a row's result does not depend on the others.
 """
 
-import math
+from functools import lru_cache
 
 import numpy as np
-from numba import prange
 
+from pipeline.engine.backends.cpu.jit import Pointer, inline, kernel, pointer, prefetch, routine
 from pipeline.engine.backends.cpu.simd import (
+    BFLOAT16,
     LANES,
-    broadcast,
-    claim,
+    TILE,
+    aligned,
+    float_registers,
     fma,
-    kernel,
     load,
-    prefetch,
     splat,
     store,
 )
+from pipeline.engine.backends.cpu.threads import claim, parallel
 
-TILE = 6  # rows of the result held in registers: 12 of AVX2's 16
 _BLOCK_BYTES = 256 * 1024  # of input, which stays in the second-level cache
 
 
-def aligned(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
-    """An empty array that starts on a cache line."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.__array_interface__["data"][0] % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
+def pack(*parts: np.ndarray) -> np.ndarray:
+    """Turn (experts, outputs, inputs) into (experts, panels, inputs, LANES), end to end."""
+    experts, outputs, _ = parts[0].shape
+    depths = np.cumsum([0, *(part.shape[2] for part in parts)])
+    panels = aligned((experts, -(-outputs // LANES), depths[-1], LANES), parts[0].dtype.type)
+    halves = 2 if panels.dtype == BFLOAT16 else 1
+    for part, start, end in zip(parts, depths, depths[1:], strict=False):
+        if spare := -outputs % LANES:
+            part = np.pad(part, ((0, 0), (0, spare), (0, 0)))
+        source = part.reshape(experts, -1, halves, LANES // halves, end - start)
+        target = panels.reshape(*panels.shape[:3], -1, halves)
+        target[:, :, start:end] = source.transpose(0, 1, 4, 3, 2)
+    return panels
 
 
-def pack(weight: np.ndarray) -> np.ndarray:
-    """Turn (outputs, inputs) into panels of (inputs, LANES). uint16 stands for bfloat16."""
-    if spare := -len(weight) % LANES:
-        weight = np.pad(weight, ((0, spare), (0, 0)))
-    source: np.ndarray
-    if weight.dtype == np.uint16:
-        source = weight.reshape(-1, 2, LANES // 2, weight.shape[1]).transpose(0, 3, 2, 1)
-    else:
-        source = weight.reshape(-1, LANES, weight.shape[1]).swapaxes(1, 2)
-    panels = aligned(source.shape, source.dtype.type)
-    panels[...] = source
-    return panels.reshape(len(panels), -1, LANES)
+def unpack(panels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    """Some rows of the first matrix that `pack` was given."""
+    panel, lane = np.divmod(outputs, LANES)
+    if panels.dtype == BFLOAT16:
+        lane = lane % (LANES // 2) * 2 + lane // (LANES // 2)
+    return panels[0, panel, :, lane]
 
 
-@kernel(forceinline=True, _nrt=False)
+@lru_cache(maxsize=64)  # every layer of a pass asks for the same
+def blocks(counts: tuple[int, ...], row_bytes: int) -> np.ndarray:
+    """Rows of: first row, end row, expert. `counts` is how many rows each expert has, in order."""
+    height = max(_BLOCK_BYTES // (row_bytes * TILE), 8) * TILE
+    found, start = [], 0
+    for expert, count in enumerate(counts):
+        end = start + count
+        found += [(first, min(first + height, end), expert) for first in range(start, end, height)]
+        start = end
+    return np.array(found, np.int64).reshape(-1, 3)
+
+
+@inline
+def task(number: int, blocks: np.ndarray, panels: np.ndarray) -> tuple[int, int, int, Pointer]:
+    """Its first row, its end row, its first output and its panel. Past the last, no rows."""
+    _, count, depth, _ = panels.shape
+    index, panel = divmod(number, count)
+    if index >= len(blocks):
+        return 0, 0, 0, pointer(panels, 0)
+    block = pointer(blocks, 3 * index)
+    weights = pointer(panels, (block[2] * count + panel) * depth * LANES)
+    return block[0], block[1], panel * LANES, weights
+
+
+@inline
 def tile(
-    x: np.ndarray, at: int, stride: int, w: np.ndarray, start: int, step: int, depth: int,
-    out: np.ndarray, to: int, width: int, rows: int, add: bool, ahead: int, pace: int,
+    rows: int, x: Pointer, stride: int, w: Pointer, step: int, depth: int,
+    out: Pointer, width: int, add: bool, ahead: Pointer, pace: int,
 ) -> None:  # fmt: skip
     """Multiply up to TILE rows of `x` by LANES columns of `w`, adding to `out` if `add`.
 
-    Each array comes with its first offset and the distance between its rows. Meanwhile `w` is
-    fetched into cache from `ahead` on, `pace` elements at a time.
+    Each matrix comes with the distance between its rows. Meanwhile `ahead` is fetched into cache,
+    `pace` elements at a time.
     """
-    zero = splat(0)
-    last = rows - 1
-    a = load(out, to) if add else zero
-    b = load(out, to + min(1, last) * width) if add else zero
-    c = load(out, to + min(2, last) * width) if add else zero
-    d = load(out, to + min(3, last) * width) if add else zero
-    e = load(out, to + min(4, last) * width) if add else zero
-    f = load(out, to + min(5, last) * width) if add else zero
-    # Spare registers repeat the last row, so that two loops serve every height.
-    xb, xc = at + min(1, last) * stride, at + min(2, last) * stride
-    xd, xe, xf = at + min(3, last) * stride, at + min(4, last) * stride, at + last * stride
-    if rows > 4:
-        for k in range(depth):
-            prefetch(w, ahead + k * pace)
-            column = load(w, start + k * step)
-            a = fma(broadcast(x, at + k), column, a)
-            b = fma(broadcast(x, xb + k), column, b)
-            c = fma(broadcast(x, xc + k), column, c)
-            d = fma(broadcast(x, xd + k), column, d)
-            e = fma(broadcast(x, xe + k), column, e)
-            f = fma(broadcast(x, xf + k), column, f)
+    if rows > TILE // 2:
+        _tile(TILE, rows, x, stride, w, step, depth, out, width, add, ahead, pace)
     else:
-        for k in range(depth):
-            prefetch(w, ahead + k * pace)
-            column = load(w, start + k * step)
-            a = fma(broadcast(x, at + k), column, a)
-            b = fma(broadcast(x, xb + k), column, b)
-            c = fma(broadcast(x, xc + k), column, c)
-            d = fma(broadcast(x, xd + k), column, d)
-    store(out, to, a)
-    if rows > 1:
-        store(out, to + width, b)
-    if rows > 2:
-        store(out, to + 2 * width, c)
-    if rows > 3:
-        store(out, to + 3 * width, d)
-    if rows > 4:
-        store(out, to + 4 * width, e)
-    if rows > 5:
-        store(out, to + 5 * width, f)
+        _tile(3, rows, x, stride, w, step, depth, out, width, add, ahead, pace)
 
 
-@kernel(parallel=True)
-def multiply(x: np.ndarray, panels: np.ndarray, out: np.ndarray, threads: int) -> None:
-    """out = x @ weight.T, for an `out` as wide as the panels."""
-    counter = np.empty(1, np.int64)
-    counter[0] = 0
-    for _ in prange(threads):
-        _multiply_panels(x, panels, out, threads, counter)
+@inline
+def _tile(
+    height: int, rows: int, x: Pointer, stride: int, w: Pointer, step: int, depth: int,
+    out: Pointer, width: int, add: bool, ahead: Pointer, pace: int,
+) -> None:  # fmt: skip
+    # numba compiles this once for each height. Spare registers repeat the last row.
+    sums = float_registers()
+    for r in range(height):
+        sums[r] = load(out, min(r, rows - 1) * width) if add else splat(0.0)
+    for k in range(depth):
+        prefetch(ahead, k * pace)
+        column = load(w, k * step)
+        for r in range(height):
+            sums[r] = fma(splat(x[min(r, rows - 1) * stride + k]), column, sums[r])
+    for r in range(height):
+        store(out, min(r, rows - 1) * width, sums[r])
 
 
-@kernel(_nrt=False)
-def _multiply_panels(
-    x: np.ndarray, panels: np.ndarray, out: np.ndarray, threads: int, counter: np.ndarray
+@kernel
+def multiply(
+    team: np.ndarray, x: np.ndarray, blocks: np.ndarray, panels: np.ndarray, out: np.ndarray
 ) -> None:
-    rows, depth = x.shape
-    width, size = out.shape[1], depth * LANES
-    block = max(_BLOCK_BYTES // (4 * depth * TILE), 8) * TILE
-    while True:
-        index, panel = divmod(claim(counter), len(panels))
-        first, last = index * block, min(index * block + block, rows)
-        if first >= rows:
-            return
-        # A panel's tiles share the fetching of a later one, so that memory is read evenly.
+    """out = x @ weight.T, for an `out` as wide as the panels."""
+    parallel(team, _multiply, (team, x, blocks, panels, out))
+
+
+@routine
+def _multiply(
+    _: int, team: np.ndarray, x: np.ndarray, blocks: np.ndarray, panels: np.ndarray, out: np.ndarray
+) -> None:
+    depth, width = x.shape[1], out.shape[1]
+    first, last, column, panel = task(claim(team), blocks, panels)
+    while last:
+        # A panel's tiles share the fetching of the next, so that memory is read evenly.
+        following = task(claim(team), blocks, panels)
         pace = -(-LANES // -((first - last) // TILE))
         for row in range(first, last, TILE):
-            to, height = row * width + panel * LANES, min(TILE, rows - row)
-            for r in range(height):
-                prefetch(out, to + r * width)
-            ahead = (panel + threads) * size + (row - first) // TILE * pace * depth
-            tile(
-                x, row * depth, depth, panels, panel * size, LANES, depth,
-                out, to, width, height, False, ahead, pace,
-            )  # fmt: skip
+            rows, to = min(TILE, last - row), pointer(out, row * width + column)
+            for r in range(rows):
+                prefetch(to, r * width)
+            ahead = pointer(following[3], (row - first) // TILE * pace * depth)
+            inputs = pointer(x, row * depth)
+            tile(rows, inputs, depth, panel, LANES, depth, to, width, False, ahead, pace)
+        first, last, column, panel = following

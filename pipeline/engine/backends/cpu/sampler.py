@@ -1,19 +1,20 @@
 """`decode/sampler.py`'s draw, row by row while the logits are in cache. Same tokens."""
 
 import numpy as np
-from numba import prange
 
-from pipeline.engine.backends.cpu.layers import host
+from pipeline.engine.backends.cpu.arrays import host
+from pipeline.engine.backends.cpu.jit import allocating, kernel, loose, routine
 from pipeline.engine.backends.cpu.simd import (
     LANES,
-    exp,
-    kernel,
+    LOG2_E,
+    exp2,
     lane_max,
     load,
     maximum,
     splat,
     store,
 )
+from pipeline.engine.backends.cpu.threads import claim, parallel, team
 from pipeline.engine.decode.draws import BLOCK, SORTED_TOP_K, Draws
 from pipeline.engine.model.hooks import Array
 
@@ -29,29 +30,41 @@ def sample(logits: Array, draws: Draws) -> np.ndarray:
         values[positions, tokens] = np.where(old < 0, old * divisors, old / divisors) + shifts
     chosen = np.empty(len(values), np.int32)
     masks = np.empty((0, 0), np.int32) if draws.masks is None else draws.masks
-    _sample(
-        values, masks, draws.temperature, draws.top_p, draws.top_k, draws.min_p, draws.keys, chosen
-    )
+    options = draws.temperature, draws.top_p, draws.top_k, draws.min_p
+    _sample(team(), values, masks, options, draws.keys, chosen)
     return chosen
 
 
-@kernel(parallel=True)
+@kernel
 def _sample(
-    logits: np.ndarray, masks: np.ndarray, temperature: np.ndarray, top_p: np.ndarray,
-    top_k: np.ndarray, min_p: np.ndarray, keys: np.ndarray, chosen: np.ndarray,
+    team: np.ndarray, logits: np.ndarray, masks: np.ndarray, options: tuple[np.ndarray, ...],
+    keys: np.ndarray, chosen: np.ndarray,
 ) -> None:  # fmt: skip
-    for row in prange(len(logits)):
+    parallel(team, _sample_rows, (team, logits, masks, options, keys, chosen))
+
+
+@allocating
+def _sample_rows(
+    _: int, team: np.ndarray, logits: np.ndarray, masks: np.ndarray,
+    options: tuple[np.ndarray, ...], keys: np.ndarray, chosen: np.ndarray,
+) -> None:  # fmt: skip
+    temperature, top_p, top_k, min_p = options
+    while True:
+        row = claim(team)
+        if row >= len(logits):
+            return
         values = _padded(logits[row])
         if len(masks):
             _mask(values, masks[row])
         top, chosen[row] = _argmax(values)
         if temperature[row] > 0:
+            unit = splat(temperature[row] / LOG2_E)
             for at in range(0, len(values), LANES):
-                store(values, at, exp((load(values, at) - splat(top)) / splat(temperature[row])))
+                store(values, at, exp2((load(values, at) - splat(top)) / unit))
             chosen[row] = _draw(values, top_p[row], top_k[row], min_p[row], keys[row])
 
 
-@kernel()
+@allocating
 def _padded(values: np.ndarray) -> np.ndarray:
     if len(values) % BLOCK == 0:
         return values
@@ -63,7 +76,7 @@ def _padded(values: np.ndarray) -> np.ndarray:
     return padded
 
 
-@kernel()
+@routine
 def _mask(values: np.ndarray, words: np.ndarray) -> None:
     for index in range(len(words)):
         word = words[index]
@@ -73,7 +86,7 @@ def _mask(values: np.ndarray, words: np.ndarray) -> None:
                 values[at] = values[at] if word >> bit & 1 else _EXCLUDED
 
 
-@kernel()
+@routine
 def _argmax(values: np.ndarray) -> tuple[np.float32, int]:
     top, best = _EXCLUDED, 0
     for start in range(0, len(values), BLOCK):
@@ -88,7 +101,7 @@ def _argmax(values: np.ndarray) -> tuple[np.float32, int]:
     return top, best
 
 
-@kernel(fastmath=True)
+@loose
 def _sums(weights: np.ndarray, floor: np.float32, sums: np.ndarray) -> tuple[float, int]:
     """Sum each block's weights above the floor. Returns their total, and how many they are."""
     total, count = 0.0, 0
@@ -103,7 +116,7 @@ def _sums(weights: np.ndarray, floor: np.float32, sums: np.ndarray) -> tuple[flo
     return total, count
 
 
-@kernel()
+@allocating
 def _draw(weights: np.ndarray, top_p: float, top_k: float, min_p: float, key: np.ndarray) -> int:
     sums = np.empty(len(weights) // BLOCK, np.float32)
     floor = np.float32(0)
@@ -126,7 +139,7 @@ def _draw(weights: np.ndarray, top_p: float, top_k: float, min_p: float, key: np
             return token
 
 
-@kernel()
+@allocating
 def _cutoff(weights: np.ndarray, top_k: int, mass: float) -> float:
     """The least weight that stays, found among the `top_k` largest."""
     best = np.zeros(top_k, np.float32)
@@ -144,7 +157,7 @@ def _cutoff(weights: np.ndarray, top_k: int, mass: float) -> float:
     return weight
 
 
-@kernel()
+@routine
 def _race(weights: np.ndarray, floor: np.float32, key: np.ndarray, first: int) -> int:
     best, winner = 0.0, 0
     for index in range(len(weights)):

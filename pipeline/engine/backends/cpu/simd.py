@@ -1,218 +1,235 @@
-"""A vector type for numba, so that kernels say exactly what stays in registers.
+"""Vector types for numba, so that kernels say exactly what stays in registers.
 
-LLVM lowers one `Vector` to two AVX-512 or AVX2 registers, or to four NEON ones. Arrays are
-addressed by a flat offset, and must be contiguous.
+LLVM lowers one vector to two AVX-512 or AVX2 registers, or to four NEON ones. Memory is addressed
+by a flat offset. numba has no 16-bit floats, so two integer types stand for them.
 """
 
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
-import numba
-from llvmlite import binding, ir
+import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 from numba.extending import models, overload, register_model
 
-# An intrinsic is given its arguments' types, and returns a signature and the code's generator.
-_Intrinsic = tuple[Signature, Callable[..., object]]
-_Decorator = Callable[..., Any]  # numba's, which change a function's signature
+from pipeline.engine.backends.cpu.jit import FEATURES, Memory, call, instruction
 
-LANES = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+LANES = 32 if "avx512bw" in FEATURES else 16
+TILE = 6  # vectors that a kernel may hold: 12 of AVX2's 16 registers
+BFLOAT16, FLOAT16 = np.uint16, np.int16
+LOG2_E = math.log2(math.e)
 
-# OpenMP's threads spin between our many short kernels, and are the ones torch's BLAS uses.
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]  # type: ignore[attr-defined]
-THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
-
-kernel: Callable[..., _Decorator] = partial(numba.njit, cache=True, nogil=True, error_model="numpy")
-intrinsic: _Decorator = numba.extending.intrinsic
-
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_INTS = ir.VectorType(ir.IntType(32), LANES)
-_HALF = ir.VectorType(ir.IntType(32), LANES // 2)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORD = ir.IntType(32)
+WORDS, BYTES = ir.VectorType(WORD, LANES), ir.VectorType(ir.IntType(8), 4 * LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_LARGEST_HALF = 65504
 
 
-class _VectorType(types.Type):
-    def __init__(self) -> None:
-        super().__init__("Vector")
+class Vector(types.Type):
+    def __init__(self, name: str, lanes: ir.VectorType) -> None:
+        super().__init__(name)
+        self.lanes = lanes
 
 
-Vector = _VectorType()
-register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.lanes))
+Floats, Words = Vector("Floats", FLOATS), Vector("Words", WORDS)
 
 
-def _pointer(
-    context: BaseContext,
-    builder: ir.IRBuilder,
-    signature: Signature,
-    args: list[ir.Value],
-    to: ir.Type,
-) -> ir.Value:
-    data = context.make_array(signature.args[0])(context, builder, args[0]).data
-    return builder.bitcast(builder.gep(data, [args[1]]), to.as_pointer())
+def aligned(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
+    """An empty array that starts on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.__array_interface__["data"][0] % 64
+    return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def _constant(kind: ir.VectorType, value: float) -> ir.Value:
+def constant(kind: ir.VectorType, value: float) -> ir.Value:
     return ir.Constant(kind, [value] * kind.count)
 
 
-def _call(builder: ir.IRBuilder, name: str, *args: ir.Value, result: ir.Type = _FLOATS) -> ir.Value:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32")
-    return builder.call(function, args, fastmath=("reassoc", "nnan"))
+def shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Iterable[int]) -> ir.Value:
+    """Picks lanes, counting through `a` and then `b`."""
+    picks = list(lanes)
+    return builder.shuffle_vector(a, b, ir.VectorType(WORD, len(picks))(picks))
 
 
-@intrinsic
-def load(_: object, array: types.Type, offset: types.Type) -> _Intrinsic:
-    """Floats from a float32 array, or from a uint16 one that holds interleaved bfloat16."""
-
-    def build(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
-    ) -> ir.Value:
-        if array.dtype == types.float32:
-            return builder.load(_pointer(context, builder, signature, args, _FLOATS), align=4)
-        # A bfloat16 is the top half of a float32, so each word widens by a shift and a mask.
-        words = builder.load(_pointer(context, builder, signature, args, _HALF), align=2)
-        low = builder.shl(words, _constant(_HALF, 16))
-        high = builder.and_(words, _constant(_HALF, -65536))
-        both = builder.shuffle_vector(low, high, ir.Constant(_INTS, list(range(LANES))))
-        return builder.bitcast(both, _FLOATS)
-
-    return Vector(array, types.intp), build
+def joined(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return parts[0]
 
 
-@intrinsic
-def store(_: object, array: types.Type, offset: types.Type, value: types.Type) -> _Intrinsic:
-    def build(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
-    ) -> None:
-        builder.store(args[2], _pointer(context, builder, signature, args, _FLOATS), align=4)
-
-    return types.void(array, types.intp, Vector), build
+def spread(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    kind = ir.VectorType(value.type, LANES)
+    one = builder.insert_element(kind(None), value, WORD(0))
+    return shuffle(builder, one, one, [0] * LANES)
 
 
-@intrinsic
-def prefetch(_: object, array: types.Type, offset: types.Type) -> _Intrinsic:
-    """Start fetching a cache line. The offset may lie past the end."""
-
-    def build(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
-    ) -> None:
-        address = _pointer(context, builder, signature, args, ir.IntType(8))
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, word(0), word(2), word(1)])
-
-    return types.void(array, types.intp), build
+def _math(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
+    result = ir.FloatType() if "reduce" in name else FLOATS
+    return call(builder, f"llvm.{name}.v{LANES}f32", result, *args)
 
 
-@intrinsic
-def claim(_: object, counter: types.Type) -> _Intrinsic:
-    """The next task's number. Threads take tasks as they finish, since cores differ in speed."""
-
-    def build(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
-    ) -> ir.Value:
-        data = context.make_array(counter)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), build
+def _bounded(builder: ir.IRBuilder, a: ir.Value, low: float, high: float) -> ir.Value:
+    """NaN stays NaN."""
+    for order, limit in (">", constant(FLOATS, low)), ("<", constant(FLOATS, high)):
+        a = builder.select(builder.fcmp_ordered(order, limit, a), limit, a)
+    return a
 
 
-def _spread(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    one = builder.insert_element(ir.Constant(_FLOATS, None), value, ir.IntType(32)(0))
-    return builder.shuffle_vector(one, one, ir.Constant(_INTS, None))
+def _registers(kind: Vector) -> Callable[[], np.ndarray]:
+    @instruction(types.CPointer(kind))
+    def allocate(builder: ir.IRBuilder) -> ir.Value:
+        return cgutils.alloca_once(builder, kind.lanes, size=TILE)
+
+    return allocate
 
 
-@intrinsic
-def splat(_: object, value: types.Type) -> _Intrinsic:
-    return Vector(types.float32), lambda context, builder, sig, args: _spread(builder, args[0])
+# An array of TILE vectors. It never leaves the registers if only loops of fixed length index it.
+float_registers, word_registers = _registers(Floats), _registers(Words)
 
 
-@intrinsic
-def broadcast(_: object, array: types.Type, offset: types.Type) -> _Intrinsic:
-    """One element in every lane."""
-
-    def build(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
-    ) -> ir.Value:
-        address = _pointer(context, builder, signature, args, ir.FloatType())
-        return _spread(builder, builder.load(address))
-
-    return Vector(array, types.intp), build
+@instruction(types.CPointer(types.float32))
+def stack_floats(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    """Room that lasts until the routine returns. It starts on a cache line."""
+    room = builder.alloca(ir.FloatType(), count)
+    room.align = 64
+    return room
 
 
-@intrinsic
-def fma(_: object, a: types.Type, b: types.Type, c: types.Type) -> _Intrinsic:
-    return Vector(a, b, c), lambda context, builder, sig, args: _call(builder, "fmuladd", *args)
+@instruction(types.CPointer(types.int32))
+def as_words(builder: ir.IRBuilder, memory: Memory) -> ir.Value:
+    return builder.bitcast(memory.start, WORD.as_pointer())
 
 
-@intrinsic
-def maximum(_: object, a: types.Type, b: types.Type) -> _Intrinsic:
-    def build(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
-    ) -> ir.Value:
-        return builder.select(builder.fcmp_ordered(">", *args), *args)
-
-    return Vector(a, b), build
-
-
-@intrinsic
-def lane_max(_: object, a: types.Type) -> _Intrinsic:
-    def build(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
-    ) -> ir.Value:
-        return _call(builder, "vector.reduce.fmax", args[0], result=ir.FloatType())
-
-    return types.float32(a), build
+@instruction(Floats)
+def load(builder: ir.IRBuilder, memory: Memory, offset: ir.Value) -> ir.Value:
+    """From float32, FLOAT16, or BFLOAT16 in which the two halves of the lanes are interleaved."""
+    if memory.dtype == types.float32:
+        return builder.load(memory.at(builder, offset, FLOATS), align=4)
+    if memory.dtype == types.int16:
+        return builder.fpext(builder.load(memory.at(builder, offset, _HALVES), align=2), FLOATS)
+    # A bfloat16 is the top half of a float32, so each word widens by a shift and a mask.
+    pairs = ir.VectorType(WORD, LANES // 2)
+    words = builder.load(memory.at(builder, offset, pairs), align=2)
+    low, high = (
+        builder.shl(words, constant(pairs, 16)),
+        builder.and_(words, constant(pairs, -65536)),
+    )
+    return builder.bitcast(joined(builder, [low, high]), FLOATS)
 
 
-@intrinsic
-def lane_sum(_: object, a: types.Type) -> _Intrinsic:
-    def build(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
-    ) -> ir.Value:
-        zero = ir.FloatType()(0)
-        return _call(builder, "vector.reduce.fadd", zero, args[0], result=ir.FloatType())
-
-    return types.float32(a), build
+@instruction(types.void)
+def store(builder: ir.IRBuilder, memory: Memory, offset: ir.Value, a: ir.Value) -> None:
+    """Floats to float32 or FLOAT16, or words to 32-bit integers."""
+    if memory.dtype == types.int16:
+        a = builder.fptrunc(_bounded(builder, a, -_LARGEST_HALF, _LARGEST_HALF), _HALVES)
+    builder.store(a, memory.at(builder, offset, a.type), align=2)
 
 
-@intrinsic
-def exp(_: object, a: types.Type) -> _Intrinsic:
-    """e**a to float32's precision, as 2**n times a Taylor series. Zero below -80."""
-
-    def build(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]
-    ) -> ir.Value:
-        const, call = partial(_constant, _FLOATS), partial(_call, builder)
-        x = builder.select(builder.fcmp_ordered("<", args[0], const(80)), args[0], const(80))
-        n = call("rint", builder.fmul(x, const(1.4426950408889634)))
-        # ln 2 in two parts, the first of which multiplies exactly.
-        r = call("fmuladd", n, const(2.12194440e-4), call("fmuladd", n, const(-0.693359375), x))
-        series = const(1 / 720)
-        for term in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1, 1):
-            series = call("fmuladd", series, r, const(term))
-        exponent = builder.add(builder.fptosi(n, _INTS), _constant(_INTS, 127))
-        power = builder.bitcast(builder.shl(exponent, _constant(_INTS, 23)), _FLOATS)
-        normal = builder.fcmp_ordered(">", x, const(-80))
-        return builder.select(normal, builder.fmul(series, power), const(0))
-
-    return Vector(a), build
+@instruction(Words)
+def load_words(builder: ir.IRBuilder, memory: Memory, offset: ir.Value) -> ir.Value:
+    return builder.load(memory.at(builder, offset, WORDS), align=4)
 
 
-def _arithmetic(symbol: Callable[..., object], instruction: str) -> None:
-    @intrinsic
-    def apply(_: object, a: types.Type, b: types.Type) -> _Intrinsic:
-        return Vector(a, b), lambda _, builder, sig, args: getattr(builder, instruction)(*args)
+@instruction(Words)
+def zero_words(builder: ir.IRBuilder) -> ir.Value:
+    return WORDS(None)
 
-    @overload(symbol, strict=False)
+
+@instruction(Floats)
+def splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """One float in every lane."""
+    return spread(builder, value)
+
+
+@instruction(types.void)
+def transpose(builder: ir.IRBuilder, source: Memory, stride: ir.Value, target: Memory) -> None:
+    """Four columns of LANES rows of float32 become four vectors."""
+
+    def row(index: int) -> ir.Value:
+        offset = builder.mul(stride, stride.type(index))
+        return builder.load(source.at(builder, offset, ir.VectorType(ir.FloatType(), 4)), align=4)
+
+    def mixed(a: ir.Value, b: ir.Value, *picks: int) -> ir.Value:
+        """Within each four lanes, which is what processors do fast. 4 to 7 are `b`'s."""
+        lanes = (at + pick % 4 + pick // 4 * LANES for at in range(0, LANES, 4) for pick in picks)
+        return shuffle(builder, a, b, lanes)
+
+    a, b, c, d = (joined(builder, [row(i) for i in range(first, LANES, 4)]) for first in range(4))
+    pairs = [(mixed(a, b, *p), mixed(c, d, *p)) for p in [(0, 4, 1, 5), (2, 6, 3, 7)]]
+    columns = [mixed(*pair, *p) for pair in pairs for p in [(0, 1, 4, 5), (2, 3, 6, 7)]]
+    for index, column in enumerate(columns):
+        builder.store(column, target.at(builder, stride.type(index * LANES), FLOATS), align=4)
+
+
+@instruction(Floats)
+def fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    return _math(builder, "fmuladd", a, b, c)
+
+
+@instruction(Floats)
+def maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@instruction(Floats)
+def minimum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+@instruction(Floats)
+def absolute(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
+    return _math(builder, "fabs", a)
+
+
+@instruction(Floats)
+def rint(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
+    return _math(builder, "rint", a)
+
+
+@instruction(types.float32)
+def lane_max(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
+    return _math(builder, "vector.reduce.fmax", a)
+
+
+@instruction(types.float32)
+def lane_sum(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
+    return _math(builder, "vector.reduce.fadd", ir.FloatType()(-0.0), a)
+
+
+@instruction(Floats)
+def exp2(builder: ir.IRBuilder, a: ir.Value) -> ir.Value:
+    """2**a to float32's precision, as 2**n times a polynomial in the rest. Zero below -126.5."""
+    const, fma = partial(constant, FLOATS), partial(_math, builder, "fmuladd")
+    x = _bounded(builder, a, -127, 127)
+    # Adding this rounds to a whole number, and leaves n's biased exponent in the low bits.
+    shifted = builder.fadd(x, shift := const(1.5 * 2**23 + 127))
+    rest = builder.fsub(x, builder.fsub(shifted, shift))
+    series = const(_EXP2_TERMS[0])
+    for term in _EXP2_TERMS[1:]:
+        series = fma(series, rest, const(term))
+    power = builder.shl(builder.bitcast(shifted, WORDS), constant(WORDS, 23))
+    return builder.fmul(series, builder.bitcast(power, FLOATS))
+
+
+# The best fit on [-0.5, 0.5] that is exactly 1 at zero.
+_EXP2_TERMS = (0.00132647274, 0.00967151297, 0.0555073375, 0.240222421, 0.693146978, 1.0)
+
+
+def _arithmetic(symbol: Callable[..., object], name: str) -> None:
+    @instruction(Floats)
+    def apply(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+        return getattr(builder, name)(a, b)
+
+    @overload(symbol, strict=False, jit_options={"forceinline": True})
     def _(a: types.Type, b: types.Type) -> object:
-        return (lambda a, b: apply(a, b)) if a == b == Vector else None
+        return (lambda a, b: apply(a, b)) if a == b == Floats else None
 
 
 _arithmetic(operator.add, "fadd")

@@ -1,0 +1,31 @@
+"""Between MLX's arrays and NumPy's, which the kernels take."""
+
+from typing import TypeVar, cast
+
+import mlx.core as mx
+import numpy as np
+
+from pipeline.engine.model.hooks import Array
+
+X = TypeVar("X", bound=Array)
+
+
+def view(x: Array) -> np.ndarray:
+    """As float32, with no copy if it is that already."""
+    if isinstance(x, mx.array):
+        return np.array(x if x.dtype == mx.float32 else x.astype(mx.float32), copy=False)
+    return x
+
+
+def host(x: Array) -> np.ndarray:
+    return np.ascontiguousarray(view(x), np.float32)
+
+
+def like(given: X, result: np.ndarray) -> X:
+    return cast(X, result if isinstance(given, np.ndarray) else mx.array(result))
+
+
+def padded(x: np.ndarray, multiple: int) -> np.ndarray:
+    """With zeros along its last axis."""
+    spare = -x.shape[-1] % multiple
+    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)]) if spare else x

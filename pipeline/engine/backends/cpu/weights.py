@@ -1,0 +1,85 @@
+"""A layer's weights, packed for the kernels in no more bits than they were stored in."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from pipeline.engine.backends.cpu import dots, matmul, quantized
+from pipeline.engine.backends.cpu.arrays import host
+from pipeline.engine.backends.cpu.simd import BFLOAT16, FLOAT16, LANES, aligned
+from pipeline.engine.backends.cpu.threads import team
+
+_HALVES = {mx.bfloat16: BFLOAT16, mx.float16: FLOAT16}
+_LEAST_VALUES = {4: 2**-1, 8: 2**-9}  # of E2M1 and E4M3
+_NVFP4_RANGE = 6 * 448  # its largest code times its largest scale
+
+
+class Weights:
+    """One matrix, or one for each expert."""
+
+    _input_bytes = 4
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.outputs: int = layer.weight.shape[-2]
+        self._panels = matmul.pack(*(x.reshape(-1, *x.shape[-2:]) for x in self._parts(layer)))
+
+    def _parts(self, layer: nn.Module) -> list[np.ndarray]:
+        if half := _HALVES.get(layer.weight.dtype):
+            return [np.array(layer.weight.view(mx.uint16), copy=False).view(half)]
+        return [host(layer.weight)]
+
+    def times(self, x: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
+        """x @ weight.T. `counts` is how many of the rows go to each expert, in order."""
+        # Threads that write halves of one cache line slow each other, once there are many rows.
+        allocate = aligned if len(x) > 8 else np.empty
+        out = allocate((len(x), self._panels.shape[1] * LANES), np.float32)
+        self._multiply(x, matmul.blocks(counts, x.shape[1] * self._input_bytes), out)
+        return out[:, : self.outputs]
+
+    def _multiply(self, x: np.ndarray, blocks: np.ndarray, out: np.ndarray) -> None:
+        matmul.multiply(team(), x, blocks, self._panels, out)
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        rows = matmul.unpack(self._panels, indices)
+        if rows.dtype == BFLOAT16:
+            return (rows.astype(np.uint32) << 16).view(np.float32)
+        return host(rows.view(np.float16) if rows.dtype == FLOAT16 else rows)
+
+
+class QuantizedWeights(Weights):
+    def __init__(self, layer: nn.Module, exact: bool) -> None:
+        self._bits, self._group, self._affine = layer.bits, layer.group_size, layer.mode == "affine"
+        self._inputs = layer.weight.shape[-1] * 32 // layer.bits
+        super().__init__(layer)
+        rounds = not exact and layer.mode in ("affine", "mxfp4")
+        kind = dots.ACTIVATIONS.get(layer.bits) if rounds else None
+        self._rounded: np.ndarray | None = np.empty(0, kind) if kind else None
+        self._input_bytes = np.dtype(kind or np.float32).itemsize
+
+    def _parts(self, layer: nn.Module) -> list[np.ndarray]:
+        codes = np.array(layer.weight, copy=False).view(np.float32)
+        if self._affine:
+            return [codes, host(layer.scales), host(layer.biases)]
+        if layer.mode == "nvfp4":
+            scales = host(mx.from_fp8(layer.scales, mx.float32))
+            if (whole := layer.get("global_scale")) is not None:
+                scales = scales * host(whole).reshape(-1, 1, 1) / _NVFP4_RANGE
+        else:
+            scales = np.ldexp(np.float32(1), np.array(layer.scales).astype(np.int32) - 127)
+        return [codes, scales * _LEAST_VALUES[self._bits]]
+
+    def _multiply(self, x: np.ndarray, blocks: np.ndarray, out: np.ndarray) -> None:
+        given = team(), x, blocks, self._panels, out
+        if self._rounded is None:
+            quantized.multiply_exactly(*given, self._bits, self._group, self._affine)
+        else:
+            quantized.multiply(*given, self._rounded, self._group, self._affine)
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        out = np.empty((len(indices), self._inputs), np.float32)
+        quantized.look_up(self._panels, indices, out, self._bits, self._group, self._affine)
+        return out
+
+
+def packed(layer: nn.Module, exact: bool) -> Weights:
+    return QuantizedWeights(layer, exact) if "scales" in layer else Weights(layer)
