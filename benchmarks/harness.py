@@ -133,14 +133,14 @@ def distinct_positions(prompts: list[Any]) -> list[int]:
 
 
 @cache
-def family_model(family: str, tokenizer: str) -> str:
+def family_model(family: str, tokenizer: str, **changes: int) -> str:
     """The folder of a small random model with a family's real head sizes and a real tokenizer."""
     from tests.engine import tiny
 
     source = hub.folder(hub.pin(Model(tokenizer)), weights=False)
     words = json.loads((source / "config.json").read_text())["vocab_size"]
     sizes = {"vocab_size": words, "vocab_size_per_layer_input": words}
-    sizes |= {"hidden_size": 256, "intermediate_size": 512}
+    sizes |= {"hidden_size": 256, "intermediate_size": 512, **changes}
     folder = tiny.checkpoint(scratch(), family, "bfloat16", **tiny.real_heads(family) | sizes)
     for name in "tokenizer.json", "tokenizer_config.json":
         shutil.copyfile(source / name, folder / name)

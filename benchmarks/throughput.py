@@ -7,6 +7,8 @@ The plot needs matplotlib.
 
 --peer NAME=COMMAND times any other program. {workload} becomes the input file, and {texts} a file
 in which it may leave a JSON list of its texts. It must print a JSON object with `seconds`.
+Where it writes other texts, as with another quantizer, its `output_tokens` gives a ratio for each
+token computed.
 """
 
 import argparse
@@ -50,11 +52,12 @@ def least_work(batch: list[Request], output_tokens: int) -> tuple[int, float]:
     return len(positions), flop + 2 * width * config["vocab_size"] * output_tokens
 
 
-def peer(command: str, workload: Path) -> tuple[float, list[str]]:
+def peer(command: str, workload: Path) -> tuple[float, list[str], int | None]:
     texts = harness.scratch() / "texts.json"
     words = [word.format(workload=workload, texts=texts) for word in shlex.split(command)]
     printed = subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1]
-    return json.loads(printed)["seconds"], json.loads(texts.read_text()) if texts.exists() else []
+    said, written = json.loads(printed), json.loads(texts.read_text()) if texts.exists() else []
+    return said["seconds"], written, said.get("output_tokens")
 
 
 def measure(options: argparse.Namespace, name: str) -> None:
@@ -73,11 +76,14 @@ def measure(options: argparse.Namespace, name: str) -> None:
         peak_gb=summary["peak_memory_bytes"] / 1024**3,
     )
 
-    def beside(engine: str, theirs: float, their_texts: list[str]) -> None:
-        agree = harness.agreeing(texts, their_texts)
-        harness.report(
-            workload=name, engine=engine, seconds=theirs, ratio=theirs / seconds, agree=agree
-        )
+    def beside(
+        engine: str, theirs: float, their_texts: list[str], output: int | None = None
+    ) -> None:
+        figures = {"ratio": theirs / seconds, "agree": harness.agreeing(texts, their_texts)}
+        if output:
+            tokens = (distinct + summary["tokens"]["completion"]) / (distinct + output)
+            figures["per_token"] = theirs / seconds * tokens
+        harness.report(workload=name, engine=engine, seconds=theirs, **figures)
 
     for label, _, command in (spec.partition("=") for spec in options.peer):
         beside(label, *peer(command, options.workloads / f"{name}.jsonl"))

@@ -135,11 +135,10 @@ class Assembly:
             return next(iter(builders))
         context = min(_RACE_CONTEXT, tokenizer_of(self.model).context - 8)
         for _ in range(1 if device.on_cpu() else 2):  # a GPU compiles its kernels in the first
-            with self.backend.loading():
-                shared, fused = (
-                    tuning.typical_seconds(build(self.network, budget), _RACE_ROWS, context)
-                    for build in builders.values()
-                )
+            shared, fused = (
+                tuning.typical_seconds(build(self.network, budget), _RACE_ROWS, context)
+                for build in builders.values()
+            )
         # `shared` also saves memory, and can draft for every model that it takes.
         return "shared" if shared <= 1.1 * fused else "fused"
 

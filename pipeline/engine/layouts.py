@@ -30,14 +30,12 @@ def working_layouts(
     forms, batches = _forms(backend, bool(model.kv_bits)), False
     # Eight bits try the code for quantized KV, and change little.
     tried = replace(model, kv_bits=model.kv_bits and 8, quantized_kv_start=0, max_kv_size=None)
-    with backend.loading():
-        probe = Probe(network, backend.rounds)
+    probe = Probe(network, backend.rounds)
     for name in sorted(forms, key=lambda name: name != first):
         for form in forms[name]:
             try:
                 _build(form, model, network, 0)
-                with backend.loading():
-                    probe.check(_build(form, tried, network, _PROBE_BUDGET), bool(model.kv_bits))
+                probe.check(_build(form, tried, network, _PROBE_BUDGET), bool(model.kv_bits))
             except Exception as error:  # a model may fail in any way on caches it did not expect
                 _log.debug("%s does not suit %s: %r", name, model.name, error)
                 continue

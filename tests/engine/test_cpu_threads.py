@@ -1,6 +1,7 @@
 """The CPU kernels' threads, and those of the BLAS."""
 
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
-from pipeline.engine.backends.cpu import cores
+from pipeline.system import cores
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
@@ -89,3 +90,11 @@ def test_compiling_is_announced_and_happens_once(tmp_path):
 def test_a_fast_blas_comes_before_mlxs_own():
     code = "import ctypes, pipeline.engine; ctypes.CDLL(None).sgemm_"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_openmp_is_told_to_spin_briefly_before_it_loads():
+    code = "import pipeline.engine, torch"
+    variables = {k: v for k, v in os.environ.items() if "OMP_" not in k}
+    variables["OMP_DISPLAY_ENV"] = "verbose"
+    done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True)
+    assert set(re.findall(rb"GOMP_SPINCOUNT = '(\d+)'", done.stderr)) == {b"3000"}

@@ -1,7 +1,6 @@
 """The backend of MLX's own operations. The others replace parts of it."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -37,10 +36,6 @@ class Backend:
         """Replacements for mlx-lm's helpers."""
         return {}
 
-    def loading(self) -> AbstractContextManager[None]:
-        """Around the passes that only try a model out."""
-        return nullcontext()
-
     def weight_bytes(self, module: nn.Module, model: Model) -> int:
         """What `prepare` will leave the weights taking."""
         return weights.stored_size(module) * (2 if self._widens(module, model) else 1)
@@ -64,8 +59,7 @@ class Backend:
     def load(self, module: nn.Module, model: Model) -> Network:
         self.prepare(module, model)
         try:
-            with self.loading():
-                return Network(module, self.stand_ins())
+            return Network(module, self.stand_ins())
         except (ValueError, RuntimeError) as error:
             raise JobError(f"The model {model.name} does not run: {error}") from error
 

@@ -15,6 +15,7 @@ import distributed
 from pipeline.feedback.errors import PipelineError
 from pipeline.overnight import awake, queue
 from pipeline.records import EngineSettings, Usage
+from pipeline.system import cores
 from pipeline.system.folders import cache_folder
 from pipeline.workers.background import Cancel, Command, Submit
 from pipeline.workers.base import Event
@@ -91,7 +92,7 @@ def begin(
         for name in THREADS:
             os.environ.pop(name, None)
     if sharing > 1:
-        os.environ.update(dict.fromkeys(THREADS, str(max(1, (os.cpu_count() or 1) // sharing))))
+        os.environ.update(dict.fromkeys(THREADS, str(max(1, cores.usable() // sharing))))
         memory = settings.memory or SHARED_MEMORY
         settings = replace(settings, memory=type(memory)(memory / sharing))
     session = dask_worker.extensions[SLOT] = Session(token, settings)

@@ -1,6 +1,6 @@
 """Between MLX's arrays and NumPy's, which the kernels take."""
 
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -18,11 +18,11 @@ def view(x: Array) -> np.ndarray:
 
 
 def host(x: Array) -> np.ndarray:
-    return np.ascontiguousarray(view(x), np.float32)
+    return np.ascontiguousarray(x if type(x) is np.ndarray else view(x), np.float32)
 
 
 def like(given: X, result: np.ndarray) -> X:
-    return cast(X, result if isinstance(given, np.ndarray) else mx.array(result))
+    return result if type(given) is np.ndarray else mx.array(result)  # type: ignore[return-value]
 
 
 def padded(x: np.ndarray, multiple: int) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import mlx.core as mx
@@ -10,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from pipeline.engine.backends.base import Backend
-from pipeline.engine.backends.cpu import blas, dots, functions, layers, sampler
+from pipeline.engine.backends.cpu import dots, functions, layers, sampler
 from pipeline.engine.backends.cpu.arrays import host
 from pipeline.engine.backends.cpu.pages import HostPages
 from pipeline.engine.decode.draws import BLOCK, Draws
@@ -36,9 +35,6 @@ class CpuBackend(Backend):
 
     def stand_ins(self) -> Mapping[Function, Function]:
         return functions.STAND_INS
-
-    def loading(self) -> AbstractContextManager[None]:
-        return blas.one_thread()
 
     def weight_bytes(self, module: nn.Module, model: Model) -> int:
         return layers.size(module)

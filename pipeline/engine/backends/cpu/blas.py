@@ -12,52 +12,27 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 # OpenMP's idle threads spin for milliseconds by default, and beside a busy process they keep the
-# thread that they wait for off its core. This many spins still bridge the gap between two kernels.
+# thread that they wait for off its core. This many spins still bridge the gap between two products.
 _SPINS = "3000"
-
-# How to read and set the thread count of the libraries that may share numba's OpenMP runtime.
-_THREAD_COUNTS = [
-    ("mkl_serv_get_max_threads", "mkl_serv_set_num_threads"),
-    ("openblas_get_num_threads", "openblas_set_num_threads"),
-]
 
 
 def load() -> None:
     """Load the library named by PIPELINE_BLAS, or else the fastest one installed."""
     if sys.platform != "linux" or "mlx.core" in sys.modules:
         return
+    from pipeline.system import cores
+
+    if cores.usable() < len(os.sched_getaffinity(0)):  # a BLAS knows nothing of quotas
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores.usable()))
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
     if not shutil.which("g++"):
         os.environ.setdefault("MLX_DISABLE_COMPILE", "1")  # on a CPU, mx.compile calls g++
     if library := os.environ.get("PIPELINE_BLAS") or _fastest():
         ctypes.CDLL(library, mode=ctypes.RTLD_GLOBAL)
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """For the few products that MLX does while a model for the CPU kernels is loaded.
-
-    One parallel product leaves a second OpenMP team behind. With more threads than cores, OpenMP
-    stops spinning for good, and each of a step's hundreds of kernels waits 50 us for a wake-up.
-    """
-    import mlx.core as mx
-
-    ours = ctypes.CDLL(None)
-    counts = {put: ours[get]() for get, put in _THREAD_COUNTS if hasattr(ours, get)}
-    for put in counts:
-        ours[put](1)
-    try:
-        yield
-    finally:
-        mx.synchronize()
-        for put, count in counts.items():
-            ours[put](count)
 
 
 def _fastest() -> str | None:

@@ -87,10 +87,10 @@ class RoPE(nn.Module):
         self._rates = host(rates).tobytes()
 
     def __call__(self, x: X, offset: Array | int = 0, **options: float) -> X:
-        if options or isinstance(offset, int) or x.ndim != 4 or x.shape[2] != 1:
+        if options or isinstance(offset, int) or x.shape[:-3] + x.shape[-2:-1] != (offset.size, 1):
             return self._stock(x, offset=offset, **options)
         heads = host(x).reshape(x.shape[0], -1, x.shape[-1])
-        positions = np.broadcast_to(np.asarray(offset, np.int32), len(heads)).tobytes()
+        positions = np.asarray(offset, np.int32).tobytes()
         out = np.empty_like(heads)
         elementwise.rope(team(), heads, *_angles(positions, self._rates, self._factor), out)
         return like(x, out.reshape(x.shape))

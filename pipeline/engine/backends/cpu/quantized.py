@@ -226,8 +226,11 @@ def _tile(
                 load_words(unpacked, 2 * word * LANES),
                 load_words(unpacked, (2 * word + 1) * LANES),
             )
-            for r in range(height):
-                sums[r] = dots.dot(sums[r], even, odd, x, r * depth + word * step)
+            sums[0] = dots.dot(sums[0], even, odd, x, word * step)
+            if height > 1:  # written out, since LLVM would not unroll this much for ARM
+                sums[1] = dots.dot(sums[1], even, odd, x, word * step + depth)
+                sums[2] = dots.dot(sums[2], even, odd, x, word * step + 2 * depth)
+                sums[3] = dots.dot(sums[3], even, odd, x, word * step + 3 * depth)
         scale, bias = load(ending, 0), load(ending, LANES)
         for r in range(height):
             result = fma(splat(own[r * stride + 1]), bias, load(out, r * width))

@@ -4,6 +4,7 @@ LLVM lowers one vector to two AVX-512 or AVX2 registers, or to four NEON ones. M
 by a flat offset. numba has no 16-bit floats, so two integer types stand for them.
 """
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -41,10 +42,8 @@ Floats, Words = Vector("Floats", FLOATS), Vector("Words", WORDS)
 
 def aligned(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
     """An empty array that starts on a cache line."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.__array_interface__["data"][0] % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
+    raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % 64)
 
 
 def constant(kind: ir.VectorType, value: float) -> ir.Value:

@@ -18,7 +18,6 @@ from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
-from pipeline.engine.backends.cpu import cores
 from pipeline.engine.backends.cpu.jit import (
     Compiled,
     Memory,
@@ -29,6 +28,7 @@ from pipeline.engine.backends.cpu.jit import (
     routine,
 )
 from pipeline.engine.backends.cpu.simd import aligned
+from pipeline.system import cores
 
 # A team is an array. These are its fields: three semaphores, and then numbers.
 _TICKETS, _DONE, _FREE, _SIZE, _ROUTINE, _ARGUMENTS, _NEXT_TASK = 0, 8, 16, 24, 25, 26, 32

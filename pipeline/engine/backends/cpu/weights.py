@@ -30,9 +30,8 @@ class Weights:
 
     def times(self, x: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
         """x @ weight.T. `counts` is how many of the rows go to each expert, in order."""
-        # Threads that write halves of one cache line slow each other, once there are many rows.
-        allocate = aligned if len(x) > 8 else np.empty
-        out = allocate((len(x), self._panels.shape[1] * LANES), np.float32)
+        # Threads that write halves of one cache line would slow each other.
+        out = aligned((len(x), self._panels.shape[1] * LANES))
         self._multiply(x, matmul.blocks(counts, x.shape[1] * self._input_bytes), out)
         return out[:, : self.outputs]
 
