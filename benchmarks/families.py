@@ -1,6 +1,8 @@
-"""Builds each of mlx-lm's architectures tiny, and holds the engine against it on the pure-MLX path.
+"""Builds each of mlx-lm's architectures tiny, and holds the engine against it.
 
 python -m benchmarks.families [FAMILY ...]
+
+It runs the pure-MLX path, unless PIPELINE_CPU_KERNELS=1.
 """
 
 import os
@@ -47,7 +49,7 @@ def verdict(family: str) -> str:
 
 
 if __name__ == "__main__":
-    os.environ["PIPELINE_CPU_KERNELS"] = "0"
+    os.environ.setdefault("PIPELINE_CPU_KERNELS", "0")
     mx.disable_compile()
     files = sorted(Path(mlx_lm.models.__path__[0]).glob("*.py"))
     table = defaultdict(list)

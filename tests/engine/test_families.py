@@ -25,6 +25,8 @@ from tests.engine.tiny import FAMILIES, SHARED
 CASES = [(f, "shared") for f in SHARED] + [(f, "fused") for f in FAMILIES]
 USUAL = [(f, "shared" if f in SHARED else "fused") for f in FAMILIES]
 UNPADDED = ("mamba", "fused")
+# seed_oss multiplies by its embedding itself.
+OTHER_PATHS = [("qwen3_5", "fused"), ("gpt_oss", "fused"), ("seed_oss", "shared"), UNPADDED]
 
 
 def run(model, attention):
@@ -40,7 +42,7 @@ def test_float32_matches_mlx_lm(tiny_model, family, attention):
     check_exact(*run(tiny_model(family), attention))
 
 
-@pytest.mark.parametrize(("family", "attention"), [*USUAL, ("qwen3_5", "fused"), UNPADDED])
+@pytest.mark.parametrize(("family", "attention"), [*USUAL, *OTHER_PATHS])
 def test_so_do_the_cpu_kernels(tiny_model, cpu_kernels, family, attention):
     check_exact(*run(tiny_model(family), attention))
 

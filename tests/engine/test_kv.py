@@ -151,6 +151,19 @@ def test_a_saved_prefix_serves_the_next_run(
     assert pool.usage.prompt_computed < 30
 
 
+@pytest.mark.parametrize("kernels", ["01", "10"])
+def test_a_prefix_passes_between_wide_and_narrow_kv(
+    tiny_model, cpu_kernels, monkeypatch, tmp_path, kernels
+):
+    requests, found = long_requests(model := tiny_model(precision="bfloat16")), []
+    for setting in kernels:
+        monkeypatch.setenv("PIPELINE_CPU_KERNELS", setting)
+        pool = start(model, attention="shared", prefill_step=256, prefix_folder=str(tmp_path))
+        found.append(logprobs(drain(pool, requests)[:1])[0])
+    assert found[0] == pytest.approx(found[1], abs=5e-3)
+    assert pool.usage.prompt_computed < 30 * len(requests)
+
+
 @pytest.mark.parametrize("fault", ["model", "kv", "flipped", "cut", "header", "empty"])
 def test_a_foreign_or_damaged_prefix_is_never_used(tiny_model, tmp_path, fault):
     model = tiny_model()

@@ -46,22 +46,23 @@ def test_running_names_every_row_that_the_next_step_finishes(tiny_model):
     assert sorted(done) == list("01234")
 
 
-def save_adapter(folder, model):
+def save_adapter(folder, model, kind="lora"):
     network, _ = load(model.name)
     network.freeze()
     settings = {"rank": 4, "scale": 1.0, "dropout": 0.0}
-    linear_to_lora_layers(network, 2, settings)
+    linear_to_lora_layers(network, 2, settings, use_dora=kind == "dora")
     trained = dict(tree_flatten(network.trainable_parameters()))
     trained = {name: mx.random.normal(value.shape) / 5 for name, value in trained.items()}
     mx.save_safetensors(str(folder / "adapters.safetensors"), trained)
-    config = {"num_layers": 2, "lora_parameters": settings}
+    config = {"num_layers": 2, "lora_parameters": settings, "fine_tune_type": kind}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return str(folder)
 
 
-def test_an_adapter_is_applied(tiny_model, either_path, tmp_path):
-    base = tiny_model()
-    tuned = tiny_model(adapter_path=save_adapter(tmp_path, base))
+@pytest.mark.parametrize("kind", ["lora", "dora"])
+def test_an_adapter_is_applied(tiny_model, either_path, tmp_path, kind):
+    base = tiny_model(config={"attention_bias": True})
+    tuned = replace(base, adapter_path=save_adapter(tmp_path, base, kind))
     request = ask(tuned, 0, "Hello")
     answers = drain(start(tuned, attention="shared"), [request])
     check_exact([request], answers)

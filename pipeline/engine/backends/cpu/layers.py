@@ -4,7 +4,7 @@ Each returns the kind of array that it was given. Most models only reshape and a
 so when they are fed NumPy tokens, their own code runs with no copy and no wait on MLX's thread.
 """
 
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -20,11 +20,20 @@ from pipeline.engine.backends.cpu.weights import packed
 from pipeline.engine.model.hooks import Array
 
 
-class Linear(nn.Module):
+class _Product(nn.Module):
     def __init__(self, stock: nn.Module, exact: bool) -> None:
         super().__init__()
         self._weights = packed(stock, exact)
         self._bias = host(stock.bias) if "bias" in stock else None
+        if "bias" in stock:
+            self.bias = stock.bias
+
+
+class Linear(_Product):
+    @cached_property
+    def weight(self) -> mx.array:
+        """Unpacked, for DoRA and the few models that multiply by it themselves."""
+        return mx.array(self._weights.rows(np.arange(self._weights.outputs)))
 
     def __call__(self, x: X) -> X:
         rows = host(x).reshape(-1, x.shape[-1])
@@ -47,8 +56,8 @@ class Embedding(Linear):
         return like(tokens, rows.reshape(*tokens.shape, rows.shape[1]))
 
 
-class Experts(Linear):
-    def __call__(self, x: X, indices: Array, sorted_indices: bool = False) -> X:  # type: ignore[override]
+class Experts(_Product):
+    def __call__(self, x: X, indices: Array, sorted_indices: bool = False) -> X:
         """Each (1, inputs) matrix of x goes to the experts that its index broadcasts with."""
         rows = host(x).reshape(-1, x.shape[-1])
         sources, experts = np.broadcast_arrays(

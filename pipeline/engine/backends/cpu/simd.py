@@ -43,7 +43,9 @@ Floats, Words = Vector("Floats", FLOATS), Vector("Words", WORDS)
 def aligned(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
     """An empty array that starts on a cache line."""
     raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
-    return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % 64)
+    return np.ndarray(
+        shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % 64
+    )
 
 
 def constant(kind: ir.VectorType, value: float) -> ir.Value:
