@@ -1,6 +1,5 @@
 """The CPU's other kernels against the MLX operations that they replace, and whole models."""
 
-import io
 import re
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from pipeline.engine.kv.paging import PagePool, PageTable
 from pipeline.engine.model.specs import AttentionSpec
 from tests.engine import tiny
 from tests.engine.oracle import ask, drain, hard_requests, start, text, texts
+from tests.engine.test_pool import save_adapter
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
@@ -65,7 +65,8 @@ def test_norms_and_rotations(layers):
         rope_utils.YarnRoPE(64, scaling_factor=32),
         rope_utils.ProportionalRoPE(102, 24),
     ]:
-        close(layers.RoPE(rope)(x, offsets), rope(x, offset=offsets))
+        for heads, offset in (x, offsets), (x.swapaxes(1, 2), offsets), (x.swapaxes(1, 2), 11):
+            close(layers.RoPE(rope)(heads, offset), rope(heads, offset=offset))
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -149,42 +150,42 @@ def test_keys_past_half_precisions_range_stay_finite():
     ]
 
 
-@pytest.mark.parametrize("family", WITH_EXPERTS)
-def test_a_rounded_row_does_not_depend_on_its_batch(tiny_model, family):
-    model = tiny_model(family, "4bit", WITH_EXPERTS[family])
+def multiplies_integers(pool):
+    (generator,) = pool.generators.values()
+    return generator.runner.backend.kernels()[0] != "CPU products"
+
+
+@pytest.mark.parametrize("family", [*WITH_EXPERTS, "phi", "with an adapter"])
+def test_a_rounded_row_does_not_depend_on_its_batch(tiny_model, tmp_path, family):
+    if family == "with an adapter":
+        adapter = save_adapter(tmp_path, tiny_model("llama", "4bit"))
+        model = tiny_model("llama", "4bit", adapter_path=adapter)
+    else:
+        model = tiny_model(family, "4bit", WITH_EXPERTS.get(family))
     requests = hard_requests(model)[:7]
     together = drain(start(model, attention="shared"), requests)
     alone = start(model, attention="shared", batch_size=1, prefill_step=256, speculate="off")
+    assert multiplies_integers(alone)
     for request, answer in zip(requests[::-1], together[::-1], strict=True):
         assert drain(alone, [request])[0].logprobs == answer.logprobs
 
 
-@pytest.mark.parametrize("family", WITH_EXPERTS)
-def test_no_product_is_left_to_mlx(tiny_model, functions, monkeypatch, family):
+@pytest.mark.parametrize("family", ["deepseek_v3", "mamba2", "glm4_moe"])
+def test_a_model_with_products_of_its_own_is_not_rounded(tiny_model, family):
+    assert not multiplies_integers(start(tiny_model(family, "4bit"), attention="shared"))
+
+
+@pytest.mark.parametrize("family", [*WITH_EXPERTS, "deepseek_v3"])
+def test_no_product_is_left_to_mlx(tiny_model, monkeypatch, family):
     from pipeline.engine.backends.cpu import arrays
 
-    def operations():
-        pool, graphs = start(model, attention="shared"), io.StringIO()
-
-        def seeing(run):
-            def call(*given):
-                mx.export_to_dot(graphs, *(x for x in given if isinstance(x, mx.array)))
-                return run(*given)
-
-            return call
-
-        with monkeypatch.context() as patch:
-            for owner, name in (arrays, "view"), (functions, "view"), (mx, "async_eval"):
-                patch.setattr(owner, name, seeing(getattr(owner, name)))
-            texts(drain(pool, [ask(model, i, text(40, i), max_tokens=3) for i in range(2)]))
-        return set(
-            re.findall(r'label ="(\w*(?:Matmul|MM|Convolution|Attention))', graphs.getvalue())
-        )
-
-    model = tiny_model(family, "4bit", WITH_EXPERTS[family])
-    assert not operations()
-    monkeypatch.setenv("PIPELINE_CPU_KERNELS", "0")
-    assert "QuantizedMatmul" in operations()
+    model = tiny_model(family, "4bit", WITH_EXPERTS.get(family))
+    pool = start(model, attention="shared")
+    monkeypatch.setattr(mx, "async_eval", lambda *_: None)  # it would hide what it computes
+    with arrays.watching() as graph:
+        texts(drain(pool, [ask(model, i, text(40, i), max_tokens=3) for i in range(2)]))
+    left = re.findall(r'label ="(\w*(?:Matmul|MM|Convolution|Attention))', graph.getvalue())
+    assert bool(left) == (family == "deepseek_v3")  # which does its own attention
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "4bit"])

@@ -32,6 +32,11 @@ def close(ours, theirs, within=1e-5):
     assert np.abs(ours - theirs).max() <= within * np.abs(theirs).max()
 
 
+def exact(layer):
+    layer._weights.activations = None
+    return layer
+
+
 def unpacked(layer):
     how = layer.group_size, layer.bits, layer.mode
     weight = mx.dequantize(layer.weight, layer.scales, layer.get("biases"), *how)
@@ -54,7 +59,7 @@ def test_plain_weights(layers, dtype):
     for inputs, outputs in (1, 1), (33, 17), (700, 96):
         stock = nn.Linear(inputs, outputs)
         stock.set_dtype(dtype)
-        ours = layers.Linear(stock, exact=False)
+        ours = layers.Linear(stock)
         for rows in (*range(1, 14), 200):
             x = mx.random.normal((rows, 1, inputs))
             close(ours(x), stock(x))
@@ -64,13 +69,13 @@ def test_plain_weights(layers, dtype):
 def test_quantized_weights_multiply_exactly_on_request(layers, how):
     stock = nn.Linear(896, 41, bias=False).to_quantized(*how)
     x = np.array(mx.random.normal((9, 896)))
-    close(layers.Linear(stock, exact=True)(x), x @ unpacked(stock).T)
+    close(exact(layers.Linear(stock))(x), x @ unpacked(stock).T)
 
 
 @pytest.mark.parametrize("how", INTEGER, ids=str)
 def test_integer_products_lose_only_the_rounding_of_their_inputs(layers, how):
     stock = nn.Linear(896, 41, bias=False).to_quantized(*how)
-    ours, x = layers.Linear(stock, exact=False), np.array(mx.random.normal((700, 896)))
+    ours, x = layers.Linear(stock), np.array(mx.random.normal((700, 896)))
     x[1] = 0
     whole = ours(x)
     close(whole, rounded(x, *how[:2]) @ unpacked(stock).T)
@@ -85,14 +90,14 @@ def test_the_largest_codes_and_inputs_overflow_nothing(layers, how):
     stock.weight = mx.broadcast_to(mx.array(words, mx.uint32)[:, None], stock.weight.shape) + 0
     signs = [np.where(np.arange(128) // run % 2, -1, 1) for run in (1, 2, 4, 128)]
     x = np.array([*signs, *(-row for row in signs)], np.float32)
-    close(layers.Linear(stock, exact=False)(x), x @ unpacked(stock).T)
+    close(layers.Linear(stock)(x), x @ unpacked(stock).T)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_an_input_that_is_no_number_spoils_its_own_row_only(layers, bad):
     x = np.ones((2, 64), np.float32)
     x[0, 5] = bad
-    out = layers.Linear(nn.Linear(64, 8).to_quantized(), exact=False)(x)
+    out = layers.Linear(nn.Linear(64, 8).to_quantized())(x)
     assert np.isfinite(out).tolist() == [[False] * 8, [True] * 8]
 
 
@@ -105,7 +110,7 @@ def test_an_embedding_looks_rows_up_in_its_head(layers, how):
         stock = stock.to_quantized(*how)
     else:
         stock.set_dtype(how)
-    ours, tokens = layers.Embedding(stock, exact=True), mx.array([[69, 0, 17], [8, 33, 8]])
+    ours, tokens = exact(layers.Embedding(stock)), mx.array([[69, 0, 17], [8, 33, 8]])
     close(ours(tokens), stock(tokens).astype(mx.float32))
     x = mx.random.normal((2, 896))
     close(ours.as_linear(x), x @ stock(mx.arange(70)).T)
@@ -118,7 +123,7 @@ def test_experts(layers, how):
     stock = SwitchLinear(64, 21, 7)
     stock.bias = mx.random.normal((7, 21))
     stock = stock.to_quantized(*how) if how else stock
-    ours = layers.Experts(stock, exact=False)
+    ours = layers.Experts(stock)
     # A token for all its experts, each with its own inputs, and sorted.
     for x, indices in ((3, 1, 1), (3, 2)), ((3, 2, 1), (3, 2)), ((90, 1), (90,)):
         x, indices = mx.random.normal((*x, 64)), mx.random.randint(1, 6, indices)
@@ -132,7 +137,7 @@ def test_experts_with_a_scale_each(layers):
     x, indices = mx.random.normal((2, 1, 64)), mx.arange(2)
     expected = stock(x, indices) * mx.array([1, 3])[:, None, None]
     stock.global_scale = mx.array([2688.0, 8064.0])
-    close(layers.Experts(stock, exact=False)(x, indices), expected)
+    close(layers.Experts(stock)(x, indices), expected)
 
 
 def test_weights_stay_near_their_stored_size(layers):
@@ -140,7 +145,7 @@ def test_weights_stay_near_their_stored_size(layers):
         stock = nn.Linear(256, 64, bias=False)
         stock.set_dtype(mx.bfloat16)
         stock = stock.to_quantized(*how)
-        held = layers.Linear(stock, exact=False)._weights._panels.nbytes
+        held = layers.Linear(stock)._weights._panels.nbytes
         assert held == layers.size(stock) < 1.3 * sum(x.nbytes for x in stock.parameters().values())
 
 

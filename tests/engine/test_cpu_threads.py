@@ -68,7 +68,7 @@ def test_threads_follow_affinity_or_the_users_word(how, asked, count):
 def test_two_engines_in_one_process_take_turns_with_the_team():
     from pipeline.engine.backends.cpu import layers
 
-    layer = layers.Linear(nn.Linear(256, 256), exact=True)
+    layer = layers.Linear(nn.Linear(256, 256))
     inputs = np.random.default_rng(0).random((400, 9, 256), np.float32)
     with ThreadPoolExecutor(3) as pool:
         assert (np.stack(list(pool.map(layer, inputs))) == layer(inputs)).all()

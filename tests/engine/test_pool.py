@@ -61,8 +61,8 @@ def save_adapter(folder, model, kind="lora"):
 
 @pytest.mark.parametrize("kind", ["lora", "dora"])
 def test_an_adapter_is_applied(tiny_model, either_path, tmp_path, kind):
-    base = tiny_model(config={"attention_bias": True})
-    tuned = replace(base, adapter_path=save_adapter(tmp_path, base, kind))
+    base = tiny_model(config=(biased := {"attention_bias": True}))
+    tuned = tiny_model(config=biased, adapter_path=save_adapter(tmp_path, base, kind))
     request = ask(tuned, 0, "Hello")
     answers = drain(start(tuned, attention="shared"), [request])
     check_exact([request], answers)

@@ -1,5 +1,8 @@
 """Between MLX's arrays and NumPy's, which the kernels take."""
 
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import mlx.core as mx
@@ -10,9 +13,24 @@ from pipeline.engine.model.hooks import Array
 X = TypeVar("X", bound=Array)
 
 
+_graphs: list[io.StringIO] = []
+
+
+@contextmanager
+def watching() -> Iterator[io.StringIO]:
+    """Collects the graph of all that MLX computes for the kernels, in Graphviz's language."""
+    _graphs.append(graph := io.StringIO())
+    try:
+        yield graph
+    finally:
+        _graphs.remove(graph)
+
+
 def view(x: Array) -> np.ndarray:
     """As float32, with no copy if it is that already."""
     if isinstance(x, mx.array):
+        for graph in _graphs:
+            mx.export_to_dot(graph, x)
         return np.array(x if x.dtype == mx.float32 else x.astype(mx.float32), copy=False)
     return x
 

@@ -1,6 +1,7 @@
 """The backend of numba kernels."""
 
 import ctypes
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.backends.cpu import dots, functions, layers, sampler
-from pipeline.engine.backends.cpu.arrays import host
+from pipeline.engine.backends.cpu.arrays import host, watching
 from pipeline.engine.backends.cpu.pages import HostPages
 from pipeline.engine.decode.draws import BLOCK, Draws
 from pipeline.engine.kv.pages import LayerPages
@@ -22,6 +23,7 @@ from pipeline.records import Model
 
 # glibc's. It would hand each large activation back to Linux, and fault it in again.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_PRODUCT = re.compile(r'label ="\w*(Matmul|MM|Convolution|Attention)')
 
 
 class CpuBackend(Backend):
@@ -43,14 +45,20 @@ class CpuBackend(Backend):
         # A model that is stored in float32, or is asked to run in it, keeps all its precision.
         narrow = any(x.dtype != mx.float32 for x in weights.arrays(module) if x.ndim > 1)
         self.rounds = narrow and model.dtype != "float32"
-        bits = {getattr(layer, "bits", None) for layer in module.modules()}
-        self._integers = self.rounds and not bits.isdisjoint(dots.ACTIVATIONS)
-        return super().load(module, model)
+        with watching() as graph:
+            network = super().load(module, model)
+        # The last bits of MLX's own products depend on the batch, and rounding would magnify that.
+        if _PRODUCT.search(graph.getvalue()):
+            _multiply_exactly(module)
+        self._integers = any(matrix.activations for matrix in layers.quantized(module))
+        return network
 
     def prepare(self, module: nn.Module, model: Model, dtype: mx.Dtype | None = None) -> None:
         ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 64 << 20)
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 << 20)
-        layers.install(module, exact=not self.rounds)
+        layers.install(module)
+        if not self.rounds:
+            _multiply_exactly(module)
         super().prepare(module, model, mx.float32)
         # Compiles the sampler, as part of loading.
         option, keys = np.ones(1, np.float32), np.zeros((1, 2), np.uint32)
@@ -75,3 +83,8 @@ class CpuBackend(Backend):
         # A row at a time stays in the processor's cache.
         totals = [np.log(np.exp(row - (top := row.max())).sum()) + top for row in values]
         return values[rows, tokens] - np.array(totals, np.float32)[rows]
+
+
+def _multiply_exactly(module: nn.Module) -> None:
+    for matrix in layers.quantized(module):
+        matrix.activations = None

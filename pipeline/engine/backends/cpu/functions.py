@@ -7,8 +7,9 @@ import numpy as np
 from mlx_lm.models import activations, base, gated_delta, gemma4_text
 
 from pipeline.engine.backends.cpu import elementwise, recurrent
+from pipeline.engine.backends.cpu.array_attention import attend_arrays
 from pipeline.engine.backends.cpu.arrays import X, host, like, padded, view
-from pipeline.engine.backends.cpu.attention import attend_arrays, no_sinks
+from pipeline.engine.backends.cpu.attention import no_sinks
 from pipeline.engine.backends.cpu.simd import LANES
 from pipeline.engine.backends.cpu.threads import team
 from pipeline.engine.model.hooks import Function

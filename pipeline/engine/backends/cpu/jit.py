@@ -1,8 +1,10 @@
 """How kernels are compiled, and how they reach instructions that numba has no name for."""
 
 import logging
+import zlib
 from collections.abc import Callable
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numba
@@ -25,12 +27,28 @@ FEATURES = frozenset(
 )  # fmt: skip
 
 _njit = partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True)
-kernel: Decorator = _njit(cache=True, nogil=True)  # Python calls it, and it is kept on disk
-allocating: Decorator = _njit(no_cpython_wrapper=True)  # only compiled code calls this, or the rest
+# Only compiled code calls these.
+allocating: Decorator = _njit(no_cpython_wrapper=True)
 _bare = partial(_njit, no_cpython_wrapper=True, _nrt=False)  # counts no references to its arrays
 routine: Decorator = _bare()
 inline: Decorator = _bare(forceinline=True)
 loose: Decorator = _bare(fastmath={"reassoc", "contract", "nsz"})  # LLVM may vectorize its sums
+
+_HERE = Path(__file__).parent
+_VERSION = zlib.crc32(b"".join(file.read_bytes() for file in sorted(_HERE.glob("*.py"))))
+
+
+def kernel(function: Compiled) -> Compiled:
+    """Python calls it, and it is kept on disk.
+
+    numba notices a change to the kernel's own file only, so each version of them all gets a folder.
+    """
+    base = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(Path(base or _HERE / "__pycache__", f"kernels-{_VERSION:08x}"))
+    try:
+        return _njit(cache=True, nogil=True)(function)
+    finally:
+        numba.config.CACHE_DIR = base
 
 
 class _Announcer(event.Listener):

@@ -4,7 +4,7 @@ Each returns the kind of array that it was given. Most models only reshape and a
 so when they are fed NumPy tokens, their own code runs with no copy and no wait on MLX's thread.
 """
 
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,18 +12,19 @@ import numpy as np
 from mlx.utils import tree_map
 from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+from mlx_lm.tuner.lora import LoRALinear
 
 from pipeline.engine.backends.cpu import elementwise, recurrent
-from pipeline.engine.backends.cpu.arrays import X, host, like
+from pipeline.engine.backends.cpu.arrays import X, host, like, view
 from pipeline.engine.backends.cpu.threads import team
-from pipeline.engine.backends.cpu.weights import packed
+from pipeline.engine.backends.cpu.weights import QuantizedWeights, Weights, packed
 from pipeline.engine.model.hooks import Array
 
 
 class _Product(nn.Module):
-    def __init__(self, stock: nn.Module, exact: bool) -> None:
+    def __init__(self, stock: nn.Module) -> None:
         super().__init__()
-        self._weights = packed(stock, exact)
+        self._weights = packed(stock)
         self._bias = host(stock.bias) if "bias" in stock else None
         if "bias" in stock:
             self.bias = stock.bias
@@ -61,7 +62,7 @@ class Experts(_Product):
         """Each (1, inputs) matrix of x goes to the experts that its index broadcasts with."""
         rows = host(x).reshape(-1, x.shape[-1])
         sources, experts = np.broadcast_arrays(
-            np.arange(len(rows)).reshape(x.shape[:-1]), np.array(indices)[..., None]
+            np.arange(len(rows)).reshape(x.shape[:-1]), view(indices).astype(int)[..., None]
         )
         order = np.argsort(experts, axis=None, kind="stable")
         counts = tuple(np.bincount(experts.ravel()).tolist())
@@ -71,6 +72,18 @@ class Experts(_Product):
         if self._bias is not None:
             out += self._bias[experts.ravel()]
         return like(x, out.reshape(*experts.shape, self._weights.outputs))
+
+
+class LoRA(nn.Module):
+    def __init__(self, stock: nn.Module) -> None:
+        super().__init__()
+        self.linear, self._scale = _stand_in(stock.linear), stock.scale
+        self._down, self._up = (Weights(x.T) for x in (stock.lora_a, stock.lora_b))
+
+    def __call__(self, x: X) -> X:
+        rows = host(x).reshape(-1, x.shape[-1])
+        change = self._up.times(host(self._down.times(rows, (len(rows),))), (len(rows),))
+        return like(x, (self.linear(rows) + self._scale * change).reshape(*x.shape[:-1], -1))
 
 
 class RMSNorm(nn.Module):
@@ -96,25 +109,30 @@ class RoPE(nn.Module):
         self._rates = host(rates).tobytes()
 
     def __call__(self, x: X, offset: Array | int = 0, **options: float) -> X:
-        if options or isinstance(offset, int) or x.shape[:-3] + x.shape[-2:-1] != (offset.size, 1):
+        if options or x.ndim != 4:
             return self._stock(x, offset=offset, **options)
-        heads = host(x).reshape(x.shape[0], -1, x.shape[-1])
-        positions = np.asarray(offset, np.int32).tobytes()
-        out = np.empty_like(heads)
-        elementwise.rope(team(), heads, *_angles(positions, self._rates, self._factor), out)
-        return like(x, out.reshape(x.shape))
+        rows, heads, length, width = x.shape
+        starts = np.asarray(offset, np.int32).tobytes()
+        angles = _angles(starts, rows, length, self._rates, self._factor)
+        tokens = host(view(x).swapaxes(1, 2)).reshape(-1, heads, width)
+        out = np.empty_like(tokens)
+        elementwise.rope(team(), tokens, *angles, out)
+        return like(x, out.reshape(rows, length, heads, width).swapaxes(1, 2))
 
 
 @lru_cache(maxsize=4)  # every layer of a pass asks for the same
-def _angles(positions: bytes, rates: bytes, factor: float) -> tuple[np.ndarray, np.ndarray]:
-    angles = np.outer(np.frombuffer(positions, np.int32).astype("f"), np.frombuffer(rates, "f"))
+def _angles(
+    starts: bytes, rows: int, length: int, rates: bytes, factor: float
+) -> tuple[np.ndarray, np.ndarray]:
+    positions = np.broadcast_to(np.frombuffer(starts, np.int32), rows)[:, None] + np.arange(length)
+    angles = np.outer(positions.astype("f"), np.frombuffer(rates, "f"))
     return factor * np.cos(angles), factor * np.sin(angles)
 
 
 class DepthwiseConv(nn.Conv1d):
     def __init__(self, stock: nn.Module) -> None:
-        nn.Module.__init__(self)
         dict.update(self, stock)
+        vars(self).update(vars(stock))
         self._taps = host(host(stock.weight)[:, :, 0].T)
 
     def __call__(self, x: X) -> X:
@@ -130,10 +148,12 @@ _PRODUCTS = {
 }
 
 
-def _stand_in(layer: nn.Module, exact: bool) -> nn.Module:
+def _stand_in(layer: nn.Module) -> nn.Module:
     kind = type(layer)
     if kind in _PRODUCTS:
-        return _PRODUCTS[kind](layer, exact)
+        return _PRODUCTS[kind](layer)
+    if kind is LoRALinear:
+        return LoRA(layer)
     if kind is nn.RMSNorm:
         return RMSNorm(layer)
     if kind in (nn.RoPE, Llama3RoPE, YarnRoPE, ProportionalRoPE) and not layer.traditional:
@@ -141,6 +161,8 @@ def _stand_in(layer: nn.Module, exact: bool) -> nn.Module:
     if kind is nn.Conv1d and (layer.stride, layer.dilation, layer.padding) == (1, 1, 0):
         channels, _, inputs = layer.weight.shape
         return DepthwiseConv(layer) if (layer.groups, inputs) == (channels, 1) else layer
+    if isinstance(layer, nn.Module):  # a list of layers may lie beside one of their names
+        install(layer)
     return layer
 
 
@@ -154,10 +176,14 @@ def size(model: nn.Module) -> int:
     )
 
 
-def install(model: nn.Module, exact: bool) -> None:
+def install(model: nn.Module) -> None:
     """Replace the model's layers, one at a time, so that its weights are never held twice."""
-    for parent in [layer for layer in model.modules() if layer.children()]:
-        for name in list(parent.children()):
-            replace = partial(_stand_in, exact=exact)
-            parent[name] = tree_map(replace, parent[name], is_leaf=nn.Module.is_module)
-            mx.clear_cache()
+    for name in list(model.children()):
+        model[name] = tree_map(_stand_in, model[name], is_leaf=nn.Module.is_module)
+        mx.clear_cache()
+
+
+def quantized(model: nn.Module) -> list[QuantizedWeights]:
+    """Those that `install` has packed."""
+    found = (layer._weights for layer in model.modules() if isinstance(layer, _Product))
+    return [weights for weights in found if isinstance(weights, QuantizedWeights)]

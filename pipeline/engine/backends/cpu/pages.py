@@ -4,8 +4,9 @@ import mlx.core as mx
 import numpy as np
 
 from pipeline.engine.backends.cpu.arrays import host, like, padded
-from pipeline.engine.backends.cpu.attention import attend_pages, no_sinks
+from pipeline.engine.backends.cpu.attention import no_sinks
 from pipeline.engine.backends.cpu.jit import kernel, like_memory, pointer, routine
+from pipeline.engine.backends.cpu.paged_attention import attend_pages
 from pipeline.engine.backends.cpu.simd import FLOAT16, LANES, aligned, load, stack_floats, store
 from pipeline.engine.backends.cpu.threads import claim_range, parallel, team
 from pipeline.engine.kv.buffer import Encoded, Places

@@ -17,22 +17,18 @@ _NVFP4_RANGE = 6 * 448  # its largest code times its largest scale
 class Weights:
     """One matrix, or one for each expert."""
 
-    _input_bytes = 4
+    activations: type | None = None  # the integers that its inputs are rounded to
 
-    def __init__(self, layer: nn.Module) -> None:
-        self.outputs: int = layer.weight.shape[-2]
-        self._panels = matmul.pack(*(x.reshape(-1, *x.shape[-2:]) for x in self._parts(layer)))
-
-    def _parts(self, layer: nn.Module) -> list[np.ndarray]:
-        if half := _HALVES.get(layer.weight.dtype):
-            return [np.array(layer.weight.view(mx.uint16), copy=False).view(half)]
-        return [host(layer.weight)]
+    def __init__(self, *parts: mx.array | np.ndarray) -> None:
+        self.outputs = parts[0].shape[-2]
+        self._panels = matmul.pack(*(_raw(x).reshape(-1, *x.shape[-2:]) for x in parts))
 
     def times(self, x: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
         """x @ weight.T. `counts` is how many of the rows go to each expert, in order."""
         # Threads that write halves of one cache line would slow each other.
         out = aligned((len(x), self._panels.shape[1] * LANES))
-        self._multiply(x, matmul.blocks(counts, x.shape[1] * self._input_bytes), out)
+        row_bytes = x.shape[1] * np.dtype(self.activations or np.float32).itemsize
+        self._multiply(x, matmul.blocks(counts, row_bytes), out)
         return out[:, : self.outputs]
 
     def _multiply(self, x: np.ndarray, blocks: np.ndarray, out: np.ndarray) -> None:
@@ -46,14 +42,12 @@ class Weights:
 
 
 class QuantizedWeights(Weights):
-    def __init__(self, layer: nn.Module, exact: bool) -> None:
+    def __init__(self, layer: nn.Module) -> None:
         self._bits, self._group, self._affine = layer.bits, layer.group_size, layer.mode == "affine"
         self._inputs = layer.weight.shape[-1] * 32 // layer.bits
-        super().__init__(layer)
-        rounds = not exact and layer.mode in ("affine", "mxfp4")
-        kind = dots.ACTIVATIONS.get(layer.bits) if rounds else None
-        self._rounded: np.ndarray | None = np.empty(0, kind) if kind else None
-        self._input_bytes = np.dtype(kind or np.float32).itemsize
+        super().__init__(*self._parts(layer))
+        if layer.mode in ("affine", "mxfp4"):
+            self.activations = dots.ACTIVATIONS.get(layer.bits)
 
     def _parts(self, layer: nn.Module) -> list[np.ndarray]:
         codes = np.array(layer.weight, copy=False).view(np.float32)
@@ -69,10 +63,10 @@ class QuantizedWeights(Weights):
 
     def _multiply(self, x: np.ndarray, blocks: np.ndarray, out: np.ndarray) -> None:
         given = team(), x, blocks, self._panels, out
-        if self._rounded is None:
+        if self.activations is None:
             quantized.multiply_exactly(*given, self._bits, self._group, self._affine)
         else:
-            quantized.multiply(*given, self._rounded, self._group, self._affine)
+            quantized.multiply(*given, np.empty(0, self.activations), self._group, self._affine)
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         out = np.empty((len(indices), self._inputs), np.float32)
@@ -80,5 +74,11 @@ class QuantizedWeights(Weights):
         return out
 
 
-def packed(layer: nn.Module, exact: bool) -> Weights:
-    return QuantizedWeights(layer, exact) if "scales" in layer else Weights(layer)
+def _raw(x: mx.array | np.ndarray) -> np.ndarray:
+    if isinstance(x, mx.array) and (half := _HALVES.get(x.dtype)):
+        return np.array(x.view(mx.uint16), copy=False).view(half)
+    return host(x)
+
+
+def packed(layer: nn.Module) -> Weights:
+    return QuantizedWeights(layer) if "scales" in layer else Weights(layer.weight)

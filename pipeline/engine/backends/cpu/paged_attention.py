@@ -1,0 +1,108 @@
+"""Attention over pages, which several sequences may share."""
+
+import numpy as np
+
+from pipeline.engine.backends.cpu.attention import (
+    QUERIES,
+    clear,
+    copy,
+    score,
+    score_room,
+    softmax,
+    weigh,
+)
+from pipeline.engine.backends.cpu.jit import kernel, pointer, routine
+from pipeline.engine.backends.cpu.simd import (
+    LANES,
+    LOG2_E,
+    TILE,
+    as_words,
+    stack_floats,
+)
+from pipeline.engine.backends.cpu.threads import claim, parallel, size
+from pipeline.engine.kv.paging import PAGE
+
+
+@kernel
+def attend_pages(
+    team: np.ndarray, queries: np.ndarray, scale: float, sinks: np.ndarray, keys: np.ndarray,
+    values: np.ndarray, reads: np.ndarray, horizons: np.ndarray, window: int, out: np.ndarray,
+) -> None:  # fmt: skip
+    """Queries are (tokens, heads, size). The rest is as `HostPages` and `PagePlan` have it."""
+    group, length = queries.shape[1] // keys.shape[1], 0
+    for horizon in horizons:
+        length = max(length, horizon)
+    span = max(min(QUERIES // group, -(-len(queries) // (2 * size(team)))), 1)
+    scores = np.empty((size(team), span * group, score_room(length)), np.float32)
+    parallel(
+        team,
+        _attend_pages,
+        (team, queries, scale, sinks, keys, values, reads, horizons, window, scores, out),
+    )
+
+
+@routine
+def _attend_pages(
+    thread: int, team: np.ndarray, queries: np.ndarray, scale: float, sinks: np.ndarray,
+    keys: np.ndarray, values: np.ndarray, reads: np.ndarray, horizons: np.ndarray, window: int,
+    rooms: np.ndarray, out: np.ndarray,
+) -> None:  # fmt: skip
+    (tokens, heads, depth), (_, kv_heads, _, width) = queries.shape, values.shape
+    group, (_, most, room) = heads // kv_heads, rooms.shape
+    scores, limits = pointer(rooms, thread * most * room + LANES), as_words(stack_floats(most))
+    q, sums, totals = stack_floats(most * depth), stack_floats(most * width), stack_floats(most)
+    while True:
+        index, head = divmod(claim(team), kv_heads)
+        first = index * (most // group)
+        last = min(first + most // group, tokens)
+        if first >= last:
+            return
+        count = (last - first) * group
+        for row in range(count):
+            token, own = first + row // group, head * group + row % group
+            query, limits[row] = pointer(queries, (token * heads + own) * depth), horizons[token]
+            copy(query, scale * LOG2_E, pointer(q, row * depth), depth)
+        clear(sums, 0, count * width)
+
+        for weighing in range(2):  # first through the keys, and then through the values
+            source, extent = (pointer(values, 0), width) if weighing else (pointer(keys, 0), depth)
+            index = _next_read(reads, 0, first, last)
+            while index < len(reads):
+                read, index = pointer(reads, 5 * index), _next_read(reads, index + 1, first, last)
+                following = pointer(reads, 5 * index) if index < len(reads) else read
+                page = pointer(source, (read[0] * kv_heads + head) * PAGE * extent)
+                ahead = pointer(source, (following[0] * kv_heads + head) * PAGE * extent)
+                filled, position, end = read[1], read[2], (min(read[4], last) - first) * group
+                for row in range((max(read[3], first) - first) * group, end, TILE):
+                    rows, seen = min(TILE, end - row), 0
+                    for r in range(row, row + rows):
+                        if limits[r] - window < position + filled:
+                            seen = max(seen, min(filled, limits[r] - position))
+                    part = pointer(scores, row * room + position)
+                    # A short page must fetch a long one at twice the pace.
+                    pace = LANES if following[1] <= seen else 2 * LANES
+                    if not weighing:
+                        query = pointer(q, row * depth)
+                        score(rows, query, depth, page, seen, part, room, ahead, pace)
+                        continue
+                    for r in range(rows):
+                        visible, weights = limits[row + r] - position, pointer(part, r * room)
+                        clear(weights, 0, min(visible - window, seen))
+                        clear(weights, max(visible, 0), seen)
+                    to = pointer(sums, row * width)
+                    weigh(rows, part, room, page, width, seen, to, width, ahead, pace)
+            for row in range(0 if weighing else count):
+                low, sink = max(limits[row] - window, 0), sinks[head * group + row % group]
+                totals[row] = softmax(pointer(scores, row * room), low, np.int64(limits[row]), sink)
+
+        for row in range(count):
+            at = ((first + row // group) * heads + head * group + row % group) * out.shape[2]
+            copy(pointer(sums, row * width), 1 / totals[row], pointer(out, at), out.shape[2])
+
+
+@routine
+def _next_read(reads: np.ndarray, index: int, first: int, last: int) -> int:
+    """The first from `index` on that any of these tokens takes part in."""
+    while index < len(reads) and not (reads[index, 3] < last and reads[index, 4] > first):
+        index += 1
+    return index
