@@ -140,6 +140,12 @@ def test_experts_with_a_scale_each(layers):
     close(layers.Experts(stock)(x, indices), expected)
 
 
+def test_inputs_of_another_size_are_refused(layers):
+    for stock in nn.Linear(64, 8), nn.Linear(64, 8).to_quantized():
+        with pytest.raises(ValueError, match="size 128 do not fit weights for 64"):
+            layers.Linear(stock)(np.ones((1, 128), np.float32))
+
+
 def test_weights_stay_near_their_stored_size(layers):
     for how in INTEGER + OTHERS[:-1]:
         stock = nn.Linear(256, 64, bias=False)

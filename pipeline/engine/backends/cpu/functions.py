@@ -18,7 +18,7 @@ _GELU = 2 * math.sqrt(2 / math.pi)  # its tanh form is a sigmoid of twice the ar
 
 
 def _gated(gate: X, x: X, *curve: float) -> X:
-    gates, values = (padded(host(each).reshape(-1), LANES) for each in (gate, x))
+    gates, values = (padded(host(each).reshape(x.size), LANES) for each in (gate, x))
     out = np.empty_like(values)
     elementwise.gated(team(), gates, values, curve, out)
     return like(x, out[: x.size].reshape(x.shape))

@@ -59,10 +59,9 @@ class _Announcer(event.Listener):
     def on_start(self, started: event.Event) -> None:
         if not self._said and started.data["dispatcher"].__module__.startswith(__package__):
             self._said = True
-            notice = (
+            logging.getLogger("pipeline.notice").warning(
                 "Compiling CPU kernels, which takes up to a minute. They are kept for next time."
             )
-            logging.getLogger("pipeline.notice").warning(notice)
 
     def on_end(self, _: event.Event) -> None:
         pass

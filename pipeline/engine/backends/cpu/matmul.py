@@ -14,6 +14,7 @@ import numpy as np
 from pipeline.engine.backends.cpu.jit import Pointer, inline, kernel, pointer, prefetch, routine
 from pipeline.engine.backends.cpu.simd import (
     BFLOAT16,
+    BFLOAT16_ORDER,
     LANES,
     TILE,
     aligned,
@@ -33,13 +34,13 @@ def pack(*parts: np.ndarray) -> np.ndarray:
     experts, outputs, _ = parts[0].shape
     depths = np.cumsum([0, *(part.shape[2] for part in parts)])
     panels = aligned((experts, -(-outputs // LANES), depths[-1], LANES), parts[0].dtype.type)
-    halves = 2 if panels.dtype == BFLOAT16 else 1
     for part, start, end in zip(parts, depths, depths[1:], strict=False):
         if spare := -outputs % LANES:
             part = np.pad(part, ((0, 0), (0, spare), (0, 0)))
-        source = part.reshape(experts, -1, halves, LANES // halves, end - start)
-        target = panels.reshape(*panels.shape[:3], -1, halves)
-        target[:, :, start:end] = source.transpose(0, 1, 4, 3, 2)
+        # This puts bfloat16's lanes in BFLOAT16_ORDER, and leaves the others' as they are.
+        lanes = (2, LANES // 8, 4) if panels.dtype == BFLOAT16 else (1, 1, LANES)
+        source = part.reshape(experts, -1, *lanes, end - start).transpose(0, 1, 5, 3, 2, 4)
+        panels.reshape(*panels.shape[:3], *source.shape[3:])[:, :, start:end] = source
     return panels
 
 
@@ -47,7 +48,7 @@ def unpack(panels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
     """Some rows of the first matrix that `pack` was given."""
     panel, lane = np.divmod(outputs, LANES)
     if panels.dtype == BFLOAT16:
-        lane = lane % (LANES // 2) * 2 + lane // (LANES // 2)
+        lane = np.take(BFLOAT16_ORDER, lane)
     return panels[0, panel, :, lane]
 
 

@@ -11,13 +11,15 @@ from pipeline.engine.backends.cpu.attention import (
     softmax,
     weigh,
 )
-from pipeline.engine.backends.cpu.jit import kernel, pointer, routine
+from pipeline.engine.backends.cpu.jit import Pointer, kernel, pointer, routine
 from pipeline.engine.backends.cpu.simd import (
     LANES,
     LOG2_E,
     TILE,
     as_words,
+    load,
     stack_floats,
+    store,
 )
 from pipeline.engine.backends.cpu.threads import claim, parallel, size
 from pipeline.engine.kv.paging import PAGE
@@ -51,6 +53,7 @@ def _attend_pages(
     group, (_, most, room) = heads // kv_heads, rooms.shape
     scores, limits = pointer(rooms, thread * most * room + LANES), as_words(stack_floats(most))
     q, sums, totals = stack_floats(most * depth), stack_floats(most * width), stack_floats(most)
+    wide = stack_floats(PAGE * max(depth, width))
     while True:
         index, head = divmod(claim(team), kv_heads)
         first = index * (most // group)
@@ -72,25 +75,25 @@ def _attend_pages(
                 following = pointer(reads, 5 * index) if index < len(reads) else read
                 page = pointer(source, (read[0] * kv_heads + head) * PAGE * extent)
                 ahead = pointer(source, (following[0] * kv_heads + head) * PAGE * extent)
-                filled, position, end = read[1], read[2], (min(read[4], last) - first) * group
-                for row in range((max(read[3], first) - first) * group, end, TILE):
-                    rows, seen = min(TILE, end - row), 0
-                    for r in range(row, row + rows):
-                        if limits[r] - window < position + filled:
-                            seen = max(seen, min(filled, limits[r] - position))
-                    part = pointer(scores, row * room + position)
-                    # A short page must fetch a long one at twice the pace.
-                    pace = LANES if following[1] <= seen else 2 * LANES
-                    if not weighing:
-                        query = pointer(q, row * depth)
-                        score(rows, query, depth, page, seen, part, room, ahead, pace)
-                        continue
-                    for r in range(rows):
-                        visible, weights = limits[row + r] - position, pointer(part, r * room)
-                        clear(weights, 0, min(visible - window, seen))
-                        clear(weights, max(visible, 0), seen)
-                    to = pointer(sums, row * width)
-                    weigh(rows, part, room, page, width, seen, to, width, ahead, pace)
+                begin, end = (
+                    (max(read[3], first) - first) * group,
+                    (min(read[4], last) - first) * group,
+                )
+                filled, position = 0, np.int64(read[2])
+                for row in range(begin, end):
+                    filled = max(filled, min(read[1], limits[row] - position))
+                # A short page must fetch a long one at twice the pace.
+                pace = LANES if following[1] <= filled else 2 * LANES
+                given = (
+                    weighing, begin, end, filled, position, limits, window,
+                    sums if weighing else q, extent, scores, room, ahead, pace,
+                )  # fmt: skip
+                if end - begin > TILE:  # widening is slow, so many queries share it
+                    for at in range(0, (filled + -filled % LANES) * extent, LANES):
+                        store(wide, at, load(page, at))
+                    _meet(wide, *given)
+                else:
+                    _meet(page, *given)
             for row in range(0 if weighing else count):
                 low, sink = max(limits[row] - window, 0), sinks[head * group + row % group]
                 totals[row] = softmax(pointer(scores, row * room), low, np.int64(limits[row]), sink)
@@ -98,6 +101,29 @@ def _attend_pages(
         for row in range(count):
             at = ((first + row // group) * heads + head * group + row % group) * out.shape[2]
             copy(pointer(sums, row * width), 1 / totals[row], pointer(out, at), out.shape[2])
+
+
+@routine
+def _meet(
+    page: Pointer, weighing: int, begin: int, end: int, filled: int, position: int,
+    limits: Pointer, window: int, vectors: Pointer, extent: int, scores: Pointer, room: int,
+    ahead: Pointer, pace: int,
+) -> None:  # fmt: skip
+    """Scores a page of keys with these rows of `vectors`, or adds its weighed values to them."""
+    for row in range(begin, end, TILE):
+        rows, seen = min(TILE, end - row), 0
+        for r in range(row, row + rows):
+            if limits[r] - window < position + filled:
+                seen = max(seen, min(filled, limits[r] - position))
+        part, own = pointer(scores, row * room + position), pointer(vectors, row * extent)
+        if not weighing:
+            score(rows, own, extent, page, seen, part, room, ahead, pace)
+            continue
+        for r in range(rows):
+            visible, weights = limits[row + r] - position, pointer(part, r * room)
+            clear(weights, 0, min(visible - window, seen))
+            clear(weights, max(visible, 0), seen)
+        weigh(rows, part, room, page, extent, seen, own, extent, ahead, pace)
 
 
 @routine

@@ -165,8 +165,6 @@ def _multiply(
 ) -> None:  # fmt: skip
     bits, width, size = 4 * rounded.itemsize, out.shape[1], min(group, _LONGEST_GROUP)
     groups, words = depth // size, size * bits // 32
-    mask = 0x0F0F0F0F if bits == 4 else 0x00FF00FF
-    # For each group: its even and odd codes, its scale, its bias, and its part of the opening.
     unpacked = stack_floats(_CHUNK // size * (2 * words + 3) * LANES)
     first, last, column, panel = task(claim(team), blocks, panels)
     while last:
@@ -174,24 +172,8 @@ def _multiply(
         ahead, tiles = following[3], -((first - last) // _HEIGHT)
         pace = -(-panels.shape[2] * LANES // _LINE // (groups * tiles))
         for start in range(0, groups, _CHUNK // size):
-            count, to = min(_CHUNK // size, groups - start), unpacked
-            for index in range(start, start + count):
-                terms = zero_words()
-                for word in range(index * words, (index + 1) * words):
-                    codes = load_words(panel, word * LANES)
-                    even, odd = field(codes, 0, mask), field(codes, bits, mask)
-                    if not affine:
-                        even, odd = e2m1_bytes(even), e2m1_bytes(odd)
-                    store(to, 0, even)
-                    store(to, LANES, odd)
-                    terms, to = dots.column_terms(terms, even, odd, rounded), pointer(to, 2 * LANES)
-                scale, bias = _scale_and_bias(
-                    panel, index * size // group, depth, bits, group, affine
-                )
-                store(to, 0, scale)
-                store(to, LANES, fma(scale, splat(np.float32(centre * affine)), bias))
-                store(to, 2 * LANES, terms)
-                to = pointer(to, 3 * LANES)
+            count = min(_CHUNK // size, groups - start)
+            _unpack(panel, start, count, depth, group, centre, affine, rounded, unpacked)
             row = first
             while row < last:
                 x = pointer(rounded, row * depth + start * size)
@@ -203,6 +185,31 @@ def _multiply(
                 row += _tile(_HEIGHT, *given) if last - row >= _HEIGHT else _tile(1, *given)
                 ahead = pointer(ahead, count * pace * _LINE)
         first, last, column, panel = following
+
+
+@inline
+def _unpack(
+    panel: Pointer, start: int, count: int, depth: int, group: int, centre: int, affine: bool,
+    rounded: np.ndarray, to: Pointer,
+) -> None:  # fmt: skip
+    """For each group: its even and odd codes, its scale, its bias, and its part of the opening."""
+    bits, size = 4 * rounded.itemsize, min(group, _LONGEST_GROUP)
+    words, mask = size * bits // 32, 0x0F0F0F0F if bits == 4 else 0x00FF00FF
+    for index in range(start, start + count):
+        terms = zero_words()
+        for word in range(index * words, (index + 1) * words):
+            codes = load_words(panel, word * LANES)
+            even, odd = field(codes, 0, mask), field(codes, bits, mask)
+            if not affine:
+                even, odd = e2m1_bytes(even), e2m1_bytes(odd)
+            store(to, 0, even)
+            store(to, LANES, odd)
+            terms, to = dots.column_terms(terms, even, odd, rounded), pointer(to, 2 * LANES)
+        scale, bias = _scale_and_bias(panel, index * size // group, depth, bits, group, affine)
+        store(to, 0, scale)
+        store(to, LANES, fma(scale, splat(np.float32(centre * affine)), bias))
+        store(to, 2 * LANES, terms)
+        to = pointer(to, 3 * LANES)
 
 
 @inline
@@ -222,10 +229,8 @@ def _tile(
         for r in range(height):
             sums[r] = dots.opening(as_words(own)[r * stride + 2], load_words(ending, 2 * LANES), x)
         for word in range(words):
-            even, odd = (
-                load_words(unpacked, 2 * word * LANES),
-                load_words(unpacked, (2 * word + 1) * LANES),
-            )
+            codes = pointer(unpacked, 2 * word * LANES)
+            even, odd = load_words(codes, 0), load_words(codes, LANES)
             sums[0] = dots.dot(sums[0], even, odd, x, word * step)
             if height > 1:  # written out, since LLVM would not unroll this much for ARM
                 sums[1] = dots.dot(sums[1], even, odd, x, word * step + depth)
@@ -234,7 +239,7 @@ def _tile(
         scale, bias = load(ending, 0), load(ending, LANES)
         for r in range(height):
             result = fma(splat(own[r * stride + 1]), bias, load(out, r * width))
-            product = dots.total(sums[r], x) * scale
-            store(out, r * width, fma(product, splat(own[r * stride]), result))
+            both = scale * splat(own[r * stride])
+            store(out, r * width, fma(dots.total(sums[r], x), both, result))
         x, unpacked = pointer(x, words * step), pointer(ending, 3 * LANES)
     return height

@@ -21,6 +21,8 @@ from pipeline.engine.backends.cpu.jit import FEATURES, Memory, call, instruction
 LANES = 32 if "avx512bw" in FEATURES else 16
 TILE = 6  # vectors that a kernel may hold: 12 of AVX2's 16 registers
 BFLOAT16, FLOAT16 = np.uint16, np.int16
+# Where each lane is stored. Processors interleave the first four of each eight, or the last four.
+BFLOAT16_ORDER = [at + i for half in (0, 4) for at in range(half, LANES, 8) for i in range(4)]
 LOG2_E = math.log2(math.e)
 
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -110,19 +112,16 @@ def as_words(builder: ir.IRBuilder, memory: Memory) -> ir.Value:
 
 @instruction(Floats)
 def load(builder: ir.IRBuilder, memory: Memory, offset: ir.Value) -> ir.Value:
-    """From float32, FLOAT16, or BFLOAT16 in which the two halves of the lanes are interleaved."""
+    """From float32, FLOAT16, or BFLOAT16 in BFLOAT16_ORDER."""
     if memory.dtype == types.float32:
         return builder.load(memory.at(builder, offset, FLOATS), align=4)
     if memory.dtype == types.int16:
         return builder.fpext(builder.load(memory.at(builder, offset, _HALVES), align=2), FLOATS)
-    # A bfloat16 is the top half of a float32, so each word widens by a shift and a mask.
-    pairs = ir.VectorType(WORD, LANES // 2)
-    words = builder.load(memory.at(builder, offset, pairs), align=2)
-    low, high = (
-        builder.shl(words, constant(pairs, 16)),
-        builder.and_(words, constant(pairs, -65536)),
-    )
-    return builder.bitcast(joined(builder, [low, high]), FLOATS)
+    # A bfloat16 is the top half of a float32, so it widens by taking a zero for its lower half.
+    shorts = ir.VectorType(ir.IntType(16), LANES)
+    stored = builder.load(memory.at(builder, offset, shorts), align=2)
+    lanes = (pick for place in BFLOAT16_ORDER for pick in (place, LANES + place))
+    return builder.bitcast(shuffle(builder, shorts(None), stored, lanes), FLOATS)
 
 
 @instruction(types.void)

@@ -39,10 +39,8 @@ _post, _wait, _try_wait = (
     for name in ("sem_post", "sem_wait", "sem_trywait")
 )
 _yield = types.ExternalFunction("sched_yield", types.int32())
-_WORD = ir.IntType(64)
-_ENTRY = ir.FunctionType(
-    ir.VoidType(), [_WORD, _WORD]
-)  # takes a thread, and where its arguments are
+_INT = ir.IntType(64)
+_ENTRY = ir.FunctionType(ir.VoidType(), [_INT, _INT])  # a thread, and its arguments' address
 
 
 @cache
@@ -60,15 +58,14 @@ def team() -> np.ndarray:
 
 @instruction(types.int64)
 def size(builder: ir.IRBuilder, team: Memory) -> ir.Value:
-    return builder.load(team.at(builder, _WORD(_SIZE), _WORD))
+    return builder.load(team.at(builder, _INT(_SIZE), _INT))
 
 
 @instruction(types.int64)
 def claim(builder: ir.IRBuilder, team: Memory) -> ir.Value:
     """The next task's number. Threads take tasks as they finish, since cores differ in speed."""
-    return builder.atomic_rmw(
-        "add", team.at(builder, _WORD(_NEXT_TASK), _WORD), _WORD(1), "monotonic"
-    )
+    counter = team.at(builder, _INT(_NEXT_TASK), _INT)
+    return builder.atomic_rmw("add", counter, _INT(1), "monotonic")
 
 
 @routine
@@ -85,10 +82,13 @@ def parallel(
     """Calls `body(thread, *arguments)` on some of the team's threads. It must `claim` its tasks."""
     called = body.get_call_type(typing, (types.int64, *arguments), {})
     compiled = body.dispatcher.overloads[called.args]
+    share = typing.resolve_value_type(_share)
+    shared = share.get_call_type(typing, (team, types.int64, types.int64), {})
 
     def build(
         context: BaseContext, builder: ir.IRBuilder, _: Signature, args: list[ir.Value]
     ) -> None:
+        # The arguments stay on this stack, and `entry` calls the body with them.
         kept = cgutils.alloca_once_value(builder, args[2])
         entry = ir.Function(builder.module, _ENTRY, builder.module.get_unique_name("entry"))
         entry.linkage = "internal"
@@ -98,13 +98,9 @@ def parallel(
         context.call_internal_no_propagate(inner, compiled.fndesc, called, [entry.args[0], *given])
         inner.ret_void()
 
-        addresses = [builder.ptrtoint(x, _WORD) for x in (entry, kept)]
-        share = context.get_function(typing.resolve_value_type(_share), sharing)
-        share(builder, [args[0], *addresses])
+        addresses = [builder.ptrtoint(x, _INT) for x in (entry, kept)]
+        context.get_function(share, shared)(builder, [args[0], *addresses])
 
-    sharing = typing.resolve_value_type(_share).get_call_type(
-        typing, (team, types.int64, types.int64), {}
-    )
     return types.void(team, body, arguments), build
 
 

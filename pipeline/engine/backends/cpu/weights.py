@@ -20,11 +20,13 @@ class Weights:
     activations: type | None = None  # the integers that its inputs are rounded to
 
     def __init__(self, *parts: mx.array | np.ndarray) -> None:
-        self.outputs = parts[0].shape[-2]
+        self.outputs, self._inputs = parts[0].shape[-2:]
         self._panels = matmul.pack(*(_raw(x).reshape(-1, *x.shape[-2:]) for x in parts))
 
     def times(self, x: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
         """x @ weight.T. `counts` is how many of the rows go to each expert, in order."""
+        if x.shape[1] != self._inputs or len(counts) > len(self._panels):  # no kernel checks
+            raise ValueError(f"inputs of size {x.shape[1]} do not fit weights for {self._inputs}")
         # Threads that write halves of one cache line would slow each other.
         out = aligned((len(x), self._panels.shape[1] * LANES))
         row_bytes = x.shape[1] * np.dtype(self.activations or np.float32).itemsize
@@ -44,13 +46,13 @@ class Weights:
 class QuantizedWeights(Weights):
     def __init__(self, layer: nn.Module) -> None:
         self._bits, self._group, self._affine = layer.bits, layer.group_size, layer.mode == "affine"
-        self._inputs = layer.weight.shape[-1] * 32 // layer.bits
         super().__init__(*self._parts(layer))
+        self._inputs = self._inputs * 32 // layer.bits
         if layer.mode in ("affine", "mxfp4"):
             self.activations = dots.ACTIVATIONS.get(layer.bits)
 
     def _parts(self, layer: nn.Module) -> list[np.ndarray]:
-        codes = np.array(layer.weight, copy=False).view(np.float32)
+        codes = np.array(layer.weight, copy=False).view(np.float32)  # to lie beside the scales
         if self._affine:
             return [codes, host(layer.scales), host(layer.biases)]
         if layer.mode == "nvfp4":
