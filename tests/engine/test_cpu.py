@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from mlx_lm.models import activations, gated_delta, gemma4_text, rope_utils
 
+from pipeline.engine import device
 from pipeline.engine.kv.page_plan import PagePlan, Span
 from pipeline.engine.kv.paging import PagePool, PageTable
 from pipeline.engine.model.specs import AttentionSpec
@@ -168,6 +169,17 @@ def test_a_rounded_row_does_not_depend_on_its_batch(tiny_model, tmp_path, family
     assert multiplies_integers(alone)
     for request, answer in zip(requests[::-1], together[::-1], strict=True):
         assert drain(alone, [request])[0].logprobs == answer.logprobs
+
+
+def test_a_pool_that_shrinks_frees_its_memory_and_keeps_the_rest():
+    from pipeline.engine.backends.cpu.pages import HostPages
+
+    pages = HostPages(AttentionSpec(8, 8, 128, 128, mx.float32), 128)  # 64 MiB
+    pages.keys[:] = pages.values[:] = 1
+    before = device.used()
+    pages.resize(3)
+    assert before - device.used() > 56 << 20
+    assert pages.keys[:3].all() and pages.values[:3].all()
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "mamba2", "glm4_moe"])

@@ -1,5 +1,8 @@
 """The `shared` layout's pages. `kv/pages.py` is the plain version, and its oracle."""
 
+import ctypes
+import mmap
+
 import mlx.core as mx
 import numpy as np
 
@@ -29,7 +32,13 @@ class HostPages:
         return 0
 
     def resize(self, pages: int) -> None:
-        pass
+        """Hands the memory of the pages past these back to Linux, for another pool to use."""
+        for array in self.keys, self.values:
+            unused = array[pages:]
+            skipped = -unused.ctypes.data % mmap.PAGESIZE
+            if (size := (unused.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+                start = ctypes.c_void_p(unused.ctypes.data + skipped)
+                ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
     def pending(self) -> list[mx.array]:
         return []
