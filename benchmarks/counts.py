@@ -20,11 +20,11 @@ from pipeline.engine import tuning
 from pipeline.engine.backends.metal.backend import MetalBackend
 from pipeline.engine.baseline import MlxLm
 from pipeline.engine.kv.page_plan import PagePlan, Span
-from pipeline.engine.kv.paging import PagePool, PageTable
+from pipeline.engine.kv.page_table import PagePool, PageTable
 from pipeline.engine.model.specs import AttentionSpec
 from pipeline.engine.pool import Pool
 from pipeline.engine.schedule.costs import TILE, StepCosts
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Constraint, EngineSettings, Model, Request
 from tests.engine import oracle, tiny
 from tests.engine.fake_model import STEPPED
@@ -149,7 +149,7 @@ def temporaries(family: str, precision: str, context: int = 32_000) -> dict[str,
     sinks = mx.zeros(heads, spec.dtype) if family == "gpt_oss" else None
     with mac.as_on_a_mac():
         pages, pool, prefix = (
-            MetalBackend(0, [], False).pages(spec, 0),
+            MetalBackend(0, [], False).make_pages(spec, 0),
             PagePool(None),
             PageTable([], [0]),
         )
@@ -223,11 +223,11 @@ def tiles(requests: list[Request], batch_size: int, peer: bool) -> dict[str, flo
     clock = lambda: sum(float(costs.seconds(size)) for size in sizes)  # noqa: E731
     with (
         patch.object(tuning, "decode_curve", lambda *_: STEPPED),
-        patch("pipeline.engine.assembly.remembered", lambda _, measure: measure()),
+        patch("pipeline.engine.assembly.measure_once", lambda _, measure: measure()),
         patch("pipeline.engine.generator.perf_counter", clock),
     ):
         runner = (pool := Pool(settings)).generators[model].runner
-        launch, runner.backend.overlaps = runner.launch, True
+        launch, runner.backend.is_async = runner.launch, True
         runner.launch = lambda plan, x: sizes.append(sum(e.size for e in plan)) or launch(plan, x)
         result = {"tiles": ratio(pool)}
     if peer:

@@ -21,10 +21,10 @@ from pipeline.engine import device
 from pipeline.engine.backends.cpu.backend import CpuBackend
 from pipeline.engine.baseline import MlxLm
 from pipeline.engine.kv.layout import Feed
-from pipeline.engine.layouts import working_layouts
+from pipeline.engine.layout_choice import working_layouts
 from pipeline.engine.model import weights
 from pipeline.engine.pool import Pool
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import EngineSettings, Model
 from pipeline.system import hub
 

@@ -152,7 +152,7 @@ def as_on_a_mac() -> Iterator[Device]:
             stack.enter_context(patch.object(*swap))
         stack.enter_context(patch("pipeline.engine.backends.choose.on_metal", lambda: True))
         for module in "assembly", "backends.metal.backend":  # nothing here may be remembered
-            stack.enter_context(patch(f"pipeline.engine.{module}.remembered", lambda _, f: f()))
+            stack.enter_context(patch(f"pipeline.engine.{module}.measure_once", lambda _, f: f()))
         kernels._kernel.cache_clear()
         stack.callback(kernels._kernel.cache_clear)
         yield device

@@ -24,7 +24,7 @@ import numpy as np
 
 from pipeline.engine.text.grammar import Grammars
 from pipeline.engine.text.matchers import XGrammarMatcher
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Constraint, Model
 from pipeline.records.json_schema import SchemaDocument, Subschema
 from pipeline.records.values import Columns, Value

@@ -20,7 +20,7 @@ from pipeline.engine.backends.base import Backend
 from pipeline.engine.backends.metal import kernels
 from pipeline.engine.decode.draws import Draws
 from pipeline.engine.kv.layout import Feed
-from pipeline.engine.kv.paging import PAGE
+from pipeline.engine.kv.page_table import PAGE
 from pipeline.engine.kv.shared import SharedLayout
 from pipeline.engine.model import weights
 from pipeline.engine.model.specs import AttentionSpec
@@ -52,7 +52,7 @@ def decoding(batch: list[Request], tokens: int) -> tuple[Any, list[Any]]:
     model = batch[0].model
     settings = EngineSettings((model,), batch_size=len(batch), prefill_step=2048, speculate="off")
     generator = Pool(settings).generators[model]
-    generator.runner.backend.overlaps = False
+    generator.runner.backend.is_async = False
     generator.submit(batch)
     while any(len(row.tokens) - row.prompt_length < tokens for row in generator.scheduler.admit()):
         generator.step()
@@ -144,7 +144,7 @@ def host(options: argparse.Namespace) -> None:
 
     for name, drafts in ("chat", False), ("chat", "auto"), ("fewshot", "auto"):
         batch = harness.requests(options, name)[:64]
-        layout = SharedLayout(nothing, [spec], 1 << 22, Backend(0).pages, narrows=False)
+        layout = SharedLayout(nothing, [spec], 1 << 22, Backend(0).make_pages, narrows=False)
         engine = fake_model.generator(
             batch[0].model, batch=64, step=1 << 20, drafts=drafts, layout=layout
         )

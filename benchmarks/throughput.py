@@ -23,7 +23,7 @@ import numpy as np
 
 from benchmarks import harness
 from pipeline.engine.baseline import MlxLm
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import EngineSettings, Model, Request
 from pipeline.system import hub
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from typing import NamedTuple, TypeVar
 
@@ -10,7 +11,7 @@ import mlx.core as mx
 from pipeline.engine import device, tuning
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.drafts.audit import DraftAudit
-from pipeline.engine.drafts.dflash import DFlashProposer, DraftedNetwork, DraftModel
+from pipeline.engine.drafts.dflash import DFlashModel, DFlashNetwork, DFlashProposer
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
 from pipeline.engine.drafts.model import ModelProposer
@@ -19,20 +20,22 @@ from pipeline.engine.drafts.speculator import Proposer, Speculator
 from pipeline.engine.generator import Generator
 from pipeline.engine.kv import saved
 from pipeline.engine.kv.layout import LONGEST_DRAFT, Layout
-from pipeline.engine.layouts import Builder, working_layouts
+from pipeline.engine.layout_choice import Builder, working_layouts
 from pipeline.engine.model.network import Network
 from pipeline.engine.model.specs import is_quantized
-from pipeline.engine.remembered import remembered
 from pipeline.engine.runner import Runner
 from pipeline.engine.schedule.costs import Curve, StepCosts
 from pipeline.engine.schedule.prefix_cache import PrefixCache
 from pipeline.engine.schedule.scheduler import Limits, Scheduler
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
+from pipeline.feedback.notices import Tell
 from pipeline.records import EngineSettings, Model, Usage
+from pipeline.system.measurements import measure_once
 
 _SCRATCH = 0.3  # of a generator's memory: a third each for activations, attention and logits
-_MOST_KEPT = 512  # conversations: each holds arrays in every layer, and Metal counts those
-_RACE_ROWS, _RACE_CONTEXT = 16, 1024
+_MOST_SCRATCH = 3 << 30
+_MOST_CONVERSATIONS = 512  # whose KV is kept. Each has buffers, and Metal limits their number
+_TRIAL_ROWS, _TRIAL_CONTEXT = 16, 1024
 
 T = TypeVar("T")
 
@@ -50,99 +53,102 @@ class Assembly:
     settings: EngineSettings
     memory: int  # for KV and for the work of a step
     usage: Usage
-    notices: list[str]
-    draft: Loaded | DraftModel | None = None
+    warn: Tell
+    draft: Loaded | DFlashModel | None = None
 
     def generator(self) -> Generator:
         settings, tokenizer, network = self.settings, tokenizer_of(self.model), self.network
-        scratch = min(int(self.memory * _SCRATCH), 3 << 30) // 3
+        scratch = min(int(self.memory * _SCRATCH), _MOST_SCRATCH) // 3
         budget = self.memory - 3 * scratch
-        build = self._choose(budget)
+        build = self._choose_layout(budget)
         layout = build(network, budget)
         self._report_unquantized(layout)
         token_bytes = layout.snapshot_bytes(1024) // 1024
         self.usage.kv_bytes_per_token = max(self.usage.kv_bytes_per_token, token_bytes)
         tiled = self.backend.tiled
         curve = self._measured("decode", layout.name, lambda: tuning.decode_curve(layout, tiled))
-        positions = max(scratch // (16 * network.vocab_size), 1)  # a few float32 copies of each
-        limits, costs = self._limits(layout, curve, scratch, positions), StepCosts(curve)
+        limits, costs = self._limits(layout, curve, scratch), StepCosts(curve)
 
+        speculator = self._speculator(layout, build, budget, limits, costs)
+        layout = speculator.layout  # which a draft model takes a share of
+        has_dflash = isinstance(speculator.proposer, DFlashProposer)
+        disk = saved.SavedPrefixes(
+            saved.identity(self.model, settings.draft if has_dflash else None),
+            settings.prefix_folder,
+            settings.prefix_folder_bytes,
+            settings.prefix_files,
+            self.warn,
+        )
+        prefixes = PrefixCache(layout, min(8 * limits.batch_size, _MOST_CONVERSATIONS), disk)
+        scheduler = Scheduler(layout, prefixes, limits, costs, self.usage)
+        runner = Runner(layout, self.backend)
+        return Generator(tokenizer, network.vocab_size, scheduler, runner, speculator, self.warn)
+
+    def _speculator(
+        self, layout: Layout, build: Builder, budget: int, limits: Limits, costs: StepCosts
+    ) -> Speculator:
+        settings, tokenizer = self.settings, tokenizer_of(self.model)
         governor, speculates = Governor(costs), self._speculates(layout)
         proposer: Proposer | None = None
-        if speculates and isinstance(self.draft, DraftModel):
-            drafted = DraftedNetwork(network, self.draft, self.backend.stand_ins())
+        if speculates and isinstance(self.draft, DFlashModel):
+            drafted = DFlashNetwork(self.network, self.draft, self.backend.stand_ins())
             layout = build(drafted, budget)
             size = min(settings.block_size or self.draft.args.block_size, LONGEST_DRAFT + 1)
             proposer = DFlashProposer(size, drafted, layout)
         elif speculates and isinstance(self.draft, Loaded):
             if proposer := self._model_proposer(self.draft, budget // 4):
-                layout = build(network, budget - budget // 4)
+                layout = build(self.network, budget - budget // 4)
         elif speculates:
             proposer = NgramProposer(governor, settings.block_size, settings.speculate != "auto")
-        named = settings.draft if self.draft and proposer else None
-        speculator = Speculator(
+        draft = settings.draft if self.draft and proposer else None
+        return Speculator(
             layout,
             tokenizer.stop_tokens,
-            most=max(positions - limits.batch_size, LONGEST_DRAFT),
+            max_draft_tokens=max(limits.scored_positions - limits.batch_size, LONGEST_DRAFT),
             governor=governor,
             governed=settings.speculate == "auto",
             jump=JumpForward(tokenizer) if speculates else None,
             proposer=proposer,
-            auditor=DraftAudit(named.name, layout, costs, self.notices) if named else None,
+            auditor=DraftAudit(draft.name, layout, costs, self.warn) if draft else None,
         )
-
-        disk = saved.SavedPrefixes(
-            saved.identity(self.model, named if isinstance(proposer, DFlashProposer) else None),
-            settings.prefix_folder,
-            settings.prefix_folder_bytes,
-            settings.prefix_files,
-            self.notices,
-        )
-        prefixes = PrefixCache(layout, min(8 * limits.batch_size, _MOST_KEPT), disk)
-        scheduler = Scheduler(layout, prefixes, limits, costs, self.usage)
-        runner = Runner(layout, self.backend)
-        return Generator(tokenizer, network.vocab_size, scheduler, runner, speculator, self.notices)
 
     def _measured(self, what: str, layout: str, measure: Callable[[], T]) -> T:
-        setup = [version("mlx"), str(mx.default_device()), self.backend.kernels()]
-        room = self.memory.bit_length()  # a small budget cuts a measurement short
-        return remembered([what, layout, saved.identity(self.model), setup, room], measure)
+        setup = [version("mlx"), str(mx.default_device()), self.backend.kernel_names()]
+        magnitude = self.memory.bit_length()  # a small budget cuts a measurement short
+        return measure_once([what, layout, saved.identity(self.model), setup, magnitude], measure)
 
-    def _choose(self, budget: int) -> Builder:
+    def _choose_layout(self, budget: int) -> Builder:
         asked = self.settings.attention
         working = working_layouts(self.network, self.backend, self.model, asked)
         name, build = next(working)
         if asked == "auto" and name == "shared":
-            # By now the backend knows which kernels it has, and those are part of the question.
-            builders = {name: build}
-
-            def race() -> str:
-                builders.update(working)
-                return self._fastest(builders, budget)
-
-            if (winner := self._measured("layout", "", race)) != name:
-                name, build = winner, builders.get(winner) or next(working, (name, build))[1]
-        if name == "single":
-            self.notices.append(f"{self.model.name} cannot be batched, so it runs a row at a time.")
-        elif asked not in ("auto", name):
-            self.notices.append(
-                f"attention: {asked} does not suit {self.model.name}; using {name}."
+            # The verdict is kept under the kernels that passed their trial, so the probe is first.
+            shared, find_fused = build, cache(lambda: dict(working).get("fused"))
+            faster = self._measured(
+                "layout", "", lambda: self._faster(shared, find_fused(), budget)
             )
+            if faster == "fused" and (fused := find_fused()):
+                name, build = "fused", fused
+        if name == "single":
+            self.warn(f"{self.model.name} cannot be batched, so it runs a row at a time.")
+        elif asked not in ("auto", name):
+            self.warn(f"attention: {asked} does not suit {self.model.name}; using {name}.")
         return build
 
-    def _fastest(self, builders: dict[str, Builder], budget: int) -> str:
-        if len(builders) == 1:
-            return next(iter(builders))
-        context = min(_RACE_CONTEXT, tokenizer_of(self.model).context - 8)
+    def _faster(self, shared: Builder, fused: Builder | None, budget: int) -> str:
+        if not fused:
+            return "shared"
+        context = min(_TRIAL_CONTEXT, tokenizer_of(self.model).context - 8)
         for _ in range(1 if device.on_cpu() else 2):  # a GPU compiles its kernels in the first
-            shared, fused = (
-                tuning.typical_seconds(build(self.network, budget), _RACE_ROWS, context)
-                for build in builders.values()
+            shared_seconds, fused_seconds = (
+                tuning.typical_seconds(build(self.network, budget), _TRIAL_ROWS, context)
+                for build in (shared, fused)
             )
         # `shared` also saves memory, and can draft for every model that it takes.
-        return "shared" if shared <= 1.1 * fused else "fused"
+        return "shared" if shared_seconds <= 1.1 * fused_seconds else "fused"
 
-    def _limits(self, layout: Layout, curve: Curve, scratch: int, positions: int) -> Limits:
+    def _limits(self, layout: Layout, curve: Curve, scratch: int) -> Limits:
+        positions = max(scratch // (16 * self.network.vocab_size), 1)  # a few copies of the logits
         batch = self.settings.batch_size or tuning.batch_size(curve)
         step = self.settings.prefill_step or self._measured(
             "prefill", layout.name, lambda: tuning.prefill_step(layout)
@@ -152,31 +158,29 @@ class Assembly:
         return Limits(
             batch_size=1 if layout.name == "single" else min(batch, positions),
             prefill_step=min(step, max(scratch // token_bytes, 16)),
-            score_bytes=scratch,
-            scored=positions,
+            attention_bytes=scratch,
+            scored_positions=positions,
         )
 
     def _speculates(self, layout: Layout) -> bool:
         asked = self.settings.speculate
         if asked == "off":
             return False
-        if not layout.rewinds:
+        if not layout.can_undo_drafts:
             reason = "its cache cannot take tokens back"
-        elif isinstance(self.draft, DraftModel) and not layout.packed:
+        elif isinstance(self.draft, DFlashModel) and not layout.packed:
             reason = "DFlash needs a model that uses mlx-lm's attention helper"
         else:  # drafts of unequal length would each need a padded pass
             return layout.packed or asked != "auto"
-        self.notices.append(f"Speculation is off for {self.model.name}: {reason}.")
+        self.warn(f"Speculation is off for {self.model.name}: {reason}.")
         return False
 
     def _model_proposer(self, draft: Loaded, budget: int) -> Proposer | None:
         model = self.settings.draft
         assert model
         _, build = next(working_layouts(*draft, model))
-        if not (layout := build(draft.network, budget)).rewinds:
-            self.notices.append(
-                f"The draft {model.name} is off: its cache cannot take tokens back."
-            )
+        if not (layout := build(draft.network, budget)).can_undo_drafts:
+            self.warn(f"The draft {model.name} is off: its cache cannot take tokens back.")
             return None
         size = min((self.settings.block_size or 4) - 1, LONGEST_DRAFT)
         vocab_size = min(draft.network.vocab_size, self.network.vocab_size)
@@ -189,7 +193,7 @@ class Assembly:
             if layout.name == "single" or not is_quantized(spec, self.model)
         ]
         if self.model.kv_bits and skipped:
-            self.notices.append(
+            self.warn(
                 f"kv_bits skips layers {', '.join(skipped)} of {self.model.name}. It applies to "
                 "plain full attention whose head size is a multiple of kv_group_size."
             )

@@ -19,7 +19,7 @@ from pipeline.engine.model import weights
 from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.engine.text.completion import Completion
 from pipeline.engine.text.grammar import Grammars
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Answer, Constraint, EngineSettings, Model, Request, Usage
 from pipeline.records.engine import Setup
 

@@ -7,7 +7,7 @@ from itertools import groupby, islice
 from pipeline.engine.scoring.spellings import trie_of
 from pipeline.engine.text import cautions
 from pipeline.engine.text.grammar import check_constraint, without_weights
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.feedback.notices import Tell
 from pipeline.records import Constraint, Model, Request, Score
 

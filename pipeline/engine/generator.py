@@ -3,6 +3,8 @@
 Prefill, decoding and speculation are one operation. A sequence feeds some tokens, perhaps followed
 by a draft. The sampler chooses a token after each, as it would have with no draft, and the sequence
 keeps those up to the first that differs from the draft. Scoring is prefill whose logits are read.
+
+Scheduling overlaps the device's work: a step is queued before the last one's tokens are read.
 """
 
 from collections import deque
@@ -11,18 +13,19 @@ from functools import cached_property
 from time import perf_counter
 
 from pipeline.engine.drafts.speculator import Speculator
-from pipeline.engine.runner import Runner, Sampled
+from pipeline.engine.runner import PendingStep, Runner
 from pipeline.engine.schedule.scheduler import Scheduler
 from pipeline.engine.schedule.scored import ScoredSequence
 from pipeline.engine.schedule.sequence import Sequence
 from pipeline.engine.text import cautions
 from pipeline.engine.text.grammar import Grammars
-from pipeline.engine.text.prompts import Tokenizer
-from pipeline.feedback.notices import once_each
+from pipeline.engine.text.tokenizer import Tokenizer
+from pipeline.feedback.notices import Tell, once_each
 from pipeline.records import Answer, Request, Score
 from pipeline.records.engine import Setup
 
-_SCORE_BYTES = 64 << 10  # of log probabilities that a step unpacks, into 30 times as much
+# The packed log probabilities that one step turns into dicts, which take 30 times the memory.
+_LOGPROB_BYTES_PER_STEP = 64 << 10
 
 
 class Generator:
@@ -33,26 +36,26 @@ class Generator:
         scheduler: Scheduler,
         runner: Runner,
         speculator: Speculator,
-        notices: list[str],
+        warn: Tell,
     ) -> None:
         self.scheduler, self.runner, self._speculator = scheduler, runner, speculator
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self.warn = once_each(notices.append)
-        self._last: Sampled | None = None  # the step whose tokens have not been read
+        self.warn = once_each(warn)
+        self._last: PendingStep | None = None  # the step whose tokens have not been read
         self._finished: deque[Sequence] = deque()
         self._refusals: list[Answer] = []
 
     def step(self) -> list[Answer]:
-        if not self._finished and not self._speculator.audit():
+        if not self._finished and not self._speculator.time_plain_step_if_due():
             self._step()
         while self.scheduler.too_large:
             sequence = self.scheduler.too_large.pop()
             self._speculator.forget(sequence)
             cause = f"its {len(sequence.tokens)} tokens do not fit in run.memory"
             self._refuse(sequence.request, cause, transient=True)
-        answers, self._refusals, scores = self._refusals, [], 0
-        while self._finished and scores < _SCORE_BYTES:
-            scores += len(self._finished[0].scores)
+        answers, self._refusals, unpacked = self._refusals, [], 0
+        while self._finished and unpacked < _LOGPROB_BYTES_PER_STEP:
+            unpacked += len(self._finished[0].packed_logprobs)
             answers.append(self._answer(self._finished.popleft()))
         return answers
 
@@ -70,7 +73,8 @@ class Generator:
         started = perf_counter()
         if not (plan := self.scheduler.schedule(self._speculator.propose)):
             return self._apply()
-        # A draft model's steps are applied at once, so its tokens and the last step's never meet.
+        # Placeholders stand for the last step's tokens or for a draft model's. Never for both,
+        # because with a draft model each step is read at once.
         unread = self._last.tokens if self._last else self._speculator.device_drafts
         logits = self.runner.launch(plan, unread)
         self.scheduler.advance(plan)
@@ -80,14 +84,14 @@ class Generator:
         if logits is not None:
             self._last = self.runner.sample(plan, logits)
         # After a draft, nobody knows where the next step starts until this one is verified.
-        if self._speculator.needs_result(plan) or not self.runner.backend.overlaps:
+        if self._speculator.needs_result(plan) or not self.runner.backend.is_async:
             self._apply()
         self._speculator.observe(plan, perf_counter() - started)
 
     def _apply(self) -> None:
         if last := self._last:
             self._last = None
-            for sequence in self.scheduler.apply(last.plan, *last.read()):
+            for sequence in self.scheduler.apply(last.plan, last.read()):
                 self._finished.append(sequence)
                 self._speculator.forget(sequence)
 
@@ -100,7 +104,7 @@ class Generator:
         return {
             "model": name,
             "layout": layout.name,
-            "kernels": self.runner.backend.kernels(layout.name),
+            "kernels": self.runner.backend.kernel_names(layout.name),
             "batch_size": limits.batch_size,
             "prefill_step": limits.prefill_step,
             "tile": self.scheduler.costs.tile,

@@ -1,7 +1,6 @@
 """Prefills one prompt into a file that both mlx-lm and `run.prefix_cache` continue from."""
 
 import json
-import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,11 +12,12 @@ from pipeline.engine.backends.choose import backend_for
 from pipeline.engine.kv import saved
 from pipeline.engine.kv.buffer import Encoded
 from pipeline.engine.kv.layout import Feed
-from pipeline.engine.layouts import working_layouts
+from pipeline.engine.layout_choice import working_layouts
 from pipeline.engine.model import weights
 from pipeline.engine.model.specs import Quantization, is_quantized
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.feedback.errors import JobError, RunError
+from pipeline.feedback.notices import once_each, waiting
 from pipeline.records import Model, Request
 
 _STEP = 256
@@ -37,16 +37,11 @@ def write(
         raise JobError(f"The prompt cannot be cached: {tokens}.")
     budget = device.claim(None)
     module = weights.open_lazily(model)
-    notices: list[str] = []
-    backend = backend_for(budget, notices)
+    backend = backend_for(budget, once_each(waiting.warning))
     network = backend.load(module, model)
     _, build = next(working_layouts(network, backend, model))
-    layout, too_large = (
-        build(network, budget - device.used()),
-        RunError(f"The prompt's {len(tokens)} tokens do not fit in memory."),
-    )
-    for notice in notices:
-        logging.getLogger("pipeline.notice").warning(notice)
+    layout = build(network, budget - device.used())
+    too_large = RunError(f"The prompt's {len(tokens)} tokens do not fit in memory.")
     if not (kv := layout.open(None, 0, len(tokens))):
         raise too_large
     step = min(_STEP, layout.max_feed)

@@ -1,23 +1,22 @@
-"""Turns a step's plan into work on the device. It queues that work, and never waits for it."""
+"""Queues a step's work on the device. Only `PendingStep.read` waits for it."""
 
 from dataclasses import dataclass, field
 
 import mlx.core as mx
 import numpy as np
 
+from pipeline.engine.arrays import Array, read_tokens, take, to_mlx
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
-from pipeline.engine.kv.layout import Layout, on_device, read_tokens
-from pipeline.engine.model.hooks import Array
-from pipeline.engine.model.network import take
-from pipeline.engine.schedule.scheduler import Logprobs, Scores
+from pipeline.engine.kv.layout import Layout
+from pipeline.engine.schedule.output import Scores, StepOutput
 from pipeline.engine.schedule.scored import ScoredSequence
 from pipeline.engine.schedule.sequence import Scheduled
 
 
 @dataclass
-class Sampled:
+class PendingStep:
     """A step's result, which the device may still be computing."""
 
     plan: list[Scheduled]
@@ -27,12 +26,12 @@ class Sampled:
     # Each sequence that has some of the scores, its number of positions, and which scores.
     scored: list[tuple[ScoredSequence, int, slice]] = field(default_factory=list)
 
-    def read(self) -> tuple[list[int], Logprobs, list[Scores]]:
+    def read(self) -> StepOutput:
         ids, values = (np.array(x).tolist() for x in self.logprobs) if self.logprobs else ([], [])
         pairs = [list(zip(*row, strict=True)) for row in zip(ids, values, strict=True)]
         flat = np.array([] if self.scores is None else self.scores).astype(np.float64)
         scores = [Scores(sequence, count, flat[own]) for sequence, count, own in self.scored]
-        return [] if self.tokens is None else read_tokens(self.tokens), pairs, scores
+        return StepOutput([] if self.tokens is None else read_tokens(self.tokens), pairs, scores)
 
 
 class Runner:
@@ -43,19 +42,19 @@ class Runner:
         """Queue the model's pass. `unread` holds its inputs that the host has not seen yet."""
         return self.layout.forward([entry.feed() for entry in plan], unread)
 
-    def sample(self, plan: list[Scheduled], logits: Array) -> Sampled:
+    def sample(self, plan: list[Scheduled], logits: Array) -> PendingStep:
         """Queue the scores and the draws. Both need every token so far to have been read."""
-        result = Sampled(plan)
+        result = PendingStep(plan)
         if any(isinstance(entry.sequence, ScoredSequence) for entry in plan):
             self._score(result, logits)
-            is_drawn = np.repeat([e.samples for e in plan], [e.logits for e in plan])
+            is_drawn = np.repeat([e.samples for e in plan], [e.num_logits for e in plan])
             if not is_drawn.any():
                 return result
             logits = take(logits, np.flatnonzero(is_drawn))
         self._draw(result, logits)
         return result
 
-    def _score(self, result: Sampled, logits: Array) -> None:
+    def _score(self, result: PendingStep, logits: Array) -> None:
         rows, tokens, first, count = [], [], 0, 0
         for entry in result.plan:
             sequence = entry.sequence
@@ -65,18 +64,18 @@ class Runner:
                 tokens.append(targets)
                 scores = slice(count, count := count + len(targets))
                 result.scored.append((sequence, len(own), scores))
-            first += entry.logits
+            first += entry.num_logits
         if rows:
             result.scores = self.backend.score(logits, np.concatenate(rows), np.concatenate(tokens))
 
-    def _draw(self, result: Sampled, logits: Array) -> None:
-        rows = [(entry.sequence, entry.draft) for entry in result.plan if entry.samples]
-        draws = Draws.verifying(rows, logits.shape[1])
-        tops = [row.sampling.logprobs for row, _ in rows if row.sampling.logprobs is not None]
+    def _draw(self, result: PendingStep, logits: Array) -> None:
+        drafted = [(entry.sequence, entry.draft) for entry in result.plan if entry.samples]
+        draws = Draws.verifying(drafted, logits.shape[1])
+        tops = [s.sampling.logprobs for s, _ in drafted if s.sampling.logprobs is not None]
         if not tops:
             result.tokens = self.backend.sample(logits, draws)
             return
-        raw = on_device(logits)  # before sampling, which may overwrite a NumPy array
+        raw = to_mlx(logits)  # before sampling, which may overwrite a NumPy array
         result.tokens = tokens = self.backend.sample(logits, draws)
-        result.logprobs = sampler.logprobs(raw, on_device(tokens), min(max(tops), logits.shape[1]))
+        result.logprobs = sampler.logprobs(raw, to_mlx(tokens), min(max(tops), logits.shape[1]))
         mx.async_eval(result.logprobs)

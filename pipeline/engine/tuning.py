@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
-from pipeline.engine.kv.layout import Feed, Layout
+from pipeline.engine.kv.layout import Feed, KVHandle, Layout, SnapshotHandle
 from pipeline.engine.schedule.costs import TILE, Curve
 
 _SLOW = 1.0  # seconds; a pass this long already wastes nothing on overheads
@@ -22,18 +22,18 @@ def _seconds(layout: Layout, feeds: list[Feed]) -> float:
 
 @contextmanager
 def _opened(
-    layout: Layout, rows: int, room: int, prefix: object = None, length: int = 0
-) -> Iterator[list[object]]:
+    layout: Layout, rows: int, capacity: int, prefix: SnapshotHandle | None = None, length: int = 0
+) -> Iterator[list[KVHandle]]:
     """The KV of some rows, or of none if they do not all fit."""
-    kvs = [layout.open(prefix, length, room) for _ in range(rows)]
+    kvs = [layout.open(prefix, length, capacity) for _ in range(rows)]
     try:
-        yield kvs if all(kv and layout.reserve(kv, length, room) for kv in kvs) else []
+        yield kvs if all(kv and layout.reserve(kv, length, capacity) for kv in kvs) else []
     finally:
         for kv in filter(None, kvs):
             layout.close(kv)
 
 
-def _best(layout: Layout, kvs: list[object], start: int, tokens: int) -> float:
+def _best(layout: Layout, kvs: list[KVHandle], start: int, tokens: int) -> float:
     """The best of up to four passes. What the KV holds before `start` makes no difference."""
     if not kvs:
         return math.inf

@@ -5,8 +5,8 @@ from pipeline.outputs.contents import DatasetInfo, Record
 from pipeline.outputs.dataset import Written, check_output, write_output
 from pipeline.outputs.ledger import LEDGER, written_outputs
 from pipeline.outputs.pairs import choose_shape
-from pipeline.outputs.replacing import atomic_file
 from pipeline.outputs.trainers import on_small_splits
+from pipeline.system.atomic import atomic_file
 
 __all__ = [
     "LEDGER",

@@ -13,7 +13,7 @@ from pipeline.feedback.errors import JobError
 from pipeline.outputs.kept import KeptCopies
 from pipeline.outputs.ledger import Ledger, Place, Version
 from pipeline.outputs.losses import Loss, find_loss
-from pipeline.outputs.replacing import replace_file, replace_folder
+from pipeline.system.atomic import replace_file, replace_folder
 
 if TYPE_CHECKING:
     from pipeline.job import Output

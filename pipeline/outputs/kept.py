@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.outputs.ledger import digest, file_names
-from pipeline.outputs.replacing import sync
+from pipeline.system.atomic import sync
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from pipeline.outputs.replacing import atomic_file
+from pipeline.system.atomic import atomic_file
 
 LEDGER = "written.json"
 

@@ -66,7 +66,7 @@ class Constraint:
         return cls("tools", json.dumps([tools, choice]), origin)
 
 
-# These three are never changed, but freezing them would make each five times as slow to build.
+# A Request, Score or Answer is never changed, but a frozen one is five times as slow to build.
 @dataclass(slots=True)
 class Request:
     """One answer to generate. A last `assistant` message is continued."""

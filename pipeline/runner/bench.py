@@ -19,6 +19,7 @@ from pipeline.records.engine import Setup
 from pipeline.runner.models import Pins, settings_of
 from pipeline.runner.survey import first_rows, side_walk, survey
 from pipeline.runner.walk import Walk
+from pipeline.system import machine
 from pipeline.workers import Event, Notice
 from pipeline.workers.inline import InlineWorker
 
@@ -132,7 +133,6 @@ def _measure(
 
 
 def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]:
-    from pipeline.engine import machine
 
     for step in walk.plan.speakers:
         if step.model.url:

@@ -18,13 +18,12 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from pipeline.feedback.errors import PipelineError
+from pipeline.feedback.notices import waiting
 from pipeline.feedback.wording import size
 from pipeline.records import Answer, Engine, EngineSettings, Model, Usage
 from pipeline.system import hub
 from pipeline.workers.background import Cancel, Check, Submit
 from pipeline.workers.base import Notice, Saved, load_engine, refusals
-
-notice = logging.getLogger("pipeline.notice")  # for what the user should hear during loading
 
 HEARTBEAT_SECONDS = 0.25
 DOWNLOAD_NOTICE_SECONDS = 30
@@ -69,7 +68,7 @@ class _Relay(logging.Handler):
 
 def main() -> NoReturn:
     connection = Connection(int(sys.argv[1]))
-    notice.addHandler(_Relay(connection))
+    waiting.addHandler(_Relay(connection))
     try:
         engine = _load(connection.recv())
         commands: SimpleQueue[bytes] = SimpleQueue()
@@ -92,11 +91,10 @@ def _load(settings: EngineSettings) -> Engine:
 
 
 def _download(model: Model) -> None:
-    """The notices also tell the parent that a slow download is no hang."""
-    notice.warning("Downloading %s. This happens once.", model.name)
+    waiting.warning("Downloading %s. This happens once.", model.name)
     download = ThreadPoolExecutor(1).submit(hub.folder, model)
     while wait([download], DOWNLOAD_NOTICE_SECONDS).not_done:
-        notice.warning("Downloaded %s so far.", size(hub.cached_bytes(model)))
+        waiting.warning("Downloaded %s so far.", size(hub.cached_bytes(model)))
     download.result()
 
 

@@ -63,7 +63,7 @@ def steady_costs(request, monkeypatch):
     if request.module.__name__.endswith("test_tuning"):
         return
     monkeypatch.setattr(tuning, "decode_curve", lambda *_: [(1, 1.0), (64, 1.5)])
-    monkeypatch.setattr("pipeline.engine.assembly.remembered", lambda _, measure: measure())
+    monkeypatch.setattr("pipeline.engine.assembly.measure_once", lambda _, measure: measure())
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def metal(monkeypatch):
 def mac(monkeypatch, tmp_path):
     """The engine takes itself to be on a Mac, and has measured nothing there."""
     monkeypatch.setattr("pipeline.engine.backends.choose.on_metal", lambda: True)
-    monkeypatch.setattr("pipeline.engine.remembered.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("pipeline.system.measurements.cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.fixture

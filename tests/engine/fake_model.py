@@ -19,7 +19,7 @@ from pipeline.engine.schedule.costs import StepCosts
 from pipeline.engine.schedule.prefix_cache import PrefixCache
 from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.engine.schedule.scheduler import Limits, Scheduler
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Model, Usage
 from tests.engine import tiny
 from tests.engine.oracle import ask, drain
@@ -32,21 +32,21 @@ STEPPED = [(1, 0.5), (16, 1.25), (32, 1.25), (33, 2.25), (64, 2.25), (128, 4.25)
 @dataclass(eq=False)
 class Memory:
     tokens: list
-    room: int
+    capacity: int
     settled: int = 0  # a recurrent state could not take these tokens back
 
 
 class FakeLayout:
     """KV is the list of tokens fed, and each costs one unit of the budget."""
 
-    name, packed, rewinds, max_feed = "fake", True, True, 1 << 30
+    name, packed, can_undo_drafts, max_feed = "fake", True, True, 1 << 30
 
-    def __init__(self, logits, budget, trims):
-        self.logits, self.budget, self.trims = logits, budget, trims
+    def __init__(self, logits, budget, can_truncate):
+        self.logits, self.budget, self.can_truncate = logits, budget, can_truncate
         self.held, self.passes = set(), []
 
     def _take(self, memory):
-        if sum(m.room for m in self.held) + memory.room > self.budget:
+        if sum(m.capacity for m in self.held) + memory.capacity > self.budget:
             return None
         self.held.add(memory)
         return memory
@@ -54,17 +54,19 @@ class FakeLayout:
     def snapshot_bytes(self, length):
         return length
 
-    def score_bytes(self, tokens):
+    def attention_bytes(self, tokens):
         return 0
 
-    def open(self, prefix, length, room):
-        assert not prefix or (prefix in self.held and (self.trims or length == len(prefix.tokens)))
-        return self._take(Memory(prefix.tokens[:length] if prefix else [], room))
+    def open(self, prefix, length, capacity):
+        assert not prefix or (
+            prefix in self.held and (self.can_truncate or length == len(prefix.tokens))
+        )
+        return self._take(Memory(prefix.tokens[:length] if prefix else [], capacity))
 
     def reserve(self, kv, start, end):
-        if sum(m.room for m in self.held) - kv.room + end > self.budget:
+        if sum(m.capacity for m in self.held) - kv.capacity + end > self.budget:
             return False
-        kv.room = max(end, kv.room)
+        kv.capacity = max(end, kv.capacity)
         return True
 
     def snapshot(self, kv, length):
@@ -82,8 +84,8 @@ class FakeLayout:
         for feed in feeds:
             memory = feed.kv
             assert memory in self.held and feed.start <= len(memory.tokens)
-            assert feed.start < feed.end <= memory.room
-            assert self.trims or feed.start >= memory.settled
+            assert feed.start < feed.end <= memory.capacity
+            assert self.can_truncate or feed.start >= memory.settled
             memory.settled = feed.end - feed.undoable
             memory.tokens[feed.start :] = model_input(np.array(feed.tokens), unread).tolist()
             ends = range(feed.end - feed.logits + 1, feed.end + 1)
@@ -125,18 +127,18 @@ def generator(
     batch=4,
     step=16,
     budget=1 << 30,
-    trims=True,
+    can_truncate=True,
     drafts=False,
     curve=FLAT,
-    overlaps=True,
+    is_async=True,
     layout=None,
     scored=999,
 ):
     """`drafts` may also be "auto"."""
-    tokenizer, layout = tokenizer_of(model), layout or FakeLayout(logits, budget, trims)
+    tokenizer, layout = tokenizer_of(model), layout or FakeLayout(logits, budget, can_truncate)
     costs, usage, backend = StepCosts(curve), Usage(), Backend(0)
-    backend.overlaps, auto = overlaps, drafts == "auto"
-    limits = Limits(batch, step, scored=scored)
+    backend.is_async, auto = is_async, drafts == "auto"
+    limits = Limits(batch, step, scored_positions=scored)
     scheduler = Scheduler(layout, PrefixCache(layout, 8), limits, costs, usage)
     speculator = Speculator(layout, tokenizer.stop_tokens, 256, governor := Governor(costs), auto)
     if drafts:
@@ -144,7 +146,9 @@ def generator(
         speculator.proposer = NgramProposer(governor, 8, forced=not auto)
     runner = Runner(layout, backend)
     notices = []
-    result = Generator(tokenizer, len(tokenizer.vocab), scheduler, runner, speculator, notices)
+    result = Generator(
+        tokenizer, len(tokenizer.vocab), scheduler, runner, speculator, notices.append
+    )
     result.usage, result.layout, result.notices = usage, layout, notices
     return result
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pipeline.engine.dry_run import DryRun
 from pipeline.engine.text.corrections import would_change
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Answer, Constraint, Request
 from tests.engine import tiny
 from tests.engine.fake_model import generator, rendered, say, with_tokens

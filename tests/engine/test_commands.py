@@ -14,10 +14,10 @@ from mlx_lm.generate import main as mlx_lm_main
 from mlx_lm.models.cache import load_prompt_cache
 
 from pipeline.cli import main
-from pipeline.engine import machine
 from pipeline.engine.baseline import MlxLm
 from pipeline.records import EngineSettings
 from pipeline.runner import bench
+from pipeline.system import machine
 from tests.engine.oracle import ask, drain, start, stock, text, texts
 
 DOCUMENT = text(100).strip()

@@ -11,7 +11,7 @@ from mlx_lm.models import activations, gated_delta, gemma4_text, rope_utils
 
 from pipeline.engine import device
 from pipeline.engine.kv.page_plan import PagePlan, Span
-from pipeline.engine.kv.paging import PagePool, PageTable
+from pipeline.engine.kv.page_table import PagePool, PageTable
 from pipeline.engine.model.specs import AttentionSpec
 from tests.engine import tiny
 from tests.engine.oracle import ask, drain, hard_requests, start, text, texts
@@ -153,7 +153,7 @@ def test_keys_past_half_precisions_range_stay_finite():
 
 def multiplies_integers(pool):
     (generator,) = pool.generators.values()
-    return generator.runner.backend.kernels()[0] != "CPU products"
+    return generator.runner.backend.kernel_names()[0] != "CPU products"
 
 
 @pytest.mark.parametrize("family", [*WITH_EXPERTS, "phi", "with an adapter"])

@@ -10,7 +10,7 @@ import pytest
 
 from pipeline.engine.dry_run import DryRun
 from pipeline.engine.text import grammar
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.feedback.errors import JobError
 from pipeline.records import Constraint
 from tests.engine.fake_model import generator, say

@@ -197,7 +197,7 @@ def test_a_layers_slots_stay_within_what_metal_can_index(tiny_model, monkeypatch
     layout = pool.generators[model].runner.layout
     monkeypatch.setattr("pipeline.engine.kv.fused._LAYER_BYTES", 2 * 256 * 2 * 32 * 4)
     check_exact(requests, drain(pool, requests))
-    assert layout._slots == 2
+    assert layout._slot_count == 2
 
 
 @pytest.mark.parametrize(("family", "late"), [("llama", 0), ("llama", 20), ("qwen3_5", 0)])

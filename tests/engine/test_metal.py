@@ -36,7 +36,7 @@ def run(model, **settings):
         [ask(model, 0, "a", max_tokens=2)],
     )
     check_exact(requests, drain(pool, requests))
-    return pool.generators[model].runner.backend.kernels(), " ".join(pool.notices())
+    return pool.generators[model].runner.backend.kernel_names(), " ".join(pool.notices())
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4_text", "gpt_oss", "qwen3_5"])
@@ -47,7 +47,7 @@ def test_a_job_through_the_kernels_matches_mlx_lm(tiny_model, passing, family):
         hard_requests(model),
     )
     check_exact(requests, drain(pool, requests))
-    assert pool.generators[model].runner.backend.kernels() == BOTH
+    assert pool.generators[model].runner.backend.kernel_names() == BOTH
     assert pool.usage.drafted
 
 

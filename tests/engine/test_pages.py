@@ -13,8 +13,8 @@ from pipeline.engine.backends.metal.pages import InPlacePages
 from pipeline.engine.kv import attention
 from pipeline.engine.kv.buffer import Encoded
 from pipeline.engine.kv.page_plan import SHORT_FEED, PagePlan, Span
+from pipeline.engine.kv.page_table import PAGE, PagePool, PageTable
 from pipeline.engine.kv.pages import Pages
-from pipeline.engine.kv.paging import PAGE, PagePool, PageTable
 from pipeline.engine.model.specs import AttentionSpec, Quantization
 
 SMALL = AttentionSpec(4, 2, 32, 32, mx.float32)
@@ -79,11 +79,11 @@ def limit(spec):
 
 
 def plain(spec):
-    return Pages(spec, fused=False)
+    return Pages(spec, flash=False)
 
 
 def with_kernels(spec):
-    return InPlacePages(spec, fused=False)
+    return InPlacePages(spec, flash=False)
 
 
 @pytest.fixture(params=["plain", "fused", "metal", "cpu"])
@@ -94,7 +94,7 @@ def make(request):
     if request.param == "cpu":
         request.getfixturevalue("cpu_kernels")
         return host_pages
-    return lambda spec: Pages(spec, fused=request.param == "fused")
+    return lambda spec: Pages(spec, flash=request.param == "fused")
 
 
 def host_pages(spec):

@@ -25,7 +25,7 @@ def test_each_models_weights_are_loaded_once(tiny_model, monkeypatch, together):
     first, second = tiny_model(), tiny_model("qwen3")
     models, loads, real = (first, second, replace(first, eos_tokens=(127,))), [], Backend.load
     monkeypatch.setattr(Backend, "load", lambda *a: loads.append(a[2].name) or real(*a))
-    monkeypatch.setattr(pools, "_TOGETHER", float(together))
+    monkeypatch.setattr(pools, "_MOST_FOR_WEIGHTS", float(together))
     pool = pools.Pool(EngineSettings(models, batch_size=2, prefill_step=64, attention="shared"))
     requests = [ask(models[i % 3], i, f"row {i}") for i in range(9)]
     check_exact(requests, drain(pool, requests))
@@ -124,7 +124,7 @@ def test_unfinished_answers_go_on_to_the_same_text_in_another_engine(tiny_model,
 
 
 def test_long_log_probabilities_are_unpacked_a_few_answers_at_a_time(tiny_model, monkeypatch):
-    monkeypatch.setattr("pipeline.engine.generator._SCORE_BYTES", 100)
+    monkeypatch.setattr("pipeline.engine.generator._LOGPROB_BYTES_PER_STEP", 100)
     pool, counts = start(model := tiny_model()), []
     pool.submit([ask(model, i, "x", logprobs=20) for i in range(4)])
     while pool.pending:

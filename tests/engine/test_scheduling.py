@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from pipeline.engine.schedule.prefix_tree import PrefixTree
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Constraint
 from tests.engine.fake_model import FLAT, STEPPED, generator
 from tests.engine.oracle import ask, drain, text, texts
@@ -47,10 +47,10 @@ def test_no_setting_arrival_order_or_shortage_changes_an_answer(model, seed):
         batch=rng.choice([2, 5, 32]),
         step=rng.choice([3, 40, 999]),
         budget=rng.choice([280, 450, 1 << 30]),
-        trims=seed % 2,
+        can_truncate=seed % 2,
         drafts=[False, True, "auto"][seed % 3],
         curve=rng.choice([FLAT, STEPPED]),
-        overlaps=seed % 4 < 3,
+        is_async=seed % 4 < 3,
     )
     waiting, answers = rng.sample(requests, len(requests)), []
     cancelled = replace(requests[0], key="cancelled")
@@ -129,7 +129,7 @@ def test_the_tree_keeps_each_insertions_tokens_and_empties():
     leaves = [tree.insert(row, live=False) for row in rows]
     for row, leaf in zip(rows, leaves, strict=True):
         assert [token for node in leaf.path() for token in node.tokens] == list(row)
-        assert not row or leaf.users == sum(other[: len(row)] == row for other in rows)
+        assert not row or leaf.ref_count == sum(other[: len(row)] == row for other in rows)
     for leaf in leaves:
         tree.remove(leaf)
     assert not tree.root.children

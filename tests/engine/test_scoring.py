@@ -13,9 +13,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from pipeline.engine import pool as pools
 from pipeline.engine.assembly import Assembly
 from pipeline.engine.dry_run import DryRun
-from pipeline.engine.schedule.forks import Forks
+from pipeline.engine.schedule.backtracking import Backtracker
 from pipeline.engine.scoring import search
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Sampling, Score
 from tests.engine import tiny
 from tests.engine.fake_model import FLAT, STEPPED, generator, hashed, scripted, with_tokens
@@ -125,10 +125,10 @@ def test_no_setting_or_shortage_changes_a_score(model, seed):
         batch=rng.choice([2, 5, 32]),
         step=rng.choice([3, 40, 999]),
         budget=rng.choice([165, 230, 450, 1 << 30]),
-        trims=seed % 2,
+        can_truncate=seed % 2,
         drafts=seed % 3 == 1,
         curve=rng.choice([FLAT, STEPPED]),
-        overlaps=seed % 6 < 4,
+        is_async=seed % 6 < 4,
         scored=rng.choice([2, 999]),
     )
     engine.submit([replace(requests[0], key="cancelled")])
@@ -143,9 +143,9 @@ def test_no_setting_or_shortage_changes_a_score(model, seed):
     assert not engine.layout.held
 
 
-@pytest.mark.parametrize("trims", [True, False])
-def test_choices_share_the_prompt_and_each_others_first_tokens(model, whole, trims):
-    request, engine = score(model, 0, text(40), LABELS), generator(model, trims=trims)
+@pytest.mark.parametrize("can_truncate", [True, False])
+def test_choices_share_the_prompt_and_each_others_first_tokens(model, whole, can_truncate):
+    request, engine = score(model, 0, text(40), LABELS), generator(model, can_truncate=can_truncate)
     (answer,) = drain(engine, [request])
     assert answer.likelihoods == pytest.approx(expected(request, fake(hashed)), abs=1e-4)
     every = [each for label in LABELS for each in spellings(label)]
@@ -219,7 +219,9 @@ def test_choices_are_scored_after_the_reasoning(tmp_path, whole, close, drafts):
     def logits(tokens):
         return hashed(tokens) if end in tokens else script(tokens)
 
-    (answer,) = drain(engine := generator(model, logits, trims=False, drafts=drafts), [request])
+    (answer,) = drain(
+        engine := generator(model, logits, can_truncate=False, drafts=drafts), [request]
+    )
     assert answer.reasoning == "so, so, so, so"
     assert answer.likelihoods == pytest.approx(expected(request, fake(logits), reasoning + gap))
     assert bool(engine.usage.draft_accepted) == drafts
@@ -299,8 +301,8 @@ def test_a_long_texts_logits_are_never_held_at_once(model, monkeypatch):
     pool = start(model, attention="shared", prefill_step=4096)
     engine, sizes = pool.generators[model], []
     backend, limits = engine.runner.backend, engine.scheduler.limits
-    assert 16 * 128 * limits.scored <= limits.score_bytes
-    engine.scheduler.limits, plain = replace(limits, scored=50), backend.score
+    assert 16 * 128 * limits.scored_positions <= limits.attention_bytes
+    engine.scheduler.limits, plain = replace(limits, scored_positions=50), backend.score
     monkeypatch.setattr(backend, "score", lambda x, *rest: sizes.append(len(x)) or plain(x, *rest))
     drain(pool, [score(model, key, "Hi", answer=text(200, key)) for key in range(2)])
     assert (max(sizes), sum(sizes)) == (50, 400)
@@ -340,7 +342,7 @@ def test_scores_agree_with_mlx_lm_on_every_layout(
     tiny_model, whole, monkeypatch, family, attention
 ):
     if attention == "single":
-        monkeypatch.setattr("pipeline.engine.layouts._forms", lambda *_: {})
+        monkeypatch.setattr("pipeline.engine.layout_choice._variants", lambda *_: {})
     model = tiny_model(family)
     pool = start(model, attention=attention)
     assert pool.generators[model].runner.layout.name == attention
@@ -349,11 +351,11 @@ def test_scores_agree_with_mlx_lm_on_every_layout(
 
 
 def test_no_room_for_a_forks_snapshot_changes_no_score(tiny_model, monkeypatch):
-    model, saves, save = tiny_model("qwen3_5"), [], Forks.save
+    model, saves, save = tiny_model("qwen3_5"), [], Backtracker.save
     requests = [score(model, key, text(30 + 9 * key, key), LABELS[:3]) for key in range(4)]
     wanted = drain(start(model, attention="shared"), requests)
     monkeypatch.setattr(pools, "Assembly", lambda *a: Assembly(*a[:4], 800_000, *a[5:]))
-    monkeypatch.setattr(Forks, "save", lambda *a: saves.append(save(*a)) or saves[-1])
+    monkeypatch.setattr(Backtracker, "save", lambda *a: saves.append(save(*a)) or saves[-1])
     for got, each in zip(drain(start(model, attention="shared"), requests), wanted, strict=True):
         assert shares(got.likelihoods) == pytest.approx(shares(each.likelihoods), abs=1e-3)
     assert not all(saves)

@@ -124,8 +124,8 @@ def test_auto_drafts_where_tokens_are_cheap(tiny_model, timed, curve, rows, gain
 
 def test_drafts_fill_the_last_tile_and_begin_no_other():
     governor = Governor(StepCosts(STEPPED))
-    assert governor.worth_feeding(40, np.full(99, 0.3)) == 24
-    assert governor.worth_feeding(64, np.full(99, 0.3)) == 0
+    assert governor.best_draft_count(40, np.full(99, 0.3)) == 24
+    assert governor.best_draft_count(64, np.full(99, 0.3)) == 0
 
 
 def test_the_rows_that_end_the_job_get_the_drafts(tiny_model):

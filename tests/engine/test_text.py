@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from pipeline.engine.dry_run import DryRun
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.feedback.errors import JobError
 from tests.engine import tiny
 from tests.engine.fake_model import say

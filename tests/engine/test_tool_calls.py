@@ -14,7 +14,7 @@ import pytest
 
 import pipeline
 from pipeline.engine.dry_run import DryRun
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.feedback.errors import JobError
 from pipeline.records import Constraint, Request, Sampling
 from pipeline.steps.calls import calls_in

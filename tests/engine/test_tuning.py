@@ -2,14 +2,14 @@ import mlx.core as mx
 import pytest
 
 from pipeline.engine import tuning
-from pipeline.engine.remembered import remembered
 from pipeline.engine.schedule.costs import StepCosts
+from pipeline.system.measurements import measure_once
 from tests.engine.oracle import check_exact, drain, hard_requests, start
 
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.engine.remembered.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("pipeline.system.measurements.cache_folder", lambda: tmp_path)
 
 
 def test_auto_settings_are_measured_once(tiny_model, monkeypatch):
@@ -29,15 +29,15 @@ def test_the_batch_grows_with_the_cost_of_a_pass():
 
 
 def test_a_damaged_measurement_is_taken_again(tmp_path):
-    assert remembered("x", lambda: 1) == remembered("x", lambda: 2) == 1
+    assert measure_once("x", lambda: 1) == measure_once("x", lambda: 2) == 1
     next(tmp_path.rglob("*.json")).write_text("{")
-    assert remembered("x", lambda: 3) == 3
+    assert measure_once("x", lambda: 3) == 3
 
 
 def test_a_new_version_measures_again(monkeypatch):
-    assert remembered("layout", lambda: "fused") == "fused"
-    monkeypatch.setattr("pipeline.engine.remembered.VERSION", -1)
-    assert remembered("layout", lambda: "shared") == "shared"
+    assert measure_once("layout", lambda: "fused") == "fused"
+    monkeypatch.setattr("pipeline.system.measurements.VERSION", -1)
+    assert measure_once("layout", lambda: "shared") == "shared"
 
 
 @pytest.mark.parametrize(("slow", "fast"), [("shared", "fused"), ("fused", "shared")])

@@ -236,5 +236,5 @@ def dflash_draft(folder, **changes):
     _, config = config_of("qwen3", num_hidden_layers=2, block_size=5, num_target_layers=4)
     config["dflash_config"] = {"target_layer_ids": [0, 2], "mask_token_id": 3}
     config |= {"architectures": [dflash.ARCHITECTURE], **changes}
-    module = randomize(dflash.DraftModel(dflash.DraftArgs.from_dict(config)))
+    module = randomize(dflash.DFlashModel(dflash.DFlashArgs.from_dict(config)))
     return hub.pin(Model(str(save(folder, module, config)))), module

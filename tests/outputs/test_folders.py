@@ -8,8 +8,9 @@ import pytest
 
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Output
-from pipeline.outputs import DatasetInfo, Record, check_output, replacing, writers
+from pipeline.outputs import DatasetInfo, Record, check_output, writers
 from pipeline.records import Model
+from pipeline.system import atomic
 from tests.outputs.helpers import contents, load, numbers, records, write
 
 
@@ -102,9 +103,9 @@ def test_a_kill_at_any_step_mixes_no_shards_and_loses_no_other_file(
     tmp_path, monkeypatch, can_exchange
 ):
     monkeypatch.setattr(writers, "SHARD_ROWS", 2)
-    monkeypatch.setattr(replacing, "sync", lambda path: None)
+    monkeypatch.setattr(atomic, "sync", lambda path: None)
     if not can_exchange:
-        monkeypatch.setattr(replacing, "_exchange", lambda *_: False)
+        monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
     mine = {"notes.txt": b"1", "adapters/weights": b"2", "train/notes.txt": b"3"}
 
     class Killed(BaseException):

@@ -8,8 +8,9 @@ import pytest
 
 from pipeline.feedback.errors import RunError
 from pipeline.inputs.files import find
-from pipeline.outputs import LEDGER, replacing, writers, written_outputs
+from pipeline.outputs import LEDGER, writers, written_outputs
 from pipeline.outputs.ledger import Ledger
+from pipeline.system import atomic
 from tests.outputs.helpers import contents, numbers, records, write
 
 
@@ -253,7 +254,7 @@ def test_a_failure_at_any_step_loses_nothing_and_blames_nobody(
     output, monkeypatch, case, error, plain_disk
 ):
     if plain_disk:
-        monkeypatch.setattr(replacing, "_exchange", lambda *_: False)
+        monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
         monkeypatch.setattr(os, "link", no_links)
     limited, root = case == "limited", output.parent
     write(root / output.name, numbers(3))

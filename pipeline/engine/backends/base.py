@@ -7,11 +7,12 @@ import mlx.nn as nn
 import numpy as np
 
 from pipeline.engine import device
+from pipeline.engine.arrays import Array
 from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
 from pipeline.engine.kv.pages import LayerPages, Pages
 from pipeline.engine.model import weights
-from pipeline.engine.model.hooks import Array, Function
+from pipeline.engine.model.hooks import Function
 from pipeline.engine.model.network import Network
 from pipeline.engine.model.specs import AttentionSpec
 from pipeline.feedback.errors import JobError
@@ -19,17 +20,17 @@ from pipeline.records import Model
 
 
 class Backend:
-    overlaps = True  # the device works through a queue while the host goes on
+    is_async = True  # the device works through a queue while the host goes on
     tiled = False  # a product may cost by whole tiles of tokens
     takes_numpy = False  # a model's own code may run on NumPy arrays
-    rounds = False  # it keeps fewer bits than the model's dtype has
+    reduces_precision = False  # it keeps fewer bits than the model's dtype has
 
-    def __init__(self, room: int) -> None:
-        """`room` is the memory that is left for models."""
-        self._room = room
+    def __init__(self, free_bytes: int) -> None:
+        """`free_bytes` is what the memory budget has left for models."""
+        self._free_bytes = free_bytes
 
-    def kernels(self, layout: str = "shared") -> list[str]:
-        """The names of those of our own that a layout uses."""
+    def kernel_names(self, layout: str = "shared") -> list[str]:
+        """The custom kernels that this layout uses."""
         return []
 
     def stand_ins(self) -> Mapping[Function, Function]:
@@ -53,7 +54,7 @@ class Backend:
     def _widens(self, module: nn.Module, model: Model) -> bool:
         """On a CPU, only float32 reaches the BLAS."""
         narrow = any(array.itemsize == 2 for array in weights.arrays(module))
-        fits = 2 * weights.stored_size(module) <= 0.8 * self._room
+        fits = 2 * weights.stored_size(module) <= 0.8 * self._free_bytes
         return device.on_cpu() and not model.dtype and narrow and fits
 
     def load(self, module: nn.Module, model: Model) -> Network:
@@ -63,21 +64,21 @@ class Backend:
         except (ValueError, RuntimeError) as error:
             raise JobError(f"The model {model.name} does not run: {error}") from error
 
-    def fuses(self, spec: AttentionSpec) -> bool:
+    def has_flash_attention(self, spec: AttentionSpec) -> bool:
         """Whether MLX's attention over a prompt is one kernel, which stores no scores."""
         return False
 
     def attention(self) -> Function:
-        """Over plain arrays."""
+        """The attention function of the `fused` layout."""
         return mx.fast.scaled_dot_product_attention
 
-    def paged(self, spec: AttentionSpec) -> AttentionSpec:
-        """A layer as `pages` will store it."""
+    def page_spec(self, spec: AttentionSpec) -> AttentionSpec:
+        """A layer as `make_pages` will store it."""
         return spec
 
-    def pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
-        """One layer's. It will never hold more than `limit`."""
-        return Pages(spec, self.fuses(spec))
+    def make_pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
+        """Storage for one layer's KV, of at most `limit` pages."""
+        return Pages(spec, self.has_flash_attention(spec))
 
     def sample(self, logits: Array, draws: Draws) -> Array:
         assert isinstance(logits, mx.array)

@@ -18,7 +18,7 @@ _TOKENS_PER_WORD = 32  # of a grammar's bit mask
 Drafted = Collection[tuple[Completion, list[int]]]  # each with its draft
 
 
-class Edits(NamedTuple):
+class LogitAdjustments(NamedTuple):
     """Changes to single logits: each is divided by, or if negative multiplied by, then shifted."""
 
     positions: np.ndarray
@@ -34,7 +34,7 @@ class Draws:
     top_k: np.ndarray
     min_p: np.ndarray
     keys: np.ndarray  # (positions, 2) uint32
-    edits: Edits | None
+    adjustments: LogitAdjustments | None
     masks: np.ndarray | None = None  # (positions, words) int32: a bit for each allowed token
 
     @classmethod
@@ -42,40 +42,49 @@ class Draws:
         """Each position follows a completion's tokens and some drafted ones."""
         options: list[float] = []
         seeds: list[int] = []
-        edits = []
-        for index, (row, drafted) in enumerate(positions):
-            s = row.sampling
+        adjustments = []
+        for index, (completion, drafted) in enumerate(positions):
+            s = completion.sampling
             if (
                 s.repetition_penalty != 1
                 or s.presence_penalty
                 or s.frequency_penalty
                 or s.logit_bias
             ):
-                edits.append(_edits(row, drafted, index))
+                adjustments.append(_adjustments(completion, drafted, index))
             options += s.temperature, s.top_p, s.top_k or 1e9, s.min_p
-            seeds += row.request.seed % 2**64, len(row.tokens) - row.prompt_length + len(drafted)
+            seeds += (
+                completion.request.seed % 2**64,
+                len(completion.tokens) - completion.prompt_length + len(drafted),
+            )
         seed, places = np.array(seeds, np.uint64).reshape(-1, 2).T
         keys = _mix64(_mix64(seed) + places).view(np.uint32).reshape(-1, 2)
         temperature, top_p, top_k, min_p = np.array(options, np.float32).reshape(-1, 4).T.copy()
-        merged = Edits(*map(np.concatenate, zip(*edits, strict=True))) if edits else None
+        merged = (
+            LogitAdjustments(*map(np.concatenate, zip(*adjustments, strict=True)))
+            if adjustments
+            else None
+        )
         return cls(temperature, top_p, top_k, min_p, keys, merged)
 
     @classmethod
-    def verifying(cls, rows: Drafted, vocab_size: int) -> "Draws":
+    def verifying(cls, drafts: Drafted, vocab_size: int) -> "Draws":
         """For each completion's next token, and for the one after each token of its draft."""
-        draws = cls.of((row, draft[:n]) for row, draft in rows for n in range(len(draft) + 1))
-        draws.masks = grammar_masks(rows, vocab_size)
+        draws = cls.of(
+            (completion, draft[:n]) for completion, draft in drafts for n in range(len(draft) + 1)
+        )
+        draws.masks = grammar_masks(drafts, vocab_size)
         return draws
 
 
-def grammar_masks(rows: Drafted, vocab_size: int) -> np.ndarray | None:
-    if not any(row.grammar for row, _ in rows):
+def grammar_masks(drafts: Drafted, vocab_size: int) -> np.ndarray | None:
+    if not any(completion.grammar for completion, _ in drafts):
         return None
-    count, first = sum(1 + len(draft) for _, draft in rows), 0
+    count, first = sum(1 + len(draft) for _, draft in drafts), 0
     masks = np.full((count, -(-vocab_size // _TOKENS_PER_WORD)), -1, np.int32)
-    for row, draft in rows:
-        if grammar := row.grammar:
-            grammar.fill(masks[first : first + 1 + len(draft)], draft, row.opener)
+    for completion, draft in drafts:
+        if grammar := completion.grammar:
+            grammar.fill(masks[first : first + 1 + len(draft)], draft, completion.opener)
         first += 1 + len(draft)
     return masks
 
@@ -88,10 +97,10 @@ def _mix64(x: np.ndarray) -> np.ndarray:
     return x ^ x >> np.uint64(31)
 
 
-def _edits(row: Completion, drafted: list[int], position: int) -> Edits:
-    s = row.sampling
-    recent = [*row.tokens[-REPETITION_WINDOW:], *drafted][-REPETITION_WINDOW:]
-    counts = row.counts + Counter(drafted) if drafted else row.counts
+def _adjustments(completion: Completion, drafted: list[int], position: int) -> LogitAdjustments:
+    s = completion.sampling
+    recent = [*completion.tokens[-REPETITION_WINDOW:], *drafted][-REPETITION_WINDOW:]
+    counts = completion.counts + Counter(drafted) if drafted else completion.counts
     bias = dict(s.logit_bias)
     # Each token appears once: those of the answer first, then those named only elsewhere.
     others = list({*recent, *bias} - counts.keys()) if bias or s.repetition_penalty != 1 else []
@@ -104,4 +113,4 @@ def _edits(row: Completion, drafted: list[int], position: int) -> Edits:
     divisors = np.ones(len(tokens), np.float32)
     if s.repetition_penalty != 1:
         divisors[(tokens[:, None] == recent).any(axis=1)] = s.repetition_penalty
-    return Edits(np.full(len(tokens), position, np.int32), tokens, divisors, shifts)
+    return LogitAdjustments(np.full(len(tokens), position, np.int32), tokens, divisors, shifts)

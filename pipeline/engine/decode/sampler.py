@@ -1,12 +1,12 @@
 """Chooses a token for every position of a step, in one graph that never waits for a value.
 
-A draw depends only on the row's seed and the position, never on the batch. It is a race of
-exponential clocks, first among blocks of the vocabulary and then within the winner, so rounding
-changes a token only at a near tie.
+A draw depends only on the row's seed and the position, never on the batch. It uses the
+Gumbel-max trick (the largest weight over exponential noise), first among blocks of the vocabulary
+and then within the winner, so rounding changes a token only at a near tie.
 
 No filter sorts the vocabulary. A small `top_k` sorts the few blocks that can hold its tokens.
-Otherwise a token that the filters exclude is redrawn from those likelier than it, which leaves
-exactly the filtered distribution. The options alone say how many redraws to queue.
+Otherwise it is rejection sampling: a token that the filters exclude is redrawn from those likelier
+than it, which leaves exactly the filtered distribution. The options say how many redraws to queue.
 """
 
 import math
@@ -23,9 +23,9 @@ _OVERRUN = 1e-9
 
 
 def sample(logits: mx.array, draws: Draws) -> mx.array:
-    if draws.edits and len(draws.edits.tokens):
+    if draws.adjustments and len(draws.adjustments.tokens):
         logits = logits.astype(mx.float32)
-        positions, tokens, divisors, shifts = map(mx.array, draws.edits)
+        positions, tokens, divisors, shifts = map(mx.array, draws.adjustments)
         old = logits[positions, tokens]
         logits[positions, tokens] = mx.where(old < 0, old * divisors, old / divisors) + shifts
     if draws.masks is not None:
@@ -52,27 +52,31 @@ def _draw(logits: mx.array, greedy: mx.array, draws: Draws, rows: np.ndarray) ->
     weights = _padded(weights, BLOCK, 0)
     # A token stays if fewer than k tokens, and less than this mass, are strictly likelier.
     mass = _block_sums(weights).sum(-1, keepdims=True) * column(np.where(top_p < 1, top_p, size))
-    floor, short = column(draws.min_p[rows]), top_k <= SORTED_TOP_K
-    if short.any():
-        _, best = likeliest(weights, min(int(top_k[short].max()), size))
+    floor, is_sorted = column(draws.min_p[rows]), top_k <= SORTED_TOP_K
+    if is_sorted.any():
+        _, best = likeliest(weights, min(int(top_k[is_sorted].max()), size))
         before = mx.cumsum(best, axis=-1, inclusive=False)
         stays = (mx.arange(best.shape[1]) < column(top_k)) & (before < mass)
-        floor = mx.maximum(floor, mx.where(stays, best, 1).min(-1, keepdims=True) * column(short))
-    if short.any() or draws.min_p[rows].any():
+        floor = mx.maximum(
+            floor, mx.where(stays, best, 1).min(-1, keepdims=True) * column(is_sorted)
+        )
+    if is_sorted.any() or draws.min_p[rows].any():
         weights = mx.where(weights >= floor, weights, 0)
 
-    least_share = np.where(short, 1, np.minimum(top_p, top_k / size)).min()
+    least_share = np.where(is_sorted, 1, np.minimum(top_p, top_k / size)).min()
     rounds = _rounds(max(float(least_share), 1 / size))
-    clocks = _clocks(mx.array(draws.keys[rows]), max(rounds, 1), BLOCK + weights.shape[1] // BLOCK)
-    token = _race(weights, _block_sums(weights), clocks[:, 0])
+    noise = _exponential_noise(
+        mx.array(draws.keys[rows]), max(rounds, 1), BLOCK + weights.shape[1] // BLOCK
+    )
+    token = _gumbel_argmax(weights, _block_sums(weights), noise[:, 0])
     for attempt in range(1, rounds + 1):
         likelier = mx.where(weights > mx.take_along_axis(weights, token[:, None], 1), weights, 0)
         sums = _block_sums(likelier)
         excluded = sums.sum(-1, keepdims=True) >= mass
-        if (top_k[~short] < size).any():
+        if (top_k[~is_sorted] < size).any():
             excluded |= (likelier > 0).sum(-1, keepdims=True) >= column(top_k)
-        again = _race(likelier, sums, clocks[:, attempt]) if attempt < rounds else greedy
-        token = mx.where(excluded[:, 0] & mx.array(~short), again, token)
+        again = _gumbel_argmax(likelier, sums, noise[:, attempt]) if attempt < rounds else greedy
+        token = mx.where(excluded[:, 0] & mx.array(~is_sorted), again, token)
     return token
 
 
@@ -98,14 +102,14 @@ def _block_sums(weights: mx.array) -> mx.array:
     return weights.reshape(len(weights), -1, BLOCK).sum(-1)
 
 
-def _race(weights: mx.array, sums: mx.array, clocks: mx.array) -> mx.array:
-    block = (sums / clocks[:, BLOCK:]).argmax(-1)
+def _gumbel_argmax(weights: mx.array, sums: mx.array, noise: mx.array) -> mx.array:
+    block = (sums / noise[:, BLOCK:]).argmax(-1)
     inside = weights.reshape(len(weights), -1, BLOCK)[mx.arange(len(weights)), block]
-    return block * BLOCK + (inside / clocks[:, :BLOCK]).argmax(-1)
+    return block * BLOCK + (inside / noise[:, :BLOCK]).argmax(-1)
 
 
-def _clocks(keys: mx.array, attempts: int, count: int) -> mx.array:
-    """Exponential variates, from a hash of key, attempt and index."""
+def _exponential_noise(keys: mx.array, attempts: int, count: int) -> mx.array:
+    """A hash of key, attempt and index, so that every backend draws the same numbers."""
     x = mx.array((np.arange(attempts)[:, None] << 16) + np.arange(count), mx.uint32)
     x = x + keys[:, None, :1]
     x = (x ^ x >> 16) * mx.array(0x7FEB352D, mx.uint32)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 _ALLOWANCE = 0.015  # the share of the run's time that may be lost on drafts
-_ADVANCE = 2.0  # steps' worth of it at the start, or one early miss would stop drafts for long
+_OPENING_BALANCE = 2.0  # steps, or one early miss would stop drafts for long
 _OUTLIER = 1.5  # times what a step was expected to take
 _LONGEST_STREAK = 24  # of steps with drafts; then one without shows what they are gaining
 
@@ -15,9 +15,9 @@ class DraftAccount:
     scale: float = 0.0  # seconds over cost, once a step without drafts has shown it
     _balance: float = 0.0
     _streak: int = 0
-    _credit: float = 0.0  # what the last step with drafts would have taken without
+    _seconds_without_drafts: float = 0.0  # for the work of the last step with drafts
     _was_slow: bool = False
-    _doubt: float = 0.0  # seconds that count only if the next such step is slow too
+    _unconfirmed_loss: float = 0.0  # counts only if the next such step is slow too
 
     @property
     def allows(self) -> bool:
@@ -25,13 +25,13 @@ class DraftAccount:
 
     def plain(self, cost: float, seconds: float) -> float:
         """Enter a step without drafts. Returns its seconds, less any one-off delay."""
-        self._balance += (_ALLOWANCE if self.scale else _ADVANCE) * seconds
+        self._balance += (_ALLOWANCE if self.scale else _OPENING_BALANCE) * seconds
         if expected := self.scale * cost:
             seconds = min(seconds, _OUTLIER * expected)
             # Steps slow down as contexts grow, so this one is the fairer measure of the last.
-            self._balance += self._credit * (seconds / expected - 1)
+            self._balance += self._seconds_without_drafts * (seconds / expected - 1)
         self.scale = (self.scale + seconds / cost) / 2 if self.scale else seconds / cost
-        self._streak, self._credit = 0, 0.0
+        self._streak, self._seconds_without_drafts = 0, 0.0
         return seconds
 
     def drafted(self, cost: float, plain_cost: float, seconds: float) -> float:
@@ -41,10 +41,10 @@ class DraftAccount:
             return 0.0
         # One slow step may have grown a pool or compiled a kernel. Two are the drafts' doing.
         slow = seconds > _OUTLIER * self.scale * cost
-        self._balance -= self._doubt if slow else 0
-        self._doubt = seconds - self.scale * cost if slow and not self._was_slow else 0.0
-        seconds, self._was_slow = seconds - self._doubt, slow
-        self._credit = self.scale * plain_cost
-        self._balance += self._credit - (1 - _ALLOWANCE) * seconds
+        self._balance -= self._unconfirmed_loss if slow else 0
+        self._unconfirmed_loss = seconds - self.scale * cost if slow and not self._was_slow else 0.0
+        seconds, self._was_slow = seconds - self._unconfirmed_loss, slow
+        self._seconds_without_drafts = self.scale * plain_cost
+        self._balance += self._seconds_without_drafts - (1 - _ALLOWANCE) * seconds
         self._streak += 1
         return seconds / self.scale - cost

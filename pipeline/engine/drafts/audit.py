@@ -7,6 +7,7 @@ import mlx.core as mx
 from pipeline.engine.kv.layout import Feed, Layout
 from pipeline.engine.schedule.costs import StepCosts
 from pipeline.engine.schedule.sequence import Sequence
+from pipeline.feedback.notices import Tell
 
 _LOSING = 0.95
 
@@ -14,8 +15,8 @@ _LOSING = 0.95
 class DraftAudit:
     """Every step has drafts, so now and then it times a pass without, and throws that away."""
 
-    def __init__(self, name: str, layout: Layout, costs: StepCosts, notices: list[str]) -> None:
-        self._name, self._layout, self._costs, self._notices = name, layout, costs, notices
+    def __init__(self, name: str, layout: Layout, costs: StepCosts, warn: Tell) -> None:
+        self._name, self._layout, self._costs, self._warn = name, layout, costs, warn
         self._steps: list[tuple[int, int, int, float]] = []
         self._sequences: list[Sequence] = []
         self._interval, self._losses = 8, 0
@@ -49,7 +50,7 @@ class DraftAudit:
         self._losses = self._losses + 1 if speed < _LOSING else 0
         self._interval = self._interval if self._losses else min(4 * self._interval, 512)
         if self._losses == 2:
-            self._notices.append(
+            self._warn(
                 f"The draft {self._name} is slowing this job: with {len(feeds)} rows at a time it "
                 f"runs at about {speed:.2f}x the speed of no draft. Try run.speculate: auto."
             )

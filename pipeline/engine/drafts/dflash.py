@@ -14,11 +14,12 @@ import numpy as np
 from mlx_lm.models import qwen3
 from mlx_lm.models.cache import KVCache
 
+from pipeline.engine.arrays import Array, take
 from pipeline.engine.drafts.speculator import Proposal
 from pipeline.engine.kv.layout import Feed, Layout
-from pipeline.engine.model.hooks import Array, Function, Hooks
-from pipeline.engine.model.network import Network, take
-from pipeline.engine.model.specs import StockCache, spec_of
+from pipeline.engine.model.hooks import Function, Hooks
+from pipeline.engine.model.network import Network
+from pipeline.engine.model.specs import MlxLmCache, spec_of
 from pipeline.engine.schedule.sequence import Sequence
 
 ARCHITECTURE = "DFlashDraftModel"
@@ -30,14 +31,14 @@ class _Options(TypedDict, total=False):
 
 
 @dataclass
-class DraftArgs(qwen3.ModelArgs):
+class DFlashArgs(qwen3.ModelArgs):
     block_size: int = 16
     num_target_layers: int = 0
     dflash_config: _Options = field(default_factory=_Options)
 
 
-class DraftModel(nn.Module):
-    def __init__(self, args: DraftArgs) -> None:
+class DFlashModel(nn.Module):
+    def __init__(self, args: DFlashArgs) -> None:
         super().__init__()
         self.args = args
         self.taps: tuple[int, ...] = tuple(args.dflash_config["target_layer_ids"])
@@ -47,7 +48,7 @@ class DraftModel(nn.Module):
         self.layers = [qwen3.TransformerBlock(args) for _ in range(args.num_hidden_layers)]
         self.norm = nn.RMSNorm(args.hidden_size, eps=args.rms_norm_eps)
 
-    def remember(self, hidden: list[Array], caches: list[StockCache]) -> None:
+    def remember(self, hidden: list[Array], caches: list[MlxLmCache]) -> None:
         """Add the target's hidden states to the context."""
         join: Function = np.concatenate if isinstance(hidden[0], np.ndarray) else mx.concatenate
         context = self.hidden_norm(self.fc(join(hidden, axis=-1)))
@@ -58,17 +59,17 @@ class DraftModel(nn.Module):
             values = attention.v_proj(context).reshape(shape).swapaxes(1, 2)
             cache.update_and_fetch(attention.rope(keys, offset=cache.offset), values)
 
-    def __call__(self, x: mx.array, caches: list[StockCache]) -> mx.array:
+    def __call__(self, x: mx.array, caches: list[MlxLmCache]) -> mx.array:
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, None, cache)
         return self.norm(x)
 
 
-class DraftedNetwork:
+class DFlashNetwork:
     """A target whose every pass also extends its draft's context."""
 
     def __init__(
-        self, target: Network, draft: DraftModel, stand_ins: Mapping[Function, Function]
+        self, target: Network, draft: DFlashModel, stand_ins: Mapping[Function, Function]
     ) -> None:
         self._target, self.draft, self._hooks = target, draft, Hooks(draft, stand_ins)
         parts = dict(target.model.named_modules())
@@ -84,7 +85,7 @@ class DraftedNetwork:
         self._split = len(target.specs)
 
     def __call__(
-        self, tokens: Array, caches: list[StockCache], picks: list[int], narrows: bool = False
+        self, tokens: Array, caches: list[MlxLmCache], picks: list[int], narrows: bool = False
     ) -> Array | None:
         taps: dict[int, Array | None] = dict.fromkeys(self.draft.taps)
         logits = self._target(tokens, caches[: self._split], picks, narrows, taps)
@@ -92,7 +93,7 @@ class DraftedNetwork:
         return logits
 
     def block(
-        self, tokens: Array, caches: list[StockCache], picks: list[int], narrows: bool = False
+        self, tokens: Array, caches: list[MlxLmCache], picks: list[int], narrows: bool = False
     ) -> Array:
         """The draft's logits for a packed block."""
         with self._hooks.installed():
@@ -101,7 +102,7 @@ class DraftedNetwork:
 
 
 class DFlashProposer:
-    def __init__(self, block_size: int, network: DraftedNetwork, layout: Layout) -> None:
+    def __init__(self, block_size: int, network: DFlashNetwork, layout: Layout) -> None:
         self._size, self._network, self._layout = block_size - 1, network, layout
 
     def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Proposal:
@@ -116,7 +117,7 @@ class DFlashProposer:
     def logits(self, sequences: list[Sequence]) -> Array:
         masks = [self._network.draft.mask_token] * self._size
         feeds = [Feed(s.kv, s.computed, [s.tokens[-1], *masks], self._size) for s in sequences]
-        logits = self._layout.forward(feeds, block=self._network.block)
+        logits = self._layout.forward(feeds, draft_forward=self._network.block)
         assert logits is not None
         return logits
 

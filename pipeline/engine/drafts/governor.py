@@ -9,14 +9,14 @@ _MARGIN = 1.03  # the gain that a draft must promise, since both estimates are n
 _NEGLIGIBLE = 0.015  # of a step
 
 
-class Odds:
+class AcceptanceRate:
     """How often a kind of guess has been right, lately."""
 
     def __init__(self, prior: float) -> None:
         self._right, self._tried = 4 * prior, 4.0
 
     def record(self, right: bool, expected: float = 1.0) -> None:
-        """With `expected` chances, the odds become a ratio to them."""
+        """With `expected` chances, the rate becomes a ratio to them."""
         self._right = 0.995 * self._right + right
         self._tried = 0.995 * self._tried + expected
 
@@ -46,7 +46,7 @@ class Governor:
         plain = self._costs.seconds(fed)
         return plain + self._overhead + self._price * (self._costs.seconds(fed + drafted) - plain)
 
-    def worth_feeding(self, fed: int, values: np.ndarray) -> int:
+    def best_draft_count(self, fed: int, values: np.ndarray) -> int:
         """How many draft tokens to add to a step of `fed`, given their values, highest first."""
         rates = (fed + values.cumsum()) / self._seconds(fed, np.arange(1, len(values) + 1))
         best = int(rates.argmax())
@@ -61,12 +61,12 @@ class Governor:
         """Below this a forced token does not pay: its own cost, over a row's share of the step."""
         return float(np.clip(1 - self._fixed_share(fed), 0.3, 0.8))
 
-    def weights(self, fed: int, remaining: np.ndarray) -> np.ndarray:
+    def tail_weights(self, fed: int, remaining: np.ndarray) -> np.ndarray:
         """What a token of each row may be worth at a job's end. Their mean is one."""
         fixed, late = self._fixed_share(fed), (remaining / remaining.max()) ** 8
         return 1 - fixed + fixed * late / late.mean()
 
-    def worth(self, fed: int, remaining: np.ndarray, accepted: np.ndarray) -> float:
+    def tail_gain(self, fed: int, remaining: np.ndarray, accepted: np.ndarray) -> float:
         """What a step's accepted tokens were worth at a job's end."""
         fixed, steps = self._fixed_share(fed), remaining.max() - (remaining - accepted).max()
         return float((1 - fixed) * accepted.sum() + fixed * fed * steps)

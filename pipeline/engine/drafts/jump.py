@@ -8,9 +8,9 @@ ends where it becomes too likely to be wrong.
 import math
 from typing import NamedTuple
 
-from pipeline.engine.drafts.governor import Odds
+from pipeline.engine.drafts.governor import AcceptanceRate
 from pipeline.engine.schedule.sequence import Sequence
-from pipeline.engine.text.prompts import Tokenizer
+from pipeline.engine.text.tokenizer import Tokenizer
 
 _REMEMBERED = 4096
 
@@ -26,7 +26,7 @@ class JumpForward:
         self._tokenizer = tokenizer
         self._spellings: dict[bytes, list[int]] = {}
         self._watched: dict[Sequence, list[_Jump]] = {}
-        self._odds = Odds(0.99)  # for one token, when those before it were right
+        self._rate = AcceptanceRate(0.99)  # for one token, when those before it were right
 
     def propose(self, sequence: Sequence, least_chance: float) -> list[int]:
         if not (grammar := sequence.grammar):
@@ -37,7 +37,7 @@ class JumpForward:
         if (guess := self._spellings.get(forced := text.encode())) is None:
             guess = self._tokenizer.encode(text)[:-1]
         self._watched.setdefault(sequence, []).append(_Jump(forced, len(sequence.tokens), guess))
-        return guess[: int(math.log(least_chance) / math.log(min(float(self._odds), 0.999)))]
+        return guess[: int(math.log(least_chance) / math.log(min(float(self._rate), 0.999)))]
 
     def _learn(self, sequence: Sequence, pieces: list[bytes]) -> None:
         watched = self._watched.get(sequence)
@@ -51,7 +51,7 @@ class JumpForward:
             if size < len(forced):
                 return
             for guessed, token in zip(guess, sequence.tokens[start:], strict=False):
-                self._odds.record(guessed == token)
+                self._rate.record(guessed == token)
                 if guessed != token:
                     break
             if len(self._spellings) >= _REMEMBERED:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from pipeline.engine.arrays import Array, read_tokens
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.decode.draws import Draws
 from pipeline.engine.drafts.speculator import Proposal
-from pipeline.engine.kv.layout import Feed, Layout, read_tokens
-from pipeline.engine.model.hooks import Array
+from pipeline.engine.kv.layout import Feed, KVHandle, Layout, SnapshotHandle, placeholder
 from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.engine.schedule.sequence import Sequence
 
@@ -18,7 +18,7 @@ _CHUNK = 128
 
 @dataclass
 class _DraftKV:
-    kv: object
+    kv: KVHandle | SnapshotHandle
     tokens: "array[int]"  # those in it
 
 
@@ -47,7 +47,9 @@ class ModelProposer:
             # The target's own random numbers, so that the two agree whenever they can.
             draws = Draws.of(zip(ready, drafts, strict=True))
             drawn.append(self._backend.sample(logits[:, : self._width], draws))
-            feeds = [Feed(own.kv, len(own.tokens), [~i], 1, 1) for i, own in enumerate(held)]
+            feeds = [
+                Feed(own.kv, len(own.tokens), [placeholder(i)], 1, 1) for i, own in enumerate(held)
+            ]
         unread = mx.stack([mx.array(tokens) for tokens in drawn], axis=1).flatten()
         mx.async_eval(unread)
         return Proposal.on_device(sequences, ready, unread)
@@ -59,11 +61,11 @@ class ModelProposer:
 
     def _catch_up(self, sequence: Sequence) -> bool:
         """Bring its KV to within a short feed of its tokens. False if there is no room."""
-        known, room = sequence.tokens[:-1], len(sequence.tokens) + self._size
+        known, capacity = sequence.tokens[:-1], len(sequence.tokens) + self._size
         if fresh := sequence not in self._held:
             latest = self._latest
             length = common_length(latest.tokens, known) if latest else 0
-            if not (kv := self._layout.open(latest and latest.kv, length, room)):
+            if not (kv := self._layout.open(latest and latest.kv, length, capacity)):
                 return False
             self._held[sequence] = _DraftKV(kv, known[:length])
         own = self._held[sequence]
@@ -73,12 +75,12 @@ class ModelProposer:
             if not self._layout.reserve(own.kv, len(own.tokens), end):
                 return False
             self._layout.forward([self._feed(own, known[:end], 0)])
-        if fresh and self._layout.trims:
+        if fresh and self._layout.can_truncate:
             if self._latest:
                 self._layout.drop(self._latest.kv)
             snapshot = self._layout.snapshot(own.kv, len(own.tokens))
             self._latest = _DraftKV(snapshot, own.tokens[:]) if snapshot else None
-        return self._layout.reserve(own.kv, len(own.tokens), room)
+        return self._layout.reserve(own.kv, len(own.tokens), capacity)
 
     def forget(self, sequence: Sequence) -> None:
         if own := self._held.pop(sequence, None):

@@ -5,11 +5,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from pipeline.engine.arrays import Array, read_tokens
 from pipeline.engine.drafts.audit import DraftAudit
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
-from pipeline.engine.kv.layout import LONGEST_DRAFT, Layout, read_tokens
-from pipeline.engine.model.hooks import Array
+from pipeline.engine.kv.layout import LONGEST_DRAFT, Layout, placeholder
 from pipeline.engine.schedule.sequence import Scheduled, Sequence
 from pipeline.engine.text.thinking import Phase
 
@@ -17,7 +17,7 @@ _DRAFTED = Phase.ANSWER, Phase.REASONING  # the others last only a few tokens
 
 
 class Proposal(NamedTuple):
-    """What follows each sequence's tokens on the host. ~i stands for token i of `unread`."""
+    """Each sequence's draft. It may be placeholders for the tokens of `unread`."""
 
     tokens: list[list[int]]
     unread: Array | None = None
@@ -26,7 +26,9 @@ class Proposal(NamedTuple):
     def on_device(cls, asked: list[Sequence], drafted: list[Sequence], unread: Array) -> "Proposal":
         """`unread` has as many tokens for each of `drafted`, one sequence after another."""
         size = len(unread) // len(drafted)
-        own = {s: [~(row * size + i) for i in range(size)] for row, s in enumerate(drafted)}
+        own = {
+            s: [placeholder(row * size + i) for i in range(size)] for row, s in enumerate(drafted)
+        }
         return cls([own.get(sequence, []) for sequence in asked], unread)
 
 
@@ -41,7 +43,7 @@ class Proposer(Protocol):
 class Speculator:
     layout: Layout
     stop_tokens: frozenset[int]
-    most: int  # drafted tokens in a step, since each needs logits
+    max_draft_tokens: int  # in a step, since each needs logits
     governor: Governor
     governed: bool  # whether the governor may stop all drafting
     jump: JumpForward | None = None
@@ -53,7 +55,7 @@ class Speculator:
 
     def propose(self, decoding: list[Scheduled], fed: int, ending: bool) -> None:
         self.device_drafts, self._ending, self._prefill = None, ending, fed > len(decoding)
-        if not self.jump:  # speculation is off
+        if not self.jump:  # every kind of speculation includes it
             return
         allowed = not self.governed or self.governor.allows(self._prefill)
         if not allowed and not (self._prefill and self.governor.dwarfs_overhead(fed)):
@@ -63,11 +65,11 @@ class Speculator:
             for entry in decoding
             if entry.end > entry.sequence.prompt_length and entry.sequence.phase in _DRAFTED
         ]
-        room = self.most
+        budget = self.max_draft_tokens
         if constrained := [entry for entry in entries if entry.sequence.grammar]:
             least = self.governor.least_chance(fed)
             for entry in constrained:
-                room -= self._offer(entry, self.jump.propose(entry.sequence, least), room)
+                budget -= self._offer(entry, self.jump.propose(entry.sequence, least), budget)
         if (
             allowed
             and self.proposer
@@ -75,12 +77,12 @@ class Speculator:
         ):
             sequences = [entry.sequence for entry in entries]
             guesses, self.device_drafts = self.proposer.propose(
-                sequences, fed + self.most - room, ending
+                sequences, fed + self.max_draft_tokens - budget, ending
             )
             for entry, guess in zip(entries, guesses, strict=True):
-                room -= self._offer(entry, guess, room)
+                budget -= self._offer(entry, guess, budget)
 
-    def _offer(self, entry: Scheduled, guess: list[int], room: int) -> int:
+    def _offer(self, entry: Scheduled, guess: list[int], budget: int) -> int:
         if not guess:
             return 0
         sequence = entry.sequence
@@ -89,7 +91,9 @@ class Speculator:
         if sequence.grammar and self.device_drafts is None:
             guess = sequence.grammar.legal_part(guess)
         # If the newest token is unread, the guess begins with a guess at that one.
-        draft = guess[sequence.unread :][: min(LONGEST_DRAFT, room, sequence.limit - entry.end - 1)]
+        draft = guess[sequence.has_unread_token :][
+            : min(LONGEST_DRAFT, budget, sequence.limit - entry.end - 1)
+        ]
         if draft and self.layout.reserve(sequence.kv, entry.start, entry.end + len(draft)):
             entry.draft = draft
         return len(entry.draft)
@@ -100,9 +104,13 @@ class Speculator:
             for entry in plan:
                 entry.draft = [tokens[~token] if token < 0 else token for token in entry.draft]
 
+    @property
+    def uses_draft_model(self) -> bool:
+        return self.auditor is not None
+
     def needs_result(self, plan: list[Scheduled]) -> bool:
         """A draft model starts from the host's tokens, so none of them may be unread."""
-        return self.auditor is not None or any(entry.draft for entry in plan)
+        return self.uses_draft_model or any(entry.draft for entry in plan)
 
     def observe(self, plan: list[Scheduled], seconds: float) -> None:
         fed = sum(entry.end - entry.start for entry in plan)
@@ -115,10 +123,10 @@ class Speculator:
         gained = float(accepted.sum())
         if gained and self._ending:
             remaining = np.array([entry.sequence.limit - entry.end for entry in plan])
-            gained = self.governor.worth(fed, remaining, accepted)
+            gained = self.governor.tail_gain(fed, remaining, accepted)
         self.governor.observe(fed, drafted, gained, seconds, self._prefill)
 
-    def audit(self) -> bool:
+    def time_plain_step_if_due(self) -> bool:
         return self.auditor is not None and self.auditor.run()
 
     def forget(self, sequence: Sequence) -> None:

@@ -1,1 +1,4 @@
-"""Where keys and values live: three layouts behind the one interface in `layout.py`."""
+"""Three KV layouts. Each stores keys and values, and runs the model's forward pass over them.
+
+Their interface is in `layout.py`.
+"""

@@ -15,14 +15,14 @@ def causal_attention(
     scale: float,
     window: int | None,
     sinks: mx.array | None,
-    fused: bool,
+    flash: bool,
 ) -> mx.array:
     """For the last tokens of one sequence. Arrays are (1, heads, tokens, size).
 
     MLX's fused kernel stores no scores, and skips hidden blocks if the mask is given by name. At
     head sizes that it does not take, a few queries go at a time.
     """
-    if fused:
+    if flash:
         return mx.fast.scaled_dot_product_attention(
             queries, keys, values, scale=scale, mask="causal", window_size=window or -1, sinks=sinks
         )
@@ -32,15 +32,15 @@ def causal_attention(
     pieces: list[mx.array] = []
     for first in range(length - count, length, step):
         start, end = max(first - (window or length) + 1, 0), min(first + step, length)
-        distance = after(mx.arange(first, end), pieces)[:, None] - mx.arange(start, end)
+        distance = queue_after(mx.arange(first, end), pieces)[:, None] - mx.arange(start, end)
         visible = (distance >= 0) & (distance < window) if window else distance >= 0
-        some = after(queries[:, :, first - length + count : end - length + count], pieces)
+        some = queue_after(queries[:, :, first - length + count : end - length + count], pieces)
         k, v = (Encoded([x[:, :, start:end]], None) for x in (keys, values))
         pieces.append(unfused_attention(some, [k], [v], scale, visible, sinks))
     return mx.concatenate(pieces, axis=2)
 
 
-def after(x: mx.array, earlier: list[mx.array]) -> mx.array:
+def queue_after(x: mx.array, earlier: list[mx.array]) -> mx.array:
     """Queues the work on x behind the last piece, whose temporaries can then be reused."""
     return mx.depends([x], earlier[-1:])[0] if earlier else x
 

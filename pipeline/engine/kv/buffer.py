@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, RotatingKVCache
 
-from pipeline.engine.model.specs import AttentionSpec, Quantization, StockCache
+from pipeline.engine.model.specs import AttentionSpec, MlxLmCache, Quantization
 
 
 class Encoded(NamedTuple):
@@ -32,23 +32,26 @@ class Encoded(NamedTuple):
 
 
 @dataclass
-class Places:
+class SlotMapping:
     """Where some tokens lie. Layers of the same shape share the index that follows from it."""
 
-    rows: np.ndarray
-    cells: np.ndarray
+    blocks: np.ndarray  # each token's page, or its sequence's slot
+    cells: np.ndarray  # and its offset in that
     _indices: dict[tuple[int, int], mx.array] = field(default_factory=dict)
 
     def index(self, heads: int, cells: int) -> mx.array:
         """(tokens, heads). One index, made on the host, lets a write be a single kernel."""
         if (heads, cells) not in self._indices:
-            flat = (self.rows[:, None] * heads + np.arange(heads)) * cells + self.cells[:, None]
+            flat = (self.blocks[:, None] * heads + np.arange(heads)) * cells + self.cells[:, None]
             self._indices[heads, cells] = mx.array(flat.astype(np.uint32))
         return self._indices[heads, cells]
 
 
 class Buffer:
-    """(rows, heads, cells, size), where a row is a slot or a page. It is kept flat but for size."""
+    """(rows, heads, cells, size), where a row is a slot or a page.
+
+    It is stored as (rows * heads * cells, size), so that a write needs only one index.
+    """
 
     def __init__(self, spec: AttentionSpec, size: int) -> None:
         self._heads, self._dtype, self._quantization = spec.kv_heads, spec.dtype, spec.quantization
@@ -60,7 +63,7 @@ class Buffer:
     def encode(self, x: mx.array) -> Encoded:
         return Encoded.of(x.astype(self._dtype), self._quantization)
 
-    def index(self, places: Places) -> mx.array:
+    def index(self, places: SlotMapping) -> mx.array:
         return places.index(self._heads, self._cells)
 
     def view(self) -> Encoded:
@@ -82,7 +85,7 @@ class Buffer:
             mx.eval(self.parts[index])  # now, so that only one layer is ever held twice
         self._rows, self._cells = rows, cells
 
-    def write(self, places: Places, new: Encoded) -> None:
+    def write(self, places: SlotMapping, new: Encoded) -> None:
         """Store (tokens, heads, size), in place."""
         for part, x in zip(self.parts, new.parts, strict=True):
             part[self.index(places)] = x.astype(part.dtype)
@@ -99,7 +102,7 @@ def token_bytes(spec: AttentionSpec) -> int:
     return sum(buffer.cell_bytes for buffer in buffers(spec))
 
 
-def to_cache(spec: AttentionSpec, keys: Encoded, values: Encoded, length: int) -> StockCache:
+def to_cache(spec: AttentionSpec, keys: Encoded, values: Encoded, length: int) -> MlxLmCache:
     """mlx-lm's cache for (tokens, heads, size): all `length` of them, or those in the window."""
     k, v = ([mx.contiguous(part.swapaxes(0, 1))[None] for part in x.parts] for x in (keys, values))
     if spec.window:
@@ -110,7 +113,7 @@ def to_cache(spec: AttentionSpec, keys: Encoded, values: Encoded, length: int) -
     return KVCache.from_state((k[0], v[0], length))
 
 
-def from_cache(spec: AttentionSpec, cache: StockCache, length: int) -> list[Encoded]:
+def from_cache(spec: AttentionSpec, cache: MlxLmCache, length: int) -> list[Encoded]:
     """The reverse of `to_cache`, for the first `length` tokens."""
     pair = ([x] if isinstance(x, mx.array) else x for x in (cache.keys, cache.values))
     encoded = (Encoded(list(parts), spec.quantization) for parts in pair)

@@ -11,7 +11,8 @@ from itertools import accumulate
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.kv.layout import Feed, model_input, picks
+from pipeline.engine.arrays import Array
+from pipeline.engine.kv.layout import UNLIMITED, Feed, logit_indices, model_input
 from pipeline.engine.kv.micro_batches import (
     ArrayCache,
     Form,
@@ -28,16 +29,16 @@ from pipeline.engine.kv.slots import (
     RecurrentSlots,
     Ring,
     Writes,
-    move,
+    copy_slot,
     slots_for,
 )
 from pipeline.engine.kv.snapshots import Snapshot, Snapshots
-from pipeline.engine.model.hooks import Array, Function
+from pipeline.engine.model.hooks import Function
 from pipeline.engine.model.network import Forward
 from pipeline.engine.model.specs import (
     AttentionSpec,
     LayerSpec,
-    StockCache,
+    MlxLmCache,
     flat_caches,
     flat_specs,
     nested_caches,
@@ -55,7 +56,7 @@ class FusedLayout(Snapshots[Slot]):
         network: Forward,
         specs: list[LayerSpec],
         budget: int,
-        fuses: Callable[[AttentionSpec], bool],
+        has_flash_attention: Callable[[AttentionSpec], bool],
         attention: Function,
         form: Form,
         narrows: bool = False,
@@ -71,36 +72,40 @@ class FusedLayout(Snapshots[Slot]):
         )
         self._layers = [slots_for(spec, attention) for spec in flat_specs(specs)]
         self._attention = [layer for layer in self._layers if isinstance(layer, AttentionSlots)]
-        self.rewinds = len(self._attention) == len(self._layers)
-        if self.packed and not self.rewinds:
-            raise NotImplementedError("recurrent layers in slots need rows")
+        self.can_undo_drafts = len(self._attention) == len(self._layers)
+        if self.packed and not self.can_undo_drafts:
+            raise NotImplementedError("a packed pass cannot keep recurrent state in slots")
         rings = {layer.ring for layer in self._attention}
-        self.trims = self.rewinds and rings == {Ring()}
-        self.max_feed = min((ring.slack for ring in rings - {Ring()}), default=1 << 30)
-        self._fuses = fuses
-        self._rows: dict[int, Slot] = {}
-        self._slots = self._capacity = 0
+        self.can_truncate = self.can_undo_drafts and rings == {Ring()}
+        self.max_feed = min((ring.slack for ring in rings - {Ring()}), default=UNLIMITED)
+        self._has_flash_attention = has_flash_attention
+        self._occupied: dict[int, Slot] = {}
+        self._slot_count = self._capacity = 0
 
     def snapshot_bytes(self, length: int) -> int:
         return sum(layer.slot_bytes(length) for layer in self._layers)
 
-    def score_bytes(self, tokens: int) -> int:
+    def attention_bytes(self, tokens: int) -> int:
         def stores(spec: AttentionSpec) -> bool:
             in_place = spec.quantization is not None and tokens <= DECODE_WIDTH
-            return in_place or not self.packed or not self._fuses(spec)
+            return in_place or not self.packed or not self._has_flash_attention(spec)
 
         specs = (layer.spec for layer in self._attention if stores(layer.spec))
         return max((6 * s.dtype.size * max(s.query_heads, 32) for s in specs), default=0)
 
     def _spare(self) -> int:
-        return self._budget - self._held_bytes - self._slots * self.snapshot_bytes(self._capacity)
+        return (
+            self._budget - self._held_bytes - self._slot_count * self.snapshot_bytes(self._capacity)
+        )
 
-    def _fit(self, rows: int, room: int) -> bool:
+    def _fit(self, rows: int, expected_length: int) -> bool:
         """Make the buffers hold this many rows, one of them this long. They seldom change."""
-        if rows <= self._slots and room <= self._capacity:
+        if rows <= self._slot_count and expected_length <= self._capacity:
             return True
-        room = max([room, *(row.room for row in self._rows.values())])
-        capacity = room + -room % _GROWTH
+        expected_length = max(
+            [expected_length, *(row.expected_length for row in self._occupied.values())]
+        )
+        capacity = expected_length + -expected_length % _GROWTH
         # Rows leave a fifth for the prefixes that save them from prefilling.
         allowed = self._budget - max(self._held_bytes, self._budget // 5 if rows > 1 else 0)
         slots = min(1 << (rows - 1).bit_length(), allowed // self.snapshot_bytes(capacity))
@@ -110,36 +115,39 @@ class FusedLayout(Snapshots[Slot]):
             return False
         self._compact()
         # Shrinking comes first, so that the buffers are never larger than both shapes.
-        for shape in (min(slots, self._slots), min(capacity, self._capacity)), (slots, capacity):
+        for shape in (
+            (min(slots, self._slot_count), min(capacity, self._capacity)),
+            (slots, capacity),
+        ):
             for layer in self._layers:
                 layer.resize(*shape)
-        self._slots, self._capacity = slots, capacity
+        self._slot_count, self._capacity = slots, capacity
         return True
 
     def _compact(self) -> None:
         """Move the last rows into slots that no newcomer took, so that a slice covers all."""
-        while self._rows and max(self._rows) >= len(self._rows):
-            row, target = self._rows.pop(max(self._rows)), self._free_slot()
+        while self._occupied and max(self._occupied) >= len(self._occupied):
+            row, target = self._occupied.pop(max(self._occupied)), self._free_slot()
             for layer in self._layers:
-                move(layer, self._slots, row.index, target)
-            row.index, self._rows[target] = target, row
+                copy_slot(layer, self._slot_count, row.index, target)
+            row.index, self._occupied[target] = target, row
 
     def _free_slot(self) -> int:
-        return next(slot for slot in range(self._slots) if slot not in self._rows)
+        return next(slot for slot in range(self._slot_count) if slot not in self._occupied)
 
     def _pending(self) -> list[list[mx.array]]:
         return [layer.arrays() for layer in self._layers]
 
-    def _copy(self, kv: Slot, length: int) -> list[StockCache]:
+    def _copy(self, kv: Slot, length: int) -> list[MlxLmCache]:
         caches = [layer.export(kv.index, length) for layer in self._layers]
         mx.eval([cache.state for cache in caches])
         return nested_caches(self._specs, iter(caches))
 
-    def open(self, prefix: Snapshot | None, length: int, room: int) -> Slot | None:
-        if not self._fit(len(self._rows) + 1, room):
+    def open(self, prefix: Snapshot | None, length: int, capacity: int) -> Slot | None:
+        if not self._fit(len(self._occupied) + 1, capacity):
             return None
-        row = Slot(self._free_slot(), room)
-        self._rows[row.index] = row
+        row = Slot(self._free_slot(), capacity)
+        self._occupied[row.index] = row
         caches = flat_caches(self._specs, prefix.caches) if prefix else [None] * len(self._layers)
         for layer, cache in zip(self._layers, caches, strict=True):
             layer.restore(row.index, cache, length)
@@ -147,25 +155,28 @@ class FusedLayout(Snapshots[Slot]):
         return row
 
     def reserve(self, kv: Slot, start: int, end: int) -> bool:
-        if fits := self._fit(len(self._rows), end):
-            kv.room = max(kv.room, end)
+        if fits := self._fit(len(self._occupied), end):
+            kv.expected_length = max(kv.expected_length, end)
         return fits
 
     def close(self, kv: Slot) -> None:
-        del self._rows[kv.index]
+        del self._occupied[kv.index]
 
     def forward(
-        self, feeds: list[Feed[Slot]], unread: Array | None = None, block: Forward | None = None
+        self,
+        feeds: list[Feed[Slot]],
+        unread: Array | None = None,
+        draft_forward: Forward | None = None,
     ) -> Array | None:
         self._compact()
         if self.packed:
-            unpacking = Unpacking(feeds, causal=block is None)
+            unpacking = Unpacking(feeds, causal=draft_forward is None)
             caches = (SlotCache(layer, unpacking) for layer in self._attention)
             tokens = np.array([[token] for feed in feeds for token in feed.tokens])
-            logits = (block or self._network)(
+            logits = (draft_forward or self._network)(
                 model_input(tokens, unread),
                 nested_caches(self._specs, caches),
-                picks(feeds, accumulate(len(feed.tokens) for feed in feeds)),
+                logit_indices(feeds, accumulate(len(feed.tokens) for feed in feeds)),
                 self._narrows,
             )
         else:
@@ -194,7 +205,7 @@ class FusedLayout(Snapshots[Slot]):
         rows, columns = np.nonzero(batch.real)
         writes = Writes(batch.slots[rows], batch.starts[rows] + columns)
         real = mx.array(np.flatnonzero(batch.real))
-        caches: list[StockCache] = []
+        caches: list[MlxLmCache] = []
         for layer in self._layers:
             if isinstance(layer, RecurrentSlots):
                 caches.append(layer.before(batch))
@@ -203,7 +214,7 @@ class FusedLayout(Snapshots[Slot]):
                 caches.append(ArrayCache(cache) if self._arrays else cache)
         ends = (np.arange(len(tokens)) * batch.width + batch.counts)[batch.counts > 0]
         nested = nested_caches(self._specs, iter(caches))
-        logits = self._network(model_input(tokens, unread), nested, picks(feeds, ends))
+        logits = self._network(model_input(tokens, unread), nested, logit_indices(feeds, ends))
         for layer, state in zip(self._layers, caches, strict=True):
             if isinstance(layer, RecurrentSlots):
                 layer.after(batch, state)

@@ -5,25 +5,31 @@ the next one earlier.
 """
 
 from collections.abc import Iterable
-from typing import Generic, NamedTuple, Protocol, TypeVar, cast
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.model.hooks import Array
+from pipeline.engine.arrays import Array, to_mlx
 from pipeline.engine.model.network import Forward
-from pipeline.engine.model.specs import StockCache
+from pipeline.engine.model.specs import MlxLmCache
 
 KV = TypeVar("KV")  # a running sequence's
-Prefix = TypeVar("Prefix")  # a snapshot
+Prefix = TypeVar("Prefix")  # a snapshot of one, which others can start from
+# The same two as the rest of the engine holds them: only the layout that made one looks inside.
+KVHandle: TypeAlias = object
+SnapshotHandle: TypeAlias = object
 
+UNLIMITED = 1 << 30  # tokens
 LONGEST_DRAFT = 31  # the most tokens that can be taken back
 
 
 class Feed(NamedTuple, Generic[KV]):
+    """One sequence's tokens in a pass."""
+
     kv: KV
     start: int
-    tokens: list[int]  # ~i stands for token i of those that are still on the device
+    tokens: list[int]  # or a `placeholder` for each that is still on the device
     logits: int = 0  # how many of the last tokens need them
     undoable: int = 0  # how many of the last tokens may be taken back
 
@@ -37,7 +43,7 @@ class Feed(NamedTuple, Generic[KV]):
         return self._replace(start=self.start + skipped, tokens=self.tokens[skipped:])
 
 
-def picks(feeds: list[Feed], ends: Iterable[int]) -> list[int]:
+def logit_indices(feeds: list[Feed], ends: Iterable[int]) -> list[int]:
     """The tokens of a pass that need logits, given where each feed ends among them."""
     return [i for f, end in zip(feeds, ends, strict=True) for i in range(end - f.logits, end)]
 
@@ -46,22 +52,18 @@ def positions(feeds: list[Feed]) -> np.ndarray:
     return np.array([p for feed in feeds for p in range(feed.start, feed.end)], np.int32)
 
 
+def placeholder(index: int) -> int:
+    """Stands for a sampled token that the host has not read yet. No real token is negative."""
+    return ~index
+
+
 def model_input(tokens: np.ndarray, unread: Array | None) -> mx.array:
-    """The tokens on the device, with those that the host has not read in their places."""
+    """The tokens on the device, with each placeholder replaced by its token of `unread`."""
     known = mx.array(tokens, mx.int32)
     if unread is None or tokens.min() >= 0:
         return known
-    sampled = on_device(unread)[mx.array(np.maximum(~tokens, 0), mx.int32)]
+    sampled = to_mlx(unread)[mx.array(np.maximum(~tokens, 0), mx.int32)]
     return sampled if tokens.max() < 0 else mx.where(known < 0, sampled, known)
-
-
-def on_device(x: Array) -> mx.array:
-    return x if isinstance(x, mx.array) else mx.array(x)
-
-
-def read_tokens(tokens: Array) -> list[int]:
-    """Waits until the device has them."""
-    return cast(list[int], tokens.tolist())
 
 
 class Layout(Protocol[KV, Prefix]):
@@ -69,28 +71,32 @@ class Layout(Protocol[KV, Prefix]):
 
     name: str
     packed: bool  # feeds of unequal length share one pass, with no padding
-    rewinds: bool  # a draft can be taken back
-    trims: bool  # a snapshot also serves any shorter prefix
+    can_undo_drafts: bool
+    can_truncate: bool  # a snapshot also serves any shorter prefix
     max_feed: int
 
     def snapshot_bytes(self, length: int) -> int:
         """What the KV of this many tokens takes."""
 
-    def score_bytes(self, tokens: int) -> int:
+    def attention_bytes(self, tokens: int) -> int:
         """What attention holds at once for each query-key pair, in a feed of this many tokens."""
 
-    def open(self, prefix: Prefix | None, length: int, room: int) -> KV | None:
-        """Continue from the first `length` tokens of a snapshot, expecting `room` in all."""
+    def open(self, prefix: Prefix | None, length: int, capacity: int) -> KV | None:
+        """Continue from the first `length` tokens of a snapshot, expecting `capacity` in all."""
 
     def reserve(self, kv: KV, start: int, end: int) -> bool:
         """Make room for a feed. Nothing before `start` can be taken back afterwards."""
 
     def forward(
-        self, feeds: list[Feed[KV]], unread: Array | None = None, block: Forward | None = None
+        self,
+        feeds: list[Feed[KV]],
+        unread: Array | None = None,
+        draft_forward: Forward | None = None,
     ) -> Array | None:
         """Queue a pass, and return the logits that the feeds ask for, in their order.
 
-        `block` runs in the model's place, and each token then sees the whole of its feed.
+        `unread` holds the tokens that placeholders stand for. A DFlash draft gives `draft_forward`
+        to run in the model's place, with attention in both directions inside each feed.
         """
 
     def close(self, kv: KV) -> None: ...
@@ -100,7 +106,7 @@ class Layout(Protocol[KV, Prefix]):
 
     def drop(self, snapshot: Prefix) -> None: ...
 
-    def export(self, snapshot: Prefix, length: int) -> list[StockCache]:
+    def export(self, snapshot: Prefix, length: int) -> list[MlxLmCache]:
         """The snapshot as mlx-lm's own caches."""
 
-    def restore(self, caches: list[StockCache], length: int) -> Prefix | None: ...
+    def restore(self, caches: list[MlxLmCache], length: int) -> Prefix | None: ...

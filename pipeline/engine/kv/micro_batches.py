@@ -7,7 +7,7 @@ from typing import Literal
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.kv.layout import Feed, positions
+from pipeline.engine.kv.layout import UNLIMITED, Feed, positions
 from pipeline.engine.kv.slots import (
     DECODE_WIDTH,
     AttentionSlots,
@@ -22,7 +22,7 @@ Form = Literal["packed", "padded", "unpadded"]
 @dataclass(eq=False, slots=True)
 class Slot:
     index: int
-    room: int
+    expected_length: int
 
 
 class PaddedCache(AttentionCache):
@@ -115,7 +115,7 @@ def by_length(feeds: list[Feed[Slot]], form: Form) -> list[list[Feed[Slot]]]:
     short, fill = DECODE_WIDTH if form == "packed" else 1, 1 if form == "unpadded" else 0.75
     groups: list[list[Feed[Slot]]] = []
     for feed in sorted(feeds, key=lambda feed: -len(feed.tokens)):
-        width = len(groups[-1][0].tokens) if groups else 1 << 30
+        width = len(groups[-1][0].tokens) if groups else UNLIMITED
         # Rows with no draft stay apart: Metal has a faster kernel for a single query.
         if (width <= short and len(feed.tokens) > 1) or fill * width <= len(feed.tokens):
             groups[-1].append(feed)

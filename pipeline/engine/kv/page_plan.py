@@ -7,12 +7,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from pipeline.engine.kv.buffer import Places
-from pipeline.engine.kv.layout import LONGEST_DRAFT
-from pipeline.engine.kv.paging import PageTable
+from pipeline.engine.kv.buffer import SlotMapping
+from pipeline.engine.kv.layout import LONGEST_DRAFT, UNLIMITED
+from pipeline.engine.kv.page_table import PageTable
 
 SHORT_FEED = LONGEST_DRAFT + 1  # up to this many tokens attend where the pages lie
-NO_WINDOW = 1 << 30
 
 T = TypeVar("T")
 
@@ -27,6 +26,8 @@ class Span(NamedTuple):
 
 @dataclass(eq=False)
 class PagePlan:
+    """What vLLM calls attention metadata."""
+
     spans: list[Span]  # the short ones first
     window: int | None
     causal: bool = True
@@ -39,7 +40,7 @@ class PagePlan:
         return self._derived[make, args]  # type: ignore[return-value]
 
     def first_seen(self, span: Span) -> int:
-        return max(span.start - (self.window or NO_WINDOW) + 1, 0)
+        return max(span.start - (self.window or UNLIMITED) + 1, 0)
 
     @cached_property
     def short(self) -> "PagePlan":
@@ -47,15 +48,18 @@ class PagePlan:
         return PagePlan(spans, self.window, self.causal)
 
     @cached_property
-    def long(self) -> list[tuple[int, Places]]:
+    def long(self) -> list[tuple[int, SlotMapping]]:
         """For each other feed, its number of tokens and the places of all that they see."""
         return [
-            (span.end - span.start, Places(*span.table.locate(self.first_seen(span), span.end)))
+            (
+                span.end - span.start,
+                SlotMapping(*span.table.locate(self.first_seen(span), span.end)),
+            )
             for span in self.spans[len(self.short.spans) :]
         ]
 
     @cached_property
-    def places(self) -> Places:
+    def places(self) -> SlotMapping:
         """Where each token is written."""
         pages: list[int] = []
         cells: list[int] = []
@@ -65,10 +69,10 @@ class PagePlan:
                 filled = range(max(start, low) - low, min(end, high) - low)
                 pages += [table.pages[index]] * len(filled)
                 cells += filled
-        return Places(np.array(pages, np.int32), np.array(cells, np.int32))
+        return SlotMapping(np.array(pages, np.int32), np.array(cells, np.int32))
 
     @cached_property
-    def horizons(self) -> np.ndarray:
+    def context_lengths(self) -> np.ndarray:
         """Each token sees the positions below this."""
         seen = [p + 1 if self.causal else s.end for s in self.spans for p in range(s.start, s.end)]
         return np.array(seen, np.int32)

@@ -1,8 +1,8 @@
 """One layer's pages, and attention over them in MLX's own operations.
 
-A long feed gathers what it sees, and goes through MLX's attention. Short feeds are cut into tiles:
-some neighbouring queries against one page. `gather_mm` multiplies every tile with its page, and
-each query's tiles meet under one softmax.
+A long feed gathers what it sees, and goes through MLX's attention. Short feeds are cut into groups:
+some neighbouring queries that read one page. `gather_mm` multiplies every group with its page, and
+each query's pages meet under one softmax.
 """
 
 from typing import NamedTuple, Protocol
@@ -10,45 +10,46 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.kv.attention import HIDDEN, after, causal_attention
-from pipeline.engine.kv.buffer import Buffer, Encoded, Places, buffers
-from pipeline.engine.kv.page_plan import NO_WINDOW, SHORT_FEED, PagePlan, expand
-from pipeline.engine.kv.paging import PAGE
+from pipeline.engine.kv.attention import HIDDEN, causal_attention, queue_after
+from pipeline.engine.kv.buffer import Buffer, Encoded, SlotMapping, buffers
+from pipeline.engine.kv.layout import UNLIMITED
+from pipeline.engine.kv.page_plan import SHORT_FEED, PagePlan, expand
+from pipeline.engine.kv.page_table import PAGE
 from pipeline.engine.model.specs import AttentionSpec
 
-_HEIGHTS = (32, 4, 1)  # queries in a tile: shared prefixes, drafts, a row's own pages
+_GROUP_SIZES = (32, 4, 1)  # for shared prefixes, drafts, a row's own pages
 _GATHER_BYTES = 64 << 20  # of keys and values at once, unless one head has more
 
 
 class LayerPages(Protocol):
     """What each backend stores a layer's KV in. Arrays are (tokens, heads, size)."""
 
-    def score_bytes(self, tokens: int) -> int: ...
+    def attention_bytes(self, tokens: int) -> int: ...
 
     def resize(self, pages: int) -> None: ...
 
     def pending(self) -> list[mx.array]:
         """What must be evaluated for the writes so far to happen."""
 
-    def write(self, places: Places, keys: mx.array, values: mx.array) -> None: ...
+    def write(self, places: SlotMapping, keys: mx.array, values: mx.array) -> None: ...
 
     def attend(
         self, plan: PagePlan, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array: ...
 
-    def export(self, places: Places) -> list[Encoded]:
+    def export(self, places: SlotMapping) -> list[Encoded]:
         """Keys and values, as they are stored."""
 
-    def restore(self, places: Places, keys: Encoded, values: Encoded) -> None: ...
+    def restore(self, places: SlotMapping, keys: Encoded, values: Encoded) -> None: ...
 
 
 class Pages:
-    def __init__(self, spec: AttentionSpec, fused: bool) -> None:
-        """`fused` says whether MLX's attention is one kernel at these head sizes."""
-        self.spec, self._fused = spec, fused
+    def __init__(self, spec: AttentionSpec, flash: bool) -> None:
+        """`flash` says whether MLX's attention is one kernel at these head sizes."""
+        self.spec, self._flash = spec, flash
         self.keys, self.values = buffers(spec)
 
-    def score_bytes(self, tokens: int) -> int:
+    def attention_bytes(self, tokens: int) -> int:
         if tokens > SHORT_FEED:
             return 0
         # A few float32 copies of each score, and perhaps a share of a widened copy of the pages.
@@ -62,28 +63,28 @@ class Pages:
     def pending(self) -> list[mx.array]:
         return self.keys.parts + self.values.parts
 
-    def write(self, places: Places, keys: mx.array, values: mx.array) -> None:
+    def write(self, places: SlotMapping, keys: mx.array, values: mx.array) -> None:
         self.restore(places, self.keys.encode(keys), self.values.encode(values))
 
-    def restore(self, places: Places, keys: Encoded, values: Encoded) -> None:
+    def restore(self, places: SlotMapping, keys: Encoded, values: Encoded) -> None:
         self.keys.write(places, keys)
         self.values.write(places, values)
 
-    def export(self, places: Places) -> list[Encoded]:
+    def export(self, places: SlotMapping) -> list[Encoded]:
         index = self._index(places)
         return [self.keys.gather(index), self.values.gather(index)]
 
-    def _index(self, places: Places) -> mx.array:
+    def _index(self, places: SlotMapping) -> mx.array:
         return self.keys.index(places)
 
     def attend(
         self, plan: PagePlan, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
-        done = len(plan.short.horizons)
+        done = len(plan.short.context_lengths)
         pieces = [self._decode(plan.short, queries[:done], scale, sinks)] if done else []
         for count, places in plan.long:
             own = queries[done : done + count].swapaxes(0, 1)[None]
-            index = after(self._index(places), pieces)
+            index = queue_after(self._index(places), pieces)
             pieces.append(self._prefill(own, index, scale, plan.window, sinks)[0].swapaxes(0, 1))
             done += count
         return mx.concatenate(pieces)
@@ -100,11 +101,11 @@ class Pages:
         head_bytes = len(index) * (spec.key_size + spec.value_size) * spec.dtype.size
         step, group = max(_GATHER_BYTES // head_bytes, 1), queries.shape[1] // spec.kv_heads
         for first in range(0, spec.kv_heads, step):
-            rows = after(index.T[None, first : first + step], pieces)
+            rows = queue_after(index.T[None, first : first + step], pieces)
             keys, values = self.keys.gather(rows).decode(), self.values.gather(rows).decode()
             heads = slice(first * group, (first + step) * group)
             own, floors = queries[:, heads], None if sinks is None else sinks[heads]
-            pieces.append(causal_attention(own, keys, values, scale, window, floors, self._fused))
+            pieces.append(causal_attention(own, keys, values, scale, window, floors, self._flash))
         return mx.concatenate(pieces, axis=1)
 
     def _decode(
@@ -119,50 +120,50 @@ class Pages:
         floor = mx.broadcast_to(floor.reshape(shape[1:]), shape)
 
         top, scored = floor, []
-        for tiles in plan.once(_tiles, kv_heads):
-            scores = _product(grouped[tiles.tokens].swapaxes(1, 2), self.keys, tiles, True)
-            scores = mx.where(tiles.visible, scores, HIDDEN)
-            top = top.at[tiles.tokens].maximum(scores.max(-1).swapaxes(1, 2))
-            scored.append((tiles, scores))
+        for groups in plan.once(_query_groups, kv_heads):
+            scores = _product(grouped[groups.tokens].swapaxes(1, 2), self.keys, groups, True)
+            scores = mx.where(groups.visible, scores, HIDDEN)
+            top = top.at[groups.tokens].maximum(scores.max(-1).swapaxes(1, 2))
+            scored.append((groups, scores))
 
         total, out = mx.exp(floor - top), mx.zeros((*shape, self.spec.value_size))
-        for tiles, scores in scored:
-            weights = mx.exp(scores - top[tiles.tokens].swapaxes(1, 2)[..., None])
-            total = total.at[tiles.tokens].add(weights.sum(-1).swapaxes(1, 2))
-            part = _product(weights, self.values, tiles, False)
-            out = out.at[tiles.tokens].add(part.swapaxes(1, 2))
+        for groups, scores in scored:
+            weights = mx.exp(scores - top[groups.tokens].swapaxes(1, 2)[..., None])
+            total = total.at[groups.tokens].add(weights.sum(-1).swapaxes(1, 2))
+            part = _product(weights, self.values, groups, False)
+            out = out.at[groups.tokens].add(part.swapaxes(1, 2))
         return (out / total[..., None])[:count].reshape(count, heads, -1).astype(queries.dtype)
 
 
-class _Tiles(NamedTuple):
-    tokens: mx.array  # (tiles, height); padding points one past the last token
-    visible: mx.array  # (tiles, 1, height, 1, PAGE)
-    blocks: mx.array  # (tiles, KV heads): each head's page, among all
+class _QueryGroups(NamedTuple):
+    tokens: mx.array  # (groups, group size); padding points one past the last token
+    visible: mx.array  # (groups, 1, group size, 1, PAGE)
+    blocks: mx.array  # (groups, KV heads): each head's page, among all
     used: mx.array  # the distinct pages
     used_blocks: mx.array  # as `blocks`, among those
 
 
-def _tiles(plan: PagePlan, kv_heads: int) -> list[_Tiles]:
+def _query_groups(plan: PagePlan, kv_heads: int) -> list[_QueryGroups]:
     page, filled, position, first, end = plan.reads.T
-    horizons, cells, result = np.append(plan.horizons, 0), np.arange(PAGE), []
-    for height in _HEIGHTS:
-        # A read takes tiles of this height while more than half of one would be used.
-        counts = np.maximum(end - first + (height - 1) // 2, 0) // height
+    context_lengths, cells, result = np.append(plan.context_lengths, 0), np.arange(PAGE), []
+    for group_size in _GROUP_SIZES:
+        # A read takes groups of this size while more than half of one would be used.
+        counts = np.maximum(end - first + (group_size - 1) // 2, 0) // group_size
         read, rank = expand(counts)
         if not len(read):
             continue
-        tokens = (first[read] + rank * height)[:, None] + np.arange(height)
-        tokens = np.where(tokens < end[read, None], tokens, len(plan.horizons))
-        first = first + counts * height
-        ahead = (horizons[tokens] - position[read, None])[:, None, :, None, None]
+        tokens = (first[read] + rank * group_size)[:, None] + np.arange(group_size)
+        tokens = np.where(tokens < end[read, None], tokens, len(plan.context_lengths))
+        first = first + counts * group_size
+        ahead = (context_lengths[tokens] - position[read, None])[:, None, :, None, None]
         seen = np.minimum(filled[read, None, None, None, None], ahead)
-        visible = (cells < seen) & (cells >= ahead - (plan.window or NO_WINDOW))
+        visible = (cells < seen) & (cells >= ahead - (plan.window or UNLIMITED))
         used, among = np.unique(page[read], return_inverse=True)
         blocks, used_blocks = (
             x[:, None] * kv_heads + np.arange(kv_heads) for x in (page[read], among)
         )
         indices = [mx.array(x.astype(np.uint32)) for x in (tokens, blocks, used, used_blocks)]
-        result.append(_Tiles(indices[0], mx.array(visible), *indices[1:]))
+        result.append(_QueryGroups(indices[0], mx.array(visible), *indices[1:]))
     return result
 
 
@@ -171,11 +172,11 @@ def _in_place(buffer: Buffer) -> bool:
     return buffer.parts[0].dtype == mx.float32
 
 
-def _product(x: mx.array, buffer: Buffer, tiles: _Tiles, transpose: bool) -> mx.array:
-    """x, (tiles, KV heads, height, group, size), times each tile's page, in float32."""
-    flat, stored, blocks = x.flatten(2, 3), buffer.view(), tiles.blocks
+def _product(x: mx.array, buffer: Buffer, groups: _QueryGroups, transpose: bool) -> mx.array:
+    """x, (groups, KV heads, queries, heads, size), times each group's page, in float32."""
+    flat, stored, blocks = x.flatten(2, 3), buffer.view(), groups.blocks
     if not _in_place(buffer):
-        stored, blocks = stored.map(lambda part: part[tiles.used]), tiles.used_blocks
+        stored, blocks = stored.map(lambda part: part[groups.used]), groups.used_blocks
     if how := stored.quantization:
         codes, scales, biases = stored.parts
         out = mx.gather_qmm(

@@ -9,8 +9,8 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from pipeline.engine import device
+from pipeline.engine.arrays import Array
 from pipeline.engine.kv.layout import Feed, Layout
-from pipeline.engine.model.hooks import Array
 from pipeline.engine.model.network import Network
 
 
@@ -19,9 +19,8 @@ class Probe:
 
     PREFIX, SUFFIXES, STEPS = 5, (9, 7, 2), 3
 
-    def __init__(self, network: Network, rounds: bool) -> None:
-        """`rounds` says that the backend keeps fewer bits than the model's dtype has."""
-        self._exact = network.dtype == mx.float32 and not rounds
+    def __init__(self, network: Network, reduces_precision: bool) -> None:
+        self._exact = network.dtype == mx.float32 and not reduces_precision
         draw = partial(Random(0).choices, range(min(network.vocab_size, 10_000)))
         self._prefix = draw(k=self.PREFIX)
         self._rows = [draw(k=length + self.STEPS) for length in self.SUFFIXES]
@@ -38,7 +37,7 @@ class Probe:
         first = layout.open(None, 0, self.PREFIX)
         layout.forward([Feed(first, 0, self._prefix)])
         prefixes = [layout.snapshot(first, self.PREFIX)] * len(self._rows)
-        if layout.name == "shared" and not layout.trims and not quantized:
+        if layout.name == "shared" and not layout.can_truncate and not quantized:
             # Saved prefixes are the model's own caches, so each array must be where it has it.
             self._network(
                 mx.array([self._prefix]), own := make_prompt_cache(self._network.model), []
@@ -47,7 +46,9 @@ class Probe:
         kvs = [layout.open(prefix, self.PREFIX, 64) for prefix in prefixes]
         starts = [self.PREFIX] * len(kvs)
         for left in range(self.STEPS, -1, -1):
-            wrong = [0, 1] if layout.rewinds and left == self.STEPS - 1 else []  # a refused draft
+            wrong = (
+                [0, 1] if layout.can_undo_drafts and left == self.STEPS - 1 else []
+            )  # a refused draft
             feeds = []
             for index, (kv, row) in enumerate(zip(kvs, self._rows, strict=True)):
                 start, starts[index] = starts[index], self.PREFIX + len(row) - left

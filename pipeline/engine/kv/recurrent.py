@@ -60,7 +60,7 @@ class _Undo(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class State:
-    """One sequence's, after `length` tokens."""
+    """One sequence's recurrent state after `length` tokens."""
 
     batch: _Batch
     row: int
@@ -119,7 +119,7 @@ def rewind(targets: Iterable[tuple[State, int]]) -> None:
 
 
 class RecurrentLayers:
-    """All of a model's, each under its index among the layers."""
+    """A model's recurrent layers, by layer index."""
 
     def __init__(self, specs: dict[int, RecurrentSpec]) -> None:
         self.specs = specs

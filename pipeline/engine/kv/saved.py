@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,9 +12,12 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
+from safetensors import SafetensorError, safe_open
 
-from pipeline.engine.model.specs import StockCache
+from pipeline.engine.model.specs import MlxLmCache
+from pipeline.feedback.notices import Tell
 from pipeline.records import Model
+from pipeline.system.atomic import atomic_file
 
 FORMAT = "1"
 _OURS = "prefix-*.safetensors"
@@ -34,7 +36,7 @@ def identity(model: Model, draft: Model | None = None) -> str:
 
 
 def write(
-    path: Path, caches: list[StockCache], tokens: Sequence[int], owner: str, **extra: str
+    path: Path, caches: list[MlxLmCache], tokens: Sequence[int], owner: str, **extra: str
 ) -> None:
     metadata = {
         "pipeline_format": FORMAT,
@@ -42,15 +44,11 @@ def write(
         "tokens": json.dumps(list(tokens)),
         "checksum": _checksum(caches, tokens),
     }
-    partial = path.with_name(f".{path.name}.partial.safetensors")
-    try:
-        save_prompt_cache(str(partial), caches, metadata | extra)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_file(path, durable=False) as file:  # the checksum finds one that a crash cut
+        save_prompt_cache(file, caches, metadata | extra)
 
 
-def _checksum(caches: list[StockCache], tokens: Sequence[int]) -> str:
+def _checksum(caches: list[MlxLmCache], tokens: Sequence[int]) -> str:
     total = zlib.crc32(json.dumps(list(tokens)).encode())
     for leaf in dict(tree_flatten([cache.state for cache in caches])).values():
         if isinstance(leaf, mx.array):
@@ -65,9 +63,9 @@ class SavedPrefixes:
     """A folder that this class fills and bounds, and files of the user's that it only reads."""
 
     def __init__(
-        self, owner: str, folder: str | None, limit: int, files: Sequence[str], notices: list[str]
+        self, owner: str, folder: str | None, limit: int, files: Sequence[str], warn: Tell
     ) -> None:
-        self._owner, self._limit, self._notices = owner, limit, notices
+        self._owner, self._limit, self._warn = owner, limit, warn
         self._folder = Path(folder) if folder else None
         self._files = [Path(file) for file in files]
 
@@ -77,29 +75,29 @@ class SavedPrefixes:
                 yield self._tokens(path), path
             except ValueError as error:
                 if path in self._files:  # the folder also holds the job's other models' prefixes
-                    self._notices.append(f"The prompt cache {path} is not used: {error}.")
+                    self._warn(f"The prompt cache {path} is not used: {error}.")
 
     def _tokens(self, path: Path) -> list[int]:
         try:
-            with path.open("rb") as file:
-                (size,) = struct.unpack("<Q", file.read(8))
-                metadata = dict(json.loads(file.read(min(size, 1 << 26)))["__metadata__"])
-        except (OSError, ValueError, KeyError, TypeError, struct.error) as error:
+            with safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+        except (OSError, SafetensorError) as error:
             raise ValueError("it is missing or damaged") from error
+        # mlx-lm puts "0." before each of our keys.
         if metadata.get("0.pipeline_format") != FORMAT:
             raise ValueError("this release's `pipeline cache` did not write it")
         if metadata.get("0.identity") != self._owner:
             raise ValueError("it is from another model, adapter or KV setting")
         return [int(token) for token in json.loads(metadata.get("0.tokens", ""))]
 
-    def load(self, path: Path) -> list[StockCache] | None:
+    def load(self, path: Path) -> list[MlxLmCache] | None:
         try:
             caches, metadata = load_prompt_cache(str(path), return_metadata=True)
             intact = metadata["checksum"] == _checksum(caches, self._tokens(path))
         except Exception:  # damage can surface as nearly any error
             intact = False
         if not intact and path.exists():
-            self._notices.append(f"The prompt cache {path} is not used: it is damaged.")
+            self._warn(f"The prompt cache {path} is not used: it is damaged.")
         if path not in self._files:
             with contextlib.suppress(OSError):
                 os.utime(path) if intact else path.unlink()
@@ -109,22 +107,25 @@ class SavedPrefixes:
     def writable(self) -> bool:
         return self._folder is not None
 
-    def save(self, caches: list[StockCache], tokens: Sequence[int]) -> Path | None:
+    def save(self, caches: list[MlxLmCache], tokens: Sequence[int]) -> Path | None:
         """Keep a prefix, in place of those used longest ago."""
-        room = self._limit - sum(cache.nbytes for cache in caches) - 8 * len(tokens) - (1 << 15)
-        if self._folder is None or room < 0:
+        free_bytes = (
+            self._limit - sum(cache.nbytes for cache in caches) - 8 * len(tokens) - (1 << 15)
+        )
+        if self._folder is None or free_bytes < 0:
             return None
         name = hashlib.sha256(f"{self._owner}{list(tokens)}".encode()).hexdigest()[:32]
         path = self._folder / _OURS.replace("*", name)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            for old in sorted(self._folder.glob(_OURS), key=os.path.getmtime, reverse=True):
-                room -= old.stat().st_size
-                if room < 0:
+            # The pattern also finds the partial files that a kill has left.
+            for old in sorted(self._folder.glob(f"*{_OURS}*"), key=os.path.getmtime, reverse=True):
+                free_bytes -= old.stat().st_size
+                if free_bytes < 0:
                     old.unlink()
             write(path, caches, tokens, self._owner)
         except (OSError, RuntimeError) as error:
-            self._notices.append(f"Prefixes are no longer saved in {self._folder}: {error}")
+            self._warn(f"Prefixes are no longer saved in {self._folder}: {error}")
             self._folder = None
             return None
         return path

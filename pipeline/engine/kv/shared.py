@@ -12,19 +12,20 @@ from itertools import accumulate
 import mlx.core as mx
 import numpy as np
 
+from pipeline.engine.arrays import Array
 from pipeline.engine.kv import recurrent
-from pipeline.engine.kv.buffer import Places, from_cache, to_cache, token_bytes
-from pipeline.engine.kv.layout import Feed, model_input, picks, positions
+from pipeline.engine.kv.buffer import SlotMapping, from_cache, to_cache, token_bytes
+from pipeline.engine.kv.layout import UNLIMITED, Feed, logit_indices, model_input, positions
 from pipeline.engine.kv.page_plan import SHORT_FEED, PagePlan, Span
+from pipeline.engine.kv.page_table import PAGE, PagePool, PageTable
 from pipeline.engine.kv.pages import LayerPages
-from pipeline.engine.kv.paging import PAGE, PagePool, PageTable
-from pipeline.engine.model.hooks import Array, PackedCache
+from pipeline.engine.model.hooks import PackedCache
 from pipeline.engine.model.network import Forward
 from pipeline.engine.model.specs import (
     AttentionSpec,
     LayerSpec,
+    MlxLmCache,
     RecurrentSpec,
-    StockCache,
     flat_caches,
     flat_specs,
     nested_caches,
@@ -35,7 +36,7 @@ _LEAST_GROWTH = 64  # pages
 
 @dataclass(eq=False, slots=True)
 class PagedKV:
-    """A sequence's, or a snapshot's."""
+    """The page tables and recurrent state of a sequence or a snapshot."""
 
     tables: dict[PagePool, PageTable]
     state: recurrent.State
@@ -55,17 +56,17 @@ class _PackedFeeds:
 
     feeds: list[Feed[PagedKV]]
     causal: bool
-    on_host: bool
+    numpy_inputs: bool
     _plans: dict[tuple[PagePool, int | None], PagePlan] = field(default_factory=dict)
 
     @cached_property
     def offset(self) -> Array:
-        return positions(self.feeds) if self.on_host else mx.array(positions(self.feeds))
+        return positions(self.feeds) if self.numpy_inputs else mx.array(positions(self.feeds))
 
     @cached_property
     def narrowed(self) -> "_PackedFeeds":
         feeds = [feed.narrowed() for feed in self.feeds if feed.logits]
-        return _PackedFeeds(feeds, self.causal, self.on_host)
+        return _PackedFeeds(feeds, self.causal, self.numpy_inputs)
 
     def plan(self, pool: PagePool, window: int | None = None) -> PagePlan:
         window = min(filter(None, (window, pool.window)), default=None)
@@ -98,8 +99,8 @@ class _PagedCache(PackedCache):
 
 class SharedLayout:
     name = "shared"
-    packed = rewinds = True
-    max_feed = 1 << 30
+    packed = can_undo_drafts = True
+    max_feed = UNLIMITED
 
     def __init__(
         self,
@@ -108,11 +109,11 @@ class SharedLayout:
         budget: int,
         make_pages: Callable[[AttentionSpec, int], LayerPages],
         narrows: bool,
-        on_host: bool = False,
+        numpy_inputs: bool = False,
     ) -> None:
-        """`make_pages` is given the most pages that fit. `on_host` feeds the model NumPy arrays."""
+        """`make_pages` is given the most pages that fit."""
         self._network, self._specs, self._spare = network, specs, budget
-        self._narrows, self._on_host = narrows, on_host
+        self._narrows, self._numpy_inputs = narrows, numpy_inputs
         flat = dict(enumerate(flat_specs(specs)))
         attention = {i: spec for i, spec in flat.items() if isinstance(spec, AttentionSpec)}
         if any(spec.keep or spec.quantized_from for spec in attention.values()):
@@ -130,28 +131,32 @@ class SharedLayout:
         states = {i: spec for i, spec in flat.items() if isinstance(spec, RecurrentSpec)}
         self._recurrent, self._count = recurrent.RecurrentLayers(states), len(flat)
         self._running: dict[PagedKV, None] = {}
-        self.trims = not states and not any(windows)
+        self.can_truncate = not states and not any(windows)
 
     def snapshot_bytes(self, length: int) -> int:
         kept = ((length - pool.oldest(length)) * pool.page_bytes // PAGE for pool in self._pools)
         return sum(kept) + self._recurrent.nbytes
 
-    def score_bytes(self, tokens: int) -> int:
-        return max((layer.pages.score_bytes(tokens) for layer in self._layers.values()), default=0)
+    def attention_bytes(self, tokens: int) -> int:
+        return max(
+            (layer.pages.attention_bytes(tokens) for layer in self._layers.values()), default=0
+        )
 
-    def open(self, prefix: PagedKV | None, length: int, room: int) -> PagedKV | None:
+    def open(self, prefix: PagedKV | None, length: int, capacity: int) -> PagedKV | None:
         # A step makes the new state beside the old.
         if not (kv := self._fork(prefix or self._empty(0), length, 2 * self._recurrent.nbytes)):
             return None
         # A window's later pages are taken as its earlier ones are let go.
-        ends = [min(room, length + pool.window) if pool.window else room for pool in self._pools]
+        ends = [
+            min(capacity, length + pool.window) if pool.window else capacity for pool in self._pools
+        ]
         self._running[kv] = None
         if all(self._extend(kv, pool, end) for pool, end in zip(self._pools, ends, strict=True)):
             return kv
         self.close(kv)
         return None
 
-    def _empty(self, length: int, caches: list[StockCache] | None = None) -> PagedKV:
+    def _empty(self, length: int, caches: list[MlxLmCache] | None = None) -> PagedKV:
         tables = {pool: PageTable([], [pool.oldest(length)]) for pool in self._pools}
         return PagedKV(tables, self._recurrent.new(length, caches), 0)
 
@@ -220,7 +225,10 @@ class SharedLayout:
         return snapshot
 
     def forward(
-        self, feeds: list[Feed[PagedKV]], unread: Array | None = None, block: Forward | None = None
+        self,
+        feeds: list[Feed[PagedKV]],
+        unread: Array | None = None,
+        draft_forward: Forward | None = None,
     ) -> Array | None:
         # In this order, the tokens that read any one page are neighbours.
         ranks = [
@@ -228,20 +236,26 @@ class SharedLayout:
             for feed in feeds
         ]
         order = sorted(range(len(feeds)), key=ranks.__getitem__)
-        packed = _PackedFeeds([feeds[index] for index in order], block is None, self._on_host)
+        packed = _PackedFeeds(
+            [feeds[index] for index in order], draft_forward is None, self._numpy_inputs
+        )
         ends = dict(zip(order, accumulate(len(feed.tokens) for feed in packed.feeds), strict=True))
 
         caches: dict[int, object] = {i: _PagedCache(x, packed) for i, x in self._layers.items()}
-        states = self._recurrent_pass(packed.feeds) if self._recurrent.specs and not block else None
+        states = (
+            self._recurrent_pass(packed.feeds)
+            if self._recurrent.specs and not draft_forward
+            else None
+        )
         for index, spec in self._recurrent.specs.items():
             caches[index] = states and recurrent.PackedState(index, spec, states)
 
         tokens = np.array([[token] for feed in packed.feeds for token in feed.tokens], np.int32)
         inputs = model_input(tokens, unread)
-        logits = (block or self._network)(
-            np.array(inputs) if self._on_host else inputs,
+        logits = (draft_forward or self._network)(
+            np.array(inputs) if self._numpy_inputs else inputs,
             nested_caches(self._specs, map(caches.get, range(self._count))),
-            picks(feeds, map(ends.__getitem__, range(len(feeds)))),
+            logit_indices(feeds, map(ends.__getitem__, range(len(feeds)))),
             self._narrows,
         )
         mx.async_eval(
@@ -257,10 +271,10 @@ class SharedLayout:
             [(feed.kv.state, feed.start, len(feed.tokens), feed.undoable) for feed in feeds]
         )
 
-    def _places(self, kv: PagedKV, length: int) -> dict[PagePool, Places]:
-        return {p: Places(*t.locate(p.oldest(length), length)) for p, t in kv.tables.items()}
+    def _places(self, kv: PagedKV, length: int) -> dict[PagePool, SlotMapping]:
+        return {p: SlotMapping(*t.locate(p.oldest(length), length)) for p, t in kv.tables.items()}
 
-    def export(self, snapshot: PagedKV, length: int) -> list[StockCache]:
+    def export(self, snapshot: PagedKV, length: int) -> list[MlxLmCache]:
         places = self._places(snapshot, length)
         caches = {i: self._recurrent.export(snapshot.state, i) for i in self._recurrent.specs}
         for index, layer in self._layers.items():
@@ -269,7 +283,7 @@ class SharedLayout:
         mx.eval([cache.state for cache in caches.values()])
         return nested_caches(self._specs, map(caches.get, range(self._count)))
 
-    def restore(self, caches: list[StockCache], length: int) -> PagedKV | None:
+    def restore(self, caches: list[MlxLmCache], length: int) -> PagedKV | None:
         flat = flat_caches(self._specs, caches)
         if not self._take(self._recurrent.nbytes):
             return None

@@ -6,57 +6,66 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from pipeline.engine.kv.layout import Feed, model_input, picks
+from pipeline.engine.arrays import Array
+from pipeline.engine.kv.layout import UNLIMITED, Feed, logit_indices, model_input
 from pipeline.engine.kv.snapshots import Snapshot, Snapshots
-from pipeline.engine.model.hooks import Array
 from pipeline.engine.model.network import Forward, Network
-from pipeline.engine.model.specs import StockCache
+from pipeline.engine.model.specs import MlxLmCache
 
 
 class SingleLayout(Snapshots[Snapshot]):
     name = "single"
-    packed = rewinds = trims = False
-    max_feed = 1 << 30
+    packed = can_undo_drafts = can_truncate = False
+    max_feed = UNLIMITED
 
     def __init__(self, network: Network, budget: int) -> None:
         self._network, self._budget = network, budget
-        self._rooms: dict[Snapshot, int] = {}
+        self._capacities: dict[Snapshot, int] = {}
 
     def snapshot_bytes(self, length: int) -> int:
         # mlx-lm's caches grow in steps of 256 tokens, and the example holds one step.
         return -(-length // 256) * self._network.example_bytes
 
-    def score_bytes(self, tokens: int) -> int:
+    def attention_bytes(self, tokens: int) -> int:
         return 6 * self._network.dtype.size * (self._network.query_heads or 32)
 
     def _spare(self) -> int:
-        return self._budget - self._held_bytes - sum(map(self.snapshot_bytes, self._rooms.values()))
+        return (
+            self._budget
+            - self._held_bytes
+            - sum(map(self.snapshot_bytes, self._capacities.values()))
+        )
 
-    def _copy(self, kv: Snapshot, length: int) -> list[StockCache]:
+    def _copy(self, kv: Snapshot, length: int) -> list[MlxLmCache]:
         return copy.deepcopy(kv.caches)
 
-    def open(self, prefix: Snapshot | None, length: int, room: int) -> Snapshot | None:
+    def open(self, prefix: Snapshot | None, length: int, capacity: int) -> Snapshot | None:
         kv = Snapshot(
             self._copy(prefix, length) if prefix else make_prompt_cache(self._network.model)
         )
-        return kv if self.reserve(kv, length, room) else None
+        return kv if self.reserve(kv, length, capacity) else None
 
     def reserve(self, kv: Snapshot, start: int, end: int) -> bool:
-        held = self._rooms.get(kv, 0)
+        held = self._capacities.get(kv, 0)
         if fits := self.snapshot_bytes(end) - self.snapshot_bytes(held) <= self._spare():
-            self._rooms[kv] = max(held, end)
+            self._capacities[kv] = max(held, end)
         return fits
 
     def close(self, kv: Snapshot) -> None:
-        del self._rooms[kv]
+        del self._capacities[kv]
 
     def forward(
-        self, feeds: list[Feed[Snapshot]], unread: Array | None = None, block: Forward | None = None
+        self,
+        feeds: list[Feed[Snapshot]],
+        unread: Array | None = None,
+        draft_forward: Forward | None = None,
     ) -> Array | None:
         parts = []
         for feed in feeds:
             tokens = model_input(np.array([feed.tokens]), unread)
-            parts.append(self._network(tokens, feed.kv.caches, picks([feed], [len(feed.tokens)])))
+            parts.append(
+                self._network(tokens, feed.kv.caches, logit_indices([feed], [len(feed.tokens)]))
+            )
             mx.async_eval([cache.state for cache in feed.kv.caches])
         wanted = [part for part in parts if isinstance(part, mx.array)]
         return mx.concatenate(wanted) if wanted else None

@@ -7,19 +7,19 @@ import numpy as np
 from mlx_lm.models.cache import ArraysCache, CacheList
 
 from pipeline.engine.kv.attention import unfused_attention
-from pipeline.engine.kv.buffer import Encoded, Places, buffers, from_cache, to_cache
-from pipeline.engine.kv.layout import LONGEST_DRAFT
+from pipeline.engine.kv.buffer import Encoded, SlotMapping, buffers, from_cache, to_cache
+from pipeline.engine.kv.layout import LONGEST_DRAFT, UNLIMITED
 from pipeline.engine.model.hooks import Function
-from pipeline.engine.model.specs import AttentionSpec, RecurrentSpec, StockCache
+from pipeline.engine.model.specs import AttentionSpec, MlxLmCache, RecurrentSpec
 
-DECODE_WIDTH = 16  # feeds up to this long are a row's next token and its draft
+DECODE_WIDTH = 16  # feeds up to this long count as decoding: a token and its draft
 
 
 @dataclass(frozen=True)
 class Ring:
     """Which cell holds which position. The first `keep` stay; the rest wrap around."""
 
-    window: int = 1 << 30
+    window: int = UNLIMITED
     keep: int = 0
 
     @property
@@ -35,7 +35,7 @@ class Ring:
         wrapped = self.keep + (positions - self.keep) % (self.size - self.keep)
         return np.where(positions < self.keep, positions, wrapped)
 
-    def remembered(self, length: int) -> np.ndarray:
+    def kept_positions(self, length: int) -> np.ndarray:
         positions = np.arange(length)
         return positions[(positions < self.keep) | (positions >= length - self.window)]
 
@@ -80,11 +80,11 @@ class Writes:
 
     slots: np.ndarray
     positions: np.ndarray
-    _places: dict[Ring, Places] = field(default_factory=dict)
+    _places: dict[Ring, SlotMapping] = field(default_factory=dict)
 
-    def places(self, ring: Ring) -> Places:
+    def places(self, ring: Ring) -> SlotMapping:
         if ring not in self._places:
-            self._places[ring] = Places(self.slots, ring.cells(self.positions))
+            self._places[ring] = SlotMapping(self.slots, ring.cells(self.positions))
         return self._places[ring]
 
 
@@ -132,16 +132,16 @@ class AttentionSlots:
             return unfused_attention(queries, keys, values, scale, mask, sinks)
         return self._attention(queries, *self.read(batch), scale=scale, mask=mask, sinks=sinks)
 
-    def _places(self, slot: int, length: int) -> Places:
-        positions = self.ring.remembered(length)
-        return Places(np.full(len(positions), slot), self.ring.cells(positions))
+    def _places(self, slot: int, length: int) -> SlotMapping:
+        positions = self.ring.kept_positions(length)
+        return SlotMapping(np.full(len(positions), slot), self.ring.cells(positions))
 
-    def export(self, slot: int, length: int) -> StockCache:
+    def export(self, slot: int, length: int) -> MlxLmCache:
         places = self._places(slot, length)
         keys, values = (buffer.gather(buffer.index(places)) for buffer in self._buffers)
         return to_cache(self.spec, keys, values, length)
 
-    def restore(self, slot: int, cache: StockCache | None, length: int) -> None:
+    def restore(self, slot: int, cache: MlxLmCache | None, length: int) -> None:
         """Load a cache that `export` made. A new row needs nothing: the mask hides old cells."""
         if cache is not None:
             for buffer, x in zip(self._buffers, from_cache(self.spec, cache, length), strict=True):
@@ -180,11 +180,11 @@ class LateQuantizedSlots(AttentionSlots):
             for (head,), (tail,) in zip(exact, super().stored(batch), strict=True)
         ]
 
-    def export(self, slot: int, length: int) -> StockCache:
+    def export(self, slot: int, length: int) -> MlxLmCache:
         exact = self._exact.export(slot, min(length, self._start))
         return CacheList(exact, super().export(slot, length))
 
-    def restore(self, slot: int, cache: StockCache | None, length: int) -> None:
+    def restore(self, slot: int, cache: MlxLmCache | None, length: int) -> None:
         if cache is not None:
             self._exact.restore(slot, cache[0], min(length, self._start))
             super().restore(slot, cache[1], length)
@@ -246,7 +246,7 @@ def slots_for(spec: AttentionSpec | RecurrentSpec, attention: Function) -> Slots
     return (LateQuantizedSlots if spec.quantized_from else AttentionSlots)(spec, attention)
 
 
-def move(layer: Slots, slots: int, source: int, target: int) -> None:
+def copy_slot(layer: Slots, slots: int, source: int, target: int) -> None:
     """Copy one whole slot onto another. Every array has an equal share of rows for each."""
     for array in layer.arrays():
         share = len(array) // slots

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Generic
 
 from pipeline.engine.kv.layout import KV
-from pipeline.engine.model.specs import StockCache
+from pipeline.engine.model.specs import MlxLmCache
 
 
 @dataclass(eq=False, slots=True)
 class Snapshot:
-    caches: list[StockCache]
+    caches: list[MlxLmCache]
 
     @property
     def nbytes(self) -> int:
@@ -28,14 +28,14 @@ class Snapshots(ABC, Generic[KV]):
     def snapshot_bytes(self, length: int) -> int: ...
 
     @abstractmethod
-    def _copy(self, kv: KV, length: int) -> list[StockCache]: ...
+    def _copy(self, kv: KV, length: int) -> list[MlxLmCache]: ...
 
     def snapshot(self, kv: KV, length: int) -> Snapshot | None:
         if self.snapshot_bytes(length) > self._spare():
             return None
         return self.restore(self._copy(kv, length), length)
 
-    def restore(self, caches: list[StockCache], length: int) -> Snapshot | None:
+    def restore(self, caches: list[MlxLmCache], length: int) -> Snapshot | None:
         snapshot = Snapshot(caches)
         if snapshot.nbytes > self._spare():
             return None
@@ -45,5 +45,5 @@ class Snapshots(ABC, Generic[KV]):
     def drop(self, snapshot: Snapshot) -> None:
         self._held_bytes -= snapshot.nbytes
 
-    def export(self, snapshot: Snapshot, length: int) -> list[StockCache]:
+    def export(self, snapshot: Snapshot, length: int) -> list[MlxLmCache]:
         return snapshot.caches

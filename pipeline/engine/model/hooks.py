@@ -14,10 +14,10 @@ from typing import Any, Self, TypeAlias
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from mlx_lm.models import base, gated_delta, ssm
 
-Array: TypeAlias = mx.array | np.ndarray  # the CPU kernels run a model on NumPy arrays
+from pipeline.engine.arrays import Array
+
 Function: TypeAlias = Callable[..., Any]  # one of mlx-lm's, whose signatures differ
 # Takes the per-token inputs, each (rows, length, ...), and a state. Returns outputs and a state.
 Scan: TypeAlias = Callable[[list[mx.array], mx.array], tuple[mx.array, mx.array]]

@@ -11,22 +11,16 @@ import numpy as np
 from mlx_lm.models import base
 from mlx_lm.models.cache import CacheList, make_prompt_cache
 
-from pipeline.engine.model.hooks import (
-    Array,
-    Function,
-    Hooks,
-    PackedCache,
-    RecurrentCache,
-    wrap,
-)
-from pipeline.engine.model.specs import LayerSpec, StockCache, spec_of
+from pipeline.engine.arrays import Array, take
+from pipeline.engine.model.hooks import Function, Hooks, PackedCache, RecurrentCache, wrap
+from pipeline.engine.model.specs import LayerSpec, MlxLmCache, spec_of
 
 _LAYERS_PER_FLUSH = 4
 
 
 class Forward(Protocol):
     def __call__(
-        self, tokens: Array, caches: list[StockCache], picks: list[int], narrows: bool = False
+        self, tokens: Array, caches: list[MlxLmCache], picks: list[int], narrows: bool = False
     ) -> Array | None:
         """The logits of the picked tokens, counted through the whole batch, or None for none.
 
@@ -48,7 +42,7 @@ class _NoLogitsWanted(Exception):
 class _Pass:
     size: int
     picks: np.ndarray
-    caches: list[StockCache]
+    caches: list[MlxLmCache]
     last: PackedCache | None  # after this one is written, only picked tokens matter
     taps: dict[int, Array | None]
     kept: np.ndarray | None = None  # those tokens, once the others are dropped
@@ -89,12 +83,12 @@ class Network:
     def __call__(
         self,
         tokens: Array,
-        caches: list[StockCache],
+        caches: list[MlxLmCache],
         picks: list[int],
         narrows: bool = False,
         taps: dict[int, Array | None] | None = None,
     ) -> Array | None:
-        """`taps` is filled with the output, for every token, of the layers that are its keys."""
+        """`taps` maps layer indices to None, and each is filled with that layer's output."""
         last = caches[-1] if narrows and len(picks) < len(tokens) else None
         last = last if isinstance(last, PackedCache) else None
         self._pass = _Pass(tokens.size, np.array(picks, np.int32), caches, last, taps or {})
@@ -112,7 +106,9 @@ class Network:
     def _layer(self, index: int, call: Function, *args: object, **options: object) -> object:
         if not (now := self._pass):
             return call(*args, **options)
-        given = _opened([*args, *options.values()]) if now.last or self._convolves else []
+        given = (
+            _flatten_cache_lists([*args, *options.values()]) if now.last or self._convolves else []
+        )
         now.recurrent = next((x for x in given if isinstance(x, RecurrentCache)), None)
         if now.last and now.kept is None and index > max(now.taps, default=-1):
             if any(x is now.last for x in given):
@@ -137,7 +133,7 @@ class Network:
             raise _NoLogitsWanted
         now.kept = np.sort(now.picks)
         now.picks = np.searchsorted(now.kept, now.picks).astype(np.int32)
-        for cache in _opened(now.caches):
+        for cache in _flatten_cache_lists(now.caches):
             if isinstance(cache, PackedCache):
                 cache.narrow()
 
@@ -154,11 +150,7 @@ class Network:
         return take(hidden.reshape(-1, 1, hidden.shape[-1]), self._pass.picks)
 
 
-def take(x: Array, rows: np.ndarray) -> Array:
-    return x[mx.array(rows)] if isinstance(x, mx.array) else x[rows]
-
-
-def _opened(values: list[object]) -> list[object]:
+def _flatten_cache_lists(values: list[object]) -> list[object]:
     return [
         x for value in values for x in (value.caches if isinstance(value, CacheList) else [value])
     ]

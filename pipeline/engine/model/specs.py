@@ -12,7 +12,7 @@ from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 
 from pipeline.records import Model
 
-StockCache: TypeAlias = _BaseCache
+MlxLmCache: TypeAlias = _BaseCache
 
 _KEPT_BY_ROTATION = 4
 
@@ -50,7 +50,7 @@ class RecurrentSpec:
 LayerSpec: TypeAlias = "AttentionSpec | RecurrentSpec | tuple[LayerSpec, ...] | None"
 
 
-def spec_of(cache: StockCache, query_heads: int) -> LayerSpec:
+def spec_of(cache: MlxLmCache, query_heads: int) -> LayerSpec:
     """For a cache that has been through a pass."""
     kind = type(cache)
     if kind is CacheList:
@@ -82,9 +82,11 @@ def with_options(spec: LayerSpec, model: Model, quantize: bool = True) -> LayerS
     return spec
 
 
-def changed(spec: LayerSpec, change: Callable[[AttentionSpec], AttentionSpec]) -> LayerSpec:
+def map_attention_specs(
+    spec: LayerSpec, change: Callable[[AttentionSpec], AttentionSpec]
+) -> LayerSpec:
     if isinstance(spec, tuple):
-        return tuple(changed(part, change) for part in spec)
+        return tuple(map_attention_specs(part, change) for part in spec)
     return change(spec) if isinstance(spec, AttentionSpec) else spec
 
 
@@ -102,7 +104,7 @@ def flat_specs(specs: Iterable[LayerSpec]) -> list[AttentionSpec | RecurrentSpec
     return flat
 
 
-def flat_caches(specs: Iterable[LayerSpec], caches: Iterable[StockCache]) -> list[StockCache]:
+def flat_caches(specs: Iterable[LayerSpec], caches: Iterable[MlxLmCache]) -> list[MlxLmCache]:
     """One for each of `flat_specs`."""
     flat = []
     for spec, cache in zip(specs, caches, strict=True):
@@ -110,7 +112,7 @@ def flat_caches(specs: Iterable[LayerSpec], caches: Iterable[StockCache]) -> lis
     return flat
 
 
-def nested_caches(specs: Iterable[LayerSpec], flat: Iterator[object]) -> list[StockCache]:
+def nested_caches(specs: Iterable[LayerSpec], flat: Iterator[object]) -> list[MlxLmCache]:
     """The reverse of `flat_caches`: what the model takes."""
     return [
         CacheList(*nested_caches(spec, flat)) if isinstance(spec, tuple) else next(flat)

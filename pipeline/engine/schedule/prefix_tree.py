@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.engine.kv.layout import SnapshotHandle
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -20,12 +22,12 @@ class Node:
     parent: Node | None
     serial: int = field(default_factory=count().__next__)
     children: dict[int, Node] = field(default_factory=dict)
-    users: int = 0  # insertions that pass through it
+    ref_count: int = 0  # insertions that pass through it
     live: int = 0  # those of them that are unfinished rows
-    snapshot: object | None = None  # the layout's
+    snapshot: SnapshotHandle | None = None
     saved: Path | None = None
     pending: bool = False  # a running sequence is about to leave a snapshot here
-    donor: Node | None = None  # a descendant whose KV begins with this node's
+    descendant_with_kv: Node | None = None  # a descendant whose KV begins with this node's
 
     @property
     def has_kv(self) -> bool:
@@ -41,10 +43,10 @@ class Node:
     def path(self) -> list[Node]:
         return list(self.ancestry())[::-1]
 
-    def offer(self) -> None:
+    def offer_to_ancestors(self) -> None:
         for node in self.ancestry():
-            if node.donor is None or not node.donor.has_kv:
-                node.donor = self
+            if node.descendant_with_kv is None or not node.descendant_with_kv.has_kv:
+                node.descendant_with_kv = self
 
 
 def common_length(a: array[int], b: array[int]) -> int:
@@ -65,12 +67,16 @@ class PrefixTree:
             child = node.children.get(rest[0]) or Node(rest, len(tokens), node)
             if (shared := common_length(child.tokens, rest)) < len(child.tokens):
                 upper = Node(rest[:shared], node.depth + shared, node)
-                upper.users, upper.live, upper.donor = child.users, child.live, child.donor
+                upper.ref_count, upper.live, upper.descendant_with_kv = (
+                    child.ref_count,
+                    child.live,
+                    child.descendant_with_kv,
+                )
                 child.tokens, child.parent = child.tokens[shared:], upper
                 upper.children[child.tokens[0]] = child
                 child = upper
             node.children[rest[0]] = node = child
-            node.users += 1
+            node.ref_count += 1
             node.live += live
         return node
 
@@ -78,8 +84,8 @@ class PrefixTree:
         """Undo an insertion that is not live. Returns the nodes that go with it."""
         gone = []
         for node in leaf.ancestry():
-            node.users -= 1
-            if not node.users and node.parent:
+            node.ref_count -= 1
+            if not node.ref_count and node.parent:
                 del node.parent.children[node.tokens[0]]
                 gone.append(node)
         return gone

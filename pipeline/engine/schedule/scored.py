@@ -8,8 +8,8 @@ from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.engine.schedule.sequence import Scheduled, Sequence
 from pipeline.engine.scoring.search import Search
 from pipeline.engine.scoring.spellings import trie_of
-from pipeline.engine.text.prompts import Tokenizer
 from pipeline.engine.text.thinking import Phase
+from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Answer, Score
 
 
@@ -36,19 +36,19 @@ class ScoredSequence(Sequence):
         return goes_on
 
     @property
-    def unread(self) -> bool:
-        return not self._answer_start and super().unread
+    def has_unread_token(self) -> bool:
+        return not self._answer_start and super().has_unread_token
 
     @property
     def needs_prefill(self) -> bool:
         return self.computed < len(self.tokens) if self._answer_start else super().needs_prefill
 
-    def room(self, expected: int) -> int:
+    def capacity(self, answer_length: int) -> int:
         if not self._answer_start:
-            return super().room(expected)
+            return super().capacity(answer_length)
         return self._answer_start + self.search.trie.longest
 
-    def forks(self) -> set[int]:
+    def backtrack_points(self) -> set[int]:
         depths = self.search.forks() if self._answer_start else ()
         return {self._answer_start + depth for depth in depths}
 
@@ -71,7 +71,7 @@ class ScoredSequence(Sequence):
         branch = entry.branch or self.search.trie.root
         if self.finish_reason or not self._answer_start or branch is not self.search.branch:
             return range(0)
-        first = entry.end - (entry.logits - len(entry.draft))
+        first = entry.end - (entry.num_logits - len(entry.draft))
         return range(max(self._next_scored - first, 0), entry.end - first)
 
     def take(self, positions: int, logprobs: np.ndarray) -> int:

@@ -3,45 +3,57 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from pipeline.engine.kv.layout import Feed
+from pipeline.engine.kv.layout import Feed, KVHandle, placeholder
 from pipeline.engine.schedule.prefix_tree import Node
 from pipeline.engine.scoring.trie import TrieBranch
 from pipeline.engine.text.completion import Completion
 
 
+class QueueKey(NamedTuple):
+    """The order in which waiting sequences are admitted, lowest first."""
+
+    minus_priority: int
+    is_new: bool  # an unfinished answer goes on before another begins
+    block: int
+    arrival: int  # which `submit` brought it
+    prefixes: list[tuple[int, int]]  # makes neighbours of those that share one, longest first
+    number: int  # in that `submit`
+
+
 class Sequence(Completion):
-    """Only the scheduler changes these."""
+    """A completion, and its state in the scheduler, which alone sets it."""
 
     leaf: Node  # its prompt, in the prefix tree
-    branches: list[Node]  # where it is to leave a snapshot
-    order: tuple[object, ...]  # its place among those that wait
-    rank: tuple[int, int]  # when a step cannot take every sequence, the lowest go first
-    kv: object | None = None  # the layout's handle, while it runs
+    snapshot_nodes: list[Node]  # where it is to leave a snapshot
+    queue_key: QueueKey
+    decode_rank: tuple[int, int]  # when a step cannot take every sequence, the lowest go first
+    kv: KVHandle | None = None  # while it runs
     computed = 0  # how many tokens are in that KV, or queued to be
     sampled_at = 0  # where its newest token is among those of its last step
     started = False  # whether it has had a token yet
     restarted_at = 0  # its length when it last ran out of memory alone
 
     @property
-    def unread(self) -> bool:
+    def has_unread_token(self) -> bool:
         """Whether its next token is sampled but still on the device: all the others are fed."""
         return self.computed == len(self.tokens)
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.unread
+        return len(self.tokens) + self.has_unread_token
 
     @property
     def needs_prefill(self) -> bool:
         """Otherwise only its newest token is unfed, and it decodes."""
         return self.kv is None or self.computed + 1 < self.length
 
-    def room(self, expected: int) -> int:
-        """How many tokens to open its KV for, if answers have about `expected`."""
-        return max(len(self.tokens), min(self.limit, self.prompt_length + expected))
+    def capacity(self, answer_length: int) -> int:
+        """How many tokens to open its KV for, if answers have about that length."""
+        return max(len(self.tokens), min(self.limit, self.prompt_length + answer_length))
 
-    def forks(self) -> set[int]:
+    def backtrack_points(self) -> set[int]:
         """The lengths that it will come back to, to go on in another way."""
         return set()
 
@@ -67,14 +79,16 @@ class Scheduled:
         return self.end - self.start + len(self.draft)
 
     @property
-    def draws(self) -> int:
+    def num_samples(self) -> int:
         return 1 + len(self.draft) if self.samples else 0
 
     @property
-    def logits(self) -> int:
-        return self.draws or max(self.end - max(self.start, self.scored_from), 0)
+    def num_logits(self) -> int:
+        return self.num_samples or max(self.end - max(self.start, self.scored_from), 0)
 
     def feed(self) -> Feed:
         sequence = self.sequence
-        tokens = sequence.tokens[self.start : self.end].tolist() or [~sequence.sampled_at]
-        return Feed(sequence.kv, self.start, tokens + self.draft, self.logits, len(self.draft))
+        tokens = sequence.tokens[self.start : self.end].tolist() or [
+            placeholder(sequence.sampled_at)
+        ]
+        return Feed(sequence.kv, self.start, tokens + self.draft, self.num_logits, len(self.draft))

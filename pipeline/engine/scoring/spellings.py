@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from itertools import pairwise
 
 from pipeline.engine.scoring.trie import Spelling, Tokens, Trie
-from pipeline.engine.text.prompts import Tokenizer
+from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Score
 
 # Unicode's punctuation, but for dashes and underscores, which join words, and opening brackets.

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from pipeline.engine.text.prompts import Tokenizer
 from pipeline.engine.text.thinking import Channels, Phase
+from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Answer, Request, Sampling
 
 _FEW_TOKENS = Sampling().max_tokens

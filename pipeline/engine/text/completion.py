@@ -10,13 +10,13 @@ from typing import Literal
 
 from pipeline.engine.text.calls import Harmony
 from pipeline.engine.text.grammar import Matcher
-from pipeline.engine.text.prompts import Tokenizer
 from pipeline.engine.text.thinking import MARKER_TOKENS, Channels, Phase
+from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Answer, Request, Score
 from pipeline.records.requests import TokenLogprob
 
 _CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
-_SCORE = struct.Struct("<i?f")  # a token, whether it was chosen, and its log probability
+_LOGPROB = struct.Struct("<i?f")  # a token, whether it was chosen, and its log probability
 
 
 class Completion:
@@ -31,12 +31,22 @@ class Completion:
         if not request.model.max_kv_size or "n_positions" in tokenizer.config:
             self.limit = min(self.limit, tokenizer.context)
         self.counts: Counter[int] = Counter()
-        self.scores = bytearray()  # as dicts, they could take more memory than the KV
+        self.packed_logprobs = bytearray()  # as dicts, they could take more memory than the KV
         self.finish_reason: Literal["stop", "length"] | None = None
-        self.stop_token = False  # whether it ended on one, which counts but is not in `tokens`
-        self._stop_span = max((len(s.encode()) for s in self.sampling.stop), default=0)
+        self.ended_on_stop_token = False  # which is counted, but is not in `tokens`
+        self._longest_stop = max((len(s.encode()) for s in self.sampling.stop), default=0)
+        self._set_first_phase(prompt)
+        self._keep_to_budget()
+        if len(self.tokens) >= self.limit:  # text written for the model has used up max_tokens
+            self.finish_reason = "length"
+        self._needs_no_checks = self.phase is Phase.ANSWER and not (matcher or self._longest_stop)
+        if request.resume:
+            self._replay(request.resume)
 
-        self._budget = 0 if request.thinking is False else request.thinking_budget
+    def _set_first_phase(self, prompt: list[int]) -> None:
+        """Whether it begins by reasoning, and how reasoning and its grammar go together."""
+        request, tokenizer, matcher = self.request, self._tokenizer, self.matcher
+        self._thinking_budget = 0 if request.thinking is False else request.thinking_budget
         self.phase, self._phase_start = tokenizer.phase_after(request, prompt), len(prompt)
         self._reasoned = self.phase is Phase.REASONING
         self._answer_began = False
@@ -44,8 +54,12 @@ class Completion:
         self._may_call = bool(request.tools) and not (request.constraint or type(request) is Score)
         # With channels a call is named in a header, so the grammar for tools spans every phase.
         has_channels = isinstance(tokenizer.markers, Channels)
-        self._spans = bool(has_channels and self._may_call and request.tool_choice)
-        is_constrained = (bool(matcher) or isinstance(request, Score)) and not self._spans
+        self._grammar_spans_reasoning = bool(
+            has_channels and self._may_call and request.tool_choice
+        )
+        is_constrained = (
+            bool(matcher) or isinstance(request, Score)
+        ) and not self._grammar_spans_reasoning
         # After reasoning, a model that may write free text can leave its own blank lines.
         is_free = self._may_call and request.tool_choice in ("auto", "none")
         self._needs_gap = is_constrained and not is_free
@@ -57,16 +71,10 @@ class Completion:
                 self._force(tokenizer.markers.open)
             else:
                 self.phase = Phase.ANSWER
-        self._keep_to_budget()
-        if len(self.tokens) >= self.limit:  # text written for the model has used up max_tokens
-            self.finish_reason = "length"
-        self._plain = self.phase is Phase.ANSWER and not self.matcher and not self._stop_span
-        if request.resume:
-            self._replay(request.resume)
 
     def _replay(self, earlier: Answer) -> None:
         """Take its tokens as if they were sampled now. Forced text is forced again, and skipped."""
-        self.scores = bytearray(b64decode(earlier.scores or ""))
+        self.packed_logprobs = bytearray(b64decode(earlier.scores or ""))
         for position, token in enumerate(earlier.tokens or (), self.prompt_length):
             if position == len(self.tokens) and not self.finish_reason:
                 self.append(token)
@@ -74,28 +82,28 @@ class Completion:
     @property
     def grammar(self) -> Matcher | None:
         """What the next token must match, if anything."""
-        applies = self._spans or self.phase in (Phase.ANSWER, Phase.UNDECIDED)
+        applies = self._grammar_spans_reasoning or self.phase in (Phase.ANSWER, Phase.UNDECIDED)
         return self.matcher if applies and not self.finish_reason else None
 
     @property
     def opener(self) -> int | None:
         """The token that would open the reasoning, while a mask can leave the model the choice."""
-        if self.phase is not Phase.UNDECIDED or not self.matcher or self._spans:
+        if self.phase is not Phase.UNDECIDED or not self.matcher or self._grammar_spans_reasoning:
             return None
         return self._tokenizer.vocab.get(self._tokenizer.markers.open)
 
     def append(self, token: int) -> bool:
         """Take a sampled token. False if the logits after it, from a draft, no longer apply."""
         if token in self._tokenizer.stop_tokens:
-            self.finish_reason, self.stop_token = "stop", True
+            self.finish_reason, self.ended_on_stop_token = "stop", True
             return False
-        if self._plain:
+        if self._needs_no_checks:
             self._push(token)
             self.finish_reason = "length" if len(self.tokens) >= self.limit else None
             return not self.finish_reason
         phase, length = self.phase, len(self.tokens) + 1
         if (grammar := self.grammar) and token != self.opener:
-            self.phase = phase if self._spans else Phase.ANSWER
+            self.phase = phase if self._grammar_spans_reasoning else Phase.ANSWER
             if not grammar.accept(token):  # the grammar left no token to choose
                 self.finish_reason = "length"
                 return False
@@ -105,12 +113,12 @@ class Completion:
                 self._force(self._tokenizer.markers.gap)
             self._keep_to_budget()
         if self.phase is Phase.ANSWER:
-            if self._stop_span and self._stop_at(self._answer_tail()) is not None:
+            if self._longest_stop and self._stop_at(self._answer_tail()) is not None:
                 # A stop string that cuts constrained text leaves it as unfinished as any cut.
                 cut = self.matcher and not self.matcher.completed
                 self.finish_reason = "length" if cut else "stop"
             elif self.matcher and self.matcher.exhausted:
-                self.finish_reason, self.stop_token = "stop", len(self.tokens) < self.limit
+                self.finish_reason, self.ended_on_stop_token = "stop", len(self.tokens) < self.limit
         if not self.finish_reason and len(self.tokens) >= self.limit:
             self.finish_reason = "length"
         return not self.finish_reason and self.phase is phase and len(self.tokens) == length
@@ -120,12 +128,12 @@ class Completion:
         if (top := self.sampling.logprobs) is None or scores[0][0] in self._tokenizer.stop_tokens:
             return
         for rank, (token, logprob) in enumerate(scores[: 1 + top]):
-            self.scores += _SCORE.pack(token, not rank, logprob)
+            self.packed_logprobs += _LOGPROB.pack(token, not rank, logprob)
 
     def _logprobs(self) -> list[TokenLogprob]:
         spell = cache(lambda token: self._tokenizer.decode([token]))
         entries: list[TokenLogprob] = []
-        for token, chosen, logprob in _SCORE.iter_unpack(self.scores):
+        for token, chosen, logprob in _LOGPROB.iter_unpack(self.packed_logprobs):
             entry = TokenLogprob(token=spell(token), logprob=logprob)
             if chosen:
                 entries.append({**entry, "top_logprobs": []})
@@ -146,15 +154,19 @@ class Completion:
     def _force(self, text: str) -> None:
         """Write for the model. The next step feeds these tokens as it would a prompt's."""
         for token in self._tokenizer.encode(text)[: self.limit - len(self.tokens)]:
-            if self._spans and self.matcher:
+            if self._grammar_spans_reasoning and self.matcher:
                 self.matcher.accept(token)
             self._push(token)
 
     def _keep_to_budget(self) -> None:
         spent = len(self.tokens) - self._phase_start
-        if self.phase is Phase.REASONING and self._budget is not None and spent >= self._budget:
+        if (
+            self.phase is Phase.REASONING
+            and self._thinking_budget is not None
+            and spent >= self._thinking_budget
+        ):
             markers = self._tokenizer.markers
-            if self._spans and self.matcher and isinstance(markers, Channels):
+            if self._grammar_spans_reasoning and self.matcher and isinstance(markers, Channels):
                 self._force(markers.next_message)  # which may yet be a call
             else:
                 self._force(markers.interruption + markers.gap)
@@ -167,7 +179,7 @@ class Completion:
     def _answer_tail(self) -> str:
         """Where a stop string could end. Blank lines and a tag after reasoning are not answer."""
         if not self._reasoned or self._answer_began:
-            return self._tail(self._stop_span)
+            return self._tail(self._longest_stop)
         tag, tail = self._tokenizer.markers.answer_open, self._decode(self._phase_start).lstrip()
         if tag.startswith(tail) or not (tail := tail.removeprefix(tag).lstrip()):
             return ""
@@ -206,7 +218,7 @@ class Completion:
             finish_reason="unfinished",
             completion_tokens=len(tokens),
             tokens=tokens,
-            scores=b64encode(self.scores).decode() or None,
+            scores=b64encode(self.packed_logprobs).decode() or None,
         )
 
     def answer(self) -> Answer:
@@ -223,7 +235,7 @@ class Completion:
             text=text[: self._stop_at(text)],
             finish_reason=self.finish_reason or "length",
             prompt_tokens=self.prompt_length,
-            completion_tokens=len(self.tokens) - self.prompt_length + self.stop_token,
+            completion_tokens=len(self.tokens) - self.prompt_length + self.ended_on_stop_token,
             reasoning=reasoning,
             answered=answered,
             logprobs=None if self.sampling.logprobs is None else self._logprobs(),

@@ -1,8 +1,8 @@
 """Which answers of release 0.1.0 would differ today, though their keys are the same."""
 
 from pipeline.engine.text.forms import AS_GIVEN
-from pipeline.engine.text.prompts import Tokenizer, tokenizer_of
 from pipeline.engine.text.schemas.narrowed import was_narrowed
+from pipeline.engine.text.tokenizer import Tokenizer, tokenizer_of
 from pipeline.records import Answer, Request
 from pipeline.records.values import to_json
 

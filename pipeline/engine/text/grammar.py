@@ -24,8 +24,8 @@ from pipeline.engine.text.matchers import (
     XGrammarMatcher,
     set_bit,
 )
-from pipeline.engine.text.prompts import Tokenizer, tokenizer_of
 from pipeline.engine.text.shortest import Endless, shortest_lengths
+from pipeline.engine.text.tokenizer import Tokenizer, tokenizer_of
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.notices import Tell
 from pipeline.records import Constraint, Model, Request

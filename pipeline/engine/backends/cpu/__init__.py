@@ -6,5 +6,6 @@ numba ones, which PIPELINE_CPU_KERNELS=0 turns off. From the top down:
 - `backend` puts `layers` and `functions` in place of mlx-lm's, and brings `pages` and `sampler`.
 - `weights` packs a layer for `matmul` or `quantized`. The other kernels are `paged_attention`,
   `array_attention`, `elementwise` and `recurrent`.
+- Both attention kernels build on `attention`, and `arrays` converts between MLX and NumPy.
 - Kernels are written with `simd`, `codes` and `dots`, run on `threads`, and compiled by `jit`.
 """

@@ -21,7 +21,7 @@ from pipeline.engine.backends.cpu.simd import (
     transpose,
 )
 from pipeline.engine.backends.cpu.threads import claim, parallel, size
-from pipeline.engine.kv.paging import PAGE
+from pipeline.engine.kv.page_table import PAGE
 
 _Strided = tuple[np.ndarray, tuple[int, int, int]]  # the first element, and three axes' strides
 
@@ -47,11 +47,11 @@ def attend_arrays(
 def _attend_arrays(
     thread: int, team: np.ndarray, queries: np.ndarray, scale: float, sinks: np.ndarray,
     keys: _Strided, values: _Strided, visible: _Strided, bias: _Strided, kv_heads: int,
-    length: int, rooms: np.ndarray, out: np.ndarray,
+    length: int, scratches: np.ndarray, out: np.ndarray,
 ) -> None:  # fmt: skip
     (batch, heads, tokens, depth), width = queries.shape, out.shape[3]
-    group, (_, most, room) = heads // kv_heads, rooms.shape
-    scores = pointer(rooms, thread * most * room + LANES)
+    group, (_, most, room) = heads // kv_heads, scratches.shape
+    scores = pointer(scratches, thread * most * room + LANES)
     q, sums, totals = stack_floats(most * depth), stack_floats(most * width), stack_floats(most)
     panel, tail = stack_floats(LANES * depth), stack_floats(LANES * depth)
     tasks, key_step, value_step = -(-tokens * group // most), keys[1][2], values[1][2]

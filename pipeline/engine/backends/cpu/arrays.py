@@ -8,7 +8,7 @@ from typing import TypeVar
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.model.hooks import Array
+from pipeline.engine.arrays import Array
 
 X = TypeVar("X", bound=Array)
 

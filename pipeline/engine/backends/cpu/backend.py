@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from pipeline.engine.arrays import Array
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.backends.cpu import dots, functions, layers, sampler
 from pipeline.engine.backends.cpu.arrays import host, watching
@@ -16,22 +17,23 @@ from pipeline.engine.backends.cpu.pages import HostPages
 from pipeline.engine.decode.draws import BLOCK, Draws
 from pipeline.engine.kv.pages import LayerPages
 from pipeline.engine.model import weights
-from pipeline.engine.model.hooks import Array, Function
+from pipeline.engine.model.hooks import Function
 from pipeline.engine.model.network import Network
 from pipeline.engine.model.specs import AttentionSpec
 from pipeline.records import Model
 
-# glibc's. It would hand each large activation back to Linux, and fault it in again.
+# mallopt's parameters. By default glibc returns each large activation to Linux, and faults it in
+# again for the next layer.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _PRODUCT = re.compile(r'label ="\w*(Matmul|MM|Convolution|Attention)')
 
 
 class CpuBackend(Backend):
-    overlaps = False  # a kernel has finished when it returns
+    is_async = False  # a kernel has finished when it returns
     takes_numpy = True
     _integers = False
 
-    def kernels(self, layout: str = "shared") -> list[str]:
+    def kernel_names(self, layout: str = "shared") -> list[str]:
         products = f"CPU products ({dots.NAME})" if self._integers else "CPU products"
         return [products, "CPU sampling", "CPU attention"]
 
@@ -44,7 +46,7 @@ class CpuBackend(Backend):
     def load(self, module: nn.Module, model: Model) -> Network:
         # A model that is stored in float32, or is asked to run in it, keeps all its precision.
         narrow = any(x.dtype != mx.float32 for x in weights.arrays(module) if x.ndim > 1)
-        self.rounds = narrow and model.dtype != "float32"
+        self.reduces_precision = narrow and model.dtype != "float32"
         with watching() as graph:
             network = super().load(module, model)
         # The last bits of MLX's own products depend on the batch, and rounding would magnify that.
@@ -57,7 +59,7 @@ class CpuBackend(Backend):
         ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 64 << 20)
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 << 20)
         layers.install(module)
-        if not self.rounds:
+        if not self.reduces_precision:
             _multiply_exactly(module)
         super().prepare(module, model, mx.float32)
         # Compiles the sampler, as part of loading.
@@ -69,11 +71,15 @@ class CpuBackend(Backend):
     def attention(self) -> Function:
         return functions.attention
 
-    def paged(self, spec: AttentionSpec) -> AttentionSpec:
-        return replace(spec, dtype=mx.float16) if self.rounds and not spec.quantization else spec
+    def page_spec(self, spec: AttentionSpec) -> AttentionSpec:
+        return (
+            replace(spec, dtype=mx.float16)
+            if self.reduces_precision and not spec.quantization
+            else spec
+        )
 
-    def pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
-        return super().pages(spec, limit) if spec.quantization else HostPages(spec, limit)
+    def make_pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
+        return super().make_pages(spec, limit) if spec.quantization else HostPages(spec, limit)
 
     def sample(self, logits: Array, draws: Draws) -> Array:
         return sampler.sample(logits, draws)

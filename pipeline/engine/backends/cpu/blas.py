@@ -14,6 +14,9 @@ import sys
 import time
 from pathlib import Path
 
+from pipeline.system import cores
+from pipeline.system.measurements import measure_once
+
 # OpenMP's idle threads spin for milliseconds by default, and beside a busy process they keep the
 # thread that they wait for off its core. This many spins still bridge the gap between two products.
 _SPINS = "3000"
@@ -23,8 +26,6 @@ def load() -> None:
     """Load the library named by PIPELINE_BLAS, or else the fastest one installed."""
     if sys.platform != "linux" or "mlx.core" in sys.modules:
         return
-    from pipeline.system import cores
-
     if cores.usable() < len(os.sched_getaffinity(0)):  # a BLAS knows nothing of quotas
         os.environ.setdefault("OMP_NUM_THREADS", str(cores.usable()))
     if "OMP_WAIT_POLICY" not in os.environ:
@@ -36,8 +37,6 @@ def load() -> None:
 
 
 def _fastest() -> str | None:
-    from pipeline.engine.remembered import remembered
-
     found = sorted(Path(sys.prefix).glob("lib/libmkl_rt.so*"))[:1]
     if (torch := importlib.util.find_spec("torch")) and torch.origin:
         folder = Path(torch.origin).parent
@@ -50,7 +49,7 @@ def _fastest() -> str | None:
         times = {name: _seconds(name) for name in [*libraries, system] if name}
         return min((name for name in times if times[name]), key=times.__getitem__, default=None)
 
-    return remembered(["blas", libraries], measure)
+    return measure_once(["blas", libraries], measure)
 
 
 def _seconds(library: str) -> float:

@@ -1,6 +1,5 @@
 """How kernels are compiled, and how they reach instructions that numba has no name for."""
 
-import logging
 import zlib
 from collections.abc import Callable
 from functools import partial, wraps
@@ -15,6 +14,8 @@ from numba.core import cgutils, event
 from numba.core.base import BaseContext
 from numba.core.registry import cpu_target
 from numba.core.typing import Signature
+
+from pipeline.feedback import notices
 
 Compiled: TypeAlias = Callable[..., Any]  # numba works out a function's types when it is called
 Decorator: TypeAlias = Callable[[Compiled], Compiled]
@@ -59,7 +60,7 @@ class _Announcer(event.Listener):
     def on_start(self, started: event.Event) -> None:
         if not self._said and started.data["dispatcher"].__module__.startswith(__package__):
             self._said = True
-            logging.getLogger("pipeline.notice").warning(
+            notices.waiting.warning(
                 "Compiling CPU kernels, which takes up to a minute. They are kept for next time."
             )
 

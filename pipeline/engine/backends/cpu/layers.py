@@ -14,11 +14,11 @@ from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from mlx_lm.tuner.lora import LoRALinear
 
+from pipeline.engine.arrays import Array
 from pipeline.engine.backends.cpu import elementwise, recurrent
 from pipeline.engine.backends.cpu.arrays import X, host, like, view
 from pipeline.engine.backends.cpu.threads import team
 from pipeline.engine.backends.cpu.weights import QuantizedWeights, Weights, packed
-from pipeline.engine.model.hooks import Array
 
 
 class _Product(nn.Module):

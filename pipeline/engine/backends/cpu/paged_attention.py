@@ -22,36 +22,37 @@ from pipeline.engine.backends.cpu.simd import (
     store,
 )
 from pipeline.engine.backends.cpu.threads import claim, parallel, size
-from pipeline.engine.kv.paging import PAGE
+from pipeline.engine.kv.page_table import PAGE
 
 
 @kernel
 def attend_pages(
     team: np.ndarray, queries: np.ndarray, scale: float, sinks: np.ndarray, keys: np.ndarray,
-    values: np.ndarray, reads: np.ndarray, horizons: np.ndarray, window: int, out: np.ndarray,
+    values: np.ndarray, reads: np.ndarray, context_lengths: np.ndarray, window: int,
+    out: np.ndarray,
 ) -> None:  # fmt: skip
     """Queries are (tokens, heads, size). The rest is as `HostPages` and `PagePlan` have it."""
     group, length = queries.shape[1] // keys.shape[1], 0
-    for horizon in horizons:
+    for horizon in context_lengths:
         length = max(length, horizon)
     span = max(min(QUERIES // group, -(-len(queries) // (2 * size(team)))), 1)
     scores = np.empty((size(team), span * group, score_room(length)), np.float32)
     parallel(
         team,
         _attend_pages,
-        (team, queries, scale, sinks, keys, values, reads, horizons, window, scores, out),
+        (team, queries, scale, sinks, keys, values, reads, context_lengths, window, scores, out),
     )
 
 
 @routine
 def _attend_pages(
     thread: int, team: np.ndarray, queries: np.ndarray, scale: float, sinks: np.ndarray,
-    keys: np.ndarray, values: np.ndarray, reads: np.ndarray, horizons: np.ndarray, window: int,
-    rooms: np.ndarray, out: np.ndarray,
+    keys: np.ndarray, values: np.ndarray, reads: np.ndarray, context_lengths: np.ndarray,
+    window: int, scratches: np.ndarray, out: np.ndarray,
 ) -> None:  # fmt: skip
     (tokens, heads, depth), (_, kv_heads, _, width) = queries.shape, values.shape
-    group, (_, most, room) = heads // kv_heads, rooms.shape
-    scores, limits = pointer(rooms, thread * most * room + LANES), as_words(stack_floats(most))
+    group, (_, most, room) = heads // kv_heads, scratches.shape
+    scores, limits = pointer(scratches, thread * most * room + LANES), as_words(stack_floats(most))
     q, sums, totals = stack_floats(most * depth), stack_floats(most * width), stack_floats(most)
     wide = stack_floats(PAGE * max(depth, width))
     while True:
@@ -63,7 +64,10 @@ def _attend_pages(
         count = (last - first) * group
         for row in range(count):
             token, own = first + row // group, head * group + row % group
-            query, limits[row] = pointer(queries, (token * heads + own) * depth), horizons[token]
+            query, limits[row] = (
+                pointer(queries, (token * heads + own) * depth),
+                context_lengths[token],
+            )
             copy(query, scale * LOG2_E, pointer(q, row * depth), depth)
         clear(sums, 0, count * width)
 

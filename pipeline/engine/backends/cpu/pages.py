@@ -12,9 +12,10 @@ from pipeline.engine.backends.cpu.jit import kernel, like_memory, pointer, routi
 from pipeline.engine.backends.cpu.paged_attention import attend_pages
 from pipeline.engine.backends.cpu.simd import FLOAT16, LANES, aligned, load, stack_floats, store
 from pipeline.engine.backends.cpu.threads import claim_range, parallel, team
-from pipeline.engine.kv.buffer import Encoded, Places
-from pipeline.engine.kv.page_plan import NO_WINDOW, PagePlan
-from pipeline.engine.kv.paging import PAGE
+from pipeline.engine.kv.buffer import Encoded, SlotMapping
+from pipeline.engine.kv.layout import UNLIMITED
+from pipeline.engine.kv.page_plan import PagePlan
+from pipeline.engine.kv.page_table import PAGE
 from pipeline.engine.model.specs import AttentionSpec
 
 
@@ -28,7 +29,7 @@ class HostPages:
         self.keys = aligned((*pages, PAGE // LANES, spec.key_size, LANES), dtype)
         self.values = aligned((*pages, PAGE, self._width + -self._width % LANES), dtype)
 
-    def score_bytes(self, tokens: int) -> int:
+    def attention_bytes(self, tokens: int) -> int:
         return 0
 
     def resize(self, pages: int) -> None:
@@ -43,8 +44,8 @@ class HostPages:
     def pending(self) -> list[mx.array]:
         return []
 
-    def write(self, places: Places, keys: mx.array, values: mx.array) -> None:
-        pages, cells = (x.astype(np.int32, copy=False) for x in (places.rows, places.cells))
+    def write(self, places: SlotMapping, keys: mx.array, values: mx.array) -> None:
+        pages, cells = (x.astype(np.int32, copy=False) for x in (places.blocks, places.cells))
         new = padded(host(keys), LANES), padded(host(values), LANES)
         _write(team(), self.keys, self.values, pages, cells, *new)
 
@@ -55,18 +56,18 @@ class HostPages:
         out = np.empty((tokens, heads, self._width), np.float32)
         attend_pages(
             team(), host(queries), float(scale), no_sinks(heads) if sinks is None else host(sinks),
-            self.keys, self.values, plan.once(_by_position), plan.horizons,
-            plan.window or NO_WINDOW, out,
+            self.keys, self.values, plan.once(_by_position), plan.context_lengths,
+            plan.window or UNLIMITED, out,
         )  # fmt: skip
         return like(queries, out)
 
-    def export(self, places: Places) -> list[Encoded]:
-        pages, cells = places.rows, places.cells
+    def export(self, places: SlotMapping) -> list[Encoded]:
+        pages, cells = places.blocks, places.cells
         keys = self.keys[pages, :, cells // LANES, :, cells % LANES]
         pair = keys, self.values[pages, :, cells, : self._width]
         return [Encoded([mx.array(x.view(np.float16) if self._half else x)], None) for x in pair]
 
-    def restore(self, places: Places, keys: Encoded, values: Encoded) -> None:
+    def restore(self, places: SlotMapping, keys: Encoded, values: Encoded) -> None:
         self.write(places, keys.decode(), values.decode())
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pipeline.engine.arrays import Array
 from pipeline.engine.backends.cpu.arrays import host
 from pipeline.engine.backends.cpu.jit import allocating, kernel, loose, routine
 from pipeline.engine.backends.cpu.simd import (
@@ -16,7 +17,6 @@ from pipeline.engine.backends.cpu.simd import (
 )
 from pipeline.engine.backends.cpu.threads import claim, parallel, team
 from pipeline.engine.decode.draws import BLOCK, SORTED_TOP_K, Draws
-from pipeline.engine.model.hooks import Array
 
 _EXCLUDED = np.float32(-np.inf)
 
@@ -24,8 +24,8 @@ _EXCLUDED = np.float32(-np.inf)
 def sample(logits: Array, draws: Draws) -> np.ndarray:
     """Overwrites the logits, if they are a NumPy array."""
     values = host(logits) if isinstance(logits, np.ndarray) else host(logits).copy()
-    if draws.edits:
-        positions, tokens, divisors, shifts = draws.edits
+    if draws.adjustments:
+        positions, tokens, divisors, shifts = draws.adjustments
         old = values[positions, tokens]
         values[positions, tokens] = np.where(old < 0, old * divisors, old / divisors) + shifts
     chosen = np.empty(len(values), np.int32)

@@ -20,7 +20,8 @@ class Weights:
     activations: type | None = None  # the integers that its inputs are rounded to
 
     def __init__(self, *parts: mx.array | np.ndarray) -> None:
-        self.outputs, self._inputs = parts[0].shape[-2:]
+        self.outputs: int = parts[0].shape[-2]
+        self._inputs: int = parts[0].shape[-1]
         self._panels = matmul.pack(*(_raw(x).reshape(-1, *x.shape[-2:]) for x in parts))
 
     def times(self, x: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:

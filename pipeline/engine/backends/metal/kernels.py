@@ -8,8 +8,9 @@ import mlx.core as mx
 import numpy as np
 
 from pipeline.engine.kv.buffer import Buffer
-from pipeline.engine.kv.page_plan import NO_WINDOW, PagePlan, expand
-from pipeline.engine.kv.paging import PAGE
+from pipeline.engine.kv.layout import UNLIMITED
+from pipeline.engine.kv.page_plan import PagePlan, expand
+from pipeline.engine.kv.page_table import PAGE
 from pipeline.engine.model.hooks import Function
 from pipeline.engine.model.specs import AttentionSpec
 
@@ -19,7 +20,7 @@ _QUERY_FLOATS = 2048  # a simdgroup's queries and their sums: 64 registers a thr
 _STAGE_BYTES = 16 << 10  # half of the threadgroup memory that Metal allows
 _LEAST_PAGES = 4  # in a task
 
-# `after` is never read. It makes MLX run the kernel after the one that produced it.
+# `queue_after` is never read. It makes MLX run the kernel after the one that produced it.
 _SIGNATURES = {
     "attend": (
         "queries keys key_scales key_biases values value_scales value_biases "
@@ -47,12 +48,12 @@ def write(
     pages: tuple[mx.array, mx.array],
     new: tuple[mx.array, mx.array],
     index: mx.array,
-    after: mx.array,
+    queue_after: mx.array,
 ) -> mx.array:
     """Store keys and values in place. Returns a zero that exists only once they are stored."""
     key, value = (part.shape[1] for part in pages)
     (written,) = _kernel("write")(
-        inputs=[*pages, *new, index, after],
+        inputs=[*pages, *new, index, queue_after],
         template=[("T", pages[0].dtype), ("KEY", key), ("VALUE", value)],
         grid=(_whole(max(key, value)), index.size, 1),
         threadgroup=(_LANES, 1, 1),
@@ -69,7 +70,7 @@ def attend(
     queries: mx.array,
     scale: float,
     sinks: mx.array | None,
-    after: mx.array,
+    queue_after: mx.array,
 ) -> mx.array:
     (count, heads, _), widths = queries.shape, spec.key_size + spec.value_size
     group = heads // spec.kv_heads
@@ -81,17 +82,17 @@ def attend(
     sizes = {"KEY": spec.key_size, "VALUE": spec.value_size, "HEADS": spec.kv_heads, "GROUP": group}
     sizes |= {"BITS": bits, "SHARING": sharing, "PAGE": PAGE, "SIMDS": _SIMDS, "ROWS": rows}
     sizes["STAGE"] = min(max(_STAGE_BYTES // (4 * widths), 1), PAGE)
-    window = plan.window or NO_WINDOW
+    window = plan.window or UNLIMITED
     (partials,) = _kernel("attend", bool(bits))(
         inputs=[
             queries,
             *stored,
             work.tasks,
             work.reads,
-            work.horizons,
+            work.context_lengths,
             float(scale),
             window,
-            after,
+            queue_after,
         ],
         template=list(sizes.items()),
         grid=(_LANES * _SIMDS, spec.kv_heads, len(work.tasks)),
@@ -118,14 +119,14 @@ def _whole(threads: int) -> int:
 class _Work(NamedTuple):
     tasks: mx.array  # rows of: first read, end read, first token, tokens, first partial result
     reads: mx.array
-    horizons: mx.array
+    context_lengths: mx.array
     order: mx.array  # the partial results, by token
     bounds: mx.array  # where each token's are in `order`
 
 
 def _divide(plan: PagePlan, height: int) -> _Work:
     """Each task is up to `height` tokens against some pages that all of them read."""
-    readers, total = plan.reads[:, 3:], len(plan.horizons)
+    readers, total = plan.reads[:, 3:], len(plan.context_lengths)
     starts = np.flatnonzero(np.append(True, (readers[1:] != readers[:-1]).any(axis=1)))
     ends, (first, end) = np.append(starts[1:], len(readers)), readers[starts].T
     # Long runs are split to keep the GPU busy, but not so finely that the partial results add up.
@@ -142,5 +143,5 @@ def _divide(plan: PagePlan, height: int) -> _Work:
     task, offset = expand(tokens)
     owners = first_token[task] + offset
     order, bounds = np.argsort(owners, kind="stable"), np.append(0, np.bincount(owners).cumsum())
-    parts = tasks, plan.reads, plan.horizons, order, bounds
+    parts = tasks, plan.reads, plan.context_lengths, order, bounds
     return _Work(*(mx.array(part.astype(np.int32)) for part in parts))

@@ -3,18 +3,18 @@
 import mlx.core as mx
 
 from pipeline.engine.backends.metal import kernels
-from pipeline.engine.kv.buffer import Encoded, Places
+from pipeline.engine.kv.buffer import Encoded, SlotMapping
 from pipeline.engine.kv.page_plan import PagePlan
 from pipeline.engine.kv.pages import Pages
 from pipeline.engine.model.specs import AttentionSpec
 
 
 class KernelPages(Pages):
-    def __init__(self, spec: AttentionSpec, fused: bool) -> None:
-        super().__init__(spec, fused)
+    def __init__(self, spec: AttentionSpec, flash: bool) -> None:
+        super().__init__(spec, flash)
         self._written = mx.array([0], mx.uint32)
 
-    def score_bytes(self, tokens: int) -> int:
+    def attention_bytes(self, tokens: int) -> int:
         return 0
 
     def _decode(
@@ -31,14 +31,14 @@ class InPlacePages(KernelPages):
     write, and each write an output of the last read.
     """
 
-    def __init__(self, spec: AttentionSpec, fused: bool) -> None:
-        super().__init__(spec, fused)
+    def __init__(self, spec: AttentionSpec, flash: bool) -> None:
+        super().__init__(spec, flash)
         self._latest = self._written
 
     def pending(self) -> list[mx.array]:
         return [self._latest, *super().pending()]
 
-    def write(self, places: Places, keys: mx.array, values: mx.array) -> None:
+    def write(self, places: SlotMapping, keys: mx.array, values: mx.array) -> None:
         pages = zip(self.keys.parts, self.values.parts, strict=True)
         new = zip(self.keys.encode(keys).parts, self.values.encode(values).parts, strict=True)
         for pair, x in zip(pages, new, strict=True):
@@ -52,14 +52,14 @@ class InPlacePages(KernelPages):
         self._latest = mx.isnan(out[0, 0, :1])  # any small array that a kernel makes from it
         return out
 
-    def _index(self, places: Places) -> mx.array:
+    def _index(self, places: SlotMapping) -> mx.array:
         return super()._index(places) + self._written
 
     def resize(self, pages: int) -> None:
         mx.eval(self._latest)
         super().resize(pages)
 
-    def restore(self, places: Places, keys: Encoded, values: Encoded) -> None:
+    def restore(self, places: SlotMapping, keys: Encoded, values: Encoded) -> None:
         mx.eval(self._latest)
         super().restore(places, keys, values)
 

@@ -14,8 +14,8 @@ import mlx.core as mx
 
 from pipeline.engine.backends.metal.pages import KERNELS
 from pipeline.engine.kv.page_plan import PagePlan, Span
+from pipeline.engine.kv.page_table import PagePool, PageTable
 from pipeline.engine.kv.pages import Pages
-from pipeline.engine.kv.paging import PagePool, PageTable
 from pipeline.engine.model.specs import AttentionSpec, Quantization
 
 PASSED, SLOWER = "passed", "was slower"
@@ -67,7 +67,7 @@ class _Scene:
     """One layer's pages, filled with the same random rows whatever their kind."""
 
     def __init__(self, kind: type[Pages], spec: AttentionSpec) -> None:
-        self._spec, self._pages, pool = spec, kind(spec, fused=False), PagePool(None)
+        self._spec, self._pages, pool = spec, kind(spec, flash=False), PagePool(None)
         prefix, self._length = PageTable([], [0]), PREFIX + OWN
         size = prefix.missing(PREFIX) + ROWS * prefix.missing(OWN + 64)
         pool.resize(size)
@@ -80,10 +80,10 @@ class _Scene:
             self._fill(Span(table, PREFIX, self._length))
 
     def _inputs(self, plan: PagePlan) -> list[mx.array]:
-        spec, count = self._spec, len(plan.horizons)
+        spec, count = self._spec, len(plan.context_lengths)
         sizes = spec.key_size, spec.key_size, spec.value_size
         heads = spec.query_heads, spec.kv_heads, spec.kv_heads
-        keys = mx.random.split(mx.random.key(int(plan.places.rows[0]) + 1000 * count), 3)
+        keys = mx.random.split(mx.random.key(int(plan.places.blocks[0]) + 1000 * count), 3)
         return [
             mx.random.normal((count, *shape), key=key).astype(spec.dtype)
             for *shape, key in zip(heads, sizes, keys, strict=True)

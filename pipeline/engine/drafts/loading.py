@@ -8,7 +8,7 @@ from mlx_lm.utils import load_config, load_model
 
 from pipeline.engine.drafts import dflash
 from pipeline.engine.model import weights
-from pipeline.engine.text.prompts import tokenizer_of
+from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.feedback.errors import JobError
 from pipeline.records import Model
 from pipeline.system import hub
@@ -37,7 +37,7 @@ def open_draft(draft: Model, target: Model) -> nn.Module:
     theta = (config.get("rope_parameters") or {}).get("rope_theta")  # as newer configs give it
     load = partial(
         load_model,
-        get_model_classes=lambda config: (dflash.DraftModel, dflash.DraftArgs),
+        get_model_classes=lambda config: (dflash.DFlashModel, dflash.DFlashArgs),
         model_config={"rope_theta": config.get("rope_theta", theta)},
     )
     return weights.open_lazily(replace(draft, dtype=target.dtype), load)

@@ -6,18 +6,18 @@ go back, so there the sequence leaves a snapshot at each fork, and opens it agai
 
 from collections import defaultdict
 
-from pipeline.engine.kv.layout import Layout
+from pipeline.engine.kv.layout import Layout, SnapshotHandle
 from pipeline.engine.schedule.sequence import Sequence
 
 
-class Forks:
+class Backtracker:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._snapshots: dict[Sequence, dict[int, object]] = defaultdict(dict)  # by their length
+        self._snapshots: dict[Sequence, dict[int, SnapshotHandle]] = defaultdict(dict)  # by length
 
     def wanted(self, sequence: Sequence) -> set[int]:
         """The lengths at which it is to leave a snapshot."""
-        return set() if self._layout.trims else sequence.forks()
+        return set() if self._layout.can_truncate else sequence.backtrack_points()
 
     def save(self, sequence: Sequence) -> bool:
         """Leave a snapshot, if the sequence is at a fork. False if there is no room for it."""
@@ -30,14 +30,14 @@ class Forks:
 
     def rewind(self, sequence: Sequence, length: int) -> int | None:
         """Go back at least as far as `length`. Returns how far, or None if the KV is of no use."""
-        if self._layout.trims or length >= sequence.computed:
+        if self._layout.can_truncate or length >= sequence.computed:
             return min(length, sequence.computed)
         self.drop(sequence, beyond=length)
         if not (snapshots := self._snapshots.get(sequence)):
             return None
         self._layout.close(sequence.kv)
         length = max(snapshots)
-        sequence.kv = self._layout.open(snapshots[length], length, sequence.room(0))
+        sequence.kv = self._layout.open(snapshots[length], length, sequence.capacity(0))
         return length if sequence.kv else None
 
     def drop(self, sequence: Sequence, beyond: int = 0) -> bool:

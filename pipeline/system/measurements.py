@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from pipeline.engine import machine
+from pipeline.system import machine
 from pipeline.system.folders import cache_folder
 
 VERSION = 2  # raise it with any change that could give a measurement another result
@@ -24,15 +24,15 @@ def _path(subject: object) -> Path:
     return folder() / f"{name}.json"
 
 
-def remembered(subject: object, measure: Callable[[], T]) -> T:
+def measure_once(subject: object, measure: Callable[[], T]) -> T:
     """The JSON result of `measure`, taken once for each subject and machine."""
     with contextlib.suppress(OSError, ValueError):
         return json.loads(_path(subject).read_text())
-    remember(subject, result := measure())
+    record(subject, result := measure())
     return result
 
 
-def remember(subject: object, result: object) -> None:
+def record(subject: object, result: object) -> None:
     with contextlib.suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True)
         _path(subject).write_text(json.dumps(result))

@@ -16,13 +16,16 @@ _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that appears only when it is complete and on the disk."""
+def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """Write a file that appears only when it is complete, and if `durable`, on the disk."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
             yield file
-        replace_file(partial, path)
+        if durable:
+            replace_file(partial, path)
+        else:
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

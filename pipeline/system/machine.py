@@ -1,4 +1,4 @@
-"""Names the computer, without importing MLX."""
+"""Names the computer, for reports and for the keys of its measurements."""
 
 import contextlib
 import os
