@@ -149,7 +149,7 @@ def temporaries(family: str, precision: str, context: int = 32_000) -> dict[str,
     sinks = mx.zeros(heads, spec.dtype) if family == "gpt_oss" else None
     with mac.as_on_a_mac():
         pages, pool, prefix = (
-            MetalBackend(0, [], False).make_pages(spec, 0),
+            MetalBackend(0, print, False).make_pages(spec, 0),
             PagePool(None),
             PageTable([], [0]),
         )

@@ -64,7 +64,7 @@ class Clock(Watcher):
 
 def run(job: Path, stop_at: int | None) -> dict[str, Any]:
     """In a process of its own, so that the peak memory is this run's."""
-    turn = Walk.turn
+    turn = Walk.tick
 
     def turn_until_stop(walk: Walk, *arguments: Any) -> None:
         if stop_at and walk.recorder.answers_generated >= stop_at:
@@ -73,7 +73,7 @@ def run(job: Path, stop_at: int | None) -> dict[str, Any]:
 
     clock = Clock()
     started = Run(load_job(job), clock, RunFlags())
-    with mock.patch.object(Walk, "turn", turn_until_stop), suppress(KeyboardInterrupt):
+    with mock.patch.object(Walk, "tick", turn_until_stop), suppress(KeyboardInterrupt):
         started.execute()
     clock.mark("ended")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.feedback.summary import Summary
+from pipeline.version import VERSION
 
 if TYPE_CHECKING:
     from pipeline.api.result import Generated
     from pipeline.api.rows import Rows
     from pipeline.job import Job
 
-__version__ = "0.2.0"
+__version__ = VERSION
 __all__ = ["Job", "JobError", "PipelineError", "RunError", "Summary", "generate", "run", "unload"]
 
 

@@ -43,6 +43,7 @@ from pathlib import Path
 
 from pipeline.feedback.errors import JobError
 from pipeline.records import Answer, Score, Usage
+from pipeline.records.invocations import Returned
 from pipeline.system import hub
 
 ENGINE = "tests.fakes:FakeEngine"
@@ -57,6 +58,12 @@ def fake_model(folder, weights="weights"):
     (folder / "config.json").write_text('{"model_type": "fake"}')
     (folder / "model.safetensors").write_text(weights)
     return str(folder.resolve())
+
+
+def inspect(code):
+    """Takes the user's code for a sound function, without importing it."""
+    definition = {"name": code.reference.partition(":")[2]}
+    return Returned("", {"callable": True, "definition": definition})
 
 
 def read_log(path, event="request"):

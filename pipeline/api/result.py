@@ -50,7 +50,7 @@ class Generated(datasets.Dataset):
 
 def kept_table(plan: Plan, index: Store, source: GivenRows) -> pa.Table:
     """With the types that parquet would get, except that mixed values stay as they are, in JSON."""
-    names = source.names or index.facts.get("columns")
+    names = source.names or index.facts.columns
     schemas = plan.schemas(names)
     types = {name: kind for name, kind in source.schema().items() if name not in schemas}
     # A `Dataset`'s columns that have no Arrow type to declare are those that hold JSON.

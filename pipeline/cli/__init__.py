@@ -6,10 +6,10 @@ import importlib
 
 import click
 
-from pipeline import __version__
 from pipeline.cli.terminal import say
 from pipeline.feedback.errors import JobError, PipelineError
 from pipeline.feedback.wording import printable
+from pipeline.version import VERSION
 
 COMMANDS = (
     *("init", "check", "preview", "compare", "run", "status", "export", "report", "prune"),
@@ -42,7 +42,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="pipeline", message="%(prog)s %(version)s")
+@click.version_option(VERSION, prog_name="pipeline", message="%(prog)s %(version)s")
 def main() -> None:
     """Generate datasets offline with MLX.
 

@@ -17,7 +17,7 @@ from pipeline.cli.options import (
 )
 from pipeline.cli.terminal import near, say
 from pipeline.feedback.errors import JobError, PipelineError
-from pipeline.feedback.summary import blank
+from pipeline.feedback.summary import new_summary
 
 if TYPE_CHECKING:
     from pipeline.runner.run import Run, RunFlags
@@ -51,19 +51,19 @@ def run(
     from pipeline.runner.run import Run, RunFlags
 
     flags = RunFlags(fresh, undo_fresh, retry_failed, redo, is_limited(overrides, limit))
-    started, summary = None, blank("stopped")
+    job_run, summary = None, new_summary("stopped")
     try:
         job = load(file, (*overrides, *_deadline(until, duration)), limit)
         with stdout_reserved(), progress(quiet) as watcher:
-            started = Run(job, watcher, flags)
-            started.execute()
+            job_run = Run(job, watcher, flags)
+            job_run.execute()
     except PipelineError as error:
-        summary = blank("failed", str(error))
+        summary = new_summary("failed", str(error))
         raise
     finally:
-        summary = started.summary if started else summary
-        if started and not quiet:
-            _conclude(started, flags)
+        summary = job_run.summary if job_run else summary
+        if job_run and not quiet:
+            _print_summary(job_run, flags)
         if as_json:
             print_json(summary)
     if summary["state"] == "stopped":
@@ -87,8 +87,8 @@ def _deadline(until: str | None, duration: str | None) -> list[str]:
     return overrides
 
 
-def _conclude(ended: Run, asked: RunFlags) -> None:
-    summary, folder = ended.summary, ended.folder
+def _print_summary(job_run: Run, asked: RunFlags) -> None:
+    summary, folder = job_run.summary, job_run.folder
     state, rows = summary["state"], summary["rows"]
     if state == "failed" and not rows["kept"]:
         return
@@ -97,8 +97,8 @@ def _conclude(ended: Run, asked: RunFlags) -> None:
     for line in (*summaries.details(summary), *summaries.work(summary)):
         say(line)
     if summary["output"]:
-        if ended.cause:
-            say(f"The commonest failure, first seen at {ended.cause}")
+        if job_run.cause:
+            say(f"The commonest failure, first seen at {job_run.cause}")
         if rows["failed"] or rows["filtered"]:
             say(f"Rejected: {near(folder / 'rejected.jsonl')}")
         say(f"Report:   {near(folder / 'report.html')}")
@@ -107,6 +107,6 @@ def _conclude(ended: Run, asked: RunFlags) -> None:
     if state == "stopped":
         more = "" if summary["output"] else "; `pipeline export` writes what is done"
         once = [name for name in ("fresh", "undo_fresh", "redo") if getattr(asked, name)]
-        spent = [f"--{name.replace('_', '-')}" for name in once if not getattr(ended.flags, name)]
+        spent = [f"--{name.replace('_', '-')}" for name in once if not getattr(job_run.flags, name)]
         without = f" without {' or '.join(spent)}" if spent else ""
         say(f"The same command{without} goes on from here{more}.")

@@ -7,17 +7,17 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from types import ModuleType
 
 from pipeline.documents.parts import Omission, Page, Part, Rejected, Task
+from pipeline.system.children import connect_to_parent
 from pipeline.system.extras import MissingExtra, install_command
 
 _BATCH_SECONDS = 0.1
 
 
 def main() -> None:
-    connection = Connection(int(sys.argv.pop()))
+    connection = connect_to_parent()
     sys.setrecursionlimit(10_000)  # in an old web page, every unclosed <font> nests the rest
     with suppress(EOFError):
         while True:

@@ -23,8 +23,8 @@ from pipeline import store
 from pipeline.documents.parts import Extracting, Omission, Page, Part, Rejected, SheetRow, Task
 from pipeline.documents.worker import Killed, ReaderProcess, TimedOut
 from pipeline.feedback.errors import RunError
-from pipeline.outputs import atomic_file
 from pipeline.records import keys
+from pipeline.system.atomic import atomic_file
 
 EXTRACTED = "extracted"  # the folder, in a run folder
 

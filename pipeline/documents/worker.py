@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import signal
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from multiprocessing import Pipe
 
 import psutil
 
 from pipeline.documents.parts import Part, Rejected, Task
 from pipeline.feedback.wording import duration, size
+from pipeline.system.children import ConnectedChild, describe_exit, was_killed
 from pipeline.system.extras import MissingExtra
-from pipeline.system.tether import Tethered
 
 MAX_MEMORY = 4 * 2**30
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class TimedOut(Rejected):
@@ -33,11 +31,8 @@ class ReaderProcess:
 
     def __init__(self) -> None:
         self.is_busy = False
-        self._connection, theirs = Pipe()
-        program = "from pipeline.documents.child import main; main()"
-        with theirs:
-            fd = theirs.fileno()
-            self._child = Tethered(["-c", program, str(fd)], subprocess.DEVNULL, [fd])
+        self._child = ConnectedChild("pipeline.documents.child", subprocess.DEVNULL)
+        self._connection = self._child.connection
 
     def read(self, task: Task, timeout: float) -> Iterator[list[Part]]:
         """The parts so far, several times a second even if there are none. Raises `Rejected`."""
@@ -64,7 +59,7 @@ class ReaderProcess:
         self._child.close()
 
     def _receive(self) -> list[Part] | Rejected | MissingExtra | None:
-        return self._connection.recv() if self._connection.poll(_LOOK_SECONDS) else []
+        return self._connection.recv() if self._connection.poll(_POLL_SECONDS) else []
 
     def _memory(self) -> int:
         with suppress(psutil.Error):
@@ -72,8 +67,7 @@ class ReaderProcess:
         return 0
 
     def _cause_of_death(self) -> Rejected:
-        code = self._child.process.wait()
-        how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        if -code in (signal.SIGKILL, signal.SIGTERM):
+        how = describe_exit(code := self._child.process.wait())
+        if was_killed(code):
             return Killed(f"the process that was extracting it was ended from outside ({how})")
         return Rejected(f"damaged: it crashed the library that reads it ({how})")

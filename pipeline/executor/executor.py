@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar, cast
 from pipeline.executor.stored_answers import StoredAnswers
 from pipeline.executor.stored_returns import StoredReturns
 from pipeline.records import Answer, Request
-from pipeline.records.calls import Call, Result, Stored, Unavailable
+from pipeline.records.calls import Call, Lookup, Result, Unavailable
 from pipeline.records.invocations import Invocation, Returned
 from pipeline.store import Answers, Store
 
@@ -41,7 +41,7 @@ class Delivery(NamedTuple, Generic[W]):
     waiter: W
     call: Call
     result: Result
-    caused: bool  # whether this waiter's call was the one sent, of those that ask the same
+    was_sent: bool  # of the calls that ask the same, only the first is
 
 
 class Executor(Generic[W]):
@@ -60,13 +60,13 @@ class Executor(Generic[W]):
     def attach(self, backend: CallBackend[C], *kinds: type[C]) -> None:
         self._backends |= dict.fromkeys(kinds, cast(CallBackend[Call], backend))
 
-    def ask(self, call: Call | Stored, waiter: W) -> Result | None:
+    def ask(self, call: Call | Lookup, waiter: W) -> Result | None:
         """The result, or None if `poll` will deliver it."""
         found: Answer | Returned | None
-        if isinstance(call, Stored):
+        if isinstance(call, Lookup):
             key = call.request.key
             return self._answers.find(call.request) or Answer(key, finish_reason="unfinished")
-        if waiters := self._waiters.get(work := _work(call)):
+        if waiters := self._waiters.get(shared_key := _coalescing_key(call)):
             waiters.append(waiter)
             return None
         if isinstance(call, Invocation):
@@ -77,7 +77,7 @@ class Executor(Generic[W]):
             return found
         if not (backend := self._backends.get(kind_of(call))):
             return Unavailable(call.key)
-        self._calls[call.key], self._waiters[work] = call, [waiter]
+        self._calls[call.key], self._waiters[shared_key] = call, [waiter]
         self._outbox[backend].append(call)
         self.sent += 1
         return None
@@ -90,40 +90,50 @@ class Executor(Generic[W]):
             self._open[backend] += len(calls)
         busy = list(+self._open)
         wait = timeout if len(busy) == 1 else min(timeout, _TURN_SECONDS)
-        return [each for backend in busy for each in self._settle(backend, backend.poll(wait))]
+        return [
+            each
+            for backend in busy
+            for each in self._store_and_deliver(backend, backend.poll(wait))
+        ]
 
     def stop(self) -> list[Delivery[W]]:
-        return [each for backend in +self._open for each in self._settle(backend, backend.stop())]
+        return [
+            each
+            for backend in +self._open
+            for each in self._store_and_deliver(backend, backend.stop())
+        ]
 
-    def _settle(self, backend: CallBackend[Call], results: Sequence[Result]) -> list[Delivery[W]]:
-        settled = [(self._calls[each.key], each) for each in results if each.key in self._calls]
-        self._store(settled)
+    def _store_and_deliver(
+        self, backend: CallBackend[Call], results: Sequence[Result]
+    ) -> list[Delivery[W]]:
+        pairs = [(self._calls[each.key], each) for each in results if each.key in self._calls]
+        self._store(pairs)
         deliveries = []
-        for call, result in settled:
+        for call, result in pairs:
             if isinstance(result, Answer) and result.finish_reason == "unfinished":
                 continue
             del self._calls[call.key]
             self._open[backend] -= 1
-            for number, waiter in enumerate(self._waiters.pop(_work(call))):
+            for number, waiter in enumerate(self._waiters.pop(_coalescing_key(call))):
                 deliveries.append(Delivery(waiter, call, result, not number))
         return deliveries
 
-    def _store(self, settled: list[tuple[Call, Result]]) -> None:
+    def _store(self, pairs: list[tuple[Call, Result]]) -> None:
         answered = []
-        for call, result in settled:
+        for call, result in pairs:
             if not isinstance(result, Unavailable) and result.transient:
-                self._facts.set(retry=True)  # no fact about the call, so the next run makes it
+                self._facts.retry = True  # it is not stored, so the next run makes the call again
             elif isinstance(call, Request) and isinstance(result, Answer):
                 answered.append((call, result))
             elif isinstance(call, Invocation) and isinstance(result, Returned):
-                self._returns.keep(call, result)
-        self._answers.keep(answered)
+                self._returns.save(call, result)
+        self._answers.save(answered)
 
 
 def kind_of(call: Call) -> type[Call]:
     return Served if isinstance(call, Request) and call.model.url else type(call)
 
 
-def _work(call: Call) -> Hashable:
+def _coalescing_key(call: Call) -> Hashable:
     """Equal for calls that one result serves."""
     return (call.text_key, call.sampling.max_tokens) if isinstance(call, Request) else call.key

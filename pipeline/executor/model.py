@@ -9,7 +9,7 @@ from contextlib import suppress
 from pipeline.feedback.errors import PipelineError
 from pipeline.records import Answer, Request, Usage
 from pipeline.workers import Notice, Ready, Restart, Saved, Worker
-from pipeline.workers.base import WINDOW
+from pipeline.workers.base import ENGINE_CAPACITY
 
 SAVE_SECONDS = 30.0  # between saves of the unfinished answers
 STOP_SECONDS = 2.5  # to wait for them at a stop; the engine first ends its step
@@ -19,9 +19,9 @@ class ModelBackend:
     """The worker is started at the first request, so a finished job loads no model."""
 
     def __init__(
-        self, start: Callable[[], Worker], tell: Callable[[Notice | Restart], None]
+        self, start: Callable[[], Worker], on_event: Callable[[Notice | Restart], None]
     ) -> None:
-        self._start, self._tell = start, tell
+        self._start, self._on_event = start, on_event
         self._worker: Worker | None = None
         self.generated = self._saves_owed = 0
         self._started: float | None = None
@@ -30,14 +30,14 @@ class ModelBackend:
 
     @property
     def capacity(self) -> int:
-        return self._worker.capacity if self._worker else WINDOW
+        return self._worker.capacity if self._worker else ENGINE_CAPACITY
 
     @property
     def usage(self) -> Usage:
         return self._worker.usage if self._worker else Usage()
 
     def seconds(self) -> tuple[float, float]:
-        """Of loading, and since."""
+        """Seconds spent loading the model, and seconds since it loaded."""
         now = time.monotonic()
         ready = self._ready or now
         return ready - (self._started or ready), now - ready
@@ -64,9 +64,9 @@ class ModelBackend:
                     self._saves_owed = max(self._saves_owed - 1, 0)
                 case Restart():
                     self._saves_owed = 0
-                    self._tell(event)
+                    self._on_event(event)
                 case Notice():
-                    self._tell(event)
+                    self._on_event(event)
         return answers
 
     def stop(self) -> list[Answer]:

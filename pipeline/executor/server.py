@@ -15,13 +15,14 @@ from pipeline.feedback.summary import ServerUsage
 from pipeline.records import Answer, Model, Request
 from pipeline.servers.bodies import inexpressible
 from pipeline.servers.keys import check_keys
-from pipeline.workers.background import Closed, drain
+from pipeline.system.queues import drain
+from pipeline.workers.background import Closed
 
 if TYPE_CHECKING:
     from pipeline.servers.model import ServedModel
 
 STOP_SECONDS = 1.0  # to wait at a stop for the replies that are on their way, and are paid for
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 _Event = Answer | str | Exception  # text is a notice
 
@@ -148,7 +149,7 @@ class _RequestPool:
         try:
             while not self._ending.is_set():
                 try:
-                    *_, request = self._queue.get(timeout=_LOOK_SECONDS)
+                    *_, request = self._queue.get(timeout=_POLL_SECONDS)
                 except Empty:
                     continue
                 began = time.monotonic()

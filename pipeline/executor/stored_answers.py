@@ -21,32 +21,32 @@ class StoredAnswers:
         """Its answer, or else an unfinished one to go on from."""
         if not (records := self._answers.get_either(request.key, request.text_key)):
             return None
-        found = None
+        format_1 = None
         if record := records.get(request.key):
-            found = Answer(request.key, **record, is_format_1=True)
-            if found.finish_reason != "error":  # or else a retry may have replaced it
-                return found
+            format_1 = Answer(request.key, **record, is_format_1=True)
+            if format_1.finish_reason != "error":  # or else a retry may have replaced it
+                return format_1
         if not (record := records.get(request.text_key)):
-            return found
+            return format_1
         limit = request.sampling.max_tokens
         if record["max_tokens"] != limit:
-            record = self._answers.get(_beside(request.text_key, limit)) or record
-        allowed = record.pop("max_tokens")
+            record = self._answers.get(_key_for_limit(request.text_key, limit)) or record
+        stored_limit = record.pop("max_tokens")
         del record["row"]
         answer = Answer(request.key, **record)
-        if allowed == limit:
+        if stored_limit == limit:
             return answer
         if answer.finish_reason == "error" or answer.completion_tokens > limit:
-            return found
+            return format_1
         if request.model.url:  # which cannot go on from a cut, and may not have counted its tokens
-            fits = answer.completion_tokens or allowed < limit
-            return answer if answer.finish_reason == "stop" and fits else found
-        was_cut = answer.finish_reason == "length" and answer.completion_tokens == allowed
+            fits = answer.completion_tokens or stored_limit < limit
+            return answer if answer.finish_reason == "stop" and fits else format_1
+        was_cut = answer.finish_reason == "length" and answer.completion_tokens == stored_limit
         if was_cut and answer.tokens:
             return replace(answer, finish_reason="unfinished", text="", logprobs=None)
-        return found if was_cut else answer
+        return format_1 if was_cut else answer
 
-    def keep(self, answered: list[tuple[Request, Answer]]) -> None:
+    def save(self, answered: list[tuple[Request, Answer]]) -> None:
         records = [(request.text_key, _record(request, answer)) for request, answer in answered]
         if not self._answers.add(records):
             for key, record in records:
@@ -56,9 +56,9 @@ class StoredAnswers:
         limit = record["max_tokens"]
         other = self._answers.get(key) or record
         if other["max_tokens"] > limit:
-            key = _beside(key, limit)
+            key = _key_for_limit(key, limit)
         elif other["max_tokens"] < limit:
-            self._answers.put(_beside(key, other["max_tokens"]), other)
+            self._answers.put(_key_for_limit(key, other["max_tokens"]), other)
         self._answers.put(key, record)
 
 
@@ -69,5 +69,5 @@ def _record(request: Request, answer: Answer) -> StoredRecord:
     return record
 
 
-def _beside(text_key: str, max_tokens: int) -> str:
+def _key_for_limit(text_key: str, max_tokens: int) -> str:
     return keys.digest([text_key, max_tokens])

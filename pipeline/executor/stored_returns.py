@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pipeline.executor.python import DEFAULT_TIMEOUT
 from pipeline.records import keys
 from pipeline.records.invocations import Embed, Invocation, Returned
 from pipeline.store import Answers, Facts, StoredRecord
 from pipeline.usercode.modules import file_hash
+from pipeline.usercode.pool import DEFAULT_TIMEOUT
 
 
 class StoredReturns:
@@ -35,7 +35,7 @@ class StoredReturns:
                 return None
         return Returned(call.key, record.get("value"), record.get("error"))
 
-    def keep(self, call: Invocation, result: Returned) -> None:
+    def save(self, call: Invocation, result: Returned) -> None:
         if isinstance(call, Embed) and result.error is not None:
             return  # any text has a vector, so the fault is the model's or the machine's
         listing = keys.digest(sorted(result.modules.items())) if result.modules else None
@@ -55,7 +55,7 @@ class StoredReturns:
     def _note(self, listing: str, unchanged: bool) -> None:
         self._unchanged[listing] = unchanged
         if unchanged:  # the index now rests on these files too
-            self._facts.set(modules=sorted({listing, *self._facts.get("modules", [])}))
+            self._facts.modules = sorted({listing, *self._facts.modules})
 
 
 def are_unchanged(answers: Answers, listing: str, folder: Path) -> bool:

@@ -103,7 +103,7 @@ def completion_tokens(summary: Summary) -> int:
     return summary["tokens"]["completion"] + served
 
 
-def blank(state: State, error: str | None = None) -> Summary:
+def new_summary(state: State, error: str | None = None) -> Summary:
     tokens = ("prompt", "prompt_computed", "completion", "drafted", "draft_accepted")
     return {
         "state": state,

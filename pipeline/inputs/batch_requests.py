@@ -6,10 +6,10 @@ Each field is taken out of the body as it is read, so whatever is left was not h
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, cast
 
 from pipeline.inputs.messages import Conversation, as_messages, as_text, as_tools, parsed
-from pipeline.records import Constraint, Message
+from pipeline.records import Constraint
 from pipeline.records.values import Columns, Value, to_json
 
 _SAMPLING = (
@@ -115,8 +115,9 @@ def _response(body: Columns) -> Conversation:
     return request
 
 
-def _as_chat(items: Sequence[Value]) -> list[Message]:
-    messages: list[Message] = []
+def _as_chat(items: Sequence[Value]) -> list[dict[str, object]]:
+    """The Responses API's items, as the messages of a chat request."""
+    messages: list[dict[str, object]] = []
     for number, item in enumerate(items, 1):
         match item:
             case {"type": "function_call", "name": name, "arguments": arguments, **rest}:
@@ -124,7 +125,7 @@ def _as_chat(items: Sequence[Value]) -> list[Message]:
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant"})
                 call = {"id": rest.get("call_id"), "type": "function", "function": function}
-                messages[-1].setdefault("tool_calls", []).append(call)
+                cast(list[object], messages[-1].setdefault("tool_calls", [])).append(call)
             case {"type": "function_call_output", "output": output, **rest}:
                 result = {"content": output, "tool_call_id": rest.get("call_id")}
                 messages.append({"role": "tool", **result})

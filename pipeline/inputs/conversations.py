@@ -88,7 +88,7 @@ def _history(value: object) -> list[Message]:
     for turn in turns if isinstance(turns := parsed(value), list) else ():
         match turn:
             case [question, answer]:
-                reply = {"role": "assistant", "content": as_text(answer, "`history`")}
+                reply = Message(role="assistant", content=as_text(answer, "`history`"))
                 messages += [_user(as_text(question, "`history`")), reply]
             case dict():
                 messages += as_messages([turn])

@@ -99,7 +99,11 @@ def _wrapper(cursor: _Cursor) -> str | None:
 
 
 class _Cursor:
-    """Walks a document's outer brackets, holding one value in memory at a time."""
+    """Walks a document's outer brackets, holding one value in memory at a time.
+
+    `json` parses each value. A streaming parser such as ijson would not say on which line a row
+    begins, and refuses the NaN and the raw control characters that Python and people write.
+    """
 
     def __init__(self, text: TextIO) -> None:
         self._text = text

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
+from typing import cast
 
 from pipeline.records import Constraint, Message
 from pipeline.records.values import Columns, Value, plain
@@ -122,22 +123,23 @@ def _message(value: object, what: str) -> Message:
                 text += part_text(part, what)
     if calls:
         rest["tool_calls"] = [_tool_call(call, what) for call in calls]
-    return {"role": _ROLES[role], "content": text, **plain(rest)}
+    return cast(Message, {"role": _ROLES[role], "content": text, **plain(rest)})
 
 
-def _function_calls(value: object, what: str) -> list[Message]:
+def _function_calls(value: object, what: str) -> list[Columns]:
     """One call or several, each as a bare `name` and `arguments`."""
     given = parsed(value)
     calls = given if isinstance(given, list) else [given]
     if not calls or not all(isinstance(call, dict) and call.get("name") for call in calls):
         raise ValueError(f'{what} must hold a call such as {{"name": "...", "arguments": {{}}}}')
-    return [{"type": "function", "function": call} for call in calls]
+    return [{"type": "function", "function": cast(Columns, call)} for call in calls]
 
 
-def _tool_call(value: object, what: str) -> Message:
+def _tool_call(value: object, what: str) -> Columns:
     """OpenAI sends arguments as JSON text, and most chat templates expect an object."""
     if not isinstance(call := parsed(value), dict):
         raise ValueError(f"each of the `tool_calls` of {what} must be an object")
     if not isinstance(function := call.get("function"), dict):
         return call
-    return {**call, "function": {**function, "arguments": parsed(function.get("arguments", {}))}}
+    arguments = cast(Value, parsed(function.get("arguments", {})))
+    return {**call, "function": {**function, "arguments": arguments}}

@@ -30,7 +30,7 @@ _QUOTE_TEMPLATE = 'a value that starts with {{ needs quotes around it: "{{ ... }
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class Origin:
     """Where a value was written and, for one without quotes, how."""
 
     origin: str
@@ -41,7 +41,7 @@ class Document:
     """One YAML text: its `value`, and the `places` of everything in it."""
 
     def __init__(self, text: str, name: str, *, numbered: bool = True) -> None:
-        self.places: dict[Location, Place] = {}
+        self.places: dict[Location, Origin] = {}
         self._name, self._numbered = name, numbered
         self._text = text
         self._values = self._characters = 0
@@ -75,7 +75,7 @@ class Document:
         if not str(node.tag).startswith("tag:yaml.org,2002:") or "python/" in str(node.tag):
             raise JobError(f"{self._origin(line)}: a value that starts with ! needs quotes")
         bare = isinstance(node, ScalarNode) and not node.style
-        self.places[location] = Place(self._origin(line), node.value if bare else None)
+        self.places[location] = Origin(self._origin(line), node.value if bare else None)
         if isinstance(node, SequenceNode):
             return [
                 self._build(item, (*location, number), item.start_mark.line)

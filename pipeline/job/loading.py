@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from pipeline.feedback.errors import JobError
-from pipeline.job.document import Document, Place, read_text, scalar
+from pipeline.job.document import Document, Origin, read_text, scalar
 from pipeline.job.hints import hint
 from pipeline.job.job import Job, Location, Misplaced
 from pipeline.job.steps import OTHER_STEPS, GenerateSpec, labels
@@ -36,18 +36,18 @@ def load_job(
     document = Document(read_text(file, str(path)), str(path))
     if not isinstance(document.value, dict):
         raise JobError(f"{path}: a job file is a mapping with model, input and output")
-    draft = _Draft(str(path), document.value, document.places)
+    raw = _RawJob(str(path), document.value, document.places)
     for flag, given in ("--set", overrides), ("--vary", varied):
         for override in given:
-            draft.override(override, flag)
+            raw.override(override, flag)
     file = Path(os.path.abspath(file))  # noqa: PTH100
-    return draft.validate(folder=file.parent, file=file)
+    return raw.validate(folder=file.parent, file=file)
 
 
 def job_for_rows(keys: Mapping[str, object]) -> Job:
     """The job of `pipeline.generate`. A fault raises the `JobError` that a job file's would."""
     values = cast(dict[str, Value], _with_lists(dict(keys)))
-    return _Draft("", values, {}).validate(has_given_rows=True)
+    return _RawJob("", values, {}).validate(has_given_rows=True)
 
 
 def _with_lists(value: object) -> object:
@@ -57,10 +57,10 @@ def _with_lists(value: object) -> object:
     return list(map(_with_lists, value)) if isinstance(value, list | tuple) else value
 
 
-class _Draft:
+class _RawJob:
     """A job's values before validation."""
 
-    def __init__(self, name: str, values: dict[str, Value], places: dict[Location, Place]) -> None:
+    def __init__(self, name: str, values: dict[str, Value], places: dict[Location, Origin]) -> None:
         self.name, self.values, self.places = name, values, places
 
     def where(self, location: Location) -> str:
@@ -87,7 +87,7 @@ class _Draft:
             inner: _Container = child if isinstance(child, dict | list) else {}
             _put(parent, slot, inner)
             parent, location = inner, (*location, slot)
-            self.places.setdefault(location, Place(flag))
+            self.places.setdefault(location, Origin(flag))
         slot = _slot(parent, keys[-1], f"{flag} {dotted}")
         location = (*location, slot)
         self.places = {at: p for at, p in self.places.items() if at[: len(location)] != location}
@@ -136,7 +136,7 @@ class _Draft:
             del parent[location[-1]]
         else:
             return False
-        self.places[location] = Place(place.origin)
+        self.places[location] = Origin(place.origin)
         return True
 
     def _messages(self, errors: list[tuple[Location, ErrorDetails]]) -> Iterator[str]:
@@ -192,15 +192,15 @@ def _slot(parent: _Container, key: str, where: str) -> str | int:
     raise JobError(f"{where}: no item is named or numbered {key}; numbers start at 0")
 
 
-def _override_value(text: str, flag: str) -> tuple[Value, dict[Location, Place]]:
+def _override_value(text: str, flag: str) -> tuple[Value, dict[Location, Origin]]:
     """The shell has taken the quotes off, so only brackets and quotes start YAML here."""
     if text.startswith(("[", "{", '"', "'")) and not text.startswith(("{{", "{%")):
         try:
             document = Document(text, flag, numbered=False)
         except JobError:
-            return text, {(): Place(flag)}
+            return text, {(): Origin(flag)}
         return document.value, document.places
-    return scalar(text), {(): Place(flag, text)}
+    return scalar(text), {(): Origin(flag, text)}
 
 
 def _explain(job: dict[str, Value], location: Location, errors: list[ErrorDetails]) -> str:

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import TypedDict, cast
 
-from pipeline.outputs.contents import DatasetInfo, Record
-from pipeline.records.requests import Message, TokenLogprob
+from pipeline.outputs.contents import DatasetInfo, OutputRow
+from pipeline.records.messages import ToolCall
+from pipeline.records.requests import TokenLogprob
+from pipeline.records.tools import function_of
 from pipeline.records.values import Columns, Value, find_column, to_json
 
 # A response repeats these fields of its request. The values stand where the request has none.
@@ -31,7 +33,7 @@ class _StepMeta(TypedDict, total=False):
 @dataclass(frozen=True, slots=True)
 class _Choice:
     text: str
-    calls: list[Message]  # with their arguments as text
+    calls: list[Columns]  # with their arguments as text
     reasoning: Value
     finish_reason: str
     logprobs: list[TokenLogprob]
@@ -39,15 +41,15 @@ class _Choice:
     completion_tokens: int
 
 
-def results(records: Iterable[Record], facts: DatasetInfo) -> Iterator[tuple[str, Columns]]:
+def results(records: Iterable[OutputRow], info: DatasetInfo) -> Iterator[tuple[str, Columns]]:
     """Each line, with its group."""
     for identity, same_request in groupby(records, lambda record: _meta(record.columns)["id"]):
         samples = list(same_request)
-        for line in _lines(str(identity), samples, facts):
+        for line in _lines(str(identity), samples, info):
             yield samples[0].group, line
 
 
-def _lines(identity: str, samples: list[Record], facts: DatasetInfo) -> Iterator[Columns]:
+def _lines(identity: str, samples: list[OutputRow], info: DatasetInfo) -> Iterator[Columns]:
     columns = samples[0].columns
     key = find_column(columns, "custom_id")
     custom_id = str(columns[key]) if key else identity
@@ -63,21 +65,21 @@ def _lines(identity: str, samples: list[Record], facts: DatasetInfo) -> Iterator
         }
 
     rows = [sample.columns for sample in samples if not sample.error]
-    choices = [_choice(row, step) for row in rows if (step := _last_answered(row, facts.answers))]
+    choices = [_choice(row, step) for row in rows if (step := _last_answered(row, info.answers))]
     (url, request), digest = _request(columns), _digest(identity)
     if not choices:
         yield line(digest, None)
     elif url.endswith("/responses"):  # which has no `choices`, so each sample is a line
         for number, choice in enumerate(choices):
             digest = _digest(f"{identity}#{number}")
-            yield line(digest, _response(digest, choice, request, facts))
+            yield line(digest, _response(digest, choice, request, info))
     elif url.endswith("/completions") and not url.endswith("/chat/completions"):
-        yield line(digest, _completion(digest, choices, request, facts))
+        yield line(digest, _completion(digest, choices, request, info))
     else:
-        yield line(digest, _chat_completion(digest, choices, facts))
+        yield line(digest, _chat_completion(digest, choices, info))
 
 
-def _chat_completion(digest: str, choices: list[_Choice], facts: DatasetInfo) -> Columns:
+def _chat_completion(digest: str, choices: list[_Choice], info: DatasetInfo) -> Columns:
     def entry(choice: _Choice) -> Columns:
         message: Columns = {"role": "assistant", "content": choice.text, "refusal": None}
         if choice.calls:
@@ -89,11 +91,11 @@ def _chat_completion(digest: str, choices: list[_Choice], facts: DatasetInfo) ->
         }
 
     head: Columns = {"id": f"chatcmpl-{digest}", "object": "chat.completion"}
-    return head | _choices_and_usage(choices, map(entry, choices), facts)
+    return head | _choices_and_usage(choices, map(entry, choices), info)
 
 
 def _completion(
-    digest: str, choices: list[_Choice], request: Columns, facts: DatasetInfo
+    digest: str, choices: list[_Choice], request: Columns, info: DatasetInfo
 ) -> Columns:
     prompt = request.get("prompt")
     prompt = prompt[0] if isinstance(prompt, list) and prompt else prompt
@@ -114,10 +116,10 @@ def _completion(
         return text | _reasoning_content(choice)
 
     head: Columns = {"id": f"cmpl-{digest}", "object": "text_completion"}
-    return head | _choices_and_usage(choices, map(entry, choices), facts)
+    return head | _choices_and_usage(choices, map(entry, choices), info)
 
 
-def _response(digest: str, choice: _Choice, request: Columns, facts: DatasetInfo) -> Columns:
+def _response(digest: str, choice: _Choice, request: Columns, info: DatasetInfo) -> Columns:
     is_cut = choice.finish_reason == "length"
     status = "incomplete" if is_cut else "completed"
     output: list[Columns] = []
@@ -133,12 +135,12 @@ def _response(digest: str, choice: _Choice, request: Columns, facts: DatasetInfo
         output.append(message | {"status": status, "content": [text]})
     for call in choice.calls:
         ids = {"id": f"fc_{digest}{call['id']}", "call_id": call["id"]}
-        output.append(ids | {"type": "function_call", **call["function"], "status": status})
+        output.append(ids | {"type": "function_call", **function_of(call), "status": status})
     return {
         "id": f"resp_{digest}",
         "object": "response",
-        "created_at": int(facts.created),
-        "model": _model(facts),
+        "created_at": int(info.created),
+        "model": _model(info),
         "status": status,
         "error": None,
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
@@ -158,13 +160,13 @@ def _response(digest: str, choice: _Choice, request: Columns, facts: DatasetInfo
 
 
 def _choices_and_usage(
-    choices: list[_Choice], entries: Iterable[Columns], facts: DatasetInfo
+    choices: list[_Choice], entries: Iterable[Columns], info: DatasetInfo
 ) -> Columns:
     prompt = choices[0].prompt_tokens
     completion = sum(choice.completion_tokens for choice in choices)
     return {
-        "created": int(facts.created),
-        "model": _model(facts),
+        "created": int(info.created),
+        "model": _model(info),
         "choices": [
             {"index": index, **entry, "finish_reason": choice.finish_reason}
             for index, (choice, entry) in enumerate(zip(choices, entries, strict=True))
@@ -221,9 +223,10 @@ def _choice(row: Columns, step: str) -> _Choice:
     )
 
 
-def _with_text_arguments(call: Message) -> Message:
+def _with_text_arguments(call: ToolCall) -> Columns:
     function = call["function"]
-    return call | {"function": function | {"arguments": to_json(function["arguments"])}}
+    as_text = {"name": function["name"], "arguments": to_json(function["arguments"])}
+    return cast(Columns, call) | {"function": cast(Columns, function) | as_text}
 
 
 def _request(columns: Columns) -> tuple[str, Columns]:
@@ -238,8 +241,8 @@ def _meta(columns: Columns) -> Columns:
     return cast(Columns, columns["_meta"])
 
 
-def _model(facts: DatasetInfo) -> str:
-    return facts.models[-1].name if facts.models else ""
+def _model(info: DatasetInfo) -> str:
+    return info.models[-1].name if info.models else ""
 
 
 def _digest(identity: str) -> str:

@@ -22,7 +22,7 @@ _HUB_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
 
 
 def card(
-    name: str, output_format: str, shards: Shards, facts: DatasetInfo, features: Features | None
+    name: str, output_format: str, shards: Shards, info: DatasetInfo, features: Features | None
 ) -> str:
     paths = {
         split: f"{split}{shards.suffix}" if len(files) == 1 else f"{split}/*{shards.suffix}"
@@ -36,15 +36,15 @@ def card(
     }
     if features and paths:
         header["dataset_info"] = {"features": features.declared()}
-    job = _yaml(facts.job)
+    job = _yaml(info.job)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", job))])
     models = [
         f"| {_cell(public_name(model.name))} "
         f"| {'on a server' if model.url else model.revision or model.fingerprint} "
         f"| {_cell(public_name(model.adapter_path or 'none'))} |"
-        for model in facts.models
+        for model in info.models
     ]
-    counts = ", ".join(f"{count:,} {outcome}" for outcome, count in facts.counts.items())
+    counts = ", ".join(f"{count:,} {outcome}" for outcome, count in info.counts.items())
     lines = [
         f"---\n{_yaml(header)}---\n\n# {_cell(name)}\n",
         f"A model-generated dataset in `{output_format}` format, made with pipeline. "
@@ -54,18 +54,18 @@ def card(
         f"\nThe job's rows: {counts}.\n" if counts else "",
         "## Models\n\n| Model | Revision | Adapter |\n|---|---|---|",
         *dict.fromkeys(models),
-        *_checks(facts),
+        *_checks(info),
         f"\n## Job\n\n{fence}yaml\n{job}{fence}\n",
     ]
     return "\n".join(lines)
 
 
-def _checks(facts: DatasetInfo) -> list[str]:
+def _checks(info: DatasetInfo) -> list[str]:
     heading = "\n## Duplicates\n\n| Step | Compared with | Drops for | Dropped |\n|---|---|---|---|"
     rows = [
         f"| {_cell(each['step'])} | {_cell(each['against'] or 'earlier rows')} "
         f"| {_cell(each['method'])} | {dropped:,} |"
-        for each, dropped in facts.checks
+        for each, dropped in info.checks
     ]
     return [heading, *rows] if rows else []
 

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, cast
 
-from pipeline.outputs.contents import Record
+from pipeline.outputs.contents import OutputRow
 from pipeline.records import Message, values
 from pipeline.records.rows import Meta, Parts, Turn
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pipeline.job import Output
 
 
-def find_examples(spec: Output, records: Iterable[Record]) -> frozenset[bytes]:
+def find_examples(spec: Output, records: Iterable[OutputRow]) -> frozenset[bytes]:
     """An exchange that several input rows begin with is a few-shot example, not their history."""
     first_rows: dict[bytes, int] = {}
     examples = set()
@@ -47,8 +47,8 @@ class ChatLines:
         if not reasoning:
             return message
         if self._field == "inline":
-            return message | {"content": f"<think>\n{reasoning}\n</think>\n\n{message['content']}"}
-        return message | {self._field: reasoning}
+            return {**message, "content": f"<think>\n{reasoning}\n</think>\n\n{message['content']}"}
+        return cast(Message, {**message, self._field: reasoning})
 
 
 def _digest(parts: Parts, turn: Turn) -> bytes:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class OutputRow:
     """A finished row, or for `preference` a pair."""
 
     columns: Columns  # with `_meta`

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from filelock import FileLock
+
 from pipeline.feedback.errors import JobError, RunError
-from pipeline.outputs import shapes, trainers
+from pipeline.outputs import trainers
 from pipeline.outputs.card import CARD, card
-from pipeline.outputs.contents import DatasetInfo, Record
+from pipeline.outputs.contents import DatasetInfo, OutputRow
 from pipeline.outputs.destination import Destination
 from pipeline.outputs.features import Features
-from pipeline.outputs.ledger import Version
+from pipeline.outputs.lines import lines_of
+from pipeline.outputs.manifest import Version
 from pipeline.outputs.writers import Shards, write_jsonl, write_parquet
 
 if TYPE_CHECKING:
@@ -41,8 +43,8 @@ def check_output(spec: Output, run_folder: Path) -> None:
 
 def write_output(
     spec: Output,
-    records: Iterable[Record],
-    facts: DatasetInfo,
+    records: Iterable[OutputRow],
+    info: DatasetInfo,
     run_folder: Path,
     limited: bool = False,
 ) -> Written:
@@ -53,9 +55,9 @@ def write_output(
     destination = Destination(spec, run_folder)
     kept: list[str] = []
     try:
-        with _lock(run_folder), ExitStack() as drafts:
-            draft = drafts.enter_context(destination.draft())
-            dataset, shards, notices = _write_draft(spec, records, facts, draft)
+        with FileLock(run_folder / "output.lock"), ExitStack() as stack:
+            staging = stack.enter_context(destination.staging())
+            dataset, shards, notices = _write_staged(spec, records, info, staging)
             version = Version.of(dataset, shards.rows.total())
             destination.check(version.files)
             loss = destination.loss(dataset, version)
@@ -65,12 +67,12 @@ def write_output(
                     f"{spec.path} {loss.reason}, so it is left as it is. "
                     f"The rows of this limited run are in {destination.path}."
                 )
-                draft = drafts.enter_context(destination.draft())
-                dataset = Path(shutil.move(dataset, draft))  # it may be on another disk
+                staging = stack.enter_context(destination.staging())
+                dataset = Path(shutil.move(dataset, staging))  # it may be on another disk
                 destination.check(version.files)
                 loss = destination.loss(dataset, version)
             if loss:
-                copy = destination.keep(loss)
+                copy = destination.back_up(loss)
                 kept.append(f"The earlier {destination.path} {loss.reason}. It is kept as {copy}.")
             destination.publish(dataset, version)
     except (OSError, JobError) as error:
@@ -84,51 +86,42 @@ def write_output(
     return Written(destination.path, dict(shards.rows), files, notices + kept)
 
 
-@contextmanager
-def _lock(run_folder: Path) -> Iterator[None]:
-    """A second writer waits here."""
-    run_folder.mkdir(parents=True, exist_ok=True)
-    with (run_folder / "output.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
-def _write_draft(
-    spec: Output, records: Iterable[Record], facts: DatasetInfo, draft: Path
+def _write_staged(
+    spec: Output, records: Iterable[OutputRow], info: DatasetInfo, staging: Path
 ) -> tuple[Path, Shards, list[str]]:
     """Returns the file or folder that is the dataset, its shards, and notices."""
     # Trainers look for train.jsonl by that name.
     numbered = spec.is_folder and spec.format not in ("chat", "preference")
-    shards = Shards(draft / "dataset", _suffix(spec), numbered)
+    shards = Shards(staging / "dataset", _suffix(spec), numbered)
     shards.folder.mkdir()
     features = Features() if spec.is_folder and spec.format != "parquet" else None
-    notices = _write_shards(spec, records, facts, shards, features)
+    notices = _write_shards(spec, records, info, shards, features)
     if not spec.is_folder:
         (only := shards.folder / f"train{shards.suffix}").touch()
         return only, shards, notices
-    text = card(spec.path.name, spec.format, shards, facts, features)
+    text = card(spec.path.name, spec.format, shards, info, features)
     (shards.folder / CARD).write_bytes(text.encode(errors="replace"))
     return shards.folder, shards, notices
 
 
 def _write_shards(
     spec: Output,
-    records: Iterable[Record],
-    facts: DatasetInfo,
+    records: Iterable[OutputRow],
+    info: DatasetInfo,
     shards: Shards,
     features: Features | None,
 ) -> list[str]:
-    lines = ((_split(spec, group), line) for group, line in shapes.lines(spec, records, facts))
+    lines = ((_split(spec, group), line) for group, line in lines_of(spec, records, info))
     notices = []
     if spec.format == "parquet":
-        names = list(spec.columns or [*facts.input_types, *facts.step_schemas, "_meta"])
-        if mixed := write_parquet(lines, shards, _renamed(facts, spec.computed_columns), names):
+        names = list(spec.columns or [*info.input_types, *info.step_schemas, "_meta"])
+        if mixed := write_parquet(lines, shards, _renamed(info, spec.computed_columns), names):
             notices.append(
                 f"Values with no common parquet type were written as text in: {', '.join(mixed)}."
             )
     else:
         write_jsonl(lines, shards, features)
-    shards.settle()
+    shards.finalize_names()
     notices += [*trainers.on_columns(spec), *trainers.on_small_splits(spec, shards.rows)]
     if spec.split and shards.rows:
         shares = {"train": 1.0, "valid": spec.split.valid, "test": spec.split.test}
@@ -137,20 +130,20 @@ def _write_shards(
     return notices
 
 
-def _renamed(facts: DatasetInfo, sources: dict[str, str]) -> DatasetInfo:
+def _renamed(info: DatasetInfo, sources: dict[str, str]) -> DatasetInfo:
     """A column that is only renamed keeps its type, and any other has its values' own."""
     if not sources:
-        return facts
-    types, schemas = facts.input_types, facts.step_schemas
+        return info
+    types, schemas = info.input_types, info.step_schemas
     return replace(
-        facts,
+        info,
         input_types={name: types[old] for name, old in sources.items() if old in types},
         step_schemas={name: schemas[old] for name, old in sources.items() if old in schemas},
     )
 
 
 def _split(spec: Output, group: str) -> str:
-    """By the group's hash alone, so that no row kept when others are added."""
+    """By the group's hash alone, so that adding rows moves no other row to another split."""
     if not spec.split:
         return "train"
     digest = hashlib.blake2b(group.encode(errors="surrogatepass"), digest_size=8).digest()

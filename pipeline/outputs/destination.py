@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError
-from pipeline.outputs.kept import KeptCopies
-from pipeline.outputs.ledger import Ledger, Place, Version
+from pipeline.outputs.backups import Backups
 from pipeline.outputs.losses import Loss, find_loss
+from pipeline.outputs.manifest import Manifest, Section, Version
 from pipeline.system.atomic import replace_file, replace_folder
 
 if TYPE_CHECKING:
@@ -22,20 +22,20 @@ if TYPE_CHECKING:
 class Destination:
     """The job's output, or the place for the rows of a limited run that must leave it alone."""
 
-    def __init__(self, spec: Output, run_folder: Path, place: Place = "outputs") -> None:
-        limited = place == "limited"
-        self.path = run_folder / place / spec.path.name if limited else spec.path
+    def __init__(self, spec: Output, run_folder: Path, section: Section = "outputs") -> None:
+        limited = section == "limited"
+        self.path = run_folder / section / spec.path.name if limited else spec.path
         self._real = self.path.resolve()  # a link to another disk stays a link
         self._is_folder = spec.is_folder
         self._run_folder = run_folder
-        self._ledger = Ledger(run_folder, place, self._real.name)
+        self._manifest = Manifest(run_folder, section, self._real.name)
         # Beside the output, since a rename cannot cross file systems.
-        self._draft = self._real.with_name(f".{self._real.name}.partial")
+        self._staging = self._real.with_name(f".{self._real.name}.partial")
         self._old = self._real.with_name(f".{self._real.name}.old")
         # Not in the run folder, which people delete. Inputs skip `*.kept`.
         output = spec.path.resolve()
         stem, suffix = (output.name, "") if spec.is_folder else (output.stem, spec.path.suffix)
-        self._kept = KeptCopies(
+        self._backups = Backups(
             output.with_name(f"{stem}.kept"), f"{stem}-limited" if limited else stem, suffix
         )
 
@@ -50,7 +50,7 @@ class Destination:
         parent = next(folder for folder in path.parents if folder.exists())
         if not parent.is_dir() or not os.access(parent, os.W_OK):
             raise JobError(f"Cannot write {path}: {parent} is not a writable folder.")
-        owned = self._ledger.owned()
+        owned = self._manifest.owned()
         for name in names:
             if (file := path / name).is_file() and file.stat().st_size and name not in owned:
                 raise JobError(
@@ -59,51 +59,51 @@ class Destination:
                 )
 
     @contextmanager
-    def draft(self) -> Iterator[Path]:
+    def staging(self) -> Iterator[Path]:
         """An empty folder to write in."""
-        shutil.rmtree(self._draft, ignore_errors=True)  # left by a kill
+        shutil.rmtree(self._staging, ignore_errors=True)  # left by a kill
         self._clear_old()
-        self._draft.mkdir(parents=True)
+        self._staging.mkdir(parents=True)
         try:
-            yield self._draft
+            yield self._staging
         finally:
-            shutil.rmtree(self._draft, ignore_errors=True)
+            shutil.rmtree(self._staging, ignore_errors=True)
 
     def loss(self, dataset: Path, version: Version) -> Loss | None:
-        return find_loss(self._real, self._ledger.versions(), dataset, version)
+        return find_loss(self._real, self._manifest.versions(), dataset, version)
 
-    def keep(self, loss: Loss) -> Path:
-        return self._kept.keep(self._real, loss.files)
+    def back_up(self, loss: Loss) -> Path:
+        return self._backups.back_up(self._real, loss.files)
 
     def publish(self, dataset: Path, version: Version) -> None:
-        """Move in a file or folder from the draft."""
-        self._ledger.claim(version)  # first, so that after a kill either dataset is known
+        """Move in a file or folder from the staging folder."""
+        self._manifest.add(version)  # first, so that after a kill either dataset is known
         if self._is_folder:
             replace_folder(dataset, self._real, self._old)
             self._clear_old()
         else:
             replace_file(dataset, self._real)
-        self._ledger.settle(version)
+        self._manifest.keep_only(version)
 
     def _clear_old(self) -> None:
         """Delete the previous dataset, and bring along whatever else was in its folder."""
         if self._old.exists() and not self._real.exists():
             self._old.rename(self._real)
         elif self._old.exists():
-            self._bring_along(self._old, self._real, self._ledger.owned())
+            self._bring_along(self._old, self._real, self._manifest.owned())
 
     def _bring_along(self, old: Path, new: Path, owned: set[str]) -> None:
         for entry in old.iterdir():
-            name, place = str(entry.relative_to(self._old)), new / entry.name
+            name, target = str(entry.relative_to(self._old)), new / entry.name
             if entry.is_symlink() or not entry.is_dir():
                 if name not in owned:
                     new.mkdir(exist_ok=True)
-                    entry.rename(place)
+                    entry.rename(target)
                 else:
                     entry.unlink()
             elif any(each.startswith(f"{name}/") for each in owned):
-                self._bring_along(entry, place, owned)
+                self._bring_along(entry, target, owned)
             else:
                 new.mkdir(exist_ok=True)
-                entry.rename(place)
+                entry.rename(target)
         old.rmdir()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline.feedback.wording import count
 from pipeline.outputs.card import CARD
-from pipeline.outputs.ledger import Version, digest
+from pipeline.outputs.manifest import Version, digest
 
 _NO_BYTES = hashlib.sha256().hexdigest()
 _CHUNK = 2**20

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from pipeline.feedback.wording import count
-from pipeline.outputs.contents import Record
+from pipeline.outputs.contents import OutputRow
+from pipeline.records.messages import as_objects
 from pipeline.records.rows import Parts
 from pipeline.records.values import Columns
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from pipeline.job import Output
 
 
-def choose_shape(spec: Output, records: Iterable[Record]) -> tuple[bool, list[str]]:
+def choose_shape(spec: Output, records: Iterable[OutputRow]) -> tuple[bool, list[str]]:
     """Whether the dataset is conversational, and notices. TRL judges all rows by the first."""
     if spec.format != "preference" or spec.conversational:
         return bool(spec.conversational), []
@@ -31,7 +32,7 @@ def choose_shape(spec: Output, records: Iterable[Record]) -> tuple[bool, list[st
 
 
 def as_messages(parts: Parts) -> Columns:
-    return {"prompt": parts["prompt"], "chosen": parts["chosen"], "rejected": parts["rejected"]}
+    return {name: as_objects(parts[name]) for name in ("prompt", "chosen", "rejected")}
 
 
 def as_texts(parts: Parts, spec: Output) -> Columns:

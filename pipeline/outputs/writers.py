@@ -47,7 +47,7 @@ class Shards:
         self.rows[split] += rows
         return files[-1]
 
-    def settle(self) -> None:
+    def finalize_names(self) -> None:
         """Give a lone file its split's name, and several a folder that pyarrow reads as a table."""
         for split, files in self.files.items():
             if len(files) == 1:
@@ -72,11 +72,11 @@ def write_jsonl(lines: Lines, shards: Shards, features: Features | None) -> None
                 features.add(line, len(data))
 
 
-def write_parquet(lines: Lines, shards: Shards, facts: DatasetInfo, names: list[str]) -> list[str]:
+def write_parquet(lines: Lines, shards: Shards, info: DatasetInfo, names: list[str]) -> list[str]:
     """Returns the columns that had to become text. `names` are the columns if there is no row."""
     import pyarrow.parquet as pq
 
-    table = TableBuilder(facts)
+    table = TableBuilder(info)
     # The last row can change a type, so rows wait on disk until all have been seen.
     with tempfile.TemporaryFile(dir=shards.folder) as spool, ExitStack() as stack:
         groups = []
@@ -115,11 +115,11 @@ def _row_groups(lines: Lines) -> Iterator[tuple[str, list[Columns], bytes]]:
 class TableBuilder:
     """The output's columns. One keeps the input's type for as long as its values fit that."""
 
-    def __init__(self, facts: DatasetInfo) -> None:
+    def __init__(self, info: DatasetInfo) -> None:
         from pipeline.outputs.arrow_types import Column
 
-        self._schemas = facts.step_schemas
-        self._declared = {name: kind for name, kind in facts.input_types.items() if name != "_meta"}
+        self._schemas = info.step_schemas
+        self._declared = {name: kind for name, kind in info.input_types.items() if name != "_meta"}
         self._columns: dict[str, Column] = defaultdict(Column)
 
     def see(self, rows: list[Columns]) -> None:

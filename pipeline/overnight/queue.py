@@ -7,44 +7,42 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import IO
+
+from filelock import FileLock, Timeout
 
 from pipeline.overnight.deadline import Deadline
-from pipeline.system import locks
 from pipeline.system.folders import state_folder
 
-LOOK_SECONDS = 1.0
+POLL_SECONDS = 1.0
 MARGIN_SECONDS = 5.0  # a run that began just after its `until` would take it for tomorrow's
-
-
-def _open(name: str) -> IO[str]:
-    state_folder().mkdir(parents=True, exist_ok=True)
-    return (state_folder() / name).open("a")
 
 
 @contextmanager
 def occupy() -> Iterator[None]:
-    """Make scheduled runs wait. A run that the user starts never waits itself."""
+    """Make scheduled runs wait. A run that the user starts never waits, so the lock is shared."""
     with ExitStack() as stack:
         with suppress(OSError):  # a home that cannot be written holds no schedule either
-            fcntl.flock(stack.enter_context(_open("running.lock")), fcntl.LOCK_SH)
+            state_folder().mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((state_folder() / "running.lock").open("a"))
+            fcntl.flock(lock, fcntl.LOCK_SH)
         yield
-
-
-def _is_idle() -> bool:
-    with _open("running.lock") as lock:
-        return locks.take(lock)
 
 
 @contextmanager
 def turn(deadline: Deadline, on_wait: Callable[[], None]) -> Iterator[bool]:
     """Wait for the machine, and keep other scheduled runs waiting. False if time ran out first."""
-    with _open("queue.lock") as lock:
-        for look in itertools.count():
-            in_time = deadline.remaining() > MARGIN_SECONDS
-            if not in_time or (locks.take(lock) and _is_idle()):
+    queue, running = (FileLock(state_folder() / f"{name}.lock") for name in ("queue", "running"))
+    try:
+        for attempt in itertools.count():
+            if not (in_time := deadline.remaining() > MARGIN_SECONDS):
                 break
-            if not look:
+            with suppress(Timeout):
+                queue.acquire(blocking=False)
+                with running.acquire(blocking=False):
+                    break
+            if not attempt:
                 on_wait()
-            time.sleep(LOOK_SECONDS)
+            time.sleep(POLL_SECONDS)
         yield in_time
+    finally:
+        queue.release(force=True)

@@ -1,8 +1,9 @@
 """The plain values that cross layers, their encodings, and the keys that name them."""
 
 from pipeline.records.engine import Engine, EngineSettings, Usage
+from pipeline.records.messages import Message
 from pipeline.records.model import Model
-from pipeline.records.requests import Answer, Constraint, Message, Request, Sampling, Score
+from pipeline.records.requests import Answer, Constraint, Request, Sampling, Score
 from pipeline.records.rows import Row
 
 __all__ = [

@@ -11,8 +11,8 @@ Call = Request | Score | Invocation
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
-    """Asks only what the store has for a request. If that is no whole answer, it is unfinished."""
+class Lookup:
+    """Asks for a request's stored answer, without generating one. It may be `is_missing`."""
 
     request: Request
 

@@ -11,12 +11,13 @@ import msgpack
 
 from pipeline.records import values
 from pipeline.records.invocations import Layers, common_layers
+from pipeline.records.messages import Message
 from pipeline.records.model import Model
-from pipeline.records.requests import Answer, Constraint, Message, Sampling
+from pipeline.records.requests import Answer, Constraint, Sampling
 from pipeline.records.values import Columns, Value
 
 # Where a model is kept does not change what it says; its fingerprint covers the files.
-_PLACES = {"name", "revision", "adapter_path"}
+_PATH_FIELDS = {"name", "revision", "adapter_path"}
 _PACKER = msgpack.Packer()
 
 
@@ -31,30 +32,33 @@ def row_id(columns: Columns) -> str:
 
 class RequestKeys(NamedTuple):
     key: str
-    text_key: str  # without `max_tokens`, and without the draw if nothing is left to chance
+    # Without `max_tokens`. For greedy sampling also without the row, so equal prompts share it.
+    text_key: str
     seed: int
 
 
 def of_request(
     messages: list[Message],
-    draw: list[Value],
+    identity: list[Value],
     attempt: list[int],
     model: Model,
     sampling: Sampling,
     constraint: Constraint | None,
     **options: Value,
 ) -> RequestKeys:
-    """`draw` names the row, sample and turn. `attempt` tells one try at them from another.
+    """`identity` names the row, sample and turn. `attempt` tells one try at them from another.
 
     The seed depends on those and the messages alone, so a higher `max_tokens` continues the text.
     """
-    drawn = digest([messages, [*draw, *attempt]])
-    given = [option for option in options.items() if option[1] is not None]
-    given.sort()
-    settings, unlimited = _settings(model, sampling, constraint)
-    asked: object = drawn if sampling.is_random else [messages, attempt]
-    text = digest(["text", asked, unlimited, given])
-    return RequestKeys(digest([drawn, settings, given]), text, int(drawn[:16], 16))
+    seed_hash = digest([messages, [*identity, *attempt]])
+    set_options = [option for option in options.items() if option[1] is not None]
+    set_options.sort()
+    settings, without_limit = _settings(model, sampling, constraint)
+    text_inputs: object = seed_hash if sampling.is_random else [messages, attempt]
+    text_key = digest(["text", text_inputs, without_limit, set_options])
+    return RequestKeys(
+        digest([seed_hash, settings, set_options]), text_key, int(seed_hash[:16], 16)
+    )
 
 
 class RowKeys:
@@ -85,7 +89,9 @@ def _pairs(columns: Columns) -> bytes:
 def model_identity(model: Model) -> Columns:
     if model.url:  # its files cannot be seen, and it is the same model at another address
         return {"served": model.name}
-    return {name: value for name, value in changed_fields(model).items() if name not in _PLACES}
+    return {
+        name: value for name, value in changed_fields(model).items() if name not in _PATH_FIELDS
+    }
 
 
 def changed_fields(record: Model | Sampling | Constraint | Answer) -> Columns:
@@ -108,5 +114,5 @@ def _settings(model: Model, sampling: Sampling, constraint: Constraint | None) -
     """With `max_tokens`, and without."""
     identity, shape = model_identity(model), changed_fields(constraint) if constraint else None
     options = changed_fields(sampling)
-    unlimited = {name: value for name, value in options.items() if name != "max_tokens"}
-    return digest([identity, options, shape]), digest([identity, unlimited, shape])
+    without_limit = {name: value for name, value in options.items() if name != "max_tokens"}
+    return digest([identity, options, shape]), digest([identity, without_limit, shape])

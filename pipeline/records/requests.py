@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
+from pipeline.records.messages import Message
 from pipeline.records.model import Model
 from pipeline.records.values import Columns
-
-Message = dict[str, Any]
 
 IMPOSSIBLE = -1e30  # stands for the logarithm of zero, which JSON cannot hold
 
@@ -148,6 +147,11 @@ class Answer:
     # The engine leaves calls in `text`, and gives the rest here, or why one does not parse.
     content: str | None = None
     call_error: str | None = None
+
+    @property
+    def is_missing(self) -> bool:
+        """Nothing of it has been written yet."""
+        return self.finish_reason == "unfinished" and not self.tokens
 
     @property
     def beside_calls(self) -> str:

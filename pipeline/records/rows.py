@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypedDict
 
-from pipeline.records.requests import Message
+from pipeline.records.messages import Message
 from pipeline.records.values import Columns, Value
 
 

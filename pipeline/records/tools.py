@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from pipeline.records.requests import Message
+from typing import cast
+
+from pipeline.records.messages import ToolCall
 from pipeline.records.values import Columns, Value
 
 _NO_PARAMETERS: Columns = {"type": "object", "properties": {}}
 
 
-def function_of(each: Message) -> Message:
+def function_of(each: Columns | ToolCall) -> Columns:
     """Of a tool or a call, which datasets give with or without a `function` around it."""
-    return each["function"] if isinstance(each.get("function"), dict) else each
+    function = each.get("function")
+    return cast(Columns, function if isinstance(function, dict) else each)
+
+
+def name_of(tool: Columns) -> str:
+    return str(function_of(tool).get("name"))
 
 
 def parameters_of(tool: Columns) -> Value:

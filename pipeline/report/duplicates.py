@@ -26,7 +26,7 @@ class NearThreshold:
 
 def thresholds(store: Store) -> list[NearThreshold]:
     found, neighbours = [], store.neighbours
-    checks: list[DuplicateCheck] = store.facts.get("checks", [])
+    checks = store.facts.checks
     for each in checks:
         key, threshold = each["key"], each["threshold"]
         if threshold and (similarities := neighbours.similarities(key)):

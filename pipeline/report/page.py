@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from pipeline.feedback import wording
-from pipeline.feedback.summary import NO_ANSWER, blank, statistics
-from pipeline.outputs import atomic_file
+from pipeline.feedback.summary import NO_ANSWER, new_summary, statistics
 from pipeline.report import charts, confusion, duplicates
 from pipeline.report.profiles import Causes, Profile, cell
+from pipeline.system.atomic import atomic_file
 
 if TYPE_CHECKING:
     from pipeline.job import Job
@@ -35,7 +35,7 @@ def write_report(
     Without `live`, a run that the checkpoint shows as running is known to have died.
     """
     runs = store.history.runs()
-    summary = runs[-1].summary if runs else blank("stopped")
+    summary = runs[-1].summary if runs else new_summary("stopped")
     state = "interrupted" if summary["state"] == "running" and not live else summary["state"]
     totals = dict.fromkeys(("kept", "filtered", "failed"), 0)
     for count in store.outcomes.tally():
@@ -54,7 +54,7 @@ def write_report(
     profile, failed, filtered = Profile(names), Causes(names), Causes(names)
     for outcome in outcomes("kept", 0.6):
         profile.add(outcome.brief_columns)
-    labels = store.facts.get("steps")
+    labels = store.facts.steps
     for causes, rejected in (
         (failed, outcomes("failed", 0.2)),
         (filtered, outcomes("filtered", 0.2)),

@@ -16,9 +16,9 @@ TELLING_ROWS = 50  # enough to judge a step by, while more are to come
 
 
 def on_identity(plan: Plan, index: Store) -> str | None:
-    spec, columns = plan.context.job.input, index.facts.get("columns")
+    spec, columns = plan.context.job.input, index.facts.columns
     has_id = spec.id or find_column(columns, "id") or find_column(columns, "custom_id")
-    sampled = any(step.spec.sampling.temperature for step in plan.speakers)
+    sampled = any(step.spec.sampling.temperature for step in plan.model_steps)
     if has_id or not sampled or not (spec.path or spec.dataset):
         return None
     return (

@@ -19,14 +19,14 @@ class ModelBackends:
         self,
         start: Callable[[], Worker],
         served: list[Model],
-        hear: Callable[[Notice | Restart], None],
+        on_event: Callable[[Notice | Restart], None],
     ) -> None:
         def start_with_keys() -> Worker:
-            check_keys(served)  # better now than after a night of drafts
+            check_keys(served)  # now, and not hours later at the step that needs one
             return start()
 
-        self.engine = ModelBackend(start_with_keys, hear)
-        self.servers = ServerBackend(served, lambda text: hear(Notice(text)))
+        self.engine = ModelBackend(start_with_keys, on_event)
+        self.servers = ServerBackend(served, lambda text: on_event(Notice(text)))
 
     @property
     def generated(self) -> int:

@@ -14,7 +14,7 @@ from pipeline import store
 from pipeline.executor.model import ModelBackend
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Job
-from pipeline.records import Answer, Engine, EngineSettings, Request, Sampling
+from pipeline.records import Answer, Engine, EngineSettings, Message, Request, Sampling
 from pipeline.records.engine import Setup
 from pipeline.runner.models import Pins, settings_of
 from pipeline.runner.survey import first_rows, side_walk, survey
@@ -134,7 +134,7 @@ def _measure(
 
 def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]:
 
-    for step in walk.plan.speakers:
+    for step in walk.plan.model_steps:
         if step.model.url:
             raise JobError(
                 f"{step.where()}: bench times this machine's engine, and this step's model is on "
@@ -148,7 +148,7 @@ def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]
     settings = settings_of(walk.plan)
     engine = _engine(name, settings, batch_size)
     # Not rows of the job, whose prefixes would then be computed already.
-    hello = [{"role": "user", "content": "Warm up."}]
+    hello = [Message(role="user", content="Warm up.")]
     engine.submit(
         [Request(f"{i}", settings.models[0], hello, Sampling(max_tokens=4)) for i in "ab"]
     )

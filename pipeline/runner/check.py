@@ -11,7 +11,7 @@ from pipeline import store
 from pipeline.executor import Served
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.feedback.notices import once_each
-from pipeline.feedback.summary import Summary, blank
+from pipeline.feedback.summary import Summary, new_summary
 from pipeline.job import Job
 from pipeline.job.steps import Simulation
 from pipeline.records import Answer, EngineSettings, Request, Score
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class Checked:
-    summary: Summary = field(default_factory=lambda: blank("stopped"))
+    summary: Summary = field(default_factory=lambda: new_summary("stopped"))
     input_rows: int = 0
     requests: int = 0  # that are missing and could be sent now
     served: Counter[str] = field(default_factory=Counter)  # those for a server, by its host

@@ -11,7 +11,7 @@ from pipeline import store
 from pipeline.feedback.comparison import Cost, Difference, VariantSummary
 from pipeline.feedback.errors import RunError
 from pipeline.feedback.notices import once_each
-from pipeline.feedback.summary import blank
+from pipeline.feedback.summary import new_summary
 from pipeline.metrics.predictions import Predictions
 from pipeline.overnight.awake import keep_awake
 from pipeline.overnight.queue import occupy
@@ -72,8 +72,8 @@ class Comparison:
         with side_walk(
             job, answers, pins, self._watcher.indexing, tell=self._tell, calls_tools=True
         ) as walk:
-            self._input = self._input or walk.index.facts.get("input")
-            if walk.index.facts.get("input") != self._input:
+            self._input = self._input or walk.index.facts.input
+            if walk.index.facts.input != self._input:
                 raise RunError("The input changed, so the variants would not have the same rows.")
             yield walk
             pins.save(answers)
@@ -98,7 +98,7 @@ class Comparison:
     def _run(
         self, variant: Variant, walk: Walk, models: ModelBackends
     ) -> tuple[VariantSummary, dict[str, Predictions]]:
-        progress, bill, before = blank("running"), _Bill(), models.generated
+        progress, bill, before = new_summary("running"), _Bill(), models.generated
         walk.plan.context.on_answer, walk.plan.context.date = bill.add, self._store.pin_date()
         models.attach(walk)
 
@@ -114,7 +114,7 @@ class Comparison:
         with self._signals.deferred():
             try:
                 while not walk.done:
-                    walk.turn(attend, models.engine.capacity)
+                    walk.tick(attend, models.engine.capacity)
             except (KeyboardInterrupt, RunError):
                 walk.stop()
                 raise

@@ -34,7 +34,7 @@ def count_rows(summary: Summary, walk: Walk) -> None:
 
 def causes(index: Store, limit: int = 2000) -> list[tuple[int, str]]:
     """The commonest causes among the first failures: how many of each, and an example."""
-    steps = index.facts.get("steps")
+    steps = index.facts.steps
     counts: Counter[tuple[int, str]] = Counter()
     examples: dict[tuple[int, str], str] = {}
     for failure in islice(index.outcomes.read("failed"), limit):

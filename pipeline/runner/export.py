@@ -33,7 +33,7 @@ def export(job: Job, watcher: Watcher, limited: bool = False) -> Summary:
                 context = Context(job, pins, python.inspect, checkpoint, answers.redone)
                 context.extractions = indexing.extractions_of(job, answers)
                 plan = Plan(context)
-            plan.check_columns(checkpoint.facts.get("columns"))
+            plan.check_columns(checkpoint.facts.columns)
             index, summary = checkpoint, runs[-1].summary
         else:
             walk = stack.enter_context(side_walk(job, answers, pins, watcher.indexing))

@@ -8,17 +8,18 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from pipeline import __version__, inputs
+from pipeline import inputs
 from pipeline.executor.stored_returns import are_unchanged
 from pipeline.job import Input, Job, generation
 from pipeline.job.steps import REFERENCE, References
 from pipeline.records import Model, keys
 from pipeline.store import Answers, Store
 from pipeline.usercode import versions
+from pipeline.version import VERSION
 
 
 def of_input(job: Job, source: inputs.Source) -> str:
-    return keys.digest([__version__, source.fingerprint, job.input.id])
+    return keys.digest([VERSION, source.fingerprint, job.input.id])
 
 
 def of_job(
@@ -67,8 +68,8 @@ def of_job(
 
 def are_imports_unchanged(job: Job, answers: Answers, index: Store) -> bool:
     """The files that the user's code imports are known only by running it, so no hash has them."""
-    return all(are_unchanged(answers, each, job.folder) for each in index.facts.get("modules", []))
+    return all(are_unchanged(answers, each, job.folder) for each in index.facts.modules)
 
 
 def index_holds(job: Job, version: str, answers: Answers, index: Store) -> bool:
-    return index.facts.get("job") == version and are_imports_unchanged(job, answers, index)
+    return index.facts.job == version and are_imports_unchanged(job, answers, index)

@@ -27,7 +27,7 @@ def bring_back(folder: Path, checkpoint: store.Store) -> int:
     with store.reading(folder, BEFORE) as before:
         checkpoint.answers.merge(before.answers)
         count = len(before.answers)
-    checkpoint.facts.set(job=None)
+    checkpoint.facts.job = None
     checkpoint.commit()
     for suffix in ("", *COMPANIONS):
         (folder / f"{BEFORE}{suffix}").unlink(missing_ok=True)

@@ -38,36 +38,39 @@ class Gate:
         """No more items are coming for the moment."""
 
 
-class InOrder(Gate):
+class OrderGate(Gate):
     """Lets an item through once every earlier one has gone through or ended."""
 
     def __init__(self, step: int) -> None:
         super().__init__(step)
-        self._line: list[bytes] = []
-        self._expected: dict[bytes, Item | None] = {}  # by place; the item once it is here
+        self._heap: list[bytes] = []
+        self._expected: dict[bytes, Item | None] = {}  # by sort key; the item once it is here
 
     def expect(self, item: Item) -> None:
-        heapq.heappush(self._line, item.place)
-        self._expected[item.place] = None
+        heapq.heappush(self._heap, item.sort_key)
+        self._expected[item.sort_key] = None
 
     def forget(self, item: Item) -> None:
-        self._expected.pop(item.place, None)
+        self._expected.pop(item.sort_key, None)
 
     def hold(self, item: Item) -> None:
-        self._expected[item.place] = item
+        self._expected[item.sort_key] = item
 
     def release(self) -> Iterator[Item]:
-        while self._line and self._expected.get(self._line[0], "gone") is not None:
-            if item := self._expected.pop(heapq.heappop(self._line), None):
+        while self._heap and not self._is_awaited(self._heap[0]):
+            if item := self._expected.pop(heapq.heappop(self._heap), None):
                 yield item
 
+    def _is_awaited(self, sort_key: bytes) -> bool:
+        return sort_key in self._expected and self._expected[sort_key] is None
 
-class InBlocks(InOrder):
+
+class BatchingGate(OrderGate):
     """Gathers the items whose turn has come, for a step that is faster with many at once."""
 
-    def __init__(self, step: int, deciding: OrderedStep) -> None:
+    def __init__(self, step: int, decider: OrderedStep) -> None:
         super().__init__(step)
-        self._deciding, self._due, self._flushed = deciding, list[Item](), 0
+        self._decider, self._due, self._flushed = decider, list[Item](), 0
 
     def flush(self) -> None:
         self._due += super().release()
@@ -75,17 +78,20 @@ class InBlocks(InOrder):
 
     def release(self) -> Iterator[Item]:
         self._due += super().release()
-        if self._flushed > 0 or len(self._due) >= self._deciding.block:
-            block, self._due = self._due[: self._deciding.block], self._due[self._deciding.block :]
-            self._flushed -= len(block)
-            self._deciding.look_ahead(block)
-            yield from block
+        if self._flushed > 0 or len(self._due) >= self._decider.batch_size:
+            batch, self._due = (
+                self._due[: self._decider.batch_size],
+                self._due[self._decider.batch_size :],
+            )
+            self._flushed -= len(batch)
+            self._decider.look_ahead(batch)
+            yield from batch
 
 
 class _Grouping(Gate):
-    def __init__(self, step: int, deciding: GroupStep) -> None:
+    def __init__(self, step: int, decider: GroupStep) -> None:
         super().__init__(step)
-        self._deciding = deciding
+        self._decider = decider
         self._ready: deque[Item] = deque()
 
     def release(self) -> Iterator[Item]:
@@ -94,7 +100,7 @@ class _Grouping(Gate):
 
     def _is_loss(self, item: Item) -> bool:
         """Whether it has ended in a way that the step wants to know of."""
-        return self._deciding.counts_losses and item.status not in (None, "pending")
+        return self._decider.counts_losses and item.status not in (None, "pending")
 
 
 @dataclass(slots=True)
@@ -105,12 +111,12 @@ class _Group:
     is_whole: bool = True
 
 
-class Siblings(_Grouping):
+class SiblingGate(_Grouping):
     """Holds the items that came from one row until the last of them is here."""
 
-    def __init__(self, step: int, deciding: GroupStep) -> None:
-        super().__init__(step, deciding)
-        self._start = -1 if deciding.reach is None else step - deciding.reach
+    def __init__(self, step: int, decider: GroupStep) -> None:
+        super().__init__(step, decider)
+        self._start = -1 if decider.reach is None else step - decider.reach
         self._groups: dict[bytes, _Group] = {}
 
     def expect(self, item: Item) -> None:
@@ -119,7 +125,7 @@ class Siblings(_Grouping):
 
     def hold(self, item: Item) -> None:
         group = self._groups[item.ancestor(self._start)]
-        group.members.append(self._deciding.member(item, self.step))
+        group.members.append(self._decider.member(item, self.step))
         group.here.append(item)
         self.forget(item)
 
@@ -130,7 +136,7 @@ class Siblings(_Grouping):
         group.expected.remove(item)
         group.is_whole &= item.status != "pending"
         if self._is_loss(item):
-            group.members.append(self._deciding.member(item, self.step))
+            group.members.append(self._decider.member(item, self.step))
         if not group.expected:
             del self._groups[key]
             self._decide(group)
@@ -138,41 +144,43 @@ class Siblings(_Grouping):
     def _decide(self, group: _Group) -> None:
         verdicts = {OTHERS: UNDECIDED}
         if group.is_whole and group.here:
-            verdicts = self._deciding.decide(sorted(group.members, key=lambda each: each.place))
+            verdicts = self._decider.decide(sorted(group.members, key=lambda each: each.sort_key))
         for item in group.here:
-            item.verdict = verdicts.get(item.place, verdicts[OTHERS])
+            item.verdict = verdicts.get(item.sort_key, verdicts[OTHERS])
         self._ready.extend(group.here)
 
 
-class Named(_Grouping):
+class GroupByGate(_Grouping):
     """For groups under `by`, whose members may be anywhere in the input. They are noted in one
     pass over it and decided in the next, which finds their answers stored."""
 
-    def __init__(self, step: int, deciding: GroupStep, index: Store) -> None:
-        super().__init__(step, deciding)
+    def __init__(self, step: int, decider: GroupStep, index: Store) -> None:
+        super().__init__(step, decider)
         self._groups = index.groups
-        self.is_scored = step <= index.facts.get("scored", 0)
+        self.has_all_members = step <= index.facts.scored
 
     def hold(self, item: Item) -> None:
-        name, member = self._deciding.group(item), self._deciding.member(item, self.step)
-        if not self.is_scored:
+        name, member = self._decider.group(item), self._decider.member(item, self.step)
+        if not self.has_all_members:
             self._groups.add(self.step, name, member)
             raise Pending
-        item.verdict = self._groups.verdict(self.step, name, item.place, self._deciding.decide)
+        item.verdict = self._groups.verdict(self.step, name, item.sort_key, self._decider.decide)
         self._ready.append(item)
 
     def forget(self, item: Item) -> None:
-        if not self.is_scored and item.step <= self.step and self._is_loss(item):
+        if not self.has_all_members and item.step <= self.step and self._is_loss(item):
             with suppress(RenderError, TooSlow):  # without what `by` reads, it is of no group
-                member = self._deciding.member(item, self.step)
-                self._groups.add(self.step, self._deciding.group(item), member)
+                member = self._decider.member(item, self.step)
+                self._groups.add(self.step, self._decider.group(item), member)
 
 
 def gates_of(plan: Plan, index: Store) -> dict[int, Gate]:
     gates: dict[int, Gate] = {}
     for number, step in enumerate(plan.steps):
         if isinstance(step, GroupStep):
-            gates[number] = Named(number, step, index) if step.by else Siblings(number, step)
+            gates[number] = (
+                GroupByGate(number, step, index) if step.by else SiblingGate(number, step)
+            )
         elif isinstance(step, OrderedStep):
-            gates[number] = InBlocks(number, step) if step.block > 1 else InOrder(number)
+            gates[number] = BatchingGate(number, step) if step.batch_size > 1 else OrderGate(number)
     return gates

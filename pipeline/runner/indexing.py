@@ -1,8 +1,8 @@
-"""The one pass over the input before generating, and the order in which rows are started."""
+"""Copies the input into the index, gives each row an id, and queues the rows that have work."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from pipeline import inputs
@@ -10,10 +10,10 @@ from pipeline.documents.extractions import EXTRACTED, Extractions
 from pipeline.documents.parts import Extracting
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.feedback.notices import Tell
-from pipeline.inputs.conversations import REQUEST_COLUMNS
 from pipeline.job import Job
 from pipeline.records import Row, keys, values
 from pipeline.runner import fingerprint
+from pipeline.runner.ordering import enqueue
 from pipeline.runner.run_folder import answers_folder
 from pipeline.steps import Plan
 from pipeline.steps.dedup import Dedup
@@ -24,9 +24,6 @@ Tick = Callable[[int | Extracting], object]
 
 _TICK_ROWS = 256
 _COMMIT_ROWS = 16 * 1024
-_SORTED_ABOVE = 256  # fewer rows go to the engine together, and it groups them itself
-# A prompt's sketch is every 16th character. Twelve alike mean some 200 characters shared.
-_STRIDE, _SHARED, _SKETCH = 16, 12, 4096
 
 
 def open_source(job: Job) -> inputs.Source:
@@ -41,7 +38,7 @@ def open_source(job: Job) -> inputs.Source:
 
 
 def extractions_of(job: Job, answers: Answers, tick: Tick = lambda progress: None) -> Extractions:
-    """They lie beside the job's answers, and only a command that may add to those adds to them."""
+    """The cache of extracted documents. It is read-only when the answers are."""
     return Extractions(answers_folder(job) / EXTRACTED, answers.writable, tick)
 
 
@@ -55,43 +52,52 @@ def prepare(
     restart: bool = False,
 ) -> int:
     """Bring the index up to date with the job. Returns how many rows have left the input."""
-    job, extractions, departed = plan.context.job, plan.context.extractions, 0
-    if plan.context.retry_failed and extractions.forget_rejections():
-        index.facts.set(input=None)
-    if index.facts.get("input") != (version := fingerprint.of_input(job, source)):
-        with index.all_or_nothing():
-            index.facts.set(input=None, job=None)
-            try:
-                columns = _spool(job, source.rows(extractions), index, tick)
-            except JobError:  # which a wrong guess at the header may have caused
-                for notice in source.notices:
-                    tell(notice)
-                raise
-            check_unchanged(source, index, extractions)
-            departed = index.spool.departed()
-            index.facts.set(input=version, columns=columns, notices=source.notices)
-    for notice in (*index.facts.get("notices", []), *plan.guesses):
+    context, departed = plan.context, 0
+    if context.retry_failed and context.extractions.forget_rejections():
+        index.facts.input = None
+    if index.facts.input != (input_hash := fingerprint.of_input(context.job, source)):
+        with index.transaction():
+            departed = _copy_input(plan, source, index, tick, tell)
+            index.facts.input = input_hash
+    for notice in (*index.facts.notices, *plan.guesses):
         tell(notice)
     if len(index.spool):  # rows from Python may be none, which says nothing of their columns
-        plan.check_columns(index.facts.get("columns"))
-    version = fingerprint.of_job(job, source, plan.context.pin, plan.context.redone)
-    restart = restart or index.facts.get("retry")  # some rows failed for a passing reason
-    if restart or not fingerprint.index_holds(job, version, answers, index):
-        with index.all_or_nothing():
-            for table in (index.outcomes, index.seen, index.neighbours, index.quotas, index.groups):
-                table.clear()
-            if plan.in_order or not plan.generating or len(index.spool) <= _SORTED_ABOVE:
-                index.spool.enqueue()
-            else:
-                index.spool.enqueue_by_prefix(_sketches(plan, index, tick), _SHARED)
-            dedups = [step for step in plan.steps if isinstance(step, Dedup)]
-            index.facts.set(checks=[step.prepare(tick) for step in dedups])
-            names = [step.label for step in plan.steps]
-            index.facts.set(
-                job=version, steps=names, scored=0, modules=[], retry=False, outdated={}
-            )
+        plan.check_columns(index.facts.columns)
+    job_hash = fingerprint.of_job(context.job, source, context.pin, context.redone)
+    is_current = fingerprint.index_holds(context.job, job_hash, answers, index)
+    if restart or index.facts.retry or not is_current:
+        with index.transaction():
+            _reset_outcomes(plan, index, tick)
+            index.facts.job = job_hash
     index.commit()
     return departed
+
+
+def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tell: Tell) -> int:
+    """Returns how many rows have left the input."""
+    job, extractions = plan.context.job, plan.context.extractions
+    # A long copy commits as it goes, so one that is cut short must not be taken for whole.
+    index.facts.input = index.facts.job = None
+    try:
+        index.facts.columns = _spool(job, source.rows(extractions), index, tick)
+    except JobError:  # which a wrong guess at the header may have caused
+        for notice in source.notices:
+            tell(notice)
+        raise
+    check_unchanged(source, index, extractions)
+    index.facts.notices = source.notices
+    return index.spool.departed()
+
+
+def _reset_outcomes(plan: Plan, index: Store, tick: Tick) -> None:
+    """Forget how rows ended, and queue them all. Their answers stay stored."""
+    for table in (index.outcomes, index.seen, index.neighbours, index.quotas, index.groups):
+        table.clear()
+    enqueue(plan, index, tick)
+    facts = index.facts
+    facts.checks = [step.prepare(tick) for step in plan.steps if isinstance(step, Dedup)]
+    facts.steps = [step.label for step in plan.steps]
+    facts.scored, facts.modules, facts.retry, facts.outdated = 0, [], False, {}
 
 
 def check_unchanged(source: inputs.Source, index: Store, extractions: Extractions) -> None:
@@ -108,9 +114,10 @@ def check_unchanged(source: inputs.Source, index: Store, extractions: Extraction
 def _spool(job: Job, rows: Iterable[Row], index: Store, tick: Tick) -> list[str]:
     """Copy the rows into the index, each with its id. Returns the names of all their columns."""
     index.spool.clear()
-    namer, batch = _Namer(job.input.id), []
+    index.outcomes.clear()  # they name rows by position, and other rows will stand there
+    ids, batch = _RowIds(job.input.id), []
     for count, row in enumerate(rows, 1):
-        batch.append(namer.name(row))
+        batch.append(ids.name(row))
         if count % _TICK_ROWS == 0:
             index.spool.extend(batch)
             batch.clear()
@@ -118,18 +125,18 @@ def _spool(job: Job, rows: Iterable[Row], index: Store, tick: Tick) -> list[str]
         if count % _COMMIT_ROWS == 0:
             index.commit()
     index.spool.extend(batch)
-    if job.input.id and len(index.spool) and not values.find_column(namer.columns, job.input.id):
-        have = ", ".join(list(namer.columns)[:20])
+    if job.input.id and len(index.spool) and not values.find_column(ids.columns, job.input.id):
+        have = ", ".join(list(ids.columns)[:20])
         raise JobError(f"{job.where('input', 'id')}: no row has this column; they have {have}")
     index.spool.number_repeats()
     if clash := index.spool.clash(job.input.repeat):
         name, first, second = clash
         column = job.input.id or "custom_id"
         raise JobError(f"{second}: {column} {name!r} is already used at {first}; it must be unique")
-    return list(namer.columns)
+    return list(ids.columns)
 
 
-class _Namer:
+class _RowIds:
     """Gives each row its id, and says whether that must be unique."""
 
     def __init__(self, id_column: str | None) -> None:
@@ -161,18 +168,3 @@ def _as_id(value: object) -> str:
     value = values.plain(value)
     text = value if isinstance(value, str) else values.to_json(value)
     return text.encode(errors="backslashreplace").decode()
-
-
-def _sketches(plan: Plan, index: Store, tick: Tick) -> Iterator[tuple[int, str]]:
-    """The start of each row's first prompt, guessed from the columns that it reads, in order."""
-    first = plan.generating[0]
-    names = [name for template in first.templates for name in template.reads]
-    if first.prompter.from_row:
-        names += ["system", *REQUEST_COLUMNS, "body"]
-    known = index.facts.get("columns")
-    read = [key for name in dict.fromkeys(names) if (key := values.find_column(known, name))]
-    for position, columns in index.spool.columns():
-        text = "".join([str(columns.get(name, "")) for name in read])
-        yield position, text[: _SKETCH * _STRIDE : _STRIDE]
-        if position % _TICK_ROWS == 0:
-            tick(position)

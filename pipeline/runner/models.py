@@ -77,12 +77,12 @@ def _record(spec: generation.AnyModel) -> Model:
 
 
 def served_models(plan: Plan) -> list[Model]:
-    return [step.model for step in plan.speakers if step.model.url]
+    return [step.model for step in plan.model_steps if step.model.url]
 
 
 def settings_of(plan: Plan) -> EngineSettings:
     job, run = plan.context.job, plan.context.job.run
-    local = [step for step in plan.speakers if not step.model.url]
+    local = [step for step in plan.model_steps if not step.model.url]
     constraints = [(step.model, each) for step in local for each in step.constraints]
     settings = EngineSettings(
         models=tuple(dict.fromkeys(step.model for step in local)),

@@ -20,11 +20,11 @@ class Outdated:
         if not answer.is_format_1 or answer.error or not self._would_change(request, answer):
             return
         if self._index.seen.is_new(int(request.key[:15], 16)):  # a resumed row asks again
-            counts = self._index.facts.get("outdated", {})
-            self._index.facts.set(outdated=counts | {step: counts.get(step, 0) + 1})
+            counts = self._index.facts.outdated
+            self._index.facts.outdated = {**counts, step: counts.get(step, 0) + 1}
 
     def notices(self) -> Iterator[str]:
-        for step, answers in self._index.facts.get("outdated", {}).items():
+        for step, answers in self._index.facts.outdated.items():
             yield (
                 f"{step} keeps {count(answers, 'answer')} from release 0.1.0 that this one would "
                 "have prompted, constrained or split from reasoning otherwise. "

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pipeline import store
 from pipeline.executor import Served
-from pipeline.feedback.summary import blank
+from pipeline.feedback.summary import new_summary
 from pipeline.job import Job
 from pipeline.records import Answer, Request, Score
 from pipeline.records.calls import Result
@@ -75,7 +75,7 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimat
 def _drive(
     walk: Walk, models: ModelBackends, checkpoint: store.Store, watcher: Watcher
 ) -> PreviewRows:
-    plan, summary = walk.plan, blank("running")
+    plan, summary = walk.plan, new_summary("running")
     asked: list[tuple[Request, Answer]] = []
     prompts: dict[str, Request] = {}
 
@@ -86,7 +86,7 @@ def _drive(
     plan.context.on_answer, plan.context.date = note, checkpoint.pin_date()
     models.attach(walk)
     while not walk.done:
-        walk.turn(checkpoint.commit)
+        walk.tick(checkpoint.commit)
         count_rows(summary, walk)
         models.count_work(summary)
         watcher.progress(summary)
@@ -106,7 +106,7 @@ def _upcoming(whole: Walk, head: Walk, shown: PreviewRows) -> tuple[list[Request
 
     whole.executor.attach(Inspector(collect), Request, Score, Served)
     while not whole.done and len(missing) < UPCOMING:
-        whole.turn()
+        whole.tick()
     priority = min((request.priority for request in missing), default=0)
     upcoming = [request for request in missing if request.priority == priority]
     in_sample = sum(request.priority == priority for request, _ in shown.asked)

@@ -38,7 +38,7 @@ def prune(
         if not confirm(Prunable(len(answers), unused, not_read - unused)):
             return None
         answers.delete_unused()
-        checkpoint.facts.set(job=None)  # the index may be of another job, and rest on them
+        checkpoint.facts.job = None  # the index may be of another job, and rest on them
         checkpoint.compact()
         return max(before - file.stat().st_size, 0)
 

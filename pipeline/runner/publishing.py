@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pipeline import inputs, outputs
@@ -13,6 +13,7 @@ from pipeline.job import Job
 from pipeline.records import values
 from pipeline.steps import Plan
 from pipeline.store import Outcome, Store
+from pipeline.system.atomic import atomic_file
 
 REJECTED = "rejected.jsonl"
 
@@ -31,40 +32,40 @@ def publish(
     write_rejected(folder, index)
     conversational, notices = outputs.choose_shape(job.output, _records(job, index))
     given = job.model_dump(exclude_unset=True, by_alias=True, warnings=False, exclude={"run"})
-    schemas = plan.schemas(index.facts.get("columns"))
+    schemas = plan.schemas(index.facts.columns)
     lasting = [step for step in plan.generating if step.name in schemas]
     answering = [step for step in lasting if step.converses] or lasting
     dropped = {stage["step"]: stage["filtered"] for stage in summary["funnel"]}
-    facts = outputs.DatasetInfo(
+    info = outputs.DatasetInfo(
         job=_portable_section(given, job),
         models=list(dict.fromkeys(step.model for step in plan.generating)),
         counts=summary["rows"],
         input_types={name: kind for name, kind in source.schema().items() if name not in schemas},
         step_schemas=schemas,
-        checks=[(each, dropped.get(each["step"], 0)) for each in index.facts.get("checks", [])],
+        checks=[(each, dropped.get(each["step"], 0)) for each in index.facts.checks],
         answers=tuple(step.name for step in answering),
         created=created or time.time(),
         conversational=conversational,
         examples=outputs.find_examples(job.output, _records(job, index)),
     )
-    written = outputs.write_output(job.output, _records(job, index), facts, folder, limited)
+    written = outputs.write_output(job.output, _records(job, index), info, folder, limited)
     summary["output"] = str(written.path)
     return notices + written.notices
 
 
 def write_rejected(folder: Path, index: Store) -> None:
-    with outputs.atomic_file(folder / REJECTED) as file:
+    with atomic_file(folder / REJECTED) as file:
         for line in rejected(index):
             file.write(f"{values.to_json(line)}\n".encode())
 
 
 def rejected(index: Store) -> Iterator[dict[str, object]]:
     """The lines of rejected.jsonl."""
-    steps = index.facts.get("steps")
+    steps = index.facts.steps
     return (rejection(each, steps) for each in index.outcomes.read("failed", "filtered"))
 
 
-def rejection(outcome: Outcome, steps: list[str]) -> dict[str, object]:
+def rejection(outcome: Outcome, steps: Sequence[str]) -> dict[str, object]:
     meta = outcome.meta
     answer = {"answer": outcome.export["answer"]} if "answer" in outcome.export else {}
     return {
@@ -79,14 +80,14 @@ def rejection(outcome: Outcome, steps: list[str]) -> dict[str, object]:
     }
 
 
-def _records(job: Job, index: Store) -> Iterator[outputs.Record]:
+def _records(job: Job, index: Store) -> Iterator[outputs.OutputRow]:
     with_errors = job.output.format == "openai-batch"
     for each in (
         index.outcomes.read("kept", "failed") if with_errors else index.outcomes.read("kept")
     ):
         group = each.export.get("group", each.meta["id"])
         parts, computed = each.export.get("parts", {}), each.export.get("columns", {})
-        yield outputs.Record(each.columns, group, parts, each.reason, computed)
+        yield outputs.OutputRow(each.columns, group, parts, each.reason, computed)
 
 
 def _portable_section(section: dict[str, object], job: Job) -> dict[str, object]:

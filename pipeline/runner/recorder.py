@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pipeline.steps import Item
-from pipeline.store import Entry, Parent, Store
+from pipeline.store import NewOutcome, Parent, Store
 
 
 class Recorder:
@@ -11,9 +11,9 @@ class Recorder:
         self._index = index
         self.answers_used = 0  # by the rows of this pass, and by those that were finished before
         self.answers_generated = 0  # of those
-        self.costly = self.costly_failures = 0  # among the items that have ended
+        self.attempted = self.attempted_failures = 0  # among the items that have ended
         self._parents: list[Parent] = []
-        self._ended: list[Entry] = []
+        self._ended: list[NewOutcome] = []
         self._closed: list[int] = []
 
     @property
@@ -31,9 +31,9 @@ class Recorder:
         self._parents.append(parent)
 
     def ended(self, item: Item) -> None:
-        self._ended.append(item.entry())
-        self.costly += item.costly
-        self.costly_failures += item.costly and item.status == "failed"
+        self._ended.append(item.outcome())
+        self.attempted += item.attempted
+        self.attempted_failures += item.attempted and item.status == "failed"
 
     def closed(self, rank: int) -> None:
         self._closed.append(rank)

@@ -15,7 +15,7 @@ from pipeline.documents.parts import Extracting
 from pipeline.executor.python import PythonBackend
 from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.feedback.notices import once_each
-from pipeline.feedback.summary import Summary, blank
+from pipeline.feedback.summary import Summary, new_summary
 from pipeline.feedback.wording import count
 from pipeline.job import Job
 from pipeline.overnight.awake import keep_awake
@@ -63,14 +63,14 @@ class _OutOfTime(Exception):
 
 
 class Run:
-    """`summary` stays true however `execute` ends.
+    """One run of a job. Its `summary` stays true however `execute` ends.
 
     A subclass may replace the four methods that follow `execute`: where the rows come from, where
     answers are stored, which engine gives them, and what becomes of the result.
     """
 
     def __init__(self, job: Job, watcher: Watcher, flags: RunFlags) -> None:
-        self.job, self.summary, self.folder = job, blank("running"), run_folder(job)
+        self.job, self.summary, self.folder = job, new_summary("running"), run_folder(job)
         self.checkpoints = [self.folder / store.CHECKPOINT]  # the files that `open_store` opens
         self.flags = flags  # those that act once are taken out when they have
         self.cause: str | None = None  # an example of the commonest failure
@@ -81,6 +81,7 @@ class Run:
         self._committed = self._sampled = self._measured = -SAMPLE_SECONDS
         self._advised = False
         self._warn = once_each(self._tell)
+        self._relay = once_each(self._tell, most=None)  # so that rows' warnings crowd none out
 
     def execute(self) -> Summary:
         """Raises `PipelineError`, or `Interrupted` after committing."""
@@ -90,10 +91,10 @@ class Run:
                 check_output(self.job)
                 with claimed(self.job), logged(self.folder), keep_awake(), occupy():
                     log.info("Running %s", self.job.file or "a job from Python")
-                    self._attempt_twice(source)
+                    self._run_or_salvage(source)
                     log.info("Ended: %s", json.dumps(self.summary))
         except BaseException as error:
-            self._note(error)
+            self._set_error_state(error)
             self._signals.check()
             raise
         return self.summary
@@ -113,9 +114,9 @@ class Run:
         created = index.history.runs()[0].started
         return publish(plan, index, self.folder, source, self.summary, created, self.flags.limited)
 
-    def _attempt_twice(self, source: inputs.Source) -> None:
+    def _run_or_salvage(self, source: inputs.Source) -> None:
         try:
-            self._attempt(source)
+            self._run(source)
         except sqlite3.DatabaseError as error:
             if not store.is_damage(error):
                 raise
@@ -124,12 +125,12 @@ class Run:
                 f"The checkpoint was damaged ({error}). It is set aside as "
                 f"{' and '.join(map(str, asides))}, and {sum(saved):,} answers were saved from it."
             )
-            self.summary, self._walk = blank("running"), None
-            self._attempt(source)
+            self.summary, self._walk = new_summary("running"), None
+            self._run(source)
 
-    def _attempt(self, source: inputs.Source) -> None:
+    def _run(self, source: inputs.Source) -> None:
         with self.open_store() as checkpoint:
-            self._store, self._run = checkpoint, checkpoint.history.begin(self.summary)
+            self._checkpoint, self._run_id = checkpoint, checkpoint.history.begin(self.summary)
             checkpoint.commit()
             try:
                 python = PythonBackend(lambda: bool(self._signals.caught), self._check_stop)
@@ -141,33 +142,43 @@ class Run:
             except _OutOfTime:
                 self.summary["state"] = "stopped"
             except BaseException as error:
-                self._note(error)
+                self._set_error_state(error)
                 if not store.is_damage(error):
                     with suppress(OSError, sqlite3.Error):  # the first failure is the one to tell
-                        self._leave_word(error)
+                        self._record_early_end(error)
                 raise
             self._commit()
             self._report()
 
     def _prepare(self, source: inputs.Source, python: PythonBackend) -> Plan:
-        checkpoint, flags, answers = self._store, self.flags, self._store.answers
+        checkpoint, flags, answers = self._checkpoint, self.flags, self._checkpoint.answers
         if flags.undo_fresh:
             self._tell(
                 f"Brought back {count(fresh.bring_back(self.folder, checkpoint), 'answer')}."
             )
             self.flags = flags = replace(flags, undo_fresh=False)
-        pins, redone = Pins(self.job, None if flags.fresh else answers), answers.redone
-        redone = {} if flags.fresh else redone | {s: redone.get(s, 0) + 1 for s in flags.redo}
-        context = Context(self.job, pins, python.inspect, checkpoint, redone, self._warn)
-        context.structs, context.retry_failed = source.structs(), flags.retry_failed
-        context.extractions = indexing.extractions_of(self.job, answers, self._indexed)
-        context.on_answer = Outdated(checkpoint).note
+        pins, redone = (
+            Pins(self.job, None if flags.fresh else answers),
+            _redo_counts(flags, answers),
+        )
+        context = Context(
+            self.job,
+            pins,
+            python.inspect,
+            checkpoint,
+            redone,
+            tell=self._warn,
+            structs=source.structs(),
+            extractions=indexing.extractions_of(self.job, answers, self._on_indexing),
+            retry_failed=flags.retry_failed,
+            on_answer=Outdated(checkpoint).note,
+        )
         plan = Plan(context)
         _check_redo(plan, flags.redo)
         has_failed = any(each.status == "failed" for each in checkpoint.outcomes.tally())
         restart = flags.fresh or (flags.retry_failed and has_failed)
         self.summary["departed"] = indexing.prepare(
-            plan, source, answers, checkpoint, self._indexed, self._tell, restart
+            plan, source, answers, checkpoint, self._on_indexing, self._tell, restart
         )
         with self._signals.deferred():
             # Only now that the job is known to be sound.
@@ -179,7 +190,7 @@ class Run:
             self.flags = replace(flags, fresh=False, redo=())
         return plan
 
-    def _indexed(self, progress: int | Extracting) -> None:
+    def _on_indexing(self, progress: int | Extracting) -> None:
         self._watcher.indexing(progress)
         self._check_stop()
 
@@ -192,21 +203,21 @@ class Run:
         """Until the walk is done or the deadline comes."""
         plan = walk.plan
         models = ModelBackends(
-            lambda: self.start_engine(settings_of(plan)), served_models(plan), self._hear
+            lambda: self.start_engine(settings_of(plan)), served_models(plan), self._on_worker_event
         )
         models.attach(walk)
         self._walk = walk
         with self._signals.deferred(), _fewer_collections(), closing(models), suppress(_OutOfTime):
             try:
                 while not walk.done:
-                    walk.turn(lambda: self._attend(walk, models), models.engine.capacity)
+                    walk.tick(lambda: self._periodic_tasks(walk, models), models.engine.capacity)
                     self._measure_now_and_then(walk)
             except (_OutOfTime, KeyboardInterrupt, RunError):
                 walk.stop()
                 raise
             finally:
                 self._count_and_commit(walk, models)
-                self._store.history.sample(self._run, self.summary)
+                self._checkpoint.history.sample(self._run_id, self.summary)
                 count_metrics(self.summary, walk, HURRIED_VALUES)
         if any("sampled" in each for each in self.summary["metrics"].values()) and walk.done:
             count_metrics(self.summary, walk)  # out here, a signal can cut it short
@@ -218,7 +229,7 @@ class Run:
             count_metrics(self.summary, walk, HURRIED_VALUES)
             self._measured = time.monotonic()
 
-    def _attend(self, walk: Walk, models: ModelBackends) -> None:
+    def _periodic_tasks(self, walk: Walk, models: ModelBackends) -> None:
         """What must be done often, whatever the rows are doing."""
         self._check_stop()
         if (now := time.monotonic()) - self._committed > COMMIT_SECONDS:
@@ -227,35 +238,35 @@ class Run:
             check_error_rate(walk)
         if now - self._sampled > SAMPLE_SECONDS:
             self._sampled = now
-            self._store.history.sample(self._run, self.summary)
+            self._checkpoint.history.sample(self._run_id, self.summary)
             log.info("rows %s, tokens %s", self.summary["rows"], self.summary["tokens"])
             self._advise(walk)
 
-    def _hear(self, event: Notice | Restart) -> None:
+    def _on_worker_event(self, event: Notice | Restart) -> None:
         if isinstance(event, Notice):
-            return self._warn(event.text)
+            return self._relay(event.text)
         self.summary["restarts"] += 1
-        self._store.history.sample(self._run, self.summary, event.reason)
+        self._checkpoint.history.sample(self._run_id, self.summary, event.reason)
         return self._tell(f"The engine is restarting: {event.reason}")
 
     def _advise(self, walk: Walk, is_final: bool = False) -> None:
         for warning in advice.on_low_mass(walk.plan, is_final):
             self._warn(warning)
-        if not self._advised and (text := advice.on_repeated_columns(walk.plan, self._store)):
+        if not self._advised and (text := advice.on_repeated_columns(walk.plan, self._checkpoint)):
             self._advised = True
             self._tell(text)
 
     def _publish(self, walk: Walk, source: inputs.Source) -> None:
         if walk.done:  # the run works on its own copy, so a change need not have stopped it
-            indexing.check_unchanged(source, self._store, walk.plan.context.extractions)
+            indexing.check_unchanged(source, self._checkpoint, walk.plan.context.extractions)
         self._advised = self._advised and not walk.done  # by now the whole size is known
         self._advise(walk, is_final=True)
-        for notice in Outdated(self._store).notices():
+        for notice in Outdated(self._checkpoint).notices():
             self._tell(notice)
         self._watcher.writing()
         if self.summary["rows"]["failed"]:
-            self.cause = causes(self._store)[0][1]
-        for notice in self.write(walk.plan, self._store, source):
+            self.cause = causes(self._checkpoint)[0][1]
+        for notice in self.write(walk.plan, self._checkpoint, source):
             self._tell(notice)
         self.summary["state"] = "complete" if walk.done else "stopped"
 
@@ -267,23 +278,23 @@ class Run:
 
     def _commit(self) -> None:
         self.summary["seconds"]["total"] = round(time.monotonic() - self._began, 3)
-        counted = self._store.facts.get("job") if self._walk else None
-        self._store.history.update(self._run, counted, self.summary)
-        self._store.commit()
+        counted = self._checkpoint.facts.job if self._walk else None
+        self._checkpoint.history.update(self._run_id, counted, self.summary)
+        self._checkpoint.commit()
 
-    def _leave_word(self, error: BaseException) -> None:
+    def _record_early_end(self, error: BaseException) -> None:
         """Record a run that ended early."""
         self._commit()
         if self._walk and isinstance(error, RunError | KeyboardInterrupt):
-            write_rejected(self.folder, self._store)
+            write_rejected(self.folder, self._checkpoint)
         self._report()
 
     def _report(self) -> None:
         hurried = self.summary["state"] == "stopped"
         seconds = HURRIED_REPORT_SECONDS if hurried else REPORT_SECONDS
-        write_report(self.job, self.folder, self._store, seconds)
+        write_report(self.job, self.folder, self._checkpoint, seconds)
 
-    def _note(self, error: BaseException) -> None:
+    def _set_error_state(self, error: BaseException) -> None:
         """Put an early end into the summary."""
         if self._signals.caught or isinstance(error, KeyboardInterrupt):
             self.summary["state"] = "stopped"
@@ -296,6 +307,11 @@ class Run:
     def _tell(self, text: str) -> None:
         log.warning("%s", text)
         self._watcher.notice(text)
+
+
+def _redo_counts(flags: RunFlags, answers: store.Answers) -> dict[str, int]:
+    counts = answers.redone
+    return {} if flags.fresh else counts | {step: counts.get(step, 0) + 1 for step in flags.redo}
 
 
 def _check_redo(plan: Plan, names: tuple[str, ...]) -> None:

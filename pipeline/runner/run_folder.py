@@ -19,6 +19,7 @@ from pipeline.documents.extractions import EXTRACTED
 from pipeline.feedback.errors import RunError
 from pipeline.job import Job
 from pipeline.records import keys
+from pipeline.system.atomic import atomic_file
 
 OWNER = "job.json"
 _KINDS = (".jsonl", ".ndjson", ".parquet", ".folder")
@@ -67,13 +68,13 @@ def claimed(job: Job) -> Iterator[Path]:
     with store.explained(folder), store.locked(folder):
         if source != folder and (source / store.CHECKPOINT).exists():
             with suppress(FileNotFoundError):
-                shutil.copy(source / outputs.LEDGER, folder)
+                shutil.copy(source / outputs.MANIFEST, folder)
             with suppress(FileNotFoundError):
                 shutil.copytree(source / EXTRACTED, folder / EXTRACTED, dirs_exist_ok=True)
             with store.reading(source) as usual:
                 store.copy_answers(usual.answers, folder / store.CHECKPOINT)
         if _owner_of(folder) != (us := _owner_for(job)):
-            with outputs.atomic_file(folder / OWNER) as file:
+            with atomic_file(folder / OWNER) as file:
                 file.write(json.dumps(us._asdict()).encode())
         yield folder
 

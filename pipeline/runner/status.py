@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pipeline import inputs, store
 from pipeline.feedback.errors import JobError
-from pipeline.feedback.summary import Summary, blank
+from pipeline.feedback.summary import Summary, new_summary
 from pipeline.job import Job
 from pipeline.runner import fingerprint
 from pipeline.runner.models import Pins
@@ -35,7 +35,7 @@ def status(job: Job) -> Status:
     live = store.is_live(folder)
     with store.explained(folder), store.reading(folder) as checkpoint:
         last = checkpoint.history.last()
-        summary, updated = (last.summary, last.updated) if last else (blank("stopped"), None)
+        summary, updated = (last.summary, last.updated) if last else (new_summary("stopped"), None)
         if live:
             return Status(summary | {"state": "running", "error": None}, updated)
         note = None if last else "It has not been run yet."

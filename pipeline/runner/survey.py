@@ -9,7 +9,7 @@ from dataclasses import replace
 from pipeline import store
 from pipeline.executor.python import PythonBackend
 from pipeline.feedback.notices import Tell, once_each
-from pipeline.feedback.summary import Summary, blank
+from pipeline.feedback.summary import Summary, new_summary
 from pipeline.job import Job
 from pipeline.records import Request
 from pipeline.records.calls import Result, Unavailable
@@ -67,8 +67,8 @@ class Inspector:
 def survey(walk: Walk, attend: Callable[[], object] = lambda: None) -> Summary:
     """Finish the walk."""
     while not walk.done:
-        walk.turn(attend)
-    summary = blank("stopped")
+        walk.tick(attend)
+    summary = new_summary("stopped")
     count_rows(summary, walk)
     if not summary["rows"]["pending"]:
         summary["state"] = "complete"

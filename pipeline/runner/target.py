@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from pipeline.runner.gates import InOrder
+from pipeline.runner.gates import OrderGate
 from pipeline.steps import GroupStep, Plan
 
 
-class Target(InOrder):
+class Target(OrderGate):
     """Stands after the last step, and takes outcomes in input order so that the same rows count."""
 
     def __init__(self, plan: Plan, wanted: int, kept: int) -> None:

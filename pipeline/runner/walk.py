@@ -17,33 +17,37 @@ from pipeline.runner.gates import gates_of
 from pipeline.runner.recorder import Recorder
 from pipeline.runner.target import Target
 from pipeline.runner.window import Window
-from pipeline.steps import Calling, Ended, Item, Pending, Plan
+from pipeline.steps import Coroutine, Ended, Item, Pending, Plan
 from pipeline.store import Answers, Status, Store
 from pipeline.system.time_limit import TooSlow, time_limits
 from pipeline.templates import RenderError
-from pipeline.workers.base import WINDOW
+from pipeline.workers.base import ENGINE_CAPACITY
 
-BLOCK = 1024  # calls that are sent together, for the engine to sort and group
+SUBMIT_BATCH = 1024  # calls that are sent together, for the engine to sort and group
 # A row that is decided in input order waits for the slowest of its block. So that few rows are
 # waiting whenever the run stops, such a block is a small share of the calls so far.
 ORDERED_BLOCK, ORDERED_SHARE = 256, 1 / 16
 SLICE_SECONDS = 0.25  # the longest that the caller waits to commit and to look at the clock
 
 
-class _Move(NamedTuple):
+class _Ready(NamedTuple):
     """An item that can go on: into its next step, or back into one with the result of a call."""
 
     item: Item
-    calling: Calling[None] | None = None
+    coroutine: Coroutine[None] | None = None
     result: Result | None = None
     released: bool = False  # by the gate before its step
 
 
-Waiter = tuple[Item, Calling[None]]
+Waiter = tuple[Item, Coroutine[None]]
 
 
 class Walk:
-    """Attach backends to `executor`, and call `turn` until it is `done`."""
+    """Attach backends to `executor`, and call `tick` until it is `done`.
+
+    `answers` is given apart from `index`, because `preview` and `compare` walk a scratch index over
+    the job's real answers.
+    """
 
     def __init__(self, plan: Plan, answers: Answers, index: Store) -> None:
         self.plan, self.index, self.recorder = plan, index, Recorder(index)
@@ -55,16 +59,20 @@ class Walk:
         kept, wanted = self.recorder.begin_pass(), self.plan.context.job.target
         self.window = Window(self.plan, self.index.spool)
         self._gates = gates_of(self.plan, self.index)
-        self._horizon = passes.unscored_step(self._gates.values()) or len(self.plan.steps)
+        self._last_step_of_pass = passes.first_incomplete_step(self._gates.values()) or len(
+            self.plan.steps
+        )
         self._target = Target(self.plan, wanted, kept) if wanted else None
-        self._ready: deque[_Move] = deque()
+        self._ready: deque[_Ready] = deque()
         self._stop_at_target()
 
     @property
     def done(self) -> bool:
-        return self.window.is_empty and self._scored_step() is None
+        return self.window.is_empty and self._step_for_next_pass() is None
 
-    def turn(self, attend: Callable[[], object] = lambda: None, capacity: int = WINDOW) -> None:
+    def tick(
+        self, attend: Callable[[], object] = lambda: None, capacity: int = ENGINE_CAPACITY
+    ) -> None:
         """Work or wait for a fraction of a second, with about `capacity` items open at most.
 
         Only a slow template can make it longer. `attend` is then called often, and may raise.
@@ -79,7 +87,9 @@ class Walk:
             self._advance(capacity, time.monotonic() + SLICE_SECONDS)
         self.recorder.save()
         if not self.done:
-            is_busy = self._ready or not self.window.items or self._has_room(capacity - BLOCK)
+            is_busy = (
+                self._ready or not self.window.items or self._has_room(capacity - SUBMIT_BATCH)
+            )
             self._receive(self.executor.poll(0 if is_busy else SLICE_SECONDS))
 
     def stop(self) -> None:
@@ -95,13 +105,13 @@ class Walk:
             self._flush(end)
 
     def _advance(self, capacity: int, end: float) -> None:
-        if self.window.is_empty and (scored := self._scored_step()) is not None:
+        if self.window.is_empty and (step := self._step_for_next_pass()) is not None:
             self.plan.context.retry_failed = self.executor.retry_failed = False  # once is enough
-            passes.queue_again(self.index, scored)
+            passes.queue_again(self.index, step)
             self._begin_pass()
         self._drain(end)
-        if self._has_room(capacity - BLOCK):
-            full = self.executor.sent + BLOCK
+        if self._has_room(capacity - SUBMIT_BATCH):
+            full = self.executor.sent + SUBMIT_BATCH
             while self.executor.sent < full and self._has_room(capacity) and time.monotonic() < end:
                 self._add(self.window.admit())
                 self._drain(end)
@@ -113,24 +123,24 @@ class Walk:
         if self._ready or self._release():
             self._drain(end)
 
-    def _scored_step(self) -> int | None:
-        step = passes.unscored_step(self._gates.values())
-        return step if step and passes.is_scored(step, self.index) else None
+    def _step_for_next_pass(self) -> int | None:
+        step = passes.first_incomplete_step(self._gates.values())
+        return step if step and passes.all_rows_reached(step, self.index) else None
 
     def _has_room(self, capacity: int) -> bool:
         rows = self._target.rows_wanted(self.window.closed) if self._target else math.inf
         return self.window.has_room(capacity, rows)
 
     def _receive(self, deliveries: list[Delivery[Waiter]]) -> None:
-        for (item, calling), call, result, caused in deliveries:
+        for (item, coroutine), call, result, was_sent in deliveries:
             if isinstance(result, Answer):
                 # A server that refuses everything should not be sent half the job to show it.
                 was_refused = result.transient and kind_of(call) is Served
-                item.costly |= result.finish_reason != "error" or was_refused
-                self.recorder.answers_generated += caused
+                item.attempted |= result.finish_reason != "error" or was_refused
+                self.recorder.answers_generated += was_sent
             elif not isinstance(result, Unavailable):
-                item.costly |= result.transient or result.timed_out is not None
-            self._ready.append(_Move(item, calling, result))
+                item.attempted |= result.transient or result.timed_out is not None
+            self._ready.append(_Ready(item, coroutine, result))
 
     def _add(self, item: Item) -> None:
         self.window.add(item)
@@ -139,7 +149,7 @@ class Walk:
                 gate.expect(item)
         if self._target:
             self._target.expect(item)
-        self._ready.append(_Move(item))
+        self._ready.append(_Ready(item))
 
     def _drain(self, end: float) -> None:
         while (self._ready or self._release()) and time.monotonic() < end:
@@ -151,11 +161,11 @@ class Walk:
             self._record(item)
         for gate in self._gates.values():
             for item in gate.release():
-                self._ready.append(_Move(item, released=True))
+                self._ready.append(_Ready(item, released=True))
         return bool(self._ready)
 
     def _move(
-        self, item: Item, calling: Calling[None] | None, result: Result | None, released: bool
+        self, item: Item, coroutine: Coroutine[None] | None, result: Result | None, released: bool
     ) -> None:
         """Take an item through steps until it waits, forks or ends."""
         steps, used = self.plan.steps, item.requests
@@ -163,23 +173,25 @@ class Walk:
             item.block = self._current_block()
         try:
             while item.step < len(steps):
-                if calling is None:
-                    if item.step > self._horizon:  # it skipped that step, and must keep its turn
+                if coroutine is None:
+                    # A `when` took it past a `by` step that is still gathering its members. It
+                    # waits for the next pass, as the other rows do.
+                    if item.step > self._last_step_of_pass:
                         raise Pending
                     if not released and (gate := self._gates.get(item.step)):
                         return gate.hold(item)
                     applied = steps[item.step].apply(item)
                     if isinstance(applied, list):
                         return self._fork(item, applied)
-                    calling = applied
-                if calling and self._waits(item, calling, result):
+                    coroutine = applied
+                if coroutine and not self._resume(item, coroutine, result):
                     return None
-                item.step, calling, result, released = item.step + 1, None, None, False
+                item.step, coroutine, result, released = item.step + 1, None, None, False
             self._end(item, "kept", None)
         except Ended as ended:
             self._end(item, ended.status, str(ended))
         except (RenderError, TooSlow) as error:
-            item.costly |= isinstance(error, TooSlow)
+            item.attempted |= isinstance(error, TooSlow)
             self._end(item, "failed", str(error))
         finally:
             self.recorder.answers_used += item.requests - used
@@ -190,17 +202,17 @@ class Walk:
             self._block_end = sent + min(sent * ORDERED_SHARE, ORDERED_BLOCK)
         return self._block
 
-    def _waits(self, item: Item, calling: Calling[None], result: Result | None) -> bool:
-        """Run a step until it ends, or makes a call whose result is not stored."""
+    def _resume(self, item: Item, coroutine: Coroutine[None], result: Result | None) -> bool:
+        """Run a step until it ends (True), or makes a call whose result is not stored."""
         try:
             while not isinstance(result, Unavailable):
-                call = calling.send(result) if result else next(calling)
-                if (result := self.executor.ask(call, (item, calling))) is None:
+                call = coroutine.send(result) if result else next(coroutine)
+                if (result := self.executor.ask(call, (item, coroutine))) is None:
                     if isinstance(call, Request):
                         self.window.charge(item, sum(len(m["content"]) for m in call.messages))
-                    return True
+                    return False
         except StopIteration:
-            return False
+            return True
         raise Pending
 
     def _fork(self, item: Item, children: list[Item]) -> None:

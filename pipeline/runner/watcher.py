@@ -7,7 +7,7 @@ from pipeline.feedback.summary import Summary
 
 
 class Watcher:
-    """Hears nothing, until a subclass does."""
+    """Progress callbacks, which do nothing by default."""
 
     def indexing(self, progress: int | Extracting) -> None:
         """So many input rows have been read, or this document is being read."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from collections import deque
+from typing import cast
 
 from pipeline.job import served
 from pipeline.records import Constraint, Message, Request, Sampling, Score
+from pipeline.records.messages import ToolCall
 from pipeline.records.tools import function_of
-from pipeline.records.values import Columns, to_json
+from pipeline.records.values import Columns, Value, to_json
 
 CHOICE_FIELD = "answer"  # OpenAI takes a schema only if it is of an object
 MOST_ALTERNATIVES = 20  # OpenAI's limit on `top_logprobs`
@@ -84,11 +86,11 @@ def _tools(tools: list[Columns], choice: str | None) -> Columns:
     return {"tools": wrapped, "tool_choice": choice if choice in ("none", "required") else named}
 
 
-def _messages(messages: list[Message]) -> list[Message]:
+def _messages(messages: list[Message]) -> list[Columns]:
     """Servers pair calls with results by ids. Many datasets have none, and go by order."""
-    sent, unanswered = list[Message](), deque[str]()
+    sent, unanswered = list[Columns](), deque[Value]()
     for number, message in enumerate(messages):
-        sent.append({key: message[key] for key in _MESSAGE_FIELDS if key in message})
+        sent.append({key: cast(Columns, message)[key] for key in _MESSAGE_FIELDS if key in message})
         if given := message.get("tool_calls"):
             calls = [_call(call, call_id(number, index)) for index, call in enumerate(given)]
             sent[-1]["tool_calls"], unanswered = calls, deque(call["id"] for call in calls)
@@ -98,7 +100,7 @@ def _messages(messages: list[Message]) -> list[Message]:
     return sent
 
 
-def _call(call: Message, default_id: str) -> Message:
+def _call(call: ToolCall, default_id: str) -> Columns:
     function = function_of(call)
     arguments = function.get("arguments", {})
     text = arguments if isinstance(arguments, str) else to_json(arguments)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from pipeline.feedback.notices import Tell, once_each
 from pipeline.feedback.wording import duration
-from pipeline.records import Answer, Model, Request, Sampling, Score
+from pipeline.records import Answer, Message, Model, Request, Sampling, Score
 from pipeline.servers import failures
 from pipeline.servers.answers import NEEDS_LOGPROBS, answer_of
 from pipeline.servers.bodies import body_of
@@ -68,7 +68,7 @@ class ServedModel:
 
     def _check_health(self, request: Request, failure: failures.Failure) -> None:
         """A row is blamed only while the server answers the simplest request that there is."""
-        hello = [{"role": "user", "content": "Hi"}]
+        hello = [Message(role="user", content="Hi")]
         sampling = Sampling(temperature=1, max_tokens=16)
         try:
             self._retrying(Request("", request.model, hello, sampling), ONCE_MORE)

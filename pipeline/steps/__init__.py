@@ -1,13 +1,13 @@
 """What happens to a row between the input and the output."""
 
-from pipeline.steps.base import Calling, Context, Ended, Failed, OrderedStep, Pending, Step
+from pipeline.steps.base import Context, Coroutine, Ended, Failed, OrderedStep, Pending, Step
 from pipeline.steps.groups import GroupStep
 from pipeline.steps.item import Item
 from pipeline.steps.plan import Plan
 
 __all__ = [
-    "Calling",
     "Context",
+    "Coroutine",
     "Ended",
     "Failed",
     "GroupStep",

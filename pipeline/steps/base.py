@@ -11,11 +11,11 @@ from pipeline.feedback.errors import JobError
 from pipeline.feedback.notices import Tell
 from pipeline.inputs import without_nulls
 from pipeline.job import Job
-from pipeline.job import generation as written
+from pipeline.job.generation import AnyModel
 from pipeline.job.job import Location
 from pipeline.job.steps import CallsCode
 from pipeline.records import Answer, Model, Request, values
-from pipeline.records.calls import Call, Stored
+from pipeline.records.calls import Call, Lookup
 from pipeline.records.invocations import Code, Invocation, Returned
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.item import Item
@@ -29,15 +29,15 @@ C = TypeVar("C", bound=Compiled)
 T = TypeVar("T")
 V = TypeVar("V", bound=Value)
 
-# Work that yields calls, and is sent the result of each. It makes them through `result_of`.
-Calling = Generator[Call | Stored, Answer | Returned, T]
+# A generator that yields calls through `result_of`, and is sent the result of each.
+Coroutine = Generator[Call | Lookup, Answer | Returned, T]
 
 
 @overload
-def result_of(call: Request | Stored) -> Calling[Answer]: ...
+def result_of(call: Request | Lookup) -> Coroutine[Answer]: ...
 @overload
-def result_of(call: Invocation) -> Calling[Returned]: ...
-def result_of(call: Call | Stored) -> Calling[Answer | Returned]:
+def result_of(call: Invocation) -> Coroutine[Returned]: ...
+def result_of(call: Call | Lookup) -> Coroutine[Answer | Returned]:
     return (yield call)
 
 
@@ -72,7 +72,7 @@ class Context:
     """What steps are built from."""
 
     job: Job
-    pin: Callable[[written.AnyModel], Model]
+    pin: Callable[[AnyModel], Model]
     inspect: Callable[[Code], Returned]  # loads the user's code, and says what it is
     index: Store  # whose ledgers remember the rows so far
     redone: dict[str, int]  # how often `--redo` has named each step
@@ -97,7 +97,7 @@ class Context:
 
     def unpadded(self, item: Item) -> Columns:
         """All its columns, without those nulls."""
-        columns = item.shared | item.added
+        columns = item.inherited | item.added
         return columns | {name: without_nulls(columns.get(name)) for name in self.padded(item)}
 
 
@@ -118,7 +118,7 @@ class Step:
         self.uses: dict[Compiled, Use] = {}  # what some of their values are taken for
         self.seed = context.job.sampling.seed
 
-    def apply(self, item: Item) -> list[Item] | Calling[None] | None:
+    def apply(self, item: Item) -> list[Item] | Coroutine[None] | None:
         """Change the item, replace it with others, or start making calls. Raises `Ended`."""
         raise NotImplementedError
 
@@ -175,7 +175,7 @@ class Step:
 class OrderedStep(Step):
     """Sees items in input order."""
 
-    block = 1  # how many items it would rather be shown at once, by `look_ahead`
+    batch_size = 1  # how many items it would rather be shown at once, by `look_ahead`
 
     def look_ahead(self, items: list[Item]) -> None:
         """These will be applied next."""

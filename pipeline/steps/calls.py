@@ -8,11 +8,12 @@ from typing import cast
 
 from pipeline.records import Answer, Message, Request, keys
 from pipeline.records.invocations import Code, ToolInvocation, ToolResult
+from pipeline.records.messages import FunctionCall, ToolCall
 from pipeline.records.requests import ServedCall
 from pipeline.records.tools import function_of, parameters_of
 from pipeline.records.values import Columns, Value, to_json
 from pipeline.steps import constraints
-from pipeline.steps.base import Calling, Failed, brief, result_of
+from pipeline.steps.base import Coroutine, Failed, brief, result_of
 from pipeline.steps.item import Item
 
 # A server leaves a call that it cannot parse in the text, where only its markers give it away.
@@ -20,7 +21,7 @@ _MARKER = re.compile(r"</?tool_call>|<\|tool_call>|\[TOOL_CALLS\]|<\|python_tag\
 _ID_LENGTH = 9  # Mistral's templates take no other
 
 
-def calls_in(answer: Answer, request: Request) -> list[Message]:
+def calls_in(answer: Answer, request: Request) -> list[ToolCall]:
     """In OpenAI's shape. Raises ValueError if any call is invalid, or `tool_choice` is not met."""
     given, choice = answer.tool_calls or [], request.tool_choice
     if answer.finish_reason == "length" and (given or answer.call_error):
@@ -53,23 +54,23 @@ def as_text(answer: Answer) -> str:
     return "\n".join(filter(None, [answer.text, *calls]))
 
 
-def run(call: Message, code: Code, item: Item, draw: Value) -> Calling[ToolResult]:
-    """A tool may act on the world, so each row and sample, which `draw` names, has its own call."""
+def run(call: ToolCall, code: Code, item: Item, identity: Value) -> Coroutine[ToolResult]:
+    """A tool may act on the world, so the key has the `identity` of the row and sample."""
     arguments = call["function"]["arguments"]
-    key = keys.digest(["tool", code.version, call["id"], arguments, draw])
-    invocation = ToolInvocation(key, code, [arguments], item.block or 0, item.row)
+    key = keys.digest(["tool", code.version, call["id"], arguments, identity])
+    invocation = ToolInvocation(key, code, [arguments], item.block or 0, item.row_id)
     if (returned := (yield from result_of(invocation))).error is not None:
         raise Failed(returned.error)
     return cast(ToolResult, returned.value)
 
 
-def result_message(call: Message, result: Value) -> Message:
+def result_message(call: ToolCall, result: Value) -> Message:
     content = result if isinstance(result, str) else to_json(result)
     name = call["function"]["name"]
     return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": content}
 
 
-def _checked(call: ServedCall, number: int, request: Request) -> Message:
+def _checked(call: ServedCall, number: int, request: Request) -> ToolCall:
     name = call["name"]
     tool = next((t for t in request.tools or () if function_of(t).get("name") == name), None)
     if tool is None:
@@ -78,15 +79,17 @@ def _checked(call: ServedCall, number: int, request: Request) -> Message:
         arguments = _arguments(call["arguments"].strip() or "{}", tool)
     except ValueError as error:
         raise ValueError(f"its call to {name}: {error}") from None
-    function = {"name": name, "arguments": arguments}
+    function = FunctionCall(name=name, arguments=arguments)
     # A server's ids are random, and would give each later request another key at every run.
     digest = keys.digest([request.messages, number, function])
     return {"id": digest[:_ID_LENGTH], "type": "function", "function": function}
 
 
-def _arguments(text: str, tool: Columns) -> Value:
-    shapes = [constraints.of_schema('{"type": "object"}')]
+def _arguments(text: str, tool: Columns) -> Columns:
+    formats = [constraints.of_schema('{"type": "object"}')]
     with suppress(ValueError):  # without the `tools` key, a row's tool may have no JSON Schema
-        shapes.append(constraints.of_schema(to_json(parameters_of(tool))))
-    values = [shape.check(text) for shape in shapes if callable(shape.check)]
-    return values[0]
+        formats.append(constraints.of_schema(to_json(parameters_of(tool))))
+    values = [
+        answer_format.check(text) for answer_format in formats if callable(answer_format.check)
+    ]
+    return cast(Columns, values[0])

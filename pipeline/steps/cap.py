@@ -18,5 +18,5 @@ class Cap(OrderedStep):
     def apply(self, item: Item) -> None:
         value = self._by.evaluate(item)
         name = f"{item.step} {value_key(value)}"
-        if not self.context.index.quotas.claim(name, item.place, self._most):
+        if not self.context.index.quotas.claim(name, item.sort_key, self._most):
             raise Filtered(f"over the cap of {self._most:,}: {brief(value)}")

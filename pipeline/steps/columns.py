@@ -1,9 +1,9 @@
-"""The steps that need only an expression: keep and set."""
+"""The steps that need no call: `keep`, `set`, and the one that every job begins with."""
 
 from __future__ import annotations
 
-from pipeline.job import steps as written
 from pipeline.job.job import Location
+from pipeline.job.steps import KeepSpec, SetSpec
 from pipeline.steps.base import Context, Failed, Filtered, Step, storable
 from pipeline.steps.item import Item
 from pipeline.templates import expression_or_template
@@ -18,9 +18,7 @@ class Read(Step):
 
 
 class Keep(Step):
-    def __init__(
-        self, context: Context, location: Location, name: str, spec: written.KeepSpec
-    ) -> None:
+    def __init__(self, context: Context, location: Location, name: str, spec: KeepSpec) -> None:
         super().__init__(context, location, name)
         self._test = self.condition(spec.keep, "keep")
 
@@ -30,9 +28,7 @@ class Keep(Step):
 
 
 class Set(Step):
-    def __init__(
-        self, context: Context, location: Location, name: str, spec: written.SetSpec
-    ) -> None:
+    def __init__(self, context: Context, location: Location, name: str, spec: SetSpec) -> None:
         super().__init__(context, location, name)
         self._value = self.compile(expression_or_template, spec.set, "set")
         self.columns[name] = {}

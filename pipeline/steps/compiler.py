@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from pipeline.feedback.errors import JobError
-from pipeline.job import steps as written
 from pipeline.job.job import Location, body
+from pipeline.job.steps import BestSpec, GenerateSpec, LoopSpec, may_replace
+from pipeline.job.steps import Step as StepSpec
 from pipeline.steps.base import Context, Step
 from pipeline.steps.cap import Cap
 from pipeline.steps.columns import Keep, Read, Set
@@ -49,10 +50,10 @@ _META_KEYS = ("id", "sample", "source")
 
 
 @dataclass
-class _Block:
+class _Scope:
     """The job's own steps, or those of a loop's round."""
 
-    outer: _Block | None
+    outer: _Scope | None
     makers: list[Step]  # the steps whose columns a row has by now
     steps: list[Step] = field(default_factory=list)
     nesting: Nesting = field(default_factory=Nesting)
@@ -70,101 +71,101 @@ class Compiler:
         self.visible: dict[Step, list[str]] = {}  # what each can read, beside the input and tables
         self.inside: dict[Step, list[Splitting]] = {}  # the splits that are open at each
         self._open_splits: dict[GroupStep | Gold, list[Splitting]] = {}
-        block = _Block(None, [], [Read(context, ("input",), "input")])
+        scope = _Scope(None, [], [Read(context, ("input",), "input")])
         for location, spec in context.job.resolved_steps():
-            self._add(block, location, spec)
+            self._add(scope, location, spec)
         generating = [
-            step for step in block.makers if isinstance(step, ModelStep) and step.converses
+            step for step in scope.makers if isinstance(step, ModelStep) and step.converses
         ]
-        sampled = block.nesting.sampled(by=bool(context.job.output.by))
-        self._append(block, export_step(context, generating, sampled))
-        if isinstance(last := block.steps[-1], RankedPair):
-            self._rank(block, last, None)
-        self.steps, self.makers = block.steps, block.makers
+        sampled = scope.nesting.sampled(by=bool(context.job.output.by))
+        self._append(scope, export_step(context, generating, sampled))
+        if isinstance(last := scope.steps[-1], RankedPair):
+            self._rank(scope, last, None)
+        self.steps, self.makers = scope.steps, scope.makers
         for step, splits in self._open_splits.items():
             step.open_splits = {n for n, each in enumerate(self.steps) if each in splits}
 
-    def _append(self, block: _Block, step: Step) -> None:
-        block.steps.append(step)
-        self.visible[step] = _columns(block.makers, optional=True)
-        self.inside[step] = block.open_splits
+    def _append(self, scope: _Scope, step: Step) -> None:
+        scope.steps.append(step)
+        self.visible[step] = _columns(scope.makers, optional=True)
+        self.inside[step] = scope.open_splits
         if step.columns:
-            block.makers = [*block.makers, step]
+            scope.makers = [*scope.makers, step]
 
-    def _add(self, block: _Block, location: Location, spec: written.Step) -> None:
-        context, start, before, when = self._context, len(block.steps), block.makers, None
+    def _add(self, scope: _Scope, location: Location, spec: StepSpec) -> None:
+        context, start, before, when = self._context, len(scope.steps), scope.makers, None
         name = spec.name or context.labels[location]
-        if block.outer and (key := _needs_all_rows(spec)):
+        if scope.outer and (key := _needs_all_rows(spec)):
             raise JobError(
                 f"{context.job.where(*location, key)}: {key} cannot be inside while, since it "
                 "compares rows that are in different rounds; put it after the loop"
             )
         if test := getattr(spec, "when", None):
-            self._append(block, when := When(context, location, name, test))
-        if isinstance(spec, written.GenerateSpec):
+            self._append(scope, when := When(context, location, name, test))
+        if isinstance(spec, GenerateSpec):
             step: Step = self._generate(location, spec)
         else:
             step = _KINDS[spec.kind](context, location, name, spec)
-        step.may_replace = written.may_replace(spec, in_loop=bool(block.outer))
-        self._split(block, step, start, is_certain=not when and not block.outer)
+        step.may_replace = may_replace(spec, in_loop=bool(scope.outer))
+        self._split(scope, step, start, is_certain=not when and not scope.outer)
         gold = Gold(step, source, when) if (source := getattr(spec, "gold", None)) else None
         if gold:
-            self._append(block, gold)
+            self._append(scope, gold)
         if isinstance(step, Dedup) and step.spec.embedding:
-            self._append(block, EmbedStep(step, step.spec.embedding))
-        self._append(block, step)
-        if isinstance(spec, written.LoopSpec):
-            self._repeat(block, cast(Loop, step), spec)
-        elif isinstance(spec, written.BestSpec):
-            self._rank(block, cast(Best, step), spec)
+            self._append(scope, EmbedStep(step, step.spec.embedding))
+        self._append(scope, step)
+        if isinstance(spec, LoopSpec):
+            self._repeat(scope, cast(Loop, step), spec)
+        elif isinstance(spec, BestSpec):
+            self._rank(scope, cast(Best, step), spec)
         elif isinstance(step, GroupStep):
-            self._join(block, step, spec.kind)
+            self._join(scope, step, spec.kind)
         if gold:
-            self._open_splits[gold] = block.open_splits
-            self._append(block, Grade(step))
+            self._open_splits[gold] = scope.open_splits
+            self._append(scope, Grade(step))
         if when:
-            when.guarded = block.steps[start + 1 :]
-            when.new_columns = _columns(block.makers[len(before) :])
+            when.guarded = scope.steps[start + 1 :]
+            when.new_columns = _columns(scope.makers[len(before) :])
 
-    def _split(self, block: _Block, step: Step, start: int, is_certain: bool) -> None:
+    def _split(self, scope: _Scope, step: Step, start: int, is_certain: bool) -> None:
         """Open the split that the step is, or that its `n` needs before it."""
-        at = len(block.steps)
+        at = len(scope.steps)
         if isinstance(step, Splitting):
-            block.nesting.add(Level(step, at, start, block.makers))
+            scope.nesting.add(Level(step, at, start, scope.makers))
         elif isinstance(step, ModelStep) and (step.spec.sampling.n > 1 or step.prompter.from_row):
-            self._append(block, samples := Samples(step))
+            self._append(scope, samples := Samples(step))
             if step.spec.sampling.n > 1:
-                block.nesting.add(Level(samples, at, start, block.makers))
+                scope.nesting.add(Level(samples, at, start, scope.makers))
                 samples.fan_out = samples.fan_out if is_certain else None
 
-    def _rank(self, block: _Block, step: GroupStep, spec: written.BestSpec | None) -> None:
+    def _rank(self, scope: _Scope, step: GroupStep, spec: BestSpec | None) -> None:
         """Find the group of the last step, which is a `best` or else a `preference`."""
         if step.by:
             return
-        spanned, has_top = block.nesting.ranked(), spec is not None and spec.top is not None
-        if not spanned and (has_top or block.outer):
-            raise _one_row_groups(block, step, "top" if has_top else "best")
-        if block.outer or (spanned and isinstance(spanned[0].split, Samples)):
-            step.reach = len(block.steps) - 1 - spanned[0].start
+        spanned, has_top = scope.nesting.ranked(), spec is not None and spec.top is not None
+        if not spanned and (has_top or scope.outer):
+            raise _one_row_groups(scope, step, "top" if has_top else "best")
+        if scope.outer or (spanned and isinstance(spanned[0].split, Samples)):
+            step.reach = len(scope.steps) - 1 - spanned[0].start
         if not has_top:
-            block.nesting.close_ranked()
+            scope.nesting.close_ranked()
 
-    def _join(self, block: _Block, step: GroupStep, kind: str) -> None:
+    def _join(self, scope: _Scope, step: GroupStep, kind: str) -> None:
         """Find the group of the last step, which is a `vote` or a `collect`."""
-        self._open_splits[step] = block.open_splits
+        self._open_splits[step] = scope.open_splits
         if step.by:
             return
-        if not block.nesting.open:
-            raise _one_row_groups(block, step, kind)
-        level, at = block.nesting.close_latest(), len(block.steps) - 1
+        if not scope.nesting.open:
+            raise _one_row_groups(scope, step, kind)
+        level, at = scope.nesting.close_latest(), len(scope.steps) - 1
         step.reach = at - level.start
         if isinstance(step, Collect):
             level.split.to_collect, level.split.fan_out = at - level.at, None
-            block.makers = [*level.makers, step]
+            scope.makers = [*level.makers, step]
 
-    def _repeat(self, block: _Block, loop: Loop, spec: written.LoopSpec) -> None:
+    def _repeat(self, scope: _Scope, loop: Loop, spec: LoopSpec) -> None:
         """Add every round of the loop, which is the last step."""
-        inner = _Block(block, block.makers)
+        inner = _Scope(scope, scope.makers)
         for location, each in body(loop.location, spec):
             self._add(inner, location, each)
         if levels := inner.nesting.open:
@@ -172,21 +173,21 @@ class Compiler:
                 f"{levels[0].split.where()}: this splits the row, and a split inside while must "
                 "close within its round; add best, vote or collect after it"
             )
-        loop.new_columns = _columns(inner.makers[len(block.makers) :])
+        loop.new_columns = _columns(inner.makers[len(scope.makers) :])
         for step in {loop, *inner.steps} & self.visible.keys():  # from the round before, or null
             self.visible[step] = [*self.visible[step], *loop.new_columns, "round"]
         steps = [*inner.steps, RoundEnd(loop)]
         size = spec.rounds * (1 + len(steps))
-        if len(block.steps) + size > MAX_STEPS:
+        if len(scope.steps) + size > MAX_STEPS:
             raise JobError(
                 f"{loop.where('rounds')}: all rounds together come to over {MAX_STEPS:,} steps"
             )
         for done in range(spec.rounds):
-            block.steps += [RoundStart(loop, done + 1, size - done * (1 + len(steps)) - 1), *steps]
-        block.steps.append(LoopEnd(loop))
-        block.makers = inner.makers
+            scope.steps += [RoundStart(loop, done + 1, size - done * (1 + len(steps)) - 1), *steps]
+        scope.steps.append(LoopEnd(loop))
+        scope.makers = inner.makers
 
-    def _generate(self, location: Location, spec: written.GenerateSpec) -> ModelStep:
+    def _generate(self, location: Location, spec: GenerateSpec) -> ModelStep:
         if spec.name in _META_KEYS:
             where = self._context.job.where(*location, "name")
             raise JobError(f"{where}: _meta.{spec.name} is taken, so choose another name")
@@ -199,7 +200,7 @@ class Compiler:
         return step
 
 
-def _asks(spec: written.GenerateSpec) -> tuple[object, ...]:
+def _asks(spec: GenerateSpec) -> tuple[object, ...]:
     return spec.system, spec.prompt, spec.messages, spec.turns, spec.likelihood
 
 
@@ -214,15 +215,15 @@ def _columns(makers: list[Step], optional: bool = False) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _needs_all_rows(spec: written.Step) -> str | None:
+def _needs_all_rows(spec: StepSpec) -> str | None:
     """The key that makes it so."""
     if spec.kind in ("dedup", "cap"):
         return spec.kind
     return "by" if getattr(spec, "by", None) else None
 
 
-def _one_row_groups(block: _Block, step: Step, key: str) -> JobError:
-    advice = "in the same round" if block.outer else "before it, or name the groups with by"
+def _one_row_groups(scope: _Scope, step: Step, key: str) -> JobError:
+    advice = "in the same round" if scope.outer else "before it, or name the groups with by"
     return JobError(
         f"{step.where(key)}: each group would be one row, since no split is open here; "
         f"add n, explode or chunk {advice}"

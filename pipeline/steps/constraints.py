@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.feedback.errors import JobError
-from pipeline.job import steps as written
 from pipeline.job.document import MAX_BYTES, MAX_DEPTH, Document, read_text
+from pipeline.job.steps import REFERENCE, GenerateSpec
 from pipeline.records import Constraint, keys, values
 from pipeline.records.invocations import Code, Validation
 from pipeline.records.values import Columns, Value
-from pipeline.steps.base import Calling, Failed, Step, brief, result_of
+from pipeline.steps.base import Coroutine, Failed, Step, brief, result_of
 from pipeline.steps.item import Item, View
 from pipeline.system.time_limit import time_limited
 from pipeline.usercode.calling import Inspected
@@ -25,30 +25,32 @@ _TEXT: Columns = {"type": "string"}
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class AnswerFormat:
+    """A constraint for the engine, and the check that reads the answer."""
+
     constraint: Constraint | None
     schema: Columns  # of the column
     check: Callable[[str], Value] | Code  # a pydantic class is the user's code
 
-    def parse(self, answer: str, item: Item) -> Calling[Value]:
+    def parse(self, answer: str, item: Item) -> Coroutine[Value]:
         """The column's value. Raises ValueError with the reason."""
         if not isinstance(code := self.check, Code):
             return code(answer)
         key = keys.digest(["validation", code.version, answer])
-        call = Validation(key, code, [{"answer": answer}], item.block or 0, item.row)
+        call = Validation(key, code, [{"answer": answer}], item.block or 0, item.row_id)
         if (returned := (yield from result_of(call))).error is not None:
             raise ValueError(returned.error)
         return returned.value
 
 
-FREE = Shape(None, _TEXT, str)
+PLAIN_TEXT = AnswerFormat(None, _TEXT, str)
 
 
-class Shaper:
-    """Gives a step's shape, which is `fixed` unless it comes from each row."""
+class FormatSource:
+    """Gives a step's answer format, which is `fixed` unless it comes from each row."""
 
-    def __init__(self, step: Step, spec: written.GenerateSpec) -> None:
-        self.fixed: Shape | None = None
+    def __init__(self, step: Step, spec: GenerateSpec) -> None:
+        self.fixed: AnswerFormat | None = None
         self._build = of_schema if spec.choices is None else _of_choices
         key = next((key for key in ("regex", "choices", "grammar") if getattr(spec, key)), "schema")
         source = spec.schema_ if key == "schema" else spec.choices
@@ -64,32 +66,32 @@ class Shaper:
         if constraint := self.fixed.constraint:
             self.fixed = replace(self.fixed, constraint=replace(constraint, origin=step.where(key)))
 
-    def of(self, scope: View) -> Shape:
+    def of(self, scope: View) -> AnswerFormat:
         if self.fixed:
             return self.fixed
         return of_row(self._expression.evaluate(scope), self._build)
 
 
-def of_row(value: Value, build: Callable[[str], Shape] | None = None) -> Shape:
-    """The shape that a row's own value gives. A CSV cell holds it as JSON text."""
+def of_row(value: Value, build: Callable[[str], AnswerFormat] | None = None) -> AnswerFormat:
+    """The format that a row's own value gives. A CSV cell holds it as JSON text."""
     try:
         return (build or of_schema)(value if isinstance(value, str) else values.to_json(value))
     except ValueError as error:
         raise Failed(f"this row's constraint is wrong: {error}") from None
 
 
-def of_request(constraint: Constraint) -> Shape:
-    """The shape that a row which is a whole request asks for."""
-    builders: dict[str, Callable[[str], Shape]]
+def of_request(constraint: Constraint) -> AnswerFormat:
+    """The format that a row which is a whole request asks for."""
+    builders: dict[str, Callable[[str], AnswerFormat]]
     builders = {"regex": _of_regex, "choices": _of_choices, "grammar": _of_grammar}
     return of_row(constraint.source, builders.get(constraint.kind))
 
 
 def _is_fixed_schema(text: str) -> bool:
-    return bool(written.REFERENCE.fullmatch(text) or re.match(r'\s*\{\s*["}]', text))
+    return bool(REFERENCE.fullmatch(text) or re.match(r'\s*\{\s*["}]', text))
 
 
-def _fixed(step: Step, spec: written.GenerateSpec, where: str) -> Shape:
+def _fixed(step: Step, spec: GenerateSpec, where: str) -> AnswerFormat:
     if spec.regex:
         return _of_regex(spec.regex)
     if spec.choices:
@@ -99,12 +101,12 @@ def _fixed(step: Step, spec: written.GenerateSpec, where: str) -> Shape:
         return _of_grammar(source)
     match spec.schema_:
         case None:
-            return FREE
+            return PLAIN_TEXT
         case Path() as file if file.suffix.lower() in (".yaml", ".yml"):
             return of_schema(json.dumps(Document(_read(file, where), str(file)).value))
         case Path() as file:
             return of_schema(_read(file, where))
-        case str(text) if written.REFERENCE.fullmatch(text):
+        case str(text) if REFERENCE.fullmatch(text):
             return _of_class(*step.load(text, spec, "schema"))
         case inline:
             return of_schema(inline if isinstance(inline, str) else values.to_json(inline))
@@ -118,7 +120,7 @@ def _read(file: Path, where: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def of_schema(text: str) -> Shape:
+def of_schema(text: str) -> AnswerFormat:
     import jsonschema
     import referencing
 
@@ -146,7 +148,7 @@ def of_schema(text: str) -> Shape:
         return value
 
     # Not sorted: fields are generated in the schema's order.
-    return Shape(Constraint("schema", json.dumps(schema)), schema, parse)
+    return AnswerFormat(Constraint("schema", json.dumps(schema)), schema, parse)
 
 
 def _check_depth(node: Value, depth: int) -> None:
@@ -158,15 +160,15 @@ def _check_depth(node: Value, depth: int) -> None:
         _check_depth(child, depth + 1)
 
 
-def _of_class(code: Code, found: Inspected) -> Shape:
+def _of_class(code: Code, found: Inspected) -> AnswerFormat:
     if "schemas" not in found:
         raise ValueError(found.get("fault", "expected a pydantic class"))
     asked, kept = found["schemas"]
-    return Shape(of_schema(json.dumps(asked)).constraint, kept, code)
+    return AnswerFormat(of_schema(json.dumps(asked)).constraint, kept, code)
 
 
 @functools.lru_cache(maxsize=256)
-def _of_choices(text: str) -> Shape:
+def _of_choices(text: str) -> AnswerFormat:
     given = _parse_json(text)
     if not isinstance(given, list) or not given:
         raise ValueError(f"choices must be a list, not {brief(given)}")
@@ -177,10 +179,12 @@ def _of_choices(text: str) -> Shape:
             raise ValueError("not one of the choices")
         return answer
 
-    return Shape(Constraint("choices", json.dumps(choices)), _TEXT | {"enum": choices}, parse)
+    return AnswerFormat(
+        Constraint("choices", json.dumps(choices)), _TEXT | {"enum": choices}, parse
+    )
 
 
-def _of_regex(source: str) -> Shape:
+def _of_regex(source: str) -> AnswerFormat:
     try:
         pattern = re.compile(source, re.ASCII | re.DOTALL)  # as xgrammar reads \w and .
     except (re.error, RecursionError, OverflowError) as error:
@@ -192,11 +196,11 @@ def _of_regex(source: str) -> Shape:
             raise ValueError("does not match the regex")
         return answer
 
-    return Shape(Constraint("regex", source), _TEXT, parse)
+    return AnswerFormat(Constraint("regex", source), _TEXT, parse)
 
 
-def _of_grammar(source: str) -> Shape:
-    return Shape(Constraint("grammar", source), _TEXT, str)
+def _of_grammar(source: str) -> AnswerFormat:
+    return AnswerFormat(Constraint("grammar", source), _TEXT, str)
 
 
 def _finite(text: str) -> float:

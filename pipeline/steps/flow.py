@@ -71,10 +71,10 @@ class RoundStart(_PartOfLoop):
 class RoundEnd(_PartOfLoop):
     def apply(self, item: Item) -> None:
         if self._loop.columns:
-            written = item.rounds[-1].written
+            written = item.rounds[-1].columns_set
             own = [name for name in self._loop.new_columns if name in written]
             names = [*own, *(f"{name}_{each}" for name in own for each in COMPANIONS)]
-            columns = item.shared | item.added
+            columns = item.inherited | item.added
             record: Value = {name: columns[name] for name in names if name in columns}
             item.added[self.name] = [*cast(list[Value], columns[self.name]), record]
 
@@ -87,7 +87,7 @@ class LoopEnd(_PartOfLoop):
 def _skip(item: Item, steps: int) -> Item:
     """The item ends here, so that the funnel can count it, and a copy goes on."""
     copy = item.jump(0, item.step + 1 + steps)
-    item.status, item.costly = "skipped", False
+    item.status, item.attempted = "skipped", False
     return copy
 
 

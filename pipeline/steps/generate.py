@@ -10,13 +10,15 @@ from typing import cast
 
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.wording import count
-from pipeline.job import steps as written
 from pipeline.job.job import Location
+from pipeline.job.steps import GenerateSpec, Simulation
 from pipeline.records import Answer, Constraint, Message, Request
+from pipeline.records.messages import ToolCall, as_objects
+from pipeline.records.tools import function_of
 from pipeline.records.values import Columns, Value
 from pipeline.steps import calls, constraints
-from pipeline.steps.base import Calling, Context, Failed
-from pipeline.steps.constraints import Shape
+from pipeline.steps.base import Context, Coroutine, Failed
+from pipeline.steps.constraints import AnswerFormat
 from pipeline.steps.item import Exchange, Item, View
 from pipeline.steps.model_step import ModelStep, Reply, read_answer
 from pipeline.steps.prompts import Prompt, RenderedMessage, add_reply
@@ -35,6 +37,8 @@ class _Conversation:
     scope: View
     prompt: Prompt
     toolset: Toolset | None = None
+    replies: list[Reply] = field(default_factory=list)  # one for each turn
+    questions: list[Answer] = field(default_factory=list)  # a simulated user's
     calls: list[Columns] = field(default_factory=list)  # as `NAME_calls` lists them
     tool_errors: int = 0
 
@@ -47,18 +51,18 @@ class Generate(ModelStep):
         context: Context,
         location: Location,
         name: str,
-        spec: written.GenerateSpec,
+        spec: GenerateSpec,
         repeat: Value,
     ) -> None:
         super().__init__(context, location, name, spec, repeat)
-        if isinstance(spec.turns, written.Simulation):
+        if isinstance(spec.turns, Simulation):
             self.user = Generate(
                 context, (*location, "turns", "user"), name, spec.turns.user, [repeat]
             )
             if self.user.prompter.from_row:
                 raise JobError(f"{self.user.where()}: a simulated user needs prompt or messages")
             self.user.prompter.takes_tools, self.user.label = False, self.label
-        schema = self.shaper.fixed.schema if self.shaper.fixed else {}
+        schema = self.formats.fixed.schema if self.formats.fixed else {}
         # A row that holds its own request may hold turns, or a schema.
         self._declare({} if spec.turns is not None else schema)
         self._tools = ToolSource(self, spec) if spec.uses_tools else None
@@ -77,152 +81,202 @@ class Generate(ModelStep):
     def constraints(self) -> list[Constraint]:
         return super().constraints + ([self._tools.constraint] if self._tools else [])
 
-    def apply(self, item: Item) -> Calling[None]:
+    def apply(self, item: Item) -> Coroutine[None]:
         scope = self._scope(item)
-        talk = _Conversation(scope, prompt := self.prompter.build(item, scope))
+        conversation = _Conversation(scope, prompt := self.prompter.build(item, scope))
         if self._tools:
-            talk.toolset = self._tools.of(scope, prompt)
-            prompt.tools = talk.toolset.definitions if talk.toolset else None
-        simulation = self.spec.turns if isinstance(self.spec.turns, written.Simulation) else None
-        turns = simulation.count if simulation else len(prompt.turns)
-        said, replies, questions = prompt.messages, [], []
+            conversation.toolset = self._tools.of(scope, prompt)
+            prompt.tools = conversation.toolset.definitions if conversation.toolset else None
+        simulation = self.spec.turns if isinstance(self.spec.turns, Simulation) else None
+        turns = simulation.count if simulation else len(prompt.turns)  # 0 for a plain prompt
+        yield from self._converse(conversation, turns)
+        self._finish(conversation, has_turns=bool(turns))
+
+    def _converse(self, conversation: _Conversation, turns: int) -> Coroutine[None]:
+        item, prompt = conversation.scope.item, conversation.prompt
         for turn in range(turns or 1):
             if self.user:
-                questions.append((yield from self.user.speak(item, said, turn)))
-                said.append(RenderedMessage({"role": "user", "content": questions[-1].text}))
+                question = yield from self.user.write_user_turn(item, prompt.messages, turn)
+                conversation.questions.append(question)
+                prompt.messages.append(RenderedMessage({"role": "user", "content": question.text}))
             elif turns:
-                said.append(prompt.turns[turn])
-            replies.append((yield from self._reply(talk, turn, is_last=turn + 1 >= turns)))
-            if replies[-1].calls:  # which nothing here can answer
+                prompt.messages.append(prompt.turns[turn])
+            reply = yield from self._reply(conversation, turn, is_last=turn + 1 >= turns)
+            conversation.replies.append(reply)
+            if reply.calls:  # which nothing here can answer
                 break
-        if prompt.is_data_prefilled and not (replies[0].answer.text.strip() or talk.calls):
+
+    def _finish(self, conversation: _Conversation, has_turns: bool) -> None:
+        """Put the conversation into the item's columns and `_meta`."""
+        item, prompt, replies = conversation.scope.item, conversation.prompt, conversation.replies
+        if prompt.is_data_prefilled and not (replies[0].answer.text.strip() or conversation.calls):
             self.prompter.warn_of_finished_answers()
-        answers = {at: each.answer for at, each in enumerate(said) if each.answer}
-        meta = self._record(item, replies, listed=bool(turns), answers=list(answers.values()))
-        if questions:
-            meta["user_finish_reason"] = self._finish_reason(item, questions)
+        answers = {at: each.answer for at, each in enumerate(prompt.messages) if each.answer}
+        meta = self._set_columns(item, replies, listed=has_turns, answers=list(answers.values()))
+        if conversation.questions:
+            meta["user_finish_reason"] = self._finish_reason(item, conversation.questions)
         if replies[0].answer.logprobs is not None:
             logprobs = [cast(Value, reply.answer.logprobs) for reply in replies]
-            meta["logprobs"] = logprobs if turns else logprobs[0]
-        messages = [each.message for each in said]
-        if turns:
-            item.added[f"{self.name}_messages"] = messages
-        if self._tools or talk.calls:
-            for column, value in zip(self._call_columns, (talk.calls, messages), strict=True):
+            meta["logprobs"] = logprobs if has_turns else logprobs[0]
+        messages = [each.message for each in prompt.messages]
+        if has_turns:
+            item.added[f"{self.name}_messages"] = as_objects(messages)
+        if self._tools or conversation.calls:
+            values = conversation.calls, as_objects(messages)
+            for column, value in zip(self._call_columns, values, strict=True):
                 if self._tools or self.may_replace or not item.has(column):
                     item.added[column] = value
         if self._tools:
-            meta["tool_errors"] = talk.tool_errors
+            meta["tool_errors"] = conversation.tool_errors
             if replies[-1].calls:
                 meta["finish_reason"] = "tool_calls"
         reasonings = {at: answer.reasoning for at, answer in answers.items()}
         item.exchanges[self.name] = Exchange(messages, prompt.tools, reasonings)
 
-    def speak(self, item: Item, said: list[RenderedMessage], turn: int) -> Calling[Answer]:
+    def write_user_turn(
+        self, item: Item, messages: list[RenderedMessage], turn: int
+    ) -> Coroutine[Answer]:
         """As a simulated user, write the next message."""
         history = Transcript(
             each.message
-            for each in said
+            for each in messages
             if each.message["role"] in ("user", "assistant") and "tool_calls" not in each.message
         )
-        scope = View(item, (item.identity, turn), {"history": history})
+        scope = View(item, (item.identity, turn), {"history": as_objects(history)})
         prompt = self.prompter.build(item, scope)
-        shape = self._shape(scope, prompt)
-        return (yield from self._ask(item, prompt, shape, turn, continues=False)).answer
+        answer_format = self._format_of(scope, prompt)
+        return (yield from self._ask(item, prompt, answer_format, turn, continues=False)).answer
 
-    def _reply(self, talk: _Conversation, turn: int, is_last: bool) -> Calling[Reply]:
+    def _reply(self, conversation: _Conversation, turn: int, is_last: bool) -> Coroutine[Reply]:
         """Answer the user's latest message, and add to the conversation all that this takes."""
-        item, prompt, shape = talk.scope.item, talk.prompt, self._shape(talk.scope, talk.prompt)
-        if talk.toolset:
-            return (yield from self._use_tools(talk, talk.toolset, shape, turn, is_last))
-        reply = yield from self._ask(item, prompt, shape, turn, continues=not is_last)
+        item, prompt, answer_format = (
+            conversation.scope.item,
+            conversation.prompt,
+            self._format_of(conversation.scope, conversation.prompt),
+        )
+        if conversation.toolset:
+            return (
+                yield from self._use_tools(
+                    conversation, conversation.toolset, answer_format, turn, is_last
+                )
+            )
+        reply = yield from self._ask(item, prompt, answer_format, turn, continues=not is_last)
         if reply.answer.tool_calls:
-            reply = self._with_rows_tools(talk, reply, is_last)
+            reply = self._with_rows_tools(conversation, reply, is_last)
         add_reply(prompt.messages, reply.answer, reply.calls)
         return reply
 
-    def _with_rows_tools(self, talk: _Conversation, reply: Reply, is_last: bool) -> Reply:
+    def _with_rows_tools(self, conversation: _Conversation, reply: Reply, is_last: bool) -> Reply:
         """Without `tools` nothing is run or retried. Only valid calls that end a conversation are
         taken out of the text, and the column has the answer as it came."""
         with suppress(ValueError):
             if is_last and reply.request and (found := calls.calls_in(reply.answer, reply.request)):
-                talk.calls += [call["function"] | {"result": None} for call in found]
+                conversation.calls += [_listed(call, None) for call in found]
                 return replace(reply, calls=found)
         text = calls.as_text(reply.answer)
         value = text if isinstance(reply.value, str) else reply.value
         return Reply(replace(reply.answer, text=text), value)
 
     def _use_tools(
-        self, talk: _Conversation, toolset: Toolset, shape: Shape, turn: int, is_last: bool
-    ) -> Calling[Reply]:
-        item, said = talk.scope.item, talk.prompt.messages
+        self,
+        conversation: _Conversation,
+        toolset: Toolset,
+        answer_format: AnswerFormat,
+        turn: int,
+        is_last: bool,
+    ) -> Coroutine[Reply]:
+        item, messages = conversation.scope.item, conversation.prompt.messages
         continues = not is_last or any(tool.code for tool in toolset.tools.values())
-        ask = partial(self._ask, item, talk.prompt, turn=turn, continues=continues)
+        ask = partial(self._ask, item, conversation.prompt, turn=turn, continues=continues)
         for rounds in itertools.count():
             choice = "auto" if turn or rounds else toolset.choice
-            reply = yield from ask(shape if choice == "none" else constraints.FREE, choice=choice)
+            reply = yield from ask(
+                answer_format if choice == "none" else constraints.PLAIN_TEXT, choice=choice
+            )
             if not reply.calls and choice != "none":
                 # No constraint leaves room for a call, so it binds once the model has done calling.
-                reply = (yield from _fitted(reply, shape, item)) or (
-                    yield from ask(shape, choice="none")
+                reply = (yield from _if_meets_constraint(reply, answer_format, item)) or (
+                    yield from ask(answer_format, choice="none")
                 )
-            add_reply(said, reply.answer, reply.calls)
+            add_reply(messages, reply.answer, reply.calls)
             if not reply.calls:
                 break
             if rounds == self.spec.tool_rounds:
                 item.export["answer"] = calls.as_text(reply.answer)
                 limit = count(rounds, "round")
                 raise Failed(f"still calling tools after {limit}; see tool_rounds")
-            if not (yield from self._run(talk, toolset, reply.calls)):
-                return replace(reply, value=None if shape.constraint else reply.value)
+            if not (yield from self._run_calls(conversation, toolset, reply.calls)):
+                return replace(reply, value=None if answer_format.constraint else reply.value)
         return reply
 
-    def _run(self, talk: _Conversation, toolset: Toolset, made: list[Message]) -> Calling[bool]:
+    def _run_calls(
+        self, conversation: _Conversation, toolset: Toolset, made: list[ToolCall]
+    ) -> Coroutine[bool]:
         """Run one turn's calls in their order, unless any is to a tool that is only defined."""
-        item = talk.scope.item
+        item = conversation.scope.item
         codes = [code for call in made if (code := toolset.tools[call["function"]["name"]].code)]
         if len(codes) < len(made):
-            talk.calls += [call["function"] | {"result": None} for call in made]
+            conversation.calls += [_listed(call, None) for call in made]
             return False
         for call, code in zip(made, codes, strict=True):
-            outcome = yield from calls.run(call, code, item, [*self._draw(item), *self.redone])
-            talk.calls.append(call["function"] | {"result": outcome["result"]})
-            talk.tool_errors += outcome["raised"]
+            outcome = yield from calls.run(call, code, item, [*self._identity(item), *self.redone])
+            conversation.calls.append(_listed(call, outcome["result"]))
+            conversation.tool_errors += outcome["raised"]
             message = calls.result_message(call, outcome["result"])
-            talk.prompt.messages.append(RenderedMessage(message))
+            conversation.prompt.messages.append(RenderedMessage(message))
         return True
 
-    def _shape(self, scope: View, prompt: Prompt) -> Shape:
-        shape = self.shaper.of(scope)
-        if shape is constraints.FREE and prompt.own and prompt.own.constraint:
-            return constraints.of_request(prompt.own.constraint)
-        return shape
+    def _format_of(self, scope: View, prompt: Prompt) -> AnswerFormat:
+        answer_format = self.formats.of(scope)
+        if (
+            answer_format is constraints.PLAIN_TEXT
+            and prompt.row_request
+            and prompt.row_request.constraint
+        ):
+            return constraints.of_request(prompt.row_request.constraint)
+        return answer_format
 
     def _ask(
         self,
         item: Item,
         prompt: Prompt,
-        shape: Shape,
+        answer_format: AnswerFormat,
         turn: int,
         continues: bool,
         choice: str | None = None,
-    ) -> Calling[Reply]:
+    ) -> Coroutine[Reply]:
         decoding = self._decoding(prompt)
 
         def request_for(attempt: int) -> Request:
             return self._request(
-                item, prompt, decoding, attempt, shape.constraint, turn, continues, choice=choice
+                item,
+                prompt,
+                decoding,
+                attempt,
+                answer_format.constraint,
+                turn,
+                continues,
+                choice=choice,
             )
 
-        may_fail = shape.constraint or choice
+        may_fail = answer_format.constraint or choice
         retries = self.spec.retries if may_fail and decoding.sampling.is_random else 0
-        return self._attempts(item, request_for, shape, retries)
+        return self._attempts(item, request_for, answer_format, retries)
 
 
-def _fitted(reply: Reply, shape: Shape, item: Item) -> Calling[Reply | None]:
+def _if_meets_constraint(
+    reply: Reply, answer_format: AnswerFormat, item: Item
+) -> Coroutine[Reply | None]:
     """A reply that was written freely, if it happens to meet the constraint."""
     assert reply.request
-    if not shape.constraint or shape.constraint.kind != "grammar":  # which only the engine checks
+    if (
+        not answer_format.constraint or answer_format.constraint.kind != "grammar"
+    ):  # which only the engine checks
         with suppress(ValueError):
-            return (yield from read_answer(reply.answer, reply.request, shape, item))
+            return (yield from read_answer(reply.answer, reply.request, answer_format, item))
     return None
+
+
+def _listed(call: ToolCall, result: Value) -> Columns:
+    """As `NAME_calls` has it."""
+    return function_of(call) | {"result": result}

@@ -10,8 +10,8 @@ from contextlib import suppress
 from itertools import groupby
 from typing import ClassVar, cast
 
-from pipeline.job import steps as written
 from pipeline.job.job import Location
+from pipeline.job.steps import BestSpec, CollectSpec, VoteSpec
 from pipeline.records import keys, values
 from pipeline.records.values import Value
 from pipeline.steps.base import (
@@ -39,8 +39,8 @@ class GroupStep(Step):
 
     counts_losses: ClassVar[bool] = False  # whether members that ended earlier matter to it
     by: Expression | Template | None = None
-    reach: int | None = None  # steps back to where its group was one row; None for the input
-    open_splits: Collection[int] = ()  # the steps that made them
+    reach: int | None = None  # how many steps back its group was one row; None: the input row
+    open_splits: Collection[int] = ()  # the indices of the splitting steps that are open here
 
     def group_by(self, by: str | None) -> None:
         self.by = self.compile(expression_or_template, by, "by") if by else None
@@ -63,9 +63,9 @@ class GroupStep(Step):
     def member(self, item: Item, at: int) -> Member:
         """Of an item that has ended, or has reached this step, whose number is `at`."""
         if item.is_collecting and item.step == at:
-            return Member(item.place, item.place, at, None, None)
+            return Member(item.sort_key, item.sort_key, at, None, None)
         value = item.reason if item.status else self.value(item)
-        return Member(item.place, item.lineage(self.open_splits), item.step, item.status, value)
+        return Member(item.sort_key, item.lineage(self.open_splits), item.step, item.status, value)
 
 
 class Ranking(GroupStep):
@@ -83,9 +83,7 @@ class Ranking(GroupStep):
 
 
 class Best(Ranking):
-    def __init__(
-        self, context: Context, location: Location, name: str, spec: written.BestSpec
-    ) -> None:
+    def __init__(self, context: Context, location: Location, name: str, spec: BestSpec) -> None:
         super().__init__(context, location, name)
         self.rank_by(spec.best, "best")
         self.group_by(spec.by)
@@ -98,15 +96,13 @@ class Best(Ranking):
         best = heapq.nlargest(self._top, members, key=lambda each: cast(float, each.value))
         rank = f"among the best {self._top:,}" if self._top > 1 else "the best"
         others = {OTHERS: Verdict("filtered", f"not {rank} of its group")}
-        return others | {member.place: Verdict(None) for member in best}
+        return others | {member.sort_key: Verdict(None) for member in best}
 
 
 class Vote(GroupStep):
     counts_losses = True
 
-    def __init__(
-        self, context: Context, location: Location, name: str, spec: written.VoteSpec
-    ) -> None:
+    def __init__(self, context: Context, location: Location, name: str, spec: VoteSpec) -> None:
         super().__init__(context, location, name)
         self._vote = self.expression(spec.vote, "vote")
         self.group_by(spec.by)
@@ -127,7 +123,7 @@ class Vote(GroupStep):
             return {OTHERS: Verdict("filtered", "its group has no votes")}
         key, count = votes.most_common(1)[0]  # of equals, the first that was counted
         return {
-            firsts[key].place: Verdict(None, [firsts[key].value, count / size]),
+            firsts[key].sort_key: Verdict(None, [firsts[key].value, count / size]),
             OTHERS: Verdict("filtered", "not the first with its group's commonest value"),
         }
 
@@ -146,9 +142,7 @@ class Collect(GroupStep):
 
     counts_losses, fan_out = True, None
 
-    def __init__(
-        self, context: Context, location: Location, name: str, spec: written.CollectSpec
-    ) -> None:
+    def __init__(self, context: Context, location: Location, name: str, spec: CollectSpec) -> None:
         super().__init__(context, location, name)
         self._value = self.expression(spec.collect, "collect")
         self.group_by(spec.by)
@@ -164,8 +158,8 @@ class Collect(GroupStep):
         row = here[0] if self.by else here.pop()
         if failures := [member.value for member in fates if member.status == "failed"]:
             reason = f"part of it failed: {failures[0]}"
-            return others | {row.place: Verdict("failed", reason)}
-        return others | {row.place: Verdict(None, [member.value for member in here])}
+            return others | {row.sort_key: Verdict("failed", reason)}
+        return others | {row.sort_key: Verdict(None, [member.value for member in here])}
 
     def apply(self, item: Item) -> None:
         item.is_collecting = False

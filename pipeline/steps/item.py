@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.records import Message, values
 from pipeline.records.rows import Exported, FileLine, Mark
 from pipeline.records.values import Columns, Value, find_column
-from pipeline.store import LARGE_BYTES, UNDECIDED, Entry, Parent, Status, Verdict
+from pipeline.store import LARGE_BYTES, UNDECIDED, NewOutcome, Parent, Status, Verdict
 
 COMPANIONS = ("reasoning", "messages", "calls")  # a step may add `NAME_reasoning` beside `NAME`
 _POSITION_BYTES, _FORK_BYTES = 8, 4
@@ -23,7 +23,7 @@ class Round(NamedTuple):
 
     number: int
     sample: int  # `_meta.sample` before the loop
-    written: frozenset[str] = frozenset()  # the columns that this round has set
+    columns_set: frozenset[str] = frozenset()
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class Exchange:
 
     messages: list[Message]
     tools: list[Columns] | None
-    written: dict[int, str | None]  # the index of each message that the model wrote: its reasoning
+    reasonings: dict[int, str | None]  # by the index of each message that the model wrote
 
 
 class _Columns(Columns):
@@ -46,11 +46,16 @@ class _Columns(Columns):
 
 @dataclass(slots=True, eq=False)
 class Item:
+    """One row on its way through the steps.
+
+    An input row starts as one item. `n`, `explode` and `chunk` replace it with several.
+    """
+
     position: int  # of its input row
-    place: bytes  # sorts items in input order: the position, then a number for each fork
-    row: str  # the id of its input row
-    source: Columns  # that row's columns, never changed
-    shared: Columns  # those, and what steps added to its parents
+    sort_key: bytes  # for input order: the position, then a number for each fork
+    row_id: str  # of its input row
+    input_columns: Columns  # never changed
+    inherited: Columns  # those, and what steps added to its parents
     meta: Columns
     tables: Mapping[str, Value]
     group: str  # the items of one group share a split
@@ -58,7 +63,7 @@ class Item:
     added: Columns = field(default_factory=dict)
     parents: tuple[Parent, ...] = ()  # the rows that it is a piece of, outermost first
     samples: tuple[tuple[str, int], ...] = ()  # which sample of each step, where not the first
-    forks: tuple[int, ...] = ()  # the step at which each number in `place` was added
+    forks: tuple[int, ...] = ()  # the step at which each number in `sort_key` was added
     rounds: tuple[Round, ...] = ()  # of the loops that it is in, outermost first
     exchanges: dict[str, Exchange] = field(default_factory=dict)
     export: Exported = field(default_factory=Exported)
@@ -74,7 +79,8 @@ class Item:
     requests: int = 0
     marks: tuple[Mark, ...] = ()
     truncated: frozenset[str] = frozenset()  # the columns whose text was cut
-    costly: bool = False  # whether this run has generated for it, or waited out a time limit
+    # Whether it counts towards the error rate: this run made a call for it, or waited out a limit.
+    attempted: bool = False
 
     @property
     def id(self) -> str:
@@ -105,7 +111,7 @@ class Item:
 
     @property
     def columns(self) -> Columns:
-        return _Columns(self.shared | self.added | self.variables)
+        return _Columns(self.inherited | self.added | self.variables)
 
     def lookup(self, name: str) -> Value:
         if name == "_meta":
@@ -116,17 +122,17 @@ class Item:
             return self.rounds[-1].number
         if name in self.added:
             return self.added[name]
-        if name in self.shared:
-            return self.shared[name]
+        if name in self.inherited:
+            return self.inherited[name]
         return self.tables[name] if name in self.tables else self.columns[name]
 
     def has(self, column: str) -> bool:
-        return column in self.added or column in self.shared
+        return column in self.added or column in self.inherited
 
     def clear(self, column: str) -> None:
         """Forget what came with a column that is about to be set anew."""
         for name in (f"{column}_{each}" for each in COMPANIONS if self.has(column)):
-            if name in self.shared:
+            if name in self.inherited:
                 self.added[name] = None
             else:
                 self.added.pop(name, None)
@@ -134,37 +140,39 @@ class Item:
             del self.meta[column]
         self.exchanges.pop(column, None)
         self.truncated -= {column}
-        self.rounds = tuple(r._replace(written=r.written | {column}) for r in self.rounds)
+        self.rounds = tuple(r._replace(columns_set=r.columns_set | {column}) for r in self.rounds)
 
     def ancestor(self, step: int) -> bytes:
-        """The place of the item that reached that step, and became this one."""
-        return self.place[: _POSITION_BYTES + _FORK_BYTES * bisect_left(self.forks, step)]
+        """The sort key of the item that reached that step, and became this one."""
+        return self.sort_key[: _POSITION_BYTES + _FORK_BYTES * bisect_left(self.forks, step)]
 
     def lineage(self, splits: Collection[int]) -> bytes:
-        """Its place, as if it had forked only at those steps."""
-        starts = range(_POSITION_BYTES, len(self.place), _FORK_BYTES)
+        """Its sort key, as if it had forked only at those steps."""
+        starts = range(_POSITION_BYTES, len(self.sort_key), _FORK_BYTES)
         forks = zip(self.forks, starts, strict=True)
-        numbers = (self.place[at : at + _FORK_BYTES] for step, at in forks if step in splits)
-        return self.place[:_POSITION_BYTES] + b"".join(numbers)
+        numbers = (self.sort_key[at : at + _FORK_BYTES] for step, at in forks if step in splits)
+        return self.sort_key[:_POSITION_BYTES] + b"".join(numbers)
 
-    def entry(self) -> Entry:
+    def outcome(self) -> NewOutcome:
         """What the index keeps of an item that has ended."""
         assert self.status
         counts = (self.status, self.first_step, self.step, self.requests, bool(self.truncated))
         is_row = self.status not in ("skipped", "merged")
         added = (self.added if is_row else {}) | {"_meta": self.meta}
         export = self.export | {"marks": list(self.marks)} if self.marks else self.export
-        parents = tuple([parent.place for parent in self.parents])
-        return Entry(self.position, self.place, *counts, self.reason, added, export, parents)
+        parents = tuple([parent.sort_key for parent in self.parents])
+        return NewOutcome(
+            self.position, self.sort_key, *counts, self.reason, added, export, parents
+        )
 
     def jump(self, number: int, step: int) -> Item:
         """A copy for a later step, from which the funnel counts it."""
         return Item(
             self.position,
-            self.place + number.to_bytes(_FORK_BYTES),
-            self.row,
-            self.source,
-            self.shared,
+            self.sort_key + number.to_bytes(_FORK_BYTES),
+            self.row_id,
+            self.input_columns,
+            self.inherited,
             dict(self.meta),
             self.tables,
             self.group,
@@ -177,7 +185,7 @@ class Item:
             step=step,
             first_step=step,
             truncated=self.truncated,
-            costly=self.costly,
+            attempted=self.attempted,
         )
 
     def fork(self, number: int) -> Item:
@@ -190,14 +198,17 @@ class Item:
 
     def split(self, count: int, replacing: str) -> list[Item]:
         """Forks that each have an id of their own, and that share this item's other columns."""
-        shared, known = self.shared | self.added, self.parents[-1].large if self.parents else {}
-        unmeasured = self.added if self.parents else shared
+        inherited, known = (
+            self.inherited | self.added,
+            self.parents[-1].large if self.parents else {},
+        )
+        unmeasured = self.added if self.parents else inherited
         sizes = known | {name: len(values.dumps(value)) for name, value in unmeasured.items()}
         large = {n: size for n, size in sizes.items() if size >= LARGE_BYTES and n != replacing}
-        parents = (*self.parents, Parent(self.place, count, large, self.added))
+        parents = (*self.parents, Parent(self.sort_key, count, large, self.added))
         pieces = [self.fork(number) for number in range(count)]
         for number, piece in enumerate(pieces):
-            piece.shared, piece.added, piece.parents = shared, {}, parents
+            piece.inherited, piece.added, piece.parents = inherited, {}, parents
             piece.meta["id"] = f"{self.id}/{number}"
         return pieces
 

@@ -43,7 +43,7 @@ def _check(step: Step, template: Compiled, columns: dict[str, Schema]) -> Schema
 
 
 def _answer(step: ModelStep) -> Schema:
-    spec, shape = step.spec, step.shaper.fixed
+    spec, shape = step.spec, step.formats.fixed
     if shape is None:  # each row has its own choices or schema
         return _NEVER_EMPTY if spec.choices else Schema()
     if spec.regex and not re.fullmatch(spec.regex, ""):

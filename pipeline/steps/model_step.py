@@ -11,14 +11,15 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from pipeline.job import generation
-from pipeline.job import steps as written
 from pipeline.job.job import Location
-from pipeline.records import Answer, Constraint, Message, Request, Sampling, keys
-from pipeline.records.calls import Stored
+from pipeline.job.steps import GenerateSpec
+from pipeline.records import Answer, Constraint, Request, Sampling, keys
+from pipeline.records.calls import Lookup
+from pipeline.records.messages import ToolCall
 from pipeline.records.values import Columns, Value
 from pipeline.steps import calls, constraints
-from pipeline.steps.base import Calling, Context, Failed, Step, result_of
-from pipeline.steps.constraints import Shape, Shaper
+from pipeline.steps.base import Context, Coroutine, Failed, Step, result_of
+from pipeline.steps.constraints import AnswerFormat, FormatSource
 from pipeline.steps.item import Item, View
 from pipeline.steps.prompts import Prompt, Prompter
 
@@ -30,7 +31,7 @@ class Reply:
     answer: Answer
     value: Value  # the text, or the object under a schema
     request: Request | None = None
-    calls: list[Message] = field(default_factory=list)  # to tools, once they are known to be valid
+    calls: list[ToolCall] = field(default_factory=list)  # to tools, once they are known to be valid
 
 
 class Decoding(NamedTuple):
@@ -43,7 +44,10 @@ class Decoding(NamedTuple):
 
 
 class ModelStep(Step):
-    """`repeat` counts the earlier steps that are written alike, so that each draws anew."""
+    """The base of the steps that ask a model.
+
+    `repeat` counts the earlier steps with the same prompt, so that each gets other seeds.
+    """
 
     calls = True
     user: ModelStep | None = None  # a simulated one
@@ -54,7 +58,7 @@ class ModelStep(Step):
         context: Context,
         location: Location,
         name: str,
-        spec: written.GenerateSpec,
+        spec: GenerateSpec,
         repeat: Value,
     ) -> None:
         super().__init__(context, location, name)
@@ -62,14 +66,14 @@ class ModelStep(Step):
         self.spec, self.seed, self._repeat = spec, spec.sampling.seed, repeat
         self.model = context.pin(spec.model)
         self.prompter = Prompter(self, spec, raw=self.model.chat_template is False)
-        self.shaper = Shaper(self, spec)
+        self.formats = FormatSource(self, spec)
         self._sampling = _sampling(spec.sampling)
         self._thinking = None if spec.thinking is None else bool(spec.thinking)
         self._budget = getattr(spec.thinking, "budget", None)
         self.is_continued = False  # whether the next step's prompt begins as this one's does
         steps = (each for _, each in context.job.all_steps())
-        answering = (s for s in steps if isinstance(s, written.GenerateSpec) and not s.likelihood)
-        if self.shaper.fixed is not constraints.FREE and next(answering).name != name:
+        answering = (s for s in steps if isinstance(s, GenerateSpec) and not s.likelihood)
+        if self.formats.fixed is not constraints.PLAIN_TEXT and next(answering).name != name:
             self.prompter.takes_tools = False  # a judge or a parser, which could call none
 
     def _declare(self, schema: Value) -> None:
@@ -83,7 +87,7 @@ class ModelStep(Step):
     @property
     def constraints(self) -> list[Constraint]:
         """Those that the job gives, and that can so be tried before any row."""
-        fixed = self.shaper.fixed
+        fixed = self.formats.fixed
         return [fixed.constraint] if fixed and fixed.constraint else []
 
     def _scope(self, item: Item) -> View:
@@ -92,9 +96,9 @@ class ModelStep(Step):
         return View(item, (item.id, others, *item.round_numbers), {})
 
     def _decoding(self, prompt: Prompt) -> Decoding:
-        own = row_sampling(self.spec, prompt.own.sampling if prompt.own else {})
+        own = row_sampling(self.spec, prompt.row_request.sampling if prompt.row_request else {})
         sampling = self._sampling if own is self.spec.sampling else _sampling(own)
-        effort = prompt.own.reasoning_effort if prompt.own else None
+        effort = prompt.row_request.reasoning_effort if prompt.row_request else None
         if effort == "none":
             return Decoding(sampling, own.seed, False, None)
         return Decoding(sampling, own.seed, self._thinking, effort)
@@ -113,11 +117,11 @@ class ModelStep(Step):
     ) -> Request:
         """`scored` is what a `Score` adds to the key, and `choice` is its `tool_choice`."""
         messages = [each.sent for each in prompt.messages]
-        raw = prompt.own.raw if prompt.own else not messages
+        raw = prompt.row_request.raw if prompt.row_request else not messages
         has_begun = attempt or self.user or any(each.answer for each in prompt.messages)
         key, text_key, seed = keys.of_request(
             messages,
-            [*self._draw(item), decoding.seed, turn],
+            [*self._identity(item), decoding.seed, turn],
             [attempt, *self.redone],
             self.model,
             decoding.sampling,
@@ -147,31 +151,35 @@ class ModelStep(Step):
             block=item.block or 0,
             continues=continues or self.is_continued,
             text_key=text_key,
-            row=item.row,
+            row=item.row_id,
             reasoning_effort=decoding.reasoning_effort,
             raw=raw,
             date=self.context.date,
             tool_choice=choice,
         )
 
-    def _draw(self, item: Item) -> list[Value]:
+    def _identity(self, item: Item) -> list[Value]:
         """The row, its samples and its round. This step goes unnamed, so renaming it is free."""
         lineage: list[Value] = [n if step == self.label else [step, n] for step, n in item.samples]
         repeat: Value = [self._repeat, *item.round_numbers] if item.rounds else self._repeat
         return [item.id, lineage, repeat]
 
     def _attempts(
-        self, item: Item, request_for: Callable[[int], Request], shape: Shape, retries: int
-    ) -> Calling[Reply]:
+        self,
+        item: Item,
+        request_for: Callable[[int], Request],
+        answer_format: AnswerFormat,
+        retries: int,
+    ) -> Coroutine[Reply]:
         """Go through the stored attempts, and make new ones while that can help."""
         tries, retry_failed = 1 + retries, self.context.retry_failed
-        attempt = (yield from _first_attempt(request_for, shape, item)) if retries else 0
+        attempt = (yield from _first_attempt(request_for, answer_format, item)) if retries else 0
         allowed, problem = max(tries, attempt + 1), ""
         while True:
             request = request_for(attempt)
             if attempt >= allowed:  # there may be more, from a `--retry-failed`
-                stored = yield from result_of(Stored(request))
-                if stored.finish_reason == "unfinished" and not stored.tokens:
+                stored = yield from result_of(Lookup(request))
+                if stored.is_missing:
                     if not retry_failed:
                         raise Failed(problem)
                     allowed, retry_failed = attempt + tries, False
@@ -184,7 +192,7 @@ class ModelStep(Step):
             if answer.finish_reason == "length" and not answer.answered:
                 self.warn(f"rows are failing, since reasoning takes all their tokens; {_REMEDY}")
             try:
-                reply = yield from read_answer(answer, request, shape, item)
+                reply = yield from read_answer(answer, request, answer_format, item)
             except ValueError as error:
                 item.export["answer"] = calls.as_text(answer) or answer.reasoning
                 attempt, problem = attempt + 1, str(error)
@@ -192,7 +200,7 @@ class ModelStep(Step):
                 item.export.pop("answer", None)
                 return reply
 
-    def _record(
+    def _set_columns(
         self, item: Item, replies: list[Reply], listed: bool = False, answers: Sequence[Answer] = ()
     ) -> Columns:
         """Set the columns, and return `_meta.NAME`. If `listed`, they have a value a turn.
@@ -224,7 +232,7 @@ class ModelStep(Step):
         return "stop"
 
 
-def row_sampling(spec: written.GenerateSpec, own: Columns) -> generation.SamplingSpec:
+def row_sampling(spec: GenerateSpec, own: Columns) -> generation.SamplingSpec:
     """The step's sampling under what an OpenAI Batch row asks for."""
     if not own:
         return spec.sampling
@@ -244,24 +252,28 @@ def _sampling(spec: generation.SamplingSpec) -> Sampling:
     return Sampling(**options)
 
 
-def _first_attempt(request_for: Callable[[int], Request], shape: Shape, item: Item) -> Calling[int]:
+def _first_attempt(
+    request_for: Callable[[int], Request], answer_format: AnswerFormat, item: Item
+) -> Coroutine[int]:
     """A row that succeeded on a retry keeps that answer, though with a higher `max_tokens` the
     attempt that was cut before it could now be finished."""
     cut = False
     for attempt in itertools.count():
-        answer = yield from result_of(Stored(request := request_for(attempt)))
+        answer = yield from result_of(Lookup(request := request_for(attempt)))
+        if answer.is_missing:
+            break
         if answer.finish_reason == "unfinished":
-            if not answer.tokens:
-                break
             cut = True
         elif cut and answer.finish_reason == "stop":
             with suppress(ValueError):
-                yield from read_answer(answer, request, shape, item)
+                yield from read_answer(answer, request, answer_format, item)
                 return attempt
     return 0
 
 
-def read_answer(answer: Answer, request: Request, shape: Shape, item: Item) -> Calling[Reply]:
+def read_answer(
+    answer: Answer, request: Request, answer_format: AnswerFormat, item: Item
+) -> Coroutine[Reply]:
     """Raises ValueError with what is wrong with it."""
     limit = f"cut at max_tokens ({request.sampling.max_tokens})"
     if not answer.answered:
@@ -269,6 +281,6 @@ def read_answer(answer: Answer, request: Request, shape: Shape, item: Item) -> C
         raise ValueError(f"{cause} while still reasoning; {_REMEDY}")
     if request.tool_choice and (made := calls.calls_in(answer, request)):
         return Reply(answer, answer.beside_calls, request, made)
-    if shape.constraint and answer.finish_reason == "length":
-        raise ValueError(f"{limit} before the {shape.constraint.kind} was complete")
-    return Reply(answer, (yield from shape.parse(answer.text, item)), request)
+    if answer_format.constraint and answer.finish_reason == "length":
+        raise ValueError(f"{limit} before the {answer_format.constraint.kind} was complete")
+    return Reply(answer, (yield from answer_format.parse(answer.text, item)), request)

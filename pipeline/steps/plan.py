@@ -41,7 +41,7 @@ class Plan:
         }
 
     @property
-    def speakers(self) -> list[ModelStep]:
+    def model_steps(self) -> list[ModelStep]:
         """Whatever sends requests, simulated users too, in the order of first use."""
         return [each for step in self.generating for each in (step.user, step) if each]
 
@@ -80,10 +80,10 @@ class Plan:
             meta["input"] = row.columns.pop("_meta")
         # Copies of a document belong in one split, but a grid's copies are all that it has.
         group = queued.id if spec.path or spec.dataset else name
-        place = queued.position.to_bytes(8)
+        sort_key = queued.position.to_bytes(8)
         columns = row.columns
         return Item(
-            queued.position, place, name, columns, columns, meta, self.tables, group, row.error
+            queued.position, sort_key, name, columns, columns, meta, self.tables, group, row.error
         )
 
     def check_columns(self, columns: Collection[str]) -> None:

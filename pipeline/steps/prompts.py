@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pipeline import inputs
-from pipeline.job import steps as written
 from pipeline.job.output import Messages
+from pipeline.job.steps import GenerateSpec
 from pipeline.records import Answer, Message
+from pipeline.records.messages import ToolCall
 from pipeline.records.values import Columns, find_column
 from pipeline.steps.base import Failed, Step, brief
 from pipeline.steps.item import Item, View
@@ -39,28 +40,30 @@ class Prompt:
     messages: list[RenderedMessage]  # grows as the conversation does
     turns: list[RenderedMessage] = field(default_factory=list)  # the user's, each to be answered
     tools: list[Columns] | None = None
-    own: inputs.Conversation | None = None  # the row's request, if that is what this is
+    row_request: inputs.Conversation | None = None  # if the row holds its own
     is_data_prefilled: bool = False  # whether the row, not the job, left an answer to continue
 
 
-def say(role: str, template: Template, scope: Item | View) -> RenderedMessage:
+def render_message(role: str, template: Template, scope: Item | View) -> RenderedMessage:
     content, trusted = template.render_spans(scope)
     return RenderedMessage({"role": role, "content": content}, trusted)
 
 
-def add_reply(said: list[RenderedMessage], answer: Answer, calls: Sequence[Message] = ()) -> None:
+def add_reply(
+    messages: list[RenderedMessage], answer: Answer, calls: Sequence[ToolCall] = ()
+) -> None:
     """A reply is a new message, or else completes a last one from the assistant."""
-    last, text = said[-1], answer.beside_calls if calls else answer.text
+    last, text = messages[-1], answer.beside_calls if calls else answer.text
     if last.message["role"] != "assistant":
-        said.append(RenderedMessage({"role": "assistant", "content": text}))
+        messages.append(RenderedMessage({"role": "assistant", "content": text}))
     elif answer.reasoning is not None:  # which that message began
-        said[-1] = RenderedMessage(last.message | {"content": text})
+        messages[-1] = RenderedMessage(last.message | {"content": text})
     else:
         whole = last.message["content"] + text
-        said[-1] = RenderedMessage(last.message | {"content": whole}, last.trusted)
-    said[-1].answer = answer
+        messages[-1] = RenderedMessage(last.message | {"content": whole}, last.trusted)
+    messages[-1].answer = answer
     if calls:
-        said[-1].message["tool_calls"] = list(calls)
+        messages[-1].message["tool_calls"] = list(calls)
 
 
 class MessageList:
@@ -85,11 +88,11 @@ class MessageList:
             if self._step.context.is_padded(item, self._written.reads):
                 value = inputs.without_nulls(value)
             return [RenderedMessage(message) for message in _normal(value)]
-        said = [_render_message(tree, scope) for tree in self._written]
-        messages = _normal([each.message for each in said])
+        rendered = [_render_tree(tree, scope) for tree in self._written]
+        messages = _normal([message for message, _ in rendered])
         return [
-            RenderedMessage(message, each.trusted)
-            for message, each in zip(messages, said, strict=True)
+            RenderedMessage(message, trusted)
+            for message, (_, trusted) in zip(messages, rendered, strict=True)
         ]
 
     def _compile(self, value: object, keys: tuple[str | int, ...]) -> object:
@@ -103,7 +106,7 @@ class MessageList:
 class Prompter:
     """Builds the prompts of one generating step."""
 
-    def __init__(self, step: Step, spec: written.GenerateSpec, raw: bool) -> None:
+    def __init__(self, step: Step, spec: GenerateSpec, raw: bool) -> None:
         self._step, self._spec, self._raw = step, spec, raw
         self._system = None if spec.system is None else step.template(spec.system, "system")
         self._prompt = None if spec.prompt is None else step.template(spec.prompt, "prompt")
@@ -121,22 +124,22 @@ class Prompter:
         if self.from_row:
             prompt = self._of_row(item)
         elif self._prompt:
-            prompt = Prompt([say("user", self._prompt, scope)])
+            prompt = Prompt([render_message("user", self._prompt, scope)])
         elif self._messages:
             prompt = Prompt(self._messages.render(scope))
         elif isinstance(self._turns, Expression):
             prompt = Prompt([], _user_turns(self._turns.evaluate(scope)))
         else:
-            prompt = Prompt([], [say("user", turn, scope) for turn in self._turns])
+            prompt = Prompt([], [render_message("user", turn, scope) for turn in self._turns])
         if self._spec.tool_choice == "none":
             prompt.tools = None
-        elif self.takes_tools and not self.from_row and find_column(item.shared, "tools"):
+        elif self.takes_tools and not self.from_row and find_column(item.inherited, "tools"):
             prompt.tools = inputs.tools_of(self._step.context.unpadded(item))
         if prompt.messages and prompt.messages[-1].message["role"] == "assistant":
-            self._settle_last_answer(prompt)
+            self._drop_or_continue_last_answer(prompt)
         has_own = prompt.messages and prompt.messages[0].message["role"] == "system"
         if self._system and not has_own:
-            prompt.messages.insert(0, say("system", self._system, scope))
+            prompt.messages.insert(0, render_message("system", self._system, scope))
         return prompt
 
     def conversation(self, item: Item) -> inputs.Conversation:
@@ -166,17 +169,17 @@ class Prompter:
                 opening[-1].trusted = [(0, len(text))]
         return Prompt(opening, _user_turns(own.turns) if own.turns else [], own.tools, own)
 
-    def _settle_last_answer(self, prompt: Prompt) -> None:
+    def _drop_or_continue_last_answer(self, prompt: Prompt) -> None:
         """Take it out to be written anew, or leave it to be continued, which no call can be."""
-        said = prompt.messages
-        if self._spec.regenerate or said[-1].message.get("tool_calls"):
-            while said and said[-1].message["role"] == "assistant":
-                said.pop()
-            if all(each.message["role"] == "system" for each in said):
+        messages = prompt.messages
+        if self._spec.regenerate or messages[-1].message.get("tool_calls"):
+            while messages and messages[-1].message["role"] == "assistant":
+                messages.pop()
+            if all(each.message["role"] == "system" for each in messages):
                 raise Failed("the conversation has no message from the user")
         elif not self._messages or self._messages.from_row:
             prompt.is_data_prefilled = True
-            text = said[-1].message["content"]
+            text = messages[-1].message["content"]
             is_reasoning = "<think>" in text and "</think>" not in text
             if _FINISHED.search(text[-20:]) and not is_reasoning:
                 self.warn_of_finished_answers()
@@ -195,14 +198,17 @@ def _user_turns(turns: object) -> list[RenderedMessage]:
     return [RenderedMessage({"role": "user", "content": turn}) for turn in turns]
 
 
-def _render_message(tree: dict[str, object], scope: Item | View) -> RenderedMessage:
-    said = RenderedMessage({})
+def _render_tree(
+    tree: dict[str, object], scope: Item | View
+) -> tuple[dict[str, object], list[tuple[int, int]]]:
+    """One message as the job gives it, and the ranges of its content that the job wrote."""
+    message, trusted = dict[str, object](), list[tuple[int, int]]()
     for key, part in tree.items():
         if key == "content" and isinstance(part, Template):
-            said.message[key], said.trusted = part.render_spans(scope)
+            message[key], trusted = part.render_spans(scope)
         else:
-            said.message[key] = _render(part, scope)
-    return said
+            message[key] = _render(part, scope)
+    return message, trusted
 
 
 def _render(tree: object, scope: Item | View) -> object:

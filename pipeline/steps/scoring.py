@@ -8,13 +8,13 @@ import sys
 from dataclasses import replace
 from typing import cast
 
-from pipeline.job import steps as written
 from pipeline.job.job import Location
+from pipeline.job.steps import GenerateSpec
 from pipeline.records import Answer, Constraint, Sampling, Score
 from pipeline.records.requests import IMPOSSIBLE
 from pipeline.records.values import Columns, Value
 from pipeline.steps import constraints
-from pipeline.steps.base import Calling, Context, Failed
+from pipeline.steps.base import Context, Coroutine, Failed
 from pipeline.steps.item import Exchange, Item
 from pipeline.steps.model_step import Decoding, ModelStep, Reply
 from pipeline.steps.prompts import Prompt, add_reply
@@ -55,7 +55,7 @@ class Scoring(ModelStep):
         choices: tuple[str, ...] = (),
         text: str = "",
         trusted: list[tuple[int, int]] | None = None,
-    ) -> Calling[tuple[Answer, list[float]]]:
+    ) -> Coroutine[tuple[Answer, list[float]]]:
         decoding = self._decoding(prompt)
 
         def score_for(attempt: int) -> Score:
@@ -64,7 +64,9 @@ class Scoring(ModelStep):
             return Score.of(request, choices, text)
 
         retries = self.spec.retries if decoding.sampling.is_random else 0
-        answer = (yield from self._attempts(item, score_for, constraints.FREE, retries)).answer
+        answer = (
+            yield from self._attempts(item, score_for, constraints.PLAIN_TEXT, retries)
+        ).answer
         assert answer.likelihoods
         if max(answer.likelihoods) <= IMPOSSIBLE:
             raise Failed(f"the model gives the {'choices' if choices else 'text'} no probability")
@@ -77,25 +79,25 @@ class Probabilities(Scoring):
         context: Context,
         location: Location,
         name: str,
-        spec: written.GenerateSpec,
+        spec: GenerateSpec,
         repeat: Value,
     ) -> None:
         super().__init__(context, location, name, spec, repeat)
-        self._declare(self.shaper.fixed.schema if self.shaper.fixed else {})
+        self._declare(self.formats.fixed.schema if self.formats.fixed else {})
         self.rows = self.low_mass_rows = 0
 
-    def apply(self, item: Item) -> Calling[None]:
+    def apply(self, item: Item) -> Coroutine[None]:
         scope = self._scope(item)
         prompt = self.prompter.build(item, scope)
         if prompt.turns:
             raise Failed("this row has turns, and probabilities scores one answer; give a prompt")
-        choices = tuple(dict.fromkeys(cast(list[str], self.shaper.of(scope).schema["enum"])))
+        choices = tuple(dict.fromkeys(cast(list[str], self.formats.of(scope).schema["enum"])))
         answer, likelihoods = yield from self._score(item, prompt, choices)
         label, figures = (
             choices[likelihoods.index(max(likelihoods))],
             _figures(choices, likelihoods),
         )
-        self._record(item, [Reply(answer, label)]).update(figures)
+        self._set_columns(item, [Reply(answer, label)]).update(figures)
         add_reply(prompt.messages, replace(answer, text=label))
         messages = [each.message for each in prompt.messages]
         reasonings = {len(messages) - 1: answer.reasoning}
@@ -112,14 +114,14 @@ class Likelihood(Scoring):
         context: Context,
         location: Location,
         name: str,
-        spec: written.GenerateSpec,
+        spec: GenerateSpec,
         repeat: Value,
     ) -> None:
         super().__init__(context, location, name, spec, repeat)
         self._text = self.template(spec.likelihood or "", "likelihood")
         self._declare(_LIKELIHOOD)
 
-    def apply(self, item: Item) -> Calling[None]:
+    def apply(self, item: Item) -> Coroutine[None]:
         scope = self._scope(item)
         prompt = self.prompter.build(item, scope) if self.spec.has_prompt else Prompt([])
         text, trusted = self._text.render_spans(scope)
@@ -127,7 +129,7 @@ class Likelihood(Scoring):
         tokens = answer.scored_tokens
         perplexity = math.exp(min(-logprob / tokens, _LARGEST_EXPONENT))
         column: Columns = {"logprob": logprob, "tokens": tokens, "perplexity": perplexity}
-        self._record(item, [Reply(answer, column)])
+        self._set_columns(item, [Reply(answer, column)])
 
 
 def _figures(choices: tuple[str, ...], likelihoods: list[float]) -> Columns:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pipeline.feedback.errors import JobError
 from pipeline.inputs import is_document
-from pipeline.job import steps as written
 from pipeline.job.job import Location
+from pipeline.job.steps import ChunkSpec, ExplodeSpec
 from pipeline.records.values import Value
 from pipeline.steps.base import Context, Failed, Filtered, Step, brief, storable
 from pipeline.steps.chunking import Characters, Tokens, chunks
@@ -54,9 +54,7 @@ class Pieces(Splitting):
 
 
 class Explode(Pieces):
-    def __init__(
-        self, context: Context, location: Location, name: str, spec: written.ExplodeSpec
-    ) -> None:
+    def __init__(self, context: Context, location: Location, name: str, spec: ExplodeSpec) -> None:
         super().__init__(context, location, name)
         self._items = self.expression(spec.explode, "explode")
         self.columns[name] = {}
@@ -68,9 +66,7 @@ class Explode(Pieces):
 
 
 class Chunk(Pieces):
-    def __init__(
-        self, context: Context, location: Location, name: str, spec: written.ChunkSpec
-    ) -> None:
+    def __init__(self, context: Context, location: Location, name: str, spec: ChunkSpec) -> None:
         super().__init__(context, location, name)
         self._text = self.compile(expression_or_template, spec.chunk, "chunk")
         self._spec = spec

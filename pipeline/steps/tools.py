@@ -12,12 +12,12 @@ from typing import NamedTuple, cast
 
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
-from pipeline.job import steps as written
 from pipeline.job.document import Document, read_text
 from pipeline.job.job import Location
+from pipeline.job.steps import REFERENCE, TOOL_CHOICES, GenerateSpec, ToolEntry
 from pipeline.records import Constraint
 from pipeline.records.invocations import Code
-from pipeline.records.tools import function_of, parameters_of
+from pipeline.records.tools import function_of, name_of, parameters_of
 from pipeline.records.values import Columns, Value, to_json
 from pipeline.steps import constraints
 from pipeline.steps.base import Failed, Step, brief
@@ -34,7 +34,7 @@ class Tool(NamedTuple):
 
     @property
     def name(self) -> str:
-        return str(function_of(self.definition).get("name"))
+        return name_of(self.definition)
 
 
 class Toolset(NamedTuple):
@@ -49,7 +49,7 @@ class Toolset(NamedTuple):
 
 
 class ToolSource:
-    def __init__(self, step: Step, spec: written.GenerateSpec) -> None:
+    def __init__(self, step: Step, spec: GenerateSpec) -> None:
         self._step, self._spec = step, spec
         self._parts: list[Tool | Expression] = []
         entries = spec.tools or []
@@ -70,8 +70,8 @@ class ToolSource:
     def of(self, scope: View, prompt: Prompt) -> Toolset | None:
         """None if this row has no tools."""
         choice = self._spec.tool_choice
-        if prompt.own and "tool_choice" not in self._spec.model_fields_set:
-            choice = prompt.own.tool_choice or choice
+        if prompt.row_request and "tool_choice" not in self._spec.model_fields_set:
+            choice = prompt.row_request.tool_choice or choice
         try:
             tools = _by_name(self._tools(scope) if self._parts else _defined(prompt.tools))
             _check_choice(choice, tools)
@@ -89,13 +89,13 @@ class ToolSource:
                 is_padded = self._step.context.is_padded(scope.item, part.reads)
                 yield from _defined(inputs.without_nulls(value) if is_padded else value)
 
-    def _compile(self, entry: written.ToolEntry, keys: Location) -> Iterable[Tool | Expression]:
+    def _compile(self, entry: ToolEntry, keys: Location) -> Iterable[Tool | Expression]:
         step = self._step
         if isinstance(entry, Path):
             return _defined(_read(entry))
         if isinstance(entry, dict):
             return _defined(entry)
-        if not written.REFERENCE.fullmatch(entry):
+        if not REFERENCE.fullmatch(entry):
             return [step.expression(entry, *keys)]
         code, found = step.load(entry, self._spec, *keys, is_tool=True)
         if "definition" not in found:
@@ -130,7 +130,7 @@ def _checked(given: object) -> Tool:
     """Raises ValueError."""
     if not isinstance(given, dict) or not isinstance(name := function_of(given).get("name"), str):
         raise ValueError(f"expected a definition with a name and parameters, not {brief(given)}")
-    if not _NAME.fullmatch(name) or name in written.TOOL_CHOICES:
+    if not _NAME.fullmatch(name) or name in TOOL_CHOICES:
         raise ValueError(f"a tool cannot be named {brief(name)}")
     function = cast(list[Columns], inputs.as_tools([function_of(given)]))[0]
     function.pop("type", None)  # the Responses API has it here
@@ -157,7 +157,7 @@ def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
 def _check_choice(choice: str, tools: dict[str, Tool]) -> None:
     if choice == "required" and not tools:
         raise ValueError("a call is required, and there are no tools")
-    if choice not in (known := [*written.TOOL_CHOICES, *tools]):
+    if choice not in (known := [*TOOL_CHOICES, *tools]):
         near = difflib.get_close_matches(choice, known, n=1)
         advice = f"did you mean {near[0]}?" if near else f"give one of {', '.join(known[:20])}"
         raise ValueError(f"no tool is named {json.dumps(choice)}; {advice}")

@@ -2,14 +2,15 @@
 
 from pipeline.store.answers import Answers, StoredRecord
 from pipeline.store.database import is_damage
+from pipeline.store.facts import Facts
 from pipeline.store.failures import explain, explained
 from pipeline.store.ledgers import OTHERS, UNDECIDED, Member, Verdict, Verdicts
-from pipeline.store.outcomes import LARGE_BYTES, Count, Entry, Outcome, Parent, Status
+from pipeline.store.lock import is_live, locked
+from pipeline.store.outcomes import LARGE_BYTES, Count, NewOutcome, Outcome, Parent, Status
 from pipeline.store.salvage import salvage
 from pipeline.store.seen import NearPair
-from pipeline.store.spool import Facts, Queued, row_name
+from pipeline.store.spool import Queued, row_name
 from pipeline.store.store import CHECKPOINT, Store, copy_answers, reading, scratch, writing
-from pipeline.store.writer import is_live, locked
 
 __all__ = [
     "CHECKPOINT",
@@ -18,10 +19,10 @@ __all__ = [
     "UNDECIDED",
     "Answers",
     "Count",
-    "Entry",
     "Facts",
     "Member",
     "NearPair",
+    "NewOutcome",
     "Outcome",
     "Parent",
     "Queued",

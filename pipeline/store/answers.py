@@ -1,4 +1,4 @@
-"""What is worth a night: raw answers and Python results by key, and the models that gave them."""
+"""The part of a checkpoint that cannot be rebuilt: answers and Python results, by key."""
 
 from __future__ import annotations
 

@@ -5,15 +5,26 @@ from __future__ import annotations
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from pipeline.feedback.errors import JobError
+from pipeline.records import values
+from pipeline.system.atomic import replace_file
 
 FORMAT = 2
 COMPANIONS = ("-wal", "-shm")
 _CACHE_KIB = 128 * 1024
 
-# `answers` and `models` are the checkpoint proper, and `runs` and `log` its history. The other
-# tables are the index, which any run can rebuild.
+# `answers` and `models` are the checkpoint proper. `runs` and `log` (samples of progress) are its
+# history. The other tables are the index, which any run can rebuild:
+#
+#   rows, repeats, queue                       spool.py: the input, and the rows with work left
+#   outcomes, tally, parents                   outcomes.py: how each row ended
+#   firsts, bands, texts, vectors, neighbours  seen.py: what `dedup` has seen
+#   quotas, members, verdicts                  ledgers.py: what `cap` and `by` have seen
+#   facts                                      facts.py
+#
+# A column's name is part of the format. `place` is an item's sort key, and `born` its first step.
 _SINCE_FORMAT_2 = """
 CREATE TABLE parents (place BLOB PRIMARY KEY, pieces INTEGER, large TEXT, columns BLOB);
 CREATE TABLE members (
@@ -90,6 +101,13 @@ def is_damage(error: BaseException) -> bool:
     return damaged or garbled
 
 
+def decode(blob: bytes) -> Any:
+    try:
+        return values.loads(blob)
+    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+        raise Damaged("a row cannot be decoded") from error
+
+
 def connect_unchecked(path: Path) -> sqlite3.Connection:
     """A connection that changes no row, to a file in any state."""
     address = path.absolute().as_uri()
@@ -151,12 +169,12 @@ def connect_to_scratch() -> sqlite3.Connection:
 
 def create(path: Path) -> None:
     """Make an empty checkpoint, which no reader or kill can find half made."""
-    draft = path.with_suffix(".new")
-    for file in (path, draft):  # a stale log would be replayed into the new file
+    temporary = path.with_suffix(".new")
+    for file in (path, temporary):  # a stale log would be replayed into the new file
         for suffix in ("", "-journal", *COMPANIONS):
             Path(f"{file}{suffix}").unlink(missing_ok=True)
-    with closing(connect_to_write(draft)) as db:
+    with closing(connect_to_write(temporary)) as db:
         db.executescript(
             f"BEGIN; {_TABLES} PRAGMA user_version = {FORMAT}; COMMIT;PRAGMA journal_mode = WAL;"
         )
-    draft.rename(path)
+    replace_file(temporary, path)

@@ -7,7 +7,7 @@ import sqlite3
 import time
 from dataclasses import dataclass
 
-from pipeline.feedback.summary import Summary, blank, completion_tokens
+from pipeline.feedback.summary import Summary, completion_tokens, new_summary
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class History:
     def _select(self, order: str) -> list[RunRecord]:
         rows = self._db.execute(f"SELECT * FROM runs {order}")
         return [  # an older release's summary lacks the newer keys
-            RunRecord(run, start, end, job, blank("stopped") | json.loads(text))
+            RunRecord(run, start, end, job, new_summary("stopped") | json.loads(text))
             for run, start, end, job, text in rows
         ]
 

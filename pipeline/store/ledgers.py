@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from pipeline.records import values
 from pipeline.records.values import Value
+from pipeline.store.database import decode
 from pipeline.store.outcomes import Status
-from pipeline.store.spool import decode
 
 
 class Quotas:
@@ -21,12 +21,12 @@ class Quotas:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
-    def claim(self, name: str, place: bytes, most: int) -> bool:
+    def claim(self, name: str, sort_key: bytes, most: int) -> bool:
         query = "SELECT rank FROM quotas WHERE name = ? AND place < ? ORDER BY place DESC LIMIT 1"
-        (before,) = self._db.execute(query, (name, place)).fetchone() or (0,)
+        (before,) = self._db.execute(query, (name, sort_key)).fetchone() or (0,)
         if before < most:
             insert = "INSERT OR REPLACE INTO quotas VALUES (?, ?, ?)"
-            self._db.execute(insert, (name, place, before + 1))
+            self._db.execute(insert, (name, sort_key, before + 1))
         return before < most
 
     def clear(self) -> None:
@@ -36,7 +36,7 @@ class Quotas:
 class Member(NamedTuple):
     """An item of a group: one that has reached the group's step, or one that ended before it."""
 
-    place: bytes
+    sort_key: bytes
     lineage: bytes  # the same for the items of one sample or piece, if that was split again
     step: int
     status: Status | None  # if it has ended
@@ -49,7 +49,7 @@ class Verdict(NamedTuple):
 
 
 UNDECIDED = Verdict("pending")
-OTHERS = b""  # in place of a place, for the members that have no verdict of their own
+OTHERS = b""  # in place of a sort key, for the members that have no verdict of their own
 Verdicts = dict[bytes, Verdict]
 
 
@@ -60,7 +60,7 @@ class Groups:
         self._db = db
 
     def add(self, step: int, name: str, member: Member) -> None:
-        row = (step, name, member.place, values.dumps(member))
+        row = (step, name, member.sort_key, values.dumps(member))
         self._db.execute("INSERT OR REPLACE INTO members VALUES (?, ?, ?, ?)", row)
 
     def _members(self, step: int, name: str) -> Iterator[Member]:
@@ -68,17 +68,17 @@ class Groups:
         return (Member(*decode(blob)) for (blob,) in self._db.execute(query, (step, name)))
 
     def verdict(
-        self, step: int, name: str, place: bytes, decide: Callable[[Iterator[Member]], Verdicts]
+        self, step: int, name: str, sort_key: bytes, decide: Callable[[Iterator[Member]], Verdicts]
     ) -> Verdict:
         """`decide` is called for the first of a group that asks."""
         query = """SELECT verdict FROM verdicts WHERE step = ? AND name = ? AND place IN (?, ?)
             ORDER BY place DESC"""
-        if found := self._db.execute(query, (step, name, place, OTHERS)).fetchone():
+        if found := self._db.execute(query, (step, name, sort_key, OTHERS)).fetchone():
             return Verdict(*decode(found[0]))
         verdicts = decide(self._members(step, name))
         rows = [(step, name, at, values.dumps(verdict)) for at, verdict in verdicts.items()]
         self._db.executemany("INSERT INTO verdicts VALUES (?, ?, ?, ?)", rows)
-        return verdicts.get(place, verdicts[OTHERS])
+        return verdicts.get(sort_key, verdicts[OTHERS])
 
     def clear(self) -> None:
         self._db.execute("DELETE FROM members")

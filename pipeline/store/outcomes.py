@@ -14,9 +14,10 @@ from typing import Literal, NamedTuple, cast
 from pipeline.records import values
 from pipeline.records.rows import Exported, Meta
 from pipeline.records.values import Columns
-from pipeline.store.spool import decode, row_name
+from pipeline.store.database import decode
+from pipeline.store.spool import row_name
 
-# The last two are no rows: one goes on as a copy past some steps, the other as part of a list.
+# `skipped` and `merged` appear only in the funnel: the row goes on as a copy, or in a `collect`.
 Status = Literal["kept", "filtered", "failed", "pending", "skipped", "merged"]
 
 LARGE_BYTES = 8192  # of a column that is worth not repeating
@@ -33,11 +34,11 @@ class Count(NamedTuple):
     truncated: int
 
 
-class Entry(NamedTuple):
+class NewOutcome(NamedTuple):
     """An outcome as it is written, without the columns of its input row and its parents."""
 
     position: int
-    place: bytes
+    sort_key: bytes
     status: Status
     first_step: int
     step: int
@@ -52,7 +53,7 @@ class Entry(NamedTuple):
 class Parent(NamedTuple):
     """A row that was split. What steps had added to it is written once, for all its pieces."""
 
-    place: bytes
+    sort_key: bytes
     pieces: int
     large: dict[str, int]  # the bytes in each of its large columns, wherever they came from
     added: Columns
@@ -84,24 +85,33 @@ class Outcomes:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
-    def add(self, entries: Iterable[Entry]) -> None:
-        """An entry that is there already is skipped."""
+    def add(self, outcomes: Iterable[NewOutcome]) -> None:
+        """One that is there already is skipped."""
         self._db.executemany(
             "INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
                 (
-                    *entry[:-4],
-                    entry.reason and entry.reason.encode(errors="replace").decode(),
-                    values.dumps(entry[-3:]),
+                    each.position,
+                    each.sort_key,
+                    each.status,
+                    each.first_step,
+                    each.step,
+                    each.requests,
+                    each.truncated,
+                    each.reason and each.reason.encode(errors="replace").decode(),
+                    values.dumps((each.added, each.export, each.parents)),
                 )
-                for entry in entries
+                for each in outcomes
             ),
         )
 
     def add_parents(self, parents: Iterable[Parent]) -> None:
         self._db.executemany(
             "INSERT OR REPLACE INTO parents VALUES (?, ?, ?, ?)",
-            ((*each[:2], json.dumps(each.large), values.dumps(each.added)) for each in parents),
+            (
+                (each.sort_key, each.pieces, json.dumps(each.large), values.dumps(each.added))
+                for each in parents
+            ),
         )
 
     def repeated(self) -> Counter[str]:
@@ -145,7 +155,8 @@ class Outcomes:
         query = """SELECT position, result FROM outcomes
             WHERE position * 2654435769 % 4294967296 < ? * 4294967296 ORDER BY position, place"""
         for position, result in self._db.execute(query, (share,)):
-            yield position, decode(result)[1]
+            _, export, *_ = decode(result)
+            yield position, export
 
     def settled_rows(self, last_call: int) -> Iterator[str]:
         """The input rows that got to the last step that makes a call, or had no need to."""

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pipeline.store.answers import is_sealed
 from pipeline.store.database import COMPANIONS, connect_to_write, connect_unchecked, create
+from pipeline.system.atomic import replace_file
 
 # SQLite lays a row's columns end to end: here a key, then the sealed record.
 _RECORD = re.compile(rb"([0-9a-f]{32})([0-9a-f]{8}\{[^\x00-\x1f]*\}\n)")
@@ -36,7 +37,7 @@ def salvage(path: Path) -> tuple[Path, int]:
     for suffix in (*COMPANIONS, ""):
         with suppress(FileNotFoundError):
             Path(f"{path}{suffix}").rename(f"{aside}{suffix}")
-    rescue.rename(path)
+    replace_file(rescue, path)
     return aside, count
 
 

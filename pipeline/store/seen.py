@@ -22,21 +22,21 @@ class Seen:
         found = self._cursor.execute(query, (text, before)).fetchone()
         return found and found[0]
 
-    def enter(self, text: int, place: bytes, row: str) -> bool:
+    def enter(self, text: int, sort_key: bytes, row: str) -> bool:
         """False if the hash is there already."""
         insert = "INSERT OR IGNORE INTO firsts VALUES (?, ?, ?)"
-        return bool(self._cursor.execute(insert, (text, place, row)).rowcount)
+        return bool(self._cursor.execute(insert, (text, sort_key, row)).rowcount)
 
     def is_new(self, number: int) -> bool:
         """Enter any other hash that is to be met only once."""
         insert = "INSERT OR IGNORE INTO firsts (hash) VALUES (?)"
         return bool(self._cursor.execute(insert, (number,)).rowcount)
 
-    def add(self, parts: list[int], place: bytes, row: str, text: bytes) -> int:
+    def add(self, parts: list[int], sort_key: bytes, row: str, text: bytes) -> int:
         """Returns the text's number. A part is remembered only for the first text that has it,
         which keeps the work for a row bounded, however alike all rows are."""
         insert = "INSERT INTO texts VALUES (NULL, ?, ?, ?)"
-        number = self._cursor.execute(insert, (place, row, text)).lastrowid or 0
+        number = self._cursor.execute(insert, (sort_key, row, text)).lastrowid or 0
         pairs = [(part, number) for part in parts]
         self._cursor.executemany("INSERT OR IGNORE INTO bands VALUES (?, ?)", pairs)
         return number
@@ -60,9 +60,9 @@ class Seen:
             CROSS JOIN texts ON texts.id = owner WHERE place < ? ORDER BY parts.key LIMIT 1"""
         return self._db.execute(query, (json.dumps(parts), before)).fetchone()
 
-    def add_vector(self, step: str, place: bytes, text: int, vector: bytes | None) -> None:
+    def add_vector(self, step: str, sort_key: bytes, text: int, vector: bytes | None) -> None:
         insert = "INSERT OR IGNORE INTO vectors VALUES (?, ?, ?, ?)"
-        self._cursor.execute(insert, (step, place, text, vector))
+        self._cursor.execute(insert, (step, sort_key, text, vector))
 
     def vectors(self, step: str) -> Iterator[tuple[bytes, int, bytes]]:
         query = "SELECT place, text, vector FROM vectors WHERE step = ? AND vector NOTNULL"
@@ -90,8 +90,8 @@ class Neighbours:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
-    def add(self, step: str, place: bytes, text: str, similarity: float, other: int) -> None:
-        row = (step, place, similarity, text[:_SHOWN].encode(errors="surrogatepass"), other)
+    def add(self, step: str, sort_key: bytes, text: str, similarity: float, other: int) -> None:
+        row = (step, sort_key, similarity, text[:_SHOWN].encode(errors="surrogatepass"), other)
         self._db.execute("INSERT OR REPLACE INTO neighbours VALUES (?, ?, ?, ?, ?)", row)
 
     def similarities(self, step: str) -> list[float]:

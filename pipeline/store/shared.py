@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import fcntl
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+
+from filelock import FileLock
 
 from pipeline.records import keys
 from pipeline.store import database
@@ -43,8 +44,7 @@ class SharedAnswers(Answers):
 @contextmanager
 def connect(path: Path) -> Iterator[sqlite3.Connection]:
     """To a checkpoint that is made if need be. Each statement commits, so none holds it long."""
-    with path.with_suffix(".lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             database.create(path)
         database.connect_to_read(path).close()  # which refuses a newer release's

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any
 
 from pipeline.records import Row, values
 from pipeline.records.values import Columns
-from pipeline.store.database import Damaged
+from pipeline.store.database import decode
 
 _PAGE = 64  # rows fetched at a time
 
@@ -32,28 +30,6 @@ class Queued:
 def row_name(row_id: str, occurrence: int | None) -> str:
     """Tells apart the input rows that have the same id."""
     return f"{row_id}#{occurrence + 1}" if occurrence else row_id
-
-
-def decode(blob: bytes) -> Any:
-    try:
-        return values.loads(blob)
-    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-        raise Damaged("a row cannot be decoded") from error
-
-
-class Facts:
-    """Small named values about the index."""
-
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
-
-    def get(self, name: str, default: Any = None) -> Any:
-        found = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
-        return json.loads(found[0]) if found else default
-
-    def set(self, **facts: object) -> None:
-        pairs = [(name, json.dumps(value)) for name, value in facts.items()]
-        self._db.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", pairs)
 
 
 class Spool:

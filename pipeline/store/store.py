@@ -11,11 +11,13 @@ from pathlib import Path
 
 from pipeline.store import database
 from pipeline.store.answers import Answers
+from pipeline.store.facts import Facts
 from pipeline.store.history import History
 from pipeline.store.ledgers import Groups, Quotas
 from pipeline.store.outcomes import Outcomes
 from pipeline.store.seen import Neighbours, Seen
-from pipeline.store.spool import Facts, Spool
+from pipeline.store.spool import Spool
+from pipeline.system.atomic import replace_file
 
 CHECKPOINT = "checkpoint.sqlite"
 # A larger file is not read through at each start; its damage is found when a run meets it.
@@ -37,11 +39,11 @@ class Store:
 
     def pin_date(self, anew: bool = False) -> str:
         """When the job began, in local time."""
-        if anew or not self.facts.get("date"):
+        if anew or not self.facts.date:
             runs = [] if anew else self.history.runs()
             began = datetime.fromtimestamp(runs[0].started if runs else time.time())
-            self.facts.set(date=began.astimezone().isoformat(timespec="seconds"))
-        return self.facts.get("date")
+            self.facts.date = began.astimezone().isoformat(timespec="seconds")
+        return self.facts.date
 
     def compact(self) -> None:
         """Commit, and give the space of deleted rows back to the disk."""
@@ -49,7 +51,7 @@ class Store:
         self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
 
     @contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
+    def transaction(self) -> Iterator[None]:
         """Undo a change that is cut short. A signal may cut it, even inside a long statement."""
         self._db.commit()
         self._db.set_progress_handler(lambda: None, 100_000)  # any Python code runs the handlers
@@ -81,14 +83,14 @@ def writing(folder: Path) -> Iterator[Store]:
 
 def copy_answers(answers: Answers, path: Path) -> None:
     """Write a checkpoint that has these answers and nothing else, whole or not at all."""
-    draft = path.with_suffix(".copy")
-    database.create(draft)
-    with closing(database.connect_to_write(draft)) as db:
+    temporary = path.with_suffix(".copy")
+    database.create(temporary)
+    with closing(database.connect_to_write(temporary)) as db:
         Answers(db, writable=True).merge(answers)
         db.commit()
     for suffix in database.COMPANIONS:
         Path(f"{path}{suffix}").unlink(missing_ok=True)
-    draft.replace(path)
+    replace_file(temporary, path)
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""This machine: its folders, locks and processes, and the models on its disk."""
+"""This machine: its folders and processes, and the models on its disk."""

@@ -13,11 +13,11 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import TypeVar
 
+from filelock import FileLock
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.records import Model
-from pipeline.system import locks
 from pipeline.system.folders import cache_folder
 
 T = TypeVar("T")
@@ -158,9 +158,8 @@ def _clear_abandoned(repository: Path) -> None:
     """A killed download leaves gigabytes under a name that the Hub never takes up again."""
     for part in repository.glob("blobs/*.*.incomplete"):
         lock = repository.parent / ".locks" / repository.name / f"{part.name.split('.')[0]}.lock"
-        with contextlib.suppress(OSError), lock.open("a") as file:
-            if locks.take(file):  # a download in progress holds it
-                part.unlink()
+        with contextlib.suppress(OSError), FileLock(lock, timeout=0):  # a live download holds it
+            part.unlink()
 
 
 def _ask_hub(model: Model, call: Callable[[], T]) -> T:

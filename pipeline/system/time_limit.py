@@ -17,7 +17,7 @@ from types import CodeType, FrameType
 from typing import TypeVar
 
 LIMIT_SECONDS = 10.0  # of the CPU's time, so that a busy or sleeping machine fails no row
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -57,7 +57,7 @@ def time_limits(meanwhile: Callable[[], object]) -> Iterator[None]:
     # The handler stays: a signal that was still on its way would otherwise end the process.
     signal.signal(signal.SIGVTALRM, _look)
     _watch.meanwhile = meanwhile
-    signal.setitimer(signal.ITIMER_VIRTUAL, _LOOK_SECONDS, _LOOK_SECONDS)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _POLL_SECONDS, _POLL_SECONDS)
     try:
         yield
     except _Escape as escape:

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
-from multiprocessing.connection import Connection
 from pathlib import Path
 from types import CodeType
 
 from pipeline.feedback.errors import JobError
 from pipeline.records import values
 from pipeline.records.invocations import merged
+from pipeline.system.children import connect_to_parent
 from pipeline.usercode import modules
 from pipeline.usercode.calling import CallReply, perform
 
 
 def main() -> None:
-    connection = Connection(int(sys.argv.pop()))
-    os.set_inheritable(connection.fileno(), False)
+    connection = connect_to_parent()
     folder, sys.path[:], sys.argv[:] = connection.recv()
     sys.path.append(str(folder))  # last, so that a file named json.py shadows nothing
     imported, reported = _watch_imports(folder), None

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from multiprocessing import Pipe
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Protocol
@@ -15,7 +14,7 @@ from typing import Protocol
 from pipeline.records import values
 from pipeline.records.invocations import Code, Layers, common_layers, merged
 from pipeline.records.values import Columns
-from pipeline.system.tether import Tethered
+from pipeline.system.children import ConnectedChild, describe_exit, was_killed
 from pipeline.usercode.calling import Action, CallReply, perform
 
 EXIT_SECONDS = 1.0  # for an idle process to flush its files
@@ -25,9 +24,8 @@ class Died(Exception):
     """The process ended during a call."""
 
     def __init__(self, code: int) -> None:
-        how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        super().__init__(f"its process ended ({how})")
-        self.outside = -code in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+        super().__init__(f"its process ended ({describe_exit(code)})")
+        self.was_killed = was_killed(code)
 
 
 class Interpreter(Protocol):
@@ -52,11 +50,8 @@ class _WorkerProcess:
     def __init__(self, folder: Path) -> None:
         self.modules: dict[str, str] = {}
         self._sent: Layers = ()
-        self._connection, theirs = Pipe()
-        program = "from pipeline.usercode.child import main; main()"
-        with theirs:
-            fd = theirs.fileno()
-            self._child = Tethered(["-u", "-c", program, str(fd)], subprocess.PIPE, [fd])
+        self._child = ConnectedChild("pipeline.usercode.child", subprocess.PIPE, "-u")
+        self._connection = self._child.connection
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._relay.start()
         with suppress(OSError):  # `receive` says why

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError
 from pipeline.records import EngineSettings
-from pipeline.workers.base import Event, Notice, Ready, Restart, Saved, Worker
+from pipeline.workers.base import Worker
 from pipeline.workers.local import start_local
+from pipeline.workers.messages import Event, Notice, Ready, Restart, Saved
 
 if TYPE_CHECKING:
     from pipeline.job import Cluster

@@ -4,52 +4,18 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from queue import Empty, SimpleQueue
-from typing import TypeVar
+from queue import SimpleQueue
 
-from pipeline.records import Constraint, Model, Request, Usage
-from pipeline.workers.base import WINDOW, Event
+from pipeline.records import Request, Usage
+from pipeline.system.queues import drain
+from pipeline.workers.base import ENGINE_CAPACITY
+from pipeline.workers.messages import Cancel, Event, Save, Submit
 
-T = TypeVar("T")
 CLOSING_SECONDS = 1.0
-
-
-@dataclass(frozen=True, slots=True)
-class Submit:
-    requests: list[Request]
-
-
-@dataclass(frozen=True, slots=True)
-class Cancel:
-    keys: list[str]
-
-
-@dataclass(frozen=True, slots=True)
-class Save:
-    """Asks for the unfinished answers."""
-
-
-@dataclass(frozen=True, slots=True)
-class Check:
-    model: Model
-    constraint: Constraint
-
-
-Command = Submit | Cancel | Save | Check
 
 
 class Closed(BaseException):
     """Unwinds the worker's thread, past every `except Exception`."""
-
-
-def drain(queue: SimpleQueue[T], timeout: float) -> list[T]:
-    """Everything in the queue, waiting up to `timeout` seconds for the first item."""
-    try:
-        items = [queue.get(timeout=timeout)]
-    except Empty:
-        return []
-    return items + [queue.get() for _ in range(queue.qsize())]
 
 
 class BackgroundWorker(ABC):
@@ -57,7 +23,7 @@ class BackgroundWorker(ABC):
 
     def __init__(self) -> None:
         self.usage = Usage()
-        self.capacity = WINDOW
+        self.capacity = ENGINE_CAPACITY
         self._inbox: SimpleQueue[object] = SimpleQueue()
         self._events: SimpleQueue[list[Event]] = SimpleQueue()
         self._failure: Exception | None = None

@@ -14,8 +14,11 @@ KILLS_ALONE = 6  # a kill may have come from anyone
 
 
 class Backlog:
-    """Most deaths are nobody's fault, so after one the engine gets everything again. Requests
-    that see a second are split in halves, and each half runs with all the others held back."""
+    """Finds a request that crashes the engine, by bisection.
+
+    Most crashes are no request's fault, so after one the engine gets everything again. Requests
+    that see a second are split in halves, and each half runs with all the others held back.
+    """
 
     def __init__(self) -> None:
         self._requests: dict[str, Request] = {}
@@ -28,7 +31,7 @@ class Backlog:
         return key in self._requests
 
     @property
-    def searching(self) -> bool:
+    def is_bisecting(self) -> bool:
         return bool(self._groups)
 
     @property
@@ -45,7 +48,7 @@ class Backlog:
             for table in (self._requests, self._unsent, self._deaths, self._alone):
                 table.pop(key, None)
 
-    def settle(self, answers: Iterable[Answer]) -> bool:
+    def mark_answered(self, answers: Iterable[Answer]) -> bool:
         """Whether any was final. After a death, an unfinished one goes on from where it was."""
         before = len(self._requests)
         for answer in answers:
@@ -62,7 +65,7 @@ class Backlog:
         keys = self._groups[-1] if self._groups else list(self._unsent)
         return [self._unsent.pop(key) for key in keys if key in self._unsent]
 
-    def blame(self, running: list[str], outside: bool) -> str | None:
+    def blame(self, running: list[str], was_killed: bool) -> str | None:
         """Take everything back from a dead engine. Returns the culprit, once it is certain."""
         sent = [key for key in self._requests if key not in self._unsent]
         self._unsent = dict(self._requests)
@@ -72,7 +75,7 @@ class Backlog:
             self._groups.pop()
         if len(sent) == 1:
             self._alone[key := sent[0]] += 1
-            if self._alone[key] >= (KILLS_ALONE if outside else DEATHS_ALONE):
+            if self._alone[key] >= (KILLS_ALONE if was_killed else DEATHS_ALONE):
                 self.remove([key])
                 return key
         present = [key for key in running if key in self._requests] or sent

@@ -6,49 +6,15 @@ import os
 import pkgutil
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 from pipeline.feedback.errors import JobError
-from pipeline.records import Answer, Constraint, Engine, EngineSettings, Model, Request, Usage
+from pipeline.records import Constraint, Engine, EngineSettings, Model, Request, Usage
+from pipeline.workers.messages import Event, Refused
 
-WINDOW = 4096  # the requests that one engine should have to choose from
+ENGINE_CAPACITY = 4096  # the requests that one engine should have to choose from
 _COUNTS = ("prompt", "prompt_computed", "completion", "drafted", "draft_accepted", "steps")
-
-
-@dataclass(frozen=True, slots=True)
-class Ready:
-    """The model is loaded. Sent once, before any answer."""
-
-
-@dataclass(frozen=True, slots=True)
-class Notice:
-    """Something that the user should be told."""
-
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Restart:
-    """An engine was lost. Its requests are submitted again, with nothing for the run to do."""
-
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Saved:
-    """The unfinished answers that `save` asked for have all been sent."""
-
-
-@dataclass(frozen=True, slots=True)
-class Refused:
-    """A constraint that `check` was given cannot be compiled. The engine goes on."""
-
-    constraint: Constraint
-    reason: str
-
-
-Event = Answer | Ready | Notice | Restart | Saved | Refused
 
 
 class Worker(Protocol):

@@ -5,56 +5,34 @@ from __future__ import annotations
 import logging
 import os
 import pickle
-import sys
 import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, fields
-from itertools import starmap
 from multiprocessing.connection import Connection
-from operator import attrgetter
 from queue import SimpleQueue
 from typing import NoReturn
 
 from pipeline.feedback.errors import PipelineError
 from pipeline.feedback.notices import waiting
 from pipeline.feedback.wording import size
-from pipeline.records import Answer, Engine, EngineSettings, Model, Usage
+from pipeline.records import Answer, Engine, EngineSettings, Model
 from pipeline.system import hub
-from pipeline.workers.background import Cancel, Check, Submit
-from pipeline.workers.base import Notice, Saved, load_engine, refusals
+from pipeline.system.children import connect_to_parent
+from pipeline.workers.base import load_engine, refusals
+from pipeline.workers.messages import (
+    Cancel,
+    Check,
+    Crash,
+    Notice,
+    Save,
+    Saved,
+    Submit,
+    encode_progress,
+)
 
 HEARTBEAT_SECONDS = 0.25
 DOWNLOAD_NOTICE_SECONDS = 30
-_ANSWER, _USAGE = (attrgetter(*(f.name for f in fields(kind))) for kind in (Answer, Usage))
-
-
-@dataclass(frozen=True, slots=True)
-class Progress:
-    """The first one means that the model is loaded."""
-
-    events: list[Answer | Notice]
-    usage: Usage
-    running: list[str]  # the suspects, should this be the last report
-
-
-def decode(data: bytes) -> object:
-    """A message from the child. Progress travels as plain tuples, since the model waits
-    while it is pickled, and records pickle slowly."""
-    message = pickle.loads(data)
-    if not isinstance(message, tuple):
-        return message
-    answers, notices, usage, running = message
-    return Progress([*starmap(Answer, answers), *map(Notice, notices)], Usage(*usage), running)
-
-
-@dataclass(frozen=True, slots=True)
-class Crash:
-    """An exception that the engine did not expect."""
-
-    summary: str
-    traceback: str
 
 
 class _Relay(logging.Handler):
@@ -67,7 +45,7 @@ class _Relay(logging.Handler):
 
 
 def main() -> NoReturn:
-    connection = Connection(int(sys.argv[1]))
+    connection = connect_to_parent()
     waiting.addHandler(_Relay(connection))
     try:
         engine = _load(connection.recv())
@@ -115,26 +93,25 @@ def _serve(engine: Engine, connection: Connection, commands: SimpleQueue[bytes])
         nonlocal reported, heartbeat
         notices = engine.notices()
         if answers or notices or running != reported or time.monotonic() > heartbeat:
-            progress = list(map(_ANSWER, answers)), notices, _USAGE(engine.usage), running
-            connection.send_bytes(pickle.dumps(progress))
+            connection.send_bytes(encode_progress(answers, notices, engine.usage, running))
             reported, heartbeat = running, time.monotonic() + HEARTBEAT_SECONDS
 
     report([], [])
     while True:
         while not (commands.empty() and engine.pending):
-            command = pickle.loads(commands.get())
-            if isinstance(command, Submit):
-                report([], [request.key for request in command.requests])
-                engine.submit(command.requests)
-            elif isinstance(command, Cancel):
-                engine.cancel(command.keys)
-            elif isinstance(command, Check):
-                for refusal in refusals(engine, command.model, command.constraint):
-                    connection.send(refusal)
-            else:
-                running = engine.running()
-                for answer in engine.unfinished():  # one by one, since each may be large
-                    report([answer], running)
-                connection.send(Saved())
+            match pickle.loads(commands.get()):
+                case Submit(requests):
+                    report([], [request.key for request in requests])
+                    engine.submit(requests)
+                case Cancel(keys):
+                    engine.cancel(keys)
+                case Check(model, constraint):
+                    for refusal in refusals(engine, model, constraint):
+                        connection.send(refusal)
+                case Save():
+                    running = engine.running()
+                    for answer in engine.unfinished():  # one by one, since each may be large
+                        report([answer], running)
+                    connection.send(Saved())
             report([], engine.running())
         report(engine.step(), engine.running())

@@ -5,13 +5,14 @@ from __future__ import annotations
 import time
 
 from pipeline.records import Constraint, Engine, Model, Request, Usage
-from pipeline.workers.base import WINDOW, Event, Notice, Ready, Saved, refusals
+from pipeline.workers.base import ENGINE_CAPACITY, refusals
+from pipeline.workers.messages import Event, Notice, Ready, Saved
 
 
 class InlineWorker:
     """Generates only while it is polled, and shares its engine's fate."""
 
-    capacity = WINDOW
+    capacity = ENGINE_CAPACITY
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

@@ -1,27 +1,24 @@
-"""One life of the engine's process, seen from its parent: start, talk, kill, cause of death."""
+"""The engine's process, seen from its parent: start, talk, kill, cause of its end."""
 
 from __future__ import annotations
 
 import os
 import re
 import signal
-import socket
 import subprocess
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 
-from pipeline.system.tether import Tethered
-from pipeline.workers.child import Crash, decode
+from pipeline.system.children import ConnectedChild, describe_exit, was_killed
+from pipeline.workers.messages import ChildMessage, Crash, Exited, decode
 
 # Waking a reader costs the child more than writing to it, so reports are left to gather.
 GATHER_SECONDS = 0.03
-BUFFER_BYTES = 1024**2  # macOS's default of 8 KB would make the child wait meanwhile
 OUT_OF_MEMORY = re.compile(
     r"MemoryError|out ?of ?memory|insufficient memory|bad_alloc|(unable|failed) to allocate"
     r"|cannot allocate|metal::malloc|resource limit",
@@ -34,34 +31,21 @@ GPU_FAULT = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Exited:
-    """The last message from a process."""
-
-
-@dataclass(frozen=True, slots=True)
-class Death:
+class ExitCause:
     reason: str  # completes "the engine ..."
     memory: bool = False
-    outside: bool = False  # by a signal that anyone could have sent
+    was_killed: bool = False  # by a signal that anyone could have sent
 
 
 class EngineProcess:
     """Delivers what the child sends, from a thread of its own, and then `Exited`."""
 
-    def __init__(self, deliver: Callable[[object], None]) -> None:
-        ours, theirs = socket.socketpair()
-        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, BUFFER_BYTES)
-        ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER_BYTES)
-        for end in (ours, theirs):
-            end.setblocking(True)  # whatever socket.setdefaulttimeout() has said
-        self._connection = Connection(ours.detach())
+    def __init__(self, deliver: Callable[[ChildMessage], None]) -> None:
         self._oom_kills = _oom_kills()
         self._output = b""
         self._outbox: SimpleQueue[object] = SimpleQueue()
-        program = "from pipeline.workers.child import main; main()"
-        with theirs:
-            fd = theirs.fileno()
-            self._child = Tethered(["-c", program, str(fd)], subprocess.PIPE, pass_fds=[fd])
+        self._child = ConnectedChild("pipeline.workers.child", subprocess.PIPE)
+        self._connection = self._child.connection
         self.pid = self._child.process.pid
         self._threads = [
             threading.Thread(target=job, daemon=True)
@@ -84,21 +68,23 @@ class EngineProcess:
             thread.join(timeout=5)
         self._connection.close()
 
-    def death(self, crash: Crash | None) -> Death:
+    def exit_cause(self, crash: Crash | None) -> ExitCause:
         """Why it ended, once it is closed."""
         code = self._child.process.returncode
         if code == -signal.SIGKILL and not crash and self._was_killed_for_memory():
-            return Death("was killed, probably for lack of memory", memory=True, outside=True)
-        if code in (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT) and not crash:
-            return Death(f"was killed by {signal.Signals(-code).name}", outside=True)
+            return ExitCause(
+                "was killed, probably for lack of memory", memory=True, was_killed=True
+            )
+        if was_killed(code) and not crash:
+            return ExitCause(f"was killed by {signal.Signals(-code).name}", was_killed=True)
         lines = self._output.decode(errors="replace").strip().splitlines()
         words = crash.summary if crash else " ".join(line.strip() for line in lines[-2:])[-300:]
         if OUT_OF_MEMORY.search(words):
-            return Death(f"ran out of memory ({words})", memory=True)
+            return ExitCause(f"ran out of memory ({words})", memory=True)
         if crash:
-            return Death(f"raised {words}")
-        how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        return Death(f"crashed ({how}: {words})" if words else f"crashed ({how})")
+            return ExitCause(f"raised {words}")
+        how = describe_exit(code)
+        return ExitCause(f"crashed ({how}: {words})" if words else f"crashed ({how})")
 
     def _was_killed_for_memory(self) -> bool:
         return self._oom_kills is None or _oom_kills() != self._oom_kills
@@ -108,7 +94,7 @@ class EngineProcess:
             while (message := self._outbox.get()) is not None:
                 self._connection.send(message)
 
-    def _read(self, deliver: Callable[[object], None]) -> None:
+    def _read(self, deliver: Callable[[ChildMessage], None]) -> None:
         try:
             with suppress(EOFError, OSError):
                 while True:

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 
 from pipeline.feedback.errors import JobError
 from pipeline.records import Answer, EngineSettings, Request, Usage
-from pipeline.workers.base import Event, LocalWorker, Ready, Refused, Worker, since
+from pipeline.workers.base import LocalWorker, Worker, since
 from pipeline.workers.local import start_local
+from pipeline.workers.messages import Event, Ready, Refused
 
 
 @dataclass

@@ -11,12 +11,25 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait
 from pipeline.feedback.errors import PipelineError, RunError
 from pipeline.feedback.wording import size
 from pipeline.records import Answer, Constraint, EngineSettings, Model, Usage
-from pipeline.workers import watchdog
-from pipeline.workers.background import BackgroundWorker, Cancel, Check, Save, Submit
+from pipeline.workers.background import BackgroundWorker
 from pipeline.workers.backlog import Backlog
-from pipeline.workers.base import Notice, Ready, Refused, Restart, Saved, total
-from pipeline.workers.child import Crash, Progress
-from pipeline.workers.process import GPU_FAULT, Death, EngineProcess, Exited
+from pipeline.workers.base import total
+from pipeline.workers.messages import (
+    Cancel,
+    Check,
+    Crash,
+    Exited,
+    Notice,
+    Progress,
+    Ready,
+    Refused,
+    Restart,
+    Save,
+    Saved,
+    Submit,
+)
+from pipeline.workers.process import GPU_FAULT, EngineProcess, ExitCause
+from pipeline.workers.watchdog import TICK, Watchdog, cpu_seconds
 
 log = logging.getLogger(__name__)
 
@@ -31,19 +44,19 @@ class NoProgress(Exception):
 
 
 @dataclass
-class Life:
+class ChildState:
     """What is known of one child."""
 
     loaded: Usage | None = None  # as it was when the model had loaded
     answered: bool = False
     ended: bool = False
     crash: Crash | None = None
-    death: Death | None = None  # when the cause is known before the end
+    cause: ExitCause | None = None  # when the cause is known before the end
 
 
 class Supervisor(BackgroundWorker):
     def __init__(self, settings: EngineSettings) -> None:
-        self._settings = self._asked = settings
+        self._settings = self._original_settings = settings
         self._backlog = Backlog()
         self._past = Usage()
         self._ready = False
@@ -63,43 +76,43 @@ class Supervisor(BackgroundWorker):
         )
         try:
             while True:
-                retrying(self._live)
+                retrying(self._run_child)
         except NoProgress as error:
             raise RunError(
                 f"The engine was started {ATTEMPTS} times and answered nothing. It last {error}."
             ) from None
 
-    def _live(self) -> None:
+    def _run_child(self) -> None:
         """Start a child, and see it through to its end."""
-        life, self.running = Life(), []
+        child, self.running = ChildState(), []
         try:
             process = EngineProcess(self._inbox.put)
         except OSError as error:
             raise NoProgress(f"could not start: {error}") from error
         try:
-            self._serve(process, life)
+            self._serve(process, child)
         finally:
             process.close()
         self._past = self.usage
-        self._recover(life, life.death or process.death(life.crash))
+        self._recover(child, child.cause or process.exit_cause(child.crash))
 
-    def _serve(self, process: EngineProcess, life: Life) -> None:
-        dog = watchdog.Watchdog(partial(watchdog.cpu_seconds, process.pid))
+    def _serve(self, process: EngineProcess, child: ChildState) -> None:
+        watchdog = Watchdog(partial(cpu_seconds, process.pid))
         process.send(self._settings)
-        while not life.ended:
-            if life.loaded and (requests := self._backlog.take()):
+        while not child.ended:
+            if child.loaded and (requests := self._backlog.take()):
                 process.send(Submit(requests))
-            for message in self._receive(watchdog.TICK):
+            for message in self._receive(TICK):
                 if isinstance(message, Progress | Notice):
-                    dog.feed(step=life.loaded is not None)
-                self._handle(message, process, life)
-            if life.loaded and not self._backlog.in_engine:
-                dog.feed(step=False)
-            elif dog.is_hung() and not life.death:
-                life.death = Death(f"hung for {dog.silent:.0f} s")
+                    watchdog.feed(step=child.loaded is not None)
+                self._handle(message, process, child)
+            if child.loaded and not self._backlog.in_engine:
+                watchdog.feed(step=False)
+            elif watchdog.is_hung() and not child.cause:
+                child.cause = ExitCause(f"hung for {watchdog.silent:.0f} s")
                 process.kill()
 
-    def _handle(self, message: object, process: EngineProcess, life: Life) -> None:
+    def _handle(self, message: object, process: EngineProcess, child: ChildState) -> None:
         match message:
             case Submit(requests):
                 self._backlog.add(requests)
@@ -108,53 +121,53 @@ class Supervisor(BackgroundWorker):
                 process.send(message)
             case Check():
                 process.send(message)
-            case Save() if life.loaded:
+            case Save() if child.loaded:
                 process.send(message)
             case Save():
                 self._emit(Saved())
             case Progress():
-                self._advance(message, life)
+                self._advance(message, child)
             case Notice() | Saved() | Refused():
                 self._emit(message)
             case Crash():
                 log.error("The engine raised an exception.\n%s", message.traceback)
-                life.crash = message
-            case PipelineError() if life.loaded or self._settings == self._asked:
+                child.crash = message
+            case PipelineError() if child.loaded or self._settings == self._original_settings:
                 raise message
             case PipelineError():  # the smaller budget is too small for the model
-                self._settings = self._asked
-                life.death = Death("could not load with less memory")
+                self._settings = self._original_settings
+                child.cause = ExitCause("could not load with less memory")
             case Exited():
-                life.ended = True
+                child.ended = True
 
-    def _advance(self, progress: Progress, life: Life) -> None:
-        life.loaded = life.loaded or progress.usage
+    def _advance(self, progress: Progress, child: ChildState) -> None:
+        child.loaded = child.loaded or progress.usage
         self.running = progress.running
         self.usage = total([self._past, progress.usage])
         if not self._ready:
             self._ready = True
             self._emit(Ready())
         events = [e for e in progress.events if isinstance(e, Notice) or e.key in self._backlog]
-        life.answered |= self._backlog.settle(e for e in events if isinstance(e, Answer))
+        child.answered |= self._backlog.mark_answered(e for e in events if isinstance(e, Answer))
         self._emit(*events)
 
-    def _recover(self, life: Life, death: Death) -> None:
-        on_gpu = GPU_FAULT.search(death.reason) and not self._settings.gpu_fault
-        if life.crash and not self._ready and not death.memory and not on_gpu:
-            raise RunError(f"The model could not be loaded: {life.crash.summary}")
-        reason = f"it {death.reason}"
-        if death.memory and life.loaded and not self._backlog.searching:
-            reason += self._shrink(life.loaded)
+    def _recover(self, child: ChildState, cause: ExitCause) -> None:
+        on_gpu = GPU_FAULT.search(cause.reason) and not self._settings.gpu_fault
+        if child.crash and not self._ready and not cause.memory and not on_gpu:
+            raise RunError(f"The model could not be loaded: {child.crash.summary}")
+        reason = f"it {cause.reason}"
+        if cause.memory and child.loaded and not self._backlog.is_bisecting:
+            reason += self._shrink(child.loaded)
         if on_gpu:  # the next engine does without the kernels that may have caused it
-            self._asked = replace(self._asked, gpu_fault=True)
+            self._original_settings = replace(self._original_settings, gpu_fault=True)
             self._settings = replace(self._settings, gpu_fault=True)
         self._emit(Restart(reason))
-        if culprit := self._backlog.blame(self.running, death.outside):
-            self._settings = self._asked  # the budget was not at fault
-            error = f"whenever it ran this row, the engine {death.reason}"
-            self._emit(Answer(culprit, finish_reason="error", error=error, transient=death.memory))
-        elif not life.answered:
-            raise NoProgress(death.reason)
+        if culprit := self._backlog.blame(self.running, cause.was_killed):
+            self._settings = self._original_settings  # the budget was not at fault
+            error = f"whenever it ran this row, the engine {cause.reason}"
+            self._emit(Answer(culprit, finish_reason="error", error=error, transient=cause.memory))
+        elif not child.answered:
+            raise NoProgress(cause.reason)
 
     def _shrink(self, loaded: Usage) -> str:
         headroom = int((loaded.memory_budget_bytes - loaded.peak_memory_bytes) * SHRINK)

@@ -10,7 +10,7 @@ import pipeline
 from pipeline.cli import COMMANDS, main
 from pipeline.cli.progress import progress
 from pipeline.cli.terminal import say
-from pipeline.feedback.summary import blank
+from pipeline.feedback.summary import new_summary
 
 
 def invoke(*arguments):
@@ -109,7 +109,7 @@ def test_a_guess_at_the_header_is_told_even_if_it_makes_the_job_wrong(
 
 
 def test_the_time_left_leaves_out_the_wait_for_the_first_batch(monkeypatch):
-    shown, summary = [], blank("running")
+    shown, summary = [], new_summary("running")
     monkeypatch.setattr(
         "pipeline.cli.progress._Lines._show", lambda _, text, __: shown.append(text)
     )

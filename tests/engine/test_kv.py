@@ -114,15 +114,25 @@ def test_a_model_that_cannot_fit_is_refused_with_both_figures(tiny_model):
 
 @pytest.mark.parametrize("attention", ["shared", "fused"])
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5"])
-def test_nothing_accumulates_between_steps(tiny_model, family, attention):
-    model = tiny_model(family)
-    pool, levels = start(model, attention=attention, speculate="off"), []
-    for lap in range(3):
-        drain(pool, [ask(model, i, f"{lap}{i}", max_tokens=20) for i in range(4)])
+def test_nothing_accumulates_between_steps_or_between_rows(tiny_model, family, attention):
+    def held():
         gc.collect()
         mx.synchronize()
-        levels.append(mx.get_active_memory())
-    assert levels[2] <= levels[1] * 1.01
+        return mx.get_active_memory(), len(gc.get_objects())
+
+    model, endless = tiny_model(family), {"max_tokens": 220, "logit_bias": ((127, -100),)}
+    pool = start(model, attention=attention, speculate="off")
+    pool.submit([ask(model, i, f"long {i}", **endless) for i in range(2)])
+    levels = []
+    for steps in 20, 180:
+        assert not any(pool.step() for _ in range(steps))
+        levels.append(held())
+    drain(pool, [])
+    for lap in range(2):  # of more rows than the prefix tree remembers
+        drain(pool, [ask(model, f"{lap}{i}", f"{lap}{i:02}", max_tokens=2) for i in range(64)])
+        levels.append(held())
+    for (memory, objects), (later_memory, later_objects) in levels[:2], levels[2:]:
+        assert later_memory <= 1.01 * memory and later_objects <= objects + 40
 
 
 def long_requests(model):

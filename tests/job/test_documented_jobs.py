@@ -1,14 +1,20 @@
-"""Every job that the README and the docs show is one that the product accepts."""
+"""Every job that the README and the docs show loads, and its steps compile with no warning."""
 
 import json
 import re
+import shutil
 import textwrap
 
 import pytest
 
+from pipeline import store
 from pipeline.job import load_job
 from pipeline.job.document import Document
+from pipeline.records import Model
+from pipeline.steps import Context, Plan
+from pipeline.steps.lint import lint
 from tests.conftest import ROOT
+from tests.fakes import inspect
 
 BASE = {"model": "org/name", "input": "in.jsonl", "output": "out.jsonl"}
 BLOCKS = {
@@ -25,4 +31,10 @@ def test_a_documented_job_is_valid(name, tmp_path):
     missing = "".join(f"{key}: {json.dumps(BASE[key])}\n" for key in BASE.keys() - keys.keys())
     heading = "steps:\n" if isinstance(shown, list) else ""
     (tmp_path / "job.yaml").write_text(missing + heading + BLOCKS[name], "utf-8")
-    assert load_job(tmp_path / "job.yaml").resolved_steps()
+    shutil.copy(ROOT / "jobs/harbour.py", tmp_path)
+    job, warnings = load_job(tmp_path / "job.yaml"), []
+    (tmp_path / "gsm8k_test.jsonl").write_text('{"question": "What is 1 + 1?"}')
+    with store.scratch() as index:
+        context = Context(job, lambda spec: Model(spec.name), inspect, index, {}, warnings.append)
+        lint(Plan(context).steps, [])
+    assert warnings == []

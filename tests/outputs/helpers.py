@@ -1,11 +1,11 @@
 import json
 
 from pipeline.job import Output
-from pipeline.outputs import DatasetInfo, Record, write_output
+from pipeline.outputs import DatasetInfo, OutputRow, write_output
 
 
 def records(rows):
-    return (Record(row, str(number)) for number, row in enumerate(rows))
+    return (OutputRow(row, str(number)) for number, row in enumerate(rows))
 
 
 def write(path, rows, facts=None, limited=False, **options):

@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Output
-from pipeline.outputs import DatasetInfo, Record, check_output, writers
+from pipeline.outputs import DatasetInfo, OutputRow, check_output, writers
 from pipeline.records import Model
 from pipeline.system import atomic
 from tests.outputs.helpers import contents, load, numbers, records, write
@@ -16,7 +16,7 @@ from tests.outputs.helpers import contents, load, numbers, records, write
 
 def test_a_split_keeps_groups_together_and_is_stable_as_the_input_grows(tmp_path):
     def splits(count):
-        rows = (Record({"n": n}, str(n)) for n in range(count) for _ in range(2))
+        rows = (OutputRow({"n": n}, str(n)) for n in range(count) for _ in range(2))
         written = write(tmp_path / "set", rows, split={"valid": 0.2, "test": 0.1})
         return {file.stem: {row["n"] for row in load(file)} for file in written.files}
 

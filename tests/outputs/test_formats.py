@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.outputs import DatasetInfo, Record, writers
+from pipeline.outputs import DatasetInfo, OutputRow, writers
 from pipeline.records import values
 from tests.inputs.helpers import source
 from tests.outputs.helpers import chat, load, records, write
@@ -145,7 +145,7 @@ def test_identity_ignores_key_order_but_not_type():
 def test_chat(tmp_path, options, answer):
     said = [{"role": "user", "content": "1+1"}, {"role": "assistant", "content": "2"}]
     parts = chat(said, "Hm." if options else None)
-    record = Record({"topic": "sums", "other": 1}, "a", parts)
+    record = OutputRow({"topic": "sums", "other": 1}, "a", parts)
     write(tmp_path / "set", [record], format="chat", columns=["topic"], **options)
     messages = [{"role": "user", "content": "1+1"}, {"role": "assistant", **answer}]
     assert load(tmp_path / "set/train.jsonl") == [{"messages": messages, "topic": "sums"}]

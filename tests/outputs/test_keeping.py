@@ -8,8 +8,8 @@ import pytest
 
 from pipeline.feedback.errors import RunError
 from pipeline.inputs.files import find
-from pipeline.outputs import LEDGER, writers, written_outputs
-from pipeline.outputs.ledger import Ledger
+from pipeline.outputs import MANIFEST, writers, written_outputs
+from pipeline.outputs.manifest import Manifest
 from pipeline.system import atomic
 from tests.outputs.helpers import contents, numbers, records, write
 
@@ -46,7 +46,7 @@ def correct(dataset):
 
 def list_names_only(output):
     names = [str((output / name).relative_to(output.parent)) for name in contents(output)]
-    (output.with_name("o.run") / LEDGER).write_text(json.dumps(names))
+    (output.with_name("o.run") / MANIFEST).write_text(json.dumps(names))
 
 
 def test_a_larger_dataset_is_kept_and_outlives_the_run_folder(output):
@@ -217,7 +217,7 @@ def test_both_forms_of_ledger_name_the_outputs(tmp_path):
     folder = tmp_path / "o.run"
     assert written_outputs(folder) == set()
     folder.mkdir()
-    (folder / LEDGER).write_text('["o/README.md", "o/train/train-00000.jsonl", "o.jsonl"]')
+    (folder / MANIFEST).write_text('["o/README.md", "o/train/train-00000.jsonl", "o.jsonl"]')
     assert written_outputs(folder) == {"o", "o.jsonl"}
     write(tmp_path / "o.parquet", numbers(1))
     assert written_outputs(folder) == {"o", "o.jsonl", "o.parquet"}
@@ -294,6 +294,6 @@ def test_a_failure_after_the_replacement_still_says_where_the_copy_is(output, mo
         raise OSError(errno.ENOSPC, "No space left")
 
     write(output, numbers(9))
-    monkeypatch.setattr(Ledger, "settle", full)
+    monkeypatch.setattr(Manifest, "keep_only", full)
     with pytest.raises(RunError, match=r"No space left.*kept as .*o-1"):
         write(output, numbers(2))

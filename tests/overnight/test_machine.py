@@ -12,7 +12,7 @@ from tests.workers.helpers import wait_for
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(queue, "LOOK_SECONDS", 0.01)
+    monkeypatch.setattr(queue, "POLL_SECONDS", 0.01)
 
 
 def briefly():

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from pipeline import RunError, store
-from pipeline.feedback.summary import blank
+from pipeline import JobError, RunError, store
+from pipeline.feedback.summary import new_summary
 from pipeline.job import load_job
 from pipeline.report import charts, write_report
 from pipeline.report.profiles import SAMPLES, Field
@@ -65,8 +65,8 @@ def test_the_command_tells_a_killed_run_and_marks_restarts(project):
     assert project.cli("report").exit_code == 1
     project.run()
     with store.writing(project.run_folder) as checkpoint:
-        run = checkpoint.history.begin(blank("running"))
-        checkpoint.history.sample(run, blank("running"), "out of <memory>")
+        run = checkpoint.history.begin(new_summary("running"))
+        checkpoint.history.sample(run, new_summary("running"), "out of <memory>")
         checkpoint.commit()
     assert project.cli("report").exit_code == 0
     assert section(project, "state") == "interrupted"
@@ -85,7 +85,7 @@ def test_the_page_does_not_grow_with_the_rows_and_says_what_it_left_out(project)
 
 
 def test_the_timeline_leaves_out_the_day_between_two_nights():
-    runs = [RunRecord(n, n * 86_400, 0, None, blank("stopped")) for n in (1, 2)]
+    runs = [RunRecord(n, n * 86_400, 0, None, new_summary("stopped")) for n in (1, 2)]
     samples = [
         Sample(
             run.id, run.started + t, t * 50 * run.id, 0, "crash" if t == 50 < 50 * run.id else None
@@ -153,3 +153,14 @@ def test_the_report_shows_a_step_against_its_gold(project):
     assert f"in.jsonl:4 {MARKUP} b 1.000" in words
     assert f"50.0% {MARKUP}" in section(project, "metrics-2")
     assert "<img" not in (project.run_folder / "report.html").read_text("utf-8")
+
+
+def test_a_refused_input_is_not_reported_with_the_answers_of_the_last_one(project):
+    project.input([{"word": "tide"}])
+    project.run(prompt="{{ word }} [[say the sea rising]]")
+    assert "the sea rising" in (project.run_folder / "report.html").read_text()
+    project.input([{"term": "volcano"}])
+    with pytest.raises(JobError, match="word is undefined"):
+        project.run()
+    assert section(project, "outcome").startswith("0 kept")
+    assert "volcano" not in (project.run_folder / "report.html").read_text()

@@ -7,6 +7,8 @@ import pytest
 
 import pipeline
 from pipeline import RunError
+from pipeline.feedback.notices import once_each
+from tests import fakes
 
 CALL = {"name": "result", "python": "tools:step"}
 
@@ -146,3 +148,18 @@ def test_rejected_rows_are_written_after_ctrl_c(project):
     with pytest.raises(KeyboardInterrupt):
         pipeline.run(pipeline.Job(steps=[{"keep": "n % 2"}, CALL | {"python": step}], **keys))
     assert len(project.rejected()) == 3
+
+
+def test_many_notices_of_one_kind_silence_no_other(project, monkeypatch, caplog):
+    progress = [f"Downloaded {size} GB so far." for size in range(200)]
+    monkeypatch.setattr(fakes.FakeEngine, "notices", lambda _: [*progress, "A kernel failed."])
+    project.input(["a"])
+    project.run()
+    assert caplog.text.count("A kernel failed.") == 1
+
+
+def test_the_limit_on_warnings_is_announced():
+    warn = once_each((told := []).append, most=2)
+    for text in "aabcd":
+        warn(text)
+    assert told == ["a", "b", "Further warnings about rows are not shown."]

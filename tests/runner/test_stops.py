@@ -11,7 +11,7 @@ from tests.fakes import BUDGET, FakeEngine
 
 def stop_when(project, monkeypatch, condition):
     """Interrupt the run once the engine's usage and its count of answers satisfy this."""
-    step, turn, answers, due = FakeEngine.step, Walk.turn, [], []
+    step, turn, answers, due = FakeEngine.step, Walk.tick, [], []
 
     def counted(engine):
         answers.extend(finished := [] if due else step(engine))
@@ -25,7 +25,7 @@ def stop_when(project, monkeypatch, condition):
 
     with monkeypatch.context() as patch:
         patch.setattr(FakeEngine, "step", counted)
-        patch.setattr(Walk, "turn", interrupted)
+        patch.setattr(Walk, "tick", interrupted)
         return json.loads(project.cli("run", "--json").stdout)
 
 

@@ -126,7 +126,8 @@ def test_a_local_clusters_workers_do_not_inherit_the_key(project, server, monkey
 
     monkeypatch.setenv("A_KEY", "sk-test")
     monkeypatch.setattr(
-        "pipeline.system.tether.subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": refuse})
+        "pipeline.system.children.subprocess",
+        SimpleNamespace(**vars(subprocess) | {"Popen": refuse}),
     )
     judge = {"name": "judge", "model": server.model | {"key_env": "A_KEY"}}
     with pytest.raises(RunError, match="no process is started"):

@@ -1,5 +1,4 @@
 import json
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +12,7 @@ from pipeline.templates import Expression, Template
 from pipeline.templates.inference import infer
 from pipeline.templates.schemas import Schema
 from tests.conftest import ROOT
+from tests.fakes import inspect
 
 TEXT = {"type": "string"}
 REVIEW = {
@@ -149,10 +149,6 @@ def test_a_run_warns_of_every_step_and_the_output_and_goes_on(project):
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda file: file.stem)
 def test_the_jobs_that_ship_raise_no_warning(file):
-    def inspect(code):
-        definition = {"name": code.reference.partition(":")[2]}
-        return SimpleNamespace(error=None, value={"callable": True, "definition": definition})
-
     told = []
     context = Context(load_job(file), lambda spec: Model(spec.name), inspect, None, {}, told.append)
     lint(Plan(context).steps, [])

@@ -117,7 +117,7 @@ def test_best_of_the_latest_samples(project):
 
 
 def test_best_by_reaches_across_the_whole_input(project, monkeypatch):
-    monkeypatch.setattr("pipeline.runner.walk.BLOCK", 4)
+    monkeypatch.setattr("pipeline.runner.walk.SUBMIT_BATCH", 4)
     monkeypatch.setattr("pipeline.workers.inline.InlineWorker.capacity", 8)
     project.input([{"n": n, "prompt": f"{n} [[say {n % 20}]]"} for n in range(40)])
     steps = [{}, {"best": "response", "by": "n % 3"}, {"name": "after", "prompt": "{{ n }}"}]

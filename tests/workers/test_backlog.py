@@ -14,7 +14,7 @@ def simulate(count, killers, batch_size, honest=True, kills=()):
     while queue := queue + [request.key for request in backlog.take()]:
         batch, queue, step = queue[:batch_size], queue[batch_size:], step + 1
         if step in kills or killers & set(batch):
-            culprit = backlog.blame(batch if honest else [], outside=step in kills)
+            culprit = backlog.blame(batch if honest else [], was_killed=step in kills)
             blamed += filter(None, [culprit])
             queue, deaths, fruitless = [], deaths + 1, 0 if culprit else fruitless + 1
             assert fruitless < ATTEMPTS

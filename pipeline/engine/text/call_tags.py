@@ -11,7 +11,7 @@ from xgrammar import structural_tag as tags
 from pipeline.engine.text.calls import SAMPLE_TOOL, CallFormat, Harmony
 from pipeline.engine.text.schemas import support
 from pipeline.engine.text.shortest import Endless
-from pipeline.records.tools import function_of, parameters_of
+from pipeline.records.tools import name_of, parameters_of
 from pipeline.records.values import Columns, Value
 
 Schemas = Mapping[str, Value]  # of the tools that may be called, by name
@@ -48,7 +48,7 @@ class CallTags:
 
     def of(self, tools: list[Columns], choice: str) -> tags.StructuralTag:
         assert self._build
-        named = {function_of(tool)["name"]: tool for tool in tools}
+        named = {name_of(tool): tool for tool in tools}
         if choice not in ("auto", "required"):
             named = {} if choice == "none" else {choice: named[choice]}
         if not named and not isinstance(self._form, Harmony):
@@ -73,7 +73,7 @@ class CallTags:
 
     def _admits_sample(self, build: Builder) -> bool:
         """Models of one parser differ in their spacing, and each must be left its own."""
-        sample = {function_of(SAMPLE_TOOL)["name"]: parameters_of(SAMPLE_TOOL)}
+        sample = {name_of(SAMPLE_TOOL): parameters_of(SAMPLE_TOOL)}
         compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([]))
         grammar = compiler.compile_structural_tag(tags.StructuralTag(format=build(sample, False)))
         return xgrammar.GrammarMatcher(grammar).accept_string(self._form.sample)

@@ -8,18 +8,19 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from mlx_lm import tool_parsers
 
 from pipeline.records import Message, Model, Request
+from pipeline.records.messages import FunctionCall, ToolCall
 from pipeline.records.requests import ServedCall
 from pipeline.records.tools import function_of
 from pipeline.records.values import Columns, Value
 
 Parser = Callable[[str, list[Columns]], Value]
 
-_SAMPLE: Columns = {"name": "tide", "arguments": {"port": "Leith"}}
+_SAMPLE: FunctionCall = {"name": "tide", "arguments": {"port": "Leith"}}
 _SAMPLE_SCHEMA: Columns = {"type": "object", "properties": {"port": {"type": "string"}}}
 SAMPLE_TOOL: Columns = {
     "type": "function",
@@ -151,7 +152,7 @@ def find_format(prompt: str, guess: Parser | None, stops: list[str]) -> CallForm
 
 
 def sample_request(model: Model) -> Request:
-    call = {"id": "731002137", "type": "function", "function": _SAMPLE}
+    call = ToolCall(id="731002137", type="function", function=_SAMPLE)
     messages: list[Message] = [
         {"role": "user", "content": _QUESTION},
         {"role": "assistant", "content": "", "tool_calls": [call]},
@@ -192,7 +193,8 @@ def _with_plain_types(tool: Columns) -> Columns:
         return schema | {"type": kinds[0]} if len(kinds) == 1 else schema
 
     function = function_of(tool)
-    properties = (function.get("parameters") or {}).get("properties") or {}
+    schema = cast(dict[str, Columns], function.get("parameters") or {})
+    properties = schema.get("properties") or {}
     parameters = {"properties": {name: plain(each) for name, each in properties.items()}}
     return {
         "type": "function",

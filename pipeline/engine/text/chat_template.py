@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
+from typing import cast
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
@@ -78,7 +79,7 @@ class ChatTemplate:
         """gpt-oss has its own name for the reasoning before a call, and takes no text with it."""
         reasoning = message.get("tool_calls") and message.get("reasoning_content")
         if reasoning and not message["content"] and "message.thinking" in self.source:
-            return message | {"thinking": reasoning}
+            return cast(Message, {**message, "thinking": reasoning})
         return message
 
     def _variables(self, request: Request) -> Columns:

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import TypeVar, cast
 
 from pipeline.records import Message, Request
+from pipeline.records.messages import FunctionCall, ToolCall
 from pipeline.records.tools import function_of
-from pipeline.records.values import to_json
+from pipeline.records.values import Columns, Value, to_json
+
+T = TypeVar("T", Columns, ToolCall)  # a tool, or a call to one
 
 
 @dataclass(frozen=True)
@@ -29,32 +33,33 @@ class Form:
         return replace(request, messages=list(map(self._message, messages)), tools=tools)
 
     def _message(self, message: Message) -> Message:
+        """The result is only for the template, whose idea of `content` may not be a text."""
+        changes: dict[str, object] = {}
         if self.parts and message["content"]:
-            message = message | {"content": [{"type": "text", "text": message["content"]}]}
-        if not (calls := message.get("tool_calls")):
-            return message
-        if self.text_arguments:
-            calls = [with_function(call, arguments=_arguments_text(call)) for call in calls]
-        text = "" if self.silent_calls else message["content"]
-        content = text or (None if self.null_content else "")
-        return message | {"content": content, "tool_calls": calls}
+            changes["content"] = [{"type": "text", "text": message["content"]}]
+        if calls := message.get("tool_calls"):
+            if self.text_arguments:
+                changes["tool_calls"] = [with_function(c, arguments=_as_text(c)) for c in calls]
+            if self.silent_calls or not message["content"]:
+                changes["content"] = None if self.null_content else ""
+        return cast(Message, {**message, **changes})
 
 
 FORMS = [Form(*choices) for choices in product([False, True], repeat=6)]
 AS_GIVEN = FORMS[0]
 
 
-def with_function(each: Message, **changes: object) -> Message:
+def with_function(each: T, **changes: Value) -> T:
     function = function_of(each)
-    return each | changes if function is each else each | {"function": function | changes}
+    return cast(T, {**each, **(changes if function is each else {"function": function | changes})})
 
 
-def _arguments_text(call: Message) -> str:
+def _as_text(call: ToolCall) -> str:
     arguments = function_of(call).get("arguments", {})
     return arguments if isinstance(arguments, str) else to_json(arguments)
 
 
-def _whole_tool(tool: Message) -> Message:
+def _whole_tool(tool: Columns) -> Columns:
     function = dict(function_of(tool))
     function.setdefault("description", "")
     function.setdefault("parameters", {"type": "object", "properties": {}})
@@ -67,8 +72,8 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
     for message in messages:
         if message["role"] != "tool":
             result, later = result + later, []
-        if len(calls := message.get("tool_calls") or ()) > 1:
-            result.append(message | {"tool_calls": calls[:1]})
+        if len(calls := message.get("tool_calls") or []) > 1:
+            result.append({**message, "tool_calls": calls[:1]})
             later = [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
         else:
             result.append(message)
@@ -80,15 +85,19 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
 def _with_ids(messages: list[Message]) -> list[Message]:
     """Of nine letters and digits, as Mistral demands. A result with none answers the next call."""
     completed, count = [], 0
-    unanswered: list[tuple[object, Message]] = []
+    unanswered: list[tuple[str | None, ToolCall]] = []
     for message in messages:
         if given := message.get("tool_calls"):
             calls = [
-                {"id": f"call{number:05}", "type": "function", "function": function_of(call)}
+                ToolCall(
+                    id=f"call{number:05}",
+                    type="function",
+                    function=cast(FunctionCall, function_of(call)),
+                )
                 for number, call in enumerate(given, count)
             ]
             unanswered = [(old.get("id"), new) for old, new in zip(given, calls, strict=True)]
-            message, count = message | {"tool_calls": calls}, count + len(calls)
+            message, count = {**message, "tool_calls": calls}, count + len(calls)
         elif message["role"] == "tool" and unanswered:
             ids, wanted = [old for old, _ in unanswered], message.get("tool_call_id")
             _, call = unanswered.pop(ids.index(wanted) if wanted in ids else 0)

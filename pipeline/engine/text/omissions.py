@@ -10,8 +10,10 @@ from dataclasses import dataclass, replace
 
 from pipeline.engine.text.chat_template import ChatTemplate
 from pipeline.engine.text.forms import AS_GIVEN, FORMS, Form, with_function
-from pipeline.records import Message, Request
+from pipeline.records import Request
+from pipeline.records.messages import ToolCall
 from pipeline.records.tools import function_of
+from pipeline.records.values import Columns
 
 _PARTS = {"system": "a system message", "user": "a user's message", "tool": "tool results"}
 _BESIDE = "the text beside a tool call"
@@ -61,7 +63,7 @@ class Omissions:
 
 
 def _shape(request: Request) -> Hashable:
-    def outline(each: Message) -> Hashable:
+    def outline(each: Columns | ToolCall) -> Hashable:
         return *each, *function_of(each), len(str(each.get("id", "")))
 
     messages = [
@@ -80,7 +82,7 @@ def _marked(request: Request) -> tuple[Request, dict[str, str]]:
         return number
 
     tools = [with_function(tool, name=mark("tools")) for tool in request.tools or ()]
-    messages = [dict(message) for message in request.messages]
+    messages = [message.copy() for message in request.messages]
     for message in messages:
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [

@@ -14,7 +14,8 @@ from pipeline.engine.text.controls import Controls
 from pipeline.engine.text.omissions import Omissions
 from pipeline.engine.text.thinking import MARKER_TOKENS, Phase, find_markers
 from pipeline.feedback.errors import JobError
-from pipeline.records import Model, Request, Score
+from pipeline.records import Message, Model, Request, Score
+from pipeline.records.messages import as_objects
 from pipeline.records.values import Columns
 from pipeline.system import hub
 from pipeline.system.encoding import is_text
@@ -170,11 +171,12 @@ class Tokenizer:
                 name: hide(value, [s[1:] for s in trusted if s[0] == index and name == "content"])
                 for name, value in message.items()
             }
-            for index, message in enumerate(request.messages)
+            for index, message in enumerate(as_objects(request.messages))
         ]
         for message in (each for each in messages if each["role"] == "tool"):
             message["content"] = self.controls.hide_all(cast(str, message["content"]))
-        return replace(request, messages=messages, tools=cast(list[Columns], hide(request.tools)))
+        tools = cast(list[Columns], hide(request.tools))
+        return replace(request, messages=cast(list[Message], messages), tools=tools)
 
     def _render(self, request: Request, continued: bool) -> str:
         if request.tool_choice == "none" and not request.constraint:

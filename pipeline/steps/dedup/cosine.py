@@ -28,11 +28,11 @@ class Vectors:
         self.texts: list[int] = []
         self._pages: list[np.ndarray] = []
 
-    def append(self, place: bytes, text: int, vector: np.ndarray) -> None:
+    def append(self, sort_key: bytes, text: int, vector: np.ndarray) -> None:
         if not (row := len(self.places) % PAGE):
             self._pages.append(np.empty((PAGE, len(vector)), np.float32))
         self._pages[-1][row] = vector
-        self.places.append(place)
+        self.places.append(sort_key)
         self.texts.append(text)
 
     def __getitem__(self, number: int) -> np.ndarray:
@@ -61,53 +61,57 @@ class CosineIndex(TextIndex):
         super().__init__(store, step)
         self.method = f"a cosine of {threshold} or more under {model}"
         self._threshold = threshold
-        self._ahead: dict[bytes, _Nearest] = {}  # by place, among the first `_searched` vectors
+        self._ahead: dict[bytes, _Nearest] = {}  # by sort key, among the first `_searched` vectors
         self._searched = 0
 
     @cached_property
     def vectors(self) -> Vectors:
         vectors = Vectors()
-        for place, text, data in self._store.seen.vectors(self._step):
-            vectors.append(place, text, np.frombuffer(data, np.float32))
+        for sort_key, text, data in self._store.seen.vectors(self._step):
+            vectors.append(sort_key, text, np.frombuffer(data, np.float32))
         return vectors
 
     def look_ahead(self, passages: list[Passage]) -> None:
         """One matrix product reads the earlier vectors once, and not once for each passage."""
-        self._searched = bisect_left(self.vectors.places, passages[0].place)
+        self._searched = bisect_left(self.vectors.places, passages[0].sort_key)
         queries = np.stack([cast(np.ndarray, each.vector) for each in passages])
         found = self.vectors.nearest(queries, 0, self._searched)
-        self._ahead = {each.place: near for each, near in zip(passages, found, strict=True)}
+        self._ahead = {each.sort_key: near for each, near in zip(passages, found, strict=True)}
 
     def find(self, passage: Passage) -> str | None:
         vectors, vector = self.vectors, cast(np.ndarray, passage.vector)
-        start = self._searched if passage.place in self._ahead else 0
-        (latest,) = vectors.nearest(vector[None], start, bisect_left(vectors.places, passage.place))
-        nearest = max(self._ahead.get(passage.place, latest), latest, key=lambda each: each.cosine)
+        start = self._searched if passage.sort_key in self._ahead else 0
+        (latest,) = vectors.nearest(
+            vector[None], start, bisect_left(vectors.places, passage.sort_key)
+        )
+        nearest = max(
+            self._ahead.get(passage.sort_key, latest), latest, key=lambda each: each.cosine
+        )
         if nearest.number < 0:
             return None
         # A product's rounding depends on its shape, so the deciding cosine is computed alone.
         cosine = round(float(vectors[nearest.number].astype(float) @ vector.astype(float)), 6)
         seen, other = self._store.seen, vectors.texts[nearest.number]
-        self._store.neighbours.add(self._step, passage.place, passage.text, cosine, other)
+        self._store.neighbours.add(self._step, passage.sort_key, passage.text, cosine, other)
         if cosine < self._threshold:
             return None
         return f"duplicate of {seen.text(other)[0]} (similarity {cosine:.2f})"
 
     def add(self, passage: Passage) -> None:
         """A reference has no vector yet."""
-        seen, place, vector = self._store.seen, passage.place, passage.vector
-        if vector is not None and self.vectors.places[-1:] >= [place]:
+        seen, sort_key, vector = self._store.seen, passage.sort_key, passage.vector
+        if vector is not None and self.vectors.places[-1:] >= [sort_key]:
             return
-        text = seen.add([], place, passage.row, encoded(passage.text))
-        seen.add_vector(self._step, place, text, None if vector is None else vector.tobytes())
+        text = seen.add([], sort_key, passage.row, encoded(passage.text))
+        seen.add_vector(self._step, sort_key, text, None if vector is None else vector.tobytes())
         if vector is not None:
-            self.vectors.append(place, text, vector)
+            self.vectors.append(sort_key, text, vector)
 
     def unembedded(self, count: int) -> list[tuple[bytes, int, str]]:
-        """The next references that are not yet in `vectors`: each one's place, number and text."""
+        """The sort key, number and text of the next references that are not yet in `vectors`."""
         after = self.vectors.places[-1] if self.vectors.places else b""
         seen = self._store.seen
         return [
-            (place, text, seen.text(text)[1])
-            for place, text in seen.without_vector(self._step, after, count)
+            (sort_key, text, seen.text(text)[1])
+            for sort_key, text in seen.without_vector(self._step, after, count)
         ]

@@ -13,7 +13,7 @@ from pipeline.job.generation import EmbedderSpec
 from pipeline.records import keys
 from pipeline.records.invocations import Code, Embed
 from pipeline.records.values import Columns
-from pipeline.steps.base import Calling, Step, result_of
+from pipeline.steps.base import Coroutine, Step, result_of
 from pipeline.steps.dedup.cosine import CosineIndex
 from pipeline.steps.dedup.step import Dedup
 from pipeline.steps.item import Item
@@ -35,24 +35,24 @@ class EmbedStep(Step):
         self._code = Code(EMBEDDER, self.context.job.folder, version, timeout=math.inf)
         self._references: list[tuple[bytes, int, str]] | None = None  # the next to be embedded
 
-    def apply(self, item: Item) -> Calling[None]:
+    def apply(self, item: Item) -> Coroutine[None]:
         text = self._text.render(item)
         yield from self._embed_references()
-        (vector,) = yield from self._embed([text], item.block or 0, item.row)
+        (vector,) = yield from self._embed([text], item.block or 0, item.row_id)
         item.embedded = text, vector
 
-    def _embed_references(self) -> Calling[None]:
+    def _embed_references(self) -> Coroutine[None]:
         """Every row waits for the same calls, and the first to get a result adds its vectors."""
         if self._references is None:
             self._references = self._index.unembedded(_REFERENCES)
         while references := self._references:
             vectors = yield from self._embed([text for *_, text in references])
             if references is self._references:
-                for (place, number, _), vector in zip(references, vectors, strict=True):
-                    self._index.vectors.append(place, number, vector)
+                for (sort_key, number, _), vector in zip(references, vectors, strict=True):
+                    self._index.vectors.append(sort_key, number, vector)
                 self._references = self._index.unembedded(_REFERENCES)
 
-    def _embed(self, texts: list[str], block: int = 0, row: str = "") -> Calling[np.ndarray]:
+    def _embed(self, texts: list[str], block: int = 0, row: str = "") -> Coroutine[np.ndarray]:
         key = keys.digest([self._code.version, texts])
         call = Embed(key, self._code, [self._model, {"texts": texts}], block, row)
         if (returned := (yield from result_of(call))).error is not None:

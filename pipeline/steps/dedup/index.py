@@ -14,7 +14,7 @@ from pipeline.store import Store
 class Passage:
     """The text of a row, or of one of the references under `against`."""
 
-    place: bytes
+    sort_key: bytes
     row: str  # what a reason calls it
     text: str
     vector: np.ndarray | None = None
@@ -53,16 +53,16 @@ class ExactIndex(TextIndex):
     method = "the same text"
 
     def find(self, passage: Passage) -> str | None:
-        first = self._store.seen.first(self._hash(encoded(passage.text)), before=passage.place)
+        first = self._store.seen.first(self._hash(encoded(passage.text)), before=passage.sort_key)
         return f"duplicate of {first}" if first else None
 
     def add(self, passage: Passage) -> None:
-        self._store.seen.enter(self._hash(encoded(passage.text)), passage.place, passage.row)
+        self._store.seen.enter(self._hash(encoded(passage.text)), passage.sort_key, passage.row)
 
     def claim(self, passage: Passage) -> str | None:
         """Most texts are new, and those take one statement."""
         text = self._hash(encoded(passage.text))
-        is_new = self._store.seen.enter(text, passage.place, passage.row)
+        is_new = self._store.seen.enter(text, passage.sort_key, passage.row)
         return None if is_new else self.find(passage)
 
 

@@ -35,12 +35,12 @@ class MinHashIndex(TextIndex):
         shingles, bands = self._sketch(text)
         compared = (
             (_jaccard(shingles, _shingles(_normal(other))), number, row)
-            for number, row, other in self._store.seen.similar(bands, before=passage.place)
+            for number, row, other in self._store.seen.similar(bands, before=passage.sort_key)
         )
         if not (nearest := max(compared, key=lambda each: each[0], default=None)):
             return None
         similarity, number, row = nearest
-        self._store.neighbours.add(self._step, passage.place, passage.text, similarity, number)
+        self._store.neighbours.add(self._step, passage.sort_key, passage.text, similarity, number)
         if similarity < self._threshold:
             return None
         return f"duplicate of {row} (similarity {similarity:.2f})"
@@ -48,7 +48,7 @@ class MinHashIndex(TextIndex):
     def add(self, passage: Passage) -> None:
         _, bands = self._sketch(text := _normal(passage.text))
         self._exact.add(replace(passage, text=text))
-        self._store.seen.add(bands, passage.place, passage.row, encoded(passage.text))
+        self._store.seen.add(bands, passage.sort_key, passage.row, encoded(passage.text))
 
     def _sketch_of(self, text: str) -> tuple[np.ndarray, list[int]]:
         shingles = _shingles(text)

@@ -32,7 +32,7 @@ class NgramIndex(TextIndex):
         words = words_of(passage.text)
         for size in sorted({min(self._size, len(words)), *self._short_sizes} - {0}, reverse=True):
             runs = {self._hash(encoded(run)): run for run in _runs(words, size)}
-            if found := self._store.seen.first_shared(list(runs), before=passage.place):
+            if found := self._store.seen.first_shared(list(runs), before=passage.sort_key):
                 row, shared = found
                 return f"shares words with {row}: {brief(runs[shared], 160)}"
         return None
@@ -47,13 +47,13 @@ class NgramIndex(TextIndex):
             hashes.update(self._hash(encoded(run)) for run in _runs(words, size))
             if self._has_references and size not in (self._size, *self._short_sizes):
                 self._short_sizes.append(size)
-                self._store.facts.set(**{self._step: self._short_sizes})
-        self._store.seen.add(list(hashes), passage.place, passage.row, b"")
+                self._store.facts.write(self._step, self._short_sizes)
+        self._store.seen.add(list(hashes), passage.sort_key, passage.row, b"")
 
     @cached_property
     def _short_sizes(self) -> list[int]:
         """How many words the shorter references have."""
-        return self._store.facts.get(self._step, []) if self._has_references else []
+        return self._store.facts.read(self._step, []) if self._has_references else []
 
 
 def words_of(text: str) -> list[str]:

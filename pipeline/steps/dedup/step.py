@@ -45,7 +45,7 @@ class Dedup(Step):
     def _passage(self, item: Item) -> Passage:
         row = f"{item.id}, sample {item.sample}" if item.sample else item.id
         text, vector = item.embedded or (self.text.render(item), None)
-        return Passage(item.place, row, text, vector)
+        return Passage(item.sort_key, row, text, vector)
 
     def _filter(self, item: Item, look_up: Callable[[Passage], str | None]) -> None:
         passage, item.embedded = self._passage(item), None
@@ -81,15 +81,15 @@ class Against(Dedup):
             name = file_line(row.file, row.line)
             if row.error:  # or else whatever it holds would pass unchecked
                 raise JobError(f"{self.where('against')}: {name}: {row.error}")
-            place = number.to_bytes(16)  # a row's begins with its position, which is 1 or more
-            scope = Item(0, place, name, row.columns, row.columns, {"id": name}, {}, name)
+            sort_key = number.to_bytes(16)  # a row's begins with its position, which is 1 or more
+            scope = Item(0, sort_key, name, row.columns, row.columns, {"id": name}, {}, name)
             try:
                 text = self._reference.render(scope)
             except RenderError as error:
                 have = ", ".join(list(row.columns)[:20])
                 raise JobError(f"{self._reference.where}: {name}: {error}; it has {have}") from None
             if text.strip():
-                self.index.add(Passage(place, name, text))
+                self.index.add(Passage(sort_key, name, text))
                 total += 1
             if number % _BLOCK == 0:
                 tick(number)

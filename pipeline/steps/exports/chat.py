@@ -37,7 +37,7 @@ class Chat(ConversationExport):
         exchange = item.exchanges.get(self._subject)
         if not exchange or not self.spec.reasoning:
             return None
-        return exchange.written[len(exchange.messages) - 1]
+        return exchange.reasonings[len(exchange.messages) - 1]
 
     def _earlier_turns(self, item: Item, messages: list[Message]) -> Iterator[Turn]:
         """The assistant's messages before the last, other than few-shot examples."""
@@ -47,8 +47,8 @@ class Chat(ConversationExport):
             # A trainer needs something before the message, and OpenAI's `weight: 0` opts out.
             if message["role"] != "assistant" or not at or message.get("weight") == 0:
                 continue
-            if exchange and origins.get(at) in exchange.written:
-                reasoning = exchange.written[origins[at]] if self.spec.reasoning else None
+            if exchange and origins.get(at) in exchange.reasonings:
+                reasoning = exchange.reasonings[origins[at]] if self.spec.reasoning else None
                 yield Turn(at=at, reasoning=reasoning, given=False)
             elif not self._is_example(item, message, is_of_step=at in origins):
                 yield Turn(at=at, reasoning=None, given=True)

@@ -56,20 +56,21 @@ class ConversationExport(Export):
             raise JobError(f'{self.where("reasoning")}: name it, as in "{{{{ qa_reasoning }}}}"')
         return ""
 
-    def _say(self, role: str, key: str, item: Item) -> Message:
+    def _message(self, role: str, key: str, item: Item) -> Message:
         return {"role": role, "content": self._parts[key].render(item)}
 
     def _prompt(self, item: Item) -> list[Message]:
         """All that comes before the answer."""
         if "prompt" in self._parts:
-            return [self._say("user", "prompt", item)]
+            return [self._message("user", "prompt", item)]
         return exchange_of(item, self._subject).messages[:-1]
 
     def _answer(self, item: Item) -> Message:
         if "completion" in self._parts:
-            return self._say("assistant", "completion", item)
+            return self._message("assistant", "completion", item)
         last = exchange_of(item, self._subject).messages[-1]
-        return {key: last[key] for key in ("role", "content", "tool_calls") if key in last}
+        answer = Message(role=last["role"], content=last["content"])
+        return {**answer, "tool_calls": last["tool_calls"]} if "tool_calls" in last else answer
 
     def _conversation(self, item: Item) -> list[Message]:
         if self._messages:
@@ -79,7 +80,7 @@ class ConversationExport(Export):
     def _with_system(self, item: Item, messages: list[Message]) -> list[Message]:
         if "system" not in self._parts:
             return messages
-        system = self._say("system", "system", item)
+        system = self._message("system", "system", item)
         return [system] * bool(system["content"]) + without_system(messages)
 
     def _tools(self, item: Item) -> list[Columns] | None:

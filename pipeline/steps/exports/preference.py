@@ -26,7 +26,7 @@ class WrittenPair(ConversationExport):
     """Each row is a pair, whose halves are the templates `chosen` and `rejected`."""
 
     def parts(self, item: Item) -> Parts:
-        chosen, rejected = (self._say("assistant", key, item) for key in ("chosen", "rejected"))
+        chosen, rejected = (self._message("assistant", key, item) for key in ("chosen", "rejected"))
         if chosen["content"].strip() == rejected["content"].strip():
             raise Filtered("chosen and rejected are the same text")
         prompt = self._prompt(item)
@@ -42,7 +42,7 @@ class WrittenPair(ConversationExport):
 
 
 class _Candidate(NamedTuple):
-    place: bytes
+    sort_key: bytes
     score: float
     messages: str
 
@@ -63,7 +63,7 @@ class RankedPair(ConversationExport, Ranking):
         return [self.score(item), json.dumps(messages)]
 
     def decide(self, members: Iterable[Member]) -> Verdicts:
-        rest = (_Candidate(each.place, *cast(tuple[float, str], each.value)) for each in members)
+        rest = (_Candidate(each.sort_key, *cast(tuple[float, str], each.value)) for each in members)
         highest = lowest = next(rest)
         for each in rest:
             highest = each if each.score > highest.score else highest
@@ -75,8 +75,8 @@ class RankedPair(ConversationExport, Ranking):
         if gap < self.spec.margin:
             return {OTHERS: Verdict("filtered", "its group's scores are closer than the margin")}
         return {
-            highest.place: Verdict(None, [chosen, rejected]),
-            lowest.place: Verdict("filtered", "used as the rejected half of a pair"),
+            highest.sort_key: Verdict(None, [chosen, rejected]),
+            lowest.sort_key: Verdict("filtered", "used as the rejected half of a pair"),
             OTHERS: Verdict("filtered", "neither the highest nor the lowest of its group"),
         }
 

@@ -16,7 +16,7 @@ from distributed import Client, Security
 
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Cluster, Tls
-from pipeline.system.tether import Tethered
+from pipeline.system.children import ChildProcess
 
 CONNECT_SECONDS = 10
 PORT = 8786  # Dask's default
@@ -100,9 +100,9 @@ def _start_local(
     log = stack.enter_context((folder / "dask.log").open("wb"))
     contact = folder / "scheduler.json"
 
-    def start(command: str, *options: str) -> Tethered:
+    def start(command: str, *options: str) -> ChildProcess:
         arguments = ["-m", "dask", command, *LOOPBACK, "--scheduler-file", str(contact), *options]
-        started = Tethered(arguments, log, secrets=secrets)
+        started = ChildProcess(arguments, log, secrets=secrets)
         stack.callback(started.close)
         return started
 

@@ -10,12 +10,13 @@ from distributed import Client
 from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.job import Cluster
 from pipeline.records import Answer, EngineSettings, Usage
-from pipeline.workers.background import BackgroundWorker, Cancel, Save, Submit
-from pipeline.workers.base import WINDOW, Event, Notice, Ready, Restart, Saved, total
+from pipeline.workers.background import BackgroundWorker
+from pipeline.workers.base import ENGINE_CAPACITY, total
 from pipeline.workers.cluster.connection import connect
 from pipeline.workers.cluster.dispatch import Dispatcher
 from pipeline.workers.cluster.host import Report
 from pipeline.workers.cluster.link import Link, News
+from pipeline.workers.messages import Cancel, Event, Notice, Ready, Restart, Save, Saved, Submit
 
 ROLL_CALL_SECONDS = 0.5
 SILENCE_SECONDS = 60.0  # after which a worker or the scheduler counts as lost
@@ -162,7 +163,7 @@ class Coordinator(BackgroundWorker):
     def _feed(self) -> None:
         ready = [link for link in self._links.values() if link.ready]
         held = self._dispatcher.assigned
-        self.capacity = max(WINDOW, 2 * sum(link.quota for link in ready))
+        self.capacity = max(ENGINE_CAPACITY, 2 * sum(link.quota for link in ready))
         for link in ready:
             if requests := self._dispatcher.take(link.address, link.quota):
                 link.send(Submit(requests))

@@ -17,9 +17,8 @@ from pipeline.overnight import awake, queue
 from pipeline.records import EngineSettings, Usage
 from pipeline.system import cores
 from pipeline.system.folders import cache_folder
-from pipeline.workers.background import Cancel, Command, Submit
-from pipeline.workers.base import Event
 from pipeline.workers.cluster.shipping import localize
+from pipeline.workers.messages import Cancel, Command, Event, Submit
 from pipeline.workers.supervisor import Supervisor
 
 LEASE_SECONDS = 60.0  # of silence from the run, after which its engine is closed

@@ -16,9 +16,9 @@ from distributed import Client
 
 from pipeline.feedback.errors import JobError, PipelineError
 from pipeline.records import EngineSettings, Usage
-from pipeline.workers.background import Command, drain
-from pipeline.workers.base import Notice
+from pipeline.system.queues import drain
 from pipeline.workers.cluster import host, shipping
+from pipeline.workers.messages import Command, Notice
 
 T = TypeVar("T")
 

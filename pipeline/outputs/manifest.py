@@ -10,14 +10,14 @@ from typing import Literal
 
 from pipeline.system.atomic import atomic_file
 
-LEDGER = "written.json"
+MANIFEST = "written.json"
 
-Place = Literal["outputs", "limited"]
+Section = Literal["outputs", "limited"]
 
 
 @dataclass(frozen=True, slots=True)
 class Version:
-    """A dataset as it was written. A ledger that is a bare list has neither count nor digests."""
+    """A dataset as it was written. Release 0.1.0 noted only names: no count, no digests."""
 
     rows: int | None
     files: dict[str, str]  # digests by name within the dataset, where a lone file is "."
@@ -27,37 +27,37 @@ class Version:
         return cls(rows, {name: digest(dataset / name) for name in file_names(dataset)})
 
 
-class Ledger:
+class Manifest:
     """The entry of one dataset."""
 
-    def __init__(self, run_folder: Path, place: Place, name: str) -> None:
-        self._path, self._place, self._name = run_folder / LEDGER, place, name
+    def __init__(self, run_folder: Path, section: Section, name: str) -> None:
+        self._path, self._section, self._name = run_folder / MANIFEST, section, name
 
     def versions(self) -> list[Version]:
         """One, or after an interrupted write every one that may be on the disk."""
-        return _read(self._path).get(self._place, {}).get(self._name, [])
+        return _read(self._path).get(self._section, {}).get(self._name, [])
 
     def owned(self) -> set[str]:
         return {name for version in self.versions() for name in version.files}
 
-    def claim(self, version: Version) -> None:
+    def add(self, version: Version) -> None:
         if version not in (versions := self.versions()):
             self._record([*versions, version])
 
-    def settle(self, version: Version) -> None:
+    def keep_only(self, version: Version) -> None:
         if self.versions() != [version]:
             self._record([version])
 
     def _record(self, versions: list[Version]) -> None:
-        places = _read(self._path)
-        places.setdefault(self._place, {})[self._name] = versions
+        sections = _read(self._path)
+        sections.setdefault(self._section, {})[self._name] = versions
         with atomic_file(self._path) as file:
-            file.write(json.dumps(places, indent=1, default=asdict).encode())
+            file.write(json.dumps(sections, indent=1, default=asdict).encode())
 
 
 def written_outputs(run_folder: Path) -> set[str]:
     """The names of the files and folders that this run folder has written as its `output`."""
-    return set(_read(run_folder / LEDGER).get("outputs", {}))
+    return set(_read(run_folder / MANIFEST).get("outputs", {}))
 
 
 def file_names(dataset: Path) -> list[str]:
@@ -76,8 +76,8 @@ def _read(path: Path) -> dict[str, dict[str, list[Version]]]:
         if isinstance(stored, list):
             return {"outputs": _from_names(stored)}
         return {
-            place: {name: [Version(**each) for each in entry] for name, entry in entries.items()}
-            for place, entries in stored.items()
+            section: {name: [Version(**each) for each in entry] for name, entry in entries.items()}
+            for section, entries in stored.items()
         }
     except (OSError, ValueError, TypeError, AttributeError):
         return {}  # so nothing is the job's to replace

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from pipeline.outputs import batch_results, pairs
 from pipeline.outputs.chat import ChatLines
-from pipeline.outputs.contents import DatasetInfo, Record
+from pipeline.outputs.contents import DatasetInfo, OutputRow
+from pipeline.records.messages import as_objects
 from pipeline.records.rows import Parts
 from pipeline.records.values import Columns, find_column
 
@@ -15,19 +16,21 @@ if TYPE_CHECKING:
     from pipeline.job import Output
 
 
-def lines(
-    spec: Output, records: Iterable[Record], facts: DatasetInfo
+def lines_of(
+    spec: Output, records: Iterable[OutputRow], info: DatasetInfo
 ) -> Iterator[tuple[str, Columns]]:
     """Each line of the dataset, with its group."""
     if spec.format == "openai-batch":
-        yield from batch_results.results(records, facts)
+        yield from batch_results.results(records, info)
         return
-    chat = ChatLines(spec, facts.examples)
+    chat = ChatLines(spec, info.examples)
     for record in (each for each in records if not each.error):
         parts, columns = record.parts, _columns(record, spec)
         if spec.format == "chat":
-            shaped: list[Columns] = [{"messages": each} | _tools(parts) for each in chat.of(parts)]
-        elif spec.format == "preference" and facts.conversational:
+            shaped: list[Columns] = [
+                {"messages": as_objects(each), **_tools(parts)} for each in chat.of(parts)
+            ]
+        elif spec.format == "preference" and info.conversational:
             shaped = [pairs.as_messages(parts) | _tools(parts)]
         elif spec.format == "preference":
             shaped = [pairs.as_texts(parts, spec)]
@@ -39,7 +42,7 @@ def lines(
             yield record.group, line
 
 
-def _columns(record: Record, spec: Output) -> Columns:
+def _columns(record: OutputRow, spec: Output) -> Columns:
     if not isinstance(spec.columns, list):
         return record.computed
     found = {name: find_column(record.columns, name) for name in spec.columns}

@@ -8,19 +8,19 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.outputs.ledger import digest, file_names
+from pipeline.outputs.manifest import digest, file_names
 from pipeline.system.atomic import sync
 
 
 @dataclass(frozen=True, slots=True)
-class KeptCopies:
+class Backups:
     """Those called `folder/stem-N.suffix`."""
 
     folder: Path
     stem: str
     suffix: str
 
-    def keep(self, dataset: Path, files: dict[str, str]) -> Path:
+    def back_up(self, dataset: Path, files: dict[str, str]) -> Path:
         """A copy of these files of the dataset: an earlier one, if it has the same digests."""
         self.folder.mkdir(exist_ok=True)
         pattern = re.compile(rf"{re.escape(self.stem)}-(\d+){re.escape(self.suffix)}", re.I)

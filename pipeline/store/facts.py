@@ -1,0 +1,54 @@
+"""Small named values about the index: what it was built from, and how far it has got."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from collections.abc import Mapping, Sequence
+from typing import Generic, TypeVar
+
+from pipeline.records.rows import DuplicateCheck
+
+T = TypeVar("T")
+
+
+class _Fact(Generic[T]):
+    """An attribute that is a row of the table. Its name is part of the checkpoint's format."""
+
+    def __init__(self, default: T) -> None:
+        self._default = default
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, facts: Facts, _: type) -> T:
+        return facts.read(self._name, self._default)
+
+    def __set__(self, facts: Facts, value: T) -> None:
+        facts.write(self._name, value)
+
+
+class Facts:
+    # Hashes of the input that the spool holds, and of the job that the outcomes are of. Setting
+    # one to None makes the next run rebuild that part.
+    input = _Fact[str | None](None)
+    job = _Fact[str | None](None)
+    columns = _Fact[Sequence[str]](())  # of the input
+    notices = _Fact[Sequence[str]](())  # from reading the input, which each run repeats
+    steps = _Fact[Sequence[str]](())  # their labels
+    checks = _Fact[Sequence[DuplicateCheck]](())
+    scored = _Fact(0)  # the last `by` step that every row has reached
+    modules = _Fact[Sequence[str]](())  # keys of the lists of the user's files that results rest on
+    retry = _Fact(False)  # whether some rows failed for a passing reason
+    outdated = _Fact[Mapping[str, int]]({})  # by step, answers that a later release would change
+    date = _Fact("")  # when the job began
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def read(self, name: str, default: T) -> T:
+        found = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+        return json.loads(found[0]) if found else default
+
+    def write(self, name: str, value: object) -> None:
+        self._db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))

@@ -1,0 +1,15 @@
+"""Between threads."""
+
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def drain(queue: SimpleQueue[T], timeout: float) -> list[T]:
+    """Everything in the queue, waiting up to `timeout` seconds for the first item."""
+    try:
+        items = [queue.get(timeout=timeout)]
+    except Empty:
+        return []
+    return items + [queue.get() for _ in range(queue.qsize())]
