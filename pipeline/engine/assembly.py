@@ -121,7 +121,7 @@ class Assembly:
         asked = self.settings.attention
         working = working_layouts(self.network, self.backend, self.model, asked)
         name, build = next(working)
-        if asked == "auto" and name == "shared":
+        if asked == "auto" and name == "shared" and self.backend.may_favour_fused(self.model):
             # The verdict is kept under the kernels that passed their trial, so the probe is first.
             shared, find_fused = build, cache(lambda: dict(working).get("fused"))
             faster = self._measured(

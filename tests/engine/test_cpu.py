@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from mlx_lm.models import activations, gated_delta, gemma4_text, rope_utils
 
-from pipeline.engine import device
+from pipeline.engine import device, tuning
 from pipeline.engine.kv.page_plan import PagePlan, Span
 from pipeline.engine.kv.page_table import PagePool, PageTable
 from pipeline.engine.model.specs import AttentionSpec
@@ -169,6 +169,15 @@ def test_a_rounded_row_does_not_depend_on_its_batch(tiny_model, tmp_path, family
     assert multiplies_integers(alone)
     for request, answer in zip(requests[::-1], together[::-1], strict=True):
         assert drain(alone, [request])[0].logprobs == answer.logprobs
+
+
+@pytest.mark.parametrize(("options", "layout"), [({}, "shared"), ({"kv_bits": 8}, "fused")])
+def test_a_noisy_timing_chooses_fused_only_for_quantized_kv(
+    tiny_model, monkeypatch, options, layout
+):
+    monkeypatch.setattr(tuning, "typical_seconds", lambda layout, *_: 1 + (layout.name == "shared"))
+    model = tiny_model("llama", kv_group_size=32, **options)
+    assert start(model, attention="auto").setups()[0]["layout"] == layout
 
 
 def test_a_pool_that_shrinks_frees_its_memory_and_keeps_the_rest():

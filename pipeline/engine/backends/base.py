@@ -76,6 +76,10 @@ class Backend:
         """A layer as `make_pages` will store it."""
         return spec
 
+    def may_favour_fused(self, model: Model) -> bool:
+        """Whether `auto` should time both layouts."""
+        return True
+
     def make_pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
         """Storage for one layer's KV, of at most `limit` pages."""
         return Pages(spec, self.has_flash_attention(spec))

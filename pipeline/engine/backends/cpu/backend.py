@@ -78,6 +78,10 @@ class CpuBackend(Backend):
             else spec
         )
 
+    def may_favour_fused(self, model: Model) -> bool:
+        # It has the same attention kernel, and copies KV besides. Only noise could make it win.
+        return bool(model.kv_bits)
+
     def make_pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
         return super().make_pages(spec, limit) if spec.quantization else HostPages(spec, limit)
 
