@@ -169,7 +169,7 @@ def _formats() -> Iterator[CallFormat]:
     yield Llama()
 
 
-def _call(parsed: Value) -> ServedCall:
+def _call(parsed: Value | FunctionCall) -> ServedCall:
     if not isinstance(parsed, dict) or not isinstance(parsed.get("name"), str):
         raise ValueError("it has no name")
     arguments = parsed.get("arguments", parsed.get("parameters", {}))
