@@ -128,12 +128,14 @@ def _measure(
     load: Callable[[], Job], rows: int, name: str, batch_size: int | None
 ) -> tuple[Result, Texts]:
     job = first_rows(load(), rows)
-    with store.scratch() as nothing, side_walk(job, nothing.answers, Pins(job, None)) as walk:
+    with (
+        store.scratch() as nothing,
+        side_walk(job, nothing.answers, Pins(job, None), calls_tools=True) as walk,
+    ):
         return _time(walk, name, batch_size)
 
 
 def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]:
-
     for step in walk.plan.model_steps:
         if step.model.url:
             raise JobError(

@@ -12,6 +12,7 @@ from openai.types.responses import Response
 
 import pipeline
 from pipeline.feedback.errors import JobError
+from pipeline.runner import bench
 from tests import fakes
 
 HARBOUR = '''
@@ -410,3 +411,14 @@ def test_a_transcript_that_no_row_could_have_is_refused(project):
     output = {"path": "chat", "format": "chat", "messages": "response_messages"}
     with pytest.raises(JobError, match="response_messages is undefined"):
         project.run(prompt="{{ q }}", output=output)
+
+
+def test_bench_runs_the_tools_and_times_the_answer_after_them(harbour, monkeypatch):
+    monkeypatch.setattr(bench, "_in_own_process", bench._measure)
+    monkeypatch.setattr(bench, "_engine", lambda name, settings, size: fakes.FakeEngine(settings))
+    monkeypatch.setattr(fakes.FakeEngine, "setups", lambda engine: [], raising=False)
+    harbour.input([call(seats=2)])
+    harbour.job(tools=["harbour:fare"])
+    results = json.loads(harbour.cli("bench", "--speculation", "--json").stdout)["results"]
+    assert [(result["rows"], result["texts"]) for result in results] == [(1, 2)] * 2
+    assert ran(harbour) == [2, 2]
