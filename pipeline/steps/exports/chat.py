@@ -24,7 +24,7 @@ class Chat(ConversationExport):
     def parts(self, item: Item) -> Parts:
         messages = self._with_system(item, self._conversation(item))
         turns = list(self._earlier_turns(item, messages)) if self.spec.each_turn else []
-        if not self.spec.each_turn or messages[-1]["role"] == "assistant":
+        if not self.spec.each_turn or _is_learned(messages, len(messages) - 1):
             turns.append(Turn(at=len(messages) - 1, reasoning=self._reasoning(item), given=False))
         if not turns:
             raise Filtered("it has no assistant message for each_turn to write")
@@ -44,8 +44,7 @@ class Chat(ConversationExport):
         exchange = exchange_of(item, self._transcript) if self._transcript else None
         origins = _align(messages, exchange.messages if exchange else [])
         for at, message in enumerate(messages[:-1]):
-            # A trainer needs something before the message, and OpenAI's `weight: 0` opts out.
-            if message["role"] != "assistant" or not at or message.get("weight") == 0:
+            if not _is_learned(messages, at):
                 continue
             if exchange and origins.get(at) in exchange.reasonings:
                 reasoning = exchange.reasonings[origins[at]] if self.spec.reasoning else None
@@ -59,6 +58,11 @@ class Chat(ConversationExport):
         # A column's text is this row's own history, such as an earlier step's answer.
         history = map(item.columns.get, self._prompt_columns)
         return self._has_examples and message["content"] not in history
+
+
+def _is_learned(messages: list[Message], at: int) -> bool:
+    """A trainer needs something before the message, and OpenAI's `weight: 0` opts out."""
+    return at > 0 and messages[at]["role"] == "assistant" and messages[at].get("weight") != 0
 
 
 def _reads(step: ModelStep) -> set[str]:
