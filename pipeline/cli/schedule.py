@@ -83,7 +83,7 @@ def add(
         os.environ.pop(name, None)  # a schedule keeps some variables in its files
         say(
             f"The key in {name} is not saved with the schedule. Give it to the scheduler with "
-            "`launchctl setenv` or `systemctl --user import-environment`.",
+            "`launchctl setenv`, `systemctl --user import-environment`, or a line in the crontab.",
             color="yellow",
         )
     new = Schedule(

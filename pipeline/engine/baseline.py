@@ -127,8 +127,8 @@ class MlxLm:
         for model in dict.fromkeys(request.model for request in requests):
             own, rows = [request for request in requests if request.model == model], []
             for request, prompt in zip(own, tokenizer_of(model).prompts(own), strict=True):
-                if isinstance(prompt, str):
-                    yield Answer(request.key, finish_reason="error", error=prompt)
+                if isinstance(prompt, ValueError):
+                    yield Answer(request.key, finish_reason="error", error=str(prompt))
                 else:
                     rows.append(self._row(request, prompt))
             rows.sort(key=lambda row: row.prompt_length)

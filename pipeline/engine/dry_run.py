@@ -7,7 +7,7 @@ from itertools import groupby, islice
 from pipeline.engine.scoring.spellings import trie_of
 from pipeline.engine.text import cautions
 from pipeline.engine.text.grammar import check_constraint, without_weights
-from pipeline.engine.text.tokenizer import tokenizer_of
+from pipeline.engine.text.tokenizer import Prompt, tokenizer_of
 from pipeline.feedback.notices import Tell
 from pipeline.records import Constraint, Model, Request, Score
 
@@ -26,9 +26,11 @@ class DryRun:
         for model, group in groupby(requests, key=lambda request: request.model):
             while batch := list(islice(group, 512)):
                 for request, prompt in zip(batch, tokenizer_of(model).prompts(batch), strict=True):
-                    yield prompt if isinstance(prompt, str) else self._measure(request, prompt)
+                    yield self._measure(request, prompt)
 
-    def _measure(self, request: Request, prompt: list[int]) -> int | str:
+    def _measure(self, request: Request, prompt: Prompt) -> int | str:
+        if isinstance(prompt, ValueError):
+            return str(prompt)
         tokenizer, constraint = tokenizer_of(request.model), request.constraint
         for caution in cautions.about_request(request, prompt, tokenizer):
             self._warn(caution)

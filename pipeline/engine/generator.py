@@ -19,7 +19,7 @@ from pipeline.engine.schedule.scored import ScoredSequence
 from pipeline.engine.schedule.sequence import Sequence
 from pipeline.engine.text import cautions
 from pipeline.engine.text.grammar import Grammars
-from pipeline.engine.text.tokenizer import Tokenizer
+from pipeline.engine.text.tokenizer import Prompt, Tokenizer
 from pipeline.feedback.notices import Tell, once_each
 from pipeline.records import Answer, Request, Score
 from pipeline.records.engine import Setup
@@ -125,9 +125,9 @@ class Generator:
         self._finished += [s for s in sequences.values() if s.finish_reason]
         self.scheduler.add([s for s in sequences.values() if not s.finish_reason])
 
-    def _sequence(self, request: Request, prompt: list[int] | str) -> Sequence:
-        if isinstance(prompt, str):
-            raise ValueError(prompt)
+    def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
+        if isinstance(prompt, ValueError):
+            raise prompt
         for token, _ in request.sampling.logit_bias:
             if not 0 <= token < self._vocab_size:
                 raise ValueError(

@@ -33,7 +33,7 @@ def write(
     """Returns the peak memory. Under a chat template the text begins the user's message."""
     request = Request("", model, [{"role": "user", "content": text}], trusted=((0, 0, len(text)),))
     (tokens,) = tokenizer_of(model).prompts([request], unfinished=True)
-    if isinstance(tokens, str):
+    if isinstance(tokens, ValueError):
         raise JobError(f"The prompt cannot be cached: {tokens}.")
     budget = device.claim(None)
     module = weights.open_lazily(model)

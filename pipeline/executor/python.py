@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from queue import SimpleQueue
 
 from pipeline.records.invocations import (
@@ -24,7 +24,7 @@ class PythonBackend:
     ) -> None:
         """`waiting` is called now and then during a slow import, and may raise."""
         self._interrupted, self._waiting = interrupted, waiting
-        self._pools: dict[object, StepPool] = {}
+        self._pools: dict[Hashable, StepPool] = {}
         self._results: SimpleQueue[Returned | BaseException] = SimpleQueue()
         self._closed = False
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
@@ -35,7 +35,7 @@ class Code:
     live_version: str | None = None  # kept beside each result, which holds while this does
     timeout: float | None = None  # seconds; None lets the calls so far decide
     concurrency: int = 1
-    toolset: object = None  # the same for one step's tools, which share a queue and processes
+    toolset: Hashable = None  # equal for one step's tools, which share a queue and processes
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,8 @@ from pipeline.system.encoding import is_text
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
 _LONGEST_TOKEN = 100  # characters; text longer than a context of these is refused untokenized
 
+Prompt = list[int] | ValueError  # one bad request must not fail the others in its batch
+
 
 class Tokenizer:
     def __init__(self, model: Model) -> None:
@@ -105,9 +107,9 @@ class Tokenizer:
     def decode(self, tokens: Iterable[int]) -> str:
         return self.hf.decode(list(tokens), clean_up_tokenization_spaces=False)
 
-    def prompts(self, requests: list[Request], unfinished: bool = False) -> list[list[int] | str]:
-        """Each request's tokens, or why it has none. `unfinished` leaves its last message open."""
-        results: list[list[int] | str] = [""] * len(requests)
+    def prompts(self, requests: list[Request], unfinished: bool = False) -> list[Prompt]:
+        """Tokenized in one call, which is faster. `unfinished` leaves each last message open."""
+        results: list[Prompt] = [[] for _ in requests]
         texts = {}
         for index, request in enumerate(requests):
             try:
@@ -121,7 +123,7 @@ class Tokenizer:
                 else:
                     texts[index] = text
             except ValueError as error:
-                results[index] = str(error)
+                results[index] = error
         if texts:
             encoded = self.hf(list(texts.values()), add_special_tokens=False)["input_ids"]
             for index, tokens in zip(texts, encoded, strict=True):
@@ -202,12 +204,14 @@ class Tokenizer:
         if not is_text(text):
             raise ValueError(f"{what} holds half of a surrogate pair, which is not text")
 
-    def _checked(self, tokens: list[int], request: Request) -> list[int] | str:
+    def _checked(self, tokens: list[int], request: Request) -> Prompt:
         if self.is_raw(request) and tokens[: len(self._opening)] != self._opening:
             tokens = self._opening + tokens  # a template adds its own
         if len(tokens) >= self.context:
-            return f"the prompt has {len(tokens)} tokens; the model's context is {self.context}"
-        return tokens or "the prompt is empty"
+            return ValueError(
+                f"the prompt has {len(tokens)} tokens; the model's context is {self.context}"
+            )
+        return tokens or ValueError("the prompt is empty")
 
     def _first_token(self) -> int:
         """What a text with no prompt is scored after."""
