@@ -6,6 +6,7 @@ Each size is a two-column report with headings, tables and running headers. A jo
 its pages into chunks, and is then run again after an edit, when it must extract nothing.
 """
 
+import argparse
 import json
 import random
 import subprocess
@@ -68,8 +69,11 @@ def run(folder: Path, size: int) -> tuple[int, float, dict[str, tuple[float, int
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pages", type=int, nargs="*", default=[250, 1000, 4000])
+    sizes = parser.parse_args().pages
     print("| Pages | Run | Chunks | Seconds | Runner | Worker |\n" + "|---" * 6 + "|")
-    for pages in map(int, sys.argv[1:] or (250, 1000, 4000)):
+    for pages in sizes:
         with tempfile.TemporaryDirectory() as name:
             write_report(Path(name, "report.pdf"), pages)
             for label, size in ("first", 2000), ("edited", 1500):

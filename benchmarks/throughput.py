@@ -1,9 +1,10 @@
 """`pipeline run` on each workload, beside its peers and the limit that matrix products set.
 
-    python -m benchmarks.throughput --pure --mlx-lm > results.jsonl
-    python -m benchmarks.throughput --plot results.jsonl docs/throughput.png
+    python -m benchmarks.throughput --mlx-lm
+    python -m benchmarks.throughput chat docqa --bits 4
 
-The plot needs matplotlib.
+It prints a JSON line for each run, and then a table. llama.cpp runs too, if llama-cpp-python is
+installed.
 
 --peer NAME=COMMAND times any other program. {workload} becomes the input file, and {texts} a file
 in which it may leave a JSON list of its texts. It must print a JSON object with `seconds`.
@@ -17,6 +18,8 @@ import shlex
 import subprocess
 import sys
 import time
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -52,29 +55,57 @@ def least_work(batch: list[Request], output_tokens: int) -> tuple[int, float]:
     return len(positions), flop + 2 * width * config["vocab_size"] * output_tokens
 
 
-def peer(command: str, workload: Path) -> tuple[float, list[str], int | None]:
-    texts = harness.scratch() / "texts.json"
-    words = [word.format(workload=workload, texts=texts) for word in shlex.split(command)]
-    printed = subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1]
-    said, written = json.loads(printed), json.loads(texts.read_text()) if texts.exists() else []
-    return said["seconds"], written, said.get("output_tokens")
+@cache
+def quantized(model: str, bits: int) -> str:
+    folder = harness.scratch() / "model"
+    source = hub.folder(hub.pin(Model(model)))
+    command = [sys.executable, "-m", "mlx_lm", "convert", "--hf-path", source, "--mlx-path", folder]
+    subprocess.run([*command, "--quantize", f"--q-bits={bits}"], stdout=sys.stderr, check=True)
+    return str(folder)
 
 
-def measure(options: argparse.Namespace, name: str) -> None:
+def peers(options: argparse.Namespace, name: str, texts: Path) -> dict[str, list[str]]:
+    """The command of each other program."""
+    commands, workload = {}, options.workloads / f"{name}.jsonl"
+    if find_spec("llama_cpp"):
+        passed = {key: vars(options)[key] for key in ("model", "workloads", "rows", "bits")}
+        flags = [f"--{key}={value}" for key, value in (passed | {"texts": texts}).items() if value]
+        commands["llama.cpp"] = [sys.executable, "-m", "benchmarks.llama", name, *flags]
+    for label, _, command in (spec.partition("=") for spec in options.peer):
+        commands[label] = [w.format(workload=workload, texts=texts) for w in shlex.split(command)]
+    return commands
+
+
+def run_peer(command: list[str], texts: Path) -> tuple[float, list[str], int | None]:
+    texts.write_text("[]")
+    printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1]
+    said = json.loads(printed)
+    return said["seconds"], json.loads(texts.read_text()), said.get("output_tokens")
+
+
+def measure(options: argparse.Namespace, name: str) -> dict[str, str]:
+    """Reports each run, and returns the workload's row of the table."""
+    peer_texts = harness.scratch() / "texts.json"
+    commands = peers(options, name, peer_texts)
+    if options.bits:
+        model = quantized(options.model, options.bits)
+        options = argparse.Namespace(**vars(options) | {"model": model})
     rate = product_rate()
     summary, texts = harness.run_job(options, name, *options.set)
     seconds, batch = summary["seconds"]["generate"], harness.requests(options, name)
     distinct, flop = least_work(batch, summary["tokens"]["completion"])
+    limit = flop / max(rate, product_rate())
     harness.report(
         workload=name,
         engine="pipeline",
         seconds=seconds,
-        limit=flop / max(rate, product_rate()),
+        limit=limit,
         kept=summary["rows"]["kept"],
         distinct=distinct,
         **summary["tokens"],
         peak_gb=summary["peak_memory_bytes"] / 1024**3,
     )
+    cells = {"Workload": f"`{name}`", "pipeline": f"{seconds:.1f} s"}
 
     def beside(
         engine: str, theirs: float, their_texts: list[str], output: int | None = None
@@ -84,9 +115,10 @@ def measure(options: argparse.Namespace, name: str) -> None:
             tokens = (distinct + summary["tokens"]["completion"]) / (distinct + output)
             figures["per_token"] = theirs / seconds * tokens
         harness.report(workload=name, engine=engine, seconds=theirs, **figures)
+        cells[engine] = f"{theirs:.1f} s ({figures.get('per_token', figures['ratio']):.1f}x)"
 
-    for label, _, command in (spec.partition("=") for spec in options.peer):
-        beside(label, *peer(command, options.workloads / f"{name}.jsonl"))
+    for label, command in commands.items():
+        beside(label, *run_peer(command, peer_texts))
     if options.busy:
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
             try:
@@ -98,40 +130,25 @@ def measure(options: argparse.Namespace, name: str) -> None:
         pure, pure_texts = harness.run_job(options, name, *options.set, pure=True)
         beside("pipeline, pure MLX", pure["seconds"]["generate"], pure_texts)
     if options.mlx_lm:
-        model: Model = batch[0].model
-        constraints = ((model, batch[0].constraint),) if batch[0].constraint else ()
-        engine = MlxLm(EngineSettings((model,), constraints, batch_size=64), batched=True)
+        constraints = ((batch[0].model, batch[0].constraint),) if batch[0].constraint else ()
+        engine = MlxLm(EngineSettings((batch[0].model,), constraints, batch_size=64), batched=True)
         beside("mlx-lm", *harness.drain(engine, batch))
+    return cells
 
 
-def plot(results: Path, picture: Path) -> None:
-    from matplotlib import pyplot
-
-    rows = [json.loads(line) for line in results.open()]
-    names = list(dict.fromkeys(row["workload"] for row in rows))
-    figure, panels = pyplot.subplots(1, len(names), figsize=(11, 2.3), sharey=True, layout="tight")
-    for panel, name in zip(np.atleast_1d(panels), names, strict=True):
-        times = {row["engine"]: row["seconds"] for row in rows if row["workload"] == name}
-        colours = ["#2563eb" if engine.startswith("pipeline") else "#9ca3af" for engine in times]
-        panel.bar_label(panel.barh(list(times), list(times.values()), color=colours), fmt=" %.0f s")
-        panel.set(title=name, xticks=[], xlim=(0, 1.3 * max(times.values())))
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    panel.invert_yaxis()
-    figure.savefig(picture, dpi=110)
+def table(rows: list[dict[str, str]]) -> str:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
     parser.add_argument("names", nargs="*", default=harness.FOUR)
+    parser.add_argument("--bits", type=int, choices=[4, 8], help="quantize the model first")
     parser.add_argument("--set", action="append", default=[], help="as in `pipeline run`")
     parser.add_argument("--pure", action="store_true", help="also with no CPU kernels")
     parser.add_argument("--busy", action="store_true", help="also beside one busy process")
     parser.add_argument("--mlx-lm", action="store_true", help="also mlx-lm's batch generator")
     parser.add_argument("--peer", action="append", default=[])
-    parser.add_argument("--plot", nargs=2, type=Path, metavar=("RESULTS", "PICTURE"))
     arguments = parser.parse_args()
-    if arguments.plot:
-        plot(*arguments.plot)
-    else:
-        for workload in arguments.names:
-            measure(arguments, workload)
+    print(table([measure(arguments, workload) for workload in arguments.names]))
