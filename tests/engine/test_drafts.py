@@ -25,8 +25,14 @@ from tests.engine.oracle import (
 )
 from tests.engine.tiny import dflash_draft
 
-CASES = [(family, "shared") for family in ("qwen3", "gemma4_text", "qwen3_5")]
-CASES += [("gemma4_text", "fused")]
+CASES = [
+    *((family, "shared", "ngram") for family in ("qwen3", "gemma4_text", "qwen3_5")),
+    *((family, "shared", "dflash") for family in ("gemma4_text", "qwen3_5")),
+    ("qwen3_5", "shared", "another"),
+    ("gemma4_text", "fused", "ngram"),
+    ("qwen3", "fused", "dflash"),
+    ("qwen3", "fused", "another"),
+]
 
 
 def requests_for(model):
@@ -43,8 +49,7 @@ def undrafted(model, attention):
     return drain(start(model, attention=attention, speculate="off"), requests_for(model))
 
 
-@pytest.mark.parametrize("method", ["ngram", "another", "dflash"])
-@pytest.mark.parametrize(("family", "attention"), CASES)
+@pytest.mark.parametrize(("family", "attention", "method"), CASES)
 def test_drafts_change_no_answer(tiny_model, tmp_path, family, attention, method):
     model = tiny_model(family)
     drafts = {

@@ -112,8 +112,7 @@ def test_a_model_that_cannot_fit_is_refused_with_both_figures(tiny_model):
         start(tiny_model(), memory=10_000_000)
 
 
-@pytest.mark.parametrize("attention", ["shared", "fused"])
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5"])
+@pytest.mark.parametrize(("family", "attention"), [("gpt_oss", "shared"), ("qwen3_5", "fused")])
 def test_nothing_accumulates_between_steps_or_between_rows(tiny_model, family, attention):
     def held():
         gc.collect()

@@ -39,7 +39,8 @@ def impatient(monkeypatch):
         monkeypatch.setattr(watchdog, "PATIENCE", 0.4)
         monkeypatch.setattr(watchdog, "BUSY_FACTOR", 4)
 
-    monkeypatch.setattr(watchdog, "TICK", 0.05)
+    for module in watchdog, supervisor:
+        monkeypatch.setattr(module, "TICK", 0.05)
     return set_patience
 
 
