@@ -173,7 +173,7 @@ def test_a_prefix_passes_between_wide_and_narrow_kv(
     assert pool.usage.prompt_computed < 30 * len(requests)
 
 
-@pytest.mark.parametrize("fault", ["model", "kv", "flipped", "cut", "header", "empty"])
+@pytest.mark.parametrize("fault", ["model", "kv", "dtype", "flipped", "cut", "header", "empty"])
 def test_a_foreign_or_damaged_prefix_is_never_used(tiny_model, tmp_path, fault):
     model = tiny_model()
     drain(start(model, prefill_step=256, prefix_folder=str(tmp_path)), long_requests(model))
@@ -183,7 +183,11 @@ def test_a_foreign_or_damaged_prefix_is_never_used(tiny_model, tmp_path, fault):
         data[len(data) // 2] ^= 1
     data = {"cut": data[:-99], "header": b"\xff" * 9 + data[9:], "empty": b""}.get(fault, data)
     file.write_bytes(data)
-    others = {"model": tiny_model(config={"seed": 1}), "kv": replace(model, **QUANTIZED)}
+    others = {
+        "model": tiny_model(config={"seed": 1}),
+        "kv": replace(model, **QUANTIZED),
+        "dtype": replace(model, dtype="float16"),
+    }
     model = others.get(fault, model)
     pool = start(model, prefill_step=256, prefix_files=(str(file),))
     texts(drain(pool, long_requests(model)))

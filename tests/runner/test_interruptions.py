@@ -77,6 +77,23 @@ def test_a_signal_may_land_on_any_line(project, monkeypatch, name):
         assert project.rows(f"{limit}.jsonl") == project.rows("unbroken.jsonl")
 
 
+@pytest.mark.parametrize(
+    "write", ["outcomes.Outcomes.add_parents", "outcomes.Outcomes.add", "spool.Spool.finish"]
+)
+def test_an_error_between_two_writes_loses_no_row(project, monkeypatch, write):
+    project.input([str(n) for n in range(20)])
+    project.job(steps=[{"name": "piece", "explode": "[1, 2]"}, {}])
+
+    def fail(_, records):
+        if records:
+            raise MemoryError
+
+    with monkeypatch.context() as patches, pytest.raises(MemoryError):
+        patches.setattr(f"pipeline.store.{write}", fail)
+        project.run()
+    finishes(project, monkeypatch)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_commits_and_sets_the_exit_code(slow, monkeypatch, number):
     monkeypatch.delenv("_PIPELINE_INLINE")

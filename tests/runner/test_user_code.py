@@ -243,6 +243,14 @@ def test_a_local_class_is_a_schema(coded):
     assert coded.column("response") == [{"n": 4}]
 
 
+def test_prune_keeps_the_results_that_it_had_to_compute(coded):
+    coded.step("return 1")
+    coded.run(steps=[{}, CALL])
+    coded.step("return 2")
+    assert "uses 4 of" in coded.cli("prune", "--yes").stdout
+    assert coded.generated() == 0 and coded.calls() == 8
+
+
 def test_redo_asks_one_step_again_once(coded):
     coded.step("return open('value').read()")
     coded.write("value", "old")
