@@ -75,6 +75,14 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny_model, either_path,
     assert pool.usage.draft_accepted == pool.usage.drafted > 50
 
 
+def test_drafted_tokens_count_towards_the_repetition_penalty(tiny_model):
+    model = tiny_model()
+    requests = [ask(model, i, text(9, i), max_tokens=30, repetition_penalty=3.0) for i in range(3)]
+    pool = start(model, speculate="draft", draft=model)
+    assert texts(drain(pool, requests)) == texts(drain(start(model, speculate="off"), requests))
+    assert pool.usage.draft_accepted
+
+
 @pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5", "lfm2"])
 def test_a_draft_model_of_any_shared_family_takes_tokens_back(tiny_model, family):
     model, rule = tiny_model(family), Constraint("regex", "[a-z]{3}[0-9][a-zA-Z]{60}")

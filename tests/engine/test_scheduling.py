@@ -94,6 +94,16 @@ def test_rows_that_arrive_one_by_one_still_share(model):
     assert engine.usage.prompt_computed < 3 * 300
 
 
+@pytest.mark.parametrize(("can_truncate", "computed"), [(True, 3), (False, 203)])
+def test_part_of_a_snapshot_is_used_only_where_kv_can_be_cut(tiny_model, can_truncate, computed):
+    model = tiny_model(chat_template=False)
+    engine = generator(model, can_truncate=can_truncate)
+    drain(engine, [ask(model, i, text(300) + str(i)) for i in range(2)])
+    before = engine.usage.prompt_computed
+    drain(engine, [ask(model, "part", text(300)[:200] + "!!!")])
+    assert engine.usage.prompt_computed - before == computed
+
+
 def test_a_finished_row_gives_its_place_at_once_and_prefill_is_chunked(model):
     stop = min(tokenizer_of(model).stop_tokens)
     engine = generator(model, batch=2, step=16)

@@ -61,6 +61,17 @@ def test_a_model_is_its_weights_and_not_its_place(finished):
     assert finished.generated() == 12
 
 
+def test_a_model_and_its_adapter_each_keep_their_own_answers(finished):
+    finished.write("tuned/adapter_config.json", "{}")
+    finished.write("tuned/adapters.safetensors", "trained")
+    assert finished.generated(model={"name": "./model", "adapter_path": "tuned"}) == 12
+    assert finished.generated(model="./model") == 0
+    finished.job(model={"name": "./model", "adapter_path": "tuned"})
+    tuned = finished.cli("export").exit_code, finished.column("ask")
+    finished.run()
+    assert tuned == (0, finished.column("ask"))
+
+
 def test_a_hub_model_stays_at_its_first_revision(project, monkeypatch):
     from dataclasses import replace
 

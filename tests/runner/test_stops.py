@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -64,6 +65,15 @@ def test_another_max_tokens_keeps_what_stopped_and_continues_what_was_cut(projec
 
     project.input(["[[say short]]", "[[long]]"])
     assert [resumed(n) for n in (20, 30, 20, 10, 30, 10)] == [[0, 0], [20], [], [0], [], []]
+
+
+def test_a_cut_answer_with_no_tokens_to_go_on_from_is_asked_again(project, monkeypatch):
+    step = FakeEngine.step
+    monkeypatch.setattr(FakeEngine, "step", lambda e: [replace(a, tokens=None) for a in step(e)])
+    project.input(["[[long]]"])
+    project.run(sampling={"max_tokens": 20})
+    project.run(sampling={"max_tokens": 30})
+    assert project.column("_meta")[0]["response"]["completion_tokens"] == 30
 
 
 def test_a_row_that_succeeded_on_a_retry_keeps_that_answer(project):

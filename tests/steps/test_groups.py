@@ -140,6 +140,12 @@ def test_rows_that_skip_a_by_keep_their_place_in_line(project):
     assert project.column("k") == [1]
 
 
+def test_two_caps_count_the_same_value_apart(project):
+    project.input([{"source": "a", "target": "b"}, {"source": "b", "target": "a"}])
+    project.run(steps=[{"cap": 1, "by": "source"}, {"cap": 1, "by": "target"}])
+    assert project.column("source") == ["a", "b"]
+
+
 def test_cap_keeps_the_first_of_each_value_and_spares_the_model_the_rest(project, monkeypatch):
     monkeypatch.setenv("FAKE_STEP_SECONDS", "0.001")
     project.input([{"n": n, "label": "ab"[n % 5 == 0]} for n in range(20)])
