@@ -3,6 +3,7 @@
 import runpy
 
 import pytest
+import yaml
 
 import pipeline
 from pipeline.job import load_job
@@ -56,3 +57,14 @@ def test_an_invented_answer_has_little_support():
         return CHECKS["support"]({"note": "Ice floats on water.", "card": card})
 
     assert [*map(support, ["On water.", "Water with much salt.", "It floats."])] == [1, 0.25, 0]
+
+
+def test_banking77_scores_with_the_prompt_that_it_trains_on():
+    generate, score = (
+        yaml.safe_load((ROOT / "benchmarks/banking77" / name).read_text())
+        for name in ("generate.yaml", "score.yaml")
+    )
+    system, question, opening = (each["content"] for each in score["steps"][0]["messages"])
+    output = generate["output"]
+    assert (output["system"], output["prompt"]) == (system, question)
+    assert output["completion"].startswith(opening)

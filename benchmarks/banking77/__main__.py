@@ -1,0 +1,149 @@
+"""Whether a generated dataset teaches: SmolLM2-135M, trained on a teacher's rows, on Banking77.
+
+    python -m benchmarks.banking77 test.csv
+
+test.csv is the test set of Banking77 (Casanueva et al. 2020, CC BY 4.0), from banking_data/ in
+github.com/PolyAI-LDN/task-specific-datasets. Only score.yaml reads its messages. Run the same
+command again to go on after an interruption.
+"""
+
+import argparse
+import csv
+import json
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import harness
+from pipeline.metrics.intervals import RowCounts, accuracy_interval, paired_difference
+from pipeline.records import Model
+from pipeline.system import hub
+
+STUDENT, TEACHER = harness.SMOL.format("135M"), harness.SMOL.format("1.7B")
+FILTERS = ["finished", "distinct", "consistent"]  # the steps of generate.yaml
+STRIDE = 8  # through the intents in alphabetical order
+BATCH_SIZE = 4
+LORA = ["--mask-prompt", f"--batch-size={BATCH_SIZE}", "--num-layers=16", "--learning-rate=1e-4"]
+
+
+def read_rows(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def write_rows(path: Path, rows: list[dict]) -> None:
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+def prepare(test_set: Path, offset: int, folder: Path) -> None:
+    with test_set.open(encoding="utf-8-sig", newline="") as file:
+        rows = [
+            {"text": row["text"], "intent": row["category"].lower().replace("_", " ")}
+            for row in csv.DictReader(file)
+        ]
+    intents = sorted({row["intent"] for row in rows})[offset::STRIDE]
+    folder.mkdir(parents=True, exist_ok=True)
+    write_rows(folder / "intents.jsonl", [{"intent": intent} for intent in intents])
+    write_rows(folder / "test.jsonl", [row for row in rows if row["intent"] in intents])
+    for job in Path(__file__).parent.glob("*.yaml"):
+        shutil.copy(job, folder)
+
+
+def run(job: Path, *overrides: str) -> None:
+    flags = [f"--set={override}" for override in overrides]
+    command = [sys.executable, "-m", "pipeline", "run", job, *flags]
+    subprocess.run(command, stdout=sys.stderr, check=True)
+
+
+def generate(folder: Path) -> None:
+    """The second run takes the first one's stored answers, and generates nothing."""
+    run(folder / "generate.yaml")
+    shutil.copytree(folder / "data", folder / "filtered", dirs_exist_ok=True)
+    rows = len(read_rows(folder / "filtered/train.jsonl"))
+    unfiltered = [f"steps.{name}.when=false" for name in FILTERS]
+    run(folder / "generate.yaml", *unfiltered, f"target={rows}")
+    shutil.copytree(folder / "data", folder / "unfiltered", dirs_exist_ok=True)
+
+
+def mlx_lm(*arguments: str | Path) -> None:
+    # On Linux the first import gives MLX a fast BLAS.
+    program = "import pipeline.engine, mlx_lm.cli; mlx_lm.cli.main()"
+    subprocess.run([sys.executable, "-c", program, *arguments], stdout=sys.stderr, check=True)
+
+
+def convert(model: str, folder: Path, *flags: str) -> Path:
+    if not folder.exists():
+        source = hub.folder(hub.pin(Model(model)))
+        mlx_lm("convert", "--hf-path", source, "--mlx-path", folder, *flags)
+    return folder.resolve()
+
+
+def train(weights: Path, data: Path, seed: int) -> Path:
+    """One pass over the rows. Returns the adapter."""
+    adapter = data.with_name(f"{data.name}-adapter-{seed}")
+    if not (adapter / "adapters.safetensors").exists():
+        steps = len(read_rows(data / "train.jsonl")) // BATCH_SIZE
+        mlx_lm(
+            *("lora", "--train", "--model", weights, "--data", data, "--adapter-path", adapter),
+            *(*LORA, f"--iters={steps}", f"--save-every={steps}", f"--seed={seed}"),
+        )
+    return adapter
+
+
+def score(folder: Path, model: str, adapter: Path | None = None) -> np.ndarray:
+    """Whether each test row's answer is right."""
+    spec = {"name": model} | ({"adapter_path": str(adapter.resolve())} if adapter else {})
+    run(folder / "score.yaml", f"model={json.dumps(spec)}")
+    rows = read_rows(folder / "scores.jsonl")
+    if len(rows) != len(read_rows(folder / "test.jsonl")):
+        raise SystemExit("Some test rows failed, so the models would not be scored on the same.")
+    return np.array([row["guess"] == row["intent"] for row in rows])
+
+
+def counts(runs: list[np.ndarray]) -> RowCounts:
+    """A test row is resampled with its results under every training seed."""
+    right = np.sum(runs, axis=0, dtype=float)
+    return RowCounts(np.arange(len(right)), np.column_stack([right, [len(runs)] * len(right)]))
+
+
+def report(results: dict[str, list[np.ndarray]]) -> None:
+    for name, runs in results.items():
+        low, high = accuracy_interval(counts(runs).counts)
+        seeds = ", ".join(f"{each.mean():.1%}" for each in runs)
+        print(f"{name}: {np.mean(runs):.1%} ({low:.1%} to {high:.1%}); each run: {seeds}")
+    for other in "untrained", "unfiltered", "teacher":
+        gain = paired_difference(counts(results[other]), counts(results["filtered"]))
+        low, high = gain["interval"]
+        print(f"filtered minus {other}: {gain['accuracy']:+.1%} ({low:+.1%} to {high:+.1%})")
+
+
+def main(test_set: Path, offset: int, seeds: int, out: Path) -> None:
+    folder = out / f"offset-{offset}"
+    prepare(test_set, offset, folder)
+    teacher = convert(TEACHER, out / "teacher", "--quantize", "--q-bits=8")
+    weights = convert(STUDENT, out / "student", "--dtype=float32")  # the fastest to train on a CPU
+    generate(folder)
+    results = {"untrained": [score(folder, STUDENT)]}
+    for name in "unfiltered", "filtered":
+        adapters = (train(weights, folder / name, seed) for seed in range(seeds))
+        results[name] = [score(folder, STUDENT, adapter) for adapter in adapters]
+        answers = (
+            row["messages"][-1]["content"] for row in read_rows(folder / name / "train.jsonl")
+        )
+        print(f"{name} rows:", dict(Counter(answer.split('"')[1] for answer in answers)))
+    results["teacher"] = [score(folder, str(teacher))]
+    report(results)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("test_set", type=Path)
+    parser.add_argument("--offset", type=int, default=0, choices=range(STRIDE), help="first intent")
+    parser.add_argument("--seeds", type=int, default=3, help="adapters trained on each dataset")
+    parser.add_argument("--out", type=Path, default=Path("out/banking77"))
+    main(**vars(parser.parse_args()))
