@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import csv
 import json
 import os
 import shutil
@@ -145,6 +146,26 @@ def family_model(family: str, tokenizer: str, **changes: int) -> str:
     for name in "tokenizer.json", "tokenizer_config.json":
         shutil.copyfile(source / name, folder / name)
     return str(folder)
+
+
+def mlx_lm(*arguments: str | Path) -> None:
+    # On Linux the first import gives MLX a fast BLAS.
+    program = "import pipeline.engine, mlx_lm.cli; mlx_lm.cli.main()"
+    subprocess.run([sys.executable, "-c", program, *arguments], stdout=sys.stderr, check=True)
+
+
+def convert(model: str, folder: Path, *flags: str) -> Path:
+    if not folder.exists():
+        source = hub.folder(hub.pin(Model(model)))
+        mlx_lm("convert", "--hf-path", source, "--mlx-path", folder, *flags)
+    return folder.resolve()
+
+
+def labelled_texts(file: Path, text: str, label: str) -> list[tuple[str, str]]:
+    """Those two columns of a CSV or JSONL file."""
+    with file.open(encoding="utf-8-sig", newline="") as lines:
+        rows = csv.DictReader(lines) if file.suffix == ".csv" else map(json.loads, lines)
+        return [(row[text], str(row[label])) for row in rows]
 
 
 def agreeing(first: list[Any], second: list[Any]) -> str:

@@ -8,7 +8,6 @@ shows the right one in every other row. Both engines stay loaded and take steps 
 machine whose speed drifts treats them alike.
 """
 
-import csv
 import json
 import math
 import random
@@ -23,12 +22,6 @@ from pipeline.system import hub
 
 Rows = list[tuple[str, str]]  # each text with its label
 Case = tuple[list[str], list[tuple[Request, str]]]  # the choices, and requests with right answers
-
-
-def read(file: Path, text: str, label: str) -> Rows:
-    with file.open(encoding="utf-8", newline="") as lines:
-        rows = csv.DictReader(lines) if file.suffix == ".csv" else map(json.loads, lines)
-        return [(row[text], str(row[label])) for row in rows]
 
 
 def request(model: Model, prompt: str, raw: bool) -> Request:
@@ -94,7 +87,7 @@ if __name__ == "__main__":
     parser.add_argument("--case", choices=cases, help="run only this one")
     parser.add_argument("--settings", type=json.loads, default={}, help="of EngineSettings")
     options = parser.parse_args()
-    every = read(options.file, options.text, options.label)
+    every = harness.labelled_texts(options.file, options.text, options.label)
     random.Random(0).shuffle(every)
     held_out = list({label: (text, label) for text, label in every}.values())
     sample = [row for row in every if row not in held_out][: options.rows or None]

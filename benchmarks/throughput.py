@@ -27,7 +27,7 @@ import numpy as np
 from benchmarks import harness
 from pipeline.engine.baseline import MlxLm
 from pipeline.engine.text.tokenizer import tokenizer_of
-from pipeline.records import EngineSettings, Model, Request
+from pipeline.records import EngineSettings, Request
 from pipeline.system import hub
 
 
@@ -57,11 +57,9 @@ def least_work(batch: list[Request], output_tokens: int) -> tuple[int, float]:
 
 @cache
 def quantized(model: str, bits: int) -> str:
-    folder = harness.scratch() / "model"
-    source = hub.folder(hub.pin(Model(model)))
-    command = [sys.executable, "-m", "mlx_lm", "convert", "--hf-path", source, "--mlx-path", folder]
-    subprocess.run([*command, "--quantize", f"--q-bits={bits}"], stdout=sys.stderr, check=True)
-    return str(folder)
+    return str(
+        harness.convert(model, harness.scratch() / "model", "--quantize", f"--q-bits={bits}")
+    )
 
 
 def peers(options: argparse.Namespace, name: str, texts: Path) -> dict[str, list[str]]:

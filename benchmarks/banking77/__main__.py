@@ -8,7 +8,6 @@ command again to go on after an interruption.
 """
 
 import argparse
-import csv
 import json
 import shutil
 import subprocess
@@ -20,11 +19,9 @@ import numpy as np
 
 from benchmarks import harness
 from pipeline.metrics.intervals import RowCounts, accuracy_interval, paired_difference
-from pipeline.records import Model
-from pipeline.system import hub
 
 STUDENT, TEACHER = harness.SMOL.format("135M"), harness.SMOL.format("1.7B")
-FILTERS = ["finished", "distinct", "consistent"]  # the steps of generate.yaml
+FILTERS = ["finished", "distinct", "guess", "consistent"]  # the steps of generate.yaml
 STRIDE = 8  # through the intents in alphabetical order
 BATCH_SIZE = 4
 LORA = ["--mask-prompt", f"--batch-size={BATCH_SIZE}", "--num-layers=16", "--learning-rate=1e-4"]
@@ -39,11 +36,10 @@ def write_rows(path: Path, rows: list[dict]) -> None:
 
 
 def prepare(test_set: Path, offset: int, folder: Path) -> None:
-    with test_set.open(encoding="utf-8-sig", newline="") as file:
-        rows = [
-            {"text": row["text"], "intent": row["category"].lower().replace("_", " ")}
-            for row in csv.DictReader(file)
-        ]
+    rows = [
+        {"text": text, "intent": category.lower().replace("_", " ")}
+        for text, category in harness.labelled_texts(test_set, "text", "category")
+    ]
     intents = sorted({row["intent"] for row in rows})[offset::STRIDE]
     folder.mkdir(parents=True, exist_ok=True)
     write_rows(folder / "intents.jsonl", [{"intent": intent} for intent in intents])
@@ -68,25 +64,12 @@ def generate(folder: Path) -> None:
     shutil.copytree(folder / "data", folder / "unfiltered", dirs_exist_ok=True)
 
 
-def mlx_lm(*arguments: str | Path) -> None:
-    # On Linux the first import gives MLX a fast BLAS.
-    program = "import pipeline.engine, mlx_lm.cli; mlx_lm.cli.main()"
-    subprocess.run([sys.executable, "-c", program, *arguments], stdout=sys.stderr, check=True)
-
-
-def convert(model: str, folder: Path, *flags: str) -> Path:
-    if not folder.exists():
-        source = hub.folder(hub.pin(Model(model)))
-        mlx_lm("convert", "--hf-path", source, "--mlx-path", folder, *flags)
-    return folder.resolve()
-
-
 def train(weights: Path, data: Path, seed: int) -> Path:
     """One pass over the rows. Returns the adapter."""
     adapter = data.with_name(f"{data.name}-adapter-{seed}")
     if not (adapter / "adapters.safetensors").exists():
         steps = len(read_rows(data / "train.jsonl")) // BATCH_SIZE
-        mlx_lm(
+        harness.mlx_lm(
             *("lora", "--train", "--model", weights, "--data", data, "--adapter-path", adapter),
             *(*LORA, f"--iters={steps}", f"--save-every={steps}", f"--seed={seed}"),
         )
@@ -123,8 +106,9 @@ def report(results: dict[str, list[np.ndarray]]) -> None:
 def main(test_set: Path, offset: int, seeds: int, out: Path) -> None:
     folder = out / f"offset-{offset}"
     prepare(test_set, offset, folder)
-    teacher = convert(TEACHER, out / "teacher", "--quantize", "--q-bits=8")
-    weights = convert(STUDENT, out / "student", "--dtype=float32")  # the fastest to train on a CPU
+    teacher = harness.convert(TEACHER, out / "teacher", "--quantize", "--q-bits=8")
+    # float32 is the fastest to train on a CPU.
+    weights = harness.convert(STUDENT, out / "student", "--dtype=float32")
     generate(folder)
     results = {"untrained": [score(folder, STUDENT)]}
     for name in "unfiltered", "filtered":
