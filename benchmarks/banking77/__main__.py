@@ -5,6 +5,9 @@
 test.csv is the test set of Banking77 (Casanueva et al. 2020, CC BY 4.0), from banking_data/ in
 github.com/PolyAI-LDN/task-specific-datasets. Only score.yaml reads its messages. Run the same
 command again to go on after an interruption.
+
+The filters change both which messages are kept and how many each intent has. --matched tells the
+two apart, with a third dataset of unfiltered messages in the filtered one's numbers.
 """
 
 import argparse
@@ -13,6 +16,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +26,7 @@ from pipeline.metrics.intervals import RowCounts, accuracy_interval, paired_diff
 
 STUDENT, TEACHER = harness.SMOL.format("135M"), harness.SMOL.format("1.7B")
 FILTERS = ["finished", "distinct", "guess", "consistent"]  # the steps of generate.yaml
+UNFILTERED = [f"steps.{name}.when=false" for name in FILTERS]
 STRIDE = 8  # through the intents in alphabetical order
 BATCH_SIZE = 4
 LORA = ["--mask-prompt", f"--batch-size={BATCH_SIZE}", "--num-layers=16", "--learning-rate=1e-4"]
@@ -54,14 +59,23 @@ def run(job: Path, *overrides: str) -> None:
     subprocess.run(command, stdout=sys.stderr, check=True)
 
 
-def generate(folder: Path) -> None:
-    """The second run takes the first one's stored answers, and generates nothing."""
-    run(folder / "generate.yaml")
-    shutil.copytree(folder / "data", folder / "filtered", dirs_exist_ok=True)
-    rows = len(read_rows(folder / "filtered/train.jsonl"))
-    unfiltered = [f"steps.{name}.when=false" for name in FILTERS]
-    run(folder / "generate.yaml", *unfiltered, f"target={rows}")
-    shutil.copytree(folder / "data", folder / "unfiltered", dirs_exist_ok=True)
+def generate(folder: Path, name: str, *overrides: str) -> Path:
+    """Copies a dataset to that name, and returns its rows' file. Runs share stored answers."""
+    run(folder / "generate.yaml", *overrides)
+    return shutil.copytree(folder / "data", folder / name, dirs_exist_ok=True) / "train.jsonl"
+
+
+def intent_of(row: dict) -> str:
+    return row["messages"][-1]["content"].split('"')[1]
+
+
+def match(folder: Path) -> None:
+    """Replaces each filtered row with an unfiltered one of the same intent."""
+    rows = read_rows(generate(folder, "all", *UNFILTERED, "steps.cap.when=false"))
+    pools = {name: [r for r in rows if intent_of(r) == name] for name in map(intent_of, rows)}
+    filtered = read_rows(folder / "filtered/train.jsonl")
+    (folder / "matched").mkdir(exist_ok=True)
+    write_rows(folder / "matched/train.jsonl", [pools[intent_of(row)].pop(0) for row in filtered])
 
 
 def train(weights: Path, data: Path, seed: int) -> Path:
@@ -97,29 +111,37 @@ def report(results: dict[str, list[np.ndarray]]) -> None:
         low, high = accuracy_interval(counts(runs).counts)
         seeds = ", ".join(f"{each.mean():.1%}" for each in runs)
         print(f"{name}: {np.mean(runs):.1%} ({low:.1%} to {high:.1%}); each run: {seeds}")
-    for other in "untrained", "unfiltered", "teacher":
-        gain = paired_difference(counts(results[other]), counts(results["filtered"]))
+    for first, second in combinations(results, 2):
+        gain = paired_difference(counts(results[first]), counts(results[second]))
         low, high = gain["interval"]
-        print(f"filtered minus {other}: {gain['accuracy']:+.1%} ({low:+.1%} to {high:+.1%})")
+        print(f"{second} minus {first}: {gain['accuracy']:+.1%} ({low:+.1%} to {high:+.1%})")
 
 
-def main(test_set: Path, offset: int, seeds: int, out: Path) -> None:
+def report_by_intent(folder: Path, results: dict[str, list[np.ndarray]]) -> None:
+    kept = Counter(map(intent_of, read_rows(folder / "filtered/train.jsonl")))
+    intents = np.array([row["intent"] for row in read_rows(folder / "test.jsonl")])
+    for intent in np.unique(intents):
+        right = {name: np.array(runs)[:, intents == intent] for name, runs in results.items()}
+        shares = ", ".join(f"{name} {each.mean():.0%}" for name, each in right.items())
+        print(f"{intent}, {kept[intent]} filtered rows: {shares}")
+
+
+def main(test_set: Path, offset: int, seeds: int, matched: bool, out: Path) -> None:
     folder = out / f"offset-{offset}"
     prepare(test_set, offset, folder)
     teacher = harness.convert(TEACHER, out / "teacher", "--quantize", "--q-bits=8")
     # float32 is the fastest to train on a CPU.
     weights = harness.convert(STUDENT, out / "student", "--dtype=float32")
-    generate(folder)
-    results = {"untrained": [score(folder, STUDENT)]}
-    for name in "unfiltered", "filtered":
+    rows = len(read_rows(generate(folder, "filtered")))
+    generate(folder, "unfiltered", *UNFILTERED, f"target={rows}")
+    if matched:
+        match(folder)
+    results = {"untrained": [score(folder, STUDENT)], "teacher": [score(folder, str(teacher))]}
+    for name in ["unfiltered", "matched", "filtered"] if matched else ["unfiltered", "filtered"]:
         adapters = (train(weights, folder / name, seed) for seed in range(seeds))
         results[name] = [score(folder, STUDENT, adapter) for adapter in adapters]
-        answers = (
-            row["messages"][-1]["content"] for row in read_rows(folder / name / "train.jsonl")
-        )
-        print(f"{name} rows:", dict(Counter(answer.split('"')[1] for answer in answers)))
-    results["teacher"] = [score(folder, str(teacher))]
     report(results)
+    report_by_intent(folder, results)
 
 
 if __name__ == "__main__":
@@ -129,5 +151,6 @@ if __name__ == "__main__":
     parser.add_argument("test_set", type=Path)
     parser.add_argument("--offset", type=int, default=0, choices=range(STRIDE), help="first intent")
     parser.add_argument("--seeds", type=int, default=3, help="adapters trained on each dataset")
+    parser.add_argument("--matched", action="store_true", help="also train on the third dataset")
     parser.add_argument("--out", type=Path, default=Path("out/banking77"))
     main(**vars(parser.parse_args()))

@@ -42,7 +42,7 @@ steps:
     choices: intents | map(attribute="intent") | list
   - {name: consistent, keep: guess == intent}
 
-  - {cap: 24, by: intent}
+  - {name: cap, cap: 24, by: intent}
 
 output:
   path: data
