@@ -8,6 +8,7 @@ one's `max_tokens` and `schema`. Every benchmark takes such a folder as --worklo
 
 import argparse
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from random import Random
@@ -81,10 +82,18 @@ def problem(rng: Random) -> tuple[str, str]:
     return f"Question: {question}\nAnswer:", answer
 
 
+def distinct(make: Callable[[], tuple[str, str]], count: int) -> list[tuple[str, str]]:
+    """A job answers a repeated prompt once, which would flatter it beside other engines."""
+    prompts: dict[tuple[str, str], None] = {}
+    while len(prompts) < count:
+        prompts[make()] = None
+    return list(prompts)
+
+
 def generate(folder: Path, rows: int = 64, seed: int = 0) -> Path:
     rng, helpful = Random(seed), "You are a helpful assistant."
     examples = "\n\n".join(" ".join(problem(rng)) for _ in range(10))
-    documents = [passage(rng, 30) for _ in range(max(rows // 16, 1))]
+    documents = [passage(rng, 30) for _ in range(math.ceil(rows / 16))]
     questions = ["What happened to the {place}?", "Who sold {good}?", "When was there {event}?"]
     makers: dict[str, Callable[[], tuple[str, str]]] = {
         "chat": lambda: (
@@ -102,8 +111,8 @@ def generate(folder: Path, rows: int = 64, seed: int = 0) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for name, make in makers.items():
         with (folder / f"{name}.jsonl").open("w") as file:
-            for _ in range(4 if name == "rewrite" else rows):
-                pairs = zip(("system", "user"), make(), strict=True)
+            for prompt in distinct(make, 4 if name == "rewrite" else rows):
+                pairs = zip(("system", "user"), prompt, strict=True)
                 messages = [{"role": role, "content": content} for role, content in pairs]
                 print(json.dumps({"messages": messages}), file=file)
     (folder / "workloads.json").write_text(json.dumps(SETTINGS))
