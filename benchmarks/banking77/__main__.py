@@ -15,7 +15,7 @@ import json
 import shutil
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import combinations
 from pathlib import Path
 
@@ -71,8 +71,9 @@ def intent_of(row: dict) -> str:
 
 def match(folder: Path) -> None:
     """Replaces each filtered row with an unfiltered one of the same intent."""
-    rows = read_rows(generate(folder, "all", *UNFILTERED, "steps.cap.when=false"))
-    pools = {name: [r for r in rows if intent_of(r) == name] for name in map(intent_of, rows)}
+    pools: defaultdict[str, list[dict]] = defaultdict(list)
+    for row in read_rows(generate(folder, "all", *UNFILTERED, "steps.cap.when=false")):
+        pools[intent_of(row)].append(row)
     filtered = read_rows(folder / "filtered/train.jsonl")
     (folder / "matched").mkdir(exist_ok=True)
     write_rows(folder / "matched/train.jsonl", [pools[intent_of(row)].pop(0) for row in filtered])
