@@ -20,7 +20,7 @@ from pipeline.records.invocations import Code, Invocation, Returned
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.item import Item
 from pipeline.store import Status, Store
-from pipeline.templates import Compiled, Expression, Template
+from pipeline.templates import Compiled, Condition, Expression, Template
 from pipeline.templates.inference import Use
 from pipeline.usercode import versions
 from pipeline.usercode.calling import Inspected
@@ -157,7 +157,6 @@ class Step:
 
     def compile(self, kind: Callable[[str, str, object], C], source: str, *keys: str | int) -> C:
         compiled = kind(source, self.where(*keys), (self.seed, self.label, keys))
-        compiled.warn = lambda text: self.warn(text, *keys)
         self.templates.append(compiled)
         return compiled
 
@@ -167,9 +166,8 @@ class Step:
     def expression(self, source: str, *keys: str | int) -> Expression:
         return self.compile(Expression, source, *keys)
 
-    def condition(self, source: str, key: str) -> Expression:
-        self.uses[test := self.expression(source, key)] = "condition"
-        return test
+    def condition(self, source: str, key: str) -> Condition:
+        return self.compile(Condition, source, key)
 
 
 class OrderedStep(Step):

@@ -9,7 +9,7 @@ from pipeline.steps.base import Step
 from pipeline.steps.columns import Set
 from pipeline.steps.model_step import ModelStep
 from pipeline.steps.splits import Explode
-from pipeline.templates import Compiled
+from pipeline.templates import Compiled, Condition
 from pipeline.templates.inference import infer
 from pipeline.templates.schemas import Schema
 
@@ -34,7 +34,8 @@ def lint(steps: Iterable[Step], input_columns: Iterable[str]) -> None:
 
 def _check(step: Step, template: Compiled, columns: dict[str, Schema]) -> Schema:
     try:
-        value, mistakes = infer(template, columns, step.uses.get(template))
+        use = "condition" if isinstance(template, Condition) else step.uses.get(template)
+        value, mistakes = infer(template, columns, use)
     except RecursionError:  # advice is no reason to refuse a template that Jinja accepts
         return Schema()
     for mistake in mistakes:

@@ -2,10 +2,20 @@
 
 from pipeline.templates.compiled import (
     Compiled,
+    Condition,
     Expression,
     RenderError,
     Template,
     expression_or_template,
 )
+from pipeline.templates.reading import as_number
 
-__all__ = ["Compiled", "Expression", "RenderError", "Template", "expression_or_template"]
+__all__ = [
+    "Compiled",
+    "Condition",
+    "Expression",
+    "RenderError",
+    "Template",
+    "as_number",
+    "expression_or_template",
+]

@@ -10,9 +10,9 @@ from jinja2 import TemplateSyntaxError, meta, nodes
 from jinja2.runtime import Context
 
 from pipeline.feedback.errors import JobError
-from pipeline.feedback.notices import Tell
 from pipeline.records.values import Value
 from pipeline.system.time_limit import time_limited
+from pipeline.templates.reading import is_true
 from pipeline.templates.sandbox import Literal, Rendering, Sandbox, check_length, settled
 
 Spans = list[tuple[int, int]]
@@ -42,14 +42,13 @@ class Compiled:
 
     def __init__(self, tree: nodes.Template, where: str, salt: object) -> None:
         self.tree, self.where, self._salt = tree, where, salt
-        self.warn: Tell = lambda notice: None
         self._names = list(dict.fromkeys(name.name for name in tree.find_all(nodes.Name)))
         bound = set(self._names) - meta.find_undeclared_variables(tree)
         self.reads = [name for name in _reads(tree, guarded=True) if name not in bound]
         self.needs = [name for name in _reads(tree, guarded=False) if name not in bound]
 
     def _variables(self, scope: Scope) -> dict[str, object]:
-        rendering = Rendering((self._salt, scope.identity), self.warn)
+        rendering = Rendering((self._salt, scope.identity))
         variables = {**_SANDBOX.globals, "_rendering": rendering}
         for name in self._names:
             try:  # noqa: SIM105
@@ -139,6 +138,13 @@ class Expression(Compiled):
             return settled(self._expression(self._variables(scope)))
         except Exception as error:
             raise self._failure(error) from None
+
+
+class Condition(Expression):
+    """The expression of a `keep`, `when` or `while`, in which text that says no is false."""
+
+    def evaluate(self, scope: Scope) -> bool:
+        return is_true(super().evaluate(scope))
 
 
 def expression_or_template(source: str, where: str, salt: object = None) -> Expression | Template:

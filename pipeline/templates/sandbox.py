@@ -13,7 +13,6 @@ from jinja2 import StrictUndefined, Undefined, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pipeline.feedback.notices import Tell
 from pipeline.records import values
 from pipeline.records.values import Value
 
@@ -31,8 +30,9 @@ class Literal(str):
 class Rendering:
     """The state of one evaluation for one row."""
 
-    def __init__(self, seed: object, warn: Tell) -> None:
-        self._seed, self.warn, self.written = seed, warn, 0
+    def __init__(self, seed: object) -> None:
+        self._seed = seed
+        self.written = 0
 
     @cached_property
     def dice(self) -> random.Random:
@@ -126,10 +126,12 @@ def _sample(context: Context, items: Iterable[object], count: int = 1) -> list[o
 
 @pass_context
 def _random(context: Context, items: Iterable[object]) -> object:
+    if isinstance(items, Mapping) and items and all(map(_is_weight, items.values())):
+        raise ValueError(
+            "random would ignore these weights; use | weighted, or | list | random for even odds"
+        )
     if not (chosen := _sample(context, items)):
         raise ValueError("random was given an empty list")
-    if isinstance(items, Mapping) and all(map(_is_weight, items.values())):
-        context["_rendering"].warn("random ignores a mapping's weights; use | weighted")
     return chosen[0]
 
 
