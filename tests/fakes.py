@@ -150,7 +150,7 @@ class FakeEngine:
             for key in list(islice(queue, self.batch_size - len(self.batch))):
                 request = queue.pop(key)
                 steps = 1 + sum(key.encode()) % 3 if self.step_seconds else 1
-                steps = request.sampling.max_tokens if "slow" in _cues(request) else steps
+                steps = request.token_limit() if "slow" in _cues(request) else steps
                 written = len(request.resume.tokens) if request.resume else 0
                 self.batch[key] = [request, max(steps - written, 1), written]
 
@@ -177,12 +177,15 @@ def answer(request, budget=BUDGET):
     elif request.constraint and "long" not in cues:
         text = _satisfy(request.constraint, random.Random(digest))
     else:
-        count = sampling.max_tokens + 1 if "long" in cues else 6 + digest[0] % 7
-        text = " ".join(WORDS[digest[1 + i % 63]] for i in range(count))
+        count = request.token_limit() + 1 if "long" in cues else 6 + digest[0] % 7
+        words = [WORDS[byte] for byte in digest[1:]]
+        rng = random.Random(digest)
+        words += (rng.choice(WORDS) for _ in range(count - len(words)))
+        text = " ".join(words[:count])
     for stop in sampling.stop:
         text = text.partition(stop)[0]
     words = text.split(" ")
-    kept = words[: sampling.max_tokens]
+    kept = words[: request.token_limit()]
     logprobs = [{"token": word, "logprob": -1.0, "top_logprobs": []} for word in kept]
     return Answer(
         request.key,

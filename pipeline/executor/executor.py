@@ -136,4 +136,6 @@ def kind_of(call: Call) -> type[Call]:
 
 def _coalescing_key(call: Call) -> Hashable:
     """Equal for calls that one result serves."""
-    return (call.text_key, call.sampling.max_tokens) if isinstance(call, Request) else call.key
+    if isinstance(call, Request):
+        return call.text_key, call.sampling.max_tokens, call.sampling.stop_repetition
+    return call.key

@@ -19,32 +19,16 @@ class StoredAnswers:
 
     def find(self, request: Request) -> Answer | None:
         """Its answer, or else an unfinished one to go on from."""
-        if not (records := self._answers.get_either(request.key, request.text_key)):
-            return None
-        format_1 = None
-        if record := records.get(request.key):
-            format_1 = Answer(request.key, **record, is_format_1=True)
-            if format_1.finish_reason != "error":  # or else a retry may have replaced it
-                return format_1
+        records = self._answers.get_either(request.key, request.text_key)
+        format_1 = _of_format_1(request, records.get(request.key))
+        if format_1 and format_1.finish_reason != "error":  # or else a retry may have replaced it
+            return format_1
         if not (record := records.get(request.text_key)):
             return format_1
-        limit = request.sampling.max_tokens
+        limit = request.token_limit(reasons="reasoning" in record)
         if record["max_tokens"] != limit:
             record = self._answers.get(_key_for_limit(request.text_key, limit)) or record
-        stored_limit = record.pop("max_tokens")
-        del record["row"]
-        answer = Answer(request.key, **record)
-        if stored_limit == limit:
-            return answer
-        if answer.finish_reason == "error" or answer.completion_tokens > limit:
-            return format_1
-        if request.model.url:  # which cannot go on from a cut, and may not have counted its tokens
-            fits = answer.completion_tokens or stored_limit < limit
-            return answer if answer.finish_reason == "stop" and fits else format_1
-        was_cut = answer.finish_reason == "length" and answer.completion_tokens == stored_limit
-        if was_cut and answer.tokens:
-            return replace(answer, finish_reason="unfinished", text="", logprobs=None)
-        return format_1 if was_cut else answer
+        return _under_limit(request, record, limit) or format_1
 
     def save(self, answered: list[tuple[Request, Answer]]) -> None:
         records = [(request.text_key, _record(request, answer)) for request, answer in answered]
@@ -62,10 +46,45 @@ class StoredAnswers:
         self._answers.put(key, record)
 
 
+def _of_format_1(request: Request, record: StoredRecord | None) -> Answer | None:
+    if not record:
+        return None
+    answer = Answer(request.key, **record, is_format_1=True)
+    # It was cut at the default of its day, and has no token ids to go on from.
+    if answer.finish_reason == "length" and request.sampling.max_tokens is None:
+        return None
+    return answer
+
+
+def _under_limit(request: Request, record: StoredRecord, limit: int) -> Answer | None:
+    """What a stored answer is worth to a request whose limits may be other than its own."""
+    stored_limit = record.pop("max_tokens")
+    del record["row"]
+    answer = Answer(request.key, **record)
+    if answer.finish_reason == "repetition" and not request.sampling.stop_repetition:
+        return _to_continue(answer) if answer.completion_tokens < limit else None
+    if stored_limit == limit:
+        return answer
+    if answer.finish_reason == "error" or answer.completion_tokens > limit:
+        return None
+    if request.model.url:  # which cannot go on from a cut, and may not have counted its tokens
+        fits = answer.completion_tokens or stored_limit < limit
+        return answer if answer.finish_reason == "stop" and fits else None
+    was_cut = answer.finish_reason == "length" and answer.completion_tokens == stored_limit
+    return _to_continue(answer) if was_cut else answer
+
+
+def _to_continue(answer: Answer) -> Answer | None:
+    if not answer.tokens:
+        return None
+    return replace(answer, finish_reason="unfinished", text="", logprobs=None)
+
+
 def _record(request: Request, answer: Answer) -> StoredRecord:
     record = keys.changed_fields(answer)
     del record["key"]
-    record["max_tokens"], record["row"] = request.sampling.max_tokens, request.row
+    record["max_tokens"] = request.token_limit(reasons=answer.reasoning is not None)
+    record["row"] = request.row
     return record
 
 

@@ -175,8 +175,11 @@ class SamplingSpec(Section):
     """Token ids, each with what is added to its logit."""
     logprobs: bool | Annotated[Natural, Field(le=20)] = False
     """True for each token's log probability, or how many alternatives to give beside it."""
-    max_tokens: Count = 512
+    max_tokens: Count | None = None
+    """By default 2,048, or 8,192 where the model reasons."""
     stop: Stops = Field(default=[])
+    stop_repetition: bool = True
+    """Stop an answer that loops."""
     n: Annotated[Count, Field(le=MAX_SAMPLES)] = 1
     """Samples for each row."""
     seed: Whole = 0

@@ -18,6 +18,9 @@ from pipeline.records.values import Columns, Value
 
 # Where a model is kept does not change what it says; its fingerprint covers the files.
 _PATH_FIELDS = {"name", "revision", "adapter_path"}
+# These decide only how far a text goes, and not what it says.
+_LIMITS = ("max_tokens", "stop_repetition")
+_FORMAT_1_MAX_TOKENS = 512  # the default of its day, and so left out of its keys
 _PACKER = msgpack.Packer()
 
 
@@ -32,7 +35,7 @@ def row_id(columns: Columns) -> str:
 
 class RequestKeys(NamedTuple):
     key: str
-    # Without `max_tokens`. For greedy sampling also without the row, so equal prompts share it.
+    # Without the limits. For greedy sampling also without the row, so equal prompts share it.
     text_key: str
     seed: int
 
@@ -111,8 +114,10 @@ def _defaults(kind: type) -> list[tuple[str, object]]:
 
 @functools.lru_cache(maxsize=256)
 def _settings(model: Model, sampling: Sampling, constraint: Constraint | None) -> tuple[str, str]:
-    """With `max_tokens`, and without."""
+    """With the limits, and without."""
     identity, shape = model_identity(model), changed_fields(constraint) if constraint else None
     options = changed_fields(sampling)
-    without_limit = {name: value for name, value in options.items() if name != "max_tokens"}
+    if sampling.max_tokens == _FORMAT_1_MAX_TOKENS:
+        del options["max_tokens"]
+    without_limit = {name: value for name, value in options.items() if name not in _LIMITS}
     return digest([identity, options, shape]), digest([identity, without_limit, shape])

@@ -12,6 +12,12 @@ from pipeline.records.model import Model
 from pipeline.records.values import Columns
 
 IMPOSSIBLE = -1e30  # stands for the logarithm of zero, which JSON cannot hold
+# The most tokens of an answer, where the job sets no `max_tokens`.
+ANSWER_TOKENS = 2048
+REASONING_TOKENS = 8192
+
+FinishReason = Literal["stop", "length", "repetition", "error", "unfinished"]
+FieldPath = list[str | int]  # the keys that lead to one place in a JSON value
 
 
 class TokenLogprob(TypedDict):
@@ -28,6 +34,7 @@ class ServedCall(TypedDict):
     id: str
     name: str
     arguments: str
+    extra_content: NotRequired[Columns]  # the server's own, which it wants back with the call
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +50,9 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     logprobs: int | None = None  # how many alternatives to report beside each token
-    max_tokens: int = 512
+    max_tokens: int | None = None  # see `Request.token_limit`
     stop: tuple[str, ...] = ()
+    stop_repetition: bool = True
 
     @property
     def is_random(self) -> bool:
@@ -93,6 +101,7 @@ class Request:
     date: str = ""  # what a chat template takes for now, in ISO form
     # "auto", "required", "none" or a tool's name. With None, calls are parsed but not constrained.
     tool_choice: str | None = None
+    states_temperature: bool = True  # false if it is 0 only because the job sets none
 
     def __reduce__(self) -> tuple[type[Request], tuple[object, ...]]:
         return type(self), _FIELDS[type(self)](self)  # several times faster than a dataclass's own
@@ -100,6 +109,14 @@ class Request:
     @property
     def prefilled(self) -> bool:
         return bool(self.messages) and self.messages[-1].get("role") == "assistant"
+
+    def token_limit(self, reasons: bool = False) -> int:
+        """The most tokens to write. `reasons` is whether the model has turned out to reason."""
+        if self.sampling.max_tokens is not None:
+            return self.sampling.max_tokens
+        if reasons or self.thinking or self.reasoning_effort:
+            return max(REASONING_TOKENS, (self.thinking_budget or 0) + ANSWER_TOKENS)
+        return ANSWER_TOKENS
 
     def spells(self, text: str) -> bool:
         return any(text in message["content"] for message in self.messages)
@@ -128,7 +145,7 @@ class Answer:
 
     key: str
     text: str = ""
-    finish_reason: Literal["stop", "length", "error", "unfinished"] = "stop"
+    finish_reason: FinishReason = "stop"
     prompt_tokens: int = 0
     completion_tokens: int = 0
     reasoning: str | None = None
@@ -147,6 +164,12 @@ class Answer:
     # The engine leaves calls in `text`, and gives the rest here, or why one does not parse.
     content: str | None = None
     call_error: str | None = None
+    cut_strings: list[FieldPath] | None = None  # that `maxLength` ended, if the engine looked
+    served_by: str | None = None  # the model that a server's reply names
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.finish_reason in ("length", "repetition")
 
     @property
     def is_missing(self) -> bool:

@@ -36,6 +36,7 @@ def inexpressible(request: Request) -> str | None:
 def body_of(request: Request) -> Columns:
     body: Columns = {"model": request.model.name, "messages": _messages(request.messages)}
     body |= _sampling(request.sampling, request.seed)
+    body["max_tokens"] = request.token_limit()
     if effort := request.reasoning_effort or _EFFORTS[request.thinking]:
         body["reasoning_effort"] = effort
     if request.constraint:
@@ -52,7 +53,7 @@ def body_of(request: Request) -> Columns:
 
 def _sampling(sampling: Sampling, seed: int) -> Columns:
     # A server's own default temperature is not 0, so that one is always sent.
-    fields: Columns = {"max_tokens": sampling.max_tokens, "temperature": 0}
+    fields: Columns = {"temperature": 0}
     if sampling.is_random:
         fields |= {"temperature": sampling.temperature, "seed": seed % _SEEDS}
     for name in "top_p", "presence_penalty", "frequency_penalty", "stop":

@@ -13,8 +13,9 @@ from pathlib import Path
 from pipeline.feedback.errors import JobError
 from pipeline.job.document import MAX_BYTES, MAX_DEPTH, Document, read_text
 from pipeline.job.steps import REFERENCE, GenerateSpec
-from pipeline.records import Constraint, keys, values
+from pipeline.records import Answer, Constraint, keys, values
 from pipeline.records.invocations import Code, Validation
+from pipeline.records.requests import FieldPath
 from pipeline.records.values import Columns, Value
 from pipeline.steps.base import Coroutine, Failed, Step, brief, result_of
 from pipeline.steps.item import Item, View
@@ -44,6 +45,11 @@ class AnswerFormat:
 
 
 PLAIN_TEXT = AnswerFormat(None, _TEXT, str)
+
+
+def cut_strings(answer: Answer, value: Value, answer_format: AnswerFormat) -> list[FieldPath]:
+    """The strings in a valid answer that `maxLength` ended before the model had finished them."""
+    return answer.cut_strings or []
 
 
 class FormatSource:

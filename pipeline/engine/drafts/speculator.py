@@ -5,13 +5,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from pipeline.answers.reasoning import Phase
 from pipeline.engine.arrays import Array, read_tokens
 from pipeline.engine.drafts.audit import DraftAudit
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
 from pipeline.engine.kv.layout import LONGEST_DRAFT, Layout, placeholder
 from pipeline.engine.schedule.sequence import Scheduled, Sequence
-from pipeline.engine.text.thinking import Phase
 
 _DRAFTED = Phase.ANSWER, Phase.REASONING  # the others last only a few tokens
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from pipeline.answers.reasoning import Phase
 from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.engine.schedule.sequence import Scheduled, Sequence
 from pipeline.engine.scoring.search import Search
 from pipeline.engine.scoring.spellings import trie_of
-from pipeline.engine.text.thinking import Phase
 from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Answer, Score
 

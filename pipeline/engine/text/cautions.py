@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from pipeline.engine.text.thinking import Channels, Phase
+from pipeline.answers.reasoning import Channels, Phase
 from pipeline.engine.text.tokenizer import Tokenizer
-from pipeline.records import Answer, Request, Sampling
+from pipeline.records import Answer, Request
 
-_FEW_TOKENS = Sampling().max_tokens
+_FEW_TOKENS = 512
 
 
 def about_request(request: Request, prompt: list[int], tokenizer: Tokenizer) -> Iterator[str]:
@@ -21,7 +21,7 @@ def about_request(request: Request, prompt: list[int], tokenizer: Tokenizer) -> 
         yield f"The chat template of {name} takes no reasoning_effort, so that is ignored."
     if request.thinking and not (template.thinking_switch or tokenizer.mentions_thinking):
         yield f"{name} has no way to reason that is known here, so thinking changes nothing."
-    limit = request.sampling.max_tokens
+    limit = request.token_limit()
     is_bounded = request.thinking is False or request.thinking_budget is not None
     if limit <= _FEW_TOKENS and not is_bounded and _will_reason(request, prompt, tokenizer):
         yield (

@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Literal
 
+from pipeline.answers.reasoning import MARKER_TOKENS, Channels, Phase
 from pipeline.engine.text.calls import Harmony
 from pipeline.engine.text.grammar import Matcher
-from pipeline.engine.text.thinking import MARKER_TOKENS, Channels, Phase
 from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Answer, Request, Score
 from pipeline.records.requests import TokenLogprob
@@ -27,7 +27,7 @@ class Completion:
         self._tokenizer, self.matcher = tokenizer, matcher
         self.tokens = array("i", prompt)  # the prompt, then the answer so far
         self.prompt_length = len(prompt)
-        self.limit = len(prompt) + self.sampling.max_tokens
+        self.limit = len(prompt) + request.token_limit()
         if not request.model.max_kv_size or "n_positions" in tokenizer.config:
             self.limit = min(self.limit, tokenizer.context)
         self.counts: Counter[int] = Counter()

@@ -8,11 +8,11 @@ from typing import cast
 
 from mlx_lm.utils import load_config, load_tokenizer
 
+from pipeline.answers.reasoning import MARKER_TOKENS, Phase, find_markers
 from pipeline.engine.text.calls import CallFormat, find_format, sample_request
 from pipeline.engine.text.chat_template import ChatTemplate
 from pipeline.engine.text.controls import Controls
 from pipeline.engine.text.omissions import Omissions
-from pipeline.engine.text.thinking import MARKER_TOKENS, Phase, find_markers
 from pipeline.feedback.errors import JobError
 from pipeline.records import Message, Model, Request, Score
 from pipeline.records.messages import as_objects

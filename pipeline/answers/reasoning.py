@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+
+from pipeline.records import Answer, Request
 
 MARKER_TOKENS = 12  # enough to spell any marker
 
@@ -43,6 +45,11 @@ class Markers:
         if tail.rstrip().endswith(self.open + self.label):
             return Phase.REASONING
         return Phase.ANSWER if tail.rstrip().endswith(self.close) else Phase.UNDECIDED
+
+    def opens(self, text: str) -> bool:
+        """Whether the text begins with reasoning. A marker of plain words could be any prose."""
+        is_markup = self.open.startswith(("<", "["))
+        return text.lstrip().startswith(self.open) and (is_markup or self.close in text)
 
     def is_left_open(self, text: str) -> bool:
         return text.lstrip().startswith(self.open) and self.close not in text
@@ -97,6 +104,11 @@ class Channels(Markers):
         if tail.endswith(self.body):
             return self.advance(Phase.HEADER, tail)
         return Phase.UNDECIDED
+
+    def opens(self, text: str) -> bool:
+        header, found, _ = text.partition(self.body)
+        header = header.strip().removeprefix("<|start|>assistant").lstrip()
+        return bool(found) and header.startswith(self.open)
 
     def is_left_open(self, text: str) -> bool:
         return False
@@ -165,3 +177,28 @@ def find_markers(vocab: Container[str], template: str) -> Markers:
 
     best = max(_FORMATS, key=evidence)
     return best if any(evidence(best)) else _THINK
+
+
+def split_reasoning(answer: Answer, request: Request) -> Answer:
+    """Take out the reasoning that is still in an answer's text, in whichever format it is."""
+    text = answer.text
+    used = [markers for markers in _FORMATS if _shows_reasoning(markers, text, request)]
+    if answer.reasoning is not None or answer.content is not None or not used:
+        return answer
+    markers = max(used, key=lambda each: sum(tag in text for tag in each.tags))
+    reasoning, rest = markers.split(text)
+    rest = markers.untagged(rest)
+    answered = bool(rest.strip() or answer.tool_calls)
+    return replace(answer, text=rest, reasoning=reasoning, answered=answered)
+
+
+def _shows_reasoning(markers: Markers, text: str, request: Request) -> bool:
+    if markers.opens(text):
+        # The engine has split off a local model's own. What is left is text that the job asked for.
+        is_asked_for = request.constraint or request.prefilled or request.spells(markers.open)
+        return bool(request.model.url) or not is_asked_for
+    if isinstance(markers, Channels) or markers.close not in text or markers.open in text:
+        return False
+    # The chat template opened it, unless the marker is quoted, or is inside a constrained answer.
+    is_constrained = request.constraint and (not request.model.url or text.startswith(("{", "[")))
+    return not (is_constrained or request.spells(markers.close))
