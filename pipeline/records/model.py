@@ -28,6 +28,7 @@ class Model:
     key_origin: str = field(default="", compare=False)  # where a job names that, for messages
     concurrency: int = 8
     timeout: float = 600.0  # seconds
+    may_vary: bool = False  # whether its replies may name different models
 
     @property
     def host(self) -> str:
