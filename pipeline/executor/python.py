@@ -37,7 +37,7 @@ class PythonBackend:
 
     def submit(self, calls: list[Invocation]) -> None:
         for call in calls:
-            if (step := call.code.toolset or call.code) not in self._pools:
+            if (step := call.code.step) not in self._pools:
                 self._pools[step] = StepPool(self._results.put, self._is_ending)
             self._pools[step].put(call)
 

@@ -2,63 +2,131 @@
 
 Beside a result is what it rests on and its key does not cover. One with nothing beside it, as in
 format 1, holds for as long as its key does.
+
+Code may keep what it has read, so a result rests on every file that its step had read by then.
+Those are stored as a chain of listings, each with the files that were new and the listing before.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.records import keys
-from pipeline.records.invocations import Embed, Invocation, Returned
+from pipeline.records.invocations import Embed, FileNews, Invocation, Returned
 from pipeline.store import Answers, Facts, StoredRecord
-from pipeline.usercode.modules import file_hash
+from pipeline.usercode.file_versions import is_unchanged
 from pipeline.usercode.pool import DEFAULT_TIMEOUT
 
 
-class StoredReturns:
-    """Many results rest on the same modules, so each names one record that lists them."""
+@dataclass
+class _StepFiles:
+    """What one step's code has read and written in this run."""
 
+    latest_listing: str | None = None
+    read: set[tuple[str, str]] = field(default_factory=set)  # each name and version
+    written: set[str] = field(default_factory=set)
+    listings: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+
+class StoredReturns:
     def __init__(self, answers: Answers, facts: Facts) -> None:
-        self._answers, self._facts = answers, facts
-        self._unchanged: dict[str, bool] = {}  # by the key of a list of modules
+        self._answers = answers
+        self._facts = facts
+        self._unchanged: dict[str, bool] = {}  # by a listing's key, for it and those before it
+        self._steps: defaultdict[Hashable, _StepFiles] = defaultdict(_StepFiles)
 
     def find(self, call: Invocation) -> Returned | None:
-        record, code = self._answers.get(call.key), call.code
+        record = self._answers.get(call.key)
+        code = call.code
         if record is None or record.get("live", code.live_version) != code.live_version:
             return None
         if "timed_out" in record and (code.timeout or DEFAULT_TIMEOUT) > record["timed_out"]:
             return None
-        if listing := record.get("modules"):
-            if listing not in self._unchanged:
-                self._note(listing, are_unchanged(self._answers, listing, code.folder))
-            if not self._unchanged[listing]:
-                return None
-        return Returned(call.key, record.get("value"), record.get("error"))
+        if "modules" in record and not self._holds(record["modules"], call):
+            return None
+        value = record.get("value")
+        return Returned(call.key, value, record.get("error"), reads=record.get("reads"))
 
     def save(self, call: Invocation, result: Returned) -> None:
-        if isinstance(call, Embed) and result.error is not None:
+        step = self._steps[call.code.step]
+        if not isinstance(call, Embed):  # whose key covers the model's files
+            self._add_news(step, result.files)
+        elif result.error is not None:
             return  # any text has a vector, so the fault is the model's or the machine's
-        listing = keys.digest(sorted(result.modules.items())) if result.modules else None
-        if listing and not self._unchanged.get(listing):
-            self._answers.put(listing, {"files": result.modules})
-            self._note(listing, True)
         record: StoredRecord = {
             "value": result.value,
             "error": result.error,
             "timed_out": result.timed_out,
+            "reads": result.reads,
             "live": call.code.live_version,
-            "modules": listing,
+            "modules": step.latest_listing,
             "row": call.row,
         }
         self._answers.put(call.key, {k: v for k, v in record.items() if v is not None})
 
-    def _note(self, listing: str, unchanged: bool) -> None:
-        self._unchanged[listing] = unchanged
-        if unchanged:  # the index now rests on these files too
-            self._facts.modules = sorted({listing, *self._facts.modules})
+    def _holds(self, listing: str, call: Invocation) -> bool:
+        unchecked = []
+        for key, record in _chain(self._answers, listing):
+            if key in self._unchanged:
+                break
+            unchecked.append((key, record))
+        for key, record in reversed(unchecked):
+            is_sound_before = "before" not in record or self._unchanged[record["before"]]
+            self._unchanged[key] = is_sound_before and _is_current(record, call.code.folder)
+            if self._unchanged[key]:
+                self._rest_on(key, record, self._steps[call.code.step])
+        return self._unchanged[listing]
+
+    def _add_news(self, step: _StepFiles, news: FileNews) -> None:
+        files = {}
+        for name, version in news.items():
+            if version is None:
+                self._forget(step, name)
+            elif name not in step.written and (name, version) not in step.read:
+                step.read.add((name, version))
+                files[name] = version
+        if not files:
+            return
+        record: StoredRecord = {"files": files}
+        if step.latest_listing:
+            record["before"] = step.latest_listing
+        key = keys.digest(record)
+        self._answers.put(key, record)
+        self._unchanged[key] = True
+        self._rest_on(key, record, step)
+        step.latest_listing = key
+
+    def _forget(self, step: _StepFiles, name: str) -> None:
+        """The file has turned out to be a log or a cache, so earlier results do not rest on it."""
+        step.written.add(name)
+        for key in step.listings.pop(name, ()):
+            if record := self._answers.get(key):
+                record["files"].pop(name, None)
+                self._answers.put(key, record)
+
+    def _rest_on(self, key: str, record: StoredRecord, step: _StepFiles) -> None:
+        """The index rests on these files too. It names only the end of each chain."""
+        for name in record["files"]:
+            step.listings[name].add(key)
+        self._facts.modules = sorted({key, *self._facts.modules} - {record.get("before")})
 
 
 def are_unchanged(answers: Answers, listing: str, folder: Path) -> bool:
-    if not (record := answers.get(listing)):
+    return all(_is_current(record, folder) for _, record in _chain(answers, listing))
+
+
+def _chain(answers: Answers, key: str | None) -> Iterator[tuple[str, StoredRecord]]:
+    """A listing and those before it. One that is lost has an empty record."""
+    while key:
+        record = answers.get(key) or {}
+        yield key, record
+        key = record.get("before")
+
+
+def _is_current(record: StoredRecord, folder: Path) -> bool:
+    if not record:
         return False
-    return all(file_hash(folder / name) == known for name, known in record["files"].items())
+    return all(is_unchanged(folder / name, known) for name, known in record["files"].items())

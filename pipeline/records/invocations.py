@@ -12,6 +12,8 @@ from pipeline.records.values import Columns, Value
 # A row's columns, in parts. The pieces of a text begin with the very same objects, which need then
 # be hashed and sent only once.
 Layers = Sequence[Columns]
+# The version of each file that the code has newly read, or None for one that it has written.
+FileNews = dict[str, str | None]
 
 
 def common_layers(one: Layers, other: Layers) -> int:
@@ -36,6 +38,11 @@ class Code:
     timeout: float | None = None  # seconds; None lets the calls so far decide
     concurrency: int = 1
     toolset: Hashable = None  # equal for one step's tools, which share a queue and processes
+    output: Path | None = None  # the job's, on which no result rests
+
+    @property
+    def step(self) -> Hashable:
+        return self.toolset or self
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +54,7 @@ class Invocation:
     layers: Layers = ()
     block: int = 0  # the lowest goes first
     row: str = ""  # the id of the input row that asks
+    tracks_reads: bool = False  # whether the result should say which columns were read
 
 
 class Validation(Invocation):
@@ -73,4 +81,5 @@ class Returned:
     error: str | None = None
     transient: bool = False  # whether the error is the machine's, so that another run should retry
     timed_out: float | None = None  # the seconds that it was given, if it needed more
-    modules: dict[str, str] = field(default_factory=dict)  # the user's imports: a hash of each file
+    files: FileNews = field(default_factory=dict)  # since the last result from its interpreter
+    reads: list[str] | None = None  # the columns that the function read, if that is known

@@ -8,17 +8,20 @@ from typing import Literal, NamedTuple, TypedDict
 
 from pipeline.records.values import Columns
 from pipeline.usercode.modules import describe
-from pipeline.usercode.row_copy import copy_of
+from pipeline.usercode.row_copy import TrackedRow, copy_of
 
 MAX_DEPTH = 100
 MAX_CHARACTERS = 256 * 1024**2
 
-Action = Literal["load", "inspect", "inspect tool", "call", "call tool", "validate"]
+Action = Literal[
+    "load", "inspect", "inspect tool", "call", "call and track", "call tool", "validate"
+]
 
 
 class CallReply(NamedTuple):
     json: str = "null"
     error: str | None = None
+    reads: list[str] | None = None
 
 
 class Inspected(TypedDict, total=False):
@@ -45,6 +48,11 @@ def perform(target: object, reference: str, action: Action, row: Columns) -> Cal
             from pipeline.usercode import tools  # pydantic is slow to import
 
             return _encode(tools.call(target, copy_of(row)), reference)
+        if action == "call and track":
+            tracked = TrackedRow(row)
+            reply = _encode(target(tracked), reference)
+            # Native code can read a dict unseen, so to have read nothing is to be unknown.
+            return reply._replace(reads=sorted(tracked.reads & row.keys()) or None)
         return _encode(target(copy_of(row)), reference)
     except KeyboardInterrupt:
         raise

@@ -7,15 +7,16 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 from queue import Empty, SimpleQueue
+from types import FunctionType
 from typing import Protocol
 
 from pipeline.records import values
-from pipeline.records.invocations import Code, Layers, common_layers, merged
+from pipeline.records.invocations import Code, FileNews, Layers, common_layers, merged
 from pipeline.records.values import Columns
 from pipeline.system.children import ConnectedChild, describe_exit, was_killed
 from pipeline.usercode.calling import Action, CallReply, perform
+from pipeline.usercode.file_watch import FileWatch
 
 EXIT_SECONDS = 1.0  # for an idle process to flush its files
 
@@ -31,7 +32,7 @@ class Died(Exception):
 class Interpreter(Protocol):
     """Makes one call at a time."""
 
-    modules: dict[str, str]  # the user's files that it has imported
+    files: FileNews  # gathered until they are taken
 
     def send(self, action: Action, code: Code, layers: Layers) -> None:
         """The first action for each code is to load it."""
@@ -43,19 +44,19 @@ class Interpreter(Protocol):
 
 
 def start(code: Code) -> Interpreter:
-    return _WorkerProcess(code.folder) if code.live is None else _WorkerThread()
+    return _WorkerProcess(code) if code.live is None else _WorkerThread(code)
 
 
 class _WorkerProcess:
-    def __init__(self, folder: Path) -> None:
-        self.modules: dict[str, str] = {}
+    def __init__(self, code: Code) -> None:
+        self.files: FileNews = {}
         self._sent: Layers = ()
         self._child = ConnectedChild("pipeline.usercode.child", subprocess.PIPE, "-u")
         self._connection = self._child.connection
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._relay.start()
         with suppress(OSError):  # `receive` says why
-            self._connection.send((folder, sys.path, sys.argv))
+            self._connection.send((code.folder, code.output, sys.path, sys.argv))
 
     def send(self, action: Action, code: Code, layers: Layers) -> None:
         same, self._sent = common_layers(self._sent, layers), layers
@@ -67,8 +68,8 @@ class _WorkerProcess:
         process = self._child.process
         try:
             if self._connection.poll(timeout):
-                reply, imported = self._connection.recv()
-                self.modules = imported or self.modules
+                reply, files = self._connection.recv()
+                self.files |= files
                 return CallReply(*reply)
             if process.poll() is None:
                 return None
@@ -99,8 +100,9 @@ class _WorkerProcess:
 class _WorkerThread:
     """A call that is given up on cannot be stopped. It runs on, and its result is dropped."""
 
-    def __init__(self) -> None:
-        self.modules: dict[str, str] = {}
+    def __init__(self, code: Code) -> None:
+        self.files: FileNews = {}
+        self._watch = FileWatch(code.folder, code.output)
         self._calls: SimpleQueue[tuple[object, str, Action, Columns] | None] = SimpleQueue()
         self._replies: SimpleQueue[CallReply | None] = SimpleQueue()
         # During `os.system` this whole process ignores Ctrl-C. Another one in its group does not.
@@ -110,6 +112,8 @@ class _WorkerThread:
         threading.Thread(target=self._serve, daemon=True).start()
 
     def send(self, action: Action, code: Code, layers: Layers) -> None:
+        if action == "load" and isinstance(code.live, FunctionType):
+            self._watch.note_names_in(code.live.__code__)
         self._calls.put((code.live, code.reference, action, merged(layers)))
 
     def receive(self, timeout: float) -> CallReply | None:
@@ -134,8 +138,11 @@ class _WorkerThread:
         return bool(self._witness.stdout.read(1))
 
     def _serve(self) -> None:
+        self._watch.watch_this_thread()
         try:
             while call := self._calls.get():
-                self._replies.put(perform(*call))
+                reply = perform(*call)
+                self.files |= self._watch.take_news()
+                self._replies.put(reply)
         except KeyboardInterrupt:
             self._replies.put(None)

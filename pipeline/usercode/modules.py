@@ -37,10 +37,9 @@ def file_hash(file: Path) -> str | None:
     return source_hash(file.read_bytes()) if os.access(file, os.R_OK) else None
 
 
-def load(reference: str, folder: Path, source: bytes | None) -> object:
-    """`source` is that of a module beside the job. Raises `JobError`."""
+def load(reference: str, folder: Path, file: Path | None, source: bytes | None) -> object:
+    """`file` and `source` are those of a module beside the job. Raises `JobError`."""
     name, _, dotted = reference.partition(":")
-    file = beside(name, folder)
     try:
         if file is None or source is None:
             module = importlib.import_module(name)

@@ -136,6 +136,9 @@ class _Slot:
                 return replace(loaded, transient=loaded.transient or bool(call.key))
         began = time.monotonic()
         result = self._exchange(call, timeout)
+        if call.key:  # an inspection is not stored, so what it read goes with the first result
+            result = replace(result, files=self._interpreter.files)
+            self._interpreter.files = {}
         if self._idle:
             self.slowest = max(self.slowest, time.monotonic() - began)
         else:
@@ -145,14 +148,16 @@ class _Slot:
     def _exchange(self, call: Invocation, timeout: float) -> Returned:
         interpreter = self._interpreter
         assert interpreter
-        interpreter.send(_ACTIONS[type(call)], call.code, call.layers)
+        action = "call and track" if call.tracks_reads else _ACTIONS[type(call)]
+        interpreter.send(action, call.code, call.layers)
         self._idle, end, reference = False, time.monotonic() + timeout, call.code.reference
         result = None
         while result is None:
             try:
                 if reply := interpreter.receive(POLL_SECONDS):
                     self._idle = True
-                    result = Returned(call.key, json.loads(reply.json), reply.error)
+                    value = json.loads(reply.json)
+                    result = Returned(call.key, value, reply.error, reads=reply.reads)
                 elif time.monotonic() > end:
                     error = f"{reference} took more than its timeout of {duration(timeout)}"
                     result = Returned(call.key, error=error, timed_out=timeout)
@@ -160,4 +165,4 @@ class _Slot:
                 result = Returned(call.key, error=f"{reference}: {died}", transient=died.was_killed)
             if self._is_ending():
                 raise _Stopped
-        return replace(result, modules=interpreter.modules)
+        return result

@@ -42,6 +42,21 @@ class _CopyOnRead(Columns):
         return super().pop(name, *default)
 
 
+class TrackedRow(_CopyOnRead):
+    """A copy that notes which of its columns are read."""
+
+    def __init__(self, row: Columns) -> None:
+        super().__init__(row, row)
+        self.reads: set[str] = set()
+
+    def __getitem__(self, name: str) -> Value:
+        self.reads.add(name)
+        return super().__getitem__(name)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
 def _is_long(value: Value) -> bool:
     if not isinstance(value, dict | list):
         return False

@@ -1,7 +1,7 @@
 """Which version of the user's code a job means, so that an edit calls it again.
 
 A result's key has the source of the function's own module. What else it rests on is kept beside it:
-the files that a worker process imported, or the live objects that a function in this process uses.
+the files that it read or imported, and the live objects that a function in this process uses.
 """
 
 from __future__ import annotations
@@ -43,7 +43,8 @@ def resolve(reference: str, job: Job) -> Code:
     if live is not None and live != imported:  # a closure, a lambda or a partial
         captured = _hash_or_none(live)
         version = _live_version(live, job) if captured else secrets.token_hex(16)
-        return Code(text, job.folder, keys.digest([text, captured]), None, live, version)
+        key = keys.digest([text, captured])
+        return Code(text, job.folder, key, None, live, version, output=job.output.path)
     source = _source(name, dotted, file)
     return Code(
         text,
@@ -52,6 +53,7 @@ def resolve(reference: str, job: Job) -> Code:
         source if file and isinstance(source, bytes) else None,
         live,
         None if live is None else _live_version(live, job),
+        output=job.output.path,
     )
 
 

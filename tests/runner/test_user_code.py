@@ -5,10 +5,13 @@ import importlib
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
+from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -16,6 +19,7 @@ from pydantic import BaseModel, field_validator
 
 import pipeline
 from pipeline import JobError, RunError
+from pipeline.usercode.calling import perform
 
 CALL = {"name": "result", "python": "tools:step"}
 
@@ -172,6 +176,128 @@ def test_editing_an_imported_module_calls_again(coded):
     assert coded.cli("export").exit_code == 0 and coded.column("result") == ["dd"] * 4
 
 
+READERS = {
+    "opened": "def read(): return open('ban').read()",
+    "at import": "TEXT = open('ban').read()\ndef read(): return TEXT",
+    "kept": "import functools\n@functools.cache\ndef read(): return open('ban').read()",
+    "by a program": "def read(): return subprocess.check_output(['cat', 'ban.txt'], text=True)",
+}
+
+
+@pytest.mark.parametrize("way", READERS)
+def test_editing_a_file_that_was_read_calls_again(coded, way):
+    coded.write("helper.py", f"import subprocess\n{READERS[way]}")
+    coded.step("import helper", "return helper.read()")
+    for text, calls in ("aa", 4), ("aa", 4), ("bb", 8):
+        coded.write("ban", text)
+        coded.write("ban.txt", text)
+        coded.write("unrelated.txt", str(calls))
+        assert coded.status()["rows"]["pending"] == calls - coded.calls()
+        coded.run()
+        assert (coded.column("result"), coded.calls()) == ([text] * 4, calls)
+
+
+@pytest.mark.parametrize("look", ["os.path.exists('ban')", "bool(glob.glob('b*'))"])
+def test_a_file_that_was_looked_for_and_appears_calls_again(coded, look):
+    coded.step("import glob", f"return {look}")
+    coded.write("calls", "")
+    coded.run(output="rows.jsonl")
+    coded.run(target=9)
+    assert coded.calls() == 4
+    coded.write("ban", "")
+    coded.run()
+    assert [row["result"] for row in coded.rows("rows.jsonl")] == [True] * 4
+
+
+def test_a_database_is_watched_unless_the_code_writes_it(coded):
+    def execute(statement):
+        with closing(sqlite3.connect("words", isolation_level=None)) as database:
+            database.execute(statement)
+
+    execute("CREATE TABLE ban (word)")
+    coded.step(
+        "import sqlite3",
+        "sqlite3.connect('cache').executescript(f'CREATE TABLE t{time.time_ns()} (a)')",
+        "words = sqlite3.connect('file:words?mode=ro', uri=True)",
+        "return words.execute('SELECT count(*) FROM ban').fetchone()[0]",
+    )
+    coded.run()
+    coded.run(target=9)
+    assert coded.calls() == 4
+    execute("INSERT INTO ban VALUES ('a')")
+    coded.run()
+    assert coded.column("result") == [1] * 4
+
+
+def test_no_result_rests_on_a_cache_a_temporary_file_or_what_the_run_writes(coded):
+    coded.write("cache.json", "0")
+    coded.step(
+        "import tempfile",
+        "count = int(open('cache.json').read())",
+        "if row['id'] == 2: open('cache.json', 'w').write(str(count + 1))",
+        "os.path.exists('logs') or os.mkdir('logs')",
+        "os.path.exists('out/rows.jsonl'), os.listdir('out/rows.run')",
+        "with tempfile.TemporaryDirectory(dir='.') as folder:",
+        "    os.system(f'echo a > {folder}/a'), open(f'{folder}/a').read()",
+    )
+    coded.run()
+    assert coded.status()["rows"]["kept"] == 4
+    coded.run(target=9)
+    assert coded.calls() == 4
+
+
+def test_a_file_for_each_row_is_listed_once(coded):
+    coded.input([{"id": n} for n in range(200)])
+    for number in range(200):
+        coded.write(f"texts/{number}", "old")
+    coded.step("return open(f'texts/{row[\"id\"]}').read()")
+    coded.run()
+    with closing(sqlite3.connect("out/rows.run/checkpoint.sqlite")) as checkpoint:
+        records = [record for (record,) in checkpoint.execute("SELECT record FROM answers")]
+    assert "".join(records).count("texts/") == 200
+    coded.write("texts/198", "new")
+    coded.run()
+    assert coded.column("result")[197:] == ["old", "new", "old"] and coded.calls() == 202
+
+
+def test_a_file_that_a_handed_function_reads_is_watched(coded):
+    def read(row):
+        return Path("ban.txt").read_text() if Path("ban.txt").exists() else ""
+
+    run_with(read)
+    for text in "aa", "bb":
+        coded.write("ban.txt", text)
+        run_with(read)
+        assert coded.column("result") == [text] * 4
+
+
+def test_a_file_that_a_validator_reads_is_watched(coded):
+    coded.write(
+        "shapes.py",
+        "import pydantic\nMOST = int(open('most').read())\nclass A(pydantic.BaseModel):\n"
+        "    n: int\n    def model_post_init(self, _):\n        assert self.n <= MOST\n",
+    )
+    coded.input([f'[[say {{"n": {n}}}]]' for n in (1, 2)])
+    for most in 2, 1:
+        coded.write("most", str(most))
+        assert coded.run(steps=None, schema="shapes:A")["rows"]["kept"] == most
+
+
+@pytest.mark.parametrize(
+    ("function", "reads"),
+    [
+        (lambda row: row["a"] + row.get("c", ""), ["a"]),
+        (lambda row: "{a}".format(**row), ["a", "b"]),
+        (lambda row: [row["a"], f"{row}"], ["a", "b"]),
+        (lambda row: [row["a"], json.dumps(row)], ["a", "b"]),
+        (lambda row: row, ["a", "b"]),
+        (lambda row: 1, None),
+    ],
+)
+def test_a_call_can_say_which_columns_it_read(function, reads):
+    assert perform(function, "f", "call and track", {"a": "x", "b": "y"}).reads == reads
+
+
 def test_a_job_file_ignores_a_stale_import_in_this_process(coded, monkeypatch):
     monkeypatch.syspath_prepend(coded.folder)
     coded.step("return 'old'")
@@ -251,11 +377,11 @@ def test_prune_keeps_the_results_that_it_had_to_compute(coded):
     assert coded.generated() == 0 and coded.calls() == 8
 
 
-def test_redo_asks_one_step_again_once(coded):
-    coded.step("return open('value').read()")
-    coded.write("value", "old")
+def test_redo_asks_one_step_again_once(coded, monkeypatch):
+    coded.step("return os.environ['VALUE']")
+    monkeypatch.setenv("VALUE", "old")
     coded.run(steps=[{}, CALL], sampling={"temperature": 1})
-    coded.write("value", "new")
+    monkeypatch.setenv("VALUE", "new")
     answers = coded.column("response")
     assert json.loads(coded.cli("run", "--redo", "result", "--json").stdout)["requests"] == {
         "generated": 0,

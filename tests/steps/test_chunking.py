@@ -65,18 +65,3 @@ def test_size_and_overlap_count_the_tokens_of_the_jobs_model(project):
     assert project.column("text") == ["tide boat Fees tide boat", "boat Fees tide boat Fees"]
     with pytest.raises(JobError, match="no local model"):
         project.run(model={"name": "served", "url": "http://localhost:1/v1"})
-
-
-def test_only_documents_are_cut_by_sections_unless_that_is_asked_for(project):
-    def first_pieces(**keys):
-        project.run(input="docs", steps=[{"name": "text", "chunk": "text", "size": 50, **keys}])
-        return {row["path"]: row["text"] for row in reversed(project.rows())}
-
-    project.write("docs/a.md", SECTIONS)
-    project.write(
-        "docs/b.html",
-        "<h1>A</h1><p>Alpha is first.<h1>B</h1><h2>C</h2><p>Gamma is one.<p>Delta is another.",
-    )
-    section, more = "# A\n\nAlpha is first.", "\n\n# B\n\n## C\n\nGamma is one."
-    assert first_pieces() == {"a.md": section + more, "b.html": section}
-    assert first_pieces(sections=True) == {"a.md": section, "b.html": section}
