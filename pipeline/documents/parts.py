@@ -26,9 +26,9 @@ class SheetRow(NamedTuple):
 
 
 class Omission(NamedTuple):
-    """Something in the file that was left out, and that the user should hear of."""
+    """Something in the file that could not be extracted."""
 
-    number: int  # its page or row, or 0
+    number: int  # its page or row, or 0 for a choice among sheets
     text: str
 
 

@@ -1,10 +1,12 @@
 """Text for people: its safe form, and quantities in words."""
 
 import re
-from pathlib import Path
+from pathlib import PureWindowsPath
 
 # Control characters, and those that reorder a line or have no encoding.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# A server may run on Windows, and name its model by a path there.
+_OUTSIDE = re.compile(r"(~[^/\\]*|(\./)?\.\.|[A-Za-z]:)?[/\\]")
 
 NOTHING_COUNTED = (
     "No row was counted: none that reached the step has finished with a gold. "
@@ -45,8 +47,8 @@ def size(amount: float) -> str:
 
 
 def public_name(name: str) -> str:
-    """Of a model or a dataset. A card gets published, and a folder's full path names its owner."""
-    return Path(name).name if Path(name).is_absolute() else name
+    """Of a model, a dataset or a file. A path from outside the job's folder names its owner."""
+    return PureWindowsPath(name).name if _OUTSIDE.match(name) else name
 
 
 def file_line(file: str, line: int) -> str:

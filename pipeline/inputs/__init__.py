@@ -1,6 +1,7 @@
 """Rows from files, Hugging Face datasets and grids, and the requests that rows spell out."""
 
 from pipeline.inputs.conversations import conversation, tools_of
+from pipeline.inputs.file_names import with_public_sources
 from pipeline.inputs.file_rows import Guesses
 from pipeline.inputs.files import is_document
 from pipeline.inputs.messages import Conversation, as_messages, as_tools, parsed, without_nulls
@@ -18,5 +19,6 @@ __all__ = [
     "parsed",
     "read_table",
     "tools_of",
+    "with_public_sources",
     "without_nulls",
 ]

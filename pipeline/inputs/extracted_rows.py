@@ -9,15 +9,17 @@ from pathlib import Path
 
 from pipeline.documents.parts import Omission, Page, Part, Rejected, SheetRow, Task
 from pipeline.inputs import reading, table_rows
-from pipeline.inputs.reading import Entry, Guess, Options, Unreadable
+from pipeline.inputs.reading import Entry, Guess, Options, Undecided, Unreadable
 
 
 def read_document(path: Path, reader: str, name: str, options: Options) -> Iterator[Entry]:
     """`name` is the rows' `path`. A page's number stands for its line."""
     texts, length = [], 0
     for part in _parts(Task(path, reader, options.encoding if reader == "web" else None), options):
-        if isinstance(part, Omission):
+        if isinstance(part, Omission) and reader == "slides":
             yield part.number, Guess(part.text)
+        elif isinstance(part, Omission):  # a page whose text is lost
+            yield part.number, f"{part.text}; put it through OCR"
         elif isinstance(part, Page):
             length = len(part.text) + (0 if options.pages else length)
             if length > reading.MAX_ROW_SIZE:
@@ -32,31 +34,37 @@ def read_document(path: Path, reader: str, name: str, options: Options) -> Itera
 
 def read_sheet(path: Path, options: Options) -> Iterator[Entry]:
     """A row's number in the sheet stands for its line."""
-    omissions: list[Omission] = []
+    faults: dict[int, str] = {}  # by row. A reader tells of each just before its row
 
     def records() -> Iterator[SheetRow]:
         for part in _parts(Task(path, "workbook", sheet=options.sheet), options):
+            if isinstance(part, Omission) and not part.number:
+                remedy = "; in `tables`, save that sheet alone" if options.in_tables else ""
+                raise Undecided(part.text + remedy)
             if isinstance(part, Omission):
-                omissions.append(part)
+                faults[part.number] = part.text
             elif isinstance(part, SheetRow) and part.number >= (options.header or 1):
                 yield part
 
     sample = list(islice(rest := records(), table_rows.SAMPLE_LINES))
-    yield from ((each.number, Guess(each.text)) for each in omissions)  # `limit` may skip the end
     if options.header and (not sample or sample[0].number != options.header):
         raise table_rows.misplaced_header(options.header, is_past_end=not sample)
     head = _head(sample, options)
+    if head.line in faults:
+        raise Unreadable(faults[head.line], head.line)
     names = head.names()
     if doubt := head.doubt(options):
         yield head.line, doubt
     for line, cells in chain(sample, rest):
         if line <= head.line:
             continue
-        if head.line and cells == head.cells:
+        if line in faults:
+            yield line, faults.pop(line)
+        elif head.line and cells == head.cells:
             yield line, table_rows.REPEATED_HEADER
         else:
             yield line, table_rows.columns_of(names, cells)
-    yield from ((each.number, Guess(each.text)) for each in omissions)
+    yield from ((line, fault) for line, fault in faults.items() if line > head.line)  # no cells
 
 
 def _head(sample: list[SheetRow], options: Options) -> table_rows.TableHead:

@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.wording import count, file_line
 from pipeline.inputs import files
-from pipeline.inputs.reading import Guess, Options, Unreadable
+from pipeline.inputs.reading import Guess, Options, Undecided, Unreadable
 from pipeline.records import Row
 from pipeline.records.values import Columns
-from pipeline.system.extras import MissingExtra, install_command
-
-_BESIDE_TEXT = Guess(
-    "read too, so the folder gains rows beyond those of its text files; "
-    "for those alone, end `input` in *.md or *.txt"
-)
-_NO_EXTRA = Guess(
-    f"skipped, for lack of the `documents` extra; `{install_command('documents')}` adds it"
-)
 
 
 class Guesses:
@@ -36,43 +27,45 @@ class Guesses:
             others = (
                 f" Likewise in {count(len(lines) - 1, 'other file')}." if len(lines) > 1 else ""
             )
-            yield f"{_place(file, line, text)}.{others}"
+            yield f"{_at(file, line, text)}.{others}"
 
 
 def file_rows(
-    listed: dict[str, files.File], options: Options, guesses: Guesses, alone: bool = True
+    listed: dict[str, files.File],
+    options: Options,
+    guesses: Guesses,
+    places: Mapping[str, str],
+    alone: bool = True,
 ) -> Iterator[Row]:
-    """If files are `alone`, an unreadable one stops the job."""
+    """`listed` is by the name that rows give, and `places` has any other that a message should.
+
+    An unreadable file is one failed row. It stops the job if files are `alone`, or if it has given
+    rows already, since that one row would then stand for any number of lost ones.
+    """
     with options.extractions.one_pass(sum(files.is_extracted(f.path) for f in listed.values())):
-        for label, file in listed.items():
+        for name, file in listed.items():
+            place = places.get(name, name)
+            has_rows = False
             try:
                 for line, content in file.entries(options):
                     if isinstance(content, Guess):
-                        guesses.add(content, label, line)
+                        guesses.add(content, place, line)
                     else:
-                        yield row_of(content, label, line)
+                        has_rows = True
+                        yield row_of(content, name, line)
             except Unreadable as error:
-                row = Row({}, label, error.line, str(error))
-                if alone:
-                    raise JobError(failure_of(row)) from None
-                yield row
-            except MissingExtra:
-                if not file.is_beside_text:
-                    raise
-                # The text files are a job in themselves, which needs no extra.
-                guesses.add(_NO_EXTRA, label, 0)
-            else:
-                if file.is_beside_text:
-                    guesses.add(_BESIDE_TEXT, label, 0)
+                if alone or has_rows or isinstance(error, Undecided):
+                    raise JobError(_at(place, error.line, str(error))) from None
+                yield Row({}, name, error.line, str(error))
 
 
 def row_of(content: Columns | str, file: str, line: int) -> Row:
     return Row({}, file, line, content) if isinstance(content, str) else Row(content, file, line)
 
 
-def _place(file: str, line: int, text: str) -> str:
+def _at(file: str, line: int, text: str) -> str:
     return f"{file_line(file, line)}: {text}"
 
 
-def failure_of(row: Row) -> str:
-    return _place(row.file, row.line, str(row.error))
+def failure_of(row: Row, places: Mapping[str, str]) -> str:
+    return _at(places.get(row.file, row.file), row.line, str(row.error))

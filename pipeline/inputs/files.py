@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import json
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING
 from pipeline.documents.formats import READERS
 from pipeline.feedback.errors import JobError
 from pipeline.inputs import csv_rows, extracted_rows, json_rows, reading
+from pipeline.inputs.file_names import as_text
 from pipeline.inputs.reading import Entry, Options, Unreadable
 
 if TYPE_CHECKING:
@@ -27,7 +27,17 @@ _FORMATS = {
     **dict.fromkeys([".parquet", ".arrow"], "arrow"),
     **dict.fromkeys([".txt", ".md", ".markdown"], "text"),
 }
-_TABLES = ("jsonl", "json", "csv", "arrow")
+_TABLES = {"jsonl", "json", "csv", "arrow"}
+# Documents and tables that nothing here reads. Each is a failed row, where a picture is skipped.
+_TO_CONVERT = {
+    **dict.fromkeys([".doc", ".docm", ".odt", ".rtf", ".pages", ".epub"], ".docx or .pdf"),
+    **dict.fromkeys([".ppt", ".pptm", ".odp"], ".pptx"),
+    **dict.fromkeys([".xls", ".xlsb", ".ods", ".numbers"], ".xlsx or .csv"),
+    **dict.fromkeys([".rst", ".adoc", ".tex", ".eml", ".msg"], ".txt or .md"),
+    **dict.fromkeys([".xhtml", ".mhtml", ".mht"], ".html"),
+    **dict.fromkeys([".feather", ".avro", ".orc"], ".parquet"),
+    **dict.fromkeys([".bz2", ".xz"], ".gz or .zst"),
+}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
 _WILDCARD = re.compile(r"[*?[]")
 # Hidden files, Office's lock files, archive and Spark leftovers, and this program's run folders
@@ -58,11 +68,10 @@ def is_document(path: Path) -> bool:
 class File:
     path: Path
     root: Path  # a text file's `path` column is relative to this
-    is_beside_text: bool = False  # extracted, and found by a folder or glob that has text files too
 
     @property
     def name(self) -> str:
-        return printable(self.path.relative_to(self.root))
+        return as_text(self.path.relative_to(self.root))
 
     def entries(self, options: Options) -> Iterator[Entry]:
         try:
@@ -83,6 +92,9 @@ class File:
                     yield from extracted_rows.read_sheet(self.path, options)
                 case str(reader) if reader in READERS.values():
                     yield from extracted_rows.read_document(self.path, reader, self.name, options)
+                case None:
+                    known = _TO_CONVERT[self.path.suffix.lower()]
+                    raise Unreadable(f"this format cannot be read; save it as {known}")
                 case _:
                     text = reading.read_document(self.path, options)
                     if not text.strip():
@@ -108,12 +120,6 @@ class File:
 class Listing:
     files: list[File]
     unknown: list[Path] = field(default_factory=list)  # of a format that is not read
-    beside_tables: list[Path] = field(default_factory=list)  # documents and workbooks, left out
-
-
-def printable(path: Path | str) -> str:
-    """A file's name may hold bytes that are not text."""
-    return os.fsencode(path).decode(errors="replace")
 
 
 def find(pattern: Path, split: str | None = None) -> Listing:
@@ -127,17 +133,22 @@ def find(pattern: Path, split: str | None = None) -> Listing:
     # A pattern such as `**/*` matches both a folder and the files in it.
     found = list({path: None for match in _matches(root, wildcards) for path in _walk(match)})
     found = [path for path in found if not _is_part_of_web_page(path, root)]
-    formats, left_out = {path: file_format(path) for path in found}, []
-    if not set(formats.values()).isdisjoint(_TABLES):
-        # Beside tables, a README is their dataset card, and a document or workbook most likely
-        # describes them or is their source.
-        left_out = [path for path in found if is_extracted(path)]
-        found = [p for p in found if p.name.lower() != "readme.md" and not is_extracted(p)]
-    has_text = "text" in formats.values()
-    files = [File(path, root, has_text and is_extracted(path)) for path in found if formats[path]]
-    if not files:
+    if not any(map(file_format, found)):
         raise JobError(_nothing_found(pattern, root, wildcards, found))
-    return Listing(files, [path for path in found if not formats[path]], left_out)
+    found = _without_cards(found)
+    files = [File(path, root) for path in found if _holds_rows(path)]
+    return Listing(files, [path for path in found if not _holds_rows(path)])
+
+
+def _holds_rows(path: Path) -> bool:
+    return bool(file_format(path)) or path.suffix.lower() in _TO_CONVERT
+
+
+def _without_cards(found: list[Path]) -> list[Path]:
+    """A README beside nothing but tables is their dataset card."""
+    others = [path for path in found if path.name.lower() != "readme.md"]
+    formats = set(map(file_format, others)) - {None}
+    return others if formats and formats <= _TABLES else found
 
 
 def _is_part_of_web_page(path: Path, root: Path) -> bool:

@@ -73,6 +73,10 @@ class Unreadable(Exception):
         self.line = line
 
 
+class Undecided(Unreadable):
+    """A sound file, of which the job must say what to read."""
+
+
 @contextmanager
 def open_text(path: Path, options: Options) -> Iterator[TextIO]:
     """Open with every line ending as "\\n". Bytes that are not UTF-8 are left for `is_text`."""

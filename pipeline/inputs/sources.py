@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import codecs
 import hashlib
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, product
 from pathlib import Path
@@ -16,6 +15,7 @@ from pipeline.documents import formats
 from pipeline.documents.extractions import Extractions
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.inputs import files
+from pipeline.inputs.file_names import names_of, place_of
 from pipeline.inputs.file_rows import Guesses, failure_of, file_rows, row_of
 from pipeline.inputs.hub_dataset import HubDataset
 from pipeline.inputs.reading import Options
@@ -31,7 +31,7 @@ MAX_TABLE_ROWS = 1_000_000
 
 
 def open_input(spec: Input, base: Path) -> Source:
-    """List the input without reading it. Rows name their file relative to `base`."""
+    """List the input without reading it. `base` is the job's folder."""
     if spec.dataset and not (base / Path(spec.dataset).expanduser()).exists():
         return _Hub(spec)
     paths = [Path(spec.dataset).expanduser()] if spec.dataset else spec.path
@@ -47,12 +47,11 @@ def read_table(
     """A small input, whole. Any broken row refuses it, since templates may draw any row."""
     _check_encoding(encoding)
     table, options = [], Options(encoding, in_tables=True, extractions=extractions or Extractions())
-    # A folder of text files is those alone: one more row would change every draw from the table.
-    found = [file for file in files.find(path).files if not file.is_beside_text]
+    found = files.find(path).files
     listed = {str(file.path): file for file in sorted(found, key=lambda file: file.path)}
-    for row in file_rows(listed, options, guesses):
+    for row in file_rows(listed, options, guesses, {}):
         if row.error:
-            raise JobError(failure_of(row))
+            raise JobError(failure_of(row, {}))
         table.append(row.columns)
         if len(table) > MAX_TABLE_ROWS:
             raise JobError(f"{path}: a table holds at most {MAX_TABLE_ROWS:,} rows")
@@ -66,6 +65,7 @@ class Source(ABC):
 
     def __init__(self, spec: Input, name: str, identity: object) -> None:
         self.files: list[Path] = []
+        self.places: dict[str, str] = {}  # of the files that rows do not name by their path
         self._guesses = Guesses()
         self._remarks: list[str] = []
         self._name, self._limit, self._repeat = name, spec.limit, spec.repeat
@@ -107,7 +107,7 @@ class Source(ABC):
             readable, broken = readable or not row.error, broken or (row if row.error else None)
             yield row
         if not readable:
-            cause = f" that can be read. {failure_of(broken)}" if broken else ""
+            cause = f" that can be read. {failure_of(broken, self.places)}" if broken else ""
             raise JobError(f"{self._name} holds no rows{cause}")
         for _ in range(self._repeat - 1):
             yield from (row for row in self._read(extractions) if not row.error)
@@ -118,20 +118,23 @@ class _Files(Source):
         _check_encoding(spec.encoding)
         found = [files.find(pattern, spec.split) for pattern in patterns]
         by_path = {file.path: file for listing in found for file in listing.files}
-        self._listed = {_label(path, base): by_path[path] for path in sorted(by_path)}
-        self._stamps = {label: _stamp(file.path) for label, file in self._listed.items()}
+        names = names_of(sorted(by_path), base)
+        self._listed = {names[path]: by_path[path] for path in sorted(by_path)}
+        self._stamps = {name: _stamp(file.path) for name, file in self._listed.items()}
+        places = {name: place_of(path, base) for path, name in names.items()}
         self._patterns = patterns
         self._options = Options(
             spec.encoding, spec.header, pages=spec.pages, sheet=spec.sheet, timeout=spec.timeout
         )
-        names = [_label(pattern, base) for pattern in patterns]
-        identity: list[object] = [names, self._stamps, spec.encoding, spec.header]
+        given = [place_of(pattern, base) for pattern in patterns]
+        identity: list[object] = [given, places, self._stamps, spec.encoding, spec.header]
         if spec.pages or any(map(files.is_extracted, by_path)):
             # A file that lacked its library, or ran out of time, may give rows now.
             identity += [spec.pages, spec.sheet, str(spec.timeout), formats.installed_libraries()]
-        super().__init__(spec, ", ".join(names), identity)
+        super().__init__(spec, ", ".join(given), identity)
         self.files = sorted(by_path)
-        self._remarks += [*_on_unused_keys(spec, self.files), *_on_skipped(found, by_path, base)]
+        self.places = {name: place for name, place in places.items() if name != place}
+        self._remarks += [*_on_unused_keys(spec, self.files), *_on_skipped(found, base)]
 
     def schema(self) -> dict[str, pa.DataType]:
         declared: dict[str, list[pa.DataType]] = {}
@@ -144,13 +147,14 @@ class _Files(Source):
         return {name: kinds.pop() for name, kinds in agreed.items() if len(kinds) == 1}
 
     def structs(self) -> dict[str, list[str]]:
-        return {label: _structs(file.types() or {}) for label, file in self._listed.items()}
+        return {name: _structs(file.types() or {}) for name, file in self._listed.items()}
 
     def check_unchanged(self) -> None:
-        for label, file in self._listed.items():
-            if (stamp := _stamp(file.path)) != self._stamps[label]:
+        for name, file in self._listed.items():
+            if (stamp := _stamp(file.path)) != self._stamps[name]:
+                place = self.places.get(name, name)
                 raise RunError(
-                    f"The input {label} {'changed' if stamp else 'vanished'} during the run. "
+                    f"The input {place} {'changed' if stamp else 'vanished'} during the run. "
                     "Finished rows are safe: run the same command again to go on."
                 )
 
@@ -162,7 +166,7 @@ class _Files(Source):
 
     def _read(self, extractions: Extractions) -> Iterator[Row]:
         options = replace(self._options, extractions=extractions)
-        return file_rows(self._listed, options, self._guesses, len(self._listed) == 1)
+        return file_rows(self._listed, options, self._guesses, self.places, len(self._listed) == 1)
 
 
 class _Grid(Source):
@@ -200,27 +204,16 @@ def _on_unused_keys(spec: Input, paths: list[Path]) -> Iterator[str]:
         yield "`input.pages` has no effect, since no input is a document."
 
 
-def _on_skipped(found: list[files.Listing], read: Collection[Path], base: Path) -> Iterator[str]:
+def _on_skipped(found: list[files.Listing], base: Path) -> Iterator[str]:
     if unknown := sorted(path for listing in found for path in listing.unknown):
         yield (
             f"Skipped {len(unknown):,} input file(s) of unknown format, "
-            f"such as {_label(unknown[0], base)}."
-        )
-    if left_out := sorted({p for each in found for p in each.beside_tables if p not in read}):
-        yield (
-            f"Skipped {len(left_out):,} document(s) or workbook(s) that lie beside JSON, CSV or "
-            f"parquet tables, such as {_label(left_out[0], base)}. To read them, name them in "
-            f"`input`, as with a glob that ends in *{left_out[0].suffix}."
+            f"such as {place_of(unknown[0], base)}."
         )
 
 
 def _structs(types: dict[str, pa.DataType]) -> list[str]:
     return [name for name, kind in types.items() if "struct<" in str(kind)]
-
-
-def _label(path: Path, base: Path) -> str:
-    near = path.absolute().parts[:2] == base.absolute().parts[:2]
-    return files.printable(os.path.relpath(path, base) if near else path)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

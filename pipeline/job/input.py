@@ -76,7 +76,7 @@ class Input(Section):
     header: HeaderLine | None = None
     """The line of a table's header, or false if it has none. By default it is guessed."""
     sheet: SheetName | None = None
-    """The sheet of a workbook: its name, or its number from 1. By default, the first one shown."""
+    """The sheet of a workbook: its name, or its number from 1. Needed if it has several."""
     pages: bool = False
     """One row for each page or slide of a document, with its number in `page`."""
     timeout: Timeout = EXTRACTION_TIMEOUT

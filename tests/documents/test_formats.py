@@ -102,8 +102,9 @@ def test_a_long_pdf_is_not_cut_short(tmp_path):
 def test_pages_keep_their_numbers_past_a_blank_and_a_scanned_one(tmp_path):
     (tmp_path / "a.pdf").write_bytes(pdf("First.", [], SCAN, "Fourth."))
     found = source(tmp_path, path=tmp_path / "a.pdf", pages=True)
-    assert [(row.line, row.columns["page"]) for row in found.rows()] == [(1, 1), (4, 4)]
-    assert found.notices[0].startswith("a.pdf:3: left out") and "scanned" in found.notices[0]
+    first, scanned, fourth = found.rows()
+    assert [(row.line, row.columns["page"]) for row in (first, fourth)] == [(1, 1), (4, 4)]
+    assert scanned.line == 3 and "scanned" in scanned.error
 
 
 def test_a_word_file_has_its_changes_accepted(tmp_path):

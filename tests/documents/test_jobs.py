@@ -12,6 +12,7 @@ from pipeline.documents.extractions import Extractions
 from pipeline.documents.parts import Page, Rejected, Task
 from pipeline.documents.readers import web
 from pipeline.feedback.errors import JobError
+from pipeline.inputs import Guesses, read_table
 from tests.documents.samples import SCAN, pdf, saved, workbook
 from tests.inputs.helpers import source
 
@@ -111,27 +112,22 @@ def test_an_interrupted_extraction_stores_nothing(tmp_path):
     assert not list((tmp_path / "stored").iterdir())
 
 
-def test_a_folder_of_tables_skips_documents_and_one_of_text_gains_them(tmp_path, extracted):
-    def read(*paths):
-        found = source(tmp_path, path=paths or tmp_path)
-        return [row.file for row in found.rows()], " ".join(found.notices)
+def test_a_folder_is_read_whole_but_for_a_card_and_a_saved_pages_frames(tmp_path, extracted):
+    def files():
+        return [row.file for row in source(tmp_path, path=tmp_path).rows()]
 
+    (tmp_path / "README.md").write_text("Notes")
+    (tmp_path / "c.csv").write_text("n\n1")
+    assert files() == ["c.csv"]
     (tmp_path / "a_files").mkdir()
     for name in "a.html", "a_files/advert.html":
         (tmp_path / name).write_text("<p>Alpha")
-    assert read() == (["a.html"], "")
-    (tmp_path / "b.md").write_text("Notes")
-    files, notices = read()
-    assert files == ["a.html", "b.md"] and "a.html: read too" in notices
-    (tmp_path / "c.csv").write_text("n\n1")
-    files, notices = read()
-    assert files == ["b.md", "c.csv"] and "Skipped 1 document" in notices and "a.html" in notices
-    assert read(tmp_path, tmp_path / "*.html") == (["a.html", "b.md", "c.csv"], "")
+    (tmp_path / "b.xlsx").write_bytes(saved(workbook(Data=[["n"], [2]]).save))
+    assert files() == ["README.md", "a.html", "b.xlsx", "c.csv"]
+    assert len(read_table(tmp_path, Guesses())) == 4
 
 
-def test_a_missing_extra_gives_its_command_and_spares_a_folder_of_text(
-    library, extracted, monkeypatch
-):
+def test_a_missing_extra_gives_its_command(library, extracted, monkeypatch):
     with monkeypatch.context() as base_install:
         base_install.setitem(sys.modules, "liteparse", None)
         base_install.delitem(sys.modules, "pipeline.documents.readers.pdf", raising=False)
@@ -142,8 +138,7 @@ def test_a_missing_extra_gives_its_command_and_spares_a_folder_of_text(
         assert command[-1].endswith("[documents]")
         library.write("docs/c.md", "Notes")
         assert shlex.join(command) in library.cli("run").stderr
-        assert library.column("path") == ["a.html", "c.md"]
-    assert library.generated() == 2
+    assert library.generated() == 4
 
 
 def test_a_rejected_file_is_named_without_a_line(project):

@@ -13,7 +13,7 @@ def opened(folder, content, **spec):
     """Each row's line and columns, and the notices."""
     (folder / "a.xlsx").write_bytes(content if isinstance(content, bytes) else saved(content.save))
     found = source(folder, path=folder / "a.xlsx", **spec)
-    return [(row.line, row.columns) for row in found.rows()], " ".join(found.notices)
+    return [(row.line, row.error or row.columns) for row in found.rows()], " ".join(found.notices)
 
 
 def test_every_cell_is_text(tmp_path):
@@ -35,12 +35,13 @@ def test_every_cell_is_text(tmp_path):
     assert [row["value"] for row in read(tmp_path, "a.xlsx", saved(book.save))] == list(cells)
 
 
-def test_a_formula_gives_its_result_and_one_without_is_pointed_out(tmp_path):
-    content = saved(workbook(Data=[["n", "twice"], [2, "=A2*2"], [3], [4, "=A4*2"]]).save)
+def test_a_formula_gives_its_result_and_one_without_fails_its_row(tmp_path):
+    cells = [["n", "twice"], [2, "=A2*2"], [3], [4, "=A4*2"], [None, "=SUM(B2:B4)"]]
+    content = saved(workbook(Data=cells).save)
     sheet = "xl/worksheets/sheet1.xml"
-    rows, notices = opened(tmp_path, edited(content, sheet, b"A2*2</f><v>", b"A2*2</f><v>4"))
-    assert [columns["twice"] for _, columns in rows] == ["4", "", ""]
-    assert notices.startswith("a.xlsx:4: a formula has no saved result")
+    rows, _ = opened(tmp_path, edited(content, sheet, b"A2*2</f><v>", b"A2*2</f><v>4"))
+    assert [columns["twice"] for _, columns in rows[:2]] == ["4", ""]
+    assert [line for line, cause in rows[2:] if "no saved result" in cause] == [4, 5]
 
 
 def test_a_merged_title_is_skipped_wherever_the_table_starts(tmp_path):
@@ -70,12 +71,17 @@ def test_the_header_can_be_given(tmp_path):
         opened(tmp_path, book, header=2)
 
 
-def test_a_sheet_is_picked_by_name_or_number_and_else_is_the_first_shown(tmp_path):
+def test_one_of_several_sheets_must_be_picked_by_name_or_number(tmp_path):
     book = workbook(Hidden=[["n"], [1]], Blank=[], Fees=[["n"], [3]], **{"2024": [["n"], [4]]})
     book["Hidden"].sheet_state = "hidden"
-    rows, notices = opened(tmp_path, book)
-    assert rows == [(2, {"n": "3"})] and "'Fees' is read" in notices and "'2024'" in notices
+    with pytest.raises(JobError, match=r"a\.xlsx: it has 2 sheets; set `input.sheet` .*'2024'"):
+        opened(tmp_path, book)
+    (tmp_path / "b.csv").write_text("n\n5")
+    with pytest.raises(JobError, match="2 sheets"):
+        list(source(tmp_path, path=tmp_path).rows())
     for sheet, n in ("fees", "3"), (2024, "4"), (1, "1"):
         assert opened(tmp_path, book, sheet=sheet) == ([(2, {"n": n})], "")
     with pytest.raises(JobError, match=r"no sheet 'Costs'.*'Fees'"):
         opened(tmp_path, book, sheet="Costs")
+    del book["2024"]
+    assert opened(tmp_path, book) == ([(2, {"n": "3"})], "")

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.feedback.errors import JobError, RunError
-from pipeline.inputs import Guesses, read_table
+from pipeline.inputs import Guesses, read_table, with_public_sources
 from pipeline.records.values import dumps, loads, plain
 from tests.inputs.helpers import source
 
@@ -46,6 +46,39 @@ def test_one_unreadable_file_among_several_is_rejected_alone(tmp_path):
     rows = list(source(tmp_path, path=[tmp_path, tmp_path / "a.jsonl"]).rows())
     assert [row.columns for row in rows] == [{"n": 1}, {}, {"n": "2"}]
     assert rows[1].file == "b.parquet" and "damaged" in rows[1].error
+
+
+def test_a_file_that_can_be_read_only_in_part_stops_the_job(tmp_path):
+    save(tmp_path, {"a.csv": "n\n1", "b.json": '[{"n": 2},\n{"n": oops},\n{"n": 4}]'})
+    with pytest.raises(JobError, match=r"b\.json:2: not valid JSON"):
+        list(source(tmp_path, path=tmp_path).rows())
+
+
+def test_a_document_in_a_format_that_is_not_read_is_a_failed_row(tmp_path):
+    save(tmp_path, {"a.txt": "Tides", "b.DOC": "", "c.png": ""})
+    text, old = source(tmp_path, path=tmp_path).rows()
+    assert text.columns["text"] == "Tides"
+    assert old.file == "b.DOC" and "save it as .docx" in old.error
+
+
+def test_rows_name_an_outside_file_without_its_folders_and_messages_with_them(tmp_path):
+    files = ["home/a/in.jsonl", "home/b/in.jsonl", "job/in.jsonl", "job/sub/in.jsonl"]
+    save(tmp_path, dict.fromkeys(files, "{}") | {"home/b/bad.json": "oops"})
+    opened = source(tmp_path / "job", path=tmp_path / "**/in.jsonl")
+    names = ["in.jsonl (2)", "in.jsonl (3)", "in.jsonl", "sub/in.jsonl"]
+    assert [row.file for row in opened.rows()] == names
+    assert opened.places == {names[0]: "../home/a/in.jsonl", names[1]: "../home/b/in.jsonl"}
+    with pytest.raises(JobError, match=r"^\.\./home/b/bad\.json:1: "):
+        list(source(tmp_path / "job", path=tmp_path / "home/b/bad.json").rows())
+
+
+def test_an_earlier_jobs_sources_lose_their_outside_folders():
+    def meta(*files):
+        own = {"id": "7", "source": {"file": files[0], "line": 1}}
+        return own | {"input": meta(*files[1:])} if files[1:] else own
+
+    chained = meta("../x/a.jsonl", "out/b.jsonl", "/home/x/c.csv")
+    assert with_public_sources(chained) == meta("a.jsonl", "out/b.jsonl", "c.csv")
 
 
 def test_a_missing_file_gets_a_suggestion(tmp_path):

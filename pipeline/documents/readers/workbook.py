@@ -13,8 +13,7 @@ from pipeline.documents.parts import Omission, Part, Rejected, SheetRow, Task
 
 _MAX_ROWS = 2**20  # Excel's own
 _UNCALCULATED = (
-    "a formula has no saved result, so its cell is empty; "
-    "open the workbook in a spreadsheet program and save it"
+    "a formula has no saved result; open the workbook in a spreadsheet program and save it"
 )
 
 _Rows = Iterator[tuple[int, tuple[ReadOnlyCell, ...]]]
@@ -29,17 +28,19 @@ def read(task: Task) -> Iterator[Part]:
         if task.sheet:
             name = _find(task.sheet, names)
         else:
-            name, *others = [name for name in names if _is_shown(book, name)] or names[:1]
-            if others:
-                remedy = f"set `input.sheet` for one of {', '.join(map(repr, others[:10]))}"
-                yield Omission(0, f"only the sheet {name!r} is read; {remedy}")
-        results, is_told = None, False
+            shown = [name for name in names if _is_shown(book, name)] or names[:1]
+            if len(shown) > 1:
+                listed = ", ".join(map(repr, shown[:10]))
+                yield Omission(
+                    0, f"it has {len(shown)} sheets; set `input.sheet` to one of {listed}"
+                )
+            name = shown[0]
+        results = None
         for number, cells in _rows(book, name):
             if formulas := [at for at, cell in enumerate(cells) if cell.data_type == "f"]:
                 results = results or _rows(load_workbook(second, True, data_only=True), name)
                 cells = next(row for at, row in results if at == number)
-                if not is_told and any(_is_uncalculated(cells[at]) for at in formulas):
-                    is_told = True
+                if any(_is_uncalculated(cells[at]) for at in formulas):
                     yield Omission(number, _UNCALCULATED)
             texts = [_text(cell) for cell in cells]
             while texts and not texts[-1].strip():

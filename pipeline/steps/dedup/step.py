@@ -79,15 +79,18 @@ class Against(Dedup):
         source, total = inputs.open_input(self._input, self.context.job.folder), 0
         for number, row in enumerate(source.rows(self.context.extractions)):
             name = file_line(row.file, row.line)
+            place = file_line(source.places.get(row.file, row.file), row.line)
             if row.error:  # or else whatever it holds would pass unchecked
-                raise JobError(f"{self.where('against')}: {name}: {row.error}")
+                raise JobError(f"{self.where('against')}: {place}: {row.error}")
             sort_key = number.to_bytes(16)  # a row's begins with its position, which is 1 or more
             scope = Item(0, sort_key, name, row.columns, row.columns, {"id": name}, {}, name)
             try:
                 text = self._reference.render(scope)
             except RenderError as error:
                 have = ", ".join(list(row.columns)[:20])
-                raise JobError(f"{self._reference.where}: {name}: {error}; it has {have}") from None
+                raise JobError(
+                    f"{self._reference.where}: {place}: {error}; it has {have}"
+                ) from None
             if text.strip():
                 self.index.add(Passage(sort_key, name, text))
                 total += 1
@@ -97,10 +100,14 @@ class Against(Dedup):
             raise JobError(f"{self._reference.where}: this is empty for every row")
         for notice in source.notices:
             self.context.tell(notice)
-        names = public_name(
-            self._input.dataset or ", ".join(path.name for path in self._input.path)
-        )
-        return super().prepare(tick) | {"against": f"{count(total, 'text')} of {names or 'a grid'}"}
+        return super().prepare(tick) | {"against": f"{count(total, 'text')} of {self._title()}"}
+
+    def _title(self) -> str:
+        """What a card calls the references."""
+        if self._input.dataset:
+            return public_name(self._input.dataset)
+        names = ["a folder" if path.is_dir() else path.name for path in self._input.path]
+        return ", ".join(names) or "a grid"
 
     def apply(self, item: Item) -> None:
         self._filter(item, self.index.find)
