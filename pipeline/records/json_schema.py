@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import jsonschema
@@ -17,6 +17,7 @@ from referencing import Registry, Specification
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
 
+from pipeline.records.formats import FORMATS
 from pipeline.records.values import Value
 
 if TYPE_CHECKING:
@@ -65,6 +66,18 @@ def _in_decimal(draft: type[Validator]) -> type[Validator]:
     return jsonschema.validators.extend(draft, {"multipleOf": multiple_of})
 
 
+def _has_format(name: str, value: object) -> bool:
+    return not isinstance(value, str) or bool(re.fullmatch(FORMATS[name], value, re.ASCII))
+
+
+def _format_checker() -> jsonschema.FormatChecker:
+    """jsonschema's own checks differ from the masks, and depend on what else is installed."""
+    checker = jsonschema.FormatChecker(formats=())
+    for name in FORMATS:
+        checker.checks(name)(partial(_has_format, name))
+    return checker
+
+
 class SchemaDocument:
     def __init__(self, schema: Mapping[str, Value]) -> None:
         self._schema = schema
@@ -86,7 +99,10 @@ class SchemaDocument:
 
     @cached_property
     def validator(self) -> Validator:
-        return _in_decimal(self.draft)(self._schema, registry=Registry())  # which fetches nothing
+        registry: Registry[Contents] = Registry()  # which fetches nothing
+        return _in_decimal(self.draft)(
+            self._schema, registry=registry, format_checker=_format_checker()
+        )
 
     def check(self) -> None:
         """Raises ValueError unless it is a JSON Schema, and holds all that it refers to."""

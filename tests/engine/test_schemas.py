@@ -1,11 +1,13 @@
 """What the grammar of a JSON Schema lets a model write, keyword by keyword."""
 
 import json
+import random
 
 import pytest
 
 from benchmarks.schemas import Judge
 from pipeline.engine.text.matchers import LLGuidanceMatcher, XGrammarMatcher
+from pipeline.records.formats import FORMATS
 from pipeline.steps.constraints import of_schema
 from tests.engine.constrained import Constrained
 
@@ -283,3 +285,33 @@ def test_the_constraint_holds_the_schema_as_it_was_written():
 )
 def test_the_benchmark_tells_each_kind_of_miss(byte_model, schema, valid, invalid, verdict):
     assert Judge(byte_model).verdicts(schema, [valid], [invalid])[-1] == verdict
+
+
+FORMAT_EXAMPLES = {
+    "date": ("2024-02-29", "next Tuesday"),
+    "date-time": ("2024-02-29T10:00:07.5Z", "2024-02-29T10:00:075Z"),
+    "duration": ("P1DT2H", "two hours"),
+    "email": ("tern@example.org", "tern at example.org"),
+    "hostname": ("Port-1.example.org", "port-"),
+    "ipv4": ("192.0.2.7", "192.0.2.007"),
+    "ipv6": ("2001:db8::192.0.2.7", "2001::db8::1"),
+    "json-pointer": ("/a~1b/0", "a/b"),
+    "relative-json-pointer": ("1/a", "/a"),
+    "time": ("10:00:00+01:00", "10:00:00Z\n"),
+    "uri": ("https://example.org/a?b=%20#c", "example.org"),
+    "uri-reference": ("../a#b", "a b"),
+    "uri-template": ("/ports/{name}", "/ports/{name"),
+    "uuid": ("123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("length", [{}, {"maxLength": 90}], ids=["xgrammar", "llguidance"])
+def test_the_masks_and_the_validator_agree_on_a_format(byte_model, name, length):
+    grammar = Constrained(byte_model, TEXT | {"format": name} | length)
+    good, bad = FORMAT_EXAMPLES[name]
+    assert grammar.admits(good) and grammar.is_valid(json.dumps(good))
+    assert not grammar.admits(bad) and not grammar.is_valid(json.dumps(bad))
+    rng = random.Random(0)
+    written = filter(None, (grammar.sample(rng) for _ in range(15)))
+    assert [text for text in written if not grammar.is_valid(text)] == []

@@ -18,6 +18,7 @@ from pipeline.engine.text.schemas.branches import (
     Properties,
     type_of,
 )
+from pipeline.records.formats import FORMATS
 from pipeline.records.json_schema import Subschema, Unsupported
 from pipeline.records.values import Value
 
@@ -144,7 +145,7 @@ def _assertion(schema: Subschema, keyword: str, value: Value) -> Branch:
             return Branch(length=Interval(high=count))
         case "pattern", str(pattern):
             return Branch(patterns=(pattern,))
-        case "format", str(name):
+        case "format", str(name) if name in FORMATS:
             return Branch(formats=(name,))
 
         case "minItems", int(count) | float(count):

@@ -11,14 +11,18 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from pipeline.engine.text.schemas import formats
 from pipeline.engine.text.schemas.writing import Plain, Writer, drop_name_patterns, subschemas
+from pipeline.records.formats import FORMATS
 from pipeline.records.json_schema import SchemaDocument, Unsupported
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # What llguidance may refuse, in the order in which it is given up.
 _DISPENSABLE = ("minProperties", "maxProperties", "multipleOf", "maxLength", "minLength", *_BOUNDS)
 _MAX_REMAINDERS = 100_000  # of a multipleOf: llguidance keeps a state for each, without limit
+# The engines' own admit February 31 and an octet of 007, and no capital in a host name. Ours match
+# nothing that JSON escapes, so xgrammar gets them right as patterns.
+_CORRECTED_FORMATS = {"date", "date-time", "hostname", "ipv4", "ipv6"}
+_LLGUIDANCE_FORMATS = {"duration", "email", "time", "uri", "uuid"}  # it gets the rest as patterns
 _PLAIN_NAME = re.compile(r"[ !#-\[\]-~]*")
 
 
@@ -49,8 +53,8 @@ def rewrite(source: str) -> Rewritten:
     unenforced, inferred = writer.unenforced, sorted(writer.solver.inferred)
     if all(map(_suits_xgrammar, parts)):
         for part in parts:
-            if part.get("format") in formats.CORRECTED:
-                part["pattern"] = formats.CORRECTED[part.pop("format")]
+            if part.get("format") in _CORRECTED_FORMATS:
+                part["pattern"] = f"^{FORMATS[part.pop('format')]}$"
         return Rewritten("xgrammar", schema, sorted(unenforced), inferred)
     unenforced.update(keyword for part in parts for keyword in _fit_to_llguidance(part))
     # It intersects a named property with a pattern's value, and cannot if they are recursive.
@@ -79,8 +83,8 @@ def _suits_xgrammar(part: Plain) -> bool:
 
 def _fit_to_llguidance(part: Plain) -> Iterator[str]:
     """Take out of one subschema what llguidance refuses, and yield those keywords."""
-    if pattern := (formats.CORRECTED | formats.XGRAMMAR_ONLY).get(part.get("format", "")):
-        del part["format"]
+    if "format" in part and part["format"] not in _LLGUIDANCE_FORMATS:
+        pattern = f"^{FORMATS[part.pop('format')]}$"
         part["allOf"] = [*part.get("allOf", []), {"pattern": pattern}]
     if "multipleOf" in part and _remainders(part["multipleOf"]) > _MAX_REMAINDERS:
         del part["multipleOf"]

@@ -13,7 +13,6 @@ from fractions import Fraction
 from itertools import permutations
 from typing import Literal, TypedDict
 
-from pipeline.engine.text.schemas import formats
 from pipeline.engine.text.schemas.branches import TYPES, AllOf, Branch, Interval, distinct
 from pipeline.engine.text.schemas.patterns import translate
 from pipeline.engine.text.schemas.solving import Solver
@@ -177,8 +176,10 @@ class Writer:
             schema["minLength"] = least
         if most is not None:
             schema["maxLength"] = most
-        if known := [name for name in branch.formats if name in formats.ENFORCED]:
-            schema["format"] = known[0]
+        if branch.formats:
+            schema["format"] = branch.formats[0]
+        if len(branch.formats) > 1:
+            self.unenforced.add("format")
         if branch.patterns:
             schema["allOf"] = [{"pattern": self._regex(p, "pattern")} for p in branch.patterns]
         return schema
@@ -294,7 +295,7 @@ class Writer:
         least, most = _counts(key.length)
         lengths = [rf"(?s)^.{{{least},{'' if most is None else most}}}\Z"]
         patterns = [*key.patterns, *(lengths if least or most is not None else [])] or [""]
-        if len(patterns) > 1 or key.unenforced:
+        if len(patterns) > 1 or key.unenforced or key.formats:
             self.unenforced.add("propertyNames")
         return self._regex(patterns[0], "propertyNames")
 
