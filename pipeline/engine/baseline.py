@@ -144,13 +144,14 @@ class MlxLm:
 
     def _options(self, row: Completion) -> tuple[list[int], _Sampler, list[_Processor]]:
         s, prompt = row.sampling, row.tokens[: row.prompt_length].tolist()
+        longest = row.request.token_limit(reasons=True)
         processors = make_logits_processors(
             logit_bias=dict(s.logit_bias),
             repetition_penalty=None if s.repetition_penalty == 1 else s.repetition_penalty,
             presence_penalty=s.presence_penalty,
-            presence_context_size=row.request.token_limit(),
+            presence_context_size=longest,
             frequency_penalty=s.frequency_penalty,
-            frequency_context_size=row.request.token_limit(),
+            frequency_context_size=longest,
         )
         if row.matcher or row.request.thinking is False or row.request.thinking_budget is not None:
             # mlx-lm runs its processors a token ahead of its results, so this one has its own row.
@@ -185,7 +186,7 @@ class MlxLm:
         uids = generator.insert(
             [prompt[shared:] for prompt in prompts],
             caches=[deepcopy(prefix) for _ in rows] if shared else None,
-            max_tokens=[row.request.token_limit() + 1 for row in rows],
+            max_tokens=[row.request.token_limit(reasons=True) + 1 for row in rows],
             samplers=samplers,
             logits_processors=processors if any(processors) else None,
         )

@@ -32,9 +32,10 @@ class DryRun:
         if isinstance(prompt, ValueError):
             return str(prompt)
         tokenizer, constraint = tokenizer_of(request.model), request.constraint
-        for caution in cautions.about_request(request, prompt, tokenizer):
-            self._warn(caution)
         try:
+            tokenizer.check_nothing_is_lost(request)
+            for caution in cautions.about_request(request, prompt, tokenizer):
+                self._warn(caution)
             if isinstance(request, Score):
                 return len(prompt) + trie_of(request, prompt, tokenizer).longest
             # A constraint that came with the row may not compile. Choices always do.

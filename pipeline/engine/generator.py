@@ -128,6 +128,7 @@ class Generator:
     def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
         if isinstance(prompt, ValueError):
             raise prompt
+        self._tokenizer.check_nothing_is_lost(request)
         for token, _ in request.sampling.logit_bias:
             if not 0 <= token < self._vocab_size:
                 raise ValueError(

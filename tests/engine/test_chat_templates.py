@@ -13,6 +13,7 @@ from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Answer, Constraint, Request
 from tests.engine import tiny
 from tests.engine.fake_model import generator, rendered, say, with_tokens
+from tests.engine.oracle import drain
 
 USER, SYSTEM = {"role": "user", "content": "Tide?"}, {"role": "system", "content": "Be brief."}
 CALL = {"function": {"name": "tide", "arguments": {"port": "Leith"}}}
@@ -54,9 +55,56 @@ WHOLE = each_message(call="{{ c | tojson }}")
         ),
     ],
 )
-def test_what_a_template_leaves_out_is_named(tmp_path, template, messages, omitted):
-    notices = cautions(Request("k", with_tokens(tmp_path, [], template), messages, tools=TOOLS))
-    assert [notice.split("leaves out ")[1].split(",")[0] for notice in notices] == omitted
+def test_a_row_fails_if_its_template_leaves_out_a_part(tmp_path, template, messages, omitted):
+    request = Request("k", with_tokens(tmp_path, [], template), messages, tools=TOOLS)
+    (checked,) = DryRun(print).requests([request])
+    if not omitted:
+        assert checked == len(rendered(request))
+        return
+    assert f"leaves out {' and '.join(omitted)}." in checked
+    assert drain(generator(request.model), [request])[0].error == checked
+    assert would_change(request, Answer("k", "At six."))
+
+
+def test_a_raw_prompt_has_every_text_and_only_a_job_can_ask_for_one_without_tools(tmp_path):
+    model = with_tokens(tmp_path, [], None)
+    assert rendered(Request("k", model, [SYSTEM, USER])) == "Be brief.\n\nTide?"
+    request = Request("k", model, [USER], tools=TOOLS)
+    assert "no template shows tools" in next(DryRun(print).requests([request]))
+    raw = replace(request, model=replace(model, chat_template=False))
+    assert next(DryRun(print).requests([raw])) == len("Tide?")
+
+
+def test_text_beside_a_call_may_be_left_out(tmp_path):
+    body = "{{ m.content if not m.tool_calls }}"
+    model = with_tokens(tmp_path, [], each_message(body, "{{ c | tojson }}"))
+    request = Request("k", model, [USER, USED[1] | {"content": "Let me see."}, USED[2]])
+    assert "leaves out the text beside a tool call" in cautions(request)[0]
+    assert "Leith" in rendered(request)
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ("{{ m.content }}<turn>", "a"),
+        ("{{ m.content }}\n<turn><other>", "a"),
+        ("{{ '<turn>' if m.role == 'user' }}{{ m.content }}", "a"),  # as GLM's has no end
+        ("{{ m.content }}{{ '<turn>' if m.role == 'user' }} and", "a<turn>b"),
+        ("{{ m.content }}<other><turn>", "a<turn>b"),
+    ],
+)
+def test_the_token_that_ends_the_templates_turn_ends_an_answer(tmp_path, body, text):
+    template = "{% for m in messages %}" + body + "{% endfor %}"
+    assert say(with_tokens(tmp_path, ["<turn>", "<other>"], template), "a<turn>b").text == text
+
+
+def test_a_turns_end_that_also_ends_reasoning_is_no_stop(tmp_path):
+    tokens = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|return|>"]
+    body = "<|start|>{{ m.content }}{{ '<|return|>' if loop.last else '<|end|>' }}"
+    model = with_tokens(tmp_path, tokens, "{% for m in messages %}" + body + "{% endfor %}")
+    script = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>5"
+    answer = say(model, script + "<|return|>more")
+    assert (answer.reasoning, answer.text) == ("Hm", "5")
 
 
 @pytest.mark.parametrize(

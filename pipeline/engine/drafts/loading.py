@@ -34,10 +34,6 @@ def open_draft(draft: Model, target: Model) -> nn.Module:
                 f"The draft {draft.name} is not for {target.name}: its {theirs} is "
                 f"{config.get(theirs)}, and the model's is {ours.config.get(key)}."
             )
-    theta = (config.get("rope_parameters") or {}).get("rope_theta")  # as newer configs give it
-    load = partial(
-        load_model,
-        get_model_classes=lambda config: (dflash.DFlashModel, dflash.DFlashArgs),
-        model_config={"rope_theta": config.get("rope_theta", theta)},
-    )
+    classes = dflash.DFlashModel, dflash.DFlashArgs
+    load = partial(load_model, get_model_classes=lambda config: classes)
     return weights.open_lazily(replace(draft, dtype=target.dtype), load)

@@ -72,7 +72,7 @@ class NgramProposer:
         )
         chances = values = (rates[lengths] * sequence_rates[:, None]).cumprod(axis=1)
         if ending:
-            remaining = np.array([sequence.limit - len(sequence.tokens) for sequence in sequences])
+            remaining = np.array([sequence.tokens_to_go for sequence in sequences]).clip(1)
             values = chances * self._governor.tail_weights(fed, remaining)[:, None]
         # The guess at a token that is already sampled, but unread, is not fed.
         unread = np.array([sequence.has_unread_token for sequence in sequences])

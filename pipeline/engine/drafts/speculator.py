@@ -122,8 +122,8 @@ class Speculator:
             return
         gained = float(accepted.sum())
         if gained and self._ending:
-            remaining = np.array([entry.sequence.limit - entry.end for entry in plan])
-            gained = self.governor.tail_gain(fed, remaining, accepted)
+            remaining = np.array([entry.sequence.tokens_to_go for entry in plan]) + accepted
+            gained = self.governor.tail_gain(fed, remaining.clip(1), accepted)
         self.governor.observe(fed, drafted, gained, seconds, self._prefill)
 
     def time_plain_step_if_due(self) -> bool:

@@ -3,11 +3,12 @@
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.utils import load_adapters, load_model
+from mlx_lm.utils import load_adapters, load_config, load_model
 
 from pipeline.engine.model.hooks import Function
 from pipeline.feedback.errors import JobError
 from pipeline.records import Model
+from pipeline.records.values import Columns
 from pipeline.system import hub
 
 
@@ -20,7 +21,10 @@ def open_lazily(model: Model, load: Function = load_model) -> nn.Module:
     """The mlx-lm model, none of whose weights has been read yet."""
     folder = hub.folder(model)
     try:
-        module, _ = load(folder, lazy=True, trust_remote_code=model.trust_remote_code)
+        rope = _rope_by_older_names(load_config(folder))
+        module, _ = load(
+            folder, lazy=True, model_config=rope, trust_remote_code=model.trust_remote_code
+        )
         if model.adapter_path:
             load_adapters(module, model.adapter_path).eval()
     except (ValueError, KeyError, TypeError, OSError, RuntimeError) as error:
@@ -31,6 +35,17 @@ def open_lazily(model: Model, load: Function = load_model) -> nn.Module:
     if model.dtype:
         module.set_dtype(getattr(mx, model.dtype))
     return module
+
+
+def _rope_by_older_names(config: Columns) -> Columns:
+    """transformers 5 saves these in `rope_parameters`, which most of mlx-lm's models ignore."""
+    parameters = config.get("rope_parameters")
+    if not isinstance(parameters, dict):
+        return {}
+    older: Columns = {"rope_theta": parameters.get("rope_theta")}
+    if parameters.get("rope_type", parameters.get("type", "default")) != "default":
+        older["rope_scaling"] = dict(parameters)
+    return {name: value for name, value in older.items() if value and not config.get(name)}
 
 
 def arrays(module: nn.Module) -> list[mx.array]:

@@ -19,7 +19,7 @@ from pipeline.engine.schedule.costs import TILE, StepCosts
 from pipeline.engine.schedule.output import Logprobs, StepOutput
 from pipeline.engine.schedule.prefix_cache import PrefixCache
 from pipeline.engine.schedule.scored import ScoredSequence
-from pipeline.engine.schedule.sequence import QueueKey, Scheduled, Sequence
+from pipeline.engine.schedule.sequence import USUAL_LENGTH, QueueKey, Scheduled, Sequence
 from pipeline.engine.schedule.slow_start import SlowStart
 from pipeline.engine.schedule.tiles import fit_to_tiles
 from pipeline.records import Usage
@@ -281,10 +281,7 @@ class Scheduler:
             if entry.samples and is_current and self._is_active(sequence):
                 last = self._accept(entry, output.tokens[own], output.logprobs[own])
                 if sequence.finish_reason:
-                    written = len(sequence.tokens) - sequence.prompt_length
-                    self._mean_answer_length += (
-                        written + _LENGTH_MARGIN - self._mean_answer_length
-                    ) / 8
+                    self._note_answer_length(len(sequence.tokens) - sequence.prompt_length)
                     # A stop token may be in the KV already.
                     self._finish(sequence, sequence.tokens + array("i", [last]))
                     finished.append(sequence)
@@ -292,6 +289,12 @@ class Scheduler:
             if self._is_active(each.sequence) and self._score(*each):
                 finished.append(each.sequence)
         return finished
+
+    def _note_answer_length(self, written: int) -> None:
+        """One answer that runs on to a high limit must not make each later row reserve more."""
+        mean = self._mean_answer_length
+        counted = min(written, max(2 * mean, USUAL_LENGTH)) + _LENGTH_MARGIN
+        self._mean_answer_length += (counted - mean) / 8
 
     def _score(self, sequence: ScoredSequence, positions: int, logprobs: np.ndarray) -> bool:
         """Move on to its next branch, if this one is scored. Returns whether it has finished."""
@@ -363,4 +366,4 @@ class Scheduler:
 
 def _decode_rank(sequence: Sequence) -> tuple[int, int]:
     """Those with the most to go come first, so that a batch ends together."""
-    return -sequence.request.priority, len(sequence.tokens) - sequence.limit
+    return -sequence.request.priority, -sequence.tokens_to_go

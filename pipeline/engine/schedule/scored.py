@@ -22,8 +22,11 @@ class ScoredSequence(Sequence):
         self._answer_start = 0  # none while it reasons
         self._is_sound = True
         super().__init__(score, prompt, tokenizer, None)
-        self.limit = min(self.limit, tokenizer.context - self.search.trie.longest + 1)
         self._begin()
+
+    def _longest(self) -> int:
+        """Its reasoning must leave room for what is scored."""
+        return self._tokenizer.context - self.search.trie.longest + 1
 
     def _begin(self) -> None:
         if self.phase is Phase.ANSWER and not (self.finish_reason or self._answer_start):

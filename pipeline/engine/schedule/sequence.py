@@ -10,6 +10,9 @@ from pipeline.engine.schedule.prefix_tree import Node
 from pipeline.engine.scoring.trie import TrieBranch
 from pipeline.engine.text.completion import Completion
 
+# Few answers have more tokens than this. Plans go by it, since a high limit says nothing of them.
+USUAL_LENGTH = 512
+
 
 class QueueKey(NamedTuple):
     """The order in which waiting sequences are admitted, lowest first."""
@@ -48,6 +51,11 @@ class Sequence(Completion):
     def needs_prefill(self) -> bool:
         """Otherwise only its newest token is unfed, and it decodes."""
         return self.kv is None or self.computed + 1 < self.length
+
+    @property
+    def tokens_to_go(self) -> int:
+        """A guess, which is negative for an answer that is already longer than most."""
+        return min(self.limit, self.prompt_length + USUAL_LENGTH) - len(self.tokens)
 
     def capacity(self, answer_length: int) -> int:
         """How many tokens to open its KV for, if answers have about that length."""

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from pipeline.answers.reasoning import Channels, Phase
 from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Answer, Request
-
-_FEW_TOKENS = 512
+from pipeline.records.requests import ANSWER_TOKENS
 
 
 def about_request(request: Request, prompt: list[int], tokenizer: Tokenizer) -> Iterator[str]:
     name, template = request.model.name, tokenizer.template
-    for part in tokenizer.omissions.fit(request).omitted:
+    for part in tokenizer.omissions.fit(request).omitted:  # the rest have failed their rows
         cause = f"The chat template of {name}" if template.exists else "A raw prompt"
         yield (
             f"{cause} leaves out {part}, so the model answers without seeing all of a row. "
@@ -21,12 +20,12 @@ def about_request(request: Request, prompt: list[int], tokenizer: Tokenizer) -> 
         yield f"The chat template of {name} takes no reasoning_effort, so that is ignored."
     if request.thinking and not (template.thinking_switch or tokenizer.mentions_thinking):
         yield f"{name} has no way to reason that is known here, so thinking changes nothing."
-    limit = request.token_limit()
+    limit = request.token_limit(reasons=True)
     is_bounded = request.thinking is False or request.thinking_budget is not None
-    if limit <= _FEW_TOKENS and not is_bounded and _will_reason(request, prompt, tokenizer):
+    if limit < ANSWER_TOKENS and not is_bounded and _will_reason(request, prompt, tokenizer):
         yield (
             f"{name} reasons before it answers, and a row fails if that takes all of max_tokens "
-            f"({limit}). Raise sampling.max_tokens to some thousands, or set thinking to false or "
+            f"({limit}). Raise sampling.max_tokens or leave it unset, or set thinking to false or "
             "to a budget."
         )
 

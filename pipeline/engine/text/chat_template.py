@@ -2,6 +2,7 @@
 
 import json
 import string
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import cache, cached_property
@@ -74,6 +75,16 @@ class ChatTemplate:
     def thinks_unasked(self) -> bool:
         name = self.thinking_switch
         return bool(name and self._probe({}) != self._probe({name: _THINKING[name][0]}))
+
+    def texts_after_answer(self) -> Iterator[str]:
+        """What it writes after an answer that ends a conversation, and after one that does not."""
+        question: Message = {"role": "user", "content": "Hello"}
+        answer: Message = {"role": "assistant", "content": "7310000137"}
+        for messages in [question, answer], [question, answer, question]:
+            request = Request("", self._model, messages, date="2000-01-01")
+            with suppress(Exception):
+                text = self._apply(messages, self._variables(request)) if self.exists else ""
+                yield text.partition(answer["content"])[2]
 
     def _with_thinking(self, message: Message) -> Message:
         """gpt-oss has its own name for the reasoning before a call, and takes no text with it."""

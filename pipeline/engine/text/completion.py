@@ -1,19 +1,20 @@
-"""A request's tokens so far, and the rules that end it: stops, limits, reasoning and grammars."""
+"""A request's tokens so far, and the rules that end it: stops, limits, loops and grammars."""
 
 import struct
+import sys
 from array import array
 from base64 import b64decode, b64encode
 from collections import Counter
 from dataclasses import replace
 from functools import cache
-from typing import Literal
 
 from pipeline.answers.reasoning import MARKER_TOKENS, Channels, Phase
 from pipeline.engine.text.calls import Harmony
 from pipeline.engine.text.grammar import Matcher
+from pipeline.engine.text.repetition import LoopWatch
 from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Answer, Request, Score
-from pipeline.records.requests import TokenLogprob
+from pipeline.records.requests import FinishReason, TokenLogprob
 
 _CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
 _LOGPROB = struct.Struct("<i?f")  # a token, whether it was chosen, and its log probability
@@ -27,28 +28,46 @@ class Completion:
         self._tokenizer, self.matcher = tokenizer, matcher
         self.tokens = array("i", prompt)  # the prompt, then the answer so far
         self.prompt_length = len(prompt)
-        self.limit = len(prompt) + request.token_limit()
-        if not request.model.max_kv_size or "n_positions" in tokenizer.config:
-            self.limit = min(self.limit, tokenizer.context)
+        self._has_longer_limit = False
+        self._set_limit()
+        self._loops = LoopWatch(tokenizer, len(prompt)) if self.sampling.stop_repetition else None
         self.counts: Counter[int] = Counter()
         self.packed_logprobs = bytearray()  # as dicts, they could take more memory than the KV
-        self.finish_reason: Literal["stop", "length"] | None = None
+        self.finish_reason: FinishReason | None = None
         self.ended_on_stop_token = False  # which is counted, but is not in `tokens`
         self._longest_stop = max((len(s.encode()) for s in self.sampling.stop), default=0)
         self._set_first_phase(prompt)
         self._keep_to_budget()
-        if len(self.tokens) >= self.limit:  # text written for the model has used up max_tokens
-            self.finish_reason = "length"
+        self._check_length()  # text written for the model may have used up max_tokens
         self._needs_no_checks = self.phase is Phase.ANSWER and not (matcher or self._longest_stop)
         if request.resume:
             self._replay(request.resume)
+
+    def _longest(self) -> int:
+        """The most tokens that the model can hold, with its prompt."""
+        forgets = self.request.model.max_kv_size and "n_positions" not in self._tokenizer.config
+        return sys.maxsize if forgets else self._tokenizer.context
+
+    def _set_limit(self) -> None:
+        allowed = self.request.token_limit(reasons=self._has_longer_limit)
+        self.limit = min(self.prompt_length + allowed, self._longest())
+
+    def _allow_for_reasoning(self) -> None:
+        self._has_longer_limit = True
+        self._set_limit()
+
+    def _begin_reasoning(self) -> None:
+        self._reasoned = True
+        self._allow_for_reasoning()
 
     def _set_first_phase(self, prompt: list[int]) -> None:
         """Whether it begins by reasoning, and how reasoning and its grammar go together."""
         request, tokenizer, matcher = self.request, self._tokenizer, self.matcher
         self._thinking_budget = 0 if request.thinking is False else request.thinking_budget
         self.phase, self._phase_start = tokenizer.phase_after(request, prompt), len(prompt)
-        self._reasoned = self.phase is Phase.REASONING
+        self._reasoned = False
+        if self.phase is Phase.REASONING:
+            self._begin_reasoning()
         self._answer_began = False
         self._joins_prompt = request.prefilled or tokenizer.is_raw(request)
         self._may_call = bool(request.tools) and not (request.constraint or type(request) is Score)
@@ -66,7 +85,8 @@ class Completion:
         if self.phase is Phase.UNDECIDED and is_constrained and self.opener is None:
             # A mask can offer one token beside the grammar's, but not a marker made of several.
             if has_channels:
-                self.phase, self._reasoned = Phase.HEADER, True
+                self.phase = Phase.HEADER
+                self._begin_reasoning()
             elif request.thinking and tokenizer.mentions_thinking:
                 self._force(tokenizer.markers.open)
             else:
@@ -74,10 +94,14 @@ class Completion:
 
     def _replay(self, earlier: Answer) -> None:
         """Take its tokens as if they were sampled now. Forced text is forced again, and skipped."""
-        self.packed_logprobs = bytearray(b64decode(earlier.scores or ""))
+        sampled = 0
         for position, token in enumerate(earlier.tokens or (), self.prompt_length):
             if position == len(self.tokens) and not self.finish_reason:
                 self.append(token)
+                sampled += 1
+        # It may end sooner than it did, at a loop for which nobody was looking then.
+        size = sampled * (1 + (self.sampling.logprobs or 0)) * _LOGPROB.size
+        self.packed_logprobs = bytearray(b64decode(earlier.scores or "")[:size])
 
     @property
     def grammar(self) -> Matcher | None:
@@ -99,7 +123,7 @@ class Completion:
             return False
         if self._needs_no_checks:
             self._push(token)
-            self.finish_reason = "length" if len(self.tokens) >= self.limit else None
+            self._check_length()
             return not self.finish_reason
         phase, length = self.phase, len(self.tokens) + 1
         if (grammar := self.grammar) and token != self.opener:
@@ -119,9 +143,20 @@ class Completion:
                 self.finish_reason = "length" if cut else "stop"
             elif self.matcher and self.matcher.exhausted:
                 self.finish_reason, self.ended_on_stop_token = "stop", len(self.tokens) < self.limit
-        if not self.finish_reason and len(self.tokens) >= self.limit:
-            self.finish_reason = "length"
+        if not self.finish_reason:
+            self._check_length()
         return not self.finish_reason and self.phase is phase and len(self.tokens) == length
+
+    def _check_length(self) -> None:
+        """End an answer that has run into a loop, or into its limit."""
+        length = len(self.tokens)
+        if self._loops and length >= self._loops.due and self._loops.sees_loop(self.tokens):
+            self.finish_reason = "repetition"
+        elif length >= self.limit:
+            if self._closes_unopened_reasoning(self._decode(self.prompt_length)):
+                self._allow_for_reasoning()
+            if length >= self.limit:
+                self.finish_reason = "length"
 
     def note_logprobs(self, scores: list[tuple[int, float]]) -> None:
         """For the token about to be appended: its own, and then the likeliest tokens'."""
@@ -146,7 +181,8 @@ class Completion:
         self.counts[token] += 1
         if self.phase is not Phase.ANSWER:
             phase = self._tokenizer.markers.advance(self.phase, self._tail(MARKER_TOKENS))
-            self._reasoned |= phase in (Phase.REASONING, Phase.HEADER)
+            if not self._reasoned and phase in (Phase.REASONING, Phase.HEADER):
+                self._begin_reasoning()
             if phase is not self.phase and self._reasoned:
                 self._phase_start = len(self.tokens)
             self.phase = phase
@@ -197,15 +233,18 @@ class Completion:
     def _stop_at(self, text: str) -> int | None:
         return min((at for s in self.sampling.stop if (at := text.find(s)) >= 0), default=None)
 
+    def _closes_unopened_reasoning(self, text: str) -> bool:
+        markers = self._tokenizer.markers
+        return (
+            markers.close in self._tokenizer.vocab
+            and markers.is_only_closed(text)
+            and not (self.matcher or self.request.spells(markers.close))
+        )
+
     def _split(self, text: str) -> tuple[str | None, str]:
         """The reasoning, with any start that the prompt gave it, and the answer."""
         tokenizer, request, markers = self._tokenizer, self.request, self._tokenizer.markers
-        was_unopened = (
-            markers.close in tokenizer.vocab
-            and markers.is_only_closed(text)
-            and not (self.matcher or request.spells(markers.close))
-        )
-        if self._reasoned or was_unopened:
+        if self._reasoned or self._closes_unopened_reasoning(text):
             begun = request.messages[-1]["content"] if request.prefilled else ""
             reasoning, text = markers.split(begun + text)
             return tokenizer.without_controls(reasoning, request).strip(), markers.untagged(text)
@@ -217,19 +256,20 @@ class Completion:
             self.request.key,
             finish_reason="unfinished",
             completion_tokens=len(tokens),
+            reasoning="" if self._has_longer_limit else None,  # which tells the store its limit
             tokens=tokens,
             scores=b64encode(self.packed_logprobs).decode() or None,
         )
 
     def answer(self) -> Answer:
         whole = self._decode(self.prompt_length)
-        if self.finish_reason == "length":
+        cut = self.finish_reason != "stop"
+        if cut:
             whole = whole.rstrip("\ufffd")  # the first bytes of a character that was cut
         reasoning, text = self._split(whole)
         answered = not self._reasoned or (
             self.phase is Phase.ANSWER and (bool(text) or self.finish_reason == "stop")
         )
-        cut = self.finish_reason == "length"
         answer = replace(
             self.unfinished() if cut else Answer(self.request.key),
             text=text[: self._stop_at(text)],

@@ -48,6 +48,11 @@ class Controls:
             return {self.guarded.sub(hidden, key): self.hide(item) for key, item in value.items()}
         return [self.hide(item) for item in value] if isinstance(value, list) else value
 
+    def first_in(self, text: str) -> str | None:
+        """The one that the text begins with, after any spaces."""
+        found = self._any.match(text.lstrip())
+        return found[0] if found else None
+
     def are_hidden_in(self, text: str) -> bool:
         return self._secret in text
 

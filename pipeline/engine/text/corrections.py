@@ -25,6 +25,7 @@ def _had_another_prompt(request: Request, tokenizer: Tokenizer) -> bool:
         template.is_processors
         or (request.thinking is not None and has_new_switch)
         or tokenizer.omissions.fit(request).form != AS_GIVEN
+        or tokenizer.lost_parts(request)
         or gained_spaces
     )
 

@@ -16,7 +16,7 @@ from pipeline.records.tools import function_of
 from pipeline.records.values import Columns
 
 _PARTS = {"system": "a system message", "user": "a user's message", "tool": "tool results"}
-_BESIDE = "the text beside a tool call"
+BESIDE_CALL = "the text beside a tool call"  # which many models were trained without
 _KEY = "7310000137"  # the name of every marked call's argument
 _REMEMBERED = 4096
 
@@ -54,7 +54,7 @@ class Omissions:
             misquotes = f"'{_KEY}':" in text or f'\\"{_KEY}' in text  # a repr, or JSON of JSON
             # Gemma 4 ends its turn with that text, where the model should read its results.
             last = max(parts, key=text.find, default="")
-            ends_turn = parts.get(last) == _BESIDE and request.messages[-1]["role"] == "tool"
+            ends_turn = parts.get(last) == BESIDE_CALL and request.messages[-1]["role"] == "tool"
             if (faults := 2 * len(missing) + misquotes + 99 * ends_turn) < fewest:
                 best, fewest = Fit(form, tuple(dict.fromkeys(missing))), faults
             if not faults:
@@ -90,6 +90,6 @@ def _marked(request: Request) -> tuple[Request, dict[str, str]]:
                 for call in calls
             ]
         if message["content"]:
-            other = _BESIDE if calls else "an earlier answer"
+            other = BESIDE_CALL if calls else "an earlier answer"
             message["content"] = mark(_PARTS.get(message["role"], other))
     return replace(request, messages=messages, tools=tools or None), parts

@@ -1,6 +1,6 @@
 """Turns requests into token ids."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -11,8 +11,9 @@ from mlx_lm.utils import load_config, load_tokenizer
 from pipeline.answers.reasoning import MARKER_TOKENS, Phase, find_markers
 from pipeline.engine.text.calls import CallFormat, find_format, sample_request
 from pipeline.engine.text.chat_template import ChatTemplate
+from pipeline.engine.text.context import context_length
 from pipeline.engine.text.controls import Controls
-from pipeline.engine.text.omissions import Omissions
+from pipeline.engine.text.omissions import BESIDE_CALL, Omissions
 from pipeline.feedback.errors import JobError
 from pipeline.records import Message, Model, Request, Score
 from pipeline.records.messages import as_objects
@@ -20,7 +21,6 @@ from pipeline.records.values import Columns
 from pipeline.system import hub
 from pipeline.system.encoding import is_text
 
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
 _LONGEST_TOKEN = 100  # characters; text longer than a context of these is refused untokenized
 
 Prompt = list[int] | ValueError  # one bad request must not fail the others in its batch
@@ -43,7 +43,7 @@ class Tokenizer:
         self.hf.model_max_length = 1 << 40  # or it prints a warning of its own
         self.vocab: dict[str, int] = self.hf.get_vocab()
         self.config = config = {**config, **(config.get("text_config") or {})}
-        self.context: int = next((config[k] for k in _CONTEXT_KEYS if config.get(k)), 1 << 30)
+        self.context = context_length(config)
 
         self.template = ChatTemplate(model, wrapper, folder)
         self.omissions, source = Omissions(self.template), self.template.source
@@ -61,8 +61,22 @@ class Tokenizer:
             self.vocab.get(self.markers.stop),
         ]
         self.stop_tokens = frozenset(wrapper.eos_token_ids).union(
-            self.controls.tokens.keys() & inner, map(self._stop_token, model.eos_tokens)
+            self.controls.tokens.keys() & inner,
+            self._turn_ends(),
+            map(self._stop_token, model.eos_tokens),
         )
+
+    def _turn_ends(self) -> Iterator[int]:
+        """The control tokens that the template puts right after an answer.
+
+        A model learns to end with those, though a fine-tune's config often names its base's token.
+        """
+        controls = {token.content: number for number, token in self.controls.tokens.items()}
+        for text in self.template.texts_after_answer():
+            control = self.controls.first_in(text.removeprefix(self.markers.answer_close))
+            # gpt-oss ends an earlier turn with the token that also ends its reasoning.
+            if control and control not in self.markers.tags:
+                yield controls[control]
 
     def _stop_token(self, token: str | int) -> int:
         if isinstance(token, int):
@@ -106,6 +120,10 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         return self.hf.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+    def decode_continuation(self, tokens: Iterable[int]) -> str:
+        """As they read after other text. Some tokenizers drop the space before a first word."""
+        return self.decode([*self._letter, *tokens]).partition("a")[2]
 
     def prompts(self, requests: list[Request], unfinished: bool = False) -> list[Prompt]:
         """Tokenized in one call, which is faster. `unfinished` leaves each last message open."""
@@ -181,8 +199,8 @@ class Tokenizer:
         return replace(request, messages=cast(list[Message], messages), tools=tools)
 
     def _render(self, request: Request, continued: bool) -> str:
-        if request.tool_choice == "none" and not request.constraint:
-            request = replace(request, tools=None)  # or it would start a call that it cannot make
+        if _hides_tools(request):
+            request = replace(request, tools=None)
         elif request.tool_choice:
             self.check_tools()
         request = self.omissions.fit(request).form.apply(self.guarded(request))
@@ -195,6 +213,23 @@ class Tokenizer:
         if self.markers.after_prompt(text) is Phase.REASONING:
             begun = begun.removeprefix(self.markers.open + self.markers.label).lstrip()
         return text + begun
+
+    def lost_parts(self, request: Request) -> list[str]:
+        """What the model would not see of a request, though its answer may depend on it."""
+        if request.raw or self.model.chat_template is False:  # the job asks for the texts alone
+            return []
+        shown = replace(request, tools=None) if _hides_tools(request) else request
+        return [part for part in self.omissions.fit(shown).omitted if part != BESIDE_CALL]
+
+    def check_nothing_is_lost(self, request: Request) -> None:
+        """Raises ValueError, or a dataset would pair an answer with text that it never saw."""
+        if lost := self.lost_parts(request):
+            cause = "its chat template leaves out" if self.template.exists else "no template shows"
+            raise ValueError(
+                f"{self.model.name} would not see all of this row, since {cause} "
+                f"{' and '.join(lost)}. Put that in a user's message, use another model, "
+                "or set model.chat_template"
+            )
 
     def _check_text(self, text: str, what: str) -> None:
         if len(text) > self.context * _LONGEST_TOKEN:
@@ -221,6 +256,10 @@ class Tokenizer:
         raise ValueError("the model has no start or end token to score a text after; give a prompt")
 
     @cached_property
+    def _letter(self) -> list[int]:
+        return self.encode("a")
+
+    @cached_property
     def _adds_space(self) -> bool:
         return self.encode("\na")[-1:] != self.encode("a")
 
@@ -228,6 +267,11 @@ class Tokenizer:
     def _opening(self) -> list[int]:
         bos = self.hf.bos_token_id
         return [bos] if self.hf.encode("a")[:1] == [bos] else []
+
+
+def _hides_tools(request: Request) -> bool:
+    """A model that saw them would start a call that it cannot make."""
+    return request.tool_choice == "none" and not request.constraint
 
 
 @cache
