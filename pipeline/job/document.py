@@ -12,9 +12,10 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from pipeline.feedback.errors import JobError
-from pipeline.job.job import Location
 from pipeline.records.values import Scalar, Value
 from pipeline.system.encoding import encoding_of
+
+Location = tuple[str | int, ...]  # the keys that lead to a value
 
 MAX_BYTES = 1024**2
 MAX_VALUES, MAX_CHARACTERS = 200_000, 16_000_000  # after aliases are expanded

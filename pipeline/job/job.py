@@ -9,6 +9,7 @@ from typing import Annotated, Self, TypeVar
 from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
 from pipeline.job import served
+from pipeline.job.document import Location
 from pipeline.job.fields import Count, JobPath, Name, Section, job_folder, shorthand
 from pipeline.job.generation import ModelSpec, SamplingSpec
 from pipeline.job.input import Input
@@ -25,7 +26,6 @@ from pipeline.job.steps import (
     may_replace,
 )
 
-Location = tuple[str | int, ...]
 S = TypeVar("S", bound=Section)
 
 # Beside `steps`, the top level holds only the defaults for them.

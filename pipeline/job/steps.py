@@ -33,6 +33,7 @@ from pipeline.job.fields import (
 from pipeline.job.generation import EmbedderOrName, ModelOrName, SamplingSpec, Thinking
 from pipeline.job.input import Input
 from pipeline.job.output import Messages
+from pipeline.job.template_files import FilledTemplateText, TemplateText
 
 EXCLUSIVE_KEYS = (
     ("prompt", "messages", "turns"),
@@ -127,14 +128,16 @@ class Generating(CallsCode, Graded):
 
     name: Name = "response"
     """The column that holds the answer."""
-    system: str | None = None
-    prompt: str | None = None
+    system: TemplateText | None = None
+    """A template, or a .md, .txt, .jinja or .j2 file that holds one."""
+    prompt: TemplateText | None = None
+    """A template for the user's message, or a file that holds one."""
     messages: Messages | None = None
     """Templated messages, or an expression that gives a list."""
-    turns: Annotated[list[str], Field(min_length=1)] | Text | Simulation | None = None
+    turns: Annotated[list[TemplateText], Field(min_length=1)] | Text | Simulation | None = None
     """The user's messages: templates, an expression that gives a list, or a simulated user."""
     regenerate: bool = False
-    """Write a conversation's last answer anew, instead of continuing it."""
+    """Whether a last answer is written anew. By default a row's is, and the job's is continued."""
     tools: Tools | None = None
     """Functions as `module:function`, or OpenAI definitions: inline, in a file, or a column."""
     tool_choice: Text = "auto"
@@ -150,12 +153,12 @@ class Generating(CallsCode, Graded):
     """EBNF or Lark, inline or in a file."""
     probabilities: bool = False
     """Score every one of the choices, and answer with the likeliest."""
-    likelihood: Text | None = None
+    likelihood: FilledTemplateText | None = None
     """A template for a text to score as the answer, instead of writing one."""
     sampling: SamplingSpec = Field(default_factory=SamplingSpec)
     thinking: bool | Thinking | None = None
     retries: Annotated[Natural, Field(le=100)] = 2
-    """Further attempts at an answer that is cut or invalid."""
+    """Further attempts at an answer that is empty, invalid or loops."""
     model: ModelOrName | None = None
 
     @model_validator(mode="after")
@@ -193,7 +196,7 @@ class Generating(CallsCode, Graded):
 
     @property
     def uses_tools(self) -> bool:
-        """Whether calls are enforced and retried. Otherwise a row's own tools are only shown."""
+        """Whether calls are enforced. Otherwise calls to a row's own tools are only checked."""
         return bool(self.tools) or self.tool_choice not in ("auto", "none")
 
     @property
@@ -313,8 +316,8 @@ class ChunkSpec(Conditional):
     """What size and overlap count."""
     model: ModelOrName | None = None
     """Whose tokens are counted. By default, the job's model."""
-    sections: bool | None = None
-    """Prefer to cut before a Markdown heading. By default, for documents and for unit: tokens."""
+    sections: bool = True
+    """Prefer to cut before a Markdown heading. Turn it off for code, where # starts a comment."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

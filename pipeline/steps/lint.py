@@ -1,27 +1,31 @@
-"""Warns of templates and expressions that are valid, but misread what an earlier step gives."""
+"""Refuses templates and expressions that are valid, but would give wrong rows."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterator, Mapping
 
 from pipeline.steps.base import Step
 from pipeline.steps.columns import Set
 from pipeline.steps.model_step import ModelStep
 from pipeline.steps.splits import Explode
-from pipeline.templates import Compiled, Condition
+from pipeline.templates import Compiled, Template
+from pipeline.templates.braces import check_braces
 from pipeline.templates.inference import infer
 from pipeline.templates.schemas import Schema
 
 _NEVER_EMPTY = Schema.of({"type": "string", "minLength": 1})
+_WORDS = re.compile(r"\^?\(?(?:\?:)?(\w+(?:\|\w+)+)\)?\$?")  # a regex such as (yes|no)
 
 
-def lint(steps: Iterable[Step], input_columns: Iterable[str]) -> None:
+def lint(steps: Mapping[Step, Collection[str]], input_columns: Collection[str]) -> None:
+    """Each step comes with the columns of earlier steps that it can read. Raises `JobError`."""
     columns = dict.fromkeys(input_columns, Schema())
-    for step in steps:
-        values = [_check(step, template, columns) for template in step.templates]
-        for template in step.user.templates if isinstance(step, ModelStep) and step.user else ():
-            _check(step, template, columns | {"history": Schema()})
+    for step, visible in steps.items():
+        known = [*input_columns, *step.context.job.tables, *visible]
+        values = [_check(step, template, known, columns) for template in step.templates]
+        for template in _templates_of_user(step):
+            _check(step, template, [*known, "history"], columns | {"history": Schema()})
         if step.may_replace:  # some rows have another value, or none
             columns |= dict.fromkeys(step.columns, Schema())
         elif isinstance(step, ModelStep) and step.converses:
@@ -32,14 +36,25 @@ def lint(steps: Iterable[Step], input_columns: Iterable[str]) -> None:
             columns |= {name: Schema.of(schema) for name, schema in step.columns.items()}
 
 
-def _check(step: Step, template: Compiled, columns: dict[str, Schema]) -> Schema:
+def _templates_of_user(step: Step) -> Iterator[Compiled]:
+    if isinstance(step, ModelStep) and step.user:
+        yield from step.user.templates
+
+
+def _check(
+    step: Step, template: Compiled, known: Collection[str], columns: dict[str, Schema]
+) -> Schema:
+    """Returns the schema of the template's value."""
+    if isinstance(template, Template):
+        check_braces(template, known)
     try:
-        use = "condition" if isinstance(template, Condition) else step.uses.get(template)
-        value, mistakes = infer(template, columns, use)
-    except RecursionError:  # advice is no reason to refuse a template that Jinja accepts
+        value, mistakes = infer(template, columns, step.uses.get(template))
+    except RecursionError:  # which is no reason to refuse a template that Jinja accepts
         return Schema()
     for mistake in mistakes:
-        step.context.tell(f"{template.where}: {mistake}")
+        if mistake.is_refused:
+            raise template.refusal(mistake.text, mistake.line)
+        step.context.tell(template.message(mistake.text, mistake.line))
     return value
 
 
@@ -47,6 +62,8 @@ def _answer(step: ModelStep) -> Schema:
     spec, shape = step.spec, step.formats.fixed
     if shape is None:  # each row has its own choices or schema
         return _NEVER_EMPTY if spec.choices else Schema()
+    if spec.regex and (words := _WORDS.fullmatch(spec.regex)):
+        return Schema.of({"enum": words[1].split("|")})
     if spec.regex and not re.fullmatch(spec.regex, ""):
         return _NEVER_EMPTY
     # A row that is a request may bring its own schema.

@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import re
+import traceback
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Protocol, cast
 
 from jinja2 import TemplateSyntaxError, meta, nodes
+from jinja2.parser import Parser
 from jinja2.runtime import Context
 
 from pipeline.feedback.errors import JobError
+from pipeline.job.template_files import TemplateFile
 from pipeline.records.values import Value
 from pipeline.system.time_limit import time_limited
-from pipeline.templates.reading import is_true
-from pipeline.templates.sandbox import Literal, Rendering, Sandbox, check_length, settled
+from pipeline.templates.filters import settled
+from pipeline.templates.operators import check_length
+from pipeline.templates.reading import NULL, Unfit, is_null
+from pipeline.templates.rewriting import ConditionRewriter, Rewriter, tested
+from pipeline.templates.sandbox import Literal, Rendering, Sandbox, without_nan
 
 Spans = list[tuple[int, int]]
 
-_SANDBOX = Sandbox()
+SANDBOX = Sandbox()
 _TEXTS = frozenset({str, Literal})
 _WRAPPED = re.compile(r"\s*\{\{-?((?:(?!\{\{).)*?)-?\}\}\s*", re.DOTALL)
+# How Python and Jinja say that they met a null.
+_MET_NULL = re.compile(r"\bNoneType\b|\bnot None$|^'?None'? has no (attribute|element)")
 
 
 class RenderError(Exception):
@@ -40,47 +49,98 @@ class Scope(Protocol):
 class Compiled:
     """`where` begins a message about the source. `salt` sets its randomness apart."""
 
-    def __init__(self, tree: nodes.Template, where: str, salt: object) -> None:
-        self.tree, self.where, self._salt = tree, where, salt
-        self._names = list(dict.fromkeys(name.name for name in tree.find_all(nodes.Name)))
-        bound = set(self._names) - meta.find_undeclared_variables(tree)
-        self.reads = [name for name in _reads(tree, guarded=True) if name not in bound]
-        self.needs = [name for name in _reads(tree, guarded=False) if name not in bound]
+    def __init__(self, source: str, where: str, salt: object = None) -> None:
+        self.source = source
+        self.where = where
+        self._salt = salt
+        self._file = source.name if isinstance(source, TemplateFile) else None
+        try:
+            self.tree = self._parse()  # as it was written, for those who study it
+            program = self._rewrite(self._parse())
+            program.set_environment(SANDBOX)
+            self._program = SANDBOX.from_string(program)
+            free = meta.find_undeclared_variables(program)
+        except TemplateSyntaxError as error:
+            raise self.refusal(str(error.message), error.lineno) from None
+        except (RecursionError, SyntaxError):
+            raise JobError(f"{where}: the template is nested too deeply") from None
+        self._names = list(dict.fromkeys(name.name for name in self.tree.find_all(nodes.Name)))
+        bound = set(self._names) - free
+        self.reads = [name for name in _reads(self.tree, guarded=True) if name not in bound]
+        self.needs = [name for name in _reads(self.tree, guarded=False) if name not in bound]
 
-    def _variables(self, scope: Scope) -> dict[str, object]:
-        rendering = Rendering((self._salt, scope.identity))
-        variables = {**_SANDBOX.globals, "_rendering": rendering}
+    def message(self, text: str, line: int) -> str:
+        """The text, with the place of that line of the source."""
+        if self._file:
+            return f"{self.where}: {self._file}:{line}: {text}"
+        if line > 1:
+            text += f" (line {line} of the template)"
+        return f"{self.where}: {text}"
+
+    def refusal(self, text: str, line: int) -> JobError:
+        return JobError(self.message(text, line))
+
+    def line_of(self, name: str) -> int:
+        """The first line that reads the column."""
+        found = (node for node in self.tree.find_all((nodes.Name, nodes.Getitem)))
+        return next((node.lineno for node in found if name in _reads(node, guarded=True)), 1)
+
+    def _parse(self) -> nodes.Template:
+        raise NotImplementedError
+
+    def _rewrite(self, tree: nodes.Template) -> nodes.Template:
+        raise NotImplementedError
+
+    def _context(self, scope: Scope) -> Context:
+        variables = {**SANDBOX.globals, "_rendering": Rendering((self._salt, scope.identity))}
         for name in self._names:
             try:  # noqa: SIM105
-                variables[name] = scope.lookup(name)
+                variables[name] = without_nan(scope.lookup(name))
             except KeyError:
                 pass
-        return variables
+        return Context(SANDBOX, variables, None, self._program.blocks)
 
-    def _failure(self, error: Exception) -> RenderError:
-        message = str(error).replace("'dict object' has no attribute", "there is no field")
-        if isinstance(error, TypeError) and re.search("'str' and '(int|float)'", message):
-            message += "; make the text a number with | int or | float"
-        return RenderError(message or type(error).__name__)
+    def _failure(self, error: Exception, scope: Scope) -> RenderError:
+        reason = str(error).replace("'dict object' has no attribute", "there is no field")
+        is_unfit = isinstance(error, Unfit)
+        if not is_unfit and _MET_NULL.search(reason):
+            is_unfit = True
+            reason = NULL
+        notes: list[str] = getattr(error, "__notes__", [])
+        if notes and is_unfit:
+            reason = f"{notes[0]}: {reason}"
+        elif reason == NULL and (nulls := self._null_columns(scope)):
+            reason = f"{' or '.join(nulls)}: {reason}"
+        reason = reason or type(error).__name__
+        if self._file:
+            reason = f"{self._file}:{self._failed_line(error)}: {reason}"
+        return RenderError(reason)
+
+    def _null_columns(self, scope: Scope) -> list[str]:
+        found = []
+        for name in dict.fromkeys(self.reads):
+            with suppress(KeyError):
+                if is_null(scope.lookup(name)):
+                    found.append(name)
+        return found
+
+    def _failed_line(self, error: Exception) -> int:
+        line = 1
+        for frame, python_line in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals is self._program.root_render_func.__globals__:
+                line = self._program.get_corresponding_lineno(python_line)
+        return line
 
 
 class Template(Compiled):
     """Text with `{{ }}` in it."""
 
     def __init__(self, source: str, where: str, salt: object = None) -> None:
-        try:
-            tree = _SANDBOX.parse(source)
-            super().__init__(tree, where, salt)
-            self._parts = _plain_parts(tree, self.reads)
-            for output in list(tree.find_all(nodes.Output)):
-                output.nodes = [_tagged(node) for node in output.nodes]
-            tree.set_environment(_SANDBOX)
-            self._template = _SANDBOX.from_string(tree)
-        except (TemplateSyntaxError, RecursionError, SyntaxError) as error:
-            raise _syntax_error(where, error) from None
+        super().__init__(source, where, salt)
+        self._parts = _plain_parts(self.tree, self.reads)
         self._constant: tuple[str, Spans] | None = None
         if "{" not in source:  # as most system prompts are
-            self._constant = source, [(0, len(source))] if source else []
+            self._constant = str(source), [(0, len(source))] if source else []
 
     def render(self, scope: Scope) -> str:
         return self.render_spans(scope)[0]
@@ -102,11 +162,17 @@ class Template(Compiled):
                         (spans.pop()[0] if spans and spans[-1][1] == start else start, end)
                     )
         except Exception as error:
-            raise self._failure(error) from None
+            raise self._failure(error, scope) from None
         return "".join(chunks), spans
 
     def evaluate(self, scope: Scope) -> str:
         return self.render(scope)
+
+    def _parse(self) -> nodes.Template:
+        return Parser(SANDBOX, self.source).parse()
+
+    def _rewrite(self, tree: nodes.Template) -> nodes.Template:
+        return Rewriter().visit(tree)
 
     def _chunks(self, scope: Scope) -> Iterable[str]:
         """Most templates only put texts into their words, which is quicker without Jinja."""
@@ -117,34 +183,59 @@ class Template(Compiled):
                     return cast("list[str]", found)
             except KeyError:
                 pass
-        context = Context(_SANDBOX, self._variables(scope), None, self._template.blocks)
-        return self._template.root_render_func(context)
+        return self._program.root_render_func(self._context(scope))
 
 
 class Expression(Compiled):
     """What goes between `{{` and `}}`, written with or without them."""
 
     def __init__(self, source: str, where: str, salt: object = None) -> None:
-        self.source = (wrapped[1] if (wrapped := _WRAPPED.fullmatch(source)) else source).strip()
-        try:
-            self._expression = _SANDBOX.compile_expression(self.source, undefined_to_none=False)
-            super().__init__(_SANDBOX.parse(f"{{{{ {self.source} }}}}"), where, salt)
-        except (TemplateSyntaxError, RecursionError, SyntaxError) as error:
-            raise _syntax_error(where, error) from None
+        wrapped = _WRAPPED.fullmatch(source)
+        super().__init__((wrapped[1] if wrapped else source).strip(), where, salt)
+
+    @property
+    def root(self) -> nodes.Expr:
+        """The expression in its `tree`."""
+        return _root(self.tree)
+
+    @property
+    def builds_object(self) -> bool:
+        """Whether it spells out the fields of its value, as `{"a": a}` does."""
+        return isinstance(self.root, nodes.Dict)
 
     @time_limited
     def evaluate(self, scope: Scope) -> Value:
+        context = self._context(scope)
         try:
-            return settled(self._expression(self._variables(scope)))
+            list(self._program.root_render_func(context))
+            return settled(context.vars["_result"])
         except Exception as error:
-            raise self._failure(error) from None
+            raise self._failure(error, scope) from None
+
+    def _parse(self) -> nodes.Template:
+        parser = Parser(SANDBOX, self.source, state="variable")
+        root = parser.parse_expression()
+        if not parser.stream.eos:
+            parser.fail("chunk after expression")
+        return nodes.Template([nodes.Output([root])], lineno=1)
+
+    def _rewrite(self, tree: nodes.Template) -> nodes.Template:
+        result = self._rewrite_root(_root(tree))
+        assignment = nodes.Assign(nodes.Name("_result", "store"), result, lineno=1)
+        return nodes.Template([assignment], lineno=1)
+
+    def _rewrite_root(self, root: nodes.Expr) -> nodes.Expr:
+        return Rewriter().visit(root)
 
 
 class Condition(Expression):
     """The expression of a `keep`, `when` or `while`, in which text that says no is false."""
 
     def evaluate(self, scope: Scope) -> bool:
-        return is_true(super().evaluate(scope))
+        return bool(super().evaluate(scope))
+
+    def _rewrite_root(self, root: nodes.Expr) -> nodes.Expr:
+        return tested(ConditionRewriter().visit(root))
 
 
 def expression_or_template(source: str, where: str, salt: object = None) -> Expression | Template:
@@ -157,11 +248,8 @@ def expression_or_template(source: str, where: str, salt: object = None) -> Expr
     return Template(source, where, salt)
 
 
-def _syntax_error(where: str, error: Exception) -> JobError:
-    if not isinstance(error, TemplateSyntaxError):
-        return JobError(f"{where}: the template is nested too deeply")
-    line = f" (line {error.lineno} of the template)" if error.lineno > 1 else ""
-    return JobError(f"{where}: {error.message}{line}")
+def _root(tree: nodes.Template) -> nodes.Expr:
+    return cast(nodes.Output, tree.body[0]).nodes[0]
 
 
 def _plain_parts(tree: nodes.Template, columns: list[str]) -> list[str] | None:
@@ -176,15 +264,6 @@ def _plain_parts(tree: nodes.Template, columns: list[str]) -> list[str] | None:
             else:
                 return None
     return parts
-
-
-def _tagged(node: nodes.Expr) -> nodes.Expr:
-    """Mark the author's text. What passes through a macro or a filter loses the mark."""
-    if isinstance(node, nodes.TemplateData):
-        node = nodes.Const(node.data, lineno=node.lineno)
-    if isinstance(node, nodes.Const) and isinstance(node.value, str):
-        return nodes.Filter(node, "_literal", [], [], None, None, lineno=node.lineno)
-    return node
 
 
 def _reads(node: nodes.Node, guarded: bool) -> Iterator[str]:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import difflib
 from collections import Counter
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
 
 from jinja2 import nodes
 
-from pipeline.job.fields import switch
 from pipeline.records.values import find_column
-from pipeline.templates.compiled import Compiled, Expression
+from pipeline.templates.compiled import Compiled, Condition, Expression
+from pipeline.templates.filters import IGNORED_WEIGHTS
+from pipeline.templates.reading import as_number, as_truth, is_true
+from pipeline.templates.rewriting import path_of
 from pipeline.templates.schemas import Schema
 
 # What a step takes an expression's value for.
-Use = Literal["condition", "score"]
+Use = Literal["score"]
 _Names = Mapping[str, Schema]
 
 _UNKNOWN = Schema()
@@ -33,23 +35,39 @@ _TO_ITEMS = {"list", "sort", "reverse", "unique", "sample", "select", "reject"}
 _TO_ITEMS |= {"selectattr", "rejectattr"}
 
 
-def infer(compiled: Compiled, columns: _Names, use: Use | None = None) -> tuple[Schema, list[str]]:
+class Mistake(NamedTuple):
+    """A job is only warned of one that may be none, or that would fail its rows anyway."""
+
+    text: str
+    line: int
+    is_refused: bool
+
+
+def infer(
+    compiled: Compiled, columns: _Names, use: Use | None = None
+) -> tuple[Schema, list[Mistake]]:
     """The schema of its value, and its mistakes."""
-    inference = _Inference(compiled.tree, columns)
-    value = _UNKNOWN
-    outputs = [node for output in compiled.tree.find_all(nodes.Output) for node in output.nodes]
-    if isinstance(compiled, Expression) and len(outputs) == 1:
-        value = inference.visit(outputs[0], {}, is_tested=use == "condition")
-        if use == "score" or (use == "condition" and value.is_always_true):
-            inference.expect("number" if use == "score" else "boolean", outputs[0], value)
-    else:
+    is_condition = isinstance(compiled, Condition)
+    inference = _Inference(compiled.tree, columns, is_condition)
+    if not isinstance(compiled, Expression):
         inference.visit(compiled.tree, {})
+        return _UNKNOWN, inference.mistakes
+    value = inference.visit(compiled.root, {}, is_tested=is_condition)
+    if use == "score":
+        inference.expect("number", compiled.root, value)
     return value, inference.mistakes
 
 
 class _Inference:
-    def __init__(self, tree: nodes.Template, columns: _Names) -> None:
-        self.mistakes: list[str] = []
+    def __init__(self, tree: nodes.Template, columns: _Names, is_condition: bool) -> None:
+        self.mistakes: list[Mistake] = []
+        self._is_condition = is_condition
+        # The values whose absence would fail no row, and so go unnoticed.
+        self._optional = {
+            id(each.node)
+            for each in tree.find_all((nodes.Filter, nodes.Test))
+            if each.name in ("default", "d", "defined", "undefined")
+        }
         self._columns = columns
         loops = {id(loop.target) for loop in tree.find_all(nodes.For)}
         self._assigned = Counter(
@@ -69,8 +87,10 @@ class _Inference:
                 self.visit(node.node, names, is_tested=True)
                 return _BOOLEAN
         value = self._value(node, names)
-        if is_tested and value.type == "string" and value.is_always_true:
-            self.mistakes.append(f"{_source(node)} is text, so {_always_true(value.choices)}")
+        if is_tested and value.type == "string":
+            self._test_text(node, value)
+        elif is_tested and self._is_condition and value.is_always_true:
+            self.expect("boolean", node, value)
         return value
 
     def expect(self, wanted: str, node: nodes.Node, value: Schema) -> None:
@@ -80,9 +100,22 @@ class _Inference:
             fitting = [field for field in value.fields if value.field(field).type == wanted]
             options = " or ".join(f"{name}.{field}" for field in fitting[:3])
             advice = f"did you mean {options}?" if fitting else "name one of its fields"
-            self.mistakes.append(f"{name} is an object; {advice}")
+            self._note(node, f"{name} is an object; {advice}")
         elif value.type == "array":
-            self.mistakes.append(f"{name} is a list; did you mean {name} | length?")
+            self._note(node, f"{name} is a list; did you mean {name} | length?")
+
+    def _note(self, node: nodes.Node, text: str, is_refused: bool = True) -> None:
+        self.mistakes.append(Mistake(text, node.lineno, is_refused))
+
+    def _test_text(self, node: nodes.Node, value: Schema) -> None:
+        """Note text that is tested for truth, if that cannot tell its answers apart."""
+        choices = [*value.choices, ""] if "null" in value.types else value.choices
+        if misread := _misread_choice(choices, self._is_condition):
+            self._note(node, f"{_source(node)} is text, so {misread}")
+        elif value.is_always_true and len(value.choices) < 2:
+            exception = " but no, false and 0" if self._is_condition else ""
+            text = f"every answer{exception} is true; compare it with the one that you want"
+            self._note(node, f"{_source(node)} is text, so {text}", is_refused=False)
 
     def _value(self, node: nodes.Node, names: dict[str, Schema]) -> Schema:
         match node:
@@ -100,13 +133,15 @@ class _Inference:
             ) if "row" not in names and "row" not in self._assigned:
                 return self._column(name)
             case nodes.Getattr(attr=name) | nodes.Getitem(arg=nodes.Const(value=str(name))):
-                return self._field(_source(node.node), self.visit(node.node, names), name)
+                owner = self.visit(node.node, names)
+                is_optional = id(node) in self._optional
+                return self._field(node, _source(node.node), owner, name, is_optional)
             case nodes.Getitem():
                 value, index = self.visit(node.node, names), self.visit(node.arg, names)
                 is_slice = isinstance(node.arg, nodes.Slice) and value.type == "array"
                 return value if is_slice else value.item if index.type == "number" else _UNKNOWN
-            case nodes.Call(node=nodes.Getattr(node=owner, attr=method)):
-                self._call(node, owner, method, names)
+            case nodes.Call(node=nodes.Getattr(node=subject, attr=method)):
+                self._call(node, subject, method, names)
             case nodes.Filter(node=nodes.Expr() as subject):
                 return self._filter(node, subject, names)
             case nodes.Compare():
@@ -153,14 +188,18 @@ class _Inference:
     def _column(self, name: str) -> Schema:
         return self._columns.get(find_column(self._columns, name) or "", _UNKNOWN)
 
-    def _field(self, owner: str, value: Schema, name: str) -> Schema:
+    def _field(
+        self, node: nodes.Node, owner: str, value: Schema, name: str, is_optional: bool
+    ) -> Schema:
+        """A row that lacks a field fails by itself, unless the field `is_optional`."""
         if value.type == "object" and name not in value.fields and value.is_closed:
             near = difflib.get_close_matches(name.lower(), value.fields, n=1)
             have = ", ".join(value.fields[:20])
             advice = f"did you mean {near[0]}?" if near else f"it has {have}"
-            self.mistakes.append(f"{owner} has no field {name}; {advice}")
+            self._note(node, f"{owner} has no field {name}; {advice}", is_optional)
         elif value.type in _NOUNS and not hasattr(_CLASSES[value.type], name):
-            self.mistakes.append(f"{owner} is {_NOUNS[value.type]}, so it has no field {name}")
+            text = f"{owner} is {_NOUNS[value.type]}, so it has no field {name}"
+            self._note(node, text, is_optional)
         return value.field(name) if value.type == "object" else _UNKNOWN
 
     def _call(
@@ -171,22 +210,28 @@ class _Inference:
             self.visit(argument, names)
         match call.args:
             case [nodes.Const(value=str(name)), *_] if method == "get":
-                self._field(_source(owner), value, name)
+                self._field(call, _source(owner), value, name, is_optional=True)
 
     def _filter(self, node: nodes.Filter, subject: nodes.Expr, names: dict[str, Schema]) -> Schema:
         value = picked = self.visit(subject, names)
         for argument in node.iter_child_nodes(exclude=("node",)):
             self.visit(argument, names)
         paths = [keyword.value for keyword in node.kwargs if keyword.key == "attribute"]
+        has_default = any(keyword.key == "default" for keyword in node.kwargs)
         for path in paths + (node.args[:1] if node.name in _BY_FIELD else []):
             picked = _UNKNOWN
             if isinstance(path, nodes.Const) and isinstance(path.value, str):
                 for dotted in path.value.split(","):  # `sort` takes several
                     picked, owner = value.item, f"an item of {_source(subject)}"
                     for name in dotted.split("."):
-                        is_index = name.isdigit()
-                        picked = picked.item if is_index else self._field(owner, picked, name)
+                        if name.isdigit():
+                            picked = picked.item
+                        else:
+                            picked = self._field(node, owner, picked, name, has_default)
                         owner = name
+        pairs = subject.items if isinstance(subject, nodes.Dict) else []
+        if node.name == "random" and _are_numbers(pair.value for pair in pairs):
+            self._note(node, IGNORED_WEIGHTS)
         if node.name in _TO_NUMBER:
             self.expect("number", subject, value)
         if node.name in _TO_NUMBER | _TO_COUNT:
@@ -202,41 +247,60 @@ class _Inference:
     ) -> None:
         if operator in ("in", "notin"):
             if isinstance(left[0], nodes.Const) and right[1].type == "object":
-                self._field(_source(right[0]), right[1], str(left[0].value))
-            listed = right[0].value if isinstance(right[0], nodes.Const) else None
-            if isinstance(listed, list | tuple) and {*map(type, listed)} <= {int, float}:
+                name = str(left[0].value)
+                self._field(right[0], _source(right[0]), right[1], name, is_optional=True)
+            if isinstance(right[0], nodes.List | nodes.Tuple) and _are_numbers(right[0].items):
                 self._compare(left, "eq", (right[0], _NUMBER))
             return
         for (node, value), (_, other) in (left, right), (right, left):
-            name, is_ordered = _source(node), operator not in ("eq", "ne")
-            if value.type == "string" and other.type == "number":
-                self.mistakes.append(f"{name} is text; make it a number with | int or | float")
-            elif value.type == "string" and other.type == "boolean":
-                self.mistakes.append(f"{name} is text, so it is neither true nor false; use quotes")
-            elif other.type in ("number", "boolean"):
+            if other.type in ("number", "boolean"):
                 self.expect(other.type, node, value)
-            elif value.type == "object" and is_ordered:
+                self._compare_choices(node, value, other.type)
+            elif value.type == "object" and operator not in ("eq", "ne"):
                 self.expect("number", node, value)
 
+    def _compare_choices(self, node: nodes.Expr, value: Schema, other: str) -> None:
+        """Note text that is compared with a number or a boolean, though no choice reads as one."""
+        if value.type != "string" or not value.choices:
+            return
+        for choice in value.choices:
+            if as_number(choice) is not None or (
+                other == "boolean" and as_truth(choice) is not None
+            ):
+                return
+        advice = f'compare it with a choice, such as "{value.choices[0]}"'
+        self._note(node, f"{_source(node)} is text that is never {_NOUNS[other]}; {advice}")
 
-def _always_true(choices: list[str]) -> str:
-    if len(choices) < 2:
-        return "every answer is true; compare it with the one that you want"
-    no = next((each for each in choices if switch(each) is False or each == "0"), choices[-1])
-    others = [each for each in choices if each != no] or choices
-    yes = next((each for each in others if switch(each) is True), others[0])
-    return f'"{no}" is true too; compare it with "{yes}"'
+
+def _misread_choice(choices: list[str], is_condition: bool) -> str | None:
+    """Which choice a test would wrongly take for true, and what to write instead."""
+    passing = list(filter(is_true if is_condition else bool, choices))
+    meant = next(filter(as_truth, passing), None)
+    if meant:  # beside yes, neither no nor unsure should pass
+        wrong = [each for each in passing if not as_truth(each)]
+    else:
+        wrong = [each for each in passing if not is_true(each)]
+        if not wrong and len(passing) == len(choices):
+            wrong = passing[1:]
+        meant = next((each for each in passing if each not in wrong), None)
+    if not wrong:
+        return None
+    return f'"{wrong[-1]}" is true too; compare it with "{meant or wrong[0]}"'
+
+
+def _are_numbers(items: Iterable[nodes.Expr]) -> bool:
+    """Whether there are any, and all are numbers that are written out."""
+    kinds = {type(item.value) if isinstance(item, nodes.Const) else None for item in items}
+    return bool(kinds) and kinds <= {int, float}
 
 
 def _source(node: nodes.Node | None) -> str:
     """How a message names a value. Jinja keeps no source text for an expression."""
     match node:
-        case nodes.Name():
-            return node.name
+        case _ if path := path_of(node):
+            return path
         case nodes.Getattr():
             return f"{_source(node.node)}.{node.attr}"
-        case nodes.Getitem(arg=nodes.Const(value=key)):
-            return f"{_source(node.node)}[{key!r}]"
         case nodes.Getitem():
             return f"{_source(node.node)}[...]"
         case nodes.Filter():

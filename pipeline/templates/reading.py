@@ -1,16 +1,33 @@
-"""How a value is read as a number, or as true or false. Nothing is guessed."""
+"""How a value is read as a number, as text, or as true or false. Nothing is guessed."""
 
 from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator, Mapping, MappingView
 from decimal import Decimal
+
+from jinja2 import StrictUndefined, TemplateRuntimeError, Undefined
 
 Number = int | float | Decimal
 
+NULL = "a value is null; to allow that, say what to use instead with | default(...)"
+BYTES = "a value holds bytes that are not text, such as an image, so it cannot be printed"
+
 _WHOLE = re.compile(r"[+-]?\d{1,4000}")  # Python refuses to read many more digits
 _DECIMAL = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
-_NO = re.compile(r"""[*"'`]*(no|false)[*"'`.!]*""", re.IGNORECASE)  # also `No.` and `**No**`
+_TRUTH = re.compile(r"""[*"'`]*(yes|true|no|false)[*"'`.!]*""", re.IGNORECASE)  # `**No.**` too
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\x7f]")  # but not white space or escape
+
+
+class Unfit(TemplateRuntimeError):
+    """A value cannot serve as the text or the number that a template takes it for."""
+
+
+class _Unprintable(StrictUndefined):
+    """Takes the place of a value that has no text, and raises if it is printed after all."""
+
+    __repr__ = __format__ = Undefined._fail_with_undefined_error
 
 
 def is_null(value: object) -> bool:
@@ -32,9 +49,81 @@ def as_number(value: object) -> Number | None:
     return value if isinstance(value, int) else None
 
 
+def number(value: object) -> Number:
+    """The number that a value plainly is. Raises `Unfit`."""
+    found = as_number(value)
+    if found is None:
+        raise not_a_number(value)
+    return found
+
+
+def not_a_number(value: object) -> Unfit:
+    if is_null(value):
+        return Unfit(NULL)
+    if isinstance(value, Undefined):
+        value._fail_with_undefined_error()
+    return Unfit(
+        f"{value!r:.60} is not plainly a number; ask for one with choices or a schema, "
+        "find it with regex_search, or say what to use instead with | int(default=0)"
+    )
+
+
+def as_truth(text: str) -> bool | None:
+    """True or False for text that is wholly yes, true, no or false, and otherwise None."""
+    word = _TRUTH.fullmatch(text.strip())
+    return word[1].lower() in ("yes", "true") if word else None
+
+
 def is_true(value: object) -> bool:
     """Whether `keep`, `when` or `while` takes the value for true."""
-    if not isinstance(value, str):
-        return not is_null(value) and bool(value)
-    text = value.strip()
-    return bool(text) and not _NO.fullmatch(text) and as_number(text) != 0
+    if isinstance(value, bytes):
+        value = as_text(value) or value
+    if isinstance(value, str):
+        return bool(value.strip()) and as_truth(value) is not False and as_number(value) != 0
+    if isinstance(value, Iterator):  # as `select` gives, which Python takes for true even if empty
+        value = list(value)
+    if callable(value) and not isinstance(value, Undefined):
+        raise TypeError(not_a_field(value))
+    return not is_null(value) and bool(value)
+
+
+def as_text(data: bytes) -> str | None:
+    """The text in a binary column, or None if it holds anything else."""
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        return None
+    return None if _CONTROL.search(text) else text
+
+
+def printable(value: object) -> object:
+    """A copy whose parts raise when printed, if Python would write `None`, `b'..'` or an address.
+
+    They raise no sooner, because `join(attribute="a")` and `format` print only some of the parts.
+    """
+    if isinstance(value, str | int):
+        return value
+    if is_null(value):
+        return _Unprintable(NULL, exc=Unfit)
+    if isinstance(value, bytes):
+        text = as_text(value)
+        return _Unprintable(BYTES, exc=Unfit) if text is None else text
+    if isinstance(value, StrictUndefined):
+        return _Unprintable(value._undefined_message)
+    if isinstance(value, Undefined):  # as an `if` with no `else` gives
+        return ""
+    if callable(value):
+        return _Unprintable(not_a_field(value))
+    if isinstance(value, Mapping):
+        return {printable(key): printable(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        make = getattr(value, "_make", tuple)  # the pairs from `groupby` have named fields
+        return make(map(printable, value))
+    # A subclass of list, such as `history`, prints in its own way.
+    if type(value) is list or isinstance(value, Iterator | MappingView):
+        return [printable(item) for item in value]  # type: ignore[union-attr]
+    return value
+
+
+def not_a_field(function: object) -> str:
+    return f"{getattr(function, '__name__', 'that')} is a function, not a field"

@@ -1,23 +1,24 @@
-"""The Jinja environment in which a job's templates run, and its filters."""
+"""The Jinja environment in which a job's templates run. It never invents a value.
+
+Null stays null through a filter, and fails where it would be printed or calculated with.
+"""
 
 from __future__ import annotations
 
-import math
 import random
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
-from typing import Self, cast
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, wraps
+from typing import Self, TypeVar
 
-from jinja2 import StrictUndefined, Undefined, pass_context
+from jinja2 import StrictUndefined, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pipeline.records import values
-from pipeline.records.values import Value
+from pipeline.templates import filters, operators
+from pipeline.templates.filters import Filter
+from pipeline.templates.reading import is_null, is_true, printable
 
-MAX_CHARACTERS = 16 * 1024**2
-MAX_INTEGER_BITS = 10_000
+T = TypeVar("T")
 
 
 class Literal(str):
@@ -32,134 +33,117 @@ class Rendering:
 
     def __init__(self, seed: object) -> None:
         self._seed = seed
-        self.written = 0
+        self._written = 0
 
     @cached_property
     def dice(self) -> random.Random:
         """Seeding is slow, so it waits for the first use."""
         return random.Random(repr(self._seed))
 
+    def count(self, text: str) -> None:
+        """Count text as it is made, since a macro or a `set` block gathers all before it yields."""
+        self._written += len(text)
+        operators.check_length(self._written)
+
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
+    """Runs the trees that `rewriting` makes, which call the filters whose names begin with `_`."""
 
     def __init__(self) -> None:
-        super().__init__(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_written)
+        # The optimizer would evaluate constants while compiling, where no time limit holds.
+        super().__init__(undefined=StrictUndefined, keep_trailing_newline=True, optimized=False)
         del self.globals["lipsum"]  # unseeded
-        self.filters.update(sample=_sample, random=_random, weighted=_weighted)
-        self.filters.update(regex_search=_regex_search, tojson=_tojson, _literal=_literal)
+        self.filters = {name: _guarded(name, each) for name, each in filters.FILTERS.items()}
+        self.filters.update(
+            _literal=_literal,
+            _print=_print,
+            _is_true=is_true,
+            _concatenate=_blaming(_concatenate),
+            _compare=_blaming(operators.compare),
+            _calculate=_blaming(operators.calculate),
+        )
+        self.tests.update(operators.TESTS, none=is_null, _is_true=is_true)
 
     def getattr(self, obj: object, attribute: str) -> object:
         if isinstance(obj, dict) and attribute in obj:  # a field wins over a method: qa.items
-            return obj[attribute]
+            return without_nan(obj[attribute])
         return super().getattr(obj, attribute)
 
-    def call_binop(self, context: Context, operator: str, left: object, right: object) -> object:
-        if isinstance(left, int) and isinstance(right, int):
-            bits = left.bit_length() * right if operator == "**" else left.bit_length()
-            if bits > MAX_INTEGER_BITS:
-                raise OverflowError("the number is too large")
-        elif operator == "*":
-            for items, times in ((left, right), (right, left)):
-                if (
-                    isinstance(items, str | list | tuple)
-                    and isinstance(times, int)
-                    and len(items) * times > MAX_CHARACTERS
-                ):
-                    raise OverflowError(f"the result is longer than {MAX_CHARACTERS:,}")
-        return super().call_binop(context, operator, left, right)
+    def getitem(self, obj: object, argument: object) -> object:
+        return without_nan(super().getitem(obj, argument))
+
+    def wrap_str_format(self, value: object) -> Callable[..., str] | None:
+        """Jinja calls this for each attribute, to guard the methods `format` and `format_map`."""
+        method = super().wrap_str_format(value)
+        return method and _printing(method)
 
 
-def settled(value: object) -> Value:
-    """An expression's result as a value that a row can hold."""
-    if isinstance(value, Undefined):
-        value._fail_with_undefined_error()
-    if isinstance(value, str):
-        return value
-    if isinstance(value, Mapping):
-        return {key: settled(item) for key, item in value.items()}
-    if callable(value):
-        raise TypeError(f"{getattr(value, '__name__', 'that')} is a function, not a field")
-    if isinstance(value, Iterable) and not isinstance(value, bytes):
-        return [settled(item) for item in value]
-    return cast(Value, value)
+def without_nan(value: object) -> object:
+    return None if is_null(value) else value
+
+
+def _guarded(name: str, function: Filter) -> Filter:
+    """The filter, under the rules for null and for bytes."""
+    subject = int(hasattr(function, "jinja_pass_arg"))  # some take the environment first
+    call = _printing(function) if name in filters.PRINTING else function
+
+    @wraps(function)
+    def guarded(*arguments: object, **keywords: object) -> object:
+        value = arguments[subject]
+        if is_null(value) and name not in filters.TAKE_NULL:
+            return None
+        if isinstance(value, bytes) and name not in filters.TAKE_BYTES:
+            arguments = (*arguments[:subject], filters.text_of(value), *arguments[subject + 1 :])
+        return call(*arguments, **keywords)
+
+    return _blaming(guarded)
+
+
+def _printing(function: Callable[..., T]) -> Callable[..., T]:
+    """The function, which turns its arguments into text, with those made `printable`."""
+
+    @wraps(function)
+    def printing(*arguments: object, **keywords: object) -> T:
+        named = {name: printable(value) for name, value in keywords.items()}
+        return function(*map(printable, arguments), **named)
+
+    return printing
+
+
+def _blaming(function: Callable[..., T]) -> Callable[..., T]:
+    """The filter, with a keyword that names the columns it reads. They are noted on an error."""
+
+    @wraps(function)
+    def blaming(*arguments: object, _columns: str = "", **keywords: object) -> T:
+        try:
+            return function(*arguments, **keywords)
+        except Exception as error:
+            if _columns:
+                error.add_note(_columns)
+            raise
+
+    return blaming
 
 
 @pass_context
-def _written(context: Context, value: object) -> str:
-    """Counts text as it is made, since a macro or a `set` block gathers all before it yields."""
-    text = value if isinstance(value, str) else str(_printable(value))
-    rendering = context["_rendering"]
-    rendering.written += len(text)
-    check_length(rendering.written)
-    return text
-
-
-def check_length(characters: int) -> None:
-    if characters > MAX_CHARACTERS:
-        raise OverflowError(f"the text is longer than {MAX_CHARACTERS:,} characters")
-
-
-def _printable(value: object) -> object:
-    """Refuse what Jinja would put in a prompt as `None`, `Undefined` or an address in memory."""
-    if value is None:
-        raise ValueError('a value is null; to allow that, write {{ name or "" }}')
-    if isinstance(value, bytes):
-        return value.decode()
-    return settled(value) if type(value) in (list, dict) or _is_lazy(value) else value
-
-
-def _is_lazy(value: object) -> bool:
-    return isinstance(value, Iterator) or callable(value)
-
-
-@pass_context  # keeps Jinja from folding the call away
-def _literal(_: Context, text: str) -> Literal:
+def _literal(context: Context, text: str) -> Literal:
+    context["_rendering"].count(text)
     return Literal(text)
 
 
 @pass_context
-def _sample(context: Context, items: Iterable[object], count: int = 1) -> list[object]:
-    population = items if isinstance(items, list) else list(items)
-    return context["_rendering"].dice.sample(population, min(count, len(population)))
+def _print(context: Context, value: object, _columns: str = "") -> str:
+    text = value if isinstance(value, str) else _as_printed(value, _columns=_columns)
+    context["_rendering"].count(text)
+    return text
 
 
-@pass_context
-def _random(context: Context, items: Iterable[object]) -> object:
-    if isinstance(items, Mapping) and items and all(map(_is_weight, items.values())):
-        raise ValueError(
-            "random would ignore these weights; use | weighted, or | list | random for even odds"
-        )
-    if not (chosen := _sample(context, items)):
-        raise ValueError("random was given an empty list")
-    return chosen[0]
+@_blaming
+def _as_printed(value: object) -> str:
+    if type(value) in (list, dict) or isinstance(value, Iterator):
+        value = filters.settled(value)
+    return str(printable(value))
 
 
-@pass_context
-def _weighted(context: Context, weights: object) -> object:
-    if isinstance(weights, Undefined):
-        weights._fail_with_undefined_error()
-    if not isinstance(weights, Mapping):
-        raise TypeError('weighted needs a mapping of values to weights, such as {"a": 7, "b": 3}')
-    # Parquet gives a row null for each key that only other rows have.
-    given = {value: weight for value, weight in weights.items() if weight is not None}
-    if not all(map(_is_weight, given.values())) or not any(given.values()):
-        raise ValueError("weighted needs weights that are numbers, none negative and not all 0")
-    return context["_rendering"].dice.choices(list(given), list(given.values()))[0]
-
-
-def _is_weight(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
-
-
-def _regex_search(text: object, pattern: str, group: int | str | None = None) -> str | None:
-    """The first match's first group, or all of it if it has none."""
-    found = re.search(pattern, str(text))
-    if found is None:
-        return None
-    return found[min(1, found.re.groups) if group is None else group]
-
-
-def _tojson(value: object, indent: int | None = None) -> str:
-    """Jinja's own filter sorts keys and escapes for HTML, which no prompt wants."""
-    return values.to_json(settled(value), indent)
+def _concatenate(parts: Sequence[object]) -> str:
+    return "".join([str(printable(part)) for part in parts])

@@ -36,5 +36,5 @@ def test_a_documented_job_is_valid(name, tmp_path):
     (tmp_path / "gsm8k_test.jsonl").write_text('{"question": "What is 1 + 1?"}')
     with store.scratch() as index:
         context = Context(job, lambda spec: Model(spec.name), inspect, index, {}, warnings.append)
-        lint(Plan(context).steps, [])
+        lint(dict.fromkeys(Plan(context).steps, ()), [])
     assert warnings == []

@@ -26,6 +26,8 @@ def render(source, **columns):
         ("{{ o | tojson }}", {"o": {"b": "<é>", "a": None}}, '{"b": "<é>", "a": null}'),
         ("{{ l | map('upper') }}", {"l": ["a"]}, "['A']"),
         ("{{ missing | default('-') }}", {}, "-"),
+        ("{{ 's' if many }}{{ ('s' if many) ~ '.' }}", {"many": False}, "."),
+        ("{{ (l | groupby(0)) | join(attribute='grouper') }}", {"l": ["ab", "cd"]}, "ac"),
     ],
 )
 def test_rendering(source, columns, text):
@@ -48,7 +50,7 @@ def test_rendering(source, columns, text):
         ("{% set s %}{% for _ in range(999) %}{{ 'a' * 99999 }}{% endfor %}{% endset %}", "longer"),
         ("{% filter center(20000000) %}x{% endfilter %}", "longer than"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
-        ("{{ '4' > 3 }}", r"\| int"),
+        ("{{ '4' - 3 }}", r"\| int"),
     ],
 )
 def test_what_fails_a_row(source, message):

@@ -1,0 +1,164 @@
+"""Comparisons and arithmetic that give no quiet wrong result for null, or for a number as text."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
+from itertools import pairwise
+
+from jinja2.sandbox import SandboxedEnvironment
+
+from pipeline.templates.reading import (
+    NULL,
+    Number,
+    Unfit,
+    as_number,
+    as_text,
+    as_truth,
+    is_null,
+    not_a_number,
+    number,
+    printable,
+)
+
+MAX_CHARACTERS = 16 * 1024**2
+MAX_INTEGER_BITS = 10_000
+
+Comparison = Callable[[object, object], bool]
+
+_DIGIT = re.compile(r"\d")
+
+
+def equal(left: object, right: object) -> bool:
+    """Two texts are equal only to the letter, but `"5"` equals 5, and `"no"` equals false."""
+    if type(left) is type(right):
+        return left == right
+    return _read_like(left, right) == _read_like(right, left)
+
+
+def _read_like(value: object, other: object) -> object:
+    """The value as the kind of value that the other is, where it plainly is one."""
+    if isinstance(value, bytes):
+        value = as_text(value) or value
+    if not isinstance(value, str) or not isinstance(other, Number) or is_null(other):
+        return value
+    if isinstance(other, bool) and as_truth(value) is not None:
+        return as_truth(value)
+    found = as_number(value)
+    if found is not None:
+        return Decimal(value) if isinstance(other, Decimal) else found
+    if _DIGIT.search(value) and not isinstance(other, bool):
+        raise not_a_number(value)  # `**5**` may well mean 5, so "not equal" would be a guess
+    return value
+
+
+def is_in(value: object, items: object) -> bool:
+    if isinstance(items, Iterator | range):
+        items = list(items)
+    if isinstance(items, bytes):
+        items = str(printable(items))
+    if value in items:  # type: ignore[operator]
+        return True
+    if not isinstance(items, list | tuple):
+        return False
+    kinds = set(map(type, items))
+    if kinds == {type(value)}:  # which spares a long list the slower search
+        return False
+    # Text that may well be meant for the list's texts need not be a number.
+    if isinstance(value, str) and str in kinds and as_number(value) is None:
+        return False
+    return any(equal(value, item) for item in items)
+
+
+def _ordering(test: Callable[..., bool]) -> Comparison:
+    def compare(left: object, right: object) -> bool:
+        if is_null(left) or is_null(right):
+            raise Unfit(NULL)
+        if isinstance(left, str) and isinstance(right, str):
+            if as_number(left) is not None and as_number(right) is not None:
+                return test(number(left), number(right))
+        elif isinstance(left, str) and isinstance(right, Number):
+            left = number(left)
+        elif isinstance(right, str) and isinstance(left, Number):
+            right = number(right)
+        return test(left, right)
+
+    return compare
+
+
+# By the names that Jinja's parser gives them.
+COMPARISONS: dict[str, Comparison] = {
+    "eq": equal,
+    "ne": lambda left, right: not equal(left, right),
+    "lt": _ordering(operator.lt),
+    "lteq": _ordering(operator.le),
+    "gt": _ordering(operator.gt),
+    "gteq": _ordering(operator.ge),
+    "in": is_in,
+    "notin": lambda value, items: not is_in(value, items),
+}
+# The tests that make the same comparisons, as in `select("ge", 4)`.
+TESTS = {
+    test: COMPARISONS[name]
+    for name, tests in {
+        "eq": ("==", "eq", "equalto"),
+        "ne": ("!=", "ne"),
+        "lt": ("<", "lt", "lessthan"),
+        "lteq": ("<=", "le"),
+        "gt": (">", "gt", "greaterthan"),
+        "gteq": (">=", "ge"),
+        "in": ("in",),
+    }.items()
+    for test in tests
+}
+
+
+def compare(operands: Sequence[object], names: Sequence[str]) -> bool:
+    """Evaluate a chain of comparisons, such as `1 < a <= b`."""
+    for name, (left, right) in zip(names, pairwise(operands), strict=True):
+        if not COMPARISONS[name](left, right):
+            return False
+    return True
+
+
+def calculate(left: object, symbol: str, right: object) -> object:
+    if symbol == "%" and isinstance(left, str) and "%" in left:
+        return left % printable(right)
+    if is_null(left) or is_null(right):
+        raise Unfit(NULL)
+    if isinstance(left, str) or isinstance(right, str):
+        _check_text(left, symbol, right)
+    _check_size(left, symbol, right)
+    return SandboxedEnvironment.default_binop_table[symbol](left, right)
+
+
+def _check_text(left: object, symbol: str, right: object) -> None:
+    """`+` joins texts and `*` repeats one, so for `"3"` it is unclear what the job means."""
+    texts = [side for side in (left, right) if isinstance(side, str)]
+    are_numbers = all(as_number(text) is not None for text in texts)
+    joins = symbol == "+" and len(texts) == 2
+    if (joins or symbol == "*") and not are_numbers:
+        return
+    advice = "make it a number with | int or | float"
+    if symbol == "+":
+        advice += ", or join texts with ~"
+    raise Unfit(f"{texts[0]!r:.60} is text, so {symbol} cannot calculate with it; {advice}")
+
+
+def _check_size(left: object, symbol: str, right: object) -> None:
+    if symbol not in ("*", "**"):
+        return
+    if isinstance(left, int) and isinstance(right, int):
+        bits = left.bit_length() * right if symbol == "**" else left.bit_length()
+        if bits > MAX_INTEGER_BITS:
+            raise OverflowError("the number is too large")
+    for items, times in (left, right), (right, left):
+        if symbol == "*" and isinstance(items, Sequence) and isinstance(times, int):
+            check_length(len(items) * times)
+
+
+def check_length(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise OverflowError(f"the text is longer than {MAX_CHARACTERS:,} characters")
