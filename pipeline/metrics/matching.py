@@ -22,10 +22,15 @@ def parsed(value: Value) -> Value:
     return value
 
 
+def is_empty(value: Value) -> bool:
+    if isinstance(value, dict):
+        return all(map(is_empty, value.values()))
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
 def is_missing(gold: Value) -> bool:
-    if isinstance(gold, dict):
-        return all(map(is_missing, gold.values()))
-    return gold is None or gold == [] or (isinstance(gold, str) and not gold.strip())
+    """An object whose fields are all null is a gold: it says that nothing is there to find."""
+    return not gold if isinstance(gold, dict) else is_empty(gold)
 
 
 def as_number(value: Value) -> int | float | None:
@@ -57,5 +62,12 @@ def normal_form(value: Value) -> str:
 def matches(gold: Value, answer: Value) -> bool:
     """An object needs only the fields that its gold has: it may also give its reasons, say."""
     if isinstance(gold, dict) and isinstance(answer, dict):
-        return all(is_missing(each) or matches(each, answer.get(n)) for n, each in gold.items())
-    return normal_form(gold) == normal_form(answer)
+        return all(_field_matches(each, answer.get(name)) for name, each in gold.items())
+    return answer is not None and normal_form(gold) == normal_form(answer)
+
+
+def _field_matches(gold: Value, answer: Value) -> bool:
+    """Where the gold's field is null or empty, a value in the answer is an invented one."""
+    if is_empty(gold) and is_empty(answer):
+        return True
+    return not is_missing(gold) and matches(gold, answer)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.metrics.marks import origin
-from pipeline.metrics.matching import as_number, is_missing, matches, normal_form, parsed
+from pipeline.metrics.matching import as_number, is_empty, is_missing, matches, normal_form, parsed
 from pipeline.records.rows import Mark
 from pipeline.records.values import Columns, Value, abridged
 
@@ -18,6 +18,7 @@ MAX_LABELS = 300
 MAX_FIELDS = 100
 MISTAKES = 10
 UNANSWERED = -1  # in place of an answer's hash, which is never -1
+NOTHING = "(nothing)"  # in place of a field that is null or empty, where that is the right value
 _SPELLINGS = 1000
 
 _COLUMNS = {
@@ -84,14 +85,14 @@ class Predictions:
             severity = confidence or 0, error, answer is not None, -len(self._records)
             self._note_mistake(WrongAnswer(severity, position, gold, answer, confidence))
         if isinstance(gold, dict):
-            self._add_fields(position, mark, gold, answer if isinstance(answer, dict) else {})
+            self._add_fields(position, mark, gold, answer)
 
-    def _add_fields(self, position: int, mark: Mark, gold: Columns, answer: Columns) -> None:
+    def _add_fields(self, position: int, mark: Mark, gold: Columns, answer: Value) -> None:
         for name, part in gold.items():
             if name not in self.fields and len(self.fields) < self._max_fields:
                 self.fields[name] = Predictions(self._max_fields // max(len(gold), 2))
             if name in self.fields:
-                self.fields[name]._add(position, mark, part, answer.get(name))
+                self.fields[name]._add(position, mark, *_field(part, answer, name))
 
     def _note_mistake(self, wrong: WrongAnswer) -> None:
         self._worst[wrong.position] = max(wrong, self._worst.get(wrong.position, wrong))
@@ -109,6 +110,14 @@ class Predictions:
             and len(self.answers) < _SPELLINGS
         ):
             self.answers[answer_hash] = abridged(answer, 80).strip()
+
+
+def _field(gold: Value, answer: Value, name: str) -> tuple[Value, Value]:
+    """The gold of one field, and what the whole answer gives for it."""
+    given = answer.get(name) if isinstance(answer, dict) else None
+    if isinstance(answer, dict) and is_empty(gold) and is_empty(given):
+        return NOTHING, NOTHING
+    return NOTHING if is_missing(gold) else gold, given
 
 
 def _float(value: Value) -> float:

@@ -11,7 +11,7 @@ from sklearn.metrics import cohen_kappa_score, f1_score, mean_absolute_error
 
 from pipeline.feedback.summary import NO_ANSWER, OTHER_ANSWERS, Metrics, Mistake, Threshold
 from pipeline.metrics.intervals import accuracy_interval, by_row
-from pipeline.metrics.predictions import UNANSWERED, Predictions, Table, WrongAnswer
+from pipeline.metrics.predictions import NOTHING, UNANSWERED, Predictions, Table, WrongAnswer
 from pipeline.records.values import abridged
 from pipeline.store.spool import Spool
 
@@ -35,10 +35,11 @@ def metrics_of(predictions: Predictions, spool: Spool) -> Metrics:
         "majority": float(golds.max() / rows),
         "unanswered": int(weights[table["answer"] == UNANSWERED].sum()),
     }
-    are_numbers = not np.isnan(table["gold_number"]).any()
+    filled = table[table["gold"] != hash(NOTHING)]
+    are_numbers = len(filled) and not np.isnan(filled["gold_number"]).any()
     if are_numbers:
-        metrics["mae"], metrics["spearman"] = _errors(table[~np.isnan(table["answer_number"])])
-    if predictions.labels and (not are_numbers or _are_classes(table, len(golds))):
+        metrics["mae"], metrics["spearman"] = _errors(filled[~np.isnan(filled["answer_number"])])
+    if predictions.labels and (not are_numbers or _are_classes(filled, len(golds))):
         metrics["macro_f1"], metrics["kappa"] = _agreement(table)
         metrics["confusion"] = _confusion(table, predictions.labels, predictions.answers)
     if fields := {name: each for name, each in predictions.fields.items() if len(each.table)}:

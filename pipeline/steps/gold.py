@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection
 from contextlib import suppress
 
-from pipeline.metrics.matching import is_missing
+from pipeline.inputs import without_nulls
+from pipeline.metrics.matching import is_empty, is_missing
 from pipeline.records import values
 from pipeline.records.rows import Mark
+from pipeline.records.values import Value
 from pipeline.steps.base import Step
 from pipeline.steps.flow import When
 from pipeline.steps.groups import GroupStep
 from pipeline.steps.item import Item
 from pipeline.system.time_limit import TooSlow
-from pipeline.templates import RenderError, expression_or_template
+from pipeline.templates import Expression, RenderError, expression_or_template
 
 
 class Gold(Step):
@@ -36,10 +38,17 @@ class Gold(Step):
         with suppress(TooSlow):
             self._mark(item, at, samples, is_proxy=True)
 
+    def _gold_of(self, item: Item) -> Value:
+        """A null field is a gold too, so the nulls that say nothing of the answer are taken out."""
+        gold = values.plain(self._gold.evaluate(item))
+        if isinstance(self._gold, Expression) and self._gold.builds_object:
+            return None if is_empty(gold) else gold  # from the columns of a row with no labels
+        return without_nulls(gold) if self.context.is_padded(item, self._gold.reads) else gold
+
     def _mark(self, item: Item, at: int, weight: int, is_proxy: bool) -> None:
         unit = item.lineage(self.open_splits)
         try:
-            gold = values.plain(self._gold.evaluate(item))
+            gold = self._gold_of(item)
             if isinstance(self._graded, GroupStep) and self._graded.by:
                 unit = self._graded.group(item).encode()
         except RenderError:  # the row has no gold

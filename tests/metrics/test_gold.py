@@ -6,6 +6,8 @@ import subprocess
 import sys
 from contextlib import closing
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import pipeline
@@ -47,6 +49,24 @@ def test_rows_without_a_gold_are_not_counted(project):
     given = rows((None, "a"), ("", "a"), (" ", "a"), ([], "a"), (0, "0"), (False, "true"))
     project.input([*given, {"say": "a"}])
     assert counted(project.run(steps=[LABEL])) == (1, 2)
+
+
+def test_an_invented_field_is_wrong_unless_the_null_may_be_padding(project):
+    got = {"name": "Tern", "fee": 40}
+    given = [{"want": got | {"fee": fee}, "got": got} for fee in (None, 40)]
+    step = {"name": "label", "set": "got", "gold": "want"}
+    project.input(given)
+    assert counted(project.run(steps=[step])) == (1, 2)
+    pq.write_table(pa.Table.from_pylist(given), project.folder / "in.parquet")
+    assert counted(project.run(input="in.parquet")) == (2, 2)
+    spelled = step | {"gold": '{"name": want.name, "fee": want.fee}'}
+    assert counted(project.run(steps=[spelled])) == (1, 2)
+
+
+def test_an_object_of_blank_columns_is_no_gold(project):
+    project.input([{"name": "", "fee": None}, {"name": "Tern", "fee": None}])
+    step = {"name": "label", "set": '{"name": "Tern"}', "gold": '{"name": name, "fee": fee}'}
+    assert counted(project.run(steps=[step])) == (1, 1)
 
 
 def test_a_gold_that_counts_nothing_is_told(project):

@@ -55,7 +55,15 @@ def graded(rights):
         ("none", None, False),
         (["A", 1], ["a", "1.0"], True),
         (["a", "b"], ["b", "a"], False),
-        ({"a": 1, "b": None}, {"a": "1", "b": 2, "why": "so"}, True),
+        ({"a": 1, "b": None}, {"a": "1", "why": "so"}, True),
+        ({"a": 1, "b": None}, {"a": 1, "b": 0}, False),
+        ({"a": "", "b": [], "c": {"d": None}}, {"a": None, "b": " ", "c": None}, True),
+        ({"a": []}, {"a": ["x"]}, False),
+        ({"a": {}}, {"a": {"b": 1}}, False),
+        ({"a": {"b": None}}, {"a": {"b": 1}}, False),
+        ({"a": {"b": None}}, {"a": {"b": None, "why": "so"}}, True),
+        ('{"a": null}', {"a": 1}, False),
+        ({"a": None}, None, False),
         ({"a": 1, "b": 2}, {"a": 1}, False),
         ({"a": 1}, "a", False),
         ('{"a": [1]}', {"a": [1.0]}, True),
@@ -95,6 +103,13 @@ def test_ratings_are_numbers_and_labels():
 def test_undefined_statistics_are_null():
     constant, wordy = measured([(1, 1), (1, 1)]), measured([(1, "x"), (2, None)])
     assert constant["kappa"] is constant["spearman"] is wordy["mae"] is None
+
+
+def test_a_field_whose_gold_is_null_is_measured_too():
+    fees = [(None, None), (None, 40), (2.5, 4.5), (3.5, 3.5)]
+    pairs = [({"fee": gold}, {"fee": answer}) for gold, answer in fees]
+    fee = measured([*pairs, ({"fee": None}, None)])["fields"]["fee"]
+    assert (fee["rows"], fee["accuracy"], fee["unanswered"], fee["mae"]) == (5, 0.4, 1, 1)
 
 
 def test_objects_are_measured_by_field():
