@@ -7,7 +7,13 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, ValidationInfo, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    AfterValidator,
+    Field,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from pipeline.feedback.errors import JobError
 from pipeline.job.document import read_text
@@ -22,7 +28,7 @@ class TemplateFile(str):
     name: str  # without its folder, since a failed row's reason shows it
 
 
-def from_file(value: object, info: ValidationInfo) -> object:
+def _from_file(value: object, info: ValidationInfo) -> object:
     """The text of the file that the value names, or else the value itself."""
     if isinstance(value, Path):
         name = os.fspath(value)
@@ -58,15 +64,16 @@ def _is_path(text: str, info: ValidationInfo) -> bool:
 
 def _template(value: object, as_text: ValidatorFunctionWrapHandler, info: ValidationInfo) -> object:
     if not isinstance(value, TemplateFile):
-        value = from_file(value, info)
+        value = _from_file(value, info)
     return value if isinstance(value, TemplateFile) else as_text(value)
 
 
-def contents_from_files(message: dict[str, object], info: ValidationInfo) -> dict[str, object]:
+def _message(message: dict[str, object], info: ValidationInfo) -> dict[str, object]:
     if "content" not in message:
         return message
-    return message | {"content": from_file(message["content"], info)}
+    return message | {"content": _from_file(message["content"], info)}
 
 
 TemplateText = Annotated[str, WrapValidator(_template)]
 FilledTemplateText = Annotated[str, Field(min_length=1), WrapValidator(_template)]
+TemplatedMessage = Annotated[dict[str, object], AfterValidator(_message)]

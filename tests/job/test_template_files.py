@@ -91,6 +91,7 @@ def test_a_file_can_be_named_on_the_command_line_and_from_python(towns, monkeypa
     variants = json.loads(towns.cli("compare", *varied).stdout)["variants"]
     assert [each["generated"] for each in variants] == [0, 1]
     monkeypatch.chdir(towns.folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(towns.folder / "cache"))
     pipeline.generate([{"town": "Holm"}], model="./model", prompt=towns.folder / "other.md")
     assert towns.prompts() == ["Where is Wick?\n", "Why Wick?", "Why Holm?"]
 
