@@ -13,6 +13,8 @@ Cues in a request's last message:
     [[error]]      give an error answer
     [[large N]]    be refused with a budget under N
     [[long]]       run on to max_tokens
+    [[loop]]       repeat a sentence; [[loop greedy]] only at temperature 0
+    [[clip PATH]]  say that `maxLength` ended the string at this path, which is JSON
     [[slow]]       take a step for each of max_tokens
     [[flaky]]      break the constraint for about half of all seeds
     [[work S]]     take S seconds, computing
@@ -170,7 +172,9 @@ def answer(request, budget=BUDGET):
         return _scored(request, cues, len(prompt.split()), random.Random(digest))
     if request.tools and not request.constraint and (calling := _calling(request, cues, digest)):
         return replace(calling, prompt_tokens=len(prompt.split()), completion_tokens=3)
-    if "say" in cues:
+    if "loop" in cues and not (cues["loop"] and sampling.temperature):
+        text = "And then the tide came in again. " * 60
+    elif "say" in cues:
         text = cues["say"]
     elif "flaky" in cues and digest[0] % 2 and not request.tools:
         text = "{not what was asked"
@@ -196,6 +200,7 @@ def answer(request, budget=BUDGET):
         reasoning=f"thinking of {WORDS[digest[63]]}" if _reasons(request) else None,
         logprobs=None if sampling.logprobs is None else logprobs,
         tokens=[0] * len(kept) if len(kept) < len(words) else None,
+        cut_strings=[json.loads(cues["clip"])] if "clip" in cues else [],
     )
 
 

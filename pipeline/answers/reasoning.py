@@ -147,11 +147,11 @@ def _tagged(open: str, close: str, before: str, after: str) -> Markers:
     return Markers(open, close, gap=before, answer_open=before, answer_close=after, stop=after)
 
 
-_THINK = Markers("<think>", "</think>", gap="\n\n")
+THINK = Markers("<think>", "</think>", gap="\n\n")
 _FORMATS = (
     Channels("<|channel|>", "<|end|>", "analysis", final="<|channel|>final", stop="<|call|>"),
     Channels("to=", "<|eom|>", "self", final=" to=user"),  # Muse; the one above is gpt-oss
-    _THINK,
+    THINK,
     Markers("<|channel>", "<channel|>", label="thought", stop="<|tool_response>"),  # Gemma 4
     Markers("[THINK]", "[/THINK]"),
     Markers("<seed:think>", "</seed:think>"),
@@ -176,7 +176,7 @@ def find_markers(vocab: Container[str], template: str) -> Markers:
         return spelled * len(tags), tokens
 
     best = max(_FORMATS, key=evidence)
-    return best if any(evidence(best)) else _THINK
+    return best if any(evidence(best)) else THINK
 
 
 def split_reasoning(answer: Answer, request: Request) -> Answer:

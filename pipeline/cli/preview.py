@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _LONG = 600  # characters of an input column or a prompt; answers are shown whole
 _CHOICES = 5  # the likeliest, of those that a step scored
+_ENDINGS = {"length": "was cut at max_tokens or a maxLength", "repetition": "looped"}
 _CUTS = {"finish_reason": "an answer", "user_finish_reason": "a simulated user's message"}
 
 
@@ -97,8 +98,8 @@ def _show(shown: PreviewRows) -> None:
                     None,
                 )
             for key, whose in _CUTS.items():
-                if isinstance(usage, dict) and usage.get(key) == "length":
-                    say(f"  In {step}, {whose} was cut at max_tokens.", color="yellow", out=True)
+                if isinstance(usage, dict) and (cut := _ENDINGS.get(usage.get(key, ""))):
+                    say(f"  In {step}, {whose} {cut}.", color="yellow", out=True)
         above = outcome.columns
         if "answer" in outcome.export:
             _field("(invalid answer)", outcome.export["answer"], None)

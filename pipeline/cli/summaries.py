@@ -51,7 +51,7 @@ def details(summary: Summary) -> Iterator[str]:
             flow = f"{stage['in']:>{digits},} -> {stage['out']:>{digits},}"
             yield f"  {stage['step']:<{width}}  {flow}{note}"
     if summary["truncated"]:
-        yield f"Cut at max_tokens, and kept: {count(summary['truncated'], 'row')}."
+        yield f"Kept, with text that is cut or loops: {count(summary['truncated'], 'row')}."
     if summary["departed"]:
         yield f"No longer in the input, so left out: {count(summary['departed'], 'row')}."
     target = summary["target"]

@@ -9,26 +9,40 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from pipeline.records import Answer, Request, keys
+from pipeline.feedback.errors import PipelineError
+from pipeline.records import Answer, Model, Request, keys
 from pipeline.store import Answers, StoredRecord
 
 
 class StoredAnswers:
     def __init__(self, answers: Answers) -> None:
         self._answers = answers
+        self._without_tokenizer: set[Model] = set()
 
     def find(self, request: Request) -> Answer | None:
         """Its answer, or else an unfinished one to go on from."""
         records = self._answers.get_either(request.key, request.text_key)
         format_1 = _of_format_1(request, records.get(request.key))
         if format_1 and format_1.finish_reason != "error":  # or else a retry may have replaced it
-            return format_1
+            if not self._was_made_wrongly(request, format_1):
+                return format_1
+            format_1 = None
         if not (record := records.get(request.text_key)):
             return format_1
         limit = request.token_limit(reasons="reasoning" in record)
         if record["max_tokens"] != limit:
             record = self._answers.get(_key_for_limit(request.text_key, limit)) or record
         return _under_limit(request, record, limit) or format_1
+
+    def _was_made_wrongly(self, request: Request, answer: Answer) -> bool:
+        """Release 0.1.0 rendered some prompts wrongly, and left some reasoning in answers."""
+        from pipeline.engine.text.corrections import would_change  # seconds to import
+
+        try:
+            return request.model not in self._without_tokenizer and would_change(request, answer)
+        except PipelineError:  # a finished job needs no model, so its files may be gone
+            self._without_tokenizer.add(request.model)
+            return False
 
     def save(self, answered: list[tuple[Request, Answer]]) -> None:
         records = [(request.text_key, _record(request, answer)) for request, answer in answered]
@@ -49,7 +63,7 @@ class StoredAnswers:
 def _of_format_1(request: Request, record: StoredRecord | None) -> Answer | None:
     if not record:
         return None
-    answer = Answer(request.key, **record, is_format_1=True)
+    answer = Answer(request.key, **record)
     # It was cut at the default of its day, and has no token ids to go on from.
     if answer.finish_reason == "length" and request.sampling.max_tokens is None:
         return None

@@ -79,7 +79,7 @@ class Summary(TypedDict):
     peak_memory_bytes: int
     funnel: list[Stage]
     metrics: dict[str, Metrics]  # by step
-    truncated: int  # kept rows with free text cut at max_tokens
+    truncated: int  # kept rows in which some text is cut or loops
     departed: int  # rows of the previous run that are no longer in the input
     restarts: int
     target: int | None

@@ -34,6 +34,9 @@ _DEFAULTS: Columns = {
     **{"min_tokens": 0, "best_of": 1, "length_penalty": 1},
     **{"modalities": ["text"], "truncation": "disabled", "text.verbosity": "medium"},
 }
+# The model would have read these, so without them it would answer another question.
+_CONTEXT = ("previous_response_id", "conversation", "prompt", "suffix", "documents", "functions")
+_OPENAI_SAMPLING: Columns = {"temperature": 1}
 _ANY_OBJECT = Constraint("schema", '{"type": "object"}')
 
 
@@ -52,6 +55,10 @@ def batch_request(given: Columns, url: object) -> Conversation:
             f"supported, not {url}"
         )
     request.sampling, request.constraint = _sampling(body), _constraint(body)
+    request.default_sampling = _OPENAI_SAMPLING
+    if body.pop("continue_final_message", False):
+        request.continues = True
+        body.pop("add_generation_prompt", None)
     if (effort := body.pop("reasoning_effort", body.pop("reasoning.effort", None))) is not None:
         request.reasoning_effort = as_text(effort, "`reasoning_effort`")
     tools = body.pop("tools", None)
@@ -64,12 +71,19 @@ def batch_request(given: Columns, url: object) -> Conversation:
         del body["tool_choice"]
     if request.tool_choice != "none":
         request.tools = as_tools(tools)
-    request.ignored += [
+    request.ignored = [
         name
         for name, value in body.items()
         if name not in _NO_EFFECT and value not in (_DEFAULTS.get(name), [], {})
     ]
+    for name in request.ignored:
+        if name in _CONTEXT or name.startswith(("guided_", "structured_outputs.")):
+            raise _unsupported(f"`{name}`")
     return request
+
+
+def _unsupported(what: str) -> ValueError:
+    return ValueError(f"its {what} is not supported, and the answer depends on it; take it out")
 
 
 def _flattened(given: Columns) -> Columns:
@@ -106,7 +120,7 @@ def _response(body: Columns) -> Conversation:
         if (kind := tool.pop("type", "function")) == "function":
             functions.append({"type": kind, "function": tool})
         else:
-            request.ignored.append(f"{kind} tool")
+            raise _unsupported(f"{kind} tool")
     body["tools"] = functions
     if isinstance(form := body.pop("text.format", None), dict):
         body["response_format"] = {"type": form.get("type"), "json_schema": form}

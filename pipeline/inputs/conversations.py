@@ -33,11 +33,6 @@ def conversation(columns: Mapping[str, Value]) -> Conversation:
         messages = [_user(as_text(value, "`prompt`"))]
     else:
         messages = as_messages(value)
-        # ShareGPT records a finished exchange: its last answer is to be replaced, not continued.
-        while name == "conversations" and messages and messages[-1]["role"] == "assistant":
-            messages.pop()
-        if not messages:
-            raise ValueError("`conversations` has no message from the user")
     system = _cell(columns, "system")
     if isinstance(system, str) and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": system})

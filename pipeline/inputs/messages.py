@@ -28,10 +28,12 @@ class Conversation:
     tools: list[Columns] | None = None
     # Only a Batch request has the rest.
     sampling: Columns = field(default_factory=dict)  # under the job file's names
+    default_sampling: Columns = field(default_factory=dict)  # for what the job leaves unset too
     constraint: Constraint | None = None
     reasoning_effort: str | None = None
     tool_choice: str | None = None  # as a step has it
     raw: bool = False  # whether it is text to go on from, with no chat template
+    continues: bool = False  # whether it asks for its last message to be continued
     ignored: list[str] = field(default_factory=list)  # fields that would change the answer
 
 

@@ -121,6 +121,8 @@ class ModelSpec(Section):
     """Requests to the server at once."""
     timeout: Timeout = 600.0
     """How long to wait for the server's reply before asking again, such as 30s, or false."""
+    may_vary: bool = False
+    """Whether the server may answer with different models under this name, as a router does."""
     revision: Text | None = None
     adapter_path: JobPath | None = None
     """A folder of LoRA weights."""

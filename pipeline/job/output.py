@@ -58,6 +58,8 @@ class Output(Section):
     columns: OutputColumns | None = None
     """The columns to write: their names, or a mapping of new names to expressions."""
     split: Split | None = None
+    keep_truncated: bool = False
+    """Write rows whose text was cut or looped, even where nothing would mark them."""
     system: str | None = None
     prompt: Text | None = None
     completion: Text | None = None
@@ -80,7 +82,7 @@ class Output(Section):
     by: Text | None = None
     """For preference: an expression that names a row's group."""
     conversational: bool | None = None
-    """For preference: lists of messages in place of texts. By default, if text would lose any."""
+    """For preference: lists of messages in place of texts. Unless prompts are raw, the default."""
 
     @property
     def is_folder(self) -> bool:

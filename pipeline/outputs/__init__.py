@@ -4,7 +4,8 @@ from pipeline.outputs.chat import find_examples
 from pipeline.outputs.contents import DatasetInfo, OutputRow
 from pipeline.outputs.dataset import Written, check_output, write_output
 from pipeline.outputs.manifest import MANIFEST, written_outputs
-from pipeline.outputs.pairs import choose_shape
+from pipeline.outputs.pairs import on_pairs_as_text
+from pipeline.outputs.public_job import public_job
 from pipeline.outputs.trainers import on_small_splits
 
 __all__ = [
@@ -13,9 +14,10 @@ __all__ = [
     "OutputRow",
     "Written",
     "check_output",
-    "choose_shape",
     "find_examples",
+    "on_pairs_as_text",
     "on_small_splits",
+    "public_job",
     "write_output",
     "written_outputs",
 ]

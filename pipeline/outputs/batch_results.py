@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import TypedDict, cast
 
+from pipeline.feedback.wording import public_name
 from pipeline.outputs.contents import DatasetInfo, OutputRow
 from pipeline.records.messages import ToolCall
 from pipeline.records.requests import TokenLogprob
@@ -42,11 +43,11 @@ class _Choice:
 
 
 def results(records: Iterable[OutputRow], info: DatasetInfo) -> Iterator[tuple[str, Columns]]:
-    """Each line, with its group."""
+    """Each line, with its split."""
     for identity, same_request in groupby(records, lambda record: _meta(record.columns)["id"]):
         samples = list(same_request)
         for line in _lines(str(identity), samples, info):
-            yield samples[0].group, line
+            yield samples[0].split, line
 
 
 def _lines(identity: str, samples: list[OutputRow], info: DatasetInfo) -> Iterator[Columns]:
@@ -56,7 +57,7 @@ def _lines(identity: str, samples: list[OutputRow], info: DatasetInfo) -> Iterat
 
     def line(digest: str, body: Columns | None) -> Columns:
         response: Columns = {"status_code": 200, "request_id": f"req_{digest}", "body": body}
-        error = {"code": "request_failed", "message": samples[0].error or _UNANSWERED}
+        error = {"code": "request_failed", "message": _error_message(samples[0].error, info)}
         return {
             "id": f"batch_req_{digest}",
             "custom_id": custom_id,
@@ -212,11 +213,12 @@ def _choice(row: Columns, step: str) -> _Choice:
     match row.get(f"{step}_messages"):
         case [*_, {"content": str(content), "tool_calls": list(made)}] if f"{step}_calls" in row:
             text, calls = content, list(map(_with_text_arguments, made))
+    finish_reason = meta.get("finish_reason", "stop").replace("repetition", "length")
     return _Choice(
         text,
         calls,
         row.get(f"{step}_reasoning"),
-        "tool_calls" if calls else meta.get("finish_reason", "stop"),
+        "tool_calls" if calls else finish_reason,
         [token for part in parts for token in (part if isinstance(part, list) else [part])],
         meta.get("prompt_tokens", 0),
         meta.get("completion_tokens", 0),
@@ -242,7 +244,15 @@ def _meta(columns: Columns) -> Columns:
 
 
 def _model(info: DatasetInfo) -> str:
-    return info.models[-1].name if info.models else ""
+    return public_name(info.models[-1].name) if info.models else ""
+
+
+def _error_message(reason: str | None, info: DatasetInfo) -> str:
+    """It may quote the folder of a model."""
+    message = reason or _UNANSWERED
+    for model in info.models:
+        message = message.replace(model.name, public_name(model.name))
+    return message
 
 
 def _digest(identity: str) -> str:

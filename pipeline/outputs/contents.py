@@ -19,7 +19,7 @@ class OutputRow:
     """A finished row, or for `preference` a pair."""
 
     columns: Columns  # with `_meta`
-    group: str  # records of one group share a split
+    split: str = "train"
     parts: Parts = field(default_factory=Parts)
     error: str | None = None  # only `openai-batch` writes failed rows
     computed: Columns = field(default_factory=dict)  # by a mapping in `output.columns`

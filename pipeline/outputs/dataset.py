@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import shutil
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -111,7 +110,7 @@ def _write_shards(
     shards: Shards,
     features: Features | None,
 ) -> list[str]:
-    lines = ((_split(spec, group), line) for group, line in lines_of(spec, records, info))
+    lines = lines_of(spec, records, info)
     notices = []
     if spec.format == "parquet":
         names = list(spec.columns or [*info.input_types, *info.step_schemas, "_meta"])
@@ -140,18 +139,6 @@ def _renamed(info: DatasetInfo, sources: dict[str, str]) -> DatasetInfo:
         input_types={name: types[old] for name, old in sources.items() if old in types},
         step_schemas={name: schemas[old] for name, old in sources.items() if old in schemas},
     )
-
-
-def _split(spec: Output, group: str) -> str:
-    """By the group's hash alone, so that adding rows moves no other row to another split."""
-    if not spec.split:
-        return "train"
-    digest = hashlib.blake2b(group.encode(errors="surrogatepass"), digest_size=8).digest()
-    point = int.from_bytes(digest) / 2**64
-    # From opposite ends, so that changing one share leaves the other split as it was.
-    if point < spec.split.valid:
-        return "valid"
-    return "test" if 1 - point < spec.split.test else "train"
 
 
 def _suffix(spec: Output) -> str:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def lines_of(
     spec: Output, records: Iterable[OutputRow], info: DatasetInfo
 ) -> Iterator[tuple[str, Columns]]:
-    """Each line of the dataset, with its group."""
+    """Each line of the dataset, with its split."""
     if spec.format == "openai-batch":
         yield from batch_results.results(records, info)
         return
@@ -39,7 +39,7 @@ def lines_of(
         for line in shaped:
             for name, value in columns.items():
                 line.setdefault(name, value)
-            yield record.group, line
+            yield record.split, line
 
 
 def _columns(record: OutputRow, spec: Output) -> Columns:

@@ -1,4 +1,4 @@
-"""A preference pair in TRL's two shapes: standard, which is text, and conversational."""
+"""A preference pair in TRL's two shapes: conversational, and standard, which is text."""
 
 from __future__ import annotations
 
@@ -16,19 +16,16 @@ if TYPE_CHECKING:
     from pipeline.job import Output
 
 
-def choose_shape(spec: Output, records: Iterable[OutputRow]) -> tuple[bool, list[str]]:
-    """Whether the dataset is conversational, and notices. TRL judges all rows by the first."""
-    if spec.format != "preference" or spec.conversational:
-        return bool(spec.conversational), []
-    losses = (loss for record in records for loss in _lost_as_text(record.parts))
-    if spec.conversational is None:
-        return any(losses), []
-    lost = [f"{what} of {count(rows, 'pair')}" for what, rows in Counter(losses).items()]
-    notice = (
-        f"With output.conversational: false, a trainer does not get {', or '.join(lost)}. "
-        "Take that key out to keep them."
-    )
-    return False, [notice] if lost else []
+def on_pairs_as_text(spec: Output, records: Iterable[OutputRow]) -> Iterator[str]:
+    """Says what a job that asks for text loses by it."""
+    if spec.conversational is not False:
+        return
+    losses = Counter(loss for record in records for loss in _lost_as_text(record.parts))
+    if lost := [f"{what} of {count(rows, 'pair')}" for what, rows in losses.items()]:
+        yield (
+            f"With output.conversational: false, a trainer does not get {', or '.join(lost)}. "
+            "Take that key out to keep them."
+        )
 
 
 def as_messages(parts: Parts) -> Columns:

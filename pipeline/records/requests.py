@@ -9,7 +9,7 @@ from typing import Literal, NotRequired, TypedDict
 
 from pipeline.records.messages import Message
 from pipeline.records.model import Model
-from pipeline.records.values import Columns
+from pipeline.records.values import Columns, Value
 
 IMPOSSIBLE = -1e30  # stands for the logarithm of zero, which JSON cannot hold
 # The most tokens of an answer, where the job sets no `max_tokens`.
@@ -35,6 +35,7 @@ class ServedCall(TypedDict):
     name: str
     arguments: str
     extra_content: NotRequired[Columns]  # the server's own, which it wants back with the call
+    reasoning_details: NotRequired[Value]  # OpenRouter's signed reasoning, on a turn's first call
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +103,8 @@ class Request:
     # "auto", "required", "none" or a tool's name. With None, calls are parsed but not constrained.
     tool_choice: str | None = None
     states_temperature: bool = True  # false if it is 0 only because the job sets none
+    # By the number of the message, the calls as its server returned them, with their signatures.
+    served_calls: dict[int, list[ServedCall]] | None = None
 
     def __reduce__(self) -> tuple[type[Request], tuple[object, ...]]:
         return type(self), _FIELDS[type(self)](self)  # several times faster than a dataclass's own
@@ -156,7 +159,6 @@ class Answer:
     # Of a cut or unfinished answer, to go on from: its tokens, and their packed log probabilities.
     tokens: list[int] | None = None
     scores: str | None = None
-    is_format_1: bool = field(default=False, compare=False)  # stored by release 0.1.0
     # Of a `Score`: the log probability of each choice or of the text, and how many tokens it took.
     likelihoods: list[float] | None = None
     scored_tokens: int = 0

@@ -67,7 +67,7 @@ class Mark(TypedDict):
 class Exported(TypedDict, total=False):
     """What the output needs of a row, beside its columns."""
 
-    group: str  # the rows of one group share a split
+    split: str
     parts: Parts
     columns: Columns  # those that `output.columns` computes
     answer: str | None  # the invalid one that failed the row

@@ -87,7 +87,7 @@ class Profile:
             if isinstance(usage := meta.get(step), dict) and "completion_tokens" in usage:
                 self.tokens.setdefault(step, array("I")).append(usage["completion_tokens"])
                 reasons = usage.get("finish_reason"), usage.get("user_finish_reason")
-                self.truncated[step] += "length" in reasons
+                self.truncated[step] += "length" in reasons or "repetition" in reasons
         for name, value in columns.items():
             if type(value) in (str, bool) and name not in self.steps:
                 self._add(name, value, False, 0)

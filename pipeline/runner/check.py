@@ -20,7 +20,6 @@ from pipeline.runner import advice
 from pipeline.runner.counts import causes
 from pipeline.runner.error_rate import check_error_rate
 from pipeline.runner.models import Pins, served_models, settings_of
-from pipeline.runner.outdated import Outdated
 from pipeline.runner.run_folder import answers_folder, check_output
 from pipeline.runner.survey import Inspector, side_walk, survey
 from pipeline.runner.walk import Walk
@@ -83,10 +82,7 @@ def check(job: Job, watcher: Watcher) -> Checked:
                 dry_run = _dry_run(settings, watcher)
                 inspector = Inspector(lambda requests: count(requests, dry_run.requests(requests)))
                 walk.executor.attach(inspector, Request, Score)
-            plan.context.on_answer = (outdated := Outdated(walk.index)).note
             checked.summary, index = survey(walk), walk.index
-            for notice in outdated.notices():
-                watcher.notice(notice)
             for advise in advice.on_identity, advice.on_repeated_columns, advice.on_small_splits:
                 if text := advise(plan, index):
                     watcher.notice(text)

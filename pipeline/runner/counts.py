@@ -35,12 +35,13 @@ def count_rows(summary: Summary, walk: Walk) -> None:
 def causes(index: Store, limit: int = 2000) -> list[tuple[int, str]]:
     """The commonest causes among the first failures: how many of each, and an example."""
     steps = index.facts.steps
+    places = index.facts.places
     counts: Counter[tuple[int, str]] = Counter()
     examples: dict[tuple[int, str], str] = {}
     for failure in islice(index.outcomes.read("failed"), limit):
         reason, source = failure.reason or "", failure.meta["source"]
         cause = failure.step, re.sub(r"\d+", "", reason.partition(": ")[0])
         counts[cause] += 1
-        place = file_line(**source)
+        place = file_line(places.get(source["file"], source["file"]), source["line"])
         examples.setdefault(cause, f"{place}, at {steps[failure.step]}: {reason}")
     return [(count, examples[cause]) for cause, count in counts.most_common()]

@@ -17,6 +17,8 @@ from pipeline.store import Answers, Store
 from pipeline.usercode import versions
 from pipeline.version import VERSION
 
+_SAID_BY_SETTING = {"temperature", "regenerate"}  # their defaults differ from the same value, set
+
 
 def of_input(job: Job, source: inputs.Source) -> str:
     return keys.digest([VERSION, source.fingerprint, job.input.id])
@@ -40,7 +42,8 @@ def of_job(
             case References():
                 return [inputs.open_input(value, job.folder).fingerprint, value.text]
             case BaseModel():
-                return {name: content(part, name) for name, part in value if matters(name, part)}
+                parts = {name: content(part, name) for name, part in value if matters(name, part)}
+                return [parts, sorted(value.model_fields_set & _SAID_BY_SETTING)]
             case list():
                 return [content(part, key) for part in value]
             case Path() if value.is_file():
@@ -58,8 +61,8 @@ def of_job(
         name: inputs.open_input(Input(path=[path], encoding=encoding), job.folder).fingerprint
         for name, path in job.tables.items()
     }
-    output = job.output.model_dump(exclude={"path", "columns"})
-    output["columns"] = list(job.output.computed_columns.items())  # a list only picks among them
+    output = job.output.model_dump(exclude={"path"})
+    output["is_folder"] = job.output.is_folder  # a file has no splits
     if output["format"] in ("jsonl", "parquet"):  # the same rows, written another way
         del output["format"]
     parts = [of_input(job, source), steps, tables, job.sampling.seed, job.target, output]

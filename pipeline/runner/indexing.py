@@ -17,6 +17,8 @@ from pipeline.runner.ordering import enqueue
 from pipeline.runner.run_folder import answers_folder
 from pipeline.steps import Plan
 from pipeline.steps.dedup import Dedup
+from pipeline.steps.exports import ADDED_META_KEYS
+from pipeline.steps.exports.splits import held_out_splits
 from pipeline.store import Answers, Store
 
 # Called now and then with the rows read, or with the document that is being read. It may raise.
@@ -86,6 +88,8 @@ def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tel
         raise
     check_unchanged(source, index, extractions)
     index.facts.notices = source.notices
+    index.facts.places = source.places
+    index.facts.held_out = held_out_splits(source.files)
     return index.spool.departed()
 
 
@@ -97,7 +101,9 @@ def _reset_outcomes(plan: Plan, index: Store, tick: Tick) -> None:
     facts = index.facts
     facts.checks = [step.prepare(tick) for step in plan.steps if isinstance(step, Dedup)]
     facts.steps = [step.label for step in plan.steps]
-    facts.scored, facts.modules, facts.retry, facts.outdated = 0, [], False, {}
+    facts.scored = 0
+    facts.modules = []
+    facts.retry = facts.walk_again = False
 
 
 def check_unchanged(source: inputs.Source, index: Store, extractions: Extractions) -> None:
@@ -158,10 +164,19 @@ class _RowIds:
         if self._asked and not row.error:
             row = Row(row.columns, row.file, row.line, f"it has no {self._asked} to identify it")
         return (
-            keys.row_id({"file": row.file, "line": row.line} if row.error else row.columns),
+            keys.row_id(
+                {"file": row.file, "line": row.line} if row.error else _identifying(row.columns)
+            ),
             False,
             row,
         )
+
+
+def _identifying(columns: values.Columns) -> values.Columns:
+    """What an earlier job notes of a row as it writes it does not make it another row."""
+    if not isinstance(meta := columns.get("_meta"), dict):
+        return columns
+    return columns | {"_meta": {key: meta[key] for key in meta if key not in ADDED_META_KEYS}}
 
 
 def _as_id(value: object) -> str:

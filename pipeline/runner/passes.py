@@ -1,4 +1,7 @@
-"""A step with `by` decides nothing until all rows have reached it, which takes a pass."""
+"""A step with `by` decides nothing until all rows have reached it, which takes a pass.
+
+So does a line that turns up in two splits, if the later of its rows finished first.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +18,18 @@ def first_incomplete_step(gates: Iterable[Gate]) -> int | None:
     )
 
 
-def all_rows_reached(step: int, index: Store) -> bool:
-    """At the end of a pass, whether another can now get past that step."""
+def step_for_next_pass(gates: Iterable[Gate], last_step: int, index: Store) -> int | None:
+    """At the end of a pass, the step that another would get past, if one is needed and can."""
     waiting_at = [count.step for count in index.outcomes.tally() if count.status == "pending"]
-    return bool(waiting_at) and min(waiting_at) >= step
+    if step := first_incomplete_step(gates):
+        return step if waiting_at and min(waiting_at) >= step else None
+    have_all_arrived = min(waiting_at, default=last_step) == last_step
+    return last_step if index.facts.walk_again and have_all_arrived else None
 
 
 def queue_again(index: Store, step: int) -> None:
     with index.transaction():
         index.facts.scored = step
+        index.facts.walk_again = False
         index.outcomes.clear()
         index.spool.enqueue()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -30,14 +29,13 @@ def publish(
     """Returns what the user should be told."""
     job = plan.context.job
     write_rejected(folder, index)
-    conversational, notices = outputs.choose_shape(job.output, _records(job, index))
-    given = job.model_dump(exclude_unset=True, by_alias=True, warnings=False, exclude={"run"})
+    notices = list(outputs.on_pairs_as_text(job.output, _records(job, index)))
     schemas = plan.schemas(index.facts.columns)
     lasting = [step for step in plan.generating if step.name in schemas]
     answering = [step for step in lasting if step.converses] or lasting
     dropped = {stage["step"]: stage["filtered"] for stage in summary["funnel"]}
     info = outputs.DatasetInfo(
-        job=_portable_section(given, job),
+        job=outputs.public_job(job),
         models=list(dict.fromkeys(step.model for step in plan.generating)),
         counts=summary["rows"],
         input_types={name: kind for name, kind in source.schema().items() if name not in schemas},
@@ -45,7 +43,7 @@ def publish(
         checks=[(each, dropped.get(each["step"], 0)) for each in index.facts.checks],
         answers=tuple(step.name for step in answering),
         created=created or time.time(),
-        conversational=conversational,
+        conversational=_is_conversational(plan),
         examples=outputs.find_examples(job.output, _records(job, index)),
     )
     written = outputs.write_output(job.output, _records(job, index), info, folder, limited)
@@ -62,7 +60,10 @@ def write_rejected(folder: Path, index: Store) -> None:
 def rejected(index: Store) -> Iterator[dict[str, object]]:
     """The lines of rejected.jsonl."""
     steps = index.facts.steps
-    return (rejection(each, steps) for each in index.outcomes.read("failed", "filtered"))
+    places = index.facts.places
+    for outcome in index.outcomes.read("failed", "filtered"):
+        file = outcome.meta["source"]["file"]
+        yield rejection(outcome, steps) | {"file": places.get(file, file)}
 
 
 def rejection(outcome: Outcome, steps: Sequence[str]) -> dict[str, object]:
@@ -80,29 +81,18 @@ def rejection(outcome: Outcome, steps: Sequence[str]) -> dict[str, object]:
     }
 
 
+def _is_conversational(plan: Plan) -> bool:
+    """TRL applies a chat template only to messages, so only raw prompts make pairs of text."""
+    if (asked := plan.context.job.output.conversational) is not None:
+        return asked
+    return not plan.generating or any(s.model.chat_template is not False for s in plan.generating)
+
+
 def _records(job: Job, index: Store) -> Iterator[outputs.OutputRow]:
     with_errors = job.output.format == "openai-batch"
     for each in (
         index.outcomes.read("kept", "failed") if with_errors else index.outcomes.read("kept")
     ):
-        group = each.export.get("group", each.meta["id"])
+        split = each.export.get("split", "train")
         parts, computed = each.export.get("parts", {}), each.export.get("columns", {})
-        yield outputs.OutputRow(each.columns, group, parts, each.reason, computed)
-
-
-def _portable_section(section: dict[str, object], job: Job) -> dict[str, object]:
-    """A card gets published, and a server's address may be private."""
-    if isinstance(model := section.get("model"), dict) and isinstance(model.get("url"), str):
-        section = section | {"model": model | {"url": "http://HOST/v1"}}
-    return {key: _portable(each, job) for key, each in section.items()}
-
-
-def _portable(value: object, job: Job) -> object:
-    """Part of the job for a dataset's card, with paths as its file would give them."""
-    if isinstance(value, dict):
-        return _portable_section(value, job)
-    if isinstance(value, list):
-        return [_portable(each, job) for each in value]
-    if isinstance(value, Path):
-        return os.path.relpath(value, job.folder)
-    return value.removeprefix(f"{job.folder}/") if isinstance(value, str) else value
+        yield outputs.OutputRow(each.columns, split, parts, each.reason, computed)

@@ -31,7 +31,6 @@ from pipeline.runner.error_rate import check_error_rate
 from pipeline.runner.log import log, logged
 from pipeline.runner.measuring import count_metrics
 from pipeline.runner.models import Pins, served_models, settings_of
-from pipeline.runner.outdated import Outdated
 from pipeline.runner.publishing import publish, write_rejected
 from pipeline.runner.run_folder import check_output, claimed, run_folder
 from pipeline.runner.signals import Signals
@@ -171,7 +170,6 @@ class Run:
             structs=source.structs(),
             extractions=indexing.extractions_of(self.job, answers, self._on_indexing),
             retry_failed=flags.retry_failed,
-            on_answer=Outdated(checkpoint).note,
         )
         plan = Plan(context)
         _check_redo(plan, flags.redo)
@@ -261,8 +259,6 @@ class Run:
             indexing.check_unchanged(source, self._checkpoint, walk.plan.context.extractions)
         self._advised = self._advised and not walk.done  # by now the whole size is known
         self._advise(walk, is_final=True)
-        for notice in Outdated(self._checkpoint).notices():
-            self._tell(notice)
         self._watcher.writing()
         if self.summary["rows"]["failed"]:
             self.cause = causes(self._checkpoint)[0][1]

@@ -51,6 +51,7 @@ class Walk:
 
     def __init__(self, plan: Plan, answers: Answers, index: Store) -> None:
         self.plan, self.index, self.recorder = plan, index, Recorder(index)
+        self.answers = answers
         self.executor = Executor[Waiter](answers, index, plan.context.retry_failed)
         self._in_order, self._block, self._block_end = plan.in_order, 0, 0.0
         self._begin_pass()
@@ -124,8 +125,7 @@ class Walk:
             self._drain(end)
 
     def _step_for_next_pass(self) -> int | None:
-        step = passes.first_incomplete_step(self._gates.values())
-        return step if step and passes.all_rows_reached(step, self.index) else None
+        return passes.step_for_next_pass(self._gates.values(), len(self.plan.steps) - 1, self.index)
 
     def _has_room(self, capacity: int) -> bool:
         rows = self._target.rows_wanted(self.window.closed) if self._target else math.inf

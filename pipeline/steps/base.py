@@ -18,7 +18,7 @@ from pipeline.records import Answer, Model, Request, values
 from pipeline.records.calls import Call, Lookup
 from pipeline.records.invocations import Code, Invocation, Returned
 from pipeline.records.values import Columns, Value, find_column
-from pipeline.steps.item import Item
+from pipeline.steps.item import Cuts, Item
 from pipeline.store import Status, Store
 from pipeline.templates import Compiled, Condition, Expression, Template
 from pipeline.templates.inference import Use
@@ -122,11 +122,13 @@ class Step:
         """Change the item, replace it with others, or start making calls. Raises `Ended`."""
         raise NotImplementedError
 
-    def put(self, item: Item, value: Value) -> None:
+    def put(self, item: Item, value: Value, cuts: Cuts | None = None) -> None:
         """Set this step's column. Whatever else it adds to the item must come after."""
         if self.may_replace:
             item.clear(self.name)
         item.added[self.name] = value
+        if cuts:
+            item.mark_truncated(self.name, cuts)
 
     def prediction(self, item: Item) -> tuple[Value, float | None]:
         """What `gold` is compared with, and how sure the step was of it."""

@@ -6,6 +6,7 @@ from pipeline.job.job import Location
 from pipeline.job.steps import KeepSpec, SetSpec
 from pipeline.steps.base import Context, Failed, Filtered, Step, storable
 from pipeline.steps.item import Item
+from pipeline.steps.truncation import trace
 from pipeline.templates import expression_or_template
 
 
@@ -34,4 +35,5 @@ class Set(Step):
         self.columns[name] = {}
 
     def apply(self, item: Item) -> None:
-        self.put(item, storable(self._value.evaluate(item)))
+        value = self._value.evaluate(item)
+        self.put(item, storable(value), trace(item, value, self._value.evaluate))

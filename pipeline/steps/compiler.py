@@ -19,7 +19,7 @@ from pipeline.steps.base import Context, Step
 from pipeline.steps.cap import Cap
 from pipeline.steps.columns import Keep, Read, Set
 from pipeline.steps.dedup import Dedup, EmbedStep, dedup_step
-from pipeline.steps.exports import RankedPair, export_step
+from pipeline.steps.exports import ADDED_META_KEYS, Chat, RankedPair, export_step
 from pipeline.steps.flow import Loop, LoopEnd, RoundEnd, RoundStart, When
 from pipeline.steps.generate import Generate
 from pipeline.steps.gold import Gold, Grade
@@ -29,7 +29,7 @@ from pipeline.steps.nesting import Level, Nesting
 from pipeline.steps.python import Python
 from pipeline.steps.samples import Samples
 from pipeline.steps.scoring import Likelihood, Probabilities
-from pipeline.steps.splits import Chunk, Explode, Splitting
+from pipeline.steps.splits import Chunk, Explode, Pieces, Splitting
 
 MAX_STEPS = 10_000  # with each loop written out
 
@@ -46,7 +46,7 @@ _KINDS: dict[str, Callable[..., Step]] = {
     "cap": Cap,
     "while": Loop,
 }
-_META_KEYS = ("id", "sample", "source")
+_META_KEYS = ("id", "sample", "source", *ADDED_META_KEYS)
 
 
 @dataclass
@@ -81,6 +81,8 @@ class Compiler:
         self._append(scope, export_step(context, generating, sampled))
         if isinstance(last := scope.steps[-1], RankedPair):
             self._rank(scope, last, None)
+        if isinstance(last, Chat) and last.default_step:
+            _check_own_conversation(scope, last, last.default_step)
         self.steps, self.makers = scope.steps, scope.makers
         for step, splits in self._open_splits.items():
             step.open_splits = {n for n, each in enumerate(self.steps) if each in splits}
@@ -89,6 +91,8 @@ class Compiler:
         scope.steps.append(step)
         self.visible[step] = _columns(scope.makers, optional=True)
         self.inside[step] = scope.open_splits
+        if isinstance(step, GroupStep):
+            step.sampled = [each.name for each in scope.open_splits if isinstance(each, Samples)]
         if step.columns:
             scope.makers = [*scope.makers, step]
 
@@ -220,6 +224,17 @@ def _needs_all_rows(spec: StepSpec) -> str | None:
     if spec.kind in ("dedup", "cap"):
         return spec.kind
     return "by" if getattr(spec, "by", None) else None
+
+
+def _check_own_conversation(scope: _Scope, export: Step, name: str) -> None:
+    """Pieces that are made after a step has answered would all write its one conversation."""
+    answering = [step for step in scope.makers if step.name == name]
+    for level in scope.nesting.open:
+        if isinstance(level.split, Pieces) and all(step in level.makers for step in answering):
+            raise JobError(
+                f"{export.where()}: every piece that {level.split.label} makes would write the "
+                f"same conversation, that of {name}; give prompt and completion, or messages"
+            )
 
 
 def _one_row_groups(scope: _Scope, step: Step, key: str) -> JobError:

@@ -11,6 +11,7 @@ from pipeline.records.values import Value
 from pipeline.steps.base import Context, Step
 from pipeline.steps.item import COMPANIONS, Item, Round
 from pipeline.steps.splits import Splitting
+from pipeline.steps.truncation import under
 
 
 class When(Step):
@@ -76,7 +77,10 @@ class RoundEnd(_PartOfLoop):
             names = [*own, *(f"{name}_{each}" for name in own for each in COMPANIONS)]
             columns = item.inherited | item.added
             record: Value = {name: columns[name] for name in names if name in columns}
-            item.added[self.name] = [*cast(list[Value], columns[self.name]), record]
+            records = cast(list[Value], columns[self.name])
+            item.added[self.name] = [*records, record]
+            cuts = {place: why for place, why in item.cuts.items() if place[0] in names}
+            item.mark_truncated(self.name, under((len(records),), cuts))
 
 
 class LoopEnd(_PartOfLoop):

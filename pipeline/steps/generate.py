@@ -12,15 +12,15 @@ from pipeline.feedback.errors import JobError
 from pipeline.feedback.wording import count
 from pipeline.job.job import Location
 from pipeline.job.steps import GenerateSpec, Simulation
-from pipeline.records import Answer, Constraint, Message, Request
+from pipeline.records import Constraint, Message, Request
 from pipeline.records.messages import ToolCall, as_objects
 from pipeline.records.tools import function_of
 from pipeline.records.values import Columns, Value
 from pipeline.steps import calls, constraints
 from pipeline.steps.base import Context, Coroutine, Failed
 from pipeline.steps.constraints import AnswerFormat
-from pipeline.steps.item import Exchange, Item, View
-from pipeline.steps.model_step import ModelStep, Reply, read_answer
+from pipeline.steps.item import Item, View
+from pipeline.steps.model_step import Decoding, ModelStep, Reply, finish_reason, read_answer
 from pipeline.steps.prompts import Prompt, RenderedMessage, add_reply
 from pipeline.steps.tools import Toolset, ToolSource
 
@@ -38,7 +38,7 @@ class _Conversation:
     prompt: Prompt
     toolset: Toolset | None = None
     replies: list[Reply] = field(default_factory=list)  # one for each turn
-    questions: list[Answer] = field(default_factory=list)  # a simulated user's
+    questions: list[Reply] = field(default_factory=list)  # a simulated user's
     calls: list[Columns] = field(default_factory=list)  # as `NAME_calls` lists them
     tool_errors: int = 0
 
@@ -83,7 +83,7 @@ class Generate(ModelStep):
 
     def apply(self, item: Item) -> Coroutine[None]:
         scope = self._scope(item)
-        conversation = _Conversation(scope, prompt := self.prompter.build(item, scope))
+        conversation = _Conversation(scope, prompt := self.prompter.build(scope))
         if self._tools:
             conversation.toolset = self._tools.of(scope, prompt)
             prompt.tools = conversation.toolset.definitions if conversation.toolset else None
@@ -98,7 +98,9 @@ class Generate(ModelStep):
             if self.user:
                 question = yield from self.user.write_user_turn(item, prompt.messages, turn)
                 conversation.questions.append(question)
-                prompt.messages.append(RenderedMessage({"role": "user", "content": question.text}))
+                message = Message(role="user", content=question.answer.text)
+                cut = question.cut(f"the user's message in {self.name}")
+                prompt.messages.append(RenderedMessage(message, cut=cut))
             elif turns:
                 prompt.messages.append(prompt.turns[turn])
             reply = yield from self._reply(conversation, turn, is_last=turn + 1 >= turns)
@@ -109,33 +111,33 @@ class Generate(ModelStep):
     def _finish(self, conversation: _Conversation, has_turns: bool) -> None:
         """Put the conversation into the item's columns and `_meta`."""
         item, prompt, replies = conversation.scope.item, conversation.prompt, conversation.replies
-        if prompt.is_data_prefilled and not (replies[0].answer.text.strip() or conversation.calls):
-            self.prompter.warn_of_finished_answers()
-        answers = {at: each.answer for at, each in enumerate(prompt.messages) if each.answer}
-        meta = self._set_columns(item, replies, listed=has_turns, answers=list(answers.values()))
+        answers = [each.answer for each in prompt.messages if each.answer]
+        meta = self._set_columns(item, replies, listed=has_turns, answers=answers)
         if conversation.questions:
-            meta["user_finish_reason"] = self._finish_reason(item, conversation.questions)
+            meta["user_finish_reason"] = finish_reason(conversation.questions)
         if replies[0].answer.logprobs is not None:
             logprobs = [cast(Value, reply.answer.logprobs) for reply in replies]
             meta["logprobs"] = logprobs if has_turns else logprobs[0]
-        messages = [each.message for each in prompt.messages]
-        if has_turns:
-            item.added[f"{self.name}_messages"] = as_objects(messages)
-        if self._tools or conversation.calls:
-            values = conversation.calls, as_objects(messages)
-            for column, value in zip(self._call_columns, values, strict=True):
-                if self._tools or self.may_replace or not item.has(column):
-                    item.added[column] = value
+        item.exchanges[self.name] = exchange = prompt.exchange()
+        calls_column, messages_column = self._call_columns
+        if self._adds(calls_column, conversation):
+            item.added[calls_column] = conversation.calls
+        if has_turns or self._adds(messages_column, conversation):
+            item.added[messages_column] = as_objects(exchange.messages)
+            item.mark_truncated(messages_column, exchange.cuts)
         if self._tools:
             meta["tool_errors"] = conversation.tool_errors
             if replies[-1].calls:
                 meta["finish_reason"] = "tool_calls"
-        reasonings = {at: answer.reasoning for at, answer in answers.items()}
-        item.exchanges[self.name] = Exchange(messages, prompt.tools, reasonings)
+
+    def _adds(self, column: str, conversation: _Conversation) -> bool:
+        """Calls to a row's own tools get a column only if its name is free."""
+        is_free = self.may_replace or not conversation.scope.item.has(column)
+        return bool(self._tools or (conversation.calls and is_free))
 
     def write_user_turn(
         self, item: Item, messages: list[RenderedMessage], turn: int
-    ) -> Coroutine[Answer]:
+    ) -> Coroutine[Reply]:
         """As a simulated user, write the next message."""
         history = Transcript(
             each.message
@@ -143,39 +145,30 @@ class Generate(ModelStep):
             if each.message["role"] in ("user", "assistant") and "tool_calls" not in each.message
         )
         scope = View(item, (item.identity, turn), {"history": as_objects(history)})
-        prompt = self.prompter.build(item, scope)
+        prompt = self.prompter.build(scope)
         answer_format = self._format_of(scope, prompt)
-        return (yield from self._ask(item, prompt, answer_format, turn, continues=False)).answer
+        return (yield from self._ask(item, prompt, answer_format, turn, continues=False))
 
     def _reply(self, conversation: _Conversation, turn: int, is_last: bool) -> Coroutine[Reply]:
         """Answer the user's latest message, and add to the conversation all that this takes."""
-        item, prompt, answer_format = (
-            conversation.scope.item,
-            conversation.prompt,
-            self._format_of(conversation.scope, conversation.prompt),
-        )
-        if conversation.toolset:
-            return (
-                yield from self._use_tools(
-                    conversation, conversation.toolset, answer_format, turn, is_last
-                )
-            )
-        reply = yield from self._ask(item, prompt, answer_format, turn, continues=not is_last)
-        if reply.answer.tool_calls:
-            reply = self._with_rows_tools(conversation, reply, is_last)
-        add_reply(prompt.messages, reply.answer, reply.calls)
-        return reply
-
-    def _with_rows_tools(self, conversation: _Conversation, reply: Reply, is_last: bool) -> Reply:
-        """Without `tools` nothing is run or retried. Only valid calls that end a conversation are
-        taken out of the text, and the column has the answer as it came."""
-        with suppress(ValueError):
-            if is_last and reply.request and (found := calls.calls_in(reply.answer, reply.request)):
-                conversation.calls += [_listed(call, None) for call in found]
-                return replace(reply, calls=found)
-        text = calls.as_text(reply.answer)
-        value = text if isinstance(reply.value, str) else reply.value
-        return Reply(replace(reply.answer, text=text), value)
+        prompt = conversation.prompt
+        answer_format = self._format_of(conversation.scope, prompt)
+        if toolset := conversation.toolset:
+            return (yield from self._use_tools(conversation, toolset, answer_format, turn, is_last))
+        choice = None
+        if prompt.tools and prompt.row_request and prompt.row_request.tool_choice != "auto":
+            choice = prompt.row_request.tool_choice
+        if choice:  # which demands a call, and so leaves no room for a constraint
+            answer_format = constraints.PLAIN_TEXT
+        item = conversation.scope.item
+        reply = yield from self._ask(item, prompt, answer_format, turn, not is_last, choice)
+        add_reply(prompt.messages, reply.answer, reply.calls, reply.cut(self.name))
+        if not reply.calls:
+            return reply
+        # They are to the row's own tools, which nothing here can run.
+        conversation.calls += [_listed(call, None) for call in reply.calls]
+        value = None if answer_format.constraint else calls.as_text(reply.answer)
+        return replace(reply, value=value)
 
     def _use_tools(
         self,
@@ -198,7 +191,7 @@ class Generate(ModelStep):
                 reply = (yield from _if_meets_constraint(reply, answer_format, item)) or (
                     yield from ask(answer_format, choice="none")
                 )
-            add_reply(messages, reply.answer, reply.calls)
+            add_reply(messages, reply.answer, reply.calls, reply.cut(self.name))
             if not reply.calls:
                 break
             if rounds == self.spec.tool_rounds:
@@ -245,9 +238,7 @@ class Generate(ModelStep):
         continues: bool,
         choice: str | None = None,
     ) -> Coroutine[Reply]:
-        decoding = self._decoding(prompt)
-
-        def request_for(attempt: int) -> Request:
+        def request_for(decoding: Decoding, attempt: int) -> Request:
             return self._request(
                 item,
                 prompt,
@@ -259,9 +250,8 @@ class Generate(ModelStep):
                 choice=choice,
             )
 
-        may_fail = answer_format.constraint or choice
-        retries = self.spec.retries if may_fail and decoding.sampling.is_random else 0
-        return self._attempts(item, request_for, answer_format, retries)
+        retries_cut = bool(answer_format.constraint or choice)
+        return self._attempts(item, request_for, self._decoding(prompt), answer_format, retries_cut)
 
 
 def _if_meets_constraint(
@@ -269,11 +259,11 @@ def _if_meets_constraint(
 ) -> Coroutine[Reply | None]:
     """A reply that was written freely, if it happens to meet the constraint."""
     assert reply.request
-    if (
-        not answer_format.constraint or answer_format.constraint.kind != "grammar"
-    ):  # which only the engine checks
-        with suppress(ValueError):
-            return (yield from read_answer(reply.answer, reply.request, answer_format, item))
+    constraint = answer_format.constraint
+    if constraint and (constraint.kind == "grammar" or reply.cuts):  # only the engine checks one
+        return None
+    with suppress(ValueError):
+        return (yield from read_answer(reply.answer, reply.request, answer_format, item))
     return None
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -25,9 +24,10 @@ from pipeline.steps.base import (
     brief,
     storable,
 )
-from pipeline.steps.item import Item
+from pipeline.steps.item import Cuts, Item, Place
+from pipeline.steps.truncation import trace
 from pipeline.store import OTHERS, Member, Verdict, Verdicts
-from pipeline.templates import Expression, Template, expression_or_template
+from pipeline.templates import Expression, Template, as_number, expression_or_template
 
 _ENDINGS: dict[str, type[Ended]] = {
     ending.status: ending for ending in (Filtered, Failed, Merged, Pending)
@@ -41,6 +41,7 @@ class GroupStep(Step):
     by: Expression | Template | None = None
     reach: int | None = None  # how many steps back its group was one row; None: the input row
     open_splits: Collection[int] = ()  # the indices of the splitting steps that are open here
+    sampled: Collection[str] = ()  # the columns of the open splits that `n` made
 
     def group_by(self, by: str | None) -> None:
         self.by = self.compile(expression_or_template, by, "by") if by else None
@@ -48,6 +49,12 @@ class GroupStep(Step):
     def group(self, item: Item) -> str:
         assert self.by
         return value_key(self.by.evaluate(item))
+
+    def is_whole(self, item: Item) -> bool:
+        """A truncated sample would be refused by the output, so it gives way to a whole one."""
+        return self.context.job.output.keep_truncated or not any(
+            (column,) in item.cuts for column in self.sampled
+        )
 
     def value(self, item: Item) -> Value:
         raise NotImplementedError
@@ -75,10 +82,9 @@ class Ranking(GroupStep):
 
     def score(self, item: Item) -> float:
         value = self._score.evaluate(item)
-        with suppress(TypeError, ValueError, OverflowError):
-            score = float(cast("float | str", value))  # an answer to `choices` is text
-            if math.isfinite(score):
-                return score
+        if (score := as_number(value)) is not None:  # an answer to `choices` is text
+            with suppress(OverflowError):
+                return float(score)
         raise Failed(f"the score {self._score.source} is not a number: {brief(value)}")
 
 
@@ -89,11 +95,11 @@ class Best(Ranking):
         self.group_by(spec.by)
         self._top = spec.top or 1
 
-    def value(self, item: Item) -> float:
-        return self.score(item)
+    def value(self, item: Item) -> Value:
+        return [self.is_whole(item), self.score(item)]
 
     def decide(self, members: Iterable[Member]) -> Verdicts:
-        best = heapq.nlargest(self._top, members, key=lambda each: cast(float, each.value))
+        best = heapq.nlargest(self._top, members, key=lambda each: cast(list[float], each.value))
         rank = f"among the best {self._top:,}" if self._top > 1 else "the best"
         others = {OTHERS: Verdict("filtered", f"not {rank} of its group")}
         return others | {member.sort_key: Verdict(None) for member in best}
@@ -110,20 +116,27 @@ class Vote(GroupStep):
             self.columns[name] = {"type": "number"}
 
     def value(self, item: Item) -> Value:
-        return storable(self._vote.evaluate(item))
+        return [storable(self._vote.evaluate(item)), self.is_whole(item)]
 
     def decide(self, members: Iterable[Member]) -> Verdicts:
-        size, votes, firsts = 0, Counter[str](), dict[str, Member]()
+        size = 0
+        votes = Counter[str]()
+        firsts: dict[tuple[str, bool], tuple[bytes, Value]] = {}  # by value, and whether whole
         for member in _fates(members):
             size += 1
-            if not member.status and member.value is not None:
-                votes[key := value_key(member.value)] += 1
-                firsts.setdefault(key, member)
+            if member.status:
+                continue
+            vote, is_whole = cast(tuple[Value, bool], member.value)
+            if vote is not None:
+                key = value_key(vote)
+                votes[key] += 1
+                firsts.setdefault((key, is_whole), (member.sort_key, vote))
         if not votes:
             return {OTHERS: Verdict("filtered", "its group has no votes")}
         key, count = votes.most_common(1)[0]  # of equals, the first that was counted
+        sort_key, winner = firsts.get((key, True)) or firsts[key, False]
         return {
-            firsts[key].sort_key: Verdict(None, [firsts[key].value, count / size]),
+            sort_key: Verdict(None, [winner, count / size]),
             OTHERS: Verdict("filtered", "not the first with its group's commonest value"),
         }
 
@@ -149,7 +162,8 @@ class Collect(GroupStep):
         self.columns[name] = {"type": "array"}
 
     def value(self, item: Item) -> Value:
-        return [storable(self._value.evaluate(item)), bool(item.truncated)]
+        value = self._value.evaluate(item)
+        return [storable(value), list(trace(item, value, self._value.evaluate).items())]
 
     def decide(self, members: Iterable[Member]) -> Verdicts:
         fates, others = list(_fates(members)), {OTHERS: Verdict("merged")}
@@ -164,10 +178,13 @@ class Collect(GroupStep):
     def apply(self, item: Item) -> None:
         item.is_collecting = False
         super().apply(item)
-        collected = cast(list[tuple[Value, bool]], item.verdict.value)
-        self.put(item, [value for value, _ in collected])
-        if any(was_cut for _, was_cut in collected):
-            item.truncated |= {self.name}
+        collected = cast(list[tuple[Value, list[tuple[Place, str]]]], item.verdict.value)
+        cuts: Cuts = {
+            (number, *place): reason
+            for number, (_, places) in enumerate(collected)
+            for place, reason in places
+        }
+        self.put(item, [value for value, _ in collected], cuts)
 
 
 def value_key(value: Value) -> str:

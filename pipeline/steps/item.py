@@ -17,6 +17,9 @@ from pipeline.store import LARGE_BYTES, UNDECIDED, NewOutcome, Parent, Status, V
 COMPANIONS = ("reasoning", "messages", "calls")  # a step may add `NAME_reasoning` beside `NAME`
 _POSITION_BYTES, _FORK_BYTES = 8, 4
 
+Place = tuple[str | int, ...]  # the keys that lead to a part of a value; none, for all of it
+Cuts = dict[Place, str]  # where a value holds truncated text, with the cause and its remedy
+
 
 class Round(NamedTuple):
     """An item's way through one loop."""
@@ -33,6 +36,7 @@ class Exchange:
     messages: list[Message]
     tools: list[Columns] | None
     reasonings: dict[int, str | None]  # by the index of each message that the model wrote
+    cuts: Cuts  # in `messages`
 
 
 class _Columns(Columns):
@@ -78,7 +82,7 @@ class Item:
     first_step: int = 0  # at which the funnel counts it
     requests: int = 0
     marks: tuple[Mark, ...] = ()
-    truncated: frozenset[str] = frozenset()  # the columns whose text was cut
+    cuts: Cuts = field(default_factory=dict)  # in its columns; replaced, and never changed
     # Whether it counts towards the error rate: this run made a call for it, or waited out a limit.
     attempted: bool = False
 
@@ -110,6 +114,11 @@ class Item:
         return own | {"round": self.rounds[-1].number} if self.rounds else own
 
     @property
+    def names(self) -> list[str]:
+        """Of its columns."""
+        return [*self.inherited, *self.added]
+
+    @property
     def columns(self) -> Columns:
         return _Columns(self.inherited | self.added | self.variables)
 
@@ -131,7 +140,8 @@ class Item:
 
     def clear(self, column: str) -> None:
         """Forget what came with a column that is about to be set anew."""
-        for name in (f"{column}_{each}" for each in COMPANIONS if self.has(column)):
+        companions = [f"{column}_{each}" for each in COMPANIONS if self.has(column)]
+        for name in companions:
             if name in self.inherited:
                 self.added[name] = None
             else:
@@ -139,8 +149,13 @@ class Item:
         if isinstance(self.meta.get(column), dict) and column not in ("source", "input"):
             del self.meta[column]
         self.exchanges.pop(column, None)
-        self.truncated -= {column}
+        cleared = {column, *companions}
+        self.cuts = {place: why for place, why in self.cuts.items() if place[0] not in cleared}
         self.rounds = tuple(r._replace(columns_set=r.columns_set | {column}) for r in self.rounds)
+
+    def mark_truncated(self, column: str, cuts: Cuts) -> None:
+        if cuts:
+            self.cuts = self.cuts | {(column, *place): why for place, why in cuts.items()}
 
     def ancestor(self, step: int) -> bytes:
         """The sort key of the item that reached that step, and became this one."""
@@ -156,7 +171,7 @@ class Item:
     def outcome(self) -> NewOutcome:
         """What the index keeps of an item that has ended."""
         assert self.status
-        counts = (self.status, self.first_step, self.step, self.requests, bool(self.truncated))
+        counts = (self.status, self.first_step, self.step, self.requests, bool(self.cuts))
         is_row = self.status not in ("skipped", "merged")
         added = (self.added if is_row else {}) | {"_meta": self.meta}
         export = self.export | {"marks": list(self.marks)} if self.marks else self.export
@@ -184,7 +199,7 @@ class Item:
             exchanges=dict(self.exchanges),
             step=step,
             first_step=step,
-            truncated=self.truncated,
+            cuts=self.cuts,
             attempted=self.attempted,
         )
 

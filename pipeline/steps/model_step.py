@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from pipeline import inputs
+from pipeline.answers import whole
 from pipeline.job import generation
 from pipeline.job.job import Location
 from pipeline.job.steps import GenerateSpec
@@ -17,13 +20,17 @@ from pipeline.records import Answer, Constraint, Request, Sampling, keys
 from pipeline.records.calls import Lookup
 from pipeline.records.messages import ToolCall
 from pipeline.records.values import Columns, Value
-from pipeline.steps import calls, constraints
+from pipeline.steps import calls, constraints, truncation
 from pipeline.steps.base import Context, Coroutine, Failed, Step, result_of
 from pipeline.steps.constraints import AnswerFormat, FormatSource
-from pipeline.steps.item import Item, View
+from pipeline.steps.item import Cuts, Item, View
 from pipeline.steps.prompts import Prompt, Prompter
 
-_REMEDY = "raise max_tokens, or set a thinking budget"
+# Greedy decoding would repeat a loop exactly, so where the job leaves the choice, a retry samples.
+RETRY_TEMPERATURE = 0.6
+RETRY_TOP_P = 0.95
+
+_CUT_STRING = "was cut at its maxLength; raise that, or ask for less in the prompt"
 
 
 @dataclass(slots=True)
@@ -32,6 +39,24 @@ class Reply:
     value: Value  # the text, or the object under a schema
     request: Request | None = None
     calls: list[ToolCall] = field(default_factory=list)  # to tools, once they are known to be valid
+    cuts: Cuts = field(default_factory=dict)  # in `value`, each with words to follow its name
+
+    @property
+    def was_resampled(self) -> bool:
+        """Whether it is from a retry after a loop, at a temperature that the job did not set."""
+        request = self.request
+        return bool(request and request.sampling.is_random and not request.states_temperature)
+
+    def named_cuts(self, name: str) -> Cuts:
+        """Each with a whole reason, such as "qa.answer was cut at its maxLength"."""
+        return {
+            place: f"{truncation.name_of((name, *place))} {what}"
+            for place, what in self.cuts.items()
+        }
+
+    def cut(self, name: str) -> str | None:
+        """Why its message is truncated, if it is."""
+        return next(iter(self.named_cuts(name).values()), None)
 
 
 class Decoding(NamedTuple):
@@ -41,6 +66,14 @@ class Decoding(NamedTuple):
     seed: int
     thinking: bool | None
     reasoning_effort: str | None
+    states_temperature: bool
+
+    def after_loop(self) -> Decoding:
+        if self.states_temperature:
+            return self
+        top_p = min(self.sampling.top_p, RETRY_TOP_P)
+        sampling = replace(self.sampling, temperature=RETRY_TEMPERATURE, top_p=top_p)
+        return self._replace(sampling=sampling)
 
 
 class ModelStep(Step):
@@ -96,12 +129,13 @@ class ModelStep(Step):
         return View(item, (item.id, others, *item.round_numbers), {})
 
     def _decoding(self, prompt: Prompt) -> Decoding:
-        own = row_sampling(self.spec, prompt.row_request.sampling if prompt.row_request else {})
+        own = row_sampling(self.spec, prompt.row_request)
         sampling = self._sampling if own is self.spec.sampling else _sampling(own)
         effort = prompt.row_request.reasoning_effort if prompt.row_request else None
+        states_temperature = "temperature" in own.model_fields_set
         if effort == "none":
-            return Decoding(sampling, own.seed, False, None)
-        return Decoding(sampling, own.seed, self._thinking, effort)
+            return Decoding(sampling, own.seed, False, None, states_temperature)
+        return Decoding(sampling, own.seed, self._thinking, effort, states_temperature)
 
     def _request(
         self,
@@ -135,6 +169,11 @@ class ModelStep(Step):
             tool_choice=choice,
         )
         spans = [(n, *span) for n, each in enumerate(prompt.messages) for span in each.trusted]
+        served_calls = {
+            number: each.answer.tool_calls
+            for number, each in enumerate(prompt.messages)
+            if self.model.url and each.answer and each.answer.tool_calls
+        }
         return Request(
             key,
             self.model,
@@ -156,6 +195,8 @@ class ModelStep(Step):
             raw=raw,
             date=self.context.date,
             tool_choice=choice,
+            states_temperature=decoding.states_temperature,
+            served_calls=served_calls or None,
         )
 
     def _identity(self, item: Item) -> list[Value]:
@@ -167,38 +208,54 @@ class ModelStep(Step):
     def _attempts(
         self,
         item: Item,
-        request_for: Callable[[int], Request],
+        request_for: Callable[[Decoding, int], Request],
+        decoding: Decoding,
         answer_format: AnswerFormat,
-        retries: int,
+        retries_cut: bool,
     ) -> Coroutine[Reply]:
-        """Go through the stored attempts, and make new ones while that can help."""
-        tries, retry_failed = 1 + retries, self.context.retry_failed
-        attempt = (yield from _first_attempt(request_for, answer_format, item)) if retries else 0
-        allowed, problem = max(tries, attempt + 1), ""
+        """Go through the stored attempts, and make new ones while that can help.
+
+        Free text that is cut is not tried again, which would only favour short answers. If every
+        attempt loops, the last is the reply, and is marked as truncated.
+        """
+        attempt = 0
+        if retries_cut and decoding.sampling.is_random and self.spec.retries:
+            attempt = yield from _first_attempt(partial(request_for, decoding), answer_format, item)
+        tries = 1
+        allowed = attempt + 1
+        retry_failed = self.context.retry_failed
+        outcome: Reply | Failed = Failed()
         while True:
-            request = request_for(attempt)
-            if attempt >= allowed:  # there may be more, from a `--retry-failed`
-                stored = yield from result_of(Lookup(request))
-                if stored.is_missing:
-                    if not retry_failed:
-                        raise Failed(problem)
-                    allowed, retry_failed = attempt + tries, False
-            answer = yield from result_of(request)
-            item.requests += 1
-            if self.context.on_answer:
-                self.context.on_answer(self.label, request, answer)
-            if answer.finish_reason == "error":
-                raise Failed(answer.error)
-            if answer.finish_reason == "length" and not answer.answered:
-                self.warn(f"rows are failing, since reasoning takes all their tokens; {_REMEDY}")
-            try:
-                reply = yield from read_answer(answer, request, answer_format, item)
-            except ValueError as error:
-                item.export["answer"] = calls.as_text(answer) or answer.reasoning
-                attempt, problem = attempt + 1, str(error)
-            else:
-                item.export.pop("answer", None)
-                return reply
+            request = request_for(decoding, attempt)
+            # There may be more, from a `--retry-failed`.
+            if attempt >= allowed and (yield from result_of(Lookup(request))).is_missing:
+                if not retry_failed:
+                    break
+                allowed = attempt + tries
+                retry_failed = False
+            answer = whole.examined((yield from self._answer(item, request)), request)
+            outcome = yield from _outcome(answer, request, answer_format, item)
+            has_looped = answer.finish_reason == "repetition"
+            if isinstance(outcome, Reply) and not has_looped:
+                break
+            if has_looped:
+                decoding = decoding.after_loop()
+            if decoding.sampling.is_random and (retries_cut or answer.finish_reason != "length"):
+                tries = 1 + self.spec.retries
+                allowed = max(allowed, tries)
+            attempt += 1
+        if isinstance(outcome, Failed):
+            raise outcome
+        return outcome
+
+    def _answer(self, item: Item, request: Request) -> Coroutine[Answer]:
+        answer = yield from result_of(request)
+        item.requests += 1
+        if self.context.on_answer:
+            self.context.on_answer(self.label, request, answer)
+        if answer.finish_reason == "error":
+            raise Failed(answer.error)
+        return answer
 
     def _set_columns(
         self, item: Item, replies: list[Reply], listed: bool = False, answers: Sequence[Answer] = ()
@@ -211,33 +268,45 @@ class ModelStep(Step):
         def column(each: list[Value]) -> Value:
             return each if listed else each[0]
 
+        cuts: Cuts = {}
+        looped_reasoning: Cuts = {}
+        for turn, reply in enumerate(replies):
+            place = (turn,) if listed else ()
+            cuts |= truncation.under(place, reply.named_cuts(self.name))
+            if reply.answer.finish_reason == "repetition" and reply.answer.reasoning:
+                looped_reasoning[place] = cuts[place]
         answers = answers or [reply.answer for reply in replies]
-        self.put(item, column([reply.value for reply in replies]))
+        self.put(item, column([reply.value for reply in replies]), cuts)
         if self.spec.thinking or any(answer.reasoning is not None for answer in answers):
-            item.added[f"{self.name}_reasoning"] = column(
-                [r.answer.reasoning or "" for r in replies]
-            )
+            reasonings: list[Value] = [reply.answer.reasoning or "" for reply in replies]
+            item.added[f"{self.name}_reasoning"] = column(reasonings)
+            item.mark_truncated(f"{self.name}_reasoning", looped_reasoning)
         meta: Columns = {
-            "finish_reason": self._finish_reason(item, answers),
+            "finish_reason": finish_reason(replies),
             "prompt_tokens": sum(answer.prompt_tokens for answer in answers),
             "completion_tokens": sum(answer.completion_tokens for answer in answers),
         }
+        if any(reply.was_resampled for reply in replies):
+            meta["retry_temperature"] = RETRY_TEMPERATURE
         item.meta[self.name] = meta
         return meta
 
-    def _finish_reason(self, item: Item, answers: Sequence[Answer]) -> str:
-        if any(answer.finish_reason == "length" for answer in answers):
-            item.truncated |= {self.name}
-            return "length"
-        return "stop"
+
+def finish_reason(replies: Iterable[Reply]) -> str:
+    """That of the first reply that is truncated, if any is."""
+    for reply in replies:
+        if reply.cuts:
+            return "repetition" if reply.answer.finish_reason == "repetition" else "length"
+    return "stop"
 
 
-def row_sampling(spec: GenerateSpec, own: Columns) -> generation.SamplingSpec:
-    """The step's sampling under what an OpenAI Batch row asks for."""
-    if not own:
+def row_sampling(spec: GenerateSpec, row: inputs.Conversation | None) -> generation.SamplingSpec:
+    """The step's sampling, over the defaults of an OpenAI Batch row and under what it asks for."""
+    if not row or not (row.sampling or row.default_sampling):
         return spec.sampling
+    given = row.default_sampling | spec.sampling.model_dump(exclude_unset=True) | row.sampling
     try:
-        return generation.SamplingSpec.model_validate(spec.sampling.model_dump() | own)
+        return generation.SamplingSpec.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
         raise Failed(f"this row's {first['loc'][0]} is wrong: {first['msg']}") from None
@@ -266,21 +335,37 @@ def _first_attempt(
             cut = True
         elif cut and answer.finish_reason == "stop":
             with suppress(ValueError):
-                yield from read_answer(answer, request, answer_format, item)
+                yield from read_answer(
+                    whole.examined(answer, request), request, answer_format, item
+                )
                 return attempt
     return 0
+
+
+def _outcome(
+    answer: Answer, request: Request, answer_format: AnswerFormat, item: Item
+) -> Coroutine[Reply | Failed]:
+    """If the row fails, rejected.jsonl shows what the model wrote."""
+    try:
+        reply = yield from read_answer(answer, request, answer_format, item)
+    except ValueError as error:
+        item.export["answer"] = calls.as_text(answer) or answer.reasoning
+        return Failed(str(error))
+    item.export.pop("answer", None)
+    return reply
 
 
 def read_answer(
     answer: Answer, request: Request, answer_format: AnswerFormat, item: Item
 ) -> Coroutine[Reply]:
-    """Raises ValueError with what is wrong with it."""
-    limit = f"cut at max_tokens ({request.sampling.max_tokens})"
-    if not answer.answered:
-        cause = limit if answer.finish_reason == "length" else "ended"
-        raise ValueError(f"{cause} while still reasoning; {_REMEDY}")
-    if request.tool_choice and (made := calls.calls_in(answer, request)):
+    """Read an examined answer, and mark what is truncated. Raises ValueError if it is unusable."""
+    may_call = request.tools or answer.tool_calls
+    if answer.answered and may_call and (made := calls.calls_in(answer, request)):
         return Reply(answer, answer.beside_calls, request, made)
-    if answer_format.constraint and answer.finish_reason == "length":
-        raise ValueError(f"{limit} before the {answer_format.constraint.kind} was complete")
-    return Reply(answer, (yield from answer_format.parse(answer.text, item)), request)
+    if fault := whole.fault(answer, request):
+        raise ValueError(fault)
+    value = yield from answer_format.parse(answer.text, item)
+    if answer.is_truncated:
+        return Reply(answer, value, request, cuts={(): whole.truncation(answer, request)})
+    strings = constraints.cut_strings(answer, value, answer_format)
+    return Reply(answer, value, request, cuts={tuple(path): _CUT_STRING for path in strings})

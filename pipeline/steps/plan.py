@@ -13,11 +13,13 @@ from pipeline.feedback.errors import JobError
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.base import Context, OrderedStep, Step
 from pipeline.steps.compiler import Compiler
+from pipeline.steps.exports.splits import group_of
 from pipeline.steps.gold import Gold
-from pipeline.steps.item import Item
+from pipeline.steps.item import Cuts, Item
 from pipeline.steps.lint import lint
 from pipeline.steps.model_step import ModelStep
 from pipeline.steps.samples import Samples
+from pipeline.steps.truncation import of_earlier_job
 from pipeline.store import Queued, row_name
 
 
@@ -76,15 +78,20 @@ class Plan:
         row, spec = queued.row, self.context.job.input
         name = row_name(queued.id, queued.occurrence)
         meta: Columns = {"id": name, "sample": 0, "source": {"file": row.file, "line": row.line}}
-        if "_meta" in row.columns:  # the input is another job's output
-            meta["input"] = row.columns.pop("_meta")
         # Copies of a document belong in one split, but a grid's copies are all that it has.
         group = queued.id if spec.path or spec.dataset else name
-        sort_key = queued.position.to_bytes(8)
         columns = row.columns
-        return Item(
-            queued.position, sort_key, name, columns, columns, meta, self.tables, group, row.error
-        )
+        cuts: Cuts = {}
+        if "_meta" in columns:  # the input is another job's output
+            meta["input"] = earlier = inputs.with_public_sources(columns.pop("_meta"))
+            if isinstance(earlier, dict):
+                group = group_of(earlier) or group
+                cuts = of_earlier_job(columns, earlier)
+        sort_key = queued.position.to_bytes(8)
+        item = Item(queued.position, sort_key, name, columns, columns, meta, self.tables, group)
+        item.error = row.error
+        item.cuts = cuts
+        return item
 
     def check_columns(self, columns: Collection[str]) -> None:
         """Refuse a name that is given twice, or that no row could have. Warn of misread ones."""

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pipeline import inputs
+from pipeline.answers.reasoning import THINK
 from pipeline.job.output import Messages
 from pipeline.job.steps import GenerateSpec
 from pipeline.records import Answer, Message
 from pipeline.records.messages import ToolCall
 from pipeline.records.values import Columns, find_column
+from pipeline.steps import truncation
 from pipeline.steps.base import Failed, Step, brief
-from pipeline.steps.item import Item, View
+from pipeline.steps.item import Exchange, Item, View
 from pipeline.templates import Expression, Template
-
-_FINISHED = re.compile(r"([.!?。][\"')*]*|[}\]]|\n```)$")  # a sentence, JSON or a block of code
 
 
 @dataclass(slots=True)
@@ -26,6 +25,7 @@ class RenderedMessage:
     message: Message
     trusted: list[tuple[int, int]] = field(default_factory=list)
     answer: Answer | None = None  # if the model wrote it
+    cut: str | None = None  # why some of its text is truncated, if it is
 
     @property
     def sent(self) -> Message:
@@ -41,7 +41,16 @@ class Prompt:
     turns: list[RenderedMessage] = field(default_factory=list)  # the user's, each to be answered
     tools: list[Columns] | None = None
     row_request: inputs.Conversation | None = None  # if the row holds its own
-    is_data_prefilled: bool = False  # whether the row, not the job, left an answer to continue
+
+    def exchange(self) -> Exchange:
+        """The conversation so far."""
+        numbered = list(enumerate(self.messages))
+        return Exchange(
+            [each.message for each in self.messages],
+            self.tools,
+            {at: each.answer.reasoning for at, each in numbered if each.answer},
+            {(at, "content"): each.cut for at, each in numbered if each.cut},
+        )
 
 
 def render_message(role: str, template: Template, scope: Item | View) -> RenderedMessage:
@@ -50,7 +59,10 @@ def render_message(role: str, template: Template, scope: Item | View) -> Rendere
 
 
 def add_reply(
-    messages: list[RenderedMessage], answer: Answer, calls: Sequence[ToolCall] = ()
+    messages: list[RenderedMessage],
+    answer: Answer,
+    calls: Sequence[ToolCall] = (),
+    cut: str | None = None,
 ) -> None:
     """A reply is a new message, or else completes a last one from the assistant."""
     last, text = messages[-1], answer.beside_calls if calls else answer.text
@@ -60,8 +72,9 @@ def add_reply(
         messages[-1] = RenderedMessage(last.message | {"content": text})
     else:
         whole = last.message["content"] + text
-        messages[-1] = RenderedMessage(last.message | {"content": whole}, last.trusted)
+        messages[-1] = replace(last, message=last.message | {"content": whole})
     messages[-1].answer = answer
+    messages[-1].cut = messages[-1].cut or cut
     if calls:
         messages[-1].message["tool_calls"] = list(calls)
 
@@ -120,7 +133,23 @@ class Prompter:
         reads = [name for template in step.templates for name in template.reads]
         self.takes_tools = not find_column(reads, "tools")  # or else its templates place them
 
-    def build(self, item: Item, scope: View) -> Prompt:
+    def build(self, scope: View) -> Prompt:
+        """Each message knows whether it holds text that is truncated in the row."""
+        prompt = self._render(scope)
+        if scope.item.cuts:
+
+            def messages_of(item: Item) -> list[Message]:
+                other = self._render(replace(scope, item=item))
+                return [each.message for each in (*other.messages, *other.turns)]
+
+            rendered = [*prompt.messages, *prompt.turns]
+            cuts = truncation.trace(scope.item, [each.message for each in rendered], messages_of)
+            for each, own in zip(rendered, truncation.of_items(cuts, len(rendered)), strict=True):
+                each.cut = next(iter(own.values()), None)
+        return prompt
+
+    def _render(self, scope: View) -> Prompt:
+        item = scope.item
         if self.from_row:
             prompt = self._of_row(item)
         elif self._prompt:
@@ -133,10 +162,10 @@ class Prompter:
             prompt = Prompt([], [render_message("user", turn, scope) for turn in self._turns])
         if self._spec.tool_choice == "none":
             prompt.tools = None
-        elif self.takes_tools and not self.from_row and find_column(item.inherited, "tools"):
+        elif self.takes_tools and not self.from_row and find_column(item.names, "tools"):
             prompt.tools = inputs.tools_of(self._step.context.unpadded(item))
         if prompt.messages and prompt.messages[-1].message["role"] == "assistant":
-            self._drop_or_continue_last_answer(prompt)
+            self._drop_last_answer_unless_begun(prompt)
         has_own = prompt.messages and prompt.messages[0].message["role"] == "system"
         if self._system and not has_own:
             prompt.messages.insert(0, render_message("system", self._system, scope))
@@ -148,18 +177,9 @@ class Prompter:
         except ValueError as error:
             raise Failed(str(error)) from None
 
-    def warn_of_finished_answers(self) -> None:
-        if "regenerate" not in self._spec.model_fields_set:
-            self._step.warn(
-                "some rows end with an answer that is already finished, and it is only continued, "
-                "most likely by nothing. Set regenerate: true to write last answers anew, or "
-                "false if they are meant to be continued"
-            )
-
     def _of_row(self, item: Item) -> Prompt:
         own = self.conversation(item)
-        is_ignored = own.tool_choice not in (None, "auto", "none") and not self._spec.uses_tools
-        for name in own.ignored + ["tool_choice"] * is_ignored:
+        for name in own.ignored:
             self._step.warn(f"a request's {name:.40} is ignored, though it would change the answer")
         opening = [RenderedMessage(message) for message in own.messages]
         if opening and (self._raw or own.raw):
@@ -169,20 +189,25 @@ class Prompter:
                 opening[-1].trusted = [(0, len(text))]
         return Prompt(opening, _user_turns(own.turns) if own.turns else [], own.tools, own)
 
-    def _drop_or_continue_last_answer(self, prompt: Prompt) -> None:
-        """Take it out to be written anew, or leave it to be continued, which no call can be."""
+    def _drop_last_answer_unless_begun(self, prompt: Prompt) -> None:
+        """It is written anew, unless it is a beginning for the model to go on from."""
         messages = prompt.messages
-        if self._spec.regenerate or messages[-1].message.get("tool_calls"):
-            while messages and messages[-1].message["role"] == "assistant":
-                messages.pop()
-            if all(each.message["role"] == "system" for each in messages):
-                raise Failed("the conversation has no message from the user")
-        elif not self._messages or self._messages.from_row:
-            prompt.is_data_prefilled = True
-            text = messages[-1].message["content"]
-            is_reasoning = "<think>" in text and "</think>" not in text
-            if _FINISHED.search(text[-20:]) and not is_reasoning:
-                self.warn_of_finished_answers()
+        if not messages[-1].message.get("tool_calls") and self._continues(prompt):
+            return
+        while messages and messages[-1].message["role"] == "assistant":
+            messages.pop()
+        if all(each.message["role"] == "system" for each in messages):
+            raise Failed("the conversation has no message from the user")
+
+    def _continues(self, prompt: Prompt) -> bool:
+        """A job spells out a last answer to begin it. Data has one because it was answered."""
+        if "regenerate" in self._spec.model_fields_set:
+            return not self._spec.regenerate
+        if self._messages and not self._messages.from_row:
+            return True
+        if prompt.row_request and prompt.row_request.continues:
+            return True
+        return THINK.is_left_open(prompt.messages[-1].message["content"])
 
 
 def _normal(messages: object) -> list[Message]:

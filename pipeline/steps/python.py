@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from pipeline.feedback.errors import JobError
 from pipeline.job.job import Location
 from pipeline.job.steps import PythonSpec
 from pipeline.records import keys
-from pipeline.records.invocations import Invocation
-from pipeline.records.values import Columns
+from pipeline.records.invocations import Invocation, Returned
+from pipeline.records.values import Columns, Value
 from pipeline.steps.base import Context, Coroutine, Failed, Step, result_of
-from pipeline.steps.item import Item
+from pipeline.steps.item import Cuts, Item, Place
 
 
 class Python(Step):
@@ -33,7 +35,25 @@ class Python(Step):
         # Without the line number, so that a row that only moved keeps its result.
         key = self._key([*layers, item.variables | {"_meta": item.meta | {"source": None}}])
         row: list[Columns] = [*layers, item.variables]
-        call = Invocation(key, self._code, row, item.block or 0, item.row_id)
+        call = Invocation(
+            key, self._code, row, item.block or 0, item.row_id, tracks_reads=bool(item.cuts)
+        )
         if (returned := (yield from result_of(call))).error is not None:
             raise Failed(returned.error)
-        self.put(item, returned.value)
+        self.put(item, returned.value, _cuts(item, returned))
+
+
+def _cuts(item: Item, returned: Returned) -> Cuts:
+    """Text in a result may come from any column that was read. A score is only about them."""
+    for (column, *_), reason in item.cuts.items():
+        if returned.reads is None or column in returned.reads:
+            return dict.fromkeys(_texts(returned.value), reason)
+    return {}
+
+
+def _texts(value: Value, place: Place = ()) -> Iterator[Place]:
+    if isinstance(value, str):
+        yield place
+    elif isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(inner, (*place, key))

@@ -20,7 +20,7 @@ class Samples(Splitting):
     def children(self, item: Item) -> list[Item]:
         n = self.step.spec.sampling.n
         if self.step.prompter.from_row and find_column(item.inherited, "body"):
-            own = row_sampling(self.step.spec, self.step.prompter.conversation(item).sampling)
+            own = row_sampling(self.step.spec, self.step.prompter.conversation(item))
             if (n := own.n) > 1 and not own.temperature:
                 raise Failed("n above 1 at temperature 0 would give the same answer n times")
         children = [item.fork(number) for number in range(n)]

@@ -15,7 +15,7 @@ from pipeline.records.requests import IMPOSSIBLE
 from pipeline.records.values import Columns, Value
 from pipeline.steps import constraints
 from pipeline.steps.base import Context, Coroutine, Failed
-from pipeline.steps.item import Exchange, Item
+from pipeline.steps.item import Item
 from pipeline.steps.model_step import Decoding, ModelStep, Reply
 from pipeline.steps.prompts import Prompt, add_reply
 
@@ -46,7 +46,7 @@ class Scoring(ModelStep):
         if own.thinking or (own.reasoning_effort and own.thinking is None):
             sampling = replace(own.sampling, stop=(), logprobs=None)
             return own._replace(sampling=sampling, thinking=True)
-        return Decoding(Sampling(), 0, False, None)
+        return Decoding(Sampling(), 0, False, None, own.states_temperature)
 
     def _score(
         self,
@@ -56,17 +56,14 @@ class Scoring(ModelStep):
         text: str = "",
         trusted: list[tuple[int, int]] | None = None,
     ) -> Coroutine[tuple[Answer, list[float]]]:
-        decoding = self._decoding(prompt)
-
-        def score_for(attempt: int) -> Score:
+        def score_for(decoding: Decoding, attempt: int) -> Score:
             request = self._request(item, prompt, decoding, attempt, scored=choices or text)
             request.trusted += tuple((len(prompt.messages), *span) for span in trusted or ())
             return Score.of(request, choices, text)
 
-        retries = self.spec.retries if decoding.sampling.is_random else 0
-        answer = (
-            yield from self._attempts(item, score_for, constraints.PLAIN_TEXT, retries)
-        ).answer
+        decoding = self._decoding(prompt)
+        reply = yield from self._attempts(item, score_for, decoding, constraints.PLAIN_TEXT, True)
+        answer = reply.answer
         assert answer.likelihoods
         if max(answer.likelihoods) <= IMPOSSIBLE:
             raise Failed(f"the model gives the {'choices' if choices else 'text'} no probability")
@@ -88,7 +85,7 @@ class Probabilities(Scoring):
 
     def apply(self, item: Item) -> Coroutine[None]:
         scope = self._scope(item)
-        prompt = self.prompter.build(item, scope)
+        prompt = self.prompter.build(scope)
         if prompt.turns:
             raise Failed("this row has turns, and probabilities scores one answer; give a prompt")
         choices = tuple(dict.fromkeys(cast(list[str], self.formats.of(scope).schema["enum"])))
@@ -99,9 +96,7 @@ class Probabilities(Scoring):
         )
         self._set_columns(item, [Reply(answer, label)]).update(figures)
         add_reply(prompt.messages, replace(answer, text=label))
-        messages = [each.message for each in prompt.messages]
-        reasonings = {len(messages) - 1: answer.reasoning}
-        item.exchanges[self.name] = Exchange(messages, prompt.tools, reasonings)
+        item.exchanges[self.name] = prompt.exchange()
         self.rows += 1
         self.low_mass_rows += cast(float, figures["mass"]) < LOW_MASS
 
@@ -123,7 +118,7 @@ class Likelihood(Scoring):
 
     def apply(self, item: Item) -> Coroutine[None]:
         scope = self._scope(item)
-        prompt = self.prompter.build(item, scope) if self.spec.has_prompt else Prompt([])
+        prompt = self.prompter.build(scope) if self.spec.has_prompt else Prompt([])
         text, trusted = self._text.render_spans(scope)
         answer, (logprob,) = yield from self._score(item, prompt, text=text, trusted=trusted)
         tokens = answer.scored_tokens

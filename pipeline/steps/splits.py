@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from pipeline.feedback.errors import JobError
-from pipeline.inputs import is_document
 from pipeline.job.job import Location
 from pipeline.job.steps import ChunkSpec, ExplodeSpec
 from pipeline.records.values import Value
+from pipeline.steps import truncation
 from pipeline.steps.base import Context, Failed, Filtered, Step, brief, storable
 from pipeline.steps.chunking import Characters, Tokens, chunks
 from pipeline.steps.item import Item
@@ -47,9 +46,10 @@ class Pieces(Splitting):
     def children(self, item: Item) -> list[Item]:
         if not (pieces := self.pieces(item)):
             raise Filtered("empty")
+        cuts = truncation.of_items(truncation.trace(item, pieces, self.pieces), len(pieces))
         children = item.split(len(pieces), replacing=self.name)
-        for child, piece in zip(children, pieces, strict=True):
-            self.put(child, piece)
+        for child, piece, cuts_of_piece in zip(children, pieces, cuts, strict=True):
+            self.put(child, piece, cuts_of_piece)
         return children
 
 
@@ -77,10 +77,7 @@ class Chunk(Pieces):
         if not isinstance(text := self._text.evaluate(item), str):
             raise Failed(f"chunk needs text, not {brief(text)}")
         spec = self._spec
-        # Other text is cut as it always was, since its answers are stored under those pieces.
-        by_default = spec.unit == "tokens" or is_document(Path(item.file))
-        by_sections = by_default if spec.sections is None else spec.sections
-        return list(chunks(text, spec.size, spec.overlap, self._unit, by_sections))
+        return list(chunks(text, spec.size, spec.overlap, self._unit, spec.sections is not False))
 
     def _tokens(self) -> Tokens:
         model = self._spec.model

@@ -34,13 +34,15 @@ class Facts:
     input = _Fact[str | None](None)
     job = _Fact[str | None](None)
     columns = _Fact[Sequence[str]](())  # of the input
+    held_out = _Fact[Sequence[str]](())  # the splits that the input has beside `train`
+    places = _Fact[Mapping[str, str]]({})  # the paths of the files that rows give only a name of
     notices = _Fact[Sequence[str]](())  # from reading the input, which each run repeats
     steps = _Fact[Sequence[str]](())  # their labels
     checks = _Fact[Sequence[DuplicateCheck]](())
     scored = _Fact(0)  # the last `by` step that every row has reached
     modules = _Fact[Sequence[str]](())  # keys of the lists of the user's files that results rest on
     retry = _Fact(False)  # whether some rows failed for a passing reason
-    outdated = _Fact[Mapping[str, int]]({})  # by step, answers that a later release would change
+    walk_again = _Fact(False)  # whether a row that is kept has turned out to repeat an earlier one
     date = _Fact("")  # when the job began
 
     def __init__(self, db: sqlite3.Connection) -> None:

@@ -1,4 +1,4 @@
-"""What `dedup` has met. Like the other ledgers, it may be told of a row a second time."""
+"""What `dedup` and the splits have met. Like any ledger, it may be told of a row twice."""
 
 from __future__ import annotations
 
@@ -27,10 +27,18 @@ class Seen:
         insert = "INSERT OR IGNORE INTO firsts VALUES (?, ?, ?)"
         return bool(self._cursor.execute(insert, (text, sort_key, row)).rowcount)
 
-    def is_new(self, number: int) -> bool:
-        """Enter any other hash that is to be met only once."""
-        insert = "INSERT OR IGNORE INTO firsts (hash) VALUES (?)"
-        return bool(self._cursor.execute(insert, (number,)).rowcount)
+    def claim(self, line: int, sort_key: bytes, split: str) -> tuple[bytes, str]:
+        """Enter a line's hash for the earliest row that has it, in whatever order rows come.
+
+        Returns the sort key and split of the row that held it until now, or else this row's.
+        """
+        if self.enter(line, sort_key, split):
+            return sort_key, split
+        query = "SELECT place, row FROM firsts WHERE hash = ?"
+        holder = self._cursor.execute(query, (line,)).fetchone()
+        update = "UPDATE firsts SET place = :key, row = :split WHERE hash = :line AND place > :key"
+        self._cursor.execute(update, {"key": sort_key, "split": split, "line": line})
+        return holder
 
     def add(self, parts: list[int], sort_key: bytes, row: str, text: bytes) -> int:
         """Returns the text's number. A part is remembered only for the first text that has it,

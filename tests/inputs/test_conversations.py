@@ -26,7 +26,6 @@ PARTS = [{"type": "text", "text": "Add these.\n\n"}, {"type": "text", "text": "1
             "conversations": [
                 {"from": "system", "value": "Be brief."},
                 {"from": "human", "value": USER["content"]},
-                {"from": "gpt", "value": "3"},
             ]
         },
         {"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": [SYSTEM, USER]}},
@@ -88,7 +87,7 @@ def shared(*turns):
         ({"instruction": "q", "history": "of Rome"}, []),
         (shared(("function_call", BARE), ("human", "q")), [CALLING]),
         (shared(("gpt", [{"type": "tool_call", "value": BARE}]), ("human", "q")), [CALLING]),
-        (shared(("human", [{"type": "text", "value": "q"}]), ("function_call", BARE)), []),
+        (shared(("human", [{"type": "text", "value": "q"}])), []),
     ],
 )
 def test_earlier_turns_are_read_as_their_makers_mean_them(row, between):
@@ -117,8 +116,22 @@ def test_vllms_constraints_are_honoured(body, kind, source):
 
 def test_only_fields_that_would_change_the_answer_are_named():
     harmless = {"model": "m", "stream": False, "user": "u", "min_tokens": 0, "tool_choice": "auto"}
-    request = batch(**harmless, reasoning_effort="low", best_of=3, guided_json={}, guided_regex="a")
-    assert (request.reasoning_effort, request.ignored) == ("low", ["best_of", "guided_regex"])
+    request = batch(**harmless, reasoning_effort="low", best_of=3)
+    assert (request.reasoning_effort, request.ignored) == ("low", ["best_of"])
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ({"guided_json": {}, "guided_regex": "a"}, "guided_regex"),
+        ({"documents": [{"text": "Tides turn twice a day."}]}, "documents"),
+        ({"url": "/v1/responses", "input": "Hi", "previous_response_id": "r"}, "previous_response"),
+        ({"url": "/v1/responses", "input": "Hi", "tools": [{"type": "web_search"}]}, "web_search"),
+    ],
+)
+def test_a_request_is_not_answered_without_what_it_depends_on(body, named):
+    with pytest.raises(ValueError, match=named):
+        batch(**body)
 
 
 def test_a_request_for_a_response_becomes_a_chat():
@@ -135,7 +148,7 @@ def test_a_request_for_a_response_becomes_a_chat():
         max_output_tokens=3,
         reasoning={"effort": "high"},
         text={"format": {"type": "json_schema", "name": "n", "schema": {"type": "null"}}},
-        tools=[{"type": "function", "name": "tide"}, {"type": "web_search"}],
+        tools=[{"type": "function", "name": "tide"}],
     )
     assert request.messages == [
         {"role": "system", "content": "s"},
@@ -145,7 +158,7 @@ def test_a_request_for_a_response_becomes_a_chat():
     ]
     assert request.tools == [{"type": "function", "function": {"name": "tide"}}]
     assert (request.sampling, request.reasoning_effort) == ({"max_tokens": 3}, "high")
-    assert (request.constraint.source, request.ignored) == ('{"type": "null"}', ["web_search tool"])
+    assert (request.constraint.source, request.ignored) == ('{"type": "null"}', [])
 
 
 def test_a_request_for_a_completion_is_raw_text():

@@ -107,7 +107,7 @@ def test_failures_are_wrong_and_only_earlier_filters_excuse(project):
 
 
 def test_each_sample_counts_even_if_its_row_failed_before_it(project):
-    project.input(rows(("0", ""), ("1", ""), ("0", "", ERROR)))
+    project.input(rows(("0", "x"), ("1", "x"), ("0", "x", ERROR)))
     number = {"name": "number", "set": "_meta.sample % 2", "gold": "want"}
     summary = project.run(steps=[FIRST, LABEL | SAMPLED, number, {"best": "number"}])
     assert counted(summary) == (0, 9)

@@ -1,15 +1,19 @@
 import json
+from dataclasses import replace
 
 from pipeline.job import Output
 from pipeline.outputs import DatasetInfo, OutputRow, write_output
+from pipeline.steps.exports.splits import split_of
 
 
 def records(rows):
-    return (OutputRow(row, str(number)) for number, row in enumerate(rows))
+    return (OutputRow(row) for row in rows)
 
 
 def write(path, rows, facts=None, limited=False, **options):
     spec = Output.model_validate({"path": path, **options})
+    if spec.split:
+        rows = (replace(row, split=split_of(str(n), spec.split)) for n, row in enumerate(rows))
     return write_output(spec, rows, facts or DatasetInfo(), spec.run_folder, limited)
 
 

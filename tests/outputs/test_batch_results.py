@@ -11,7 +11,7 @@ LOGPROBS = [
 def sample(url, body, text="x", finish_reason="stop", **columns):
     meta = {"finish_reason": finish_reason, "prompt_tokens": 5, "completion_tokens": 2}
     row = {"custom_id": "a", "url": url, "body": body, "response": text, **columns}
-    return OutputRow(row | {"_meta": {"id": "a", "response": meta | {"logprobs": LOGPROBS}}}, "a")
+    return OutputRow(row | {"_meta": {"id": "a", "response": meta | {"logprobs": LOGPROBS}}})
 
 
 def bodies(tmp_path, *samples):
@@ -24,12 +24,10 @@ def test_batch_results_gather_samples_and_include_errors(tmp_path):
     usage = {"finish_reason": "length", "prompt_tokens": 5, "completion_tokens": 2}
     usage["logprobs"] = [token | {"top_logprobs": [token]}]
     rows = [
-        OutputRow(
-            {"custom_id": "a", "response": text, "_meta": {"id": "a", "response": usage}}, "a"
-        )
+        OutputRow({"custom_id": "a", "response": text, "_meta": {"id": "a", "response": usage}})
         for text in ("x", "y")
     ]
-    rows.append(OutputRow({"custom_id": "b", "_meta": {"id": "b"}}, "b", error="too long"))
+    rows.append(OutputRow({"custom_id": "b", "_meta": {"id": "b"}}, error="too long"))
     write(tmp_path / "a.jsonl", rows, DatasetInfo(models=[Model("org/m")]), format="openai-batch")
     good, bad = load(tmp_path / "a.jsonl")
     body = good["response"]["body"]

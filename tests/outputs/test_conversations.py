@@ -40,16 +40,17 @@ def test_one_row_that_needs_messages_makes_every_pair_conversational(project, ro
     ]
 
 
-def test_plain_pairs_are_text_unless_messages_are_asked_for(project):
+def test_pairs_are_messages_unless_text_is_asked_for_or_prompts_are_raw(project):
     a, b = samples(project, ["Hi"])
     project.job(output=PAIRS | {"conversational": False})
     assert "conversational" not in project.cli("run").stderr
-    project.run(output=PAIRS)
     assert train(project) == [{"prompt": "Hi", "chosen": a, "rejected": b}]
-    project.run(output=PAIRS | {"conversational": True})
+    project.run(output=PAIRS)
     assert train(project) == [
         {"prompt": [user("Hi")], "chosen": [assistant(a)], "rejected": [assistant(b)]}
     ]
+    project.run(model={"name": "./model", "chat_template": False})
+    assert train(project)[0]["prompt"] == "Hi"
 
 
 def test_pairs_forced_to_be_text_say_what_they_lose(project):
@@ -71,11 +72,13 @@ def test_a_pair_of_several_turns_starts_where_its_halves_differ(project, by):
     assert train(project) == [{"prompt": first[:4], "chosen": first[4:], "rejected": second[4:]}]
 
 
-def test_answers_to_different_prompts_are_paired_with_a_warning(project):
+def test_answers_to_different_prompts_are_paired_only_under_a_prompt_for_both(project):
     project.input([{"prompt": "[[say a]]", "mark": 1}, {"prompt": "[[say b]]", "mark": 0}])
-    project.job(output=PAIRS | {"score": "mark", "by": "1"})
-    assert "different prompts" in " ".join(project.cli("run").stderr.split())
-    assert train(project) == [{"prompt": "[[say a]]", "chosen": "a", "rejected": "b"}]
+    output = PAIRS | {"score": "mark", "by": "1", "conversational": False}
+    assert project.run(output=output)["rows"]["kept"] == 0
+    assert "set output.prompt" in project.rejected()[0]["reason"]
+    project.run(output=output | {"prompt": "A letter?"})
+    assert train(project) == [{"prompt": "A letter?", "chosen": "a", "rejected": "b"}]
 
 
 @pytest.mark.parametrize(
@@ -120,17 +123,16 @@ WRITTEN = {"path": "out/rows", "format": "preference", "chosen": "{{ a }}", "rej
 def test_each_row_is_a_written_pair_unless_its_texts_are_equal(project):
     project.input([{"q": "Day?", "a": "Monday", "b": b} for b in ("Friday", " Monday\n")])
     project.run(steps=[{"keep": "true"}], output=WRITTEN | {"prompt": "{{ q }}"})
-    assert train(project) == [{"prompt": "Day?", "chosen": "Monday", "rejected": "Friday"}]
     assert "same text" in project.rejected()[0]["reason"]
-    project.run(output=WRITTEN | {"prompt": "{{ q }}", "conversational": True})
     halves = {"chosen": [assistant("Monday")], "rejected": [assistant("Friday")]}
     assert train(project) == [{"prompt": [user("Day?")], **halves}]
 
 
-def test_a_written_pair_has_the_prompt_of_the_earliest_step_that_it_reads(project):
+def test_a_written_pair_has_the_prompt_of_the_answer_that_the_other_revises(project):
     project.input([{"messages": [*EARLIER, assistant("Yes."), user("[[say Draft]]")]}])
-    project.job(steps=[{"name": "b"}, {"name": "a", "prompt": "[[say Better]]"}], output=WRITTEN)
-    assert "only step b's is written" in " ".join(project.cli("run").stderr.split())
+    project.run(steps=[{"name": "b"}, {"name": "a", "prompt": "[[say Better]]"}], output=WRITTEN)
+    assert "different prompts" in project.rejected()[0]["reason"]
+    project.run(steps=[{"name": "b"}, {"name": "a", "prompt": "Mend {{ b }} [[say Better]]"}])
     ((prompt, chosen, rejected),) = (row.values() for row in train(project))
     assert (prompt[:3], len(prompt)) == (EARLIER, 5)
     assert (chosen, rejected) == ([assistant("Better")], [assistant("Draft")])

@@ -80,11 +80,11 @@ def test_an_earlier_steps_answer_is_a_turn(project):
 
 def test_only_an_assistant_message_that_can_be_learned_ends_a_line(project):
     unwanted = assistant("Eh?") | {"weight": 0}
-    said = [assistant("Hello."), user("Hi"), unwanted, user("Hi"), assistant("Ho"), user("Bye")]
+    said = [user("Hi"), unwanted, user("Hi"), assistant("Ho"), user("Bye")]
     barren = [[user("Anyone?")], [user("Hi"), unwanted], [assistant("Hello.")]]
     project.input({"said": each} for each in [said, *barren])
     project.run(steps=[{"keep": "true"}], output=EACH | {"messages": "said"})
-    assert lines(project) == [said[:5]]
+    assert lines(project) == [said[:4]]
     assert ["no assistant message" in row["reason"] for row in project.rejected()] == [True] * 3
 
 

@@ -8,22 +8,10 @@ import pytest
 
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Output
-from pipeline.outputs import DatasetInfo, OutputRow, check_output, writers
+from pipeline.outputs import DatasetInfo, check_output, writers
 from pipeline.records import Model
 from pipeline.system import atomic
 from tests.outputs.helpers import contents, load, numbers, records, write
-
-
-def test_a_split_keeps_groups_together_and_is_stable_as_the_input_grows(tmp_path):
-    def splits(count):
-        rows = (OutputRow({"n": n}, str(n)) for n in range(count) for _ in range(2))
-        written = write(tmp_path / "set", rows, split={"valid": 0.2, "test": 0.1})
-        return {file.stem: {row["n"] for row in load(file)} for file in written.files}
-
-    small, large = splits(100), splits(2000)
-    assert all(small[name] <= large[name] for name in ("train", "valid", "test"))
-    assert sum(map(len, large.values())) == 2000
-    assert 340 < len(large["valid"]) < 460 and 150 < len(large["test"]) < 250
 
 
 def test_an_empty_split_gets_no_file(tmp_path):

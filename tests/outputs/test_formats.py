@@ -145,7 +145,7 @@ def test_identity_ignores_key_order_but_not_type():
 def test_chat(tmp_path, options, answer):
     said = [{"role": "user", "content": "1+1"}, {"role": "assistant", "content": "2"}]
     parts = chat(said, "Hm." if options else None)
-    record = OutputRow({"topic": "sums", "other": 1}, "a", parts)
+    record = OutputRow({"topic": "sums", "other": 1}, parts=parts)
     write(tmp_path / "set", [record], format="chat", columns=["topic"], **options)
     messages = [{"role": "user", "content": "1+1"}, {"role": "assistant", **answer}]
     assert load(tmp_path / "set/train.jsonl") == [{"messages": messages, "topic": "sums"}]

@@ -40,7 +40,7 @@ class Tokenizer:
 
 
 def chats(count):
-    return (OutputRow({}, str(n), chat(ROWS[0]["messages"])) for n in range(count))
+    return (OutputRow({}, parts=chat(ROWS[0]["messages"])) for _ in range(count))
 
 
 @pytest.mark.parametrize("output_format", ["chat", "jsonl", "parquet"])
@@ -50,7 +50,7 @@ def test_mlx_lm_gets_whole_conversations(tmp_path, monkeypatch, output_format):
     monkeypatch.setattr(writers, "_GROUP_ROWS", 1)
     folder = tmp_path / "set"
     written = write(
-        folder, (OutputRow(row, "a", chat(**row)) for row in ROWS), format=output_format
+        folder, (OutputRow(row, parts=chat(**row)) for row in ROWS), format=output_format
     )
     assert all("mlx_lm.lora" in notice for notice in written.notices)
     through_datasets = {"path": str(folder), "train_split": "train", "valid_split": "train"}
@@ -93,7 +93,7 @@ def test_datasets_gets_whole_pairs(tmp_path):
 
     halves = {"chosen": [assistant("Yes")], "rejected": [assistant("No")]}
     pairs = [{"prompt": row["messages"][:-1], **halves, "tools": row["tools"]} for row in ROWS]
-    facts, rows = DatasetInfo(conversational=True), (OutputRow({}, "a", pair) for pair in pairs)
+    facts, rows = DatasetInfo(conversational=True), (OutputRow({}, parts=pair) for pair in pairs)
     write(tmp_path / "set", rows, facts, format="preference", score="s")
     loaded = load_dataset(str(tmp_path / "set"), cache_dir=str(tmp_path / "cache"))
     assert list(loaded["train"]) == pairs

@@ -66,7 +66,7 @@ def test_a_repeat_replaces_the_column_and_all_that_came_with_it(project):
 
     project.run(output={"path": "chat", "format": "chat"})
     asked = [row["messages"][0]["content"] for row in project.rows("chat/train.jsonl")]
-    assert asked == ["one [[long]]", "[[say mended]]"]
+    assert asked == ["[[say mended]]"]
 
 
 def test_set_and_redo_name_a_repeat_by_its_number(project):

@@ -50,7 +50,9 @@ def test_a_pair_is_of_the_answers_and_not_of_their_judge(project, close, by):
     steps = [sampled("answer", 2), sampled("judge", 3), {close: "judge | length"}]
     output = {"path": "pairs", "format": "preference", "score": "_meta.sample", **by}
     project.run(steps=steps, output=output)
-    assert [pair["prompt"] for pair in project.rows("pairs/train.jsonl")] == ["answer"]
+    assert [pair["prompt"][0]["content"] for pair in project.rows("pairs/train.jsonl")] == [
+        "answer"
+    ]
 
 
 def test_best_after_best_still_chooses_within_the_latest_n(project):

@@ -130,7 +130,8 @@ def test_best_by_reaches_across_the_whole_input(project, monkeypatch):
 def test_chat_defaults_to_the_conversation(project):
     prefilled = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "[[say lo]]"}]
     project.input([{"messages": prefilled}, "Ho [[say lo]]"])
-    project.run(system="Be kind.", thinking=True, output={"path": "out/rows", "format": "chat"})
+    project.job(system="Be kind.", thinking=True, regenerate=False)
+    project.run(output={"path": "out/rows", "format": "chat"})
     row, _ = project.rows("out/rows/train.jsonl")
     assert [m["content"] for m in row["messages"]] == ["Be kind.", "Hi", "[[say lo]]lo"]
     output = {"system": "", "completion": "{{ response | upper }}", "reasoning": True}
@@ -153,7 +154,12 @@ def test_preference_pairs_and_a_target_that_counts_them(project):
     project.run(sampling={"temperature": 1, "n": 3})
     texts = project.column("response")
     output = {"path": "out/rows", "format": "preference", "score": "scores[_meta.sample]"}
-    assert project.run(output=output | {"margin": 2}, target=2)["rows"]["kept"] == 2
+    assert (
+        project.run(output=output | {"margin": 2, "conversational": False}, target=2)["rows"][
+            "kept"
+        ]
+        == 2
+    )
     assert project.rows("out/rows/train.jsonl") == [
         {"prompt": "p0", "chosen": texts[1], "rejected": texts[0]},
         {"prompt": "p3", "chosen": texts[9], "rejected": texts[10]},

@@ -61,26 +61,54 @@ def test_a_final_call_is_written_anew(project, submitted):
     assert submitted[0][0].messages == [QUESTION]
 
 
+def answered(text):
+    return [QUESTION, {"role": "assistant", "content": text}]
+
+
+@pytest.mark.parametrize("last", ["At six.", "6", "", "六時"])
+@pytest.mark.parametrize("keys", [{}, {"messages": "messages"}])
+def test_a_rows_last_answer_is_written_anew(project, submitted, last, keys):
+    project.input([{"messages": answered(last)}, {"conversations": answered(last), "messages": ""}])
+    project.run(**keys)
+    assert [request.messages for request in submitted[0]] == [[QUESTION]]
+
+
 @pytest.mark.parametrize(
-    ("last", "keys", "warned_by"),
+    ("row", "keys", "is_continued"),
     [
-        ("At six.", {}, ["check", "run"]),
-        ("[[say ]] six", {}, ["run"]),
-        ("It is at", {}, []),
-        ("At six.", {"regenerate": False}, []),
+        ({"messages": answered("At")}, {"regenerate": False}, True),
+        ({"a": 1}, {"messages": answered("At")}, True),
+        ({"a": 1}, {"messages": answered("At"), "regenerate": True}, False),
+        (
+            {
+                "custom_id": "a",
+                "body": {"messages": answered("At"), "continue_final_message": True},
+            },
+            {},
+            True,
+        ),
     ],
 )
-def test_finished_answers_are_not_continued_in_silence(project, last, keys, warned_by):
-    project.input([{"messages": [QUESTION, {"role": "assistant", "content": last}]}])
-    project.job(**keys)
-    said = {command: project.cli(command).stderr for command in ("check", "run")}
-    assert [command for command in said if "regenerate: true" in said[command]] == warned_by
+def test_a_last_answer_is_continued_where_that_is_asked_for(
+    project, submitted, row, keys, is_continued
+):
+    project.input([row])
+    project.run(**keys)
+    assert submitted[0][0].prefilled == is_continued
 
 
-def test_regenerate_writes_the_last_answer_anew(project, submitted):
-    project.input([{"messages": [QUESTION, {"role": "assistant", "content": "At six."}]}])
-    project.run(regenerate=True)
-    assert submitted[0][0].messages == [QUESTION]
+def test_a_batch_request_is_sampled_as_openai_would_unless_the_job_says(project, submitted):
+    project.input([{"custom_id": "a", "body": {"messages": [QUESTION], "n": 3}}])
+    assert project.run()["rows"]["kept"] == 3
+    project.run(sampling={"temperature": 0.5})
+    assert [{r.sampling.temperature for r in block} for block in submitted] == [{1}, {0.5}]
+
+
+def test_tools_that_a_step_made_are_shown_as_the_inputs_are(project, submitted):
+    tool = {"name": "depth", "parameters": {"type": "object"}}
+    project.input([{"functions": [tool]}])
+    project.run(steps=[{"name": "tools", "set": "functions"}, {"prompt": "How deep?"}])
+    assert submitted[0][0].tools == [tool]
 
 
 def test_a_cut_question_is_counted_and_shown(project):
@@ -102,7 +130,7 @@ def test_a_batch_rows_other_fields_reach_the_engine_or_are_named(project, submit
     project.job()
     assert project.cli("run").stderr.count("min_tokens is ignored") == 1
     assert project.column("response")[0] == "ebb"
-    assert [request.reasoning_effort for request in submitted[0]] == [None, "low", None]
+    assert [request.reasoning_effort for request in submitted[0]] == [None, "low", None, None]
 
 
 def test_prefilled_reasoning_is_left_out_of_the_conversation(project):

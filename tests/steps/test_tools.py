@@ -317,19 +317,17 @@ def test_calls_to_different_tools_keep_their_own_arguments_in_parquet(project):
     ]
 
 
-def test_without_the_key_only_valid_calls_are_taken_out_of_the_text(project, submitted):
-    prompts = [call("hold", seats=2), "[[garble]]", call("hold", seats="two")]
+def test_without_the_key_calls_are_not_enforced_but_are_checked_and_retried(project, submitted):
+    prompts = [call("hold", seats=2), "[[garble]]", call("hold", seats="two"), call("hodl")]
     project.input([{"prompt": each, "tools": [HOLD]} for each in prompts])
-    project.run(sampling={"temperature": 1})
-    assert [r.tool_choice for r in submitted[0]] == [None] * 3 and len(submitted) == 1
-    assert all(text.startswith("<tool_call>") for text in project.column("response"))
-    assert ["response_calls" in row for row in project.rows()] == [True, False, False]
+    summary = project.run(sampling={"temperature": 1})
+    assert {r.tool_choice for block in submitted for r in block} == {None}
+    assert summary["rows"]["failed"] == 3 and summary["requests"]["generated"] == 1 + 3 * 3
+    (row,) = project.rows()
+    assert row["response"].startswith("<tool_call>") and row["response_calls"]
     assert project.generated(output={"path": "out/rows", "format": "chat"}) == 0
-    answers = [line["messages"][-1] for line in project.rows("out/rows/train.jsonl")]
-    assert [(bool(m["content"]), "tool_calls" in m) for m in answers] == [
-        (False, True),
-        *[(True, False)] * 2,
-    ]
+    (line,) = project.rows("out/rows/train.jsonl")
+    assert line["messages"][-1]["content"] == "" and line["messages"][-1]["tool_calls"]
 
 
 def test_without_the_key_a_column_of_calls_is_the_rows_own(project):
@@ -359,14 +357,14 @@ def test_batch_results_have_calls_in_each_endpoints_shape(project, keys):
     assert item.arguments == choice.message.tool_calls[0].function.arguments == '{"seats": 2}'
 
 
-def test_a_batch_rows_tool_choice_needs_the_key(project, submitted):
+def test_a_batch_rows_tool_choice_is_honoured(project, submitted):
     choice = {"type": "function", "function": {"name": "hold"}}
     body = {"messages": [{"role": "user", "content": "Hi"}], "tools": [HOLD], "tool_choice": choice}
     project.input([{"custom_id": "a", "body": body}])
-    project.job()
-    assert "tool_choice is ignored" in project.cli("run").stderr
-    project.run(tools="body.tools")
-    assert [block[0].tool_choice for block in submitted] == [None, "hold"]
+    for keys in {}, {"tools": "body.tools"}:
+        project.run(**keys)
+        assert [each["name"] for each in project.column("response_calls")[0]] == ["hold"]
+    assert {block[0].tool_choice for block in submitted} == {"hold"}
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,14 @@ def restore(project, version):
     return shutil.copy(FIXTURES / f"{version}.sqlite", project.run_folder / "checkpoint.sqlite")
 
 
+def written(project):
+    """The rows, less a mark that the releases which made the fixtures did not write."""
+    rows = project.rows()
+    for row in rows:
+        row["_meta"].pop("truncated_columns", None)
+    return rows
+
+
 def format_of(file):
     with closing(sqlite3.connect(file)) as db:
         return db.execute("PRAGMA user_version").fetchone()[0]
@@ -31,7 +39,7 @@ def test_a_run_makes_only_the_calls_that_are_missing(project, version):
     file = restore(project, version)
     assert format_of(file) == version
     assert project.cli("run").exit_code == 0 and format_of(file) == FORMAT
-    assert project.rows() == project.rows("expected.jsonl")
+    assert written(project) == project.rows("expected.jsonl")
     (request,) = project.requests()
     assert bool(request["resumed"]) == (version > 1)
     assert (project.folder / "calls").read_text() == "Volcanoes [[slow]]\n"
@@ -43,7 +51,7 @@ def test_commands_that_only_read_leave_it_as_it_is(project, version):
     assert project.status()["rows"]["kept"] == 4
     for command in ("export", "report"):
         assert project.cli(command).exit_code == 0
-    assert project.rows() == project.rows("expected.jsonl")[:4]
+    assert written(project) == project.rows("expected.jsonl")[:4]
     assert file.read_bytes() == before and not (project.folder / "calls").exists()
 
 
@@ -59,18 +67,20 @@ def test_a_cut_answer_of_format_2_goes_on(project):
     assert project.requests()[0]["resumed"] == 40
 
 
-def test_answers_that_a_fix_would_change_stay_and_are_counted(project, monkeypatch):
+def test_answers_that_the_first_release_made_wrongly_are_generated_anew(project, monkeypatch):
     def is_first(request, answer):
         return answer.key == keys.setdefault("first", answer.key)
 
     keys = {}
     monkeypatch.setattr("pipeline.engine.text.corrections.would_change", is_first)
     restore(project, 1)
-    for _ in range(2):
-        notice = project.cli("run").stderr
-        assert "answer keeps 1 answer from release 0.1.0" in notice and "--redo answer" in notice
-    assert len(project.requests()) == 1
-    assert "0.1.0" not in project.cli("run", "--redo", "answer").stderr
+    for edit in [], ["--set", "target=99"]:
+        assert project.cli("run", *edit).exit_code == 0
+    assert sorted(request["key"] == keys["first"] for request in project.requests()) == [
+        False,
+        True,
+    ]
+    assert written(project) == project.rows("expected.jsonl")
 
 
 def test_a_templates_refusal_of_format_1_is_asked_again(project):
@@ -80,4 +90,4 @@ def test_a_templates_refusal_of_format_1_is_asked_again(project):
         refusal = {"error": "the model's chat template refused it", "finish_reason": "error"}
         sealed = seal(key, json.dumps(refusal))
         db.execute("UPDATE answers SET record = ? WHERE key = ?", (sealed, key))
-    assert project.cli("run").exit_code == 0 and project.rows() == project.rows("expected.jsonl")
+    assert project.cli("run").exit_code == 0 and written(project) == project.rows("expected.jsonl")

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pipeline.records import Message
+from pipeline.records.messages import as_objects
 from pipeline.records.rows import Parts, Turn
+from pipeline.records.values import Columns, Value
 from pipeline.steps.base import Context, Filtered
 from pipeline.steps.exports.conversation import ConversationExport, exchange_of
 from pipeline.steps.item import Item
@@ -20,6 +22,8 @@ class Chat(ConversationExport):
         self._prompt_columns = {name for step in steps for name in _reads(step)}
         written = self.spec.messages if isinstance(self.spec.messages, list) else []
         self._constants = [message.get("content") for message in written]
+        has_templates = self.spec.messages or self.spec.prompt or self.spec.completion
+        self.default_step = None if has_templates else self._subject  # whose conversation it writes
 
     def parts(self, item: Item) -> Parts:
         messages = self._with_system(item, self._conversation(item))
@@ -29,6 +33,15 @@ class Chat(ConversationExport):
         if not turns:
             raise Filtered("it has no assistant message for each_turn to write")
         return {"messages": messages, "turns": turns, "tools": self._tools(item)}
+
+    def conversations(self, parts: Parts) -> list[list[Message]]:
+        return [parts["messages"][: parts["turns"][-1]["at"] + 1]]
+
+    def lines(self, item: Item, parts: Parts, columns: Columns) -> list[Value]:
+        """A turn that several rows were given is an example, and gets no line."""
+        messages = as_objects(parts["messages"])
+        ends = [turn["at"] + 1 for turn in parts["turns"] if not turn["given"]]
+        return [[messages[:end], parts["tools"]] for end in ends]
 
     def _reasoning(self, item: Item) -> str | None:
         """Of the last message."""

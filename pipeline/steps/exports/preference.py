@@ -8,21 +8,29 @@ from typing import NamedTuple, cast
 
 from pipeline.records import Message
 from pipeline.records.rows import Parts
-from pipeline.records.values import Value
+from pipeline.records.values import Columns, Value
 from pipeline.steps.base import Context, Failed, Filtered, Step
-from pipeline.steps.exports.conversation import ConversationExport, without_system
+from pipeline.steps.exports.conversation import ConversationExport, exchange_of, without_system
+from pipeline.steps.exports.turns import check_turns
 from pipeline.steps.groups import Ranking
 from pipeline.steps.item import Item
 from pipeline.steps.model_step import ModelStep
 from pipeline.store import OTHERS, Member, Verdict, Verdicts
 
 _DIFFERENT_PROMPTS = (
-    "in some pairs the two answers are to different prompts, and only {}'s is written. "
-    "Set prompt to give both the same one"
+    "its two answers are to different prompts; set output.prompt to the one to write"
 )
 
 
-class WrittenPair(ConversationExport):
+class _Pair(ConversationExport):
+    def conversations(self, parts: Parts) -> list[list[Message]]:
+        return [[*parts["prompt"], *parts["chosen"]], [*parts["prompt"], *parts["rejected"]]]
+
+    def lines(self, item: Item, parts: Parts, columns: Columns) -> list[Value]:
+        return [cast(Value, parts)]
+
+
+class WrittenPair(_Pair):
     """Each row is a pair, whose halves are the templates `chosen` and `rejected`."""
 
     def parts(self, item: Item) -> Parts:
@@ -30,15 +38,24 @@ class WrittenPair(ConversationExport):
         if chosen["content"].strip() == rejected["content"].strip():
             raise Filtered("chosen and rejected are the same text")
         prompt = self._prompt(item)
-        asked = (item.exchanges.get(step.name) for step in self._answering)
-        if self._transcript and any(each and each.messages[:-1] != prompt for each in asked):
-            self.warn(_DIFFERENT_PROMPTS.format(f"step {self._subject}"))
+        if self._transcript and not self._answer_the_same(item, prompt):
+            raise Failed(_DIFFERENT_PROMPTS)
         return {
             "prompt": self._with_system(item, prompt),
             "chosen": [chosen],
             "rejected": [rejected],
             "tools": self._tools(item),
         }
+
+    def _answer_the_same(self, item: Item, prompt: list[Message]) -> bool:
+        """A step that was shown the first answer revises it, and so answers its prompt too."""
+        first = exchange_of(item, self._subject).messages[-1]["content"].strip()
+        exchanges = (item.exchanges.get(step.name) for step in self._answering)
+        asked = (exchange.messages[:-1] for exchange in exchanges if exchange)
+        return all(
+            messages == prompt or any(first in message["content"] for message in messages)
+            for messages in asked
+        )
 
 
 class _Candidate(NamedTuple):
@@ -47,7 +64,7 @@ class _Candidate(NamedTuple):
     messages: str
 
 
-class RankedPair(ConversationExport, Ranking):
+class RankedPair(_Pair, Ranking):
     """Keeps a group's highest row, as a pair with its lowest. Of equals, the earlier is taken."""
 
     def __init__(self, context: Context, generating: list[ModelStep], sampled: list[Step]) -> None:
@@ -59,7 +76,9 @@ class RankedPair(ConversationExport, Ranking):
 
     def value(self, item: Item) -> Value:
         """With its messages as JSON, since only the highest row is there to be paired."""
-        messages = self._conversation(item) if self._transcript else [self._answer(item)]
+        messages = self.whole(item, self._conversation)
+        check_turns(messages)  # here, so that the rest of its group can still make a pair
+        messages = messages if self._transcript else messages[-1:]
         return [self.score(item), json.dumps(messages)]
 
     def decide(self, members: Iterable[Member]) -> Verdicts:
@@ -106,5 +125,4 @@ class RankedPair(ConversationExport, Ranking):
                 if ours["role"] == theirs["role"] == "assistant":
                     return chosen[start:], rejected[start:]
                 break
-        self.warn(_DIFFERENT_PROMPTS.format("the chosen answer"))
-        return chosen[-1:], rejected[-1:]
+        raise Failed(_DIFFERENT_PROMPTS)

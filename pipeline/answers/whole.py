@@ -1,0 +1,84 @@
+"""Whether an answer is whole. The same rules hold for a local model's, a server's and a stored one.
+
+An answer is whole if its reasoning is split off, and it is not empty, cut or looping. A step then
+checks it against its constraint.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pipeline.answers.loops import LEAST_TOKENS, has_loop
+from pipeline.answers.reasoning import split_reasoning
+from pipeline.records import Answer, Request, Score
+
+_CHARACTERS_A_TOKEN = 6  # more than in most text, so that it counts too few tokens, if anything
+
+
+def examined(answer: Answer, request: Request) -> Answer:
+    """The answer without its reasoning, and with a `finish_reason` that says if it looped."""
+    answer = split_reasoning(answer, request)
+    if request.sampling.stop_repetition and _loops(answer, request):
+        return replace(answer, finish_reason="repetition")
+    return answer
+
+
+def fault(answer: Answer, request: Request) -> str | None:
+    """Why no part of an examined answer can be used, with the remedy."""
+    if not answer.answered:
+        ending = _ending(answer, request) if answer.is_truncated else "ended"
+        return f"{ending} while still reasoning; {_remedy(answer, request)}"
+    if request.constraint and answer.is_truncated:
+        unmet = f"before the {request.constraint.kind} was complete"
+        return f"{_ending(answer, request)} {unmet}; {_remedy(answer, request)}"
+    needs_text = not (request.constraint or answer.tool_calls or isinstance(request, Score))
+    if needs_text and not answer.text.strip():
+        advice = "see if sampling.stop ends it at once, or " if request.sampling.stop else ""
+        return f"the answer is empty; {advice}reword the prompt"
+    return None
+
+
+def truncation(answer: Answer, request: Request) -> str:
+    """What became of a truncated answer, with the remedy. It follows the answer's name."""
+    verb = "was " if answer.finish_reason == "length" else ""
+    return f"{verb}{_ending(answer, request)}; {_remedy(answer, request)}"
+
+
+def _loops(answer: Answer, request: Request) -> bool:
+    texts = [answer.reasoning or "", answer.text]
+    tokens = answer.completion_tokens
+    if request.model.url:  # which need not say how many it wrote
+        tokens = max(tokens, sum(map(len, texts)) // _CHARACTERS_A_TOKEN)
+    return tokens > LEAST_TOKENS and any(map(has_loop, texts))
+
+
+def _ending(answer: Answer, request: Request) -> str:
+    if answer.finish_reason == "repetition":
+        return "looped"
+    if _filled_context(answer, request):
+        return f"cut by the model's context, before max_tokens ({_limit(answer, request)})"
+    return f"cut at max_tokens ({_limit(answer, request)})"
+
+
+def _remedy(answer: Answer, request: Request) -> str:
+    if answer.finish_reason == "repetition":
+        return (
+            "raise sampling.temperature or retries, or set sampling.stop_repetition: false "
+            "if the repetition is meant"
+        )
+    if _filled_context(answer, request):
+        return "shorten the prompt, or use a model with a longer context"
+    if not answer.answered:
+        return "raise max_tokens, or set a thinking budget"
+    return "raise sampling.max_tokens and run again"
+
+
+def _limit(answer: Answer, request: Request) -> int:
+    return request.token_limit(reasons=answer.reasoning is not None)
+
+
+def _filled_context(answer: Answer, request: Request) -> bool:
+    """A server's count is too loose to tell, and a constraint may end early for other reasons."""
+    if request.model.url or request.constraint or answer.finish_reason != "length":
+        return False
+    return 0 < answer.completion_tokens < _limit(answer, request)

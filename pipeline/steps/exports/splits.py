@@ -1,0 +1,127 @@
+"""Which of `train`, `valid` and `test` a row goes to, such that nothing held out is trained on."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import PurePath
+
+from pipeline.job.output import Split
+from pipeline.records import values
+from pipeline.records.values import Columns, Value
+from pipeline.steps.base import Filtered, Pending, Step
+from pipeline.steps.item import Item
+from pipeline.templates import expression_or_template
+
+# In `_meta`, for a later job. Each is written only where that job could not tell it otherwise.
+GROUP_KEY = "split_group"
+HELD_OUT_KEY = "held_out"
+
+_PIECE = re.compile(r"(/\d+)+$")  # as in the id a1/0
+_COPY = re.compile(r"#\d+$")  # as in a1#2
+_SPLIT_FILE = re.compile(r"([a-z]+)(-\d+(-of-\d+)?)?\.(jsonl?|ndjson|parquet|arrow|csv|tsv)\b")
+_SPLIT_NAMES = {"train": "train", "test": "test", "valid": "valid", "validation": "valid"}
+
+
+class Splitter:
+    def __init__(self, export: Step) -> None:
+        self._export = export
+        self._output = export.context.job.output
+        self._shares = self._output.split or Split()
+        by = self._shares.by
+        self._by = export.compile(expression_or_template, by, "split", "by") if by else None
+
+    def place(self, item: Item) -> str:
+        """The row's split. What a later job needs in order to keep it goes into `_meta`."""
+        group = values.to_json(self._by.evaluate(item)) if self._by else item.group
+        if group != group_of(item.meta):
+            item.meta[GROUP_KEY] = group
+        held_out = self._held_out(item)
+        if not self._output.is_folder:
+            if held_out:
+                item.meta[HELD_OUT_KEY] = held_out
+            return "train"
+        if held_out:
+            return held_out
+        split = split_of(group, self._shares)
+        if split != "train" and split in self._input_splits:
+            self._export.warn(f"the input has its own {split} split, which is kept", "split")
+            return "train"
+        return split
+
+    def needs_claims(self, item: Item) -> bool:
+        """Whether the dataset may have several splits, and so a line could be in two."""
+        may_be_split = self._output.split or self._input_splits or "input" in item.meta
+        return bool(self._output.is_folder and may_be_split)
+
+    def claim(self, item: Item, split: str, lines: Iterable[Value]) -> None:
+        """Filter the row if an earlier one has any of its lines in another split.
+
+        Rows finish in any order, so that the engine can group them by prefix. When one turns out
+        to be earlier than a row that is kept already, all rows are decided again in a second pass.
+        """
+        index = self._export.context.index
+        firsts = [index.seen.claim(_hash(line), item.sort_key, split) for line in lines]
+        rivals = [(sort_key, other) for sort_key, other in firsts if other != split]
+        if any(sort_key > item.sort_key for sort_key, _ in rivals):
+            index.facts.walk_again = True
+            raise Pending
+        if rivals:
+            raise Filtered(f"an earlier row has the same line in {rivals[0][1]}")
+
+    def _held_out(self, item: Item) -> str | None:
+        """The split in which the input holds the row out."""
+        earlier = item.meta.get("input")
+        split = earlier.get(HELD_OUT_KEY) if isinstance(earlier, dict) else None
+        if not split and self._input_splits:
+            split = _split_named(item.file)
+        return str(split) if split in ("valid", "test") else None
+
+    @cached_property
+    def _input_splits(self) -> set[str]:
+        return set(self._export.context.index.facts.held_out)
+
+
+def split_of(group: str, shares: Split) -> str:
+    """By the group's hash alone, so that adding rows moves no other row to another split."""
+    digest = hashlib.blake2b(group.encode(errors="surrogatepass"), digest_size=8).digest()
+    point = int.from_bytes(digest) / 2**64
+    # From opposite ends, so that changing one share leaves the other split as it was.
+    if point < shares.valid:
+        return "valid"
+    return "test" if 1 - point < shares.test else "train"
+
+
+def group_of(meta: Columns) -> str | None:
+    """The group of a row that a job wrote: that of its source row, through any earlier jobs.
+
+    Where the id would mislead, as `HumanEval/7` does, that job has written the group.
+    """
+    if isinstance(group := meta.get(GROUP_KEY), str):
+        return group
+    earlier = meta.get("input")
+    if isinstance(earlier, dict) and (group := group_of(earlier)):
+        return group
+    match meta:
+        case {"id": str(name), "source": {"file": str(file)}}:
+            name = _PIECE.sub("", name)
+            return name if file in ("grid", "repeat") else _COPY.sub("", name)
+    return None
+
+
+def held_out_splits(files: Iterable[PurePath]) -> list[str]:
+    """Those of an input that is a whole dataset. A `test.jsonl` alone is a plain input."""
+    splits = {_split_named(file) for file in files}
+    return [split for split in ("valid", "test") if {"train", split} <= splits]
+
+
+def _split_named(file: str | PurePath) -> str | None:
+    found = _SPLIT_FILE.match(PurePath(file).name.lower())
+    return _SPLIT_NAMES.get(found[1]) if found else None
+
+
+def _hash(line: Value) -> int:
+    digest = hashlib.blake2b(values.canonical(["line", line]), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
