@@ -16,12 +16,13 @@ from pipeline.job.fields import (
     listed,
     shorthand,
 )
+from pipeline.job.template_files import FilledTemplateText, TemplatedMessage, TemplateText
 
 OutputColumns = Annotated[
     list[Text] | Annotated[dict[Text, Text], Field(min_length=1)],
     shorthand(listed, str | list[str] | dict[str, str]),
 ]
-Messages = list[dict[str, object]] | Text
+Messages = list[TemplatedMessage] | Text
 Format = Literal["jsonl", "parquet", "chat", "preference", "openai-batch"]
 
 _SUFFIXES: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
@@ -60,20 +61,20 @@ class Output(Section):
     split: Split | None = None
     keep_truncated: bool = False
     """Write rows whose text was cut or looped, even where nothing would mark them."""
-    system: str | None = None
-    prompt: Text | None = None
-    completion: Text | None = None
+    system: TemplateText | None = None
+    prompt: FilledTemplateText | None = None
+    completion: FilledTemplateText | None = None
     messages: Messages | None = None
     """For chat: templated messages, or an expression that gives a list."""
-    reasoning: bool | Text = False
+    reasoning: bool | FilledTemplateText = False
     """For chat: true for the step's own reasoning, or a template."""
     reasoning_field: Text = "reasoning_content"
     """The message field that holds the reasoning, or `inline`."""
     each_turn: bool = False
     """For chat: a line for each assistant message, with what came before it."""
-    chosen: Text | None = None
+    chosen: FilledTemplateText | None = None
     """For preference: the template of the better answer, which makes each row a pair."""
-    rejected: Text | None = None
+    rejected: FilledTemplateText | None = None
     """For preference: the template of the worse answer."""
     score: Text | None = None
     """For preference: the expression that ranks a group."""

@@ -21,6 +21,7 @@ from pipeline.steps.model_step import ModelStep
 from pipeline.steps.samples import Samples
 from pipeline.steps.truncation import of_earlier_job
 from pipeline.store import Queued, row_name
+from pipeline.templates import Compiled
 
 
 class Plan:
@@ -94,7 +95,7 @@ class Plan:
         return item
 
     def check_columns(self, columns: Collection[str]) -> None:
-        """Refuse a name that is given twice, or that no row could have. Warn of misread ones."""
+        """Refuse a name that is given twice, or that no row could have. Refuse misread ones."""
         job = self.context.job
         for table in self.tables:
             if table in columns:
@@ -104,11 +105,11 @@ class Plan:
         for step, visible in self._visible.items():
             known = dict.fromkeys([*given, *visible])
             for template in step.templates:
-                _check_known(template.needs, known, spare, template.where)
+                _check_needs(template, known, spare)
             for template in (
                 step.user.templates if isinstance(step, ModelStep) and step.user else ()
             ):
-                _check_known(template.needs, [*known, "history"], spare, template.where)
+                _check_needs(template, [*known, "history"], spare)
             taken = [*self.tables, "row", "_meta"] if step.may_replace else known
             for name in (*step.columns, *step.optional_columns):
                 if name in taken:
@@ -121,7 +122,9 @@ class Plan:
                 spare += step.spare_columns
         at_end = [*given, *self._visible[self.steps[-1]]]
         if isinstance(job.output.columns, list):
-            _check_known(job.output.columns, at_end, spare, job.where("output", "columns"))
+            for name in job.output.columns:
+                if fault := _undefined(name, at_end, spare):
+                    raise JobError(f"{job.where('output', 'columns')}: {fault}")
         lint(self._visible, columns)
 
     def schemas(self, input_columns: Collection[str]) -> Columns:
@@ -144,12 +147,17 @@ def _common(schemas: list[Value]) -> Value:
     return schemas[0] if all(each == schemas[0] for each in schemas) else {}
 
 
-def _check_known(names: list[str], known: Collection[str], spare: list[str], where: str) -> None:
-    for name in names:
-        if not find_column(known, name) and name not in spare:
-            near = difflib.get_close_matches(name, list(known), n=1)
-            have = ", ".join([each for each in known if each not in ("row", "_meta")][:20])
-            advice = (
-                f"did you mean {near[0]}?" if near else f"rows have {have or 'no columns'} here"
-            )
-            raise JobError(f"{where}: {name} is undefined; {advice}")
+def _check_needs(template: Compiled, known: Collection[str], spare: list[str]) -> None:
+    for name in template.needs:
+        if fault := _undefined(name, known, spare):
+            raise template.refusal(fault, template.line_of(name))
+
+
+def _undefined(name: str, known: Collection[str], spare: list[str]) -> str | None:
+    """What to say if no row has a column of this name."""
+    if find_column(known, name) or name in spare:
+        return None
+    if near := difflib.get_close_matches(name, list(known), n=1):
+        return f"{name} is undefined; did you mean {near[0]}?"
+    have = ", ".join([each for each in known if each not in ("row", "_meta")][:20])
+    return f"{name} is undefined; rows have {have or 'no columns'} here"

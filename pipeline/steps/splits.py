@@ -77,7 +77,7 @@ class Chunk(Pieces):
         if not isinstance(text := self._text.evaluate(item), str):
             raise Failed(f"chunk needs text, not {brief(text)}")
         spec = self._spec
-        return list(chunks(text, spec.size, spec.overlap, self._unit, spec.sections is not False))
+        return list(chunks(text, spec.size, spec.overlap, self._unit, spec.sections))
 
     def _tokens(self) -> Tokens:
         model = self._spec.model

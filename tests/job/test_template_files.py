@@ -21,6 +21,7 @@ def towns(project):
         {"prompt": "prompts/ask.j2"},
         {"prompt": "prompts\\ask.j2\n"},
         {"system": "prompts/ask.j2", "prompt": "Hello"},
+        {"messages": [{"role": "user", "content": "prompts/ask.j2"}]},
         {"turns": ["prompts/ask.j2"]},
         {"turns": {"count": 1, "user": {"prompt": "prompts/ask.j2"}}},
     ],
@@ -58,6 +59,7 @@ def test_a_missing_file_is_refused(towns, name):
     [
         ("a\n\n{{ town", "prompt: ask.md:3: unexpected end"),
         ("a\n{town}", "prompt: ask.md:2: {town} has single braces"),
+        ("a\n{{ twon }}", "prompt: ask.md:2: twon is undefined; did you mean town"),
         ("\n", "prompt: ask.md is empty"),
     ],
 )
@@ -100,3 +102,12 @@ def test_a_card_holds_the_text_and_not_the_path(towns):
     towns.run(prompt=str(towns.folder / "prompts/ask.j2"), output="out/set")
     card = (towns.folder / "out/set/README.md").read_text()
     assert "Where is {{ town }}?" in card and "ask.j2" not in card
+
+
+def test_an_outputs_templates_may_be_files(towns):
+    output = {"path": "out/set", "format": "chat", "system": "rules.md", "prompt": "prompts/ask.j2"}
+    for rules in "Be brief.", "Be kind.":
+        towns.write("rules.md", rules)
+        towns.run(prompt="Hello", output=output)
+        messages = towns.rows("out/set/train.jsonl")[0]["messages"]
+        assert [each["content"] for each in messages[:2]] == [rules, "Where is Wick?\n"]

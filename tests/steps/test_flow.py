@@ -242,11 +242,8 @@ def test_weighted_follows_its_weights_and_random_points_to_it(project):
     project.run(fresh=True)
     assert project.column("w") == drawn
 
-    project.run(steps=[{"name": "w", "set": '["a", "b", "c"] | random'}])
-    drawn = project.column("w")
-    project.job(steps=[{"name": "w", "set": f"{weights} | random"}])
-    assert project.cli("run").output.count("use | weighted") == 1
-    assert project.column("w") == drawn
+    with pytest.raises(JobError, match=r"use \| weighted"):
+        project.run(steps=[{"name": "w", "set": f"{weights} | random"}])
 
 
 @pytest.mark.parametrize("weights", [["a"], {}, {"a": 0}, {"a": -1, "b": 2}, {"a": "7"}])
