@@ -8,9 +8,10 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.workers.cluster.connection import LOOPBACK
 from tests.conftest import ROOT
 from tests.workers.helpers import wait_for
+
+LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
 class Dask:

@@ -56,7 +56,7 @@ def is_greeted(address, ca, *identity):
     return False
 
 
-def test_local_workers_share_a_job_on_loopback_and_leave_nothing(monkeypatch, log):
+def test_local_workers_share_a_job_with_no_port_and_leave_nothing(monkeypatch, log):
     monkeypatch.setenv("FAKE_STEP_SECONDS", "0.01")
     before, batch = set(psutil.Process().children()), requests(400, {7: "[[crash]]"})
     with closing(start_worker(settings(batch_size=8, memory=0.5), Cluster(workers=2))) as worker:
@@ -64,7 +64,9 @@ def test_local_workers_share_a_job_on_loopback_and_leave_nothing(monkeypatch, lo
         worker.submit(batch)
         answers = by_key(events + collect(worker, 400))
         family = set(psutil.Process().children(recursive=True)) - before
-        sockets = [each for process in family for each in process.net_connections()]
+        ports = [each for process in family for each in process.net_connections("inet")]
+        files = {each.laddr for process in family for each in process.net_connections("unix")}
+        modes = [Path(file).parent.stat().st_mode & 0o777 for file in files if file]
     assert "whenever it ran this row" in answers.pop("k7").error
     assert answers == expected(batch[:7] + batch[8:])
     # A row that an idle worker takes over may be finished by both, and both count their work.
@@ -72,7 +74,7 @@ def test_local_workers_share_a_job_on_loopback_and_leave_nothing(monkeypatch, lo
     sent = sum(tokens.get(each["key"], 0) for each in read_log(log))
     assert sum(tokens.values()) <= worker.usage.completion <= sent
     assert {load["memory"] for load in read_log(log, "load")} == {0.25}
-    assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+    assert not ports and modes == [0o700] * 3
     assert wait_for(lambda: set(psutil.Process().children()) <= before)
 
 

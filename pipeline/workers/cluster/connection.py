@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import re
 import ssl
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,15 +14,13 @@ from distributed import Client, Security
 
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Cluster, Tls
-from pipeline.system.children import ChildProcess
+from pipeline.workers.cluster.local import local_cluster
 
 CONNECT_SECONDS = 10
 PORT = 8786  # Dask's default
 ADDRESS = re.compile(
     r"((?P<scheme>tcp|tls)://)?(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\])(:(?P<port>[0-9]{1,5}))?/?"
 )
-# Whoever reaches these ports can run code. Dask serves HTTP even with no dashboard.
-LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
 @contextmanager
@@ -37,9 +33,11 @@ def connect(
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)
     with ExitStack() as stack:
         if cluster.workers:
-            client = _client(_start_local(cluster.workers, secrets, stack, sleep), None)
+            address = stack.enter_context(local_cluster(cluster.workers, secrets, sleep))
+            client = _client(address, None)
         else:
-            client = _client(cluster.address or "", cluster.tls)
+            address = _full_address(cluster.address or "", cluster.tls)
+            client = _client(address, cluster.tls)
         try:
             yield client
         finally:
@@ -47,14 +45,17 @@ def connect(
                 client.close(timeout=0.5)
 
 
-def _client(address: str, tls: Tls | None) -> Client:
+def _full_address(address: str, tls: Tls | None) -> str:
     found = ADDRESS.fullmatch(address.strip())
     if not found or int(found["port"] or PORT) > 65535 or (tls and found["scheme"] == "tcp"):
         example = f"{'tls' if tls else 'tcp'}://host:{PORT}"
         raise JobError(f"run.cluster: expected an address such as {example}, not {address}")
     scheme = found["scheme"] or ("tls" if tls else "tcp")
-    address = f"{scheme}://{found['host']}:{found['port'] or PORT}"
-    security = _security(tls) if scheme == "tls" else None
+    return f"{scheme}://{found['host']}:{found['port'] or PORT}"
+
+
+def _client(address: str, tls: Tls | None) -> Client:
+    security = _security(tls) if address.startswith("tls:") else None
     try:
         return Client(address, security=security, timeout=CONNECT_SECONDS, set_as_default=False)
     except Exception as error:
@@ -90,31 +91,3 @@ def _security(tls: Tls | None) -> Security:
     if context is None:
         raise JobError("A tls:// address needs the files ca, cert and key under run.cluster.tls.")
     return security
-
-
-def _start_local(
-    workers: int, secrets: Sequence[str], stack: ExitStack, sleep: Callable[[float], None]
-) -> str:
-    """Dask's LocalCluster would need a `__main__` guard in the user's script."""
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-    log = stack.enter_context((folder / "dask.log").open("wb"))
-    contact = folder / "scheduler.json"
-
-    def start(command: str, *options: str) -> ChildProcess:
-        arguments = ["-m", "dask", command, *LOOPBACK, "--scheduler-file", str(contact), *options]
-        started = ChildProcess(arguments, log, secrets=secrets)
-        stack.callback(started.close)
-        return started
-
-    scheduler = start("scheduler", "--port", "0")
-    start(
-        "worker",
-        *("--nworkers", str(workers), "--name", "local", "--nthreads", "1"),
-        *("--memory-limit", "0", "--local-directory", str(folder)),
-    )
-    while scheduler.process.poll() is None:
-        with suppress(OSError, ValueError):  # it is not written yet
-            return json.loads(contact.read_text())["address"]
-        sleep(0.05)
-    last = Path(log.name).read_text(errors="replace").strip().rpartition("\n")[2]
-    raise RunError(f"A local Dask scheduler could not be started: {last}")
