@@ -7,18 +7,30 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Protocol
 
+import regex
+
 from pipeline.records import Model
 
-# Where a text may be cut, best first: paragraph, line, sentence, word.
-_BREAKS = [
-    re.compile(pattern)
-    for pattern in (r"\n[^\S\n]*\n", r"\n", r"[.!?][\"')\]]?\s|[\u3002\uff01\uff1f]", r"\s")
-]
+_PARAGRAPH_END = regex.compile(r"\n[^\S\n]*\n")
+_LINE_END = regex.compile(r"\n")
+_SENTENCE_END = regex.compile(
+    r"""
+    (?P<terminal>[\p{Sentence_Terminal}\u037e\u0f0d-\u0f11])  # with Greek's and Tibetan's
+    (?:[^\S\n]\u00bb(?!\w))? [\p{Pe}\p{Quotation_Mark}]* \s  # French sets its quotes apart
+    # Marks that no number or address holds need no space after them.
+    | (?: (?![.!?\u2024] | \uff0e\d) (?&terminal) )+ [\p{Pe}\p{Pf}]*
+    """,
+    regex.VERBOSE,
+)
+_WORD_END = regex.compile(r"[\s\u200b\u0f0b\u1361]")  # with Khmer's, Tibetan's and Ethiopic's
+_BREAKS = [_PARAGRAPH_END, _LINE_END, _SENTENCE_END, _WORD_END]  # where to cut, best first
+_NO_MARK = regex.compile(r"\P{M}", regex.REVERSE)
 # Headings that follow each other open one section. A comment in a code block is no heading.
 _CODE_OR_HEADINGS = re.compile(
     r"^(```|~~~)(?s:.*?)(?:^\1|\Z)|(?P<headings>(?:^#{1,6}[ \t].*\s*)+)", re.MULTILINE
 )
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
+_CLOSING_MARKS = 4  # looked at past a piece's end, so that a sentence keeps its closing quote
 _CHARACTERS_A_TOKEN = 6  # a little more than in most prose
 
 
@@ -86,7 +98,7 @@ class Tokens:
 
 
 def chunks(
-    text: str, size: int, overlap: int, unit: Unit | None = None, by_sections: bool = False
+    text: str, size: int, overlap: int, unit: Unit | None = None, by_sections: bool = True
 ) -> Iterator[str]:
     """Pieces of at most `size`. Within a section, each repeats up to `overlap` of the last."""
     text, start, unit = text.strip(), 0, unit or Characters()
@@ -107,7 +119,7 @@ def chunks(
             yield piece
         if overlap and end < len(text) and not sections.starts_at(end):
             back = max(end - unit.behind(text[start:end], overlap), start + 1)
-            word = _BREAKS[-1].search(text, back - 1, end)
+            word = _WORD_END.search(text, back - 1, end)
             end = word.end() if word else back
         start = end
 
@@ -141,10 +153,13 @@ class _Sections:
 
 def _cut(text: str, start: int, size: int, least: int) -> int:
     """The best break that leaves a piece a quarter full, or else the last between words."""
-    searches = [(pattern, max(least, size // 4)) for pattern in _BREAKS] + [(_BREAKS[-1], least)]
+    searches = [(pattern, max(least, size // 4)) for pattern in _BREAKS] + [(_WORD_END, least)]
     for pattern, shortest in searches:
         # One past the size, since a break's last space is not part of the piece.
         stop = start + size + text[start + size].isspace()
-        if ends := [found.end() for found in pattern.finditer(text, start + shortest, stop)]:
+        breaks = pattern.finditer(text, start + shortest, stop + _CLOSING_MARKS)
+        if ends := [found.end() for found in breaks if found.end() <= stop]:
             return ends[-1]
-    return start + size
+    # A letter keeps its accents and vowel signs.
+    letter = _NO_MARK.search(text, start + least + 1, start + size + 1)
+    return letter.start() if letter else start + size

@@ -34,25 +34,50 @@ def tokenizers(tmp_path_factory):
 
 def test_a_section_that_fits_stays_whole_with_its_headings():
     first, second = SECTIONS.split("\n\n# B")
-    assert list(chunks(SECTIONS, 50, 10, by_sections=True)) == [first, f"# B{second}"]
+    assert list(chunks(SECTIONS, 50, 10)) == [first, f"# B{second}"]
 
 
 def test_a_heading_is_not_left_without_its_text():
-    pieces = chunks("# A rather long heading\n\n" + "word " * 20, 60, 0, by_sections=True)
+    pieces = chunks("# A rather long heading\n\n" + "word " * 20, 60, 0)
     assert next(pieces).endswith("word")
 
 
 def test_a_comment_in_code_starts_no_section():
     text = "Run it like this.\n\n```\ncd\n# then\nls\n```\n\nThat is all that there is to it."
-    assert next(chunks(text, 50, 0, by_sections=True)).endswith("ls\n```")
+    assert next(chunks(text, 50, 0)).endswith("ls\n```")
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "नदी पहाड़ से आती है। ",
+        "नदी पहाड़ से आती है॥",
+        "کشتی گھاٹ پر ہے\u06d4 ",
+        "أين القارب الآن؟ ",
+        "ጀልባው ወደብ ላይ ነው። ",
+        "Նավը եկավ տուն\u0589 ",
+        "လှေ ဆိပ်ကမ်း မှာ ရှိသည်။",
+        "ទូក នៅ កំពង់ផែ។ ",
+        "གྲུ་འདིར་ཡོད་རེད། ",
+        "「船は港にある。」",
+        "“It cost 3.50 here.” ",
+        "« Il est là ? » ",
+    ],
+)
+def test_a_piece_ends_with_a_sentence_in_any_script(sentence):
+    assert list(chunks(sentence * 3, 2 * len(sentence) - 3, 0)) == [sentence.strip()] * 3
+
+
+def test_a_cut_inside_a_word_leaves_a_letter_its_marks():
+    assert list(chunks("ที่" * 4, 7, 0)) == ["ที่ที่"] * 2
 
 
 @given(st.lists(st.sampled_from(WORDS), max_size=60), st.integers(4, 40), st.data())
 def test_pieces_fit_in_their_tokens_and_lose_nothing(tokenizers, words, size, data):
     (reference, tokens), text = tokenizers, "".join(words)
-    whole = list(chunks(text, size, 0, tokens, by_sections=True))
+    whole = list(chunks(text, size, 0, tokens))
     assert "".join("".join(whole).split()) == "".join(text.split())
-    overlapping = chunks(text, size, data.draw(st.integers(0, size - 1)), tokens, by_sections=True)
+    overlapping = chunks(text, size, data.draw(st.integers(0, size - 1)), tokens)
     assert all(len(reference.encode(piece).ids) <= size for piece in (*whole, *overlapping))
 
 
