@@ -27,7 +27,7 @@ MILLION, BLOCK, BLOCKS = 1_000_000, 256, 8
 def seconds_for_a_million() -> float:
     vectors, block = Vectors(), np.random.default_rng(0).random((BLOCK, 384), np.float32)
     for number in range(MILLION):
-        vectors.append(b"", number, block[number % BLOCK])
+        vectors.append(b"", number, block[None, number % BLOCK])
     started = time.perf_counter()
     for _ in range(BLOCKS):
         vectors.nearest(block, 0, MILLION)

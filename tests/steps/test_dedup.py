@@ -6,10 +6,12 @@ import string
 
 import numpy as np
 import pytest
+import regex
 
-from pipeline import JobError, RunError
+from pipeline import JobError, RunError, store
 from pipeline.runner.walk import Walk
 from pipeline.steps.dedup import cosine, embedding, step
+from pipeline.steps.dedup.index import Passage
 from pipeline.steps.dedup.ngrams import words_of
 from tests.fakes import WORDS, read_log
 
@@ -80,6 +82,17 @@ def test_no_block_page_or_interruption_changes_what_is_kept(project, fake_embedd
         assert project.column("id") == first_of_each(vectors, 0.9)
         found.append(reasons(project))
     assert found[0] == found[1] == found[2]
+
+
+def test_the_windows_of_long_texts_are_stored_and_the_worst_match_decides(tmp_path):
+    axes = np.eye(3, dtype=np.float32)
+    texts = [axes[[0] * 9 + [1]], axes[[0] * 9 + [2]], axes[[0]], axes[[0] * 8 + [1]]]
+    found = []
+    with store.locked(tmp_path), store.writing(tmp_path) as checkpoint:
+        for number, windows in enumerate(texts):
+            index = cosine.CosineIndex(checkpoint, "step", 0.9, "model")
+            found.append(index.claim(Passage(bytes([number]), str(number), "text", windows)))
+    assert found == [None, None, None, "duplicate of 0 (similarity 1.00)"]
 
 
 def test_embedded_references_stand_in_for_earlier_rows(project, fake_embedder, monkeypatch):
@@ -159,6 +172,25 @@ def test_words_ignore_case_and_punctuation(one, other):
     assert words_of(one) == other.casefold().split()
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "แม่น้ำสายนี้ไหลผ่านตลาดเก่าก่อนจะลงสู่ทะเลทางทิศใต้ของเมือง",
+        "ແມ່ນ້ຳສາຍນີ້ໄຫຼຜ່ານຕະຫຼາດເກົ່າກ່ອນລົງສູ່ທະເລທາງທິດໃຕ້",
+        "ទន្លេនេះហូរកាត់ផ្សារចាស់មុនពេលចូលទៅក្នុងសមុទ្រខាងត្បូង",
+        "ဤမြစ်သည်ဈေးဟောင်းကိုဖြတ်၍တောင်ဘက်ပင်လယ်ထဲသို့စီးဝင်သည်ဟုဆိုကြသည်",
+        "ཆུ་བོ་འདི་ཁྲོམ་རྙིང་པ་བརྒྱུད་ནས་ལྷོ་ཕྱོགས་རྒྱ་མཚོར་འབབ་",
+    ],
+)
+@pytest.mark.parametrize("size", [8, 50])
+def test_a_script_with_no_spaces_is_matched_by_about_as_many_words(project, text, size):
+    letters = regex.findall(r"\X", text)
+    opening, ending = "".join(letters[:12]), "".join(letters[-12:])
+    rows(project, [ending + text + opening, ending + opening], [text])
+    project.run(steps=[TEXT | AGAINST | {"ngram": size}])
+    assert project.column("id") == [1]
+
+
 def test_a_reference_is_found_without_its_marks(project):
     rows(project, ["so add 13 to 250", "so add 1 3 to 2 50", "add 1 to 2"], ["Add 1/3 to $2.50."])
     project.run(steps=[TEXT | AGAINST | {"ngram": 13}])
@@ -200,8 +232,10 @@ def test_a_check_that_could_not_work_is_refused(project, keys, lines, gist):
         project.run(steps=[TEXT | keys])
 
 
-def test_a_real_model_tells_a_paraphrase_from_another_question(project):
+def test_a_real_model_tells_a_paraphrase_from_another_question_past_its_window_too(project):
     texts = ["How do I reset my password?", "Why is the sky blue?", "How can I reset my password?"]
-    rows(project, texts)
+    passage = "The harbour town grew around its fishing fleet and its weekly market. " * 60
+    long = [passage + f"{question} " * 30 for question in texts]
+    rows(project, texts + long)
     project.run(steps=[NEAR | {"embedding": "all-MiniLM-L6-v2"}])
-    assert project.column("text") == texts[:2]
+    assert project.column("text") == texts[:2] + long[:2]

@@ -1,4 +1,8 @@
-"""Texts whose embeddings point the same way. Every pair is compared, so none is missed."""
+"""Texts whose embeddings point the same way. Every pair is compared, and not only likely ones.
+
+A text that is longer than the model's window has a vector for each window. Their mean finds its
+nearest text, but does not decide: a long passage that two texts share would drown what differs.
+"""
 
 from __future__ import annotations
 
@@ -27,16 +31,22 @@ class Vectors:
         self.places: list[bytes] = []
         self.texts: list[int] = []
         self._pages: list[np.ndarray] = []
+        self._windows: dict[int, np.ndarray] = {}  # of the texts that have several
 
-    def append(self, sort_key: bytes, text: int, vector: np.ndarray) -> None:
+    def append(self, sort_key: bytes, text: int, windows: np.ndarray) -> None:
+        vector = _mean(windows)
+        if len(windows) > 1:
+            self._windows[len(self.places)] = windows
         if not (row := len(self.places) % PAGE):
             self._pages.append(np.empty((PAGE, len(vector)), np.float32))
         self._pages[-1][row] = vector
         self.places.append(sort_key)
         self.texts.append(text)
 
-    def __getitem__(self, number: int) -> np.ndarray:
-        return self._pages[number // PAGE][number % PAGE]
+    def windows(self, number: int) -> np.ndarray:
+        if number in self._windows:
+            return self._windows[number]
+        return self._pages[number // PAGE][None, number % PAGE]
 
     def nearest(self, queries: np.ndarray, start: int, end: int) -> list[_Nearest]:
         """To each query, among the vectors from `start` to `end`."""
@@ -68,21 +78,22 @@ class CosineIndex(TextIndex):
     def vectors(self) -> Vectors:
         vectors = Vectors()
         for sort_key, text, data in self._store.seen.vectors(self._step):
-            vectors.append(sort_key, text, np.frombuffer(data, np.float32))
+            vectors.append(sort_key, text, windows_from(data))
         return vectors
 
     def look_ahead(self, passages: list[Passage]) -> None:
         """One matrix product reads the earlier vectors once, and not once for each passage."""
         self._searched = bisect_left(self.vectors.places, passages[0].sort_key)
-        queries = np.stack([cast(np.ndarray, each.vector) for each in passages])
+        queries = np.stack([_mean(cast(np.ndarray, each.windows)) for each in passages])
         found = self.vectors.nearest(queries, 0, self._searched)
         self._ahead = {each.sort_key: near for each, near in zip(passages, found, strict=True)}
 
     def find(self, passage: Passage) -> str | None:
-        vectors, vector = self.vectors, cast(np.ndarray, passage.vector)
+        vectors = self.vectors
+        windows = cast(np.ndarray, passage.windows)
         start = self._searched if passage.sort_key in self._ahead else 0
         (latest,) = vectors.nearest(
-            vector[None], start, bisect_left(vectors.places, passage.sort_key)
+            _mean(windows)[None], start, bisect_left(vectors.places, passage.sort_key)
         )
         nearest = max(
             self._ahead.get(passage.sort_key, latest), latest, key=lambda each: each.cosine
@@ -90,7 +101,7 @@ class CosineIndex(TextIndex):
         if nearest.number < 0:
             return None
         # A product's rounding depends on its shape, so the deciding cosine is computed alone.
-        cosine = round(float(vectors[nearest.number].astype(float) @ vector.astype(float)), 6)
+        cosine = _similarity(vectors.windows(nearest.number), windows)
         seen, other = self._store.seen, vectors.texts[nearest.number]
         self._store.neighbours.add(self._step, passage.sort_key, passage.text, cosine, other)
         if cosine < self._threshold:
@@ -99,13 +110,15 @@ class CosineIndex(TextIndex):
 
     def add(self, passage: Passage) -> None:
         """A reference has no vector yet."""
-        seen, sort_key, vector = self._store.seen, passage.sort_key, passage.vector
-        if vector is not None and self.vectors.places[-1:] >= [sort_key]:
+        seen = self._store.seen
+        sort_key = passage.sort_key
+        windows = passage.windows
+        if windows is not None and self.vectors.places[-1:] >= [sort_key]:
             return
         text = seen.add([], sort_key, passage.row, encoded(passage.text))
-        seen.add_vector(self._step, sort_key, text, None if vector is None else vector.tobytes())
-        if vector is not None:
-            self.vectors.append(sort_key, text, vector)
+        seen.add_vector(self._step, sort_key, text, None if windows is None else windows.tobytes())
+        if windows is not None:
+            self.vectors.append(sort_key, text, windows)
 
     def unembedded(self, count: int) -> list[tuple[bytes, int, str]]:
         """The sort key, number and text of the next references that are not yet in `vectors`."""
@@ -115,3 +128,23 @@ class CosineIndex(TextIndex):
             (sort_key, text, seen.text(text)[1])
             for sort_key, text in seen.without_vector(self._step, after, count)
         ]
+
+
+def windows_from(data: bytes) -> np.ndarray:
+    """A text's vectors. Each has length 1, so the sum of all squares is their number."""
+    numbers = np.frombuffer(data, np.float32)
+    squares = float(numbers @ numbers)
+    return numbers.reshape(round(squares) if squares > 1 else 1, -1)
+
+
+def _mean(windows: np.ndarray) -> np.ndarray:
+    if len(windows) == 1:
+        return windows[0]
+    total: np.ndarray = windows.sum(axis=0)
+    return total / np.linalg.norm(total)
+
+
+def _similarity(one: np.ndarray, other: np.ndarray) -> float:
+    """Each window of either text has a best match in the other. This is the worst of those."""
+    cosines = one.astype(float) @ other.astype(float).T
+    return round(float(min(cosines.max(axis=0).min(), cosines.max(axis=1).min())), 6)

@@ -14,12 +14,14 @@ from pipeline.records import keys
 from pipeline.records.invocations import Code, Embed
 from pipeline.records.values import Columns
 from pipeline.steps.base import Coroutine, Step, result_of
-from pipeline.steps.dedup.cosine import CosineIndex
+from pipeline.steps.dedup.cosine import CosineIndex, windows_from
+from pipeline.steps.dedup.index import encoded
 from pipeline.steps.dedup.step import Dedup
 from pipeline.steps.item import Item
 
 EMBEDDER = "pipeline.system.embedder:embed"
 _REFERENCES = 64  # in one call
+_SHORT = 120  # bytes of text, which fit a window of 128 tokens however they are split
 
 
 class EmbedStep(Step):
@@ -38,8 +40,8 @@ class EmbedStep(Step):
     def apply(self, item: Item) -> Coroutine[None]:
         text = self._text.render(item)
         yield from self._embed_references()
-        (vector,) = yield from self._embed([text], item.block or 0, item.row_id)
-        item.embedded = text, vector
+        (windows,) = yield from self._embed([text], item.block or 0, item.row_id)
+        item.embedded = text, windows
 
     def _embed_references(self) -> Coroutine[None]:
         """Every row waits for the same calls, and the first to get a result adds its vectors."""
@@ -48,14 +50,22 @@ class EmbedStep(Step):
         while references := self._references:
             vectors = yield from self._embed([text for *_, text in references])
             if references is self._references:
-                for (sort_key, number, _), vector in zip(references, vectors, strict=True):
-                    self._index.vectors.append(sort_key, number, vector)
+                for (sort_key, number, _), windows in zip(references, vectors, strict=True):
+                    self._index.vectors.append(sort_key, number, windows)
                 self._references = self._index.unembedded(_REFERENCES)
 
-    def _embed(self, texts: list[str], block: int = 0, row: str = "") -> Coroutine[np.ndarray]:
-        key = keys.digest([self._code.version, texts])
+    def _embed(
+        self, texts: list[str], block: int = 0, row: str = ""
+    ) -> Coroutine[list[np.ndarray]]:
+        """For each text, a vector for each of its windows."""
+        asked: list[object] = [self._code.version, texts]
+        if any(len(encoded(text)) > _SHORT for text in texts):
+            asked.append("windows")  # a vector that is stored without this may be of a text's start
+        key = keys.digest(asked)
         call = Embed(key, self._code, [self._model, {"texts": texts}], block, row)
         if (returned := (yield from result_of(call))).error is not None:
             raise RunError(f"{self.where('embedding')}: the model failed: {returned.error}")
+        if isinstance(returned.value, list):
+            return [windows_from(base64.b64decode(cast(str, each))) for each in returned.value]
         data = base64.b64decode(cast(str, returned.value))
-        return np.frombuffer(data, np.float32).reshape(len(texts), -1)
+        return list(np.frombuffer(data, np.float32).reshape(len(texts), 1, -1))

@@ -17,7 +17,7 @@ class Passage:
     sort_key: bytes
     row: str  # what a reason calls it
     text: str
-    vector: np.ndarray | None = None
+    windows: np.ndarray | None = None  # its embeddings: one, unless it is too long for the model
 
 
 class TextIndex:

@@ -44,8 +44,8 @@ class Dedup(Step):
 
     def _passage(self, item: Item) -> Passage:
         row = f"{item.id}, sample {item.sample}" if item.sample else item.id
-        text, vector = item.embedded or (self.text.render(item), None)
-        return Passage(item.sort_key, row, text, vector)
+        text, windows = item.embedded or (self.text.render(item), None)
+        return Passage(item.sort_key, row, text, windows)
 
     def _filter(self, item: Item, look_up: Callable[[Passage], str | None]) -> None:
         passage, item.embedded = self._passage(item), None
