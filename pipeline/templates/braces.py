@@ -21,7 +21,7 @@ _PLACEHOLDER = re.compile(
         (?P<fields> (?: \.\w+ | \[[^{}\]\n]*\] )* ) [ ]*
         (?: ![rsa] )?
         # A format or a filter, but not the value in `{score: 5}`.
-        (?: : (?: .?[<>^]\d+ | \d*,?\.\d+[efg%]? | \d*,?[ds] | , ) | \|[ ]*\w[^{}\n]* )?
+        (?: : (?: .?[<>^]\d+ | \d*,?\.\d+[efg%]? | \d*,?[ds] | , ) | \|[ ]*\w[^{}\n]*+ )?
     [ ]* \}
     """,
     re.VERBOSE,

@@ -275,17 +275,14 @@ class _Inference:
 def _misread_choice(choices: list[str], is_condition: bool) -> str | None:
     """Which choice a test would wrongly take for true, and what to write instead."""
     passing = list(filter(is_true if is_condition else bool, choices))
-    meant = next(filter(as_truth, passing), None)
-    if meant:  # beside yes, neither no nor unsure should pass
-        wrong = [each for each in passing if not as_truth(each)]
-    else:
-        wrong = [each for each in passing if not is_true(each)]
-        if not wrong and len(passing) == len(choices):
-            wrong = passing[1:]
-        meant = next((each for each in passing if each not in wrong), None)
+    yeses = [each for each in passing if as_truth(each)]
+    meant = yeses or [each for each in passing if is_true(each)]  # beside yes, unsure is a no
+    if len(meant) == len(choices) and not yeses:  # as with pass and fail
+        meant = meant[:1]
+    wrong = [each for each in passing if each not in meant]
     if not wrong:
         return None
-    return f'"{wrong[-1]}" is true too; compare it with "{meant or wrong[0]}"'
+    return f'"{wrong[-1]}" is true too; compare it with "{(meant or wrong)[0]}"'
 
 
 def _are_numbers(items: Iterable[nodes.Expr]) -> bool:
