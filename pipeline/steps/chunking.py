@@ -16,7 +16,7 @@ _LINE_END = regex.compile(r"\n")
 _SENTENCE_END = regex.compile(
     r"""
     (?P<terminal>[\p{Sentence_Terminal}\u037e\u0f0d-\u0f11])  # with Greek's and Tibetan's
-    (?:[^\S\n]\u00bb(?!\w))? [\p{Pe}\p{Quotation_Mark}]* \s  # French sets its quotes apart
+    (?:[^\S\n]\u00bb(?!\w))?+ [\p{Pe}\p{Quotation_Mark}]* \s  # French sets its quotes apart
     # Marks that no number or address holds need no space after them.
     | (?: (?![.!?\u2024] | \uff0e\d) (?&terminal) )+ [\p{Pe}\p{Pf}]*
     """,
