@@ -220,6 +220,8 @@ def test_an_edit_to_the_references_is_taken_in(project, keys, kept):
         (AGAINST, ['{"problem": "a"}'], r"against\.text: test\.jsonl:1: .*question.*has problem"),
         (AGAINST, ['{"question": " "}'], "empty for every row"),
         ({"against": {"path": "test.jsonl", "text": "question"}}, [], "same for every row"),
+        ({"dedup": "{text}"}, [], 'write "{{ text }}"'),
+        ({"against": {"path": "test.jsonl", "text": "{q} {{ a }}"}}, ['{"q": 1, "a": 2}'], "{q}"),
         ({"against": {"path": "none.jsonl", "text": "{{ a }}"}}, [], r"none\.jsonl"),
         ({"embedding": "./model"}, [], "needs similarity"),
         ({"ngram": 5, "similarity": 0.5}, [], "only one of ngram and similarity"),

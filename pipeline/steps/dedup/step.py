@@ -18,6 +18,7 @@ from pipeline.steps.dedup.minhash import MinHashIndex
 from pipeline.steps.dedup.ngrams import NgramIndex
 from pipeline.steps.item import Item
 from pipeline.templates import RenderError, Template
+from pipeline.templates.braces import check_braces
 
 _BLOCK = 256  # rows whose vectors are compared in one product
 
@@ -84,6 +85,8 @@ class Against(Dedup):
                 raise JobError(f"{self.where('against')}: {place}: {row.error}")
             sort_key = number.to_bytes(16)  # a row's begins with its position, which is 1 or more
             scope = Item(0, sort_key, name, row.columns, row.columns, {"id": name}, {}, name)
+            if not number:
+                check_braces(self._reference, row.columns)
             try:
                 text = self._reference.render(scope)
             except RenderError as error:
@@ -125,7 +128,8 @@ def _index(context: Context, key: str, spec: DedupSpec) -> TextIndex:
 
 def _varying(template: Template, source: str) -> Template:
     if not template.reads:
+        name = source.strip("{} ")
         raise JobError(
-            f'{template.where}: this template is the same for every row; write "{{{{ {source} }}}}"'
+            f'{template.where}: this template is the same for every row; write "{{{{ {name} }}}}"'
         )
     return template
