@@ -3,11 +3,8 @@
     python -m benchmarks.banking77 test.csv
 
 test.csv is the test set of Banking77 (Casanueva et al. 2020, CC BY 4.0), from banking_data/ in
-github.com/PolyAI-LDN/task-specific-datasets. Only score.yaml reads its messages. Run the same
+github.com/PolyAI-LDN/task-specific-datasets. Its messages are only scored. Run the same
 command again to go on after an interruption.
-
-The filters change both which messages are kept and how many each intent has. --matched tells the
-two apart, with a third dataset of unfiltered messages in the filtered one's numbers.
 """
 
 import argparse
@@ -15,19 +12,24 @@ import json
 import shutil
 import subprocess
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import harness
+from benchmarks.banking77.baseline import (
+    STRIDE,
+    intents_of,
+    messages_to_score,
+    nearest_name_is_right,
+)
 from pipeline.metrics.intervals import RowCounts, accuracy_interval, paired_difference
 
 STUDENT, TEACHER = harness.SMOL.format("135M"), harness.SMOL.format("1.7B")
 FILTERS = ["finished", "distinct", "guess", "consistent"]  # the steps of generate.yaml
 UNFILTERED = [f"steps.{name}.when=false" for name in FILTERS]
-STRIDE = 8  # through the intents in alphabetical order
 BATCH_SIZE = 4
 LORA = ["--mask-prompt", f"--batch-size={BATCH_SIZE}", "--num-layers=16", "--learning-rate=1e-4"]
 
@@ -41,14 +43,10 @@ def write_rows(path: Path, rows: list[dict]) -> None:
 
 
 def prepare(test_set: Path, offset: int, folder: Path) -> None:
-    rows = [
-        {"text": text, "intent": category.lower().replace("_", " ")}
-        for text, category in harness.labelled_texts(test_set, "text", "category")
-    ]
-    intents = sorted({row["intent"] for row in rows})[offset::STRIDE]
+    rows = messages_to_score(test_set, offset)
     folder.mkdir(parents=True, exist_ok=True)
-    write_rows(folder / "intents.jsonl", [{"intent": intent} for intent in intents])
-    write_rows(folder / "test.jsonl", [row for row in rows if row["intent"] in intents])
+    write_rows(folder / "intents.jsonl", [{"intent": intent} for intent in intents_of(rows)])
+    write_rows(folder / "test.jsonl", rows)
     for job in Path(__file__).parent.glob("*.yaml"):
         shutil.copy(job, folder)
 
@@ -67,16 +65,6 @@ def generate(folder: Path, name: str, *overrides: str) -> Path:
 
 def intent_of(row: dict) -> str:
     return row["messages"][-1]["content"].split('"')[1]
-
-
-def match(folder: Path) -> None:
-    """Replaces each filtered row with an unfiltered one of the same intent."""
-    pools: defaultdict[str, list[dict]] = defaultdict(list)
-    for row in read_rows(generate(folder, "all", *UNFILTERED, "steps.cap.when=false")):
-        pools[intent_of(row)].append(row)
-    filtered = read_rows(folder / "filtered/train.jsonl")
-    (folder / "matched").mkdir(exist_ok=True)
-    write_rows(folder / "matched/train.jsonl", [pools[intent_of(row)].pop(0) for row in filtered])
 
 
 def train(weights: Path, data: Path, seed: int) -> Path:
@@ -127,7 +115,7 @@ def report_by_intent(folder: Path, results: dict[str, list[np.ndarray]]) -> None
         print(f"{intent}, {kept[intent]} filtered rows: {shares}")
 
 
-def main(test_set: Path, offset: int, seeds: int, matched: bool, out: Path) -> None:
+def main(test_set: Path, offset: int, seeds: int, out: Path) -> None:
     folder = out / f"offset-{offset}"
     prepare(test_set, offset, folder)
     teacher = harness.convert(TEACHER, out / "teacher", "--quantize", "--q-bits=8")
@@ -135,10 +123,12 @@ def main(test_set: Path, offset: int, seeds: int, matched: bool, out: Path) -> N
     weights = harness.convert(STUDENT, out / "student", "--dtype=float32")
     rows = len(read_rows(generate(folder, "filtered")))
     generate(folder, "unfiltered", *UNFILTERED, f"target={rows}")
-    if matched:
-        match(folder)
-    results = {"untrained": [score(folder, STUDENT)], "teacher": [score(folder, str(teacher))]}
-    for name in ["unfiltered", "matched", "filtered"] if matched else ["unfiltered", "filtered"]:
+    results = {
+        "no model": [nearest_name_is_right(read_rows(folder / "test.jsonl"))],
+        "untrained": [score(folder, STUDENT)],
+        "teacher": [score(folder, str(teacher))],
+    }
+    for name in "unfiltered", "filtered":
         adapters = (train(weights, folder / name, seed) for seed in range(seeds))
         results[name] = [score(folder, STUDENT, adapter) for adapter in adapters]
     report(results)
@@ -152,6 +142,5 @@ if __name__ == "__main__":
     parser.add_argument("test_set", type=Path)
     parser.add_argument("--offset", type=int, default=0, choices=range(STRIDE), help="first intent")
     parser.add_argument("--seeds", type=int, default=3, help="adapters trained on each dataset")
-    parser.add_argument("--matched", action="store_true", help="also train on the third dataset")
     parser.add_argument("--out", type=Path, default=Path("out/banking77"))
     main(**vars(parser.parse_args()))
