@@ -36,7 +36,8 @@ _SENTENCES = [
     _Stretch(size=160, times=3, reach=3000),
 ]
 _CYCLES = [
-    _Stretch(size=500, times=3, reach=1500),  # in letters
+    _Stretch(size=200, times=25, reach=200),  # in letters
+    _Stretch(size=500, times=3, reach=1500),
     _Stretch(size=1000, times=3, reach=3000),
     _Stretch(size=1400, times=3, reach=4400),
 ]
@@ -52,7 +53,7 @@ _PARAGRAPH = 256
 _NUMBER = re.compile(r"([0-9][0-9]*)")  # which `re` finds faster than [0-9]+
 # The number of an item in a list, or what may become one when the text goes on.
 _ITEM_NUMBER = re.compile(r"\n[ \t#*]{0,8}(?:[0-9]{1,4}(?=[.):、])|[0-9]{0,4}\Z)")
-_MARKUP = re.compile(r"[|<{&_\t]")
+_MARKUP = re.compile(r"[|<{&_\t]")  # what tables and code have, and prose seldom
 _MULTIPLIER = 0x9E3779B97F4A7C15  # odd, with well-mixed bits
 
 

@@ -58,11 +58,11 @@ def records(rows):
 
 
 LOOPS = {
-    "one letter": "a" * 600,
-    "one digit": "0" * 1100,
-    "spaces": " " * 1100,
-    "blank lines": "\n" * 1100,
-    "emoji": "🎉🎊" * 550,
+    "one letter": "a" * 300,
+    "one digit": "0" * 450,
+    "spaces": " " * 450,
+    "blank lines": "\n" * 450,
+    "emoji": "🎉🎊" * 230,
     "one word": "very " * 150,
     "capitals": "THE END. " * 130,
     "one sentence": (SENTENCES[0] + " ") * 12,
