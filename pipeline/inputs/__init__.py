@@ -3,7 +3,6 @@
 from pipeline.inputs.conversations import conversation, tools_of
 from pipeline.inputs.file_names import with_public_sources
 from pipeline.inputs.file_rows import Guesses
-from pipeline.inputs.files import is_document
 from pipeline.inputs.messages import Conversation, as_messages, as_tools, parsed, without_nulls
 from pipeline.inputs.sources import Source, open_input, read_table
 
@@ -14,7 +13,6 @@ __all__ = [
     "as_messages",
     "as_tools",
     "conversation",
-    "is_document",
     "open_input",
     "parsed",
     "read_table",

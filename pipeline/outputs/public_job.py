@@ -42,6 +42,8 @@ def _value(value: object, key: str, folder: Path) -> object:
             return _path(code["module"], folder) + code["attribute"]
         case str() if key in _NAME_KEYS or _FILE.fullmatch(value):
             return _path(value, folder)
+        case str():
+            return str(value)  # a template file's text is of a class that YAML cannot write
     return value
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from pipeline.feedback.wording import public_name
 from pipeline.job import load_job
-from pipeline.outputs.public_job import public_job
+from pipeline.outputs import public_job
+from tests import fakes
 
 
 @pytest.mark.parametrize("outside", ["../unlisted", "{root}/unlisted", "~/unlisted"])
@@ -15,7 +16,6 @@ def test_the_job_in_a_card_has_only_the_names_of_what_is_outside(tmp_path, monke
     outside = outside.format(root=tmp_path)
     (tmp_path / "unlisted").mkdir()
     (tmp_path / "job").mkdir()
-    (tmp_path / "unlisted/rules.md").write_text("Be brief.")
 
     def job(prefix, folder, url):
         model = {"name": f"{prefix}base", "adapter_path": f"{prefix}lora"}
@@ -26,7 +26,6 @@ def test_the_job_in_a_card_has_only_the_names_of_what_is_outside(tmp_path, monke
             "tables": {"seeds": f"{prefix}seeds.csv"},
             "steps": [
                 {"name": "a", "prompt": "/no_think", "schema": f"{prefix}card.json"},
-                {"name": "b", "system": f"{prefix}rules.md", "prompt": "Hi"},
                 {"name": "c", "model": {"name": f"{prefix}m.gguf", "url": url}, "prompt": "Hi"},
                 {"name": "d", "model": {"name": "org/model"}, "tools": [f"{prefix}tools.json"]},
                 {"dedup": "{{ a }}", "against": against},
@@ -44,3 +43,25 @@ def test_the_job_in_a_card_has_only_the_names_of_what_is_outside(tmp_path, monke
 def test_a_public_name_is_the_last_part_of_an_outside_path(name):
     assert public_name(name) == "m"
     assert public_name("org/m") == "org/m"
+
+
+@pytest.mark.parametrize("output", ["out/set", {"path": "out/set.jsonl", "format": "openai-batch"}])
+def test_a_dataset_names_no_outside_folder_and_its_rejections_do(project, tmp_path_factory, output):
+    outside = tmp_path_factory.mktemp("unlisted")
+    chained = {"id": "1", "source": {"file": f"{outside}/first.jsonl", "line": 1}}
+    (outside / "in.jsonl").write_text(json.dumps({"q": "Hi", "_meta": chained}) + "\n{oops")
+    (outside / "ask.md").write_text("{{ q }}")
+    (outside / "tests").mkdir()
+    (outside / "tests/a.txt").write_text("Other words")
+    check = {"dedup": "{{ q }}", "against": {"path": f"{outside}/tests", "text": "{{ text }}"}}
+    project.run(
+        model=fakes.fake_model(outside / "base"),
+        input=f"{outside}/in.jsonl",
+        steps=[check, {"prompt": f"{outside}/ask.md"}],
+        output=output,
+    )
+    files = [file for file in (project.folder / "out").rglob("*") if file.is_file()]
+    published = "".join(file.read_text() for file in files if file.parent.suffix != ".run")
+    assert "base" in published and "unlisted" not in published
+    (rejected,) = project.rows("out/set.run/rejected.jsonl")
+    assert (project.folder / rejected["file"]).resolve() == outside / "in.jsonl"
