@@ -35,5 +35,4 @@ output:
   completion: "{{ answer }}"
   score: _meta.rating.mean  # the expected rating, which tells two 5s apart
   margin: 0.03
-  conversational: true  # so that TRL applies the chat template
   columns: {winner: writer, rating: _meta.rating.mean | round(2)}

@@ -20,6 +20,7 @@ from pipeline.steps.model_step import Decoding, ModelStep, Reply
 from pipeline.steps.prompts import Prompt, add_reply
 
 LOW_MASS = 0.1
+NO_MASS = 0.001  # below this the model was not choosing, so a large share shows nothing
 
 _NUMBER = re.compile(r"[+-]?(\d{1,100}\.?\d*|\.\d+)")
 _LARGEST_EXPONENT = math.floor(math.log(sys.float_info.max))
@@ -134,7 +135,8 @@ def _figures(choices: tuple[str, ...], likelihoods: list[float]) -> Columns:
     total = math.fsum(weights)
     shares = {choice: weight / total for choice, weight in zip(choices, weights, strict=True)}
     mass = min(math.exp(top) * total, 1.0)
-    figures: Columns = {"probabilities": shares, "confidence": 1 / total, "mass": mass}
+    confidence = 1 / total if mass >= NO_MASS else math.exp(top)
+    figures: Columns = {"probabilities": shares, "confidence": confidence, "mass": mass}
     if all(_NUMBER.fullmatch(choice.strip()) for choice in choices):
         figures["mean"] = math.fsum(float(choice) * share for choice, share in shares.items())
     return figures

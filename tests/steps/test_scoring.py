@@ -149,3 +149,10 @@ def test_a_senseless_combination_is_refused(project, step, cause):
     project.input(["a"])
     with pytest.raises(JobError, match=rf"job.yaml:\d+: .*{cause}"):
         project.run(steps=[step])
+
+
+def test_a_large_share_of_next_to_no_mass_is_no_confidence(project):
+    project.input(f"[[say yes]] [[mass {mass}]]" for mass in (0.9, 0.002, 0.0009))
+    project.run(choices=["yes", "no"], probabilities=True)
+    found = [meta["response"]["confidence"] for meta in project.column("_meta")]
+    assert found == pytest.approx([1, 1, 0], abs=0.011)
