@@ -84,7 +84,8 @@ class Generator:
         if logits is not None:
             self._last = self.runner.sample(plan, logits)
         # After a draft, nobody knows where the next step starts until this one is verified.
-        if self._speculator.needs_result(plan) or not self.runner.backend.is_async:
+        overlaps = self.runner.backend.is_async and not self.scheduler.quarantine
+        if self._speculator.needs_result(plan) or not overlaps:
             self._apply()
         self._speculator.observe(plan, perf_counter() - started)
 

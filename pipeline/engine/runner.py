@@ -20,7 +20,9 @@ class PendingStep:
     """A step's result, which the device may still be computing."""
 
     plan: list[Scheduled]
+    peaks: Array  # the largest logit at each position, which is NaN if any is
     tokens: Array | None = None
+    likeliest: Array | None = None
     logprobs: tuple[mx.array, mx.array] | None = None
     scores: Array | None = None
     # Each sequence that has some of the scores, its number of positions, and which scores.
@@ -31,7 +33,10 @@ class PendingStep:
         pairs = [list(zip(*row, strict=True)) for row in zip(ids, values, strict=True)]
         flat = np.array([] if self.scores is None else self.scores).astype(np.float64)
         scores = [Scores(sequence, count, flat[own]) for sequence, count, own in self.scored]
-        return StepOutput([] if self.tokens is None else read_tokens(self.tokens), pairs, scores)
+        tokens = [] if self.tokens is None else read_tokens(self.tokens)
+        likeliest = [] if self.likeliest is None else read_tokens(self.likeliest)
+        is_sound = np.isfinite(np.array(self.peaks)).tolist()
+        return StepOutput(tokens, pairs, scores, likeliest, is_sound)
 
 
 class Runner:
@@ -44,7 +49,7 @@ class Runner:
 
     def sample(self, plan: list[Scheduled], logits: Array) -> PendingStep:
         """Queue the scores and the draws. Both need every token so far to have been read."""
-        result = PendingStep(plan)
+        result = PendingStep(plan, self.backend.peaks(logits))
         if any(isinstance(entry.sequence, ScoredSequence) for entry in plan):
             self._score(result, logits)
             is_drawn = np.repeat([e.samples for e in plan], [e.num_logits for e in plan])
@@ -71,6 +76,8 @@ class Runner:
     def _draw(self, result: PendingStep, logits: Array) -> None:
         drafted = [(entry.sequence, entry.draft) for entry in result.plan if entry.samples]
         draws = Draws.verifying(drafted, logits.shape[1])
+        if any(sequence.cut_strings for sequence, _ in drafted):
+            result.likeliest = self.backend.likeliest(logits)
         tops = [s.sampling.logprobs for s, _ in drafted if s.sampling.logprobs is not None]
         if not tops:
             result.tokens = self.backend.sample(logits, draws)

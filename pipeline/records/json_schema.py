@@ -18,7 +18,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
 
 from pipeline.records.formats import FORMATS
-from pipeline.records.values import Value
+from pipeline.records.values import Columns, Value
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
@@ -79,8 +79,8 @@ def _format_checker() -> jsonschema.FormatChecker:
 
 
 class SchemaDocument:
-    def __init__(self, schema: Mapping[str, Value]) -> None:
-        self._schema = schema
+    def __init__(self, schema: Columns) -> None:
+        self.schema = schema
         self.draft = draft = _draft_of(schema)
         dialect = draft.ID_OF(draft.META_SCHEMA) or ""
         self.specification: Specification[Contents] = specification_with(dialect, DRAFT202012)
@@ -89,26 +89,26 @@ class SchemaDocument:
     def resolvers(self) -> list[Resolver[Contents]]:
         """An anchor or an id is also found if it is written as the newest draft writes it."""
         return [
-            Registry().resolver_with_root(each.create_resource(self._schema))
+            Registry().resolver_with_root(each.create_resource(self.schema))
             for each in (self.specification, DRAFT202012)
         ]
 
     @cached_property
     def root(self) -> Subschema:
-        return Subschema(id(self._schema), None, self._schema, self, self.resolvers[0])
+        return Subschema(id(self.schema), None, self.schema, self, self.resolvers[0])
 
     @cached_property
     def validator(self) -> Validator:
         registry: Registry[Contents] = Registry()  # which fetches nothing
         return _in_decimal(self.draft)(
-            self._schema, registry=registry, format_checker=_format_checker()
+            self.schema, registry=registry, format_checker=_format_checker()
         )
 
     def check(self) -> None:
         """Raises ValueError unless it is a JSON Schema, and holds all that it refers to."""
-        if self._schema and not self._schema.keys() & self.draft.VALIDATORS:
+        if self.schema and not self.schema.keys() & self.draft.VALIDATORS:
             raise ValueError("not a JSON Schema; fields go under type: object and properties")
-        if fault := _fault(self.draft, self._schema):
+        if fault := _fault(self.draft, self.schema):
             raise ValueError(f"not a JSON Schema: {fault}")
         for target in self._broken_references():
             raise ValueError(f"$ref {target} is not in this schema, and none is fetched")

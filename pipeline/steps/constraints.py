@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError
 from pipeline.job.document import MAX_BYTES, MAX_DEPTH, Document, read_text
@@ -17,10 +18,14 @@ from pipeline.records import Answer, Constraint, keys, values
 from pipeline.records.invocations import Code, Validation
 from pipeline.records.requests import FieldPath
 from pipeline.records.values import Columns, Value
+from pipeline.steps import max_lengths
 from pipeline.steps.base import Coroutine, Failed, Step, brief, result_of
 from pipeline.steps.item import Item, View
 from pipeline.system.time_limit import time_limited
 from pipeline.usercode.calling import Inspected
+
+if TYPE_CHECKING:
+    from pipeline.records.json_schema import SchemaDocument
 
 _TEXT: Columns = {"type": "string"}
 
@@ -49,7 +54,33 @@ PLAIN_TEXT = AnswerFormat(None, _TEXT, str)
 
 def cut_strings(answer: Answer, value: Value, answer_format: AnswerFormat) -> list[FieldPath]:
     """The strings in a valid answer that `maxLength` ended before the model had finished them."""
-    return answer.cut_strings or []
+    paths = answer.cut_strings
+    constraint = answer_format.constraint
+    if paths is None and constraint and constraint.kind == "schema":
+        paths = _likely_cut(answer.text, constraint.source)
+    return [_as_far_as_it_leads(path, value) for path in paths or ()]
+
+
+@time_limited
+def _likely_cut(answer: str, schema: str) -> list[FieldPath]:
+    if '"maxLength"' not in schema:
+        return []
+    try:
+        return max_lengths.likely_cut(_parse_json(answer), _document(schema).validator)
+    except ValueError:  # a pydantic class may take text that is no strict JSON
+        return []
+
+
+def _as_far_as_it_leads(path: FieldPath, value: Value) -> FieldPath:
+    """A pydantic class may have renamed or removed a field. Then what held it counts as cut."""
+    for depth, key in enumerate(path):
+        members: dict[str | int, Value] = {}
+        if isinstance(value, dict | list):
+            members.update(value.items() if isinstance(value, dict) else enumerate(value))
+        if key not in members:
+            return path[:depth]
+        value = members[key]
+    return path
 
 
 class FormatSource:
@@ -126,11 +157,8 @@ def _read(file: Path, where: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def of_schema(text: str) -> AnswerFormat:
-    import jsonschema
-    import referencing
-
-    from pipeline.records.json_schema import SchemaDocument
+def _document(text: str) -> SchemaDocument:
+    from pipeline.records.json_schema import SchemaDocument  # jsonschema is slow to import
 
     if len(text) > MAX_BYTES:
         raise ValueError(f"the schema is larger than the limit of {MAX_BYTES // 1024**2} MB")
@@ -140,6 +168,15 @@ def of_schema(text: str) -> AnswerFormat:
     _check_depth(schema, 0)
     document = SchemaDocument(schema)
     document.check()
+    return document
+
+
+@functools.lru_cache(maxsize=256)
+def of_schema(text: str) -> AnswerFormat:
+    import jsonschema
+    import referencing
+
+    document = _document(text)
     validator = document.validator
 
     @time_limited
@@ -154,7 +191,7 @@ def of_schema(text: str) -> AnswerFormat:
         return value
 
     # Not sorted: fields are generated in the schema's order.
-    return AnswerFormat(Constraint("schema", json.dumps(schema)), schema, parse)
+    return AnswerFormat(Constraint("schema", json.dumps(document.schema)), document.schema, parse)
 
 
 def _check_depth(node: Value, depth: int) -> None:

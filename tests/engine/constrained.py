@@ -29,7 +29,7 @@ class Constrained:
         self.warnings = []
         self.shape = of_schema(json.dumps(schema))
         self._grammars = without_weights(model, once_each(self.warnings.append))
-        self.pieces, (self.stop,), allowed = self._grammars.vocabulary
+        self.pieces, (self.stop,), allowed, _ = self._grammars.vocabulary
         self._words = len(allowed)
         self.matcher()
 

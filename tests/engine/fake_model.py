@@ -78,6 +78,9 @@ class FakeLayout:
 
     drop = close
 
+    def clear(self):
+        assert not self.held
+
     def forward(self, feeds, unread=None):
         self.passes.append([len(feed.tokens) for feed in feeds])
         out = []

@@ -89,6 +89,17 @@ class Backend:
         mx.async_eval(tokens := sampler.sample(logits, draws))
         return tokens
 
+    def peaks(self, logits: Array) -> Array:
+        """Each row's largest logit, in float32. It is NaN if any logit is."""
+        assert isinstance(logits, mx.array)
+        mx.async_eval(peaks := logits.max(-1).astype(mx.float32))
+        return peaks
+
+    def likeliest(self, logits: Array) -> Array:
+        assert isinstance(logits, mx.array)
+        mx.async_eval(tokens := logits.argmax(-1))
+        return tokens
+
     def score(self, logits: Array, rows: np.ndarray, tokens: np.ndarray) -> Array:
         """The log probability of each token in its row, in float32."""
         assert isinstance(logits, mx.array)

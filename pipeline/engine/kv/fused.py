@@ -162,6 +162,11 @@ class FusedLayout(Snapshots[Slot]):
     def close(self, kv: Slot) -> None:
         del self._occupied[kv.index]
 
+    def clear(self) -> None:
+        for layer in self._layers:
+            layer.resize(0, 0)
+        self._slot_count = self._capacity = 0
+
     def forward(
         self,
         feeds: list[Feed[Slot]],

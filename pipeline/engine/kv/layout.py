@@ -106,6 +106,9 @@ class Layout(Protocol[KV, Prefix]):
 
     def drop(self, snapshot: Prefix) -> None: ...
 
+    def clear(self) -> None:
+        """Forget what closed sequences left in memory. No sequence or snapshot may be held."""
+
     def export(self, snapshot: Prefix, length: int) -> list[MlxLmCache]:
         """The snapshot as mlx-lm's own caches."""
 

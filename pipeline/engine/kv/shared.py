@@ -217,6 +217,10 @@ class SharedLayout:
         for pool, table in snapshot.tables.items():
             pool.release(table.pages)
 
+    def clear(self) -> None:
+        for pool in self._pools:
+            self._resize(pool, 0)
+
     def snapshot(self, kv: PagedKV, length: int) -> PagedKV | None:
         if self._recurrent.specs:
             recurrent.rewind([(kv.state, length)])

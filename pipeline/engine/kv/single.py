@@ -54,6 +54,9 @@ class SingleLayout(Snapshots[Snapshot]):
     def close(self, kv: Snapshot) -> None:
         del self._capacities[kv]
 
+    def clear(self) -> None:
+        """No cache is used twice."""
+
     def forward(
         self,
         feeds: list[Feed[Snapshot]],

@@ -22,3 +22,5 @@ class StepOutput(NamedTuple):
     tokens: list[int]  # in the order of the plan
     logprobs: Logprobs  # empty unless a request asks for them
     scores: list[Scores]
+    likeliest: list[int]  # before any mask or penalty; empty unless a sequence needs them
+    is_sound: list[bool]  # for each position that has logits, whether they are numbers

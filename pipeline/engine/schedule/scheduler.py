@@ -9,15 +9,16 @@ import heapq
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 
 import numpy as np
 
 from pipeline.engine.kv.layout import UNLIMITED, Layout
 from pipeline.engine.schedule.backtracking import Backtracker
 from pipeline.engine.schedule.costs import TILE, StepCosts
-from pipeline.engine.schedule.output import Logprobs, StepOutput
+from pipeline.engine.schedule.output import StepOutput
 from pipeline.engine.schedule.prefix_cache import PrefixCache
+from pipeline.engine.schedule.quarantine import Quarantine
 from pipeline.engine.schedule.scored import ScoredSequence
 from pipeline.engine.schedule.sequence import USUAL_LENGTH, QueueKey, Scheduled, Sequence
 from pipeline.engine.schedule.slow_start import SlowStart
@@ -48,6 +49,7 @@ class Scheduler:
         self.costs, self._usage = costs, usage
         self._slow_start = SlowStart(costs, limits.batch_size)
         self._backtracker = Backtracker(layout)
+        self.quarantine = Quarantine()
         self._sequences: dict[str, Sequence] = {}
         self._waiting: list[tuple[QueueKey, Sequence]] = []  # a heap
         self._admitted: list[Sequence] = []  # in the batch, but with no KV yet
@@ -88,7 +90,7 @@ class Scheduler:
             self._sequences[request.key] = sequence
             heapq.heappush(self._waiting, (sequence.queue_key, sequence))
         # Those that have not begun give way, so that a row's next step precedes a new row.
-        for sequence in [s for s in self._admitted if not s.started]:
+        for sequence in [s for s in self._admitted if not s.started and s not in self.quarantine]:
             self._admitted.remove(sequence)
             heapq.heappush(self._waiting, (sequence.queue_key, sequence))
 
@@ -109,6 +111,8 @@ class Scheduler:
         return [*self._running, *self._admitted]
 
     def schedule(self, propose: Propose) -> list[Scheduled]:
+        if self.quarantine.needs_clearing:
+            self._clear_memory()
         self.admit()
         decoding = self._decode()
         self._slow_start.note_decoding(len(decoding))
@@ -123,6 +127,15 @@ class Scheduler:
         propose(decoding, step_tokens, not self._waiting)
         fit_to_tiles(decoding, prefilling, more_prefill, self.costs)
         return decoding + prefilling
+
+    def _clear_memory(self) -> None:
+        for sequence in reversed([*self._running]):
+            self._preempt(sequence)
+        while self._prefixes.evict(even_if_needed=True):
+            pass
+        self._layout.clear()
+        self._out_of_memory = False
+        self.quarantine.note_cleared()
 
     def _decode(self) -> list[Scheduled]:
         if next(self._steps) % _STEPS_PER_RANKING == 0:
@@ -187,6 +200,8 @@ class Scheduler:
 
     def _start(self, sequence: Sequence) -> bool:
         """Give a sequence its KV, from the longest cached prefix. False if it must wait."""
+        if not self.quarantine.lets_start(sequence):
+            return False
         if self._running and self._slow_start.is_pausing:
             return False
         path, size = sequence.leaf.path(), len(sequence.tokens)
@@ -272,23 +287,48 @@ class Scheduler:
 
     def apply(self, plan: list[Scheduled], output: StepOutput) -> list[Sequence]:
         """Give each sequence the tokens sampled or scored for it. Returns those that finished."""
-        finished, first = [], 0
+        finished = self._check_soundness(plan, output.is_sound)
+        first = 0
         for entry in plan:
-            sequence, own = entry.sequence, slice(first, first := first + entry.num_samples)
+            sequence = entry.sequence
+            samples = slice(first, first + entry.num_samples)
+            first = samples.stop
             # Since it was scheduled, a sequence may have stopped, or had text written for it.
             # A scored one whose reasoning has ended is at its limit, so its sample is dropped too.
             is_current = entry.end == len(sequence.tokens) < sequence.limit
-            if entry.samples and is_current and self._is_active(sequence):
-                last = self._accept(entry, output.tokens[own], output.logprobs[own])
+            if entry.samples and is_current and self._is_trusted(sequence):
+                last = self._accept(entry, output, samples)
                 if sequence.finish_reason:
                     self._note_answer_length(len(sequence.tokens) - sequence.prompt_length)
                     # A stop token may be in the KV already.
                     self._finish(sequence, sequence.tokens + array("i", [last]))
                     finished.append(sequence)
         for each in output.scores:
-            if self._is_active(each.sequence) and self._score(*each):
+            if self._is_trusted(each.sequence) and self._score(*each):
                 finished.append(each.sequence)
         return finished
+
+    def _is_trusted(self, sequence: Sequence) -> bool:
+        return self._is_active(sequence) and sequence not in self.quarantine
+
+    def _check_soundness(self, plan: list[Scheduled], is_sound: list[bool]) -> list[Sequence]:
+        """Set apart the sequences whose logits are not numbers. Returns those that have failed."""
+        failed: list[Sequence] = []
+        if all(is_sound) and not self.quarantine:
+            return failed
+        positions = iter(is_sound)
+        for entry in plan:
+            sequence = entry.sequence
+            own = list(islice(positions, entry.num_logits))
+            if not (own and self._is_active(sequence)):
+                continue
+            if all(own):
+                self.quarantine.note_sound(sequence)
+            elif self.quarantine.note_unsound(sequence):
+                sequence.finish_reason = "error"
+                self.remove(sequence)
+                failed.append(sequence)
+        return failed
 
     def _note_answer_length(self, written: int) -> None:
         """One answer that runs on to a high limit must not make each later row reserve more."""
@@ -313,12 +353,16 @@ class Scheduler:
                 sequence.computed, sequence.restarted_at = length, 0
         return bool(sequence.finish_reason)
 
-    def _accept(self, entry: Scheduled, tokens: list[int], logprobs: Logprobs) -> int:
+    def _accept(self, entry: Scheduled, output: StepOutput, samples: slice) -> int:
         """Append tokens up to the first that differs from the draft, and return that one."""
         sequence, usage = entry.sequence, self._usage
         usage.prompt += 0 if sequence.started else sequence.prompt_length
         sequence.started = True
-        for accepted, token in enumerate(tokens):
+        logprobs = output.logprobs[samples]
+        likeliest = output.likeliest[samples]
+        for accepted, token in enumerate(output.tokens[samples]):
+            if likeliest and likeliest[accepted] != token:
+                sequence.note_likeliest(likeliest[accepted])
             if logprobs:
                 sequence.note_logprobs(logprobs[accepted])
             if not sequence.append(token) or [token] != entry.draft[accepted : accepted + 1]:
@@ -344,6 +388,7 @@ class Scheduler:
         elif sequence in self._admitted:
             self._admitted.remove(sequence)
         self._prefixes.finish_prompt(sequence.leaf)
+        self.quarantine.release(sequence)
         self._out_of_memory = False
 
     def _free(self, sequence: Sequence) -> None:

@@ -20,7 +20,6 @@ class ScoredSequence(Sequence):
     def __init__(self, score: Score, prompt: list[int], tokenizer: Tokenizer) -> None:
         self.search = Search(trie_of(score, prompt, tokenizer))
         self._answer_start = 0  # none while it reasons
-        self._is_sound = True
         super().__init__(score, prompt, tokenizer, None)
         self._begin()
 
@@ -79,10 +78,9 @@ class ScoredSequence(Sequence):
 
     def take(self, positions: int, logprobs: np.ndarray) -> int:
         """Take the scores of `search.targets`. Returns how many of its tokens stay as they were."""
-        before, self._is_sound = self.search.branch, not np.isnan(logprobs).any()
-        if self._is_sound:
-            self.search.take(positions, logprobs)
-        if self.search.is_done or not self._is_sound:
+        before = self.search.branch
+        self.search.take(positions, logprobs)
+        if self.search.is_done:
             self.finish_reason = "stop"
         if self.search.branch is before:
             return len(self.tokens)
@@ -98,9 +96,8 @@ class ScoredSequence(Sequence):
         return replace(super().unfinished(), tokens=tokens, completion_tokens=len(tokens))
 
     def answer(self) -> Answer:
-        if not self._is_sound:
-            error = "the model's logits are not numbers; if model.dtype is float16, try bfloat16"
-            return Answer(self.request.key, finish_reason="error", error=error)
+        if self.finish_reason == "error":
+            return super().answer()
         if not self._answer_start:
             return replace(super().answer(), answered=False)
         del self.tokens[self._answer_start :]

@@ -10,13 +10,15 @@ from functools import cache
 
 from pipeline.answers.reasoning import MARKER_TOKENS, Channels, Phase
 from pipeline.engine.text.calls import Harmony
+from pipeline.engine.text.cut_strings import CutStrings
 from pipeline.engine.text.grammar import Matcher
 from pipeline.engine.text.repetition import LoopWatch
 from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Answer, Request, Score
-from pipeline.records.requests import FinishReason, TokenLogprob
+from pipeline.records.requests import FieldPath, FinishReason, TokenLogprob
 
 _CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
+_NOT_NUMBERS = "the model's logits are not numbers; if model.dtype is float16, try bfloat16"
 _LOGPROB = struct.Struct("<i?f")  # a token, whether it was chosen, and its log probability
 
 
@@ -31,6 +33,9 @@ class Completion:
         self._has_longer_limit = False
         self._set_limit()
         self._loops = LoopWatch(tokenizer, len(prompt)) if self.sampling.stop_repetition else None
+        self.cut_strings: CutStrings | None = None
+        if matcher and matcher.unbounded:
+            self.cut_strings = CutStrings(matcher, matcher.unbounded)
         self.counts: Counter[int] = Counter()
         self.packed_logprobs = bytearray()  # as dicts, they could take more memory than the KV
         self.finish_reason: FinishReason | None = None
@@ -94,6 +99,10 @@ class Completion:
 
     def _replay(self, earlier: Answer) -> None:
         """Take its tokens as if they were sampled now. Forced text is forced again, and skipped."""
+        if self.cut_strings and earlier.cut_strings is not None:
+            self.cut_strings.paths += earlier.cut_strings
+        elif earlier.tokens:  # nobody looked while they were sampled
+            self.cut_strings = None
         sampled = 0
         for position, token in enumerate(earlier.tokens or (), self.prompt_length):
             if position == len(self.tokens) and not self.finish_reason:
@@ -131,6 +140,8 @@ class Completion:
             if not grammar.accept(token):  # the grammar left no token to choose
                 self.finish_reason = "length"
                 return False
+            if self.cut_strings:
+                self.cut_strings.accept(token)
         self._push(token)
         if self.phase is not Phase.ANSWER or phase is not Phase.ANSWER:
             if self.phase is Phase.ANSWER and self._needs_gap and self._reasoned:
@@ -157,6 +168,11 @@ class Completion:
                 self._allow_for_reasoning()
             if length >= self.limit:
                 self.finish_reason = "length"
+
+    def note_likeliest(self, token: int) -> None:
+        """The model's own first choice, where another token is about to be appended."""
+        if self.cut_strings and self.grammar:
+            self.cut_strings.note_likeliest(token)
 
     def note_logprobs(self, scores: list[tuple[int, float]]) -> None:
         """For the token about to be appended: its own, and then the likeliest tokens'."""
@@ -259,9 +275,15 @@ class Completion:
             reasoning="" if self._has_longer_limit else None,  # which tells the store its limit
             tokens=tokens,
             scores=b64encode(self.packed_logprobs).decode() or None,
+            cut_strings=self._cut_paths(),
         )
 
+    def _cut_paths(self) -> list[FieldPath] | None:
+        return list(self.cut_strings.paths) if self.cut_strings else None
+
     def answer(self) -> Answer:
+        if self.finish_reason == "error":
+            return Answer(self.request.key, finish_reason="error", error=_NOT_NUMBERS)
         whole = self._decode(self.prompt_length)
         cut = self.finish_reason != "stop"
         if cut:
@@ -279,6 +301,7 @@ class Completion:
             reasoning=reasoning,
             answered=answered,
             logprobs=None if self.sampling.logprobs is None else self._logprobs(),
+            cut_strings=self._cut_paths(),
         )
         return self._with_calls(answer, whole) if self._may_call and answered else answer
 

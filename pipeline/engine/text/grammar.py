@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     import xgrammar
 
     from pipeline.engine.text.call_tags import CallTags
+    from pipeline.engine.text.schemas.writing import Plain
 
 COMPILE_SECONDS = 60
 LONGEST_FORCED = 100_000  # characters: a grammar that could force more gets no jump-forward
@@ -66,7 +67,9 @@ class Grammars:
         for token, added in tokenizer.hf.added_tokens_decoder.items():
             if added.special and token < vocab_size and token not in stops:
                 set_bit(allowed, token, False)
-        self.vocabulary = Vocabulary(info.decoded_vocab, stops or info.stop_token_ids, allowed)
+        pieces = info.decoded_vocab
+        byte_tokens = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
+        self.vocabulary = Vocabulary(pieces, stops or info.stop_token_ids, allowed, byte_tokens)
         self._with_controls = self.vocabulary._replace(allowed=anything)  # calls are made of them
         self._vocab_size = vocab_size
         self._compiled = lru_cache(maxsize=128)(self._compile_in_time)
@@ -129,11 +132,10 @@ class Grammars:
         compile_schema = partial(self._compiler.compile_json_schema, any_whitespace=False)
         try:
             rewritten = support.rewrite(source)
-            plain = json.dumps(rewritten.schema)
             if rewritten.engine == "llguidance":
-                matcher = self._with_llguidance(support.llguidance_grammar(plain))
+                matcher = self._with_llguidance(rewritten.schema)
             else:
-                matcher = self._with_xgrammar(compile_schema(plain))
+                matcher = self._with_xgrammar(compile_schema(json.dumps(rewritten.schema)))
         except (support.Unsupported, RuntimeError, ValueError) as error:
             warning = (
                 f"it is only partly enforced, and may block a valid answer ({_cause(error)}). "
@@ -167,20 +169,29 @@ class Grammars:
         jumps = max(lengths.values()) <= LONGEST_FORCED
         return partial(XGrammarMatcher, vocabulary or self.vocabulary, compiled, jumps)
 
-    def _with_llguidance(self, grammar: str) -> Callable[[], Matcher]:
+    def _with_llguidance(self, schema: Plain) -> Callable[[], Matcher]:
         from llguidance import LLMatcher
 
-        start = LLMatcher(self._llguidance_tokenizer, grammar, log_level=0)
+        from pipeline.engine.text.schemas import support
+
+        def start_of(schema: Plain) -> LLMatcher:
+            grammar = support.llguidance_grammar(json.dumps(schema))
+            return LLMatcher(self._llguidance_tokenizer, grammar, log_level=0)
+
+        start = start_of(schema)
         if start.is_error():
             raise ValueError(start.get_error())
-        return partial(LLGuidanceMatcher, self.vocabulary, start, self._warn)
+        relaxed = support.without_max_length(schema)
+        unbounded = None if relaxed == schema else start_of(relaxed)
+        return partial(LLGuidanceMatcher, self.vocabulary, start, self._warn, unbounded)
 
     @cached_property
     def _llguidance_tokenizer(self) -> llguidance.LLTokenizer:
         """Made of xgrammar's bytes for each token, so that the two engines read tokens alike."""
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        pieces, stops, _ = self.vocabulary
+        pieces = self.vocabulary.pieces
+        stops = self.vocabulary.stops
         tokens = pieces[: self._vocab_size] + [b""] * (self._vocab_size - len(pieces))
         # It has nothing to encode, since it forces no tokens.
         described = SimpleNamespace(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,16 +16,21 @@ if TYPE_CHECKING:
     import llguidance
     import xgrammar
 
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f]")
+
 
 class Vocabulary(NamedTuple):
     pieces: list[bytes]
     stops: list[int]
     allowed: np.ndarray  # a mask of every token but the control tokens
+    byte_tokens: dict[int, int]  # the token that spells each byte alone
 
 
 class Matcher(ABC):
+    unbounded: Matcher | None = None  # for the same schema with no `maxLength`, if it has any
+
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.pieces, self._stops, self._allowed = vocabulary
+        self.pieces, self._stops, self._allowed, self._byte_tokens = vocabulary
 
     @abstractmethod
     def accept(self, token: int) -> bool:
@@ -56,6 +63,16 @@ class Matcher(ABC):
     def legal_part(self, draft: list[int]) -> list[int]:
         """The draft, up to the first token that the grammar refuses."""
         return draft[: sum(1 for _ in self._follow(draft))]
+
+    def legal_text(self, token: int) -> bytes:
+        """As much of a token's text as may come next. A control token has none."""
+        if token in self._stops or not self._allowed[token // 32] >> token % 32 & 1:
+            return b""
+        if self.legal_part([token]):
+            return self.pieces[token]
+        text = _CONTROL_CHARACTER.sub(rb"\\n", self.pieces[token])  # as a JSON string can hold it
+        spelled = takewhile(self._byte_tokens.__contains__, text)
+        return text[: len(self.legal_part([self._byte_tokens[byte] for byte in spelled]))]
 
     def fill(self, masks: np.ndarray, draft: list[int], also: int | None) -> None:
         """The mask for the next token, which may `also` be one more, and for each after a draft's.
@@ -113,9 +130,18 @@ class XGrammarMatcher(Matcher):
 class LLGuidanceMatcher(Matcher):
     """llguidance never leaves its error state, so nothing here may put it in that by asking."""
 
-    def __init__(self, vocabulary: Vocabulary, start: llguidance.LLMatcher, warn: Tell) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        start: llguidance.LLMatcher,
+        warn: Tell,
+        unbounded: llguidance.LLMatcher | None = None,
+    ) -> None:
         super().__init__(vocabulary)
-        self._matcher, self._warn = start.deep_copy(), warn
+        self._matcher = start.deep_copy()
+        self._warn = warn
+        if unbounded:
+            self.unbounded = LLGuidanceMatcher(vocabulary, unbounded, warn)
 
     def accept(self, token: int) -> bool:
         return self._matcher.try_consume_tokens([token]) == 1

@@ -88,6 +88,12 @@ class CpuBackend(Backend):
     def sample(self, logits: Array, draws: Draws) -> Array:
         return sampler.sample(logits, draws)
 
+    def peaks(self, logits: Array) -> Array:
+        return host(logits).max(-1)
+
+    def likeliest(self, logits: Array) -> Array:
+        return host(logits).argmax(-1)
+
     def score(self, logits: Array, rows: np.ndarray, tokens: np.ndarray) -> Array:
         values = host(logits)
         # A row at a time stays in the processor's cache.

@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from copy import deepcopy
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
@@ -64,6 +65,13 @@ def rewrite(source: str) -> Rewritten:
         for part in mixed:
             drop_name_patterns(part)
     return Rewritten("llguidance", schema, sorted(unenforced), inferred)
+
+
+def without_max_length(schema: Plain) -> Plain:
+    relaxed = deepcopy(schema)
+    for part in subschemas(relaxed):
+        part.pop("maxLength", None)
+    return relaxed
 
 
 def _suits_xgrammar(part: Plain) -> bool:
