@@ -31,6 +31,11 @@ def fault(answer: Answer, request: Request) -> str | None:
     if request.constraint and answer.is_truncated:
         unmet = f"before the {request.constraint.kind} was complete"
         return f"{_ending(answer, request)} {unmet}; {_remedy(answer, request)}"
+    if answer.stray_token:
+        return (
+            f"the answer holds the control token {answer.stray_token}; "
+            "if that should end it, add it to model.eos_tokens"
+        )
     needs_text = not (request.constraint or answer.tool_calls or isinstance(request, Score))
     if needs_text and not answer.text.strip():
         advice = "see if sampling.stop ends it at once, or " if request.sampling.stop else ""

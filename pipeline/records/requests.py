@@ -167,6 +167,7 @@ class Answer:
     content: str | None = None
     call_error: str | None = None
     cut_strings: list[FieldPath] | None = None  # that `maxLength` ended, if the engine looked
+    stray_token: str | None = None  # a chat template's token or a reasoning marker in the text
     served_by: str | None = None  # the model that a server's reply names
 
     @property

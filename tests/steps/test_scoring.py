@@ -97,7 +97,8 @@ def test_extreme_scores_stay_finite(project, monkeypatch):
     monkeypatch.setattr(fakes, "_scored", extreme)
     project.input(list(given))
     project.run(steps=[LABEL, EASE])
-    assert metas(project, "label")[0]["confidence"] == pytest.approx(1 / (1 + math.exp(-1)))
+    shares = metas(project, "label")[0]["probabilities"]
+    assert max(shares.values()) == pytest.approx(1 / (1 + math.exp(-1)))
     assert 1e300 < project.column("ease")[0]["perplexity"] < math.inf
     assert "no probability" in project.rejected()[0]["reason"]
 
