@@ -36,12 +36,15 @@ _SENTENCES = [
     _Stretch(size=160, times=3, reach=3000),
 ]
 _CYCLES = [
-    _Stretch(size=200, times=25, reach=200),  # in letters
+    _Stretch(size=200, times=5, reach=800),  # in letters
     _Stretch(size=500, times=3, reach=1500),
     _Stretch(size=1000, times=3, reach=3000),
     _Stretch(size=1400, times=3, reach=4400),
 ]
-_TEMPLATE = _Stretch(size=150, times=3, reach=1500)  # in words
+_TEMPLATES = [
+    _Stretch(size=50, times=10, reach=2000),  # in words
+    _Stretch(size=150, times=3, reach=1500),
+]
 _TEMPLATE_NUMBERS = 6  # the fewest that a template is filled with
 _LONGEST_COUNT = 200
 
@@ -81,9 +84,9 @@ def _repeats_itself(text: str) -> bool:
 def _fills_a_template(around_numbers: list[str]) -> bool:
     """Whether sentences recur with other numbers in them, which only tables and code should do."""
     return any(
-        _Passages(prose, _PHRASE).form_any([_TEMPLATE], _count_words)
+        _Passages(prose, _PHRASE).form_any(_TEMPLATES, _count_words)
         for prose in _MARKUP.split("0".join(around_numbers))
-        if len(prose) > 2 * _TEMPLATE.size and prose.count("0") >= _TEMPLATE_NUMBERS
+        if len(prose) > _PARAGRAPH and prose.count("0") >= _TEMPLATE_NUMBERS
     )
 
 

@@ -72,6 +72,8 @@ LOOPS = {
     "items in any order, numbered": numbered(shuffled(SENTENCES, 30)),
     "headings, numbered": numbered(["Summary"] * 80, "### {}) "),
     "steps": numbered([SENTENCES[3]] * 18, "Step {}: "),
+    "a short formula": "y = 2*a^2 - 2*a^2\n\n" * 26,
+    "a short template": "".join(f"Then we wait for {n * n} more days.\n" for n in range(26)),
     "runaway sums": "".join(f"So the total is now {3**n} hours of work.\n" for n in range(40)),
     "counting": ", ".join(map(str, range(210))),
     "counting in fives": "\n".join(f"Day {n}" for n in range(0, 1050, 5)),
