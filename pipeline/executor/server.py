@@ -5,16 +5,18 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from queue import Empty, PriorityQueue, SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from pipeline.feedback.errors import RunError
 from pipeline.feedback.notices import Tell
 from pipeline.feedback.summary import ServerUsage
 from pipeline.records import Answer, Model, Request
 from pipeline.servers.bodies import inexpressible
 from pipeline.servers.keys import check_keys
+from pipeline.servers.names import ServedNames
 from pipeline.system.queues import drain
 from pipeline.workers.background import Closed
 
@@ -24,7 +26,16 @@ if TYPE_CHECKING:
 STOP_SECONDS = 1.0  # to wait at a stop for the replies that are on their way, and are paid for
 _POLL_SECONDS = 0.2
 
-_Event = Answer | str | Exception  # text is a notice
+
+class _Spent(NamedTuple):
+    """The tokens of one reply. An answer may take several."""
+
+    host: str
+    prompt_tokens: int
+    completion_tokens: int
+
+
+_Event = Answer | _Spent | str | Exception  # text is a notice
 
 
 class ServerBackend:
@@ -37,16 +48,10 @@ class ServerBackend:
         self._ending = threading.Event()
         self._failure: Exception | None = None
         self._started: float | None = None
-        self._hosts: dict[str, str] = {}  # of each request that is open
+        self._asked: dict[str, Model] = {}  # by the key of each request that is open
         self.usage: dict[str, ServerUsage] = {}  # by host
         self.generated = 0
-        served = Counter(name for name, _ in {(model.name, model.url) for model in self._models})
-        for name in (name for name, addresses in served.items() if addresses > 1):
-            tell(
-                f"Several servers have a model named {name}. An answer is stored by that name "
-                "alone, so one server's is reused for another. Serve different models under "
-                "different names."
-            )
+        self.names: ServedNames | None = None
 
     def seconds(self) -> float:
         return time.monotonic() - self._started if self._started else 0.0
@@ -61,10 +66,10 @@ class ServerBackend:
             check_keys(self._models)
             self._started = time.monotonic()
         for call in sorted(calls, key=_urgency):
+            self._asked[call.key] = call.model
             if reason := inexpressible(call):
                 self._events.put(Answer(call.key, finish_reason="error", error=reason))
             else:
-                self._hosts[call.key] = call.model.host
                 self._pool(call.model).put(call)
 
     def poll(self, timeout: float) -> list[Answer]:
@@ -88,7 +93,8 @@ class ServerBackend:
         if (endpoint := _endpoint(model)) not in self._pools:
             from pipeline.servers.model import ServedModel  # slow to import
 
-            served = ServedModel(model, self._events.put, self._sleep)
+            count = partial(self._report_tokens, model.host)
+            served = ServedModel(model, self._events.put, self._sleep, count)
             limit = min(each.concurrency for each in self._models if _endpoint(each) == endpoint)
             self._pools[endpoint] = _RequestPool(served, limit, self._events, self._ending)
         return self._pools[endpoint]
@@ -101,7 +107,10 @@ class ServerBackend:
         answers = []
         for event in drain(self._events, timeout):
             if isinstance(event, Answer):
-                answers.append(event)
+                if self._is_from_pinned_model(event):
+                    answers.append(event)
+                    self.generated += 1
+            elif isinstance(event, _Spent):
                 self._count(event)
             elif isinstance(event, str):
                 self._tell(event)
@@ -109,17 +118,28 @@ class ServerBackend:
                 self._failure = self._failure or event
         return answers
 
-    def _count(self, answer: Answer) -> None:
-        self.generated += 1
-        if not (host := self._hosts.pop(answer.key, None)):
-            return
-        usage = self.usage.setdefault(
-            host, {"requests": 0, "prompt_tokens": 0, "completion_tokens": 0, "without_usage": 0}
-        )
+    def _is_from_pinned_model(self, answer: Answer) -> bool:
+        """Another model's answer is not stored, and it stops the run."""
+        model = self._asked.pop(answer.key)
+        try:
+            if self.names and answer.served_by:
+                self.names.check(model, answer.served_by)
+        except RunError as error:
+            self._failure = self._failure or error
+            self._ending.set()
+            return False
+        return True
+
+    def _report_tokens(self, host: str, prompt_tokens: int, completion_tokens: int) -> None:
+        self._events.put(_Spent(host, prompt_tokens, completion_tokens))
+
+    def _count(self, spent: _Spent) -> None:
+        unused = ServerUsage(requests=0, prompt_tokens=0, completion_tokens=0, without_usage=0)
+        usage = self.usage.setdefault(spent.host, unused)
         usage["requests"] += 1
-        usage["prompt_tokens"] += answer.prompt_tokens
-        usage["completion_tokens"] += answer.completion_tokens
-        usage["without_usage"] += not (answer.prompt_tokens or answer.error)
+        usage["prompt_tokens"] += spent.prompt_tokens
+        usage["completion_tokens"] += spent.completion_tokens
+        usage["without_usage"] += not spent.prompt_tokens
 
 
 class _RequestPool:

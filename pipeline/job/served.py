@@ -10,7 +10,7 @@ from pipeline.records import Sampling
 
 Conflict = tuple[tuple[str | int, ...], str]  # the keys that lead to it, and what is wrong
 
-SERVER_KEYS = ("key_env", "concurrency", "timeout")
+SERVER_KEYS = ("key_env", "concurrency", "timeout", "may_vary")
 _LOADING_KEYS = [key for key in ModelSpec.model_fields if key not in ("name", "url", *SERVER_KEYS)]
 
 # What OpenAI's chat completions have no field for, and what to do instead.

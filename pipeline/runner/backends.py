@@ -9,8 +9,10 @@ from pipeline.executor.model import ModelBackend
 from pipeline.executor.server import ServerBackend
 from pipeline.feedback.summary import Summary
 from pipeline.records import Model, Request, Score
+from pipeline.runner.models import served_steps
 from pipeline.runner.walk import Walk
 from pipeline.servers.keys import check_keys
+from pipeline.servers.names import ServedNames
 from pipeline.workers import Notice, Restart, Worker
 
 
@@ -34,6 +36,7 @@ class ModelBackends:
 
     def attach(self, walk: Walk) -> None:
         walk.executor.attach(self.engine, Request, Score)
+        self.servers.names = ServedNames(served_steps(walk.plan), walk.answers)
         walk.executor.attach(self.servers, Served)
 
     def count_work(self, summary: Summary) -> None:

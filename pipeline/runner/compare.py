@@ -19,7 +19,7 @@ from pipeline.records import Answer, EngineSettings, Model, Request
 from pipeline.runner.backends import ModelBackends
 from pipeline.runner.counts import causes, count_rows
 from pipeline.runner.measuring import describe, gather
-from pipeline.runner.models import Pins, served_models, settings_of
+from pipeline.runner.models import Pins, check_addresses, served_models, settings_of
 from pipeline.runner.run import COMMIT_SECONDS
 from pipeline.runner.run_folder import claimed
 from pipeline.runner.signals import Signals
@@ -85,6 +85,7 @@ class Comparison:
             with blaming(variant.values), self._walk(variant) as walk:
                 each.append(settings_of(walk.plan))
                 served += served_models(walk.plan)
+        check_addresses(served, "--vary")
         if any(variant.job.target for variant in self._variants):
             self._tell("target is ignored, so that every variant has the same rows; use --limit.")
         settings = replace(

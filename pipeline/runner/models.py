@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,9 +12,10 @@ from pipeline.feedback.errors import JobError
 from pipeline.job import Job, generation
 from pipeline.job.document import read_text
 from pipeline.job.run import Draft
-from pipeline.records import EngineSettings, Model
+from pipeline.records import EngineSettings, Model, keys
 from pipeline.records.model import Embedder
 from pipeline.runner.run_folder import run_folder
+from pipeline.servers.names import ServedStep
 from pipeline.store import Answers
 
 if TYPE_CHECKING:
@@ -30,10 +32,13 @@ class Pins:
     def __init__(self, job: Job, answers: Answers | None, trusting: bool = False) -> None:
         self._job, self._answers, self._trusting = job, answers, trusting
         self._found: dict[Model, Model] = {}
+        self._served: list[Model] = []
 
     def __call__(self, spec: generation.AnyModel) -> Model:
         model = _record(spec)
         if model.url:  # whose weights cannot be seen
+            self._served.append(model)
+            check_addresses(self._served, self._job.where())
             named_at = self._job.key_variables().get(model.key_env or "", ())
             return replace(model, key_origin=self._job.where(*named_at))
         if model not in self._found:
@@ -78,6 +83,31 @@ def _record(spec: generation.AnyModel) -> Model:
 
 def served_models(plan: Plan) -> list[Model]:
     return [step.model for step in plan.model_steps if step.model.url]
+
+
+def served_steps(plan: Plan) -> list[ServedStep]:
+    """A step's key leaves out its name and its limits, whose edits keep its answers."""
+    steps = []
+    for step in plan.model_steps:
+        if step.model.url:
+            spec = step.spec
+            prompt = repr([spec.system, spec.prompt, spec.messages])
+            key = keys.digest(["served", step.model.name, prompt, step.redone])
+            steps.append(ServedStep(step.label, step.model, key))
+    return steps
+
+
+def check_addresses(models: Iterable[Model], where: str) -> None:
+    """Raises `JobError` if two servers would share their answers, which are stored by name."""
+    addresses: dict[str, str | None] = {}
+    for model in models:
+        known = addresses.setdefault(model.name, model.url)
+        if known != model.url:
+            raise JobError(
+                f"{where}: {known} and {model.url} both have a model named {model.name}. Answers "
+                "are stored by name, so one server's would be used for the other. Give each model "
+                "a name of its own (llama-server answers to any), or use one address."
+            )
 
 
 def settings_of(plan: Plan) -> EngineSettings:

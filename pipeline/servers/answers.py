@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
+from pipeline.answers.reasoning import split_reasoning
 from pipeline.feedback.notices import Tell
 from pipeline.records import Answer, Constraint, Request, Sampling, Score
 from pipeline.records.requests import ServedCall, TokenLogprob
@@ -18,31 +19,32 @@ from pipeline.servers.completions import (
     AssistantMessage,
     ChatCompletion,
     Position,
-    TokenCounts,
 )
+from pipeline.servers.differences import Outcome
 
 NEEDS_LOGPROBS = "probabilities needs top_logprobs; take that key out, or use another model."
 
-_THOUGHT = re.compile(r"\s*<think>(.*?)(?:</think>|\Z)(.*)", re.DOTALL)
 _FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL)
 
 
-def answer_of(request: Request, completion: ChatCompletion, warn: Tell) -> Answer:
+def answer_of(request: Request, completion: ChatCompletion, outcome: Outcome, warn: Tell) -> Answer:
     """Raises `RunError` if the server lacks something that every such request needs."""
-    choice, usage = completion.choices[0], completion.usage or TokenCounts()
+    choice = completion.choice
     answer = Answer(
         request.key,
-        prompt_tokens=usage.prompt_tokens or 0,
-        completion_tokens=usage.completion_tokens or 0,
+        prompt_tokens=completion.prompt_tokens,
+        completion_tokens=completion.completion_tokens,
+        served_by=completion.model or None,
     )
-    if choice.message.refusal or choice.finish_reason == "content_filter":
-        cause = abridged(choice.message.refusal or "the server's content filter", 200)
+    if choice.message.refused or outcome == "filtered":
+        cause = abridged(choice.message.refused or "the server's content filter", 200)
         return replace(answer, finish_reason="error", error=f"the model refused: {cause}")
-    answer.reasoning, answer.text = _reasoning_and_text(choice.message)
     answer.tool_calls = _calls(choice.message, len(request.messages))
-    if choice.finish_reason == "length":
+    answer = _with_text(answer, choice.message, request)
+    if outcome in ("length", "repetition"):
+        answer.finish_reason = outcome
         # With nothing to show, its tokens went on reasoning, though the server may hide that.
-        answer.finish_reason, answer.answered = "length", bool(answer.text or answer.tool_calls)
+        answer.answered = bool(answer.text or answer.tool_calls)
     positions = (choice.logprobs.content if choice.logprobs else None) or []
     if isinstance(request, Score):
         return _scored(request, answer, positions)
@@ -51,6 +53,7 @@ def answer_of(request: Request, completion: ChatCompletion, warn: Tell) -> Answe
             raise failures.stop(request.model, "returns no logprobs", "Unset sampling.logprobs.")
         answer.logprobs = [_logprob(position, request.sampling) for position in positions]
     if request.constraint and answer.finish_reason == "stop" and not answer.tool_calls:
+        answer = _out_of_reasoning(answer)
         if not answer.text.lstrip().startswith(("{", "[")) and _wants_object(request.constraint):
             warn(
                 "does not hold this model to a schema or to choices. Answers are still "
@@ -60,23 +63,37 @@ def answer_of(request: Request, completion: ChatCompletion, warn: Tell) -> Answe
     return answer
 
 
-def _reasoning_and_text(message: AssistantMessage) -> tuple[str | None, str]:
-    if reasoning := message.reasoning or message.reasoning_content:
-        return reasoning.strip(), message.text.lstrip()
-    if found := _THOUGHT.fullmatch(message.text):  # from a server that does not split it off
-        return found[1].strip(), found[2].lstrip()
-    return None, message.text
+def _with_text(answer: Answer, message: AssistantMessage, request: Request) -> Answer:
+    if message.thought:
+        return replace(answer, text=message.text.lstrip(), reasoning=message.thought)
+    return split_reasoning(replace(answer, text=message.text), request)
+
+
+def _out_of_reasoning(answer: Answer) -> Answer:
+    """A server that holds the reasoning itself to the schema leaves the answer there."""
+    if answer.text.strip() or not answer.reasoning:
+        return answer
+    try:
+        json.loads(_unfenced(answer.reasoning))
+    except (ValueError, RecursionError):
+        return answer
+    return replace(answer, text=answer.reasoning, reasoning=None, answered=True)
 
 
 def _calls(message: AssistantMessage, number: int) -> list[ServedCall] | None:
     calls: list[ServedCall] = []
-    for index, call in enumerate(message.tool_calls or []):
-        given = call.function.arguments or {}  # a call with none may come with "" or null
-        arguments = given if isinstance(given, str) else to_json(given)
-        name = call.function.name or ""
-        calls.append(
-            {"id": call.id or call_id(number, index), "name": name, "arguments": arguments}
+    for index, returned in enumerate(message.tool_calls or []):
+        given = returned.function.arguments or {}  # a call with none may come with "" or null
+        call = ServedCall(
+            id=returned.id or call_id(number, index),
+            name=returned.function.name or "",
+            arguments=given if isinstance(given, str) else to_json(given),
         )
+        if returned.extra_content:
+            call["extra_content"] = dict(returned.extra_content)
+        if message.reasoning_details and not calls:
+            call["reasoning_details"] = message.reasoning_details
+        calls.append(call)
     return calls or None
 
 
@@ -106,7 +123,7 @@ def _wants_object(constraint: Constraint) -> bool:
 
 def _unwrapped(text: str, constraint: Constraint) -> str:
     """The JSON or the choice alone, from a server that enforced the constraint or ignored it."""
-    text = found[1].strip() if (found := _FENCED.fullmatch(text.strip())) else text.strip()
+    text = _unfenced(text)
     if constraint.kind != "choices":
         return text
     choices: list[str] = json.loads(constraint.source)
@@ -116,3 +133,8 @@ def _unwrapped(text: str, constraint: Constraint) -> str:
         text = given if isinstance(given, str) else text
     alike = [each for each in choices if each.lower() == text.removesuffix(".").lower()]
     return alike[0] if len(alike) == 1 and text not in choices else text
+
+
+def _unfenced(text: str) -> str:
+    fenced = _FENCED.fullmatch(text.strip())
+    return (fenced[1] if fenced else text).strip()

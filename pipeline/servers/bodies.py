@@ -1,4 +1,4 @@
-"""From a request to the body of a chat completion, in OpenAI's standard fields alone."""
+"""From a request to the body of a chat completion, in OpenAI's standard fields."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections import deque
 from typing import cast
 
 from pipeline.job import served
-from pipeline.records import Constraint, Message, Request, Sampling, Score
+from pipeline.records import Constraint, Request, Sampling, Score
 from pipeline.records.messages import ToolCall
+from pipeline.records.requests import ServedCall
 from pipeline.records.tools import function_of
 from pipeline.records.values import Columns, Value, to_json
+from pipeline.servers.differences import ReasoningField, rows
 
 CHOICE_FIELD = "answer"  # OpenAI takes a schema only if it is of an object
 MOST_ALTERNATIVES = 20  # OpenAI's limit on `top_logprobs`
@@ -33,10 +35,11 @@ def inexpressible(request: Request) -> str | None:
     return served.cannot(features[-1]) if features else None
 
 
-def body_of(request: Request) -> Columns:
-    body: Columns = {"model": request.model.name, "messages": _messages(request.messages)}
+def body_of(request: Request, reasons: bool = False) -> Columns:
+    """`reasons` is whether the model has turned out to reason, and so needs more tokens."""
+    body: Columns = {"model": request.model.name, "messages": _messages(request)}
     body |= _sampling(request.sampling, request.seed)
-    body["max_tokens"] = request.token_limit()
+    body["max_tokens"] = request.token_limit(reasons)
     if effort := request.reasoning_effort or _EFFORTS[request.thinking]:
         body["reasoning_effort"] = effort
     if request.constraint:
@@ -56,7 +59,9 @@ def _sampling(sampling: Sampling, seed: int) -> Columns:
     fields: Columns = {"temperature": 0}
     if sampling.is_random:
         fields |= {"temperature": sampling.temperature, "seed": seed % _SEEDS}
-    for name in "top_p", "presence_penalty", "frequency_penalty", "stop":
+        if sampling.top_p < 1:
+            fields["top_p"] = sampling.top_p
+    for name in "presence_penalty", "frequency_penalty", "stop":
         if (value := getattr(sampling, name)) != getattr(Sampling(), name):
             fields[name] = value
     if sampling.logit_bias:
@@ -87,18 +92,33 @@ def _tools(tools: list[Columns], choice: str | None) -> Columns:
     return {"tools": wrapped, "tool_choice": choice if choice in ("none", "required") else named}
 
 
-def _messages(messages: list[Message]) -> list[Columns]:
+def _messages(request: Request) -> list[Columns]:
     """Servers pair calls with results by ids. Many datasets have none, and go by order."""
-    sent, unanswered = list[Columns](), deque[Value]()
-    for number, message in enumerate(messages):
-        sent.append({key: cast(Columns, message)[key] for key in _MESSAGE_FIELDS if key in message})
+    sent: list[Columns] = []
+    unanswered: deque[Value] = deque()
+    for number, message in enumerate(request.messages):
+        fields = {key: cast(Columns, message)[key] for key in _MESSAGE_FIELDS if key in message}
         if given := message.get("tool_calls"):
             calls = [_call(call, call_id(number, index)) for index, call in enumerate(given)]
-            sent[-1]["tool_calls"], unanswered = calls, deque(call["id"] for call in calls)
+            fields["tool_calls"] = calls
+            unanswered = deque(call["id"] for call in calls)
+            if reasoning := message.get("reasoning_content"):
+                fields |= {row.field: reasoning for row in rows(ReasoningField)}
+            _add_signatures(fields, calls, (request.served_calls or {}).get(number, []))
         elif message["role"] == "tool":
             in_order = unanswered.popleft() if unanswered else call_id(number, 0)
-            sent[-1]["tool_call_id"] = message.get("tool_call_id") or in_order
+            fields["tool_call_id"] = message.get("tool_call_id") or in_order
+        sent.append(fields)
     return sent
+
+
+def _add_signatures(message: Columns, calls: list[Columns], returned: list[ServedCall]) -> None:
+    """A server that signs its model's calls takes them back only with the signatures."""
+    for call, original in zip(calls, returned, strict=False):
+        if "extra_content" in original:
+            call["extra_content"] = original["extra_content"]
+        if "reasoning_details" in original:
+            message["reasoning_details"] = original["reasoning_details"]
 
 
 def _call(call: ToolCall, default_id: str) -> Columns:

@@ -10,11 +10,14 @@ from email.utils import parsedate_to_datetime
 
 import httpx2
 import openai
+from pydantic import ValidationError
 
 from pipeline.feedback.wording import duration
 from pipeline.records import Model
-from pipeline.records.values import Columns, abridged, to_json
+from pipeline.records.values import Columns, Value, abridged, to_json
 from pipeline.servers import failures
+from pipeline.servers.completions import ChatCompletion
+from pipeline.servers.dialect import failure_of
 from pipeline.servers.keys import ApiKey
 
 CONNECT_SECONDS = 10.0
@@ -26,7 +29,7 @@ class Client:
     """Threads may share one."""
 
     def __init__(self, model: Model, key: ApiKey) -> None:
-        self._model, self._key = model, key
+        self._key = key
         http = httpx2.Client(
             follow_redirects=False,
             # A proxy would read a plain request, key and all. Of HTTPS it sees only a tunnel.
@@ -38,8 +41,23 @@ class Client:
             base_url=model.url, api_key="replaced", max_retries=0, http_client=http
         )
 
-    def post(self, body: Columns, seconds: float) -> bytes:
-        """The reply's body. Raises `Failure`, or `RunError` if no request could succeed."""
+    def complete(self, body: Columns, seconds: float) -> ChatCompletion:
+        """Raises `Failure`."""
+        reply = self._post(body, seconds)
+        with suppress(ValidationError):
+            return ChatCompletion.model_validate_json(reply)
+        text = reply.decode(errors="replace")
+        with suppress(ValueError, RecursionError):
+            match json.loads(text):
+                # A proxy that has sent its 200 can report a later error only in the body.
+                case {"error": {"code": int(status)}} if 400 <= status < 600:
+                    raise failure_of(status, self._describe(text))
+        raise failures.Fault(f"sent no whole chat completion ({self._describe(text)})")
+
+    def close(self) -> None:
+        self._openai.close()
+
+    def _post(self, body: Columns, seconds: float) -> bytes:
         limit = seconds if math.isfinite(seconds) else None
         timeout = httpx2.Timeout(limit, connect=CONNECT_SECONDS)
         failure: Exception
@@ -49,34 +67,25 @@ class Client:
             )
         except openai.APIStatusError as error:
             response = error.response
-            message = self.describe(response.headers.get("location") or response.text)
+            message = self._describe(response.headers.get("location") or response.text)
             wait = _retry_after(response.headers)
-            failure = failures.of_status(self._model, response.status_code, message, wait)
+            failure = failure_of(response.status_code, message, wait)
         except openai.APIConnectionError as error:
             failure = self._of_connection(error.__cause__ or error, seconds)
         else:
             return self._key.out_of_reply(reply)
         raise failure  # out here, so that it carries no exception that quotes the key
 
-    def describe(self, body: str) -> str:
+    def _describe(self, body: str) -> str:
         """What a reply that is no answer says, fit to be shown."""
         with suppress(ValueError, RecursionError):
-            match said := json.loads(body):
-                case {"error": {"message": str(text), "code": str(code)}}:
-                    body = f"{code}: {text}"
-                case {"error": {"message": str(text)} | str(text)} | {"message": str(text)}:
-                    body = text
-                case _:
-                    body = to_json(said)
+            body = _message_in(json.loads(body))
         return abridged(" ".join(self._key.out_of_error(body).split()), _LONGEST_MESSAGE)
-
-    def close(self) -> None:
-        self._openai.close()
 
     def _of_connection(self, error: BaseException, seconds: float) -> failures.Failure:
         if isinstance(error, httpx2.ReadTimeout):
             return failures.Fault(f"gave no reply within model.timeout ({duration(seconds)})")
-        cause = self.describe(str(error) or type(error).__name__)
+        cause = self._describe(str(error) or type(error).__name__)
         return failures.Unreachable(f"could not be reached ({cause})")
 
     def _replace_headers(self, request: httpx2.Request) -> None:
@@ -86,6 +95,19 @@ class Client:
         request.headers = httpx2.Headers(
             {"Accept": "application/json", **own, **self._key.headers()}
         )
+
+
+def _message_in(error: Value) -> str:
+    match error:
+        case [dict(only)]:
+            return _message_in(only)
+        case {"error": {"message": str(text), "metadata": {"raw": str(upstream)}}}:
+            return f"{text}: {upstream}"
+        case {"error": {"message": str(text), "code": str(code)}}:
+            return f"{code}: {text}"
+        case {"error": {"message": str(text)} | str(text)} | {"message": str(text)}:
+            return text
+    return to_json(error)
 
 
 def _retry_after(headers: httpx2.Headers) -> float | None:

@@ -1,97 +1,119 @@
-"""Where servers disagree on how to ask for the same thing. Each one's refusals show its way."""
+"""Applies the table of differences. A server's refusals show which of its rows it needs."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
+from typing import TypeVar
 
+from pipeline.feedback.notices import Tell
+from pipeline.records import Request
 from pipeline.records.values import Columns, to_json
-from pipeline.servers.failures import Refusal
+from pipeline.servers import failures
+from pipeline.servers.differences import (
+    Ending,
+    Extra,
+    Meaning,
+    Outcome,
+    ReasoningField,
+    Substitute,
+    rows,
+)
+from pipeline.servers.failures import Failure, Refusal, Rejection
+from pipeline.servers.rewordings import messages_of, without
 
-_FEWEST_ALTERNATIVES = 5
+Reply = TypeVar("Reply")
 
-
-def _limit_completion_tokens(body: Columns) -> Columns | None:
-    """OpenAI's reasoning models refuse `max_tokens`, which is the only name that Ollama reads."""
-    if "max_tokens" not in body:
-        return None
-    return _without(body, "max_tokens") | {"max_completion_tokens": body["max_tokens"]}
-
-
-def _fewer_alternatives(body: Columns) -> Columns | None:
-    """mlx_lm.server gives 11 at most, and some services 5."""
-    asked = body.get("top_logprobs")
-    if not isinstance(asked, int) or asked <= _FEWEST_ALTERNATIVES:
-        return None
-    return body | {"top_logprobs": max(asked // 2, _FEWEST_ALTERNATIVES)}
+_MOST_SUBSTITUTES = 12  # or a server that both wants and refuses a field would be asked for ever
 
 
-def _leave_reasoning_unsaid(body: Columns) -> Columns | None:
-    """A model that cannot reason may refuse to be told not to."""
-    return _without(body, "reasoning_effort") if body.get("reasoning_effort") == "none" else None
+def failure_of(status: int, message: str, retry_after: float | None = None) -> Failure:
+    text = f"answered {status} ({message})" if message else f"answered {status}"
+    for row in rows(Meaning):
+        if status in row.statuses and re.search(row.pattern, message, re.IGNORECASE):
+            return row.failure(text, retry_after)
+    return failures.of_status(status)(text, retry_after)
 
 
-def _leave_seed_out(body: Columns) -> Columns | None:
-    return _without(body, "seed") if "seed" in body else None
-
-
-def _require_the_only_tool(body: Columns) -> Columns | None:
-    """LM Studio takes no tool's name as `tool_choice`."""
-    match body:
-        case {"tool_choice": {"function": {"name": name}}, "tools": list(tools)}:
-            named = [tool for tool in tools if tool["function"].get("name") == name]
-            return body | {"tools": named, "tool_choice": "required"}
-    return None
-
-
-def _relax_schema(body: Columns) -> Columns | None:
-    """OpenAI's strict mode takes only some schemas. Every answer is validated here anyway."""
-    match body:
-        case {"response_format": {"json_schema": dict(named)}} if named["strict"]:
-            relaxed: Columns = {"type": "json_schema", "json_schema": named | {"strict": False}}
-            return body | {"response_format": relaxed}
-    return None
-
-
-def _without(body: Columns, field: str) -> Columns:
-    return {name: value for name, value in body.items() if name != field}
-
-
-Rewording = Callable[[Columns], Columns | None]  # gives None where it does not apply
-
-_BY_REFUSAL: dict[str, Rewording] = {
-    "max_completion_tokens": _limit_completion_tokens,
-    "logprobs": _fewer_alternatives,
-    "reasoning|think": _leave_reasoning_unsaid,
-    r"\bseed\b": _leave_seed_out,
-    "tool_choice": _require_the_only_tool,
-    "schema|strict": _relax_schema,
-}
+def outcome_of(finish_reason: str) -> Outcome:
+    for row in rows(Ending):
+        if re.fullmatch(row.pattern, finish_reason, re.IGNORECASE):
+            return row.outcome
+    return "interrupted"
 
 
 class Dialect:
     """Remembers what one server has accepted, so that only the first requests are refused."""
 
-    def __init__(self) -> None:
-        self._accepted: dict[int, list[Rewording]] = {}
+    def __init__(self, warn: Tell) -> None:
+        self._warn = warn
+        self._takes: dict[str, bool] = {}  # of each optional field, once that is known
+        self._substitutes: dict[int, list[Substitute]] = {}  # by the form of the request
 
-    def send(self, body: Columns, post: Callable[[Columns], bytes]) -> bytes:
-        """Raises `Refusal` if no rewording helps."""
+    def send(self, request: Request, body: Columns, post: Callable[[Columns], Reply]) -> Reply:
+        """Raises the server's last refusal if no rewording helps."""
         # That one schema is refused in strict mode says nothing of another.
-        shape = hash(to_json([sorted(body), body.get("top_logprobs"), body.get("response_format")]))
-        used = list(self._accepted.get(shape, []))
-        for reword in used:
-            body = reword(body) or body
+        form = hash(to_json([sorted(body), body.get("top_logprobs"), body.get("response_format")]))
+        extras = _extras(request)
+        optional = [*extras, *(row.field for row in rows(ReasoningField))]
+        body = extras | body
+        refused = [name for name in optional if self._takes.get(name) is False]
+        body = without(body, *refused) or body
+        offered = _fields_of(body).intersection(optional)
+        used = list(self._substitutes.get(form, []))
+        for substitute in used:
+            body = substitute.reword(body, request) or body
         while True:
             try:
                 reply = post(body)
-            except Refusal as refusal:
-                for pattern, reword in _BY_REFUSAL.items():
-                    if refusal.mentions(pattern) and (other := reword(body)):
-                        body, used = other, [*used, reword]
-                        break
-                else:
-                    raise
+            except (Refusal, Rejection) as refusal:
+                body = self._reworded(request, body, refusal, offered, used)
             else:
-                if used:
-                    self._accepted[shape] = used
+                self._remember(form, body, offered, used)
                 return reply
+
+    def _reworded(
+        self,
+        request: Request,
+        body: Columns,
+        refusal: Failure,
+        optional: set[str],
+        used: list[Substitute],
+    ) -> Columns:
+        """Gives the next body to try, and adds to `used`. Raises the refusal if there is none."""
+        if len(used) > _MOST_SUBSTITUTES:
+            raise refusal
+        matching = [row for row in rows(Substitute) if refusal.mentions(row.pattern)]
+        named = [name for name in optional if refusal.mentions(rf"\b{name}\b")]
+        is_missing = any(row.adds_field for row in matching)
+        if not is_missing and (other := without(body, *named)):
+            return other
+        for substitute in matching:
+            if other := substitute.reword(body, request):
+                used.append(substitute)
+                return other
+        # Some servers do not say which field they refuse. It is none that they have taken before.
+        untried = [name for name in optional if not self._takes.get(name)]
+        if isinstance(refusal, Refusal) and (other := without(body, *untried)):
+            return other
+        raise refusal
+
+    def _remember(
+        self, form: int, body: Columns, optional: set[str], used: list[Substitute]
+    ) -> None:
+        accepted = _fields_of(body)
+        self._takes |= {name: name in accepted for name in optional}
+        if lasting := [substitute for substitute in used if substitute.is_remembered]:
+            self._substitutes[form] = lasting
+        for substitute in used:
+            if substitute.notice:
+                self._warn(substitute.notice)
+
+
+def _extras(request: Request) -> Columns:
+    values = {row.field: row.value(request) for row in rows(Extra)}
+    return {field: value for field, value in values.items() if value is not None}
+
+
+def _fields_of(body: Columns) -> set[str]:
+    return set(body).union(*messages_of(body))

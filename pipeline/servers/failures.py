@@ -7,19 +7,6 @@ import re
 from pipeline.feedback.errors import RunError
 from pipeline.records import Model
 
-# Statuses do not tell these apart, and no two servers word them alike.
-_ABOUT_THE_PROMPT = (
-    r"context[ _](length|size|window)|too (long|many tokens)|content[ _](filter|policy|management)"
-)
-_UNKNOWN_MODEL = (
-    r"model_not_found|(unknown|invalid|no such) model|not a valid model"
-    r"|\bmodel\b.{0,200}(not found|not exist)"
-)
-_BAD_KEY = (
-    r"(invalid|incorrect|missing)[ _]api[ _]key|api[ _]key[ _](is )?(invalid|not valid|expired)"
-)
-_NO_CREDIT = r"insufficient_quota|credit balance"
-
 
 class Failure(Exception):
     """Its text completes "the server ...", and holds no key."""
@@ -31,58 +18,114 @@ class Failure(Exception):
     def mentions(self, pattern: str) -> bool:
         return bool(re.search(pattern, str(self), re.IGNORECASE))
 
+    def advice(self, model: Model) -> str:
+        """Says what to do if this stops the run."""
+        return "No row failed for that, and the same command resumes once it is back."
+
 
 class RateLimit(Failure):
-    """The server is well, and wants fewer requests."""
+    """The server is well, and wants fewer requests in a minute."""
+
+
+class Crowded(Failure):
+    """The requests that are open do not fit in the server's context together."""
 
 
 class Unreachable(Failure):
     """The server is down or overloaded."""
 
 
-class Fault(Failure):
-    """The server broke or was too slow. It may be failing, or this request may break it."""
+class RowFailure(Failure):
+    """The row fails, and the others go on."""
 
 
-class Refusal(Failure):
-    """The server will not take this request as it is."""
+class Refusal(RowFailure):
+    """The server will not take this request as it is, though one set up otherwise might."""
 
 
-class Rejection(Failure):
+class Rejection(RowFailure):
     """The prompt itself is at fault, so asking again would not help."""
 
 
-class NotFound(Failure):
-    """A wrong address or name, unless it is mlx_lm.server's word for a chat template's error."""
+class Interruption(RowFailure):
+    """The server replied, but does not say that the model finished."""
 
 
-def of_status(
-    model: Model, status: int, message: str, retry_after: float | None
-) -> Failure | RunError:
-    said = Failure(f"answered {status}{f' ({message})' if message else ''}")
-    text = str(said)
-    if status == 402 or said.mentions(_NO_CREDIT):
-        return stop(model, text, "Add credit to the key's account.")
-    if status == 429:
-        # OpenAI says so of a request that is larger than a whole minute's allowance.
-        is_hopeless = said.mentions("request too large")
-        return Refusal(text) if is_hopeless else RateLimit(text, retry_after)
-    if status in (500, 504):
-        return Fault(text, retry_after)
-    if status in (408, 409, 425) or status > 501:
-        return Unreachable(text, retry_after)
-    if status < 400 or status in (405, 501):
-        return stop(model, text, "Check model.url. No redirect is followed.")
-    if status != 401 and said.mentions(_ABOUT_THE_PROMPT):
-        return Rejection(text)
-    if status in (401, 403) or said.mentions(_BAD_KEY):
-        if model.key_env:
-            return stop(model, text, f"Check the key in {model.key_env}.")
-        return stop(model, text, "If it needs a key, name its variable in model.key_env.")
-    if said.mentions(_UNKNOWN_MODEL):
-        return stop(model, text, f"Check that it has a model named {model.name}.")
-    return NotFound(text) if status == 404 else Refusal(text)
+class Doubtful(RowFailure):
+    """Either the row or the server is at fault. A request that no server refuses shows which."""
+
+
+class Fault(Doubtful):
+    """The server broke or was too slow. It may be failing, or this request may break it."""
+
+
+class NotFound(Doubtful):
+    """The address or the name is wrong, unless this is a chat template's error."""
+
+    def advice(self, model: Model) -> str:
+        return f"Check the name {model.name}, and model.url, which mostly ends in /v1."
+
+
+class Forbidden(Doubtful):
+    """The key has no access, unless a filter has blocked this row."""
+
+    def advice(self, model: Model) -> str:
+        return _about_the_key(model)
+
+
+class Fatal(Failure):
+    """No request can succeed, so the run stops at once."""
+
+
+class BadKey(Fatal):
+    def advice(self, model: Model) -> str:
+        return _about_the_key(model)
+
+
+class NoCredit(Fatal):
+    def advice(self, model: Model) -> str:
+        return "Add credit to the key's account."
+
+
+class UnknownModel(Fatal):
+    def advice(self, model: Model) -> str:
+        return f"Check that it has a model named {model.name}."
+
+
+class WrongAddress(Fatal):
+    def advice(self, model: Model) -> str:
+        return "Check model.url. No redirect is followed."
+
+
+def of_status(status: int) -> type[Failure]:
+    """Gives what a status means, unless the words that come with it say otherwise."""
+    match status:
+        case 401:
+            return BadKey
+        case 402:
+            return NoCredit
+        case 403:
+            return Forbidden
+        case 404:
+            return NotFound
+        case 405 | 501:
+            return WrongAddress
+        case 408 | 409 | 425:
+            return Unreachable
+        case 429:
+            return RateLimit
+        case 500 | 504:
+            return Fault
+    if status < 400:
+        return WrongAddress
+    return Refusal if status < 500 else Unreachable
 
 
 def stop(model: Model, what: object, advice: str) -> RunError:
     return RunError(f"The server at {model.url} {what}. {advice}")
+
+
+def _about_the_key(model: Model) -> str:
+    if model.key_env:
+        return f"Check the key in {model.key_env}."
+    return "If it needs a key, name its variable in model.key_env."

@@ -3,23 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 
 import tenacity
-from pydantic import ValidationError
+from tenacity.stop import stop_base
 
 from pipeline.feedback.notices import Tell, once_each
 from pipeline.feedback.wording import duration
-from pipeline.records import Answer, Message, Model, Request, Sampling, Score
+from pipeline.records import Answer, Model, Request, Score
+from pipeline.records.values import Columns, abridged
 from pipeline.servers import failures
 from pipeline.servers.answers import NEEDS_LOGPROBS, answer_of
 from pipeline.servers.bodies import body_of
 from pipeline.servers.client import Client
 from pipeline.servers.completions import ChatCompletion
-from pipeline.servers.dialect import Dialect
-from pipeline.servers.failures import Fault, NotFound, RateLimit, Refusal, Rejection, Unreachable
+from pipeline.servers.dialect import Dialect, outcome_of
+from pipeline.servers.differences import Outcome
+from pipeline.servers.failures import (
+    Doubtful,
+    Failure,
+    Fatal,
+    Fault,
+    Interruption,
+    RateLimit,
+    Refusal,
+    Rejection,
+    RowFailure,
+    Unreachable,
+)
 from pipeline.servers.keys import ApiKey
+from pipeline.servers.probes import CutPrompts, EqualSamples, greeting
+from pipeline.servers.throttle import Throttle
 
 BACKOFF = tenacity.wait_exponential(0.5, max=15) + tenacity.wait_random(0, 0.25)
 # Eight attempts take about 45 s. Three are enough if each had to time out.
@@ -27,28 +43,63 @@ PATIENCE = tenacity.stop_after_attempt(8) | (
     tenacity.stop_after_attempt(3) & tenacity.stop_after_delay(120)
 )
 ONCE_MORE = tenacity.stop_after_attempt(2)
+INTERRUPTIONS = tenacity.stop_after_attempt(3)  # few, since each is generated and paid for
+
+_CUT_PROMPT = (
+    "dropped part of the prompt to fit its context; give it a longer context "
+    "(for Ollama, OLLAMA_CONTEXT_LENGTH), or shorten the prompt"
+)
+_NO_SAMPLES = (
+    "It ignores the temperature or caches its replies, so a row's samples would be copies. "
+    "Mend that and run with --redo STEP, or ask for one sample of each row."
+)
 
 
 class ServedModel:
-    """Threads may share one. `sleep` raises when the run is ending."""
+    """Threads may share one. `sleep` raises when the run is ending.
 
-    def __init__(self, model: Model, tell: Tell, sleep: Callable[[float], None]) -> None:
-        self._model, self._sleep = model, sleep
-        self._client, self._dialect = Client(model, ApiKey(model)), Dialect()
+    `count` is given the prompt and completion tokens of every reply, whether it is used or not.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        tell: Tell,
+        sleep: Callable[[float], None],
+        count: Callable[[int, int], None],
+    ) -> None:
+        self._model = model
+        self._sleep = sleep
+        self._count = count
         self._warn = once_each(lambda text: tell(f"The server at {model.host} {text}."))
+        self._client = Client(model, ApiKey(model))
+        self._dialect = Dialect(self._warn)
+        self._throttle = Throttle(model.concurrency, self._warn)
+        self._cut_prompts = CutPrompts(self._probe)
+        self._equal_samples = EqualSamples(self._probe)
         self._told: set[type] = set()
         self._resume_at = 0.0  # a rate limit holds back every thread
+        self._reasons_under: set[bool | None] = set()  # the values of `thinking` where it has
+        self._gives_finish_reasons: bool | None = None
 
     def answer(self, request: Request) -> Answer:
         """Raises `RunError` if the server is of no use to any row."""
         try:
-            return answer_of(request, self._complete(request), self._warn)
-        except (Fault, NotFound, Refusal, Rejection) as failure:
+            answer = self._retrying(Interruption, INTERRUPTIONS)(self._answer, request)
+            if self._equal_samples.is_stuck(request, answer):
+                raise failures.stop(self._model, "gives the same text for every seed", _NO_SAMPLES)
+            return answer
+        except RowFailure as failure:
             if isinstance(request, Score) and failure.mentions("logprobs"):
                 raise failures.stop(self._model, failure, NEEDS_LOGPROBS) from None
+            error = f"the server {failure}"
+            if failure.mentions("temperature"):
+                error += "; see sampling.temperature"
             # Another run may find the server mended, or set up to take this.
-            error, transient = f"the server {failure}", not isinstance(failure, Rejection)
+            transient = not isinstance(failure, Rejection)
             return Answer(request.key, finish_reason="error", error=error, transient=transient)
+        except (Fatal, Unreachable) as failure:
+            raise self._stop(failure) from None
         except UnicodeEncodeError:
             error = "the prompt holds half a surrogate pair, which cannot be sent as UTF-8"
             return Answer(request.key, finish_reason="error", error=error)
@@ -56,59 +107,79 @@ class ServedModel:
     def close(self) -> None:
         self._client.close()
 
-    def _complete(self, request: Request) -> ChatCompletion:
+    def _answer(self, request: Request) -> Answer:
+        reasons = request.thinking in self._reasons_under
+        body = body_of(request, reasons)
+        completion = self._complete(request, body)
+        outcome = self._outcome(request, completion, request.token_limit(reasons))
+        if self._cut_prompts.was_cut(request, completion):
+            raise Refusal(_CUT_PROMPT)
+        answer = answer_of(request, completion, outcome, self._warn)
+        if answer.reasoning or completion.reasoning_tokens or not answer.answered:
+            self._reasons_under.add(request.thinking)
+            has_more_room = request.token_limit(reasons=True) > request.token_limit(reasons)
+            if answer.finish_reason == "length" and has_more_room:
+                return self._answer(request)
+        return answer
+
+    def _outcome(self, request: Request, completion: ChatCompletion, limit: int) -> Outcome:
+        """Raises `Interruption`. A reply may lack a finish reason only if all the server's do."""
+        reason = completion.choice.finish_reason
+        if not reason and self._gives_finish_reasons is None:
+            hello = self._probe(greeting(request))
+            self._gives_finish_reasons = bool(not hello or hello.choice.finish_reason)
+        if not reason and not self._gives_finish_reasons:
+            return "length" if completion.completion_tokens >= limit else "stop"
+        outcome = outcome_of(reason or "")
+        if outcome == "interrupted":
+            said = abridged(reason or "null", 60)
+            raise Interruption(f"did not finish its answer (finish_reason: {said})")
+        return outcome
+
+    def _probe(self, request: Request) -> ChatCompletion | None:
+        with suppress(Refusal, Rejection):
+            return self._complete(request, body_of(request))
+        return None
+
+    def _complete(self, request: Request, body: Columns) -> ChatCompletion:
         try:
-            return self._retrying(request, PATIENCE)
-        except (Fault, NotFound, Unreachable) as failure:
+            return self._send(request, body, PATIENCE)
+        except (Doubtful, Unreachable) as failure:
             self._check_health(request, failure)
-        try:
-            return self._retrying(request, ONCE_MORE)  # the server may have only just come back
-        except Unreachable as failure:
-            raise self._outage(failure) from None
+        return self._send(request, body, ONCE_MORE)  # the server may have only just come back
 
-    def _check_health(self, request: Request, failure: failures.Failure) -> None:
+    def _check_health(self, request: Request, failure: Failure) -> None:
         """A row is blamed only while the server answers the simplest request that there is."""
-        hello = [Message(role="user", content="Hi")]
-        sampling = Sampling(temperature=1, max_tokens=16)
+        hello = greeting(request)
         try:
-            self._retrying(Request("", request.model, hello, sampling), ONCE_MORE)
-        except failures.Failure:
-            raise self._outage(failure) from None
+            self._send(hello, body_of(hello), ONCE_MORE)
+        except (RowFailure, Unreachable):
+            raise self._stop(failure) from None
 
-    def _outage(self, failure: failures.Failure) -> Exception:
-        if isinstance(failure, NotFound):
-            advice = f"Check the name {self._model.name}, and model.url, which mostly ends in /v1."
-        else:
-            advice = "No row failed for that, and the same command resumes once it is back."
-        return failures.stop(self._model, failure, advice)
+    def _stop(self, failure: Failure) -> Exception:
+        return failures.stop(self._model, failure, failure.advice(self._model))
 
-    def _retrying(self, request: Request, stop: tenacity.stop.stop_base) -> ChatCompletion:
+    def _send(self, request: Request, body: Columns, stop: stop_base) -> ChatCompletion:
         """Rate limits are waited out inside each attempt, so no number of them is an outage."""
-        retrying = partial(tenacity.Retrying, sleep=self._sleep, reraise=True)
-        through_limits = retrying(
-            retry=tenacity.retry_if_exception_type(RateLimit), wait=self._hold_back
-        )
-        through_faults = retrying(
-            retry=tenacity.retry_if_exception_type((Fault, Unreachable)),
-            wait=self._back_off,
-            stop=stop,
-        )
-        return through_faults(through_limits, self._attempt, request)
+        through_faults = self._retrying((Fault, Unreachable), stop)
+        through_limits = self._retrying(RateLimit, tenacity.stop_never).copy(wait=self._hold_back)
+        attempt = partial(self._attempt, request, body)
+        return through_faults(through_limits, self._throttle.run, attempt)
 
-    def _attempt(self, request: Request) -> ChatCompletion:
+    def _retrying(
+        self, kinds: type[Failure] | tuple[type[Failure], ...], stop: stop_base
+    ) -> tenacity.Retrying:
+        retry = tenacity.retry_if_exception_type(kinds)
+        return tenacity.Retrying(self._sleep, stop, self._back_off, retry, reraise=True)
+
+    def _attempt(self, request: Request, body: Columns) -> ChatCompletion:
         self._sleep(0)
         while (left := self._resume_at - monotonic()) > 0:
             self._sleep(left)
-        post = partial(self._client.post, seconds=request.model.timeout)
-        reply = self._dialect.send(body_of(request), post)
-        try:
-            completion = ChatCompletion.model_validate_json(reply)
-            if completion.choices[0].finish_reason not in ("error", "abort"):
-                return completion
-        except ValidationError:
-            pass
-        said = self._client.describe(reply.decode(errors="replace"))
-        raise Fault(f"sent no whole chat completion ({said})")
+        post = partial(self._client.complete, seconds=request.model.timeout)
+        completion = self._dialect.send(request, body, post)
+        self._count(completion.prompt_tokens, completion.completion_tokens)
+        return completion
 
     def _hold_back(self, state: tenacity.RetryCallState) -> float:
         failure = _failure_of(state)
@@ -120,7 +191,7 @@ class ServedModel:
         failure = _failure_of(state)
         return self._note(failure, max(failure.retry_after or 0, BACKOFF(state)))
 
-    def _note(self, failure: failures.Failure, seconds: float) -> float:
+    def _note(self, failure: Failure, seconds: float) -> float:
         """The user hears of the first of each kind."""
         if type(failure) not in self._told:
             self._told.add(type(failure))
@@ -128,7 +199,7 @@ class ServedModel:
         return seconds
 
 
-def _failure_of(state: tenacity.RetryCallState) -> failures.Failure:
+def _failure_of(state: tenacity.RetryCallState) -> Failure:
     failure = state.outcome and state.outcome.exception()
-    assert isinstance(failure, failures.Failure)
+    assert isinstance(failure, Failure)
     return failure

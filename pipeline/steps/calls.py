@@ -24,9 +24,11 @@ _ID_LENGTH = 9  # Mistral's templates take no other
 def calls_in(answer: Answer, request: Request) -> list[ToolCall]:
     """In OpenAI's shape. Raises ValueError if any call is invalid, or `tool_choice` is not met."""
     given, choice = answer.tool_calls or [], request.tool_choice
-    if answer.finish_reason == "length" and (given or answer.call_error):
-        limit = request.sampling.max_tokens
-        raise ValueError(f"cut at max_tokens ({limit}) in a turn that calls tools")
+    if answer.is_truncated and (given or answer.call_error):
+        limit = request.token_limit(reasons=answer.reasoning is not None)
+        is_loop = answer.finish_reason == "repetition"
+        cause = "stopped in a loop" if is_loop else f"cut at max_tokens ({limit})"
+        raise ValueError(f"{cause} in a turn that calls tools")
     if answer.call_error:
         raise ValueError(f"a tool call does not parse: {answer.call_error}")
     quotable = [each["content"] for each in request.messages if each["role"] != "system"]

@@ -93,6 +93,15 @@ class Answers:
         row = (_asked(model), found.revision, found.fingerprint)
         self._db.execute("INSERT OR REPLACE INTO models VALUES (?, ?, ?)", row)
 
+    def served_by(self, step: str) -> str | None:
+        """The model that a server's replies have named, for the step with this key."""
+        query = "SELECT fingerprint FROM models WHERE asked = ?"
+        found = self._db.execute(query, (step,)).fetchone()
+        return found and found[0]
+
+    def pin_served_by(self, step: str, name: str) -> None:
+        self._db.execute("INSERT OR REPLACE INTO models VALUES (?, NULL, ?)", (step, name))
+
     def note_uses(self) -> None:
         """From now on, remember which keys are used."""
         self._db.execute("CREATE TEMP TABLE used (key TEXT PRIMARY KEY) WITHOUT ROWID")
@@ -118,7 +127,9 @@ class Answers:
         self._db.execute("DELETE FROM answers WHERE key NOT IN temp.used")
 
     def clear(self) -> None:
+        """With the answers goes the record of which models gave them."""
         self._db.execute("DELETE FROM answers")
+        self._db.execute("DELETE FROM models")
 
 
 def _asked(model: Model) -> str:

@@ -16,6 +16,12 @@ def completion(content="", finish_reason="stop", usage=(7, 3), logprobs=None, **
     return 200, {"choices": [choice], **(counts or {})}, {}
 
 
+def named(model, reply, **fields):
+    """The reply, from a server that says which model wrote it."""
+    status, body, headers = reply
+    return status, body | {"model": model, **fields}, headers
+
+
 def error(status, message="it went wrong", **headers):
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
     return status, {"error": {"message": message}}, headers

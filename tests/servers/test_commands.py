@@ -37,7 +37,8 @@ def test_the_servers_tokens_are_counted_apart(project, server, judged):
 
 def test_check_counts_each_hosts_requests_and_makes_none(project, server, other_server):
     project.input(["a", "b", "b"])
-    chat = {"name": "chat", "turns": ["{{ x }}", "more"], "model": other_server.model}
+    other = other_server.model | {"name": "other"}
+    chat = {"name": "chat", "turns": ["{{ x }}", "more"], "model": other}
     project.job(steps=[{"name": "x"}, chat | {"sampling": {"temperature": 1, "n": 2}}])
     assert json.loads(project.cli("check", "--json").stdout)["servers"] == {
         server.host: {"requests": 2, "later": 0},
@@ -87,12 +88,6 @@ def test_compare_varies_the_servers_model(project, server):
     variants = json.loads(result.stdout)["variants"]
     assert [each["yield"] for each in variants] == [0, 1]
     assert project.generated(model=server.model | {"name": "large"}) == 0
-
-
-def test_one_name_on_two_servers_is_pointed_out(project, server, other_server):
-    urls = [f"--vary=model.url={each.model['url']}" for each in (server, other_server)]
-    assert "Several servers have a model named teacher" in project.cli("compare", *urls).stderr
-    assert not other_server.bodies
 
 
 def test_a_job_with_only_server_steps_loads_no_mlx(project, server):

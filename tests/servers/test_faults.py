@@ -1,5 +1,6 @@
 """Rate limits, outages and refusals, and the key."""
 
+import itertools
 import signal
 import threading
 import time
@@ -11,7 +12,9 @@ import pytest
 from pipeline import JobError, RunError
 from pipeline.executor.server import ServerBackend
 from pipeline.records import Model, Request
+from pipeline.servers.failures import Crowded
 from pipeline.servers.model import ServedModel
+from pipeline.servers.throttle import Throttle
 from tests.servers.mock import HANG_UP, completion, echo, error, prompt_of
 
 KEY = "sk-test-0123456789/abcdefghij"
@@ -68,7 +71,7 @@ def test_a_rate_limit_holds_other_requests_back_too(server):
 
     server.script(error(429, retry_after=3600))
     model = Model(**server.model)
-    with closing(ServedModel(model, print, sleep)) as served:
+    with closing(ServedModel(model, print, sleep, print)) as served:
         for text in "ab":
             with pytest.raises(TimeoutError):
                 served.answer(Request(text, model, [{"role": "user", "content": text}]))
@@ -93,6 +96,9 @@ def test_an_outage_stops_the_run_and_fails_no_row(project, server, one_at_a_time
         (error(400, "This server has no parser for tools"), True),
         (error(404, "Conversation roles must alternate"), True),
         (error(500), True),
+        (error(403, "Your input was flagged for violence"), False),
+        (error(403, "Request blocked"), True),
+        (error(500, "Context size has been exceeded."), True),
     ],
 )
 def test_a_row_that_the_server_will_not_take_fails_alone(project, server, reply, is_asked_again):
@@ -108,7 +114,7 @@ def test_a_row_that_the_server_will_not_take_fails_alone(project, server, reply,
 def test_a_server_that_refuses_every_row_is_not_sent_half_the_job(project, server, monkeypatch):
     monkeypatch.setattr("pipeline.runner.run.COMMIT_SECONDS", 0)
     project.input([str(n) for n in range(100)])
-    server.reply = lambda body: error(400, "not that") if len(server.bodies) < 40 else server.hang()
+    server.reply = lambda body: error(400, "not that") if len(server.bodies) < 80 else server.hang()
     with pytest.raises(RunError, match=r"(?s)max_error_rate.*not that"):
         project.run(model=server.model | {"concurrency": 1})
 
@@ -117,7 +123,8 @@ def test_a_server_that_refuses_every_row_is_not_sent_half_the_job(project, serve
     ("reply", "advice"),
     [
         (error(401), "name its variable in model.key_env"),
-        (error(403), "name its variable in model.key_env"),
+        ((200, {"error": {"code": 402, "message": "None left"}}, {}), "Add credit"),
+        ((400, [{"error": {"message": "API key not valid."}}], {}), "model.key_env"),
         (error(404, "The model `teacher` does not exist."), "has a model named teacher"),
         (error(400, "Invalid model: teacher"), "has a model named teacher"),
         (error(429, "insufficient_quota"), "Add credit"),
@@ -131,6 +138,48 @@ def test_what_no_retry_can_mend_stops_the_run_at_once(
         project.run()
     assert len(server.bodies) == 1
     assert project.run()["rows"]["kept"] == len(ROWS)
+
+
+def test_a_key_with_no_access_stops_the_run(project, server):
+    server.reply = lambda body: error(403)
+    with pytest.raises(RunError, match=r"name its variable in model\.key_env"):
+        project.run()
+    assert project.status()["rows"]["failed"] == 0
+
+
+def test_fewer_requests_go_at_once_when_they_overfill_a_shared_context(project, server):
+    together = threading.Barrier(8, timeout=30)
+    arrivals = itertools.count()
+    room = threading.Semaphore(2)
+    full = error(500, "Context size has been exceeded.")
+
+    def reply(body):
+        if next(arrivals) < 8:
+            together.wait()
+            return full
+        if not room.acquire(blocking=False):
+            return full
+        time.sleep(0.01)
+        room.release()
+        return echo(body)
+
+    server.reply = reply
+    project.input(ROWS)
+    assert project.run()["rows"]["kept"] == len(ROWS)
+    assert len(server.bodies) <= len(ROWS) + 8 + 4 + 2
+
+
+def test_a_throttle_lets_more_requests_in_again():
+    throttle = Throttle(8, print)
+    failing = [Crowded("is full")]
+
+    def send():
+        if failing:
+            raise failing.pop()
+
+    for _ in range(60):
+        throttle.run(send)
+    assert throttle.run(lambda: throttle.run(lambda: "two at once")) == "two at once"
 
 
 def test_a_wrong_path_stops_the_run(project, server):

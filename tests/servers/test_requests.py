@@ -6,7 +6,6 @@ import threading
 import pytest
 
 from pipeline import JobError
-from pipeline.executor.stored_answers import StoredAnswers
 from pipeline.records import Model, Request
 from pipeline.servers.bodies import body_of
 from pipeline.servers.dialect import Dialect
@@ -16,14 +15,14 @@ from tests.servers.mock import completion, echo, error, position, prompt_of
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 TOOL = {"type": "function", "function": {"name": "tide", "parameters": SCHEMA}}
 USER = {"role": "user", "content": "a"}
+NO_PENALTY = {"repeat_penalty": 1, "repetition_penalty": 1}
 
 
 def test_a_plain_request_has_only_what_it_needs(project, server):
     summary = project.run(system="Be brief.")
     messages = [{"role": "system", "content": "Be brief."}, USER]
-    assert server.bodies == [
-        {"model": "teacher", "messages": messages, "max_tokens": 512, "temperature": 0}
-    ]
+    plain = {"model": "teacher", "messages": messages, "max_tokens": 2048, "temperature": 0}
+    assert server.bodies == [plain | NO_PENALTY | {"presence_penalty": 0}]
     assert project.column("response") == ["re: a"]
     usage = {"requests": 1, "prompt_tokens": 7, "completion_tokens": 3, "without_usage": 0}
     assert summary["servers"] == {server.host: usage}
@@ -34,7 +33,8 @@ def test_each_sample_has_the_sampling_and_a_seed_of_its_own(project, server):
     sampling = {"temperature": 0.7, "top_p": 0.9, "stop": ["X"], "presence_penalty": 1}
     project.run(sampling=sampling | {"n": 3, "logit_bias": {5: -1}}, thinking=True)
     assert len({body.pop("seed") for body in server.bodies}) == 3
-    rest = {"logit_bias": {"5": -1}, "reasoning_effort": "medium", "max_tokens": 512}
+    rest = {"logit_bias": {"5": -1}, "reasoning_effort": "medium", "max_tokens": 8192}
+    rest |= NO_PENALTY | {"top_k": 0, "min_p": 0, "chat_template_kwargs": {"enable_thinking": True}}
     assert server.bodies[0] == {"model": "teacher", "messages": [USER], **sampling, **rest}
 
 
@@ -90,6 +90,15 @@ def test_choices_are_a_schema_and_a_bare_choice_counts_too(project, server):
         completion("\n4", reasoning="2 + 2"),
         completion("4", reasoning_content="2 + 2"),
         completion("<think>\n2 + 2\n</think>\n\n4"),
+        completion("2 + 2\n</think>\n\n4"),
+        completion("[THINK]2 + 2[/THINK]4"),
+        completion(
+            "<|channel|>analysis<|message|>2 + 2<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>4"
+        ),
+        completion([{"type": "thinking", "thinking": [{"text": "2 + 2"}]}, {"text": "4"}]),
+        completion([{"type": "thinking", "thinking": "2 + 2"}, {"type": "text", "text": "4"}]),
+        completion([{"type": "reasoning", "text": "2 + 2"}, {"type": "text", "text": "4"}]),
     ],
 )
 def test_reasoning_has_its_own_column(project, server, reply):
@@ -104,10 +113,12 @@ def test_reasoning_has_its_own_column(project, server, reply):
         (completion(None, "length"), "while still reasoning"),
         (completion(None, refusal="No."), "the model refused: No."),
         (completion("half", "content_filter"), "content filter"),
+        ((200, {"choices": [{"finish_reason": "content_filter: OTHER"}]}, {}), "content filter"),
+        (completion([{"type": "refusal", "refusal": "No."}]), "the model refused: No."),
     ],
 )
 def test_a_reply_with_no_answer_fails_its_row(project, server, reply, reason):
-    server.script(reply)
+    server.reply = lambda body: reply
     project.run()
     assert reason in project.rejected()[0]["reason"]
 
@@ -156,7 +167,7 @@ def test_a_server_that_takes_no_tools_name_is_offered_only_that_tool():
         return body
 
     request = Request("", Model("m"), [USER], tools=[{"name": "fare"}, TOOL], tool_choice="tide")
-    sent = Dialect().send(body_of(request), post)
+    sent = Dialect(print).send(request, body_of(request), post)
     assert (sent["tools"], sent["tool_choice"]) == ([TOOL], "required")
 
 
@@ -179,15 +190,13 @@ def test_a_servers_call_is_checked_run_and_answered(project, server):
     assert project.generated(name="renamed") == 0
 
 
-def test_a_servers_calls_are_stored_unchecked(project, server, monkeypatch):
+def test_an_invalid_call_to_a_rows_own_tool_fails_its_row_and_is_stored(project, server):
     call = {"id": "c1", "type": "function", "function": {"name": "tide", "arguments": '{"n": '}}
-    server.script(completion(None, "tool_calls", tool_calls=[call]))
+    server.reply = lambda body: completion(None, "tool_calls", tool_calls=[call])
     project.input([{"prompt": "a", "tools": [TOOL]}])
     project.run()
-    found, find = [], StoredAnswers.find
-    monkeypatch.setattr(StoredAnswers, "find", lambda *a: found.append(find(*a)) or found[-1])
+    assert "its call to tide" in project.rejected()[0]["reason"]
     assert project.generated(name="renamed") == 0
-    assert found[-1].tool_calls == [{"id": "c1", "name": "tide", "arguments": '{"n": '}]
 
 
 @pytest.mark.parametrize(
@@ -240,6 +249,7 @@ def test_a_row_that_asks_what_a_server_cannot_do_is_never_sent(project, server):
     ]
     rows = [{"custom_id": str(n), "body": body} for n, body in enumerate(bodies)]
     project.input([*rows, {"custom_id": "raw", "url": "/v1/completions", "body": {"prompt": "a"}}])
+    project.job(regenerate=False)
     checked = project.cli("check").stdout
     assert "4 rows would fail" in checked and f"1 request would go to {server.host}." in checked
     project.run()
