@@ -149,6 +149,7 @@ def host(options: argparse.Namespace) -> None:
             batch[0].model, batch=64, step=1 << 20, drafts=drafts, layout=layout
         )
         engine.runner.backend.sample = lambda logits, _: rng.integers(20, 9000, len(logits))
+        engine.runner.backend.peaks = lambda logits: np.zeros(len(logits))
         engine.submit(batch)
         times = []
         while engine.pending:

@@ -56,14 +56,8 @@ class Generator:
         answers, self._refusals, unpacked = self._refusals, [], 0
         while self._finished and unpacked < _LOGPROB_BYTES_PER_STEP:
             unpacked += len(self._finished[0].packed_logprobs)
-            answers.append(self._answer(self._finished.popleft()))
+            answers.append(self._finished.popleft().answer())
         return answers
-
-    def _answer(self, sequence: Sequence) -> Answer:
-        answer = sequence.answer()
-        for caution in cautions.about_answer(sequence.request, answer, self._tokenizer):
-            self.warn(caution)
-        return answer
 
     def unfinished(self) -> Iterator[Answer]:
         begun = (s.unfinished() for s in (*self.scheduler, *self._finished) if s.started)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from pipeline.answers.whole import fault
 from pipeline.engine.dry_run import DryRun
 from pipeline.records import Constraint
 from tests.engine import tiny
@@ -142,14 +143,24 @@ def test_an_open_ended_constraint_can_end_at_the_answers_tag(tmp_path):
 def test_a_marker_that_the_row_spells_is_only_quoted(tmp_path):
     request = ask(with_tokens(tmp_path, THINK), 0, "Say </think>", max_tokens=40)
     engine = generator(request.model, scripted(request, "So: </think> it is"))
-    assert (drain(engine, [request])[0].text, engine.notices) == ("So: </think> it is", [])
+    (answer,) = drain(engine, [request])
+    assert (answer.text, answer.stray_token) == ("So: </think> it is", None)
 
 
-def test_a_marker_left_in_an_answer_is_named(tmp_path):
-    request = ask(with_tokens(tmp_path, THINK), 0, "Hi", max_tokens=40)
-    engine = generator(request.model, scripted(request, "<think>a</think>b</think>c"))
-    drain(engine, [request])
-    assert ["</think>" in notice for notice in engine.notices] == [True]
+@pytest.mark.parametrize(
+    ("script", "stray"),
+    [
+        ("<think>a</think>b</think>c", "</think>"),
+        ("Yes.<|im_start|>user", "<|im_start|>"),
+        ("<think><|im_start|>a</think>b", None),
+        ("At <|box|>3,4", None),
+    ],
+)
+def test_a_marker_or_a_templates_token_in_an_answer_is_a_fault(tmp_path, script, stray):
+    model = with_tokens(tmp_path, [*THINK, "<|box|>"])
+    answer = say(model, script)
+    assert answer.stray_token == stray
+    assert bool(fault(answer, ask(model, 0, "Hi"))) == bool(stray)
 
 
 def test_a_channel_is_closed_only_after_its_label(tmp_path):
@@ -177,6 +188,7 @@ SWITCH = "{% if enable_thinking is false %}<think></think>{% endif %}"
         ("<think>", {}, 512, True),
         (SWITCH, {}, 512, True),
         (SWITCH, {}, 4000, False),
+        (SWITCH, {}, None, False),
         (SWITCH, {"thinking": False}, 512, False),
         (SWITCH, {"thinking": True, "thinking_budget": 100}, 512, False),
         ("", {}, 512, False),

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from pipeline.answers.reasoning import Channels, Phase
 from pipeline.engine.text.tokenizer import Tokenizer
-from pipeline.records import Answer, Request
+from pipeline.records import Request
 from pipeline.records.requests import ANSWER_TOKENS
 
 
 def about_request(request: Request, prompt: list[int], tokenizer: Tokenizer) -> Iterator[str]:
     name, template = request.model.name, tokenizer.template
-    for part in tokenizer.omissions.fit(request).omitted:  # the rest have failed their rows
+    for part in tokenizer.omissions.fit(request).omitted:
         cause = f"The chat template of {name}" if template.exists else "A raw prompt"
         yield (
             f"{cause} leaves out {part}, so the model answers without seeing all of a row. "
@@ -28,12 +28,6 @@ def about_request(request: Request, prompt: list[int], tokenizer: Tokenizer) -> 
             f"({limit}). Raise sampling.max_tokens or leave it unset, or set thinking to false or "
             "to a budget."
         )
-
-
-def about_answer(request: Request, answer: Answer, tokenizer: Tokenizer) -> Iterator[str]:
-    close = tokenizer.markers.close
-    if close in answer.text and close in tokenizer.vocab and not request.spells(close):
-        yield f"Some answers hold the reasoning marker {close}. A keep step can filter them."
 
 
 def _will_reason(request: Request, prompt: list[int], tokenizer: Tokenizer) -> bool:

@@ -303,7 +303,12 @@ class Completion:
             logprobs=None if self.sampling.logprobs is None else self._logprobs(),
             cut_strings=self._cut_paths(),
         )
-        return self._with_calls(answer, whole) if self._may_call and answered else answer
+        if self._may_call and answered:
+            answer = self._with_calls(answer, whole)
+        # A constraint has its own say in what a text may hold, and a broken call its own error.
+        if not (self.request.constraint or answer.call_error):
+            answer.stray_token = self._tokenizer.stray_token(answer.beside_calls, self.request)
+        return answer
 
     def _with_calls(self, answer: Answer, whole: str) -> Answer:
         if not (form := self._tokenizer.call_format):

@@ -180,6 +180,19 @@ class Tokenizer:
         """Those that the request spells stay, as the model is only quoting them."""
         return self.controls.special.sub(lambda m: m[0] if request.spells(m[0]) else "", text)
 
+    def stray_token(self, text: str, request: Request) -> str | None:
+        """A token in an answer that would break its turn apart, unless the request spells it."""
+        held = (token for token in self._structure if token in text)
+        return next((token for token in held if not request.spells(token)), None)
+
+    @cached_property
+    def _structure(self) -> list[str]:
+        """Other special tokens may be what a model is for, such as those of boxes or sounds."""
+        special = [token.content for token in self.controls.tokens.values() if token.special]
+        tokens = [token for token in special if token in self.template.source]
+        tokens += [self.hf.bos_token, self.hf.eos_token, self.hf.pad_token, self.markers.close]
+        return [token for token in tokens if token in self.vocab and token.strip()]
+
     def guarded(self, request: Request) -> Request:
         """With the control tokens hidden that the job's author did not write."""
         trusted, hide = list(request.trusted), self.controls.hide
