@@ -202,6 +202,15 @@ def test_a_cut_call_is_invalid_and_can_be_finished(model_of, name):
     assert says(replace(request, resume=cut), script) == whole
 
 
+def test_an_argument_that_is_too_long_is_refused_and_not_cut(model_of):
+    short = {"port": {"type": "string", "maxLength": 4}, "seats": {"type": "integer"}}
+    tool = {"name": "fare", "parameters": {"type": "object", "properties": short}}
+    request = asking(model_of("qwen"), tools=[tool])
+    answer = says(request, FAMILIES["qwen"].calls(("fare", "Tobermory", 2)))
+    with pytest.raises(ValueError, match=r"breaks maxLength .* 'Tobermory'"):
+        calls_in(answer, request)
+
+
 def test_xml_values_take_their_types_from_a_union(model_of):
     either = {
         "port": {"type": ["string", "null"]},

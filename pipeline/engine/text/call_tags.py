@@ -62,9 +62,9 @@ class CallTags:
         return tags.StructuralTag(format=turn)
 
     def _schema(self, tool: Columns) -> Value:
-        schema = parameters_of(tool)
-        if self._form.name == "gemma4":  # its template sorts arguments, so the model does too
-            schema = json.loads(json.dumps(schema, sort_keys=True))
+        sorts = self._form.name == "gemma4"  # its template sorts arguments, so the model does too
+        source = json.dumps(parameters_of(tool), sort_keys=sorts)
+        schema: Value = json.loads(source, object_hook=_without_max_length)
         try:
             rewritten = support.rewrite(json.dumps(schema))
         except (support.Unsupported, Endless):
@@ -77,6 +77,13 @@ class CallTags:
         compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([]))
         grammar = compiler.compile_structural_tag(tags.StructuralTag(format=build(sample, False)))
         return xgrammar.GrammarMatcher(grammar).accept_string(self._form.sample)
+
+
+def _without_max_length(part: Columns) -> Columns:
+    """A mask would cut an argument, and the tool would run on it. Too long a one fails instead."""
+    if isinstance(part.get("maxLength"), int):
+        del part["maxLength"]
+    return part
 
 
 def _built_in(family: str, schemas: Schemas, required: bool) -> tags.Format:
