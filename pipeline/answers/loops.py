@@ -54,8 +54,14 @@ _PHRASE = 32
 _PARAGRAPH = 256
 
 _NUMBER = re.compile(r"([0-9][0-9]*)")  # which `re` finds faster than [0-9]+
-# The number of an item in a list, or what may become one when the text goes on.
-_ITEM_NUMBER = re.compile(r"\n[ \t#*]{0,8}(?:[0-9]{1,4}(?=[.):、])|[0-9]{0,4}\Z)")
+# The number of an item in a list, as in "7." and "Step 7:", or what may become one as text goes on.
+_ITEM_NUMBER = re.compile(
+    r"""\n [ \t#*]{0,8} (?:
+        (?:[A-Z][a-z]{1,8}[ ])? (?: [0-9]{1,4}(?=[.):、]) | [0-9]{0,4}\Z )
+        | [A-Z][a-z]{0,8}\Z
+    )""",
+    re.VERBOSE,
+)
 _MARKUP = re.compile(r"[|<{&_\t]")  # what tables and code have, and prose seldom
 _MULTIPLIER = 0x9E3779B97F4A7C15  # odd, with well-mixed bits
 

@@ -78,7 +78,9 @@ def _checked(call: ServedCall, number: int, request: Request) -> ToolCall:
     if tool is None:
         raise ValueError(f"it calls {brief(name)}, which is not one of its tools")
     try:
-        arguments = _arguments(call["arguments"].strip() or "{}", tool)
+        arguments = _arguments(
+            call["arguments"].strip() or "{}", tool, is_served=bool(request.model.url)
+        )
     except ValueError as error:
         raise ValueError(f"its call to {name}: {error}") from None
     function = FunctionCall(name=name, arguments=arguments)
@@ -87,11 +89,14 @@ def _checked(call: ServedCall, number: int, request: Request) -> ToolCall:
     return {"id": digest[:_ID_LENGTH], "type": "function", "function": function}
 
 
-def _arguments(text: str, tool: Columns) -> Columns:
+def _arguments(text: str, tool: Columns, is_served: bool) -> Columns:
+    """Raises ValueError."""
     formats = [constraints.of_schema('{"type": "object"}')]
     with suppress(ValueError):  # without the `tools` key, a row's tool may have no JSON Schema
         formats.append(constraints.of_schema(to_json(parameters_of(tool))))
     values = [
         answer_format.check(text) for answer_format in formats if callable(answer_format.check)
     ]
+    if is_served and constraints.cut_strings(Answer("", text), values[0], formats[-1]):
+        raise ValueError("an argument was cut at its maxLength")
     return cast(Columns, values[0])

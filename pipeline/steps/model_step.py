@@ -16,7 +16,7 @@ from pipeline.answers import whole
 from pipeline.job import generation
 from pipeline.job.job import Location
 from pipeline.job.steps import GenerateSpec
-from pipeline.records import Answer, Constraint, Request, Sampling, keys
+from pipeline.records import Answer, Constraint, Model, Request, Sampling, keys
 from pipeline.records.calls import Lookup
 from pipeline.records.messages import ToolCall
 from pipeline.records.values import Columns, Value
@@ -27,8 +27,10 @@ from pipeline.steps.item import Cuts, Item, View
 from pipeline.steps.prompts import Prompt, Prompter
 
 # Greedy decoding would repeat a loop exactly, so where the job leaves the choice, a retry samples.
-RETRY_TEMPERATURE = 0.6
+# docs/answers.md has the measurements behind these.
+RETRY_TEMPERATURE = 0.7
 RETRY_TOP_P = 0.95
+RETRY_PRESENCE_PENALTY = 1.2
 
 _CUT_STRING = "was cut at its maxLength; raise that, or ask for less in the prompt"
 
@@ -68,11 +70,13 @@ class Decoding(NamedTuple):
     reasoning_effort: str | None
     states_temperature: bool
 
-    def after_loop(self) -> Decoding:
+    def after_loop(self, model: Model) -> Decoding:
         if self.states_temperature:
             return self
         top_p = min(self.sampling.top_p, RETRY_TOP_P)
         sampling = replace(self.sampling, temperature=RETRY_TEMPERATURE, top_p=top_p)
+        if not (model.url or sampling.presence_penalty):  # some servers refuse any penalty
+            sampling = replace(sampling, presence_penalty=RETRY_PRESENCE_PENALTY)
         return self._replace(sampling=sampling)
 
 
@@ -239,7 +243,7 @@ class ModelStep(Step):
             if isinstance(outcome, Reply) and not has_looped:
                 break
             if has_looped:
-                decoding = decoding.after_loop()
+                decoding = decoding.after_loop(self.model)
             if decoding.sampling.is_random and (retries_cut or answer.finish_reason != "length"):
                 tries = 1 + self.spec.retries
                 allowed = max(allowed, tries)

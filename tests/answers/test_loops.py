@@ -71,6 +71,7 @@ LOOPS = {
     "one item, numbered": numbered([SENTENCES[1]] * 10),
     "items in any order, numbered": numbered(shuffled(SENTENCES, 30)),
     "headings, numbered": numbered(["Summary"] * 80, "### {}) "),
+    "steps of few words": numbered(["5 / 10 = 5 / 10, so X = 0.5"] * 45, "Step {}: "),
     "steps": numbered([SENTENCES[3]] * 18, "Step {}: "),
     "a short formula": "y = 2*a^2 - 2*a^2\n\n" * 26,
     "a short template": "".join(f"Then we wait for {n * n} more days.\n" for n in range(26)),

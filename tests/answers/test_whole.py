@@ -79,6 +79,7 @@ def test_a_loop_is_tried_again_with_light_sampling_if_the_job_sets_no_temperatur
     mended, fine = (meta["response"] for meta in project.column("_meta"))
     (retry,) = submitted[1]
     assert 0 < mended["retry_temperature"] == retry.sampling.temperature < 1
+    assert retry.sampling.presence_penalty > 0
     assert mended["finish_reason"] == "stop" and "retry_temperature" not in fine
     assert project.generated(output=CHAT) == 0 and len(project.rows("out/rows/train.jsonl")) == 2
 

@@ -257,3 +257,22 @@ def test_a_row_that_asks_what_a_server_cannot_do_is_never_sent(project, server):
     for reason, cause in zip(reasons, ["regex", "min_p", "continue", "raw"], strict=True):
         assert cause in reason
     assert len(server.bodies) == 1
+
+
+def test_a_looped_reply_is_asked_for_again_with_no_penalty(project, server):
+    server.script(completion("And then the tide came in again. " * 60), completion("High tide."))
+    project.run()
+    assert project.column("response") == ["High tide."]
+    assert [(b["temperature"] > 0, b["presence_penalty"]) for b in server.bodies] == [
+        (False, 0),
+        (True, 0),
+    ]
+
+
+def test_an_argument_that_fills_its_max_length_in_mid_sentence_fails_its_call(project, server):
+    text = "The tide comes in twice a day, and so the"
+    parameters = {"type": "object", "properties": {"note": {"maxLength": len(text)}}}
+    function = {"name": "log", "arguments": json.dumps({"note": text})}
+    server.script(completion(None, "tool_calls", tool_calls=[{"id": "1", "function": function}]))
+    project.run(tools=[{"name": "log", "parameters": parameters}])
+    assert "cut at its maxLength" in project.rejected()[0]["reason"]
