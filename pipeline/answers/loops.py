@@ -7,7 +7,7 @@ an answer is a loop in the whole. docs/loops.md has the measurements behind the 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -41,10 +41,9 @@ _CYCLES = [
     _Stretch(size=1000, times=3, reach=3000),
     _Stretch(size=1400, times=3, reach=4400),
 ]
-_TEMPLATES = [
-    _Stretch(size=50, times=10, reach=2000),  # in words
-    _Stretch(size=150, times=3, reach=1500),
-]
+_TEMPLATE = _Stretch(size=150, times=3, reach=1500)  # in words
+# A line of several numbers may be a table's row in words. One with a single number only counts.
+_COUNTING_TEMPLATE = _Stretch(size=50, times=10, reach=2000)
 _TEMPLATE_NUMBERS = 6  # the fewest that a template is filled with
 _LONGEST_COUNT = 200
 
@@ -62,7 +61,9 @@ _ITEM_NUMBER = re.compile(
     )""",
     re.VERBOSE,
 )
-_MARKUP = re.compile(r"[|<{&_\t]")  # what tables and code have, and prose seldom
+# What shows a line to be of a table or of code, once each number in it is a 0.
+_MARKUP = re.compile(r"""[|<{\[&_\t] | \(["'] | \n[ ][ ] | ,[^\s0] | [^0],0""", re.VERBOSE)
+_SEVERAL_NUMBERS = re.compile(r"^[^0\n]*0[^0\n]*0.*", re.MULTILINE)
 _MULTIPLIER = 0x9E3779B97F4A7C15  # odd, with well-mixed bits
 
 
@@ -89,10 +90,18 @@ def _repeats_itself(text: str) -> bool:
 
 def _fills_a_template(around_numbers: list[str]) -> bool:
     """Whether sentences recur with other numbers in them, which only tables and code should do."""
+    passages = _MARKUP.split("0".join(around_numbers))
+    # The outer lines may be parts of longer ones, and so have more numbers than they show.
+    inner = (prose.partition("\n")[2].rpartition("\n")[0] for prose in passages)
+    counting = (part for lines in inner for part in _SEVERAL_NUMBERS.split(lines))
+    return _any_forms(passages, _TEMPLATE) or _any_forms(counting, _COUNTING_TEMPLATE)
+
+
+def _any_forms(texts: Iterable[str], stretch: _Stretch) -> bool:
     return any(
-        _Passages(prose, _PHRASE).form_any(_TEMPLATES, _count_words)
-        for prose in _MARKUP.split("0".join(around_numbers))
-        if len(prose) > _PARAGRAPH and prose.count("0") >= _TEMPLATE_NUMBERS
+        _Passages(text, _PHRASE).form_any([stretch], _count_words)
+        for text in texts
+        if len(text) > 2 * stretch.size and text.count("0") >= _TEMPLATE_NUMBERS
     )
 
 
@@ -133,7 +142,7 @@ class _Passages:
             repeats = np.sort(self.starts[back:][is_same & is_near])
             if not len(repeats):
                 continue
-            breaks = np.flatnonzero(np.diff(repeats) > self.length)
+            breaks = np.flatnonzero(np.diff(repeats) >= self.length)  # passages must overlap
             begins = repeats[np.append(0, breaks + 1)]
             ends = repeats[np.append(breaks, -1)] + self.length
             is_long = ends - begins >= size  # no measure exceeds the length

@@ -201,4 +201,14 @@ def _shows_reasoning(markers: Markers, text: str, request: Request) -> bool:
         return False
     # The chat template opened it, unless the marker is quoted, or is inside a constrained answer.
     is_constrained = request.constraint and (not request.model.url or text.startswith(("{", "[")))
-    return not (is_constrained or request.spells(markers.close))
+    return not is_constrained and find_marker(markers.close, text, request) is not None
+
+
+def find_marker(marker: str, text: str, request: Request) -> int | None:
+    """Where the text first uses a marker, unless it only speaks of it, or the prompt spells it."""
+    before, found, after = text.partition(marker)
+    if not found or request.spells(marker):
+        return None
+    is_quoted = before.endswith(("`", '"', "'")) and after.startswith(before[-1])
+    is_in_a_sentence = before.endswith(" ") and after.startswith((" ", ".", ","))
+    return None if is_quoted or is_in_a_sentence else len(before)

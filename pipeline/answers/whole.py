@@ -9,15 +9,20 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pipeline.answers.loops import LEAST_TOKENS, has_loop
-from pipeline.answers.reasoning import split_reasoning
+from pipeline.answers.reasoning import THINK, find_marker, split_reasoning
 from pipeline.records import Answer, Request, Score
 
+# The commonest chat templates' tokens, which a server that does not know them leaves in the text.
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|endoftext|>", "<|return|>")
+_TURN_STARTS = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>")
 _CHARACTERS_A_TOKEN = 6  # more than in most text, so that it counts too few tokens, if anything
 
 
 def examined(answer: Answer, request: Request) -> Answer:
     """The answer without its reasoning, and with a `finish_reason` that says if it looped."""
     answer = split_reasoning(answer, request)
+    if "<" in answer.text and answer.content is None and not request.constraint:
+        answer = _within_its_turn(answer, request)
     if request.sampling.stop_repetition and _loops(answer, request):
         return replace(answer, finish_reason="repetition")
     return answer
@@ -32,9 +37,9 @@ def fault(answer: Answer, request: Request) -> str | None:
         unmet = f"before the {request.constraint.kind} was complete"
         return f"{_ending(answer, request)} {unmet}; {_remedy(answer, request)}"
     if answer.stray_token:
+        key = "sampling.stop" if request.model.url else "model.eos_tokens"
         return (
-            f"the answer holds the control token {answer.stray_token}; "
-            "if that should end it, add it to model.eos_tokens"
+            f"the answer holds the control token {answer.stray_token}; to end it there, see {key}"
         )
     needs_text = not (request.constraint or answer.tool_calls or isinstance(request, Score))
     if needs_text and not answer.text.strip():
@@ -49,8 +54,21 @@ def truncation(answer: Answer, request: Request) -> str:
     return f"{verb}{_ending(answer, request)}; {_remedy(answer, request)}"
 
 
+def _within_its_turn(answer: Answer, request: Request) -> Answer:
+    ends = [find_marker(token, answer.text, request) for token in _TURN_ENDS]
+    end = min((at for at in ends if at is not None), default=None)
+    if end is not None:
+        answer = replace(answer, text=answer.text[:end], finish_reason="stop")
+    strays = _TURN_STARTS if answer.reasoning is None else (*_TURN_STARTS, THINK.close)
+    for token in strays:
+        if find_marker(token, answer.text, request) is not None:
+            return replace(answer, stray_token=token)
+    return answer
+
+
 def _loops(answer: Answer, request: Request) -> bool:
-    texts = [answer.reasoning or "", answer.text]
+    calls = "\n".join(call["name"] + call["arguments"] for call in answer.tool_calls or ())
+    texts = [answer.reasoning or "", answer.beside_calls, calls]
     tokens = answer.completion_tokens
     if request.model.url:  # which need not say how many it wrote
         tokens = max(tokens, sum(map(len, texts)) // _CHARACTERS_A_TOKEN)

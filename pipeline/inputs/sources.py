@@ -64,7 +64,7 @@ class Source(ABC):
     """Can be read any number of times, with the same rows while `fingerprint` is the same."""
 
     def __init__(self, spec: Input, name: str, identity: object) -> None:
-        self.files: list[Path] = []
+        self.files: dict[str, Path] = {}  # by the name that their rows have for them
         self.places: dict[str, str] = {}  # of the files that rows do not name by their path
         self._guesses = Guesses()
         self._remarks: list[str] = []
@@ -132,9 +132,9 @@ class _Files(Source):
             # A file that lacked its library, or ran out of time, may give rows now.
             identity += [spec.pages, spec.sheet, str(spec.timeout), formats.installed_libraries()]
         super().__init__(spec, ", ".join(given), identity)
-        self.files = sorted(by_path)
+        self.files = {name: file.path for name, file in self._listed.items()}
         self.places = {name: place for name, place in places.items() if name != place}
-        self._remarks += [*_on_unused_keys(spec, self.files), *_on_skipped(found, base)]
+        self._remarks += [*_on_unused_keys(spec, sorted(by_path)), *_on_skipped(found, base)]
 
     def schema(self) -> dict[str, pa.DataType]:
         declared: dict[str, list[pa.DataType]] = {}
@@ -161,7 +161,7 @@ class _Files(Source):
     def would_read(self, path: Path) -> bool:
         target = path.resolve()
         return any(files.would_find(pattern, path) for pattern in self._patterns) or any(
-            file.resolve() == target for file in self.files
+            file.resolve() == target for file in self.files.values()
         )
 
     def _read(self, extractions: Extractions) -> Iterator[Row]:

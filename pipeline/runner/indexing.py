@@ -18,7 +18,7 @@ from pipeline.runner.run_folder import answers_folder
 from pipeline.steps import Plan
 from pipeline.steps.dedup import Dedup
 from pipeline.steps.exports import ADDED_META_KEYS
-from pipeline.steps.exports.splits import held_out_splits
+from pipeline.steps.exports.splits import held_out_files, job_outputs
 from pipeline.store import Answers, Store
 
 # Called now and then with the rows read, or with the document that is being read. It may raise.
@@ -89,7 +89,8 @@ def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tel
     check_unchanged(source, index, extractions)
     index.facts.notices = source.notices
     index.facts.places = source.places
-    index.facts.held_out = held_out_splits(source.files)
+    index.facts.held_out = held_out_files(source.files)
+    index.facts.job_outputs = job_outputs(source.files)
     return index.spool.departed()
 
 

@@ -1,6 +1,7 @@
-"""A step with `by` decides nothing until all rows have reached it, which takes a pass.
+"""When all rows are walked again, with their answers stored.
 
-So does a line that turns up in two splits, if the later of its rows finished first.
+A step with `by` decides nothing until all rows have reached it, which takes a pass. The output
+needs another if a line turns up in two splits, and the later of its rows has been kept already.
 """
 
 from __future__ import annotations
@@ -21,7 +22,8 @@ def first_incomplete_step(gates: Iterable[Gate]) -> int | None:
 def step_for_next_pass(gates: Iterable[Gate], last_step: int, index: Store) -> int | None:
     """At the end of a pass, the step that another would get past, if one is needed and can."""
     waiting_at = [count.step for count in index.outcomes.tally() if count.status == "pending"]
-    if step := first_incomplete_step(gates):
+    step = first_incomplete_step(gates)
+    if step is not None:
         return step if waiting_at and min(waiting_at) >= step else None
     have_all_arrived = min(waiting_at, default=last_step) == last_step
     return last_step if index.facts.walk_again and have_all_arrived else None

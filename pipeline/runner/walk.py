@@ -179,6 +179,7 @@ class Walk:
                     if item.step > self._last_step_of_pass:
                         raise Pending
                     if not released and (gate := self._gates.get(item.step)):
+                        self.plan.screen(item)
                         return gate.hold(item)
                     applied = steps[item.step].apply(item)
                     if isinstance(applied, list):

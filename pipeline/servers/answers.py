@@ -40,6 +40,8 @@ def answer_of(request: Request, completion: ChatCompletion, outcome: Outcome, wa
         cause = abridged(choice.message.refused or "the server's content filter", 200)
         return replace(answer, finish_reason="error", error=f"the model refused: {cause}")
     answer.tool_calls = _calls(choice.message, len(request.messages))
+    if choice.finish_reason == "tool_calls" and not answer.tool_calls:
+        answer.call_error = "the server says that there is one, but sent none"
     answer = _with_text(answer, choice.message, request)
     if outcome in ("length", "repetition"):
         answer.finish_reason = outcome

@@ -117,9 +117,10 @@ class ServedModel:
         answer = answer_of(request, completion, outcome, self._warn)
         if answer.reasoning or completion.reasoning_tokens or not answer.answered:
             self._reasons_under.add(request.thinking)
-            has_more_room = request.token_limit(reasons=True) > request.token_limit(reasons)
-            if answer.finish_reason == "length" and has_more_room:
-                return self._answer(request)
+        # Another reply may have shown it meanwhile. One that is cut need show no marker at all.
+        limit = request.token_limit(reasons=request.thinking in self._reasons_under)
+        if answer.finish_reason == "length" and limit > request.token_limit(reasons):
+            return self._answer(request)
         return answer
 
     def _outcome(self, request: Request, completion: ChatCompletion, limit: int) -> Outcome:

@@ -78,7 +78,8 @@ class Compiler:
             step for step in scope.makers if isinstance(step, ModelStep) and step.converses
         ]
         sampled = scope.nesting.sampled(by=bool(context.job.output.by))
-        self._append(scope, export_step(context, generating, sampled))
+        self.export = export_step(context, generating, sampled)
+        self._append(scope, self.export)
         if isinstance(last := scope.steps[-1], RankedPair):
             self._rank(scope, last, None)
         if isinstance(last, Chat) and last.default_step:
@@ -91,8 +92,6 @@ class Compiler:
         scope.steps.append(step)
         self.visible[step] = _columns(scope.makers, optional=True)
         self.inside[step] = scope.open_splits
-        if isinstance(step, GroupStep):
-            step.sampled = [each.name for each in scope.open_splits if isinstance(each, Samples)]
         if step.columns:
             scope.makers = [*scope.makers, step]
 

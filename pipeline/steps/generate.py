@@ -127,7 +127,7 @@ class Generate(ModelStep):
             item.mark_truncated(messages_column, exchange.cuts)
         if self._tools:
             meta["tool_errors"] = conversation.tool_errors
-            if replies[-1].calls:
+            if replies[-1].calls and meta["finish_reason"] == "stop":
                 meta["finish_reason"] = "tool_calls"
 
     def _adds(self, column: str, conversation: _Conversation) -> bool:

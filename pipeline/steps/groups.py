@@ -41,7 +41,6 @@ class GroupStep(Step):
     by: Expression | Template | None = None
     reach: int | None = None  # how many steps back its group was one row; None: the input row
     open_splits: Collection[int] = ()  # the indices of the splitting steps that are open here
-    sampled: Collection[str] = ()  # the columns of the open splits that `n` made
 
     def group_by(self, by: str | None) -> None:
         self.by = self.compile(expression_or_template, by, "by") if by else None
@@ -49,12 +48,6 @@ class GroupStep(Step):
     def group(self, item: Item) -> str:
         assert self.by
         return value_key(self.by.evaluate(item))
-
-    def is_whole(self, item: Item) -> bool:
-        """A truncated sample would be refused by the output, so it gives way to a whole one."""
-        return self.context.job.output.keep_truncated or not any(
-            (column,) in item.cuts for column in self.sampled
-        )
 
     def value(self, item: Item) -> Value:
         raise NotImplementedError
@@ -95,11 +88,11 @@ class Best(Ranking):
         self.group_by(spec.by)
         self._top = spec.top or 1
 
-    def value(self, item: Item) -> Value:
-        return [self.is_whole(item), self.score(item)]
+    def value(self, item: Item) -> float:
+        return self.score(item)
 
     def decide(self, members: Iterable[Member]) -> Verdicts:
-        best = heapq.nlargest(self._top, members, key=lambda each: cast(list[float], each.value))
+        best = heapq.nlargest(self._top, members, key=lambda each: cast(float, each.value))
         rank = f"among the best {self._top:,}" if self._top > 1 else "the best"
         others = {OTHERS: Verdict("filtered", f"not {rank} of its group")}
         return others | {member.sort_key: Verdict(None) for member in best}
@@ -116,27 +109,23 @@ class Vote(GroupStep):
             self.columns[name] = {"type": "number"}
 
     def value(self, item: Item) -> Value:
-        return [storable(self._vote.evaluate(item)), self.is_whole(item)]
+        return storable(self._vote.evaluate(item))
 
     def decide(self, members: Iterable[Member]) -> Verdicts:
         size = 0
         votes = Counter[str]()
-        firsts: dict[tuple[str, bool], tuple[bytes, Value]] = {}  # by value, and whether whole
+        firsts: dict[str, Member] = {}
         for member in _fates(members):
             size += 1
-            if member.status:
-                continue
-            vote, is_whole = cast(tuple[Value, bool], member.value)
-            if vote is not None:
-                key = value_key(vote)
+            if not member.status and member.value is not None:
+                key = value_key(member.value)
                 votes[key] += 1
-                firsts.setdefault((key, is_whole), (member.sort_key, vote))
+                firsts.setdefault(key, member)
         if not votes:
             return {OTHERS: Verdict("filtered", "its group has no votes")}
         key, count = votes.most_common(1)[0]  # of equals, the first that was counted
-        sort_key, winner = firsts.get((key, True)) or firsts[key, False]
         return {
-            sort_key: Verdict(None, [winner, count / size]),
+            firsts[key].sort_key: Verdict(None, [firsts[key].value, count / size]),
             OTHERS: Verdict("filtered", "not the first with its group's commonest value"),
         }
 

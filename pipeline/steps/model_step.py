@@ -80,6 +80,25 @@ class Decoding(NamedTuple):
         return self._replace(sampling=sampling)
 
 
+@dataclass(slots=True)
+class _Budget:
+    """The attempts that one answer may take. `--retry-failed` renews them, once."""
+
+    may_renew: bool
+    first: int = 0  # the attempt from which they are counted
+
+    def allows(self, request: Request, attempt: int, tries: int) -> Coroutine[bool]:
+        if attempt < self.first + tries:
+            return True
+        if not (yield from result_of(Lookup(request))).is_missing:
+            return True  # an earlier `--retry-failed` made it
+        if not self.may_renew:
+            return False
+        self.may_renew = False
+        self.first = attempt
+        return True
+
+
 class ModelStep(Step):
     """The base of the steps that ask a model.
 
@@ -222,32 +241,23 @@ class ModelStep(Step):
         Free text that is cut is not tried again, which would only favour short answers. If every
         attempt loops, the last is the reply, and is marked as truncated.
         """
-        attempt = 0
+        first = 0
         if retries_cut and decoding.sampling.is_random and self.spec.retries:
-            attempt = yield from _first_attempt(partial(request_for, decoding), answer_format, item)
-        tries = 1
-        allowed = attempt + 1
-        retry_failed = self.context.retry_failed
-        outcome: Reply | Failed = Failed()
-        while True:
+            first = yield from _first_attempt(partial(request_for, decoding), answer_format, item)
+        budget = _Budget(may_renew=self.context.retry_failed)
+        for attempt in itertools.count(first):
             request = request_for(decoding, attempt)
-            # There may be more, from a `--retry-failed`.
-            if attempt >= allowed and (yield from result_of(Lookup(request))).is_missing:
-                if not retry_failed:
-                    break
-                allowed = attempt + tries
-                retry_failed = False
             answer = whole.examined((yield from self._answer(item, request)), request)
             outcome = yield from _outcome(answer, request, answer_format, item)
-            has_looped = answer.finish_reason == "repetition"
-            if isinstance(outcome, Reply) and not has_looped:
-                break
-            if has_looped:
+            if answer.finish_reason == "repetition":
                 decoding = decoding.after_loop(self.model)
-            if decoding.sampling.is_random and (retries_cut or answer.finish_reason != "length"):
-                tries = 1 + self.spec.retries
-                allowed = max(allowed, tries)
-            attempt += 1
+            elif isinstance(outcome, Reply):
+                break
+            may_help = retries_cut or answer.finish_reason != "length"
+            tries = 1 + self.spec.retries if may_help and decoding.sampling.is_random else 1
+            following = request_for(decoding, attempt + 1)
+            if not (yield from budget.allows(following, attempt + 1, tries)):
+                break
         if isinstance(outcome, Failed):
             raise outcome
         return outcome

@@ -6,6 +6,7 @@ import difflib
 import math
 import operator
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from itertools import accumulate
 
 from pipeline import inputs
@@ -13,8 +14,9 @@ from pipeline.feedback.errors import JobError
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.base import Context, OrderedStep, Step
 from pipeline.steps.compiler import Compiler
-from pipeline.steps.exports.splits import group_of
+from pipeline.steps.exports.splits import group_by_prompt, group_of
 from pipeline.steps.gold import Gold
+from pipeline.steps.groups import Collect
 from pipeline.steps.item import Cuts, Item
 from pipeline.steps.lint import lint
 from pipeline.steps.model_step import ModelStep
@@ -36,6 +38,11 @@ class Plan:
         self.steps, self.generating = compiled.steps, compiled.generating
         self._visible, self._makers = compiled.visible, compiled.makers
         self._inside = compiled.inside
+        self._export = compiled.export
+        self._last_change = max(
+            (number for number, step in enumerate(self.steps) if self._changes_output(step)),
+            default=0,
+        )
         # How many rows an item at each step stands for, as far as is known.
         fan_outs = [step.fan_out or 1 for step in reversed(self.steps)]
         self.weights = list(accumulate(fan_outs, operator.mul, initial=1))[::-1]
@@ -74,6 +81,10 @@ class Plan:
     def _samples(self, step: Step) -> int:
         return math.prod(s.n for s in self._inside.get(step, ()) if isinstance(s, Samples))
 
+    @cached_property
+    def _job_outputs(self) -> set[str]:
+        return set(self.context.index.facts.job_outputs)
+
     def first_item(self, queued: Queued) -> Item:
         """An input row, before any step."""
         row, spec = queued.row, self.context.job.input
@@ -83,6 +94,8 @@ class Plan:
         group = queued.id if spec.path or spec.dataset else name
         columns = row.columns
         cuts: Cuts = {}
+        if "_meta" not in columns and row.file in self._job_outputs:
+            group = group_by_prompt(columns) or group
         if "_meta" in columns:  # the input is another job's output
             meta["input"] = earlier = inputs.with_public_sources(columns.pop("_meta"))
             if isinstance(earlier, dict):
@@ -93,6 +106,16 @@ class Plan:
         item.error = row.error
         item.cuts = cuts
         return item
+
+    def screen(self, item: Item) -> None:
+        """Fail a row that the output is sure to refuse, before it can take another row's place."""
+        if item.step > self._last_change:
+            self._export.refuse_truncated(item)
+
+    def _changes_output(self, step: Step) -> bool:
+        """Whether it may replace text that the output would have written before it."""
+        optional = {n for each in self._export.templates for n in {*each.reads} - {*each.needs}}
+        return step.may_replace or isinstance(step, Collect) or bool(optional & step.columns.keys())
 
     def check_columns(self, columns: Collection[str]) -> None:
         """Refuse a name that is given twice, or that no row could have. Refuse misread ones."""

@@ -23,19 +23,24 @@ T = TypeVar("T")
 
 META_KEY = "truncated_columns"  # in `_meta`, where it lists places such as `qa.answer`
 
+_TRUNCATED = ("length", "repetition")
 _OTHER_TEXT = "\0"
+
+
+def is_affected(item: Item) -> bool:
+    return bool(item.cuts) or any(exchange.cuts for exchange in item.exchanges.values())
 
 
 def trace(item: Item, value: T, evaluate: Callable[[Item], T]) -> Cuts:
     """The places that truncated text made in `value`, which `evaluate` gave for the item."""
     cuts: Cuts = {}
-    for reason in _reasons(item):
+    for cause in _causes(item):
         try:
-            places = list(_differences(value, evaluate(_without(item, reason))))
+            places = list(_differences(value, evaluate(_with_other_text(item, cause))))
         except (RenderError, Ended):
             places = [()]
         for place in places:
-            cuts.setdefault(place, reason)
+            cuts.setdefault(place, cause)
     return cuts
 
 
@@ -58,10 +63,21 @@ def name_of(place: Place) -> str:
     return ".".join(map(str, place))
 
 
-def note_in_meta(item: Item) -> None:
-    """List the truncated places, unless the steps' `finish_reason`s say the same."""
-    if item.cuts and (names := list(map(name_of, item.cuts))) != _truncated_steps(item.meta):
-        item.meta[META_KEY] = names
+def marked(meta: Columns, cuts: Cuts) -> Columns:
+    """`_meta` with a list of the truncated places, unless its `finish_reason`s say the same."""
+    names = list(map(name_of, cuts))
+    if not names or names == _truncated_steps(meta):
+        return meta
+    return meta | {META_KEY: names}
+
+
+def unmarked(meta: Columns) -> Columns:
+    """`_meta` as it would be if nothing were truncated."""
+    whole = {key: value for key, value in meta.items() if key != META_KEY}
+    for step, usage in meta.items():
+        if isinstance(usage, dict) and "finish_reason" in usage:
+            whole[step] = usage | {key: "stop" for key in usage if usage[key] in _TRUNCATED}
+    return whole
 
 
 def of_earlier_job(columns: Columns, meta: Columns) -> Cuts:
@@ -72,7 +88,7 @@ def of_earlier_job(columns: Columns, meta: Columns) -> Cuts:
         keys = [name] if name in columns else name.split(".")
         if keys[0] in columns:
             place = (keys[0], *(int(key) if key.isdecimal() else key for key in keys[1:]))
-            cuts[place] = f"{name} is truncated in the input; mend it in the job that wrote it"
+            cuts[place] = f"{keys[0]} is truncated in the input; mend it in the job that wrote it"
     return cuts
 
 
@@ -80,43 +96,43 @@ def _truncated_steps(meta: Columns) -> list[str]:
     return [
         step
         for step, usage in meta.items()
-        if isinstance(usage, dict) and usage.get("finish_reason") in ("length", "repetition")
+        if isinstance(usage, dict) and usage.get("finish_reason") in _TRUNCATED
     ]
 
 
-def _reasons(item: Item) -> list[str]:
+def _causes(item: Item) -> list[str]:
     exchanged = (each for exchange in item.exchanges.values() for each in exchange.cuts.values())
     return list(dict.fromkeys([*item.cuts.values(), *exchanged]))
 
 
-def _without(item: Item, reason: str) -> Item:
-    """A copy that has other text wherever the item's is truncated for that reason."""
-    inside = defaultdict[str, Cuts](dict)
-    for (column, *inner), why in item.cuts.items():
-        inside[str(column)][tuple(inner)] = why
-    columns = {name: _replaced(item.columns[name], cuts, reason) for name, cuts in inside.items()}
+def _with_other_text(item: Item, cause: str) -> Item:
+    """A copy that has other text wherever the item's is truncated by that cause."""
+
+    def places(cuts: Cuts) -> list[Place]:
+        return [place for place in cuts if cuts[place] == cause]
+
+    columns = cast(Columns, _replaced(item.inherited | item.added, places(item.cuts)))
     exchanges = {}
     for step, exchange in item.exchanges.items():
-        messages = _replaced(cast(Value, exchange.messages), exchange.cuts, reason)
+        messages = _replaced(cast(Value, exchange.messages), places(exchange.cuts))
         exchanges[step] = replace(exchange, messages=cast(list[Message], messages))
-    return replace(item, added=item.added | columns, exchanges=exchanges)
+    return replace(item, added=columns, exchanges=exchanges)
 
 
-def _replaced(value: Value, cuts: Cuts, reason: str) -> Value:
-    for place, why in cuts.items():
-        if why == reason:
-            value = _with_other_text(value, place)
-    return value
-
-
-def _with_other_text(value: Value, place: Place) -> Value:
-    """If the place leads nowhere, as after a validator has renamed a field, all that is left is."""
-    match value, place:
-        case dict(), (str(key), *inner) if key in value:
-            return value | {key: _with_other_text(value[key], tuple(inner))}
-        case list(), (int(at), *inner) if at < len(value):
-            return [*value[:at], _with_other_text(value[at], tuple(inner)), *value[at + 1 :]]
-    return _OTHER_TEXT
+def _replaced(value: Value, places: list[Place]) -> Value:
+    """A copy with other text at those places. If one is not in the value, all of it is replaced."""
+    if not places:
+        return value
+    if () in places or not isinstance(value, dict | list):
+        return _OTHER_TEXT
+    inside = defaultdict[str | int, list[Place]](list)
+    for key, *rest in places:
+        inside[key].append(tuple(rest))
+    parts = dict(value.items() if isinstance(value, dict) else enumerate(value))
+    if inside.keys() - parts.keys():
+        return _OTHER_TEXT
+    parts |= {key: _replaced(parts[key], inner) for key, inner in inside.items()}
+    return cast(Columns, parts) if isinstance(value, dict) else list(parts.values())
 
 
 def _differences(one: object, other: object, place: Place = ()) -> Iterator[Place]:

@@ -34,7 +34,8 @@ class Facts:
     input = _Fact[str | None](None)
     job = _Fact[str | None](None)
     columns = _Fact[Sequence[str]](())  # of the input
-    held_out = _Fact[Sequence[str]](())  # the splits that the input has beside `train`
+    held_out = _Fact[Mapping[str, str]]({})  # the input's `valid` and `test` files, by name
+    job_outputs = _Fact[Sequence[str]](())  # the input's files that another job wrote
     places = _Fact[Mapping[str, str]]({})  # the paths of the files that rows give only a name of
     notices = _Fact[Sequence[str]](())  # from reading the input, which each run repeats
     steps = _Fact[Sequence[str]](())  # their labels

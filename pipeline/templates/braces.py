@@ -18,7 +18,7 @@ _PLACEHOLDER = re.compile(
     )
     | \$? \{
         (?P<name> [^{}\[\]\n.!:|]++ )
-        (?P<fields> (?: \.\w+ | \[[^{}\]\n]*\] )* ) [ ]*
+        (?P<fields> (?: \.\w+ (?:\([^(){}\n]*\))? | \[[^{}\]\n]*\] )* ) [ ]*
         (?: ![rsa] )?
         # A format or a filter, but not the value in `{score: 5}`.
         (?: : (?: .?[<>^]\d+ | \d*,?\.\d+[efg%]? | \d*,?[ds] | , ) | \|[ ]*\w[^{}\n]*+ )?

@@ -28,7 +28,7 @@ MAX_INTEGER_BITS = 10_000
 
 Comparison = Callable[[object, object], bool]
 
-_DIGIT = re.compile(r"\d")
+_DIGITS = re.compile(r"(\d{1,100})")
 
 
 def equal(left: object, right: object) -> bool:
@@ -49,7 +49,7 @@ def _read_like(value: object, other: object) -> object:
     found = as_number(value)
     if found is not None:
         return Decimal(value) if isinstance(other, Decimal) else found
-    if _DIGIT.search(value) and not isinstance(other, bool):
+    if _DIGITS.search(value) and not isinstance(other, bool):
         raise not_a_number(value)  # `**5**` may well mean 5, so "not equal" would be a guess
     return value
 
@@ -77,15 +77,32 @@ def _ordering(test: Callable[..., bool]) -> Comparison:
         if is_null(left) or is_null(right):
             raise Unfit(NULL)
         if isinstance(left, str) and isinstance(right, str):
-            if as_number(left) is not None and as_number(right) is not None:
-                return test(number(left), number(right))
-        elif isinstance(left, str) and isinstance(right, Number):
+            return _order_texts(test, left, right)
+        if isinstance(left, str) and isinstance(right, Number):
             left = number(left)
         elif isinstance(right, str) and isinstance(left, Number):
             right = number(right)
         return test(left, right)
 
     return compare
+
+
+def _order_texts(test: Callable[..., bool], left: str, right: str) -> bool:
+    """Order numbers by size and words by the alphabet, unless either could be what is meant."""
+    others = [text for text in (left, right) if as_number(text) is None]
+    if not others:
+        return test(number(left), number(right))
+    if len(others) == 1 and not others[0][:1].isdigit():  # 2024-05 may follow 2024, but not n/a
+        raise not_a_number(others[0])
+    by_alphabet = test(left, right)
+    if by_alphabet != test(_with_numbers(left), _with_numbers(right)):  # as for 10/10 and 3/10
+        raise not_a_number(others[0])
+    return by_alphabet
+
+
+def _with_numbers(text: str) -> list[str | int]:
+    parts = _DIGITS.split(text)
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)]
 
 
 # By the names that Jinja's parser gives them.
@@ -144,6 +161,8 @@ def _check_text(left: object, symbol: str, right: object) -> None:
     advice = "make it a number with | int or | float"
     if symbol == "+":
         advice += ", or join texts with ~"
+    if symbol == "*":
+        advice += ", or pad a text with .zfill()"
     raise Unfit(f"{texts[0]!r:.60} is text, so {symbol} cannot calculate with it; {advice}")
 
 

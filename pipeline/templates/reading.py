@@ -16,7 +16,8 @@ BYTES = "a value holds bytes that are not text, such as an image, so it cannot b
 
 _WHOLE = re.compile(r"[+-]?\d{1,4000}")  # Python refuses to read many more digits
 _DECIMAL = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
-_TRUTH = re.compile(r"""[*"'`]*(yes|true|no|false)[*"'`.!]*""", re.IGNORECASE)  # `**No.**` too
+_MARKS = "*_\"'`“”‘’«»"  # noqa: RUF001
+_TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\x7f]")  # but not white space or escape
 
 
@@ -70,8 +71,12 @@ def not_a_number(value: object) -> Unfit:
 
 def as_truth(text: str) -> bool | None:
     """True or False for text that is wholly yes, true, no or false, and otherwise None."""
-    word = _TRUTH.fullmatch(text.strip())
-    return word[1].lower() in ("yes", "true") if word else None
+    return _TRUTHS.get(_unmarked(text).lower())
+
+
+def _unmarked(text: str) -> str:
+    """The text without what a model puts around a verdict, as in `**No.**`."""
+    return text.strip().lstrip(_MARKS).rstrip(f"{_MARKS}.!。")
 
 
 def is_true(value: object) -> bool:
@@ -79,7 +84,8 @@ def is_true(value: object) -> bool:
     if isinstance(value, bytes):
         value = as_text(value) or value
     if isinstance(value, str):
-        return bool(value.strip()) and as_truth(value) is not False and as_number(value) != 0
+        says_no = as_truth(value) is False or as_number(_unmarked(value)) == 0
+        return bool(value.strip()) and not says_no
     if isinstance(value, Iterator):  # as `select` gives, which Python takes for true even if empty
         value = list(value)
     if callable(value) and not isinstance(value, Undefined):

@@ -115,6 +115,13 @@ SOUND = {
     "times tables": "\n".join(f"{a} x {b} = {a * b}" for a in range(1, 13) for b in range(1, 13)),
     "rows with one remark": markdown([n, SENTENCES[3], 3 * n] for n in range(80)),
     "records with one remark": records([n, SENTENCES[3]] for n in range(80)),
+    "CSV with one remark": "".join(f"{n},the order came on time,{n * 7}\n" for n in range(80)),
+    "YAML with one remark": "".join(f"- id: {n}\n  note: {SENTENCES[3]}\n" for n in range(80)),
+    "similar lines of code": "".join(f'print("the value of it is", {n})\n' for n in range(80)),
+    "a table in words": "".join(
+        f"In year {n}, the balance grows to ${1000 * 1.05**n:,.2f} after interest.\n"
+        for n in range(1, 31)
+    ),
     "similar functions": "".join(
         f'def add_{n}(x):\n    """Return the sum of x and {n}."""\n    return x + {n}\n\n'
         for n in range(60)

@@ -41,6 +41,8 @@ def test_reasoning_is_split_off_in_any_format(model, text, answer):
         ("It ends with </think>.", request(SERVED, "What is </think> for?")),
         ('{"tag": "a </think> b"}', request(SERVED, constraint=Constraint("schema", "{}"))),
         ("<think>Hm.</think>4", request(LOCAL, "Answer as <think>...</think> and a number.")),
+        ("It writes `</think>` and then answers.", request(SERVED)),
+        ("A turn ends with <|im_end|> in ChatML.", request(SERVED)),
         ("Here are my reasoning steps: add them.", request(SERVED)),
     ],
 )
@@ -56,6 +58,25 @@ def test_only_an_answer_of_over_200_tokens_can_loop(model, tokens, looped):
     for answer in Answer("", LOOP), Answer("", "4", reasoning=LOOP):
         answer.completion_tokens = tokens
         assert (examined(answer, request(model)).finish_reason == "repetition") == looped
+
+
+@pytest.mark.parametrize(
+    ("text", "kept", "stray"),
+    [
+        ("Hi<|im_end|>\n<|im_start|>user\nMore", "Hi", None),
+        ("Hi\n<|im_start|>user\nMore", "Hi\n<|im_start|>user\nMore", "<|im_start|>"),
+        ("<think>a</think><think>b</think>Hi", "<think>b</think>Hi", "</think>"),
+    ],
+)
+def test_a_templates_token_that_a_server_left_in_ends_or_spoils_the_answer(text, kept, stray):
+    found = examined(Answer("", text), request(SERVED))
+    assert (found.text, found.stray_token) == (kept, stray)
+
+
+def test_tool_calls_can_loop():
+    call = {"id": "a", "name": "tide", "arguments": '{"port": "Leith"}'}
+    assert examined(Answer("", tool_calls=[call] * 80), request(SERVED)).is_truncated
+    assert not examined(Answer("", tool_calls=[call] * 2), request(SERVED)).is_truncated
 
 
 @pytest.mark.parametrize("said", ["", " \n"])

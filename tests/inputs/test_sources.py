@@ -38,7 +38,7 @@ def test_a_folder_of_notes_is_read_in_order_without_its_clutter(tmp_path):
         ("notes [old]/b.TXT", {"text": "text", "path": "b.TXT"}),
     ]
     assert "c.png" in found.notices[0]
-    assert source(tmp_path, path=notes / "*.txt").files == [notes / "b.TXT"]
+    assert [*source(tmp_path, path=notes / "*.txt").files.values()] == [notes / "b.TXT"]
 
 
 def test_one_unreadable_file_among_several_is_rejected_alone(tmp_path):

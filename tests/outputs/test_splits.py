@@ -74,6 +74,32 @@ def test_a_dataset_that_is_read_keeps_its_splits(project, output, split):
     assert splits(project, "three") == splits(project, "plain")
 
 
+@pytest.mark.parametrize(
+    ("train", "held_out", "split"),
+    [
+        ("train-00000-of-00001-a09b74b3.jsonl", "test-00000-of-00001-3c9f.jsonl", "test"),
+        ("train/a.jsonl", "test/a.jsonl", "test"),
+        ("gsm_train.jsonl", "gsm_test.jsonl", "test"),
+        ("Train.jsonl", "dev.jsonl", "valid"),
+    ],
+)
+def test_held_out_files_are_known_by_their_usual_names(project, train, held_out, split):
+    project.input(["Learn"], f"data/{train}")
+    project.input(["Hold"], f"data/{held_out}")
+    project.run(input="data", steps=KEEP, output="set")
+    assert splits(project, "set") == {"train": {"Learn"}, split: {"Hold"}}
+
+
+@pytest.mark.parametrize(
+    "output", [{"path": "one", "format": "chat"}, {"path": "one.jsonl", "columns": ["prompt", "a"]}]
+)
+def test_samples_that_a_job_wrote_without_meta_share_a_split(project, output):
+    project.input(f"Row {n}" for n in range(30))
+    project.run(steps=[{"name": "a", "sampling": SAMPLED}], output=output)
+    project.run(input=output["path"], steps=KEEP, output={"path": "two", "split": SPLIT})
+    assert are_apart(splits(project, "two", lambda r: r.get("prompt") or str(r["messages"][0])))
+
+
 def test_a_test_file_alone_is_a_plain_input(project):
     project.input(["Row"], "test.jsonl")
     project.run(input="test.jsonl", steps=KEEP, output="set")
@@ -81,7 +107,13 @@ def test_a_test_file_alone_is_a_plain_input(project):
 
 
 @pytest.mark.parametrize(
-    "output", [{"format": "chat"}, {"format": "chat", "columns": ["id"]}, {"format": "jsonl"}]
+    "output",
+    [
+        {"format": "chat"},
+        {"format": "chat", "columns": ["id"]},
+        {"format": "jsonl"},
+        {"columns": {"uid": "id", "line": "_meta.source.line", "prompt": "prompt"}},
+    ],
 )
 def test_a_line_that_an_earlier_row_has_in_another_split_is_filtered(project, output):
     project.input({"id": n, "prompt": f"Row {n % 10}"} for n in range(60))

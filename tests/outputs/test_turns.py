@@ -48,6 +48,7 @@ BROKEN = [
     [HI, calling("a", "b"), result("a"), HO],
     [HI, calling("a", "b"), result("a"), result("a"), HO],
     [HI, calling(None), result(), result(), HO],
+    [HI, assistant("") | {"tool_calls": [{"function": {"name": "tide", "arguments": '{"a": '}}]}],
 ]
 
 

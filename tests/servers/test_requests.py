@@ -276,3 +276,9 @@ def test_an_argument_that_fills_its_max_length_in_mid_sentence_fails_its_call(pr
     server.script(completion(None, "tool_calls", tool_calls=[{"id": "1", "function": function}]))
     project.run(tools=[{"name": "log", "parameters": parameters}])
     assert "cut at its maxLength" in project.rejected()[0]["reason"]
+
+
+def test_a_reply_that_announces_a_call_and_has_none_fails_its_row(project, server):
+    server.script(completion("Let me look that up:", "tool_calls"))
+    project.run(tools=[TOOL])
+    assert "sent none" in project.rejected()[0]["reason"]

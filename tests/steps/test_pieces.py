@@ -30,7 +30,11 @@ def test_a_text_is_encoded_and_stored_a_few_times_in_all(project, monkeypatch, k
     monkeypatch.setattr(values, "loads", lambda x: handled.append(len(x)) or loads(x))
     project.write("m.py", "def f(row):\n    return len(row['text'])")
     project.input([{"text": BOOK}])
-    steps = [*SPLITS[kind], {"python": "m:f", "name": "f"}, {"keep": "_meta.id[-3:] > '/5'"}]
+    steps = [
+        *SPLITS[kind],
+        {"python": "m:f", "name": "f"},
+        {"keep": "_meta.id.split('/')[1] | int > 99"},
+    ]
     output = {"path": "out/rows.jsonl", "columns": ["piece", "f"]}
     assert sum(project.run(steps=steps, output=output)["rows"].values()) > 150
     assert set(project.column("f")) == {len(BOOK)}

@@ -43,6 +43,13 @@ def test_a_cut_answer_is_rejected_with_its_remedy_until_the_job_keeps_it(project
         (only("a", "_meta"), []),
         (only("q"), []),
         ({"path": "out/rows.jsonl", "columns": {"a": "a", "why": "_meta.a.finish_reason"}}, []),
+        (
+            {
+                "path": "out/rows.jsonl",
+                "columns": {"a": "a", "ok": "_meta.a.finish_reason == 'stop'"},
+            },
+            [],
+        ),
         (only("A"), [1]),
         ({"path": "out/rows.jsonl", "columns": {"text": "{{ q }}: {{ a | trim }}"}}, [1]),
         ({"path": "out/rows.jsonl", "columns": {"a": "a", "id": "_meta.id"}}, [1]),
@@ -80,6 +87,41 @@ def test_only_an_output_that_marks_it_or_leaves_it_out_takes_the_row(project, ou
 )
 def test_the_mark_goes_where_the_text_goes_and_nowhere_else(project, steps, failed):
     assert failed_lines(project, [ANSWER, *steps], only("b")) == failed
+
+
+def test_another_steps_finish_reason_marks_nothing(project):
+    steps = [ANSWER, {"name": "b", "prompt": "Rate"}]
+    output = {"path": "out/rows.jsonl", "columns": {"a": "a", "why": "_meta.b.finish_reason"}}
+    assert failed_lines(project, steps, output) == [1]
+
+
+@pytest.mark.parametrize(
+    "choice", [{"cap": 1, "by": "1"}, {"dedup": "{{ q[0] }}"}, {"best": "a | length", "by": "1"}]
+)
+def test_a_row_that_the_output_will_refuse_takes_no_other_rows_place(project, choice):
+    assert failed_lines(project, [ANSWER, choice], CHAT) == [1]
+    assert len(project.rows("out/rows/train.jsonl")) == 1
+
+
+@pytest.mark.parametrize(
+    ("mend", "completion"),
+    [
+        ({"name": "a", "when": "true", "set": "q"}, "{{ a }}"),
+        ({"name": "b", "set": "q"}, "{{ b | default(a) }}"),
+    ],
+)
+def test_a_row_that_a_later_step_mends_is_not_refused_early(project, mend, completion):
+    steps = [ANSWER, {"dedup": "{{ q }}"}, mend]
+    assert failed_lines(project, steps, CHAT | {"prompt": "Hi", "completion": completion}) == []
+
+
+def test_the_mark_follows_a_renamed_column_to_a_later_job(project):
+    project.input(ROWS)
+    project.run(
+        steps=[ANSWER], output={"path": "one.jsonl", "columns": {"b": "a", "_meta": "_meta"}}
+    )
+    project.run(input="one.jsonl", steps=[{"keep": "true"}], output=only("b"))
+    assert project.rows() == [{"b": "Whole."}]
 
 
 def test_a_later_steps_conversation_is_marked_and_its_answer_is_not(project):
@@ -126,7 +168,7 @@ def test_a_cut_sample_gives_way_to_whole_ones(project, choice):
     assert project.run(steps=[step])["truncated"] > 30
     whole = {r["a"] for r in project.rows() if r["_meta"]["a"]["finish_reason"] == "stop"}
     if choice:
-        project.run(steps=[step, choice], output=CHAT)
+        project.run(steps=[step, choice], output=CHAT, run={"max_error_rate": 1})
         written = [row["messages"][-1] for row in project.rows("out/rows/train.jsonl")]
     else:
         output = CHAT | {"format": "preference", "score": "a | length"}

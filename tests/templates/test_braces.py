@@ -14,6 +14,7 @@ COLUMNS = ["town", "qa", "Ticket Text", "user.name", "größe", "answer", "a", "
         ("{ Town }", "town"),
         ("${town}", "town"),
         ("{town!r}", "town"),
+        ("{town.upper()}", "town.upper()"),
         ("{n:.2f}", "n"),
         ("{town:>20}", "town"),
         ("{town | upper}", "town"),

@@ -168,6 +168,7 @@ def test_what_is_no_number_fails_unless_the_job_gives_a_default(value):
         ("[[1], [2]] | sum(start=[])", [1, 2]),
         ("['-' * 3, 'a' + '1', '3' ~ '4', 7 % 4]", ["---", "a1", "34", 3]),
         ("'ff' | int(base=16)", 255),
+        ("['2024-01-09' < '2024-01-10', 'ebb' < 'flood']", [True, True]),
     ],
 )
 def test_numbers_in_text_are_compared_as_numbers(source, value):
@@ -184,6 +185,9 @@ def test_numbers_in_text_are_compared_as_numbers(source, value):
         ("'**5**' != 5", "not plainly a number"),
         ("'**5**' not in [4, 5]", "not plainly a number"),
         ("'high' > 3", "not plainly a number"),
+        ("'**9**' > '3'", "not plainly a number"),
+        ("'n/a' >= '4'", "not plainly a number"),
+        ("'10/10' > '3/10'", "not plainly a number"),
         ("['9', '**10**'] | max", "not plainly a number"),
         ("['9', 'ten'] | sum", "not plainly a number"),
         ("dict(a=7, b=3) | random", "| weighted"),
@@ -198,6 +202,7 @@ def test_what_could_mean_two_things_fails(source, remedy):
     ("values", "truth"),
     [
         (["no", " FALSE\n", "0", "0.0", "No.", "**No**", b"no", "", " ", None, math.nan, 0], False),
+        (["**0**", "`0`", "_No_", "“No”", "No。"], False),
         (["yes", "1", "no way", "No, it is not.", "nope", "not", "0 errors", "*", [0]], True),
     ],
 )

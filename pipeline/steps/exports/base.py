@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
-from typing import TypeVar
+from contextlib import suppress
+from dataclasses import replace
 
 from pipeline.job import Output
 from pipeline.records import Message
 from pipeline.records.rows import Parts
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps import truncation
-from pipeline.steps.base import Context, Failed, Step, storable
+from pipeline.steps.base import Context, Ended, Failed, Step, storable
 from pipeline.steps.exports.splits import Splitter
 from pipeline.steps.exports.turns import check_turns
-from pipeline.steps.item import Item
-from pipeline.templates import Expression, Template, expression_or_template
-
-T = TypeVar("T")
-
-# A column that shows a reader which rows are truncated.
-_MARK = re.compile(r"[\s{]*_meta(\S*finish_reason\S*)?[\s}]*")
+from pipeline.steps.item import Cuts, Item
+from pipeline.templates import Expression, RenderError, Template, expression_or_template
 
 
 class Export(Step):
@@ -34,23 +28,29 @@ class Export(Step):
             name: self.compile(expression_or_template, source, "columns", name)
             for name, source in self.spec.computed_columns.items()
         }
-        self._takes_truncated = self.spec.keep_truncated or _marks_truncated(self.spec)
+        self._labels = ["_meta", "id", "custom_id", context.job.input.id or "id"]
+        self._labels += [name for name, each in self._computed.items() if self._is_label(each)]
 
     def apply(self, item: Item) -> None:
-        split = self._splitter.place(item)
-        truncation.note_in_meta(item)
-        parts = self.whole(item, self.parts)
-        columns = self.whole(item, self._chosen_columns)
+        self.refuse_truncated(item)
+        split = self._splitter.assign(item)
+        item.meta = truncation.marked(item.meta, item.cuts)
+        parts = self.parts(item)
+        columns = self._chosen_columns(item)
         for messages in self.conversations(parts):
             check_turns(messages)
         if self._splitter.needs_claims(item):
             self._splitter.claim(item, split, self.lines(item, parts, columns))
         item.export = {"split": split, "parts": parts}
         if self._computed:
-            item.export["columns"] = storable(columns)
+            item.export["columns"] = storable(self._with_own_marks(item, columns))
 
     def parts(self, item: Item) -> Parts:
         return {}
+
+    def texts(self, item: Item) -> object:
+        """All that the format itself would write of the row."""
+        return self.parts(item)
 
     def conversations(self, parts: Parts) -> list[list[Message]]:
         """Those that a trainer will read."""
@@ -59,18 +59,39 @@ class Export(Step):
     def lines(self, item: Item, parts: Parts, columns: Columns) -> list[Value]:
         """What a model would learn from each line of the row. An id is no part of that."""
         written = columns if self.spec.columns is not None else item.inherited | item.added
-        names = ["_meta", "id", "custom_id", self.context.job.input.id or "id"]
-        labels = {find_column(written, name) for name in names}
+        labels = {find_column(written, name) for name in self._labels}
         content = {name: value for name, value in written.items() if name not in labels}
         return [content] if content else []
 
-    def whole(self, item: Item, render: Callable[[Item], T]) -> T:
-        """What `render` gives. Raises `Failed` if that has truncated text that nothing marks."""
-        written = render(item)
-        if not self._takes_truncated:
-            for reason in truncation.trace(item, written, render).values():
-                raise Failed(f"{reason}. To write such rows, set output.keep_truncated")
-        return written
+    def refuse_truncated(self, item: Item) -> None:
+        """Raises `Failed` if the row would write truncated text, and nothing would mark it."""
+        if self.spec.keep_truncated or not truncation.is_affected(item):
+            return
+        cuts: Cuts = {}
+        with suppress(RenderError, Ended):  # it has yet to get a column, or will end for this
+            if not self._shows_mark(item):
+                cuts = truncation.trace(item, self._written(item), self._written)
+        for cause in cuts.values():
+            raise Failed(f"{cause}. To write such rows, set output.keep_truncated")
+
+    def _shows_mark(self, item: Item) -> bool:
+        """Whether a reader could tell. A trainer reads only messages, so no column tells it."""
+        if self.spec.format in ("chat", "preference"):
+            return False
+        if self.spec.format == "openai-batch" or self.spec.columns is None:
+            return True
+        marked = replace(item, meta=truncation.marked(item.meta, item.cuts))
+        unmarked = replace(item, meta=truncation.unmarked(item.meta))
+        return self._of_meta(marked) != self._of_meta(unmarked)
+
+    def _of_meta(self, item: Item) -> Columns:
+        """The written columns that only tell of `_meta`."""
+        columns = self._chosen_columns(item)
+        telling = [name for name, each in self._computed.items() if set(each.reads) == {"_meta"}]
+        return {name: columns[name] for name in ("_meta", *telling) if name in columns}
+
+    def _written(self, item: Item) -> list[object]:
+        return [self.texts(item), self._chosen_columns(item)]
 
     def _chosen_columns(self, item: Item) -> Columns:
         if not isinstance(self.spec.columns, list):
@@ -78,14 +99,15 @@ class Export(Step):
         columns = item.columns
         return {name: columns.get(find_column(columns, name) or name) for name in self.spec.columns}
 
+    def _with_own_marks(self, item: Item, columns: Columns) -> Columns:
+        """A later job knows the columns by their new names."""
+        if not (item.cuts and isinstance(meta := columns.get("_meta"), dict)):
+            return columns
+        cuts = truncation.trace(item, columns, self._chosen_columns)
+        return columns | {"_meta": truncation.marked(meta, cuts)}
 
-def _marks_truncated(spec: Output) -> bool:
-    """A trainer reads nothing but the messages, so no column marks those."""
-    if spec.format in ("chat", "preference"):
-        return False
-    if spec.format == "openai-batch" or spec.columns is None:
-        return True
-    return any(map(_MARK.fullmatch, spec.computed_columns.values() or spec.columns))
+    def _is_label(self, column: Expression | Template) -> bool:
+        return bool(column.reads) and all(find_column(self._labels, name) for name in column.reads)
 
 
 def _column(written: Expression | Template, item: Item) -> Value:

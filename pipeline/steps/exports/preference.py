@@ -74,9 +74,13 @@ class RankedPair(_Pair, Ranking):
         self.rank_by(self.spec.score or "", "score")
         self.group_by(self.spec.by)
 
+    def texts(self, item: Item) -> object:
+        return self._with_system(item, self._conversation(item))
+
     def value(self, item: Item) -> Value:
         """With its messages as JSON, since only the highest row is there to be paired."""
-        messages = self.whole(item, self._conversation)
+        self.refuse_truncated(item)
+        messages = self._conversation(item)
         check_turns(messages)  # here, so that the rest of its group can still make a pair
         messages = messages if self._transcript else messages[-1:]
         return [self.score(item), json.dumps(messages)]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import Path
 
 from pipeline.job.output import Split
+from pipeline.outputs import MANIFEST
 from pipeline.records import values
 from pipeline.records.values import Columns, Value
 from pipeline.steps.base import Filtered, Pending, Step
@@ -21,8 +22,12 @@ HELD_OUT_KEY = "held_out"
 
 _PIECE = re.compile(r"(/\d+)+$")  # as in the id a1/0
 _COPY = re.compile(r"#\d+$")  # as in a1#2
-_SPLIT_FILE = re.compile(r"([a-z]+)(-\d+(-of-\d+)?)?\.(jsonl?|ndjson|parquet|arrow|csv|tsv)\b")
-_SPLIT_NAMES = {"train": "train", "test": "test", "valid": "valid", "validation": "valid"}
+_TABLES = {".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv"}
+_SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["valid", "validation", "val", "dev", "eval"], "valid"),
+    "test": "test",
+}
 
 
 class Splitter:
@@ -33,8 +38,8 @@ class Splitter:
         by = self._shares.by
         self._by = export.compile(expression_or_template, by, "split", "by") if by else None
 
-    def place(self, item: Item) -> str:
-        """The row's split. What a later job needs in order to keep it goes into `_meta`."""
+    def assign(self, item: Item) -> str:
+        """Choose the row's split, and note in `_meta` what a later job needs to keep it."""
         group = values.to_json(self._by.evaluate(item)) if self._by else item.group
         if group != group_of(item.meta):
             item.meta[GROUP_KEY] = group
@@ -75,13 +80,15 @@ class Splitter:
         """The split in which the input holds the row out."""
         earlier = item.meta.get("input")
         split = earlier.get(HELD_OUT_KEY) if isinstance(earlier, dict) else None
-        if not split and self._input_splits:
-            split = _split_named(item.file)
-        return str(split) if split in ("valid", "test") else None
+        return str(split) if split in ("valid", "test") else self._held_out_files.get(item.file)
+
+    @cached_property
+    def _held_out_files(self) -> Mapping[str, str]:
+        return self._export.context.index.facts.held_out
 
     @cached_property
     def _input_splits(self) -> set[str]:
-        return set(self._export.context.index.facts.held_out)
+        return set(self._held_out_files.values())
 
 
 def split_of(group: str, shares: Split) -> str:
@@ -111,15 +118,42 @@ def group_of(meta: Columns) -> str | None:
     return None
 
 
-def held_out_splits(files: Iterable[PurePath]) -> list[str]:
-    """Those of an input that is a whole dataset. A `test.jsonl` alone is a plain input."""
-    splits = {_split_named(file) for file in files}
-    return [split for split in ("valid", "test") if {"train", split} <= splits]
+def group_by_prompt(columns: Columns) -> str | None:
+    """Where a job wrote no `_meta`, the samples of one source row are known by their prompt."""
+    prompt = columns.get("prompt") or columns.get("messages")
+    if isinstance(prompt, list):
+        asked = (each for each in prompt if isinstance(each, dict) and each.get("role") == "user")
+        prompt = next(asked, {}).get("content")
+    return values.to_json(prompt) if prompt else None
 
 
-def _split_named(file: str | PurePath) -> str | None:
-    found = _SPLIT_FILE.match(PurePath(file).name.lower())
-    return _SPLIT_NAMES.get(found[1]) if found else None
+def job_outputs(files: Mapping[str, Path]) -> list[str]:
+    """The names of the input's files that a job wrote, as its run folder beside them shows."""
+
+    def has_run_folder(output: Path) -> bool:
+        names = (output.name, output.stem)
+        return any((output.parent / f"{name}.run" / MANIFEST).is_file() for name in names)
+
+    tables = {name: file for name, file in files.items() if _TABLES.intersection(file.suffixes)}
+    # The output is the file, its folder, or the folder above its shards.
+    return [n for n, file in tables.items() if any(map(has_run_folder, [file, *file.parents[:2]]))]
+
+
+def held_out_files(files: Mapping[str, Path]) -> dict[str, str]:
+    """The split of each, in an input that is a whole dataset. A `test.jsonl` alone is not one."""
+    splits = {name: _split_named(file) for name, file in files.items()}
+    if "train" not in splits.values():
+        return {}
+    return {name: split for name, split in splits.items() if split and split != "train"}
+
+
+def _split_named(file: Path) -> str | None:
+    """As in `test.jsonl`, `gsm_test-00000.parquet` and `test/a.jsonl`."""
+    if not _TABLES.intersection(file.suffixes):
+        return None
+    words = re.findall("[a-z]+", file.name.lower())
+    named = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
+    return named.pop() if len(named) == 1 else _SPLIT_WORDS.get(file.parent.name.lower())
 
 
 def _hash(line: Value) -> int:
