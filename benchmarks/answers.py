@@ -2,8 +2,8 @@
 
     python -m benchmarks.answers prompts.jsonl
 
-Each row of a file is a request, such as `{"prompt": "..."}`. Beside the defaults stands the same job
-with nothing to stop a loop.
+Each row of a file is a request, such as `{"prompt": "..."}`. Beside the defaults stands the same
+job with nothing to stop a loop.
 """
 
 import argparse
