@@ -182,8 +182,11 @@ def find_markers(vocab: Container[str], template: str) -> Markers:
 def split_reasoning(answer: Answer, request: Request) -> Answer:
     """Take out the reasoning that is still in an answer's text, in whichever format it is."""
     text = answer.text
+    may_have_markers = "<" in text or "[" in text  # which spares most answers the search
+    if answer.reasoning is not None or answer.content is not None or not may_have_markers:
+        return answer
     used = [markers for markers in _FORMATS if _shows_reasoning(markers, text, request)]
-    if answer.reasoning is not None or answer.content is not None or not used:
+    if not used:
         return answer
     markers = max(used, key=lambda each: sum(tag in text for tag in each.tags))
     reasoning, rest = markers.split(text)
