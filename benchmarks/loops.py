@@ -24,9 +24,8 @@ from tokenizers import Tokenizer
 
 from benchmarks import harness
 from pipeline.answers.loops import LEAST_TOKENS, WINDOW, has_loop
-
-MAX_TOKENS = 2048
-INTERVAL = 32
+from pipeline.engine.text.repetition import INTERVAL
+from pipeline.records.requests import ANSWER_TOKENS
 
 
 def ends_in_a_cycle(text: str) -> bool:
@@ -54,9 +53,9 @@ def read_texts(path: Path, field: str, pattern: str) -> Iterator[str]:
 def token_ends(text: str, tokenizer: Tokenizer | None) -> list[int]:
     """Where each token ends. With no tokenizer, a token is four characters."""
     if tokenizer is None:
-        return list(range(4, len(text) + 1, 4))[:MAX_TOKENS]
+        return list(range(4, len(text) + 1, 4))[:ANSWER_TOKENS]
     offsets = tokenizer.encode(text, add_special_tokens=False).offsets
-    return [end for _, end in offsets[:MAX_TOKENS]]
+    return [end for _, end in offsets[:ANSWER_TOKENS]]
 
 
 def tokens_to_alarm(test: Callable[[str], bool], text: str, ends: list[int]) -> int | None:

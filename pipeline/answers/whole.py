@@ -79,8 +79,8 @@ def _ending(answer: Answer, request: Request) -> str:
     if answer.finish_reason == "repetition":
         return "looped"
     if _filled_context(answer, request):
-        return f"cut by the model's context, before max_tokens ({_limit(answer, request)})"
-    return f"cut at max_tokens ({_limit(answer, request)})"
+        return f"cut by the model's context, before max_tokens ({request.limit_of(answer)})"
+    return f"cut at max_tokens ({request.limit_of(answer)})"
 
 
 def _remedy(answer: Answer, request: Request) -> str:
@@ -96,12 +96,8 @@ def _remedy(answer: Answer, request: Request) -> str:
     return "raise sampling.max_tokens and run again"
 
 
-def _limit(answer: Answer, request: Request) -> int:
-    return request.token_limit(reasons=answer.reasoning is not None)
-
-
 def _filled_context(answer: Answer, request: Request) -> bool:
     """A server's count is too loose to tell, and a constraint may end early for other reasons."""
     if request.model.url or request.constraint or answer.finish_reason != "length":
         return False
-    return 0 < answer.completion_tokens < _limit(answer, request)
+    return 0 < answer.completion_tokens < request.limit_of(answer)

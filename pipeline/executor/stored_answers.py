@@ -97,7 +97,7 @@ def _to_continue(answer: Answer) -> Answer | None:
 def _record(request: Request, answer: Answer) -> StoredRecord:
     record = keys.changed_fields(answer)
     del record["key"]
-    record["max_tokens"] = request.token_limit(reasons=answer.reasoning is not None)
+    record["max_tokens"] = request.limit_of(answer)
     record["row"] = request.row
     return record
 

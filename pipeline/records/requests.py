@@ -17,6 +17,7 @@ ANSWER_TOKENS = 2048
 REASONING_TOKENS = 8192
 
 FinishReason = Literal["stop", "length", "repetition", "error", "unfinished"]
+TRUNCATED = ("length", "repetition")  # the finish reasons of an answer that is not whole
 FieldPath = list[str | int]  # the keys that lead to one place in a JSON value
 
 
@@ -121,6 +122,10 @@ class Request:
             return max(REASONING_TOKENS, (self.thinking_budget or 0) + ANSWER_TOKENS)
         return ANSWER_TOKENS
 
+    def limit_of(self, answer: Answer) -> int:
+        """The most tokens that this answer could have had."""
+        return self.token_limit(reasons=answer.reasoning is not None)
+
     def spells(self, text: str) -> bool:
         return any(text in message["content"] for message in self.messages)
 
@@ -172,7 +177,7 @@ class Answer:
 
     @property
     def is_truncated(self) -> bool:
-        return self.finish_reason in ("length", "repetition")
+        return self.finish_reason in TRUNCATED
 
     @property
     def is_missing(self) -> bool:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from pipeline.records.requests import TRUNCATED
 from pipeline.records.values import Columns, Value, abridged
 
 MAX_FIELDS = 30
@@ -87,7 +88,7 @@ class Profile:
             if isinstance(usage := meta.get(step), dict) and "completion_tokens" in usage:
                 self.tokens.setdefault(step, array("I")).append(usage["completion_tokens"])
                 reasons = usage.get("finish_reason"), usage.get("user_finish_reason")
-                self.truncated[step] += "length" in reasons or "repetition" in reasons
+                self.truncated[step] += any(reason in TRUNCATED for reason in reasons)
         for name, value in columns.items():
             if type(value) in (str, bool) and name not in self.steps:
                 self._add(name, value, False, 0)

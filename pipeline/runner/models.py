@@ -32,12 +32,12 @@ class Pins:
     def __init__(self, job: Job, answers: Answers | None, trusting: bool = False) -> None:
         self._job, self._answers, self._trusting = job, answers, trusting
         self._found: dict[Model, Model] = {}
-        self._served: list[Model] = []
+        self._served: dict[Model, None] = {}  # each once, in the order of first use
 
     def __call__(self, spec: generation.AnyModel) -> Model:
         model = _record(spec)
         if model.url:  # whose weights cannot be seen
-            self._served.append(model)
+            self._served[model] = None
             check_addresses(self._served, self._job.where())
             named_at = self._job.key_variables().get(model.key_env or "", ())
             return replace(model, key_origin=self._job.where(*named_at))

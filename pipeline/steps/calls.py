@@ -25,9 +25,10 @@ def calls_in(answer: Answer, request: Request) -> list[ToolCall]:
     """In OpenAI's shape. Raises ValueError if any call is invalid, or `tool_choice` is not met."""
     given, choice = answer.tool_calls or [], request.tool_choice
     if answer.is_truncated and (given or answer.call_error):
-        limit = request.token_limit(reasons=answer.reasoning is not None)
         is_loop = answer.finish_reason == "repetition"
-        cause = "stopped in a loop" if is_loop else f"cut at max_tokens ({limit})"
+        cause = (
+            "stopped in a loop" if is_loop else f"cut at max_tokens ({request.limit_of(answer)})"
+        )
         raise ValueError(f"{cause} in a turn that calls tools")
     if answer.call_error:
         raise ValueError(f"a tool call does not parse: {answer.call_error}")

@@ -80,10 +80,10 @@ class Compiler:
         sampled = scope.nesting.sampled(by=bool(context.job.output.by))
         self.export = export_step(context, generating, sampled)
         self._append(scope, self.export)
-        if isinstance(last := scope.steps[-1], RankedPair):
-            self._rank(scope, last, None)
-        if isinstance(last, Chat) and last.default_step:
-            _check_own_conversation(scope, last, last.default_step)
+        if isinstance(self.export, RankedPair):
+            self._rank(scope, self.export, None)
+        if isinstance(self.export, Chat) and self.export.default_step:
+            _check_own_conversation(scope, self.export, self.export.default_step)
         self.steps, self.makers = scope.steps, scope.makers
         for step, splits in self._open_splits.items():
             step.open_splits = {n for n, each in enumerate(self.steps) if each in splits}

@@ -24,7 +24,7 @@ def lint(steps: Mapping[Step, Collection[str]], input_columns: Collection[str]) 
     for step, visible in steps.items():
         known = [*input_columns, *step.context.job.tables, *visible]
         values = [_check(step, template, known, columns) for template in step.templates]
-        for template in _templates_of_user(step):
+        for template in templates_of_user(step):
             _check(step, template, [*known, "history"], columns | {"history": Schema()})
         if step.may_replace:  # some rows have another value, or none
             columns |= dict.fromkeys(step.columns, Schema())
@@ -36,7 +36,7 @@ def lint(steps: Mapping[Step, Collection[str]], input_columns: Collection[str]) 
             columns |= {name: Schema.of(schema) for name, schema in step.columns.items()}
 
 
-def _templates_of_user(step: Step) -> Iterator[Compiled]:
+def templates_of_user(step: Step) -> Iterator[Compiled]:
     if isinstance(step, ModelStep) and step.user:
         yield from step.user.templates
 

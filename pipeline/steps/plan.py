@@ -18,7 +18,7 @@ from pipeline.steps.exports.splits import group_by_prompt, group_of
 from pipeline.steps.gold import Gold
 from pipeline.steps.groups import Collect
 from pipeline.steps.item import Cuts, Item
-from pipeline.steps.lint import lint
+from pipeline.steps.lint import lint, templates_of_user
 from pipeline.steps.model_step import ModelStep
 from pipeline.steps.samples import Samples
 from pipeline.steps.truncation import of_earlier_job
@@ -39,10 +39,7 @@ class Plan:
         self._visible, self._makers = compiled.visible, compiled.makers
         self._inside = compiled.inside
         self._export = compiled.export
-        self._last_change = max(
-            (number for number, step in enumerate(self.steps) if self._changes_output(step)),
-            default=0,
-        )
+        self._last_change = self._find_last_change()
         # How many rows an item at each step stands for, as far as is known.
         fan_outs = [step.fan_out or 1 for step in reversed(self.steps)]
         self.weights = list(accumulate(fan_outs, operator.mul, initial=1))[::-1]
@@ -94,13 +91,13 @@ class Plan:
         group = queued.id if spec.path or spec.dataset else name
         columns = row.columns
         cuts: Cuts = {}
-        if "_meta" not in columns and row.file in self._job_outputs:
-            group = group_by_prompt(columns) or group
         if "_meta" in columns:  # the input is another job's output
             meta["input"] = earlier = inputs.with_public_sources(columns.pop("_meta"))
             if isinstance(earlier, dict):
                 group = group_of(earlier) or group
                 cuts = of_earlier_job(columns, earlier)
+        elif row.file in self._job_outputs:
+            group = group_by_prompt(columns) or group
         sort_key = queued.position.to_bytes(8)
         item = Item(queued.position, sort_key, name, columns, columns, meta, self.tables, group)
         item.error = row.error
@@ -112,13 +109,18 @@ class Plan:
         if item.step > self._last_change:
             self._export.refuse_truncated(item)
 
-    def _changes_output(self, step: Step) -> bool:
-        """Whether it may replace text that the output would have written before it."""
+    def _find_last_change(self) -> int:
+        """The last step that may replace text that the output would have written before it."""
         optional = {n for each in self._export.templates for n in {*each.reads} - {*each.needs}}
-        return step.may_replace or isinstance(step, Collect) or bool(optional & step.columns.keys())
+        changing = (
+            number
+            for number, step in enumerate(self.steps)
+            if step.may_replace or isinstance(step, Collect) or optional & step.columns.keys()
+        )
+        return max(changing, default=0)
 
     def check_columns(self, columns: Collection[str]) -> None:
-        """Refuse a name that is given twice, or that no row could have. Refuse misread ones."""
+        """Refuse a name that is given twice, that no row could have, or that is misread."""
         job = self.context.job
         for table in self.tables:
             if table in columns:
@@ -129,9 +131,7 @@ class Plan:
             known = dict.fromkeys([*given, *visible])
             for template in step.templates:
                 _check_needs(template, known, spare)
-            for template in (
-                step.user.templates if isinstance(step, ModelStep) and step.user else ()
-            ):
+            for template in templates_of_user(step):
                 _check_needs(template, [*known, "history"], spare)
             taken = [*self.tables, "row", "_meta"] if step.may_replace else known
             for name in (*step.columns, *step.optional_columns):

@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import TypeVar, cast
 
 from pipeline.records import Message
+from pipeline.records.requests import TRUNCATED
 from pipeline.records.values import Columns, Value
 from pipeline.steps.base import Ended
 from pipeline.steps.item import Cuts, Item, Place
@@ -23,7 +24,6 @@ T = TypeVar("T")
 
 META_KEY = "truncated_columns"  # in `_meta`, where it lists places such as `qa.answer`
 
-_TRUNCATED = ("length", "repetition")
 _OTHER_TEXT = "\0"
 
 
@@ -76,7 +76,7 @@ def unmarked(meta: Columns) -> Columns:
     whole = {key: value for key, value in meta.items() if key != META_KEY}
     for step, usage in meta.items():
         if isinstance(usage, dict) and "finish_reason" in usage:
-            whole[step] = usage | {key: "stop" for key in usage if usage[key] in _TRUNCATED}
+            whole[step] = usage | {key: "stop" for key in usage if usage[key] in TRUNCATED}
     return whole
 
 
@@ -96,7 +96,7 @@ def _truncated_steps(meta: Columns) -> list[str]:
     return [
         step
         for step, usage in meta.items()
-        if isinstance(usage, dict) and usage.get("finish_reason") in _TRUNCATED
+        if isinstance(usage, dict) and usage.get("finish_reason") in TRUNCATED
     ]
 
 

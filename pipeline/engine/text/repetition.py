@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pipeline.answers.loops import LEAST_TOKENS, WINDOW, has_loop
 from pipeline.engine.text.tokenizer import Tokenizer
 
-_INTERVAL = 32  # tokens from one look to the next
+INTERVAL = 32  # tokens from one look to the next
 _MOST_HELD_BACK = 8  # tokens that wait for the next look, because they end inside a character
 
 
@@ -26,5 +26,5 @@ class LoopWatch:
                 break
         self._decoded = end
         self._text = (self._text + new)[-WINDOW:]
-        self.due = len(tokens) + _INTERVAL
+        self.due = len(tokens) + INTERVAL
         return has_loop(self._text)

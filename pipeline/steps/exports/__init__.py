@@ -10,11 +10,8 @@ from pipeline.steps.model_step import ModelStep
 
 __all__ = ["ADDED_META_KEYS", "Chat", "Export", "RankedPair", "export_step"]
 
-ADDED_META_KEYS = (
-    truncation.META_KEY,
-    GROUP_KEY,
-    HELD_OUT_KEY,
-)  # to some rows, as they are written
+# Some rows get these as they are written.
+ADDED_META_KEYS = (truncation.META_KEY, GROUP_KEY, HELD_OUT_KEY)
 
 
 def export_step(context: Context, generating: list[ModelStep], sampled: list[Step]) -> Export:

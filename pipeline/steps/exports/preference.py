@@ -79,7 +79,6 @@ class RankedPair(_Pair, Ranking):
 
     def value(self, item: Item) -> Value:
         """With its messages as JSON, since only the highest row is there to be paired."""
-        self.refuse_truncated(item)
         messages = self._conversation(item)
         check_turns(messages)  # here, so that the rest of its group can still make a pair
         messages = messages if self._transcript else messages[-1:]
