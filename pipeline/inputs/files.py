@@ -55,6 +55,10 @@ def file_format(path: Path) -> str | None:
     return _FORMATS.get(Path(_COMPRESSED.sub("", name)).suffix) or READERS.get(Path(name).suffix)
 
 
+def is_table(path: Path) -> bool:
+    return file_format(path) in _TABLES
+
+
 def is_extracted(path: Path) -> bool:
     return file_format(path) in READERS.values()
 

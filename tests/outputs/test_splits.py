@@ -7,6 +7,7 @@ import pytest
 from pipeline.job.output import Split
 from pipeline.steps.exports.splits import split_of
 from tests import fakes
+from tests.documents.samples import workbook
 
 KEEP = [{"keep": "true"}]
 SPLIT = {"valid": 0.3, "test": 0.2}
@@ -81,6 +82,8 @@ def test_a_dataset_that_is_read_keeps_its_splits(project, output, split):
         ("train/a.jsonl", "test/a.jsonl", "test"),
         ("gsm_train.jsonl", "gsm_test.jsonl", "test"),
         ("Train.jsonl", "dev.jsonl", "valid"),
+        ("TRAIN.JSONL", "TEST.JSONL", "test"),
+        ("train.jsonl", "test.JSONL", "test"),
     ],
 )
 def test_held_out_files_are_known_by_their_usual_names(project, train, held_out, split):
@@ -88,6 +91,13 @@ def test_held_out_files_are_known_by_their_usual_names(project, train, held_out,
     project.input(["Hold"], f"data/{held_out}")
     project.run(input="data", steps=KEEP, output="set")
     assert splits(project, "set") == {"train": {"Learn"}, split: {"Hold"}}
+
+
+def test_a_workbook_is_held_out_as_any_table_is(project):
+    project.input(["Learn"], "data/train.jsonl")
+    workbook(Data=[["prompt"], ["Hold"]]).save(project.folder / "data/test.xlsx")
+    project.run(input="data", steps=KEEP, output="set")
+    assert splits(project, "set") == {"train": {"Learn"}, "test": {"Hold"}}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
+from pipeline.inputs.files import file_format, is_table
 from pipeline.job.output import Split
 from pipeline.outputs import MANIFEST
 from pipeline.records import values
@@ -22,7 +23,6 @@ HELD_OUT_KEY = "held_out"
 
 _PIECE = re.compile(r"(/\d+)+$")  # as in the id a1/0
 _COPY = re.compile(r"#\d+$")  # as in a1#2
-_TABLES = {".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv"}
 _SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["valid", "validation", "val", "dev", "eval"], "valid"),
@@ -134,7 +134,7 @@ def job_outputs(files: Mapping[str, Path]) -> list[str]:
         names = (output.name, output.stem)
         return any((output.parent / f"{name}.run" / MANIFEST).is_file() for name in names)
 
-    tables = {name: file for name, file in files.items() if _TABLES.intersection(file.suffixes)}
+    tables = {name: file for name, file in files.items() if is_table(file)}
     # The output is the file, its folder, or the folder above its shards.
     return [n for n, file in tables.items() if any(map(has_run_folder, [file, *file.parents[:2]]))]
 
@@ -149,7 +149,7 @@ def held_out_files(files: Mapping[str, Path]) -> dict[str, str]:
 
 def _split_named(file: Path) -> str | None:
     """As in `test.jsonl`, `gsm_test-00000.parquet` and `test/a.jsonl`."""
-    if not _TABLES.intersection(file.suffixes):
+    if not is_table(file) and file_format(file) != "workbook":
         return None
     words = re.findall("[a-z]+", file.name.lower())
     named = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
