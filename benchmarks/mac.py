@@ -158,8 +158,8 @@ def as_on_a_mac() -> Iterator[Device]:
         yield device
 
 
-def peak_bytes(function: Callable[..., mx.array], *inputs: mx.array) -> int:
-    """The most that a function's graph holds at once, if each array goes after its last use."""
+def lifetimes(function: Callable[..., mx.array], *inputs: mx.array) -> list[tuple[int, int, int]]:
+    """For each array in a function's graph: the node that makes it, its last reader, its bytes."""
     events: list[dict[str, Any]] = []
     mx.export_function(events.append, function, *inputs)
     nodes = [event for event in events if event["type"] == "primitive"]
@@ -172,8 +172,14 @@ def peak_bytes(function: Callable[..., mx.array], *inputs: mx.array) -> int:
                 owner[name] = owner.get(source := node["inputs"][0][0], source)
             else:
                 sizes[name] = time, math.prod(shape) * dtype.size
-    changes = np.zeros(len(nodes) + 1, np.int64)
-    for name, (made, size) in sizes.items():
+    return [(made, last.get(name, len(nodes) - 1), size) for name, (made, size) in sizes.items()]
+
+
+def peak_bytes(function: Callable[..., mx.array], *inputs: mx.array) -> int:
+    """The most that a function's graph holds at once, if each array goes after its last use."""
+    arrays = lifetimes(function, *inputs)
+    changes = np.zeros(max(last for _, last, _ in arrays) + 2, np.int64)
+    for made, last, size in arrays:
         changes[made] += size
-        changes[last.get(name, len(nodes) - 1) + 1] -= size
+        changes[last + 1] -= size
     return int(changes.cumsum().max())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import NamedTuple, TypeVar
 
@@ -33,7 +33,7 @@ from pipeline.records import EngineSettings, Model, Usage
 from pipeline.system.measurements import measure_once
 
 _SCRATCH = 0.3  # of a generator's memory: a third each for activations, attention and logits
-_MOST_SCRATCH = 3 << 30
+_MOST_SCRATCH = 6 << 30  # enough for the logits of 512 rows at a vocabulary of 262,144
 _MOST_CONVERSATIONS = 512  # whose KV is kept. Each has buffers, and Metal limits their number
 _TRIAL_ROWS, _TRIAL_CONTEXT = 16, 1024
 
@@ -65,9 +65,11 @@ class Assembly:
         self._report_unquantized(layout)
         token_bytes = layout.snapshot_bytes(1024) // 1024
         self.usage.kv_bytes_per_token = max(self.usage.kv_bytes_per_token, token_bytes)
-        tiled = self.backend.tiled
-        curve = self._measured("decode", layout.name, lambda: tuning.decode_curve(layout, tiled))
-        limits, costs = self._limits(layout, curve, scratch), StepCosts(curve)
+        positions = max(scratch // (16 * network.vocab_size), 1)  # a few copies of the logits
+        decode_curve = partial(tuning.decode_curve, layout, self.backend.tiled, positions)
+        curve = self._measured("decode", layout.name, decode_curve)
+        limits = self._limits(layout, curve, scratch, positions)
+        costs = StepCosts(curve, few_sizes=self.backend.tiled)
 
         speculator = self._speculator(layout, build, budget, limits, costs)
         layout = speculator.layout  # which a draft model takes a share of
@@ -147,8 +149,7 @@ class Assembly:
         # `shared` also saves memory, and can draft for every model that it takes.
         return "shared" if shared_seconds <= 1.1 * fused_seconds else "fused"
 
-    def _limits(self, layout: Layout, curve: Curve, scratch: int) -> Limits:
-        positions = max(scratch // (16 * self.network.vocab_size), 1)  # a few copies of the logits
+    def _limits(self, layout: Layout, curve: Curve, scratch: int, positions: int) -> Limits:
         batch = self.settings.batch_size or tuning.batch_size(curve)
         step = self.settings.prefill_step or self._measured(
             "prefill", layout.name, lambda: tuning.prefill_step(layout)

@@ -177,6 +177,8 @@ class MlxLm:
             prefill_batch_size=min(8, size),
             stream=mx.default_stream(mx.default_device()),
         )
+        if device.on_metal():  # it has just wired all that it may, which can panic a Mac
+            mx.set_wired_limit(weights.stored_size(network))
         prompts, samplers, processors = map(list, zip(*map(self._options, rows), strict=True))
         shared = min(common_length(rows[0].tokens, row.tokens[:-1]) for row in rows)
         prefix = make_prompt_cache(network)

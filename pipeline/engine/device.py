@@ -9,6 +9,11 @@ import mlx.core as mx
 import psutil
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_HELD_OVER_USED = 1.2  # freed buffers are kept for reuse until they add this much to the peak
+_WIRED_LAST = 32 << 20  # bytes; more than Metal adds to the weights by rounding their sizes up
+
+_most_held = 0  # on a GPU, by MLX's buffers in use and freed ones together
+_ballast: list[mx.array] = []
 
 
 def on_cpu() -> bool:
@@ -42,10 +47,54 @@ def claim(memory: int | float | None) -> int:
         return budget
     # MLX then frees cached buffers, and stops running layers ahead, before it exceeds this.
     mx.set_memory_limit(budget)
-    if on_metal():
-        # Unwired weights get paged out between steps, but wiring nearly all RAM can panic a Mac.
-        mx.set_wired_limit(min(budget, int(capacity() * 0.9)))
     return budget
+
+
+def wire(weights: list[mx.array]) -> None:
+    """Read these into memory that macOS cannot page out, if nothing else is loaded.
+
+    Wired buffers that come and go can panic a Mac's kernel, and MLX wires whatever fits under its
+    limit. So the limit is the weights' size. The smallest of them come last, and may not all fit.
+    What room is left then goes to buffers that are never used or freed.
+    """
+    if not on_metal() or mx.get_active_memory() > _WIRED_LAST:
+        return
+    unread = sorted(weights, key=lambda array: array.nbytes)
+    total = left = sum(array.nbytes for array in unread)
+    while left - unread[-1].nbytes >= _WIRED_LAST:
+        left -= unread[-1].nbytes
+        mx.eval(unread.pop())
+    mx.synchronize()
+    mx.clear_cache()
+    mx.set_wired_limit(total)
+    largest = min(unread[-1].nbytes, _WIRED_LAST)
+    _ballast[:] = [mx.zeros(1 << n, mx.uint8) for n in reversed(range(largest.bit_length()))]
+    for array in (*reversed(unread), *_ballast):
+        mx.eval(array)
+
+
+def unwire() -> None:
+    if on_metal():
+        mx.synchronize()
+        mx.set_wired_limit(0)
+        _ballast.clear()
+
+
+def begin_steps() -> None:
+    """Forget what loading held, so that `limit_freed_buffers` goes by the steps alone."""
+    peak()
+    mx.clear_cache()
+    mx.reset_peak_memory()
+
+
+def limit_freed_buffers(budget: int) -> None:
+    """MLX reuses a freed buffer only for one of the same size, and would keep the rest for ever.
+
+    A limit on the cache alone could be less than a step needs, and then every step would allocate.
+    """
+    if not on_cpu():
+        peak()
+        mx.set_memory_limit(min(int(_HELD_OVER_USED * mx.get_peak_memory()), budget))
 
 
 def used() -> int:
@@ -53,8 +102,12 @@ def used() -> int:
 
 
 def peak() -> int:
+    """The most that the engine has held. On a GPU, that includes freed buffers kept for reuse."""
+    global _most_held
     if not on_cpu():
-        return mx.get_peak_memory()
+        held = mx.get_active_memory() + mx.get_cache_memory()
+        _most_held = max(_most_held, held, mx.get_peak_memory())
+        return _most_held
     # Linux carries a parent's getrusage figure across exec, so ask for this process's own.
     with contextlib.suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024

@@ -89,7 +89,9 @@ class Pool:
     def _load(self, model: Model) -> None:
         """Load a model's weights, and build the generator of every model that shares them."""
         settings, key = self._settings, weights.identity(model)
+        device.claim(self._usage.memory_budget_bytes)  # the steps may have lowered MLX's limit
         if not self._all_fit:
+            device.unwire()
             self.generators.clear()
             self._current = None
             gc.collect()
@@ -113,7 +115,7 @@ class Pool:
             self._setups[sharer] = generator.setup(sharer.name)
             for requests in self._awaiting_load.pop(sharer, []):
                 generator.submit(requests)
-        mx.clear_cache()
+        device.begin_steps()
 
     def _load_weights(self, module: nn.Module, model: Model) -> Loaded:
         backend = self._new_backend()
@@ -184,8 +186,11 @@ class Pool:
         if model := self._model_to_load():
             self._load(model)
             return []
-        generator = self._next()
-        return generator.step() if generator else []
+        if not (generator := self._next()):
+            return []
+        answers = generator.step()
+        device.limit_freed_buffers(self._usage.memory_budget_bytes)
+        return answers
 
     def unfinished(self) -> Iterator[Answer]:
         for generator in self.generators.values():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.arrays import Array, read_tokens, take, to_mlx
+from pipeline.engine.arrays import Array, pad_rows, read_tokens, take, to_mlx
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
@@ -82,7 +82,9 @@ class Runner:
         if not tops:
             result.tokens = self.backend.sample(logits, draws)
             return
-        raw = to_mlx(logits)  # before sampling, which may overwrite a NumPy array
-        result.tokens = tokens = self.backend.sample(logits, draws)
-        result.logprobs = sampler.logprobs(raw, to_mlx(tokens), min(max(tops), logits.shape[1]))
+        multiple = self.backend.logit_rows
+        raw = pad_rows(to_mlx(logits), multiple)  # before sampling may overwrite a NumPy array
+        result.tokens = self.backend.sample(logits, draws)
+        chosen = pad_rows(to_mlx(result.tokens), multiple)
+        result.logprobs = sampler.logprobs(raw, chosen, min(max(tops), logits.shape[1]))
         mx.async_eval(result.logprobs)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from pipeline.system import machine
 from pipeline.system.folders import cache_folder
 
-VERSION = 2  # raise it with any change that could give a measurement another result
+VERSION = 3  # raise it with any change that could give a measurement another result
 
 T = TypeVar("T")
 

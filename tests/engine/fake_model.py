@@ -40,6 +40,7 @@ class FakeLayout:
     """KV is the list of tokens fed, and each costs one unit of the budget."""
 
     name, packed, can_undo_drafts, max_feed = "fake", True, True, 1 << 30
+    rests_freely = True
 
     def __init__(self, logits, budget, can_truncate):
         self.logits, self.budget, self.can_truncate = logits, budget, can_truncate
@@ -57,7 +58,7 @@ class FakeLayout:
     def attention_bytes(self, tokens):
         return 0
 
-    def open(self, prefix, length, capacity):
+    def open(self, prefix, length, capacity, more=0):
         assert not prefix or (
             prefix in self.held and (self.can_truncate or length == len(prefix.tokens))
         )

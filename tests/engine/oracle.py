@@ -25,7 +25,7 @@ def ask(model, key, prompt, system=None, seed=0, constraint=None, options=None, 
 
 
 def start(model, **settings):
-    settings = {"batch_size": 4, "prefill_step": 24, "attention": "fused", **settings}
+    settings = {"batch_size": 4, "prefill_step": 24, "attention": "shared", **settings}
     return Pool(EngineSettings((model,), **settings))
 
 

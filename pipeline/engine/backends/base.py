@@ -7,7 +7,7 @@ import mlx.nn as nn
 import numpy as np
 
 from pipeline.engine import device
-from pipeline.engine.arrays import Array
+from pipeline.engine.arrays import Array, pad_rows
 from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
 from pipeline.engine.kv.pages import LayerPages, Pages
@@ -22,6 +22,7 @@ from pipeline.records import Model
 class Backend:
     is_async = True  # the device works through a queue while the host goes on
     tiled = False  # a product may cost by whole tiles of tokens
+    logit_rows = 1  # logits come in multiples of this many rows, so that their buffers are reused
     takes_numpy = False  # a model's own code may run on NumPy arrays
     reduces_precision = False  # it keeps fewer bits than the model's dtype has
 
@@ -47,6 +48,7 @@ class Backend:
             module.set_dtype(dtype)
         elif self._widens(module, model):
             module.set_dtype(mx.float32)
+        device.wire(weights.arrays(module))
         for array in weights.arrays(module):
             mx.eval(array)
         mx.clear_cache()
@@ -60,7 +62,7 @@ class Backend:
     def load(self, module: nn.Module, model: Model) -> Network:
         self.prepare(module, model)
         try:
-            return Network(module, self.stand_ins())
+            return Network(module, self.stand_ins(), self.logit_rows)
         except (ValueError, RuntimeError) as error:
             raise JobError(f"The model {model.name} does not run: {error}") from error
 
@@ -86,7 +88,7 @@ class Backend:
 
     def sample(self, logits: Array, draws: Draws) -> Array:
         assert isinstance(logits, mx.array)
-        mx.async_eval(tokens := sampler.sample(logits, draws))
+        mx.async_eval(tokens := sampler.sample(logits, draws, self.logit_rows))
         return tokens
 
     def peaks(self, logits: Array) -> Array:
@@ -103,7 +105,8 @@ class Backend:
     def score(self, logits: Array, rows: np.ndarray, tokens: np.ndarray) -> Array:
         """The log probability of each token in its row, in float32."""
         assert isinstance(logits, mx.array)
-        values, index = logits.astype(mx.float32), mx.array(rows)
+        values = pad_rows(logits, self.logit_rows).astype(mx.float32)
+        index = mx.array(rows)
         logprobs = values[index, mx.array(tokens)] - mx.logsumexp(values, axis=-1)[index]
         mx.async_eval(logprobs)
         return logprobs

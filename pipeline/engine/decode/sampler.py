@@ -14,32 +14,38 @@ import math
 import mlx.core as mx
 import numpy as np
 
+from pipeline.engine.arrays import pad_indices, pad_rows
 from pipeline.engine.decode.draws import BLOCK, SORTED_TOP_K, Draws
 
 _SORTED_BLOCK = 32
+_ROWS_AT_ONCE = 128
 # The chance that a draw needs more redraws than were queued, and gives the likeliest token instead.
 # Float32 rounding moves a hundred times as much of the distribution.
 _OVERRUN = 1e-9
 
 
-def sample(logits: mx.array, draws: Draws) -> mx.array:
+def sample(logits: mx.array, draws: Draws, row_multiple: int = 1) -> mx.array:
+    """Every large temporary has a multiple of `row_multiple` rows, so few sizes ever occur."""
+    count = len(logits)
+    if draws.adjustments or draws.masks is not None:
+        logits = pad_rows(logits, row_multiple)
     if draws.adjustments and len(draws.adjustments.tokens):
         logits = logits.astype(mx.float32)
         positions, tokens, divisors, shifts = map(mx.array, draws.adjustments)
         old = logits[positions, tokens]
         logits[positions, tokens] = mx.where(old < 0, old * divisors, old / divisors) + shifts
     if draws.masks is not None:
-        bits = mx.array(draws.masks.view(np.uint8))[..., None] & mx.array(
-            1 << np.arange(8), mx.uint8
-        )
+        masks = pad_rows(mx.array(draws.masks.view(np.uint8)), row_multiple)
+        bits = masks[..., None] & mx.array(1 << np.arange(8), mx.uint8)
         logits = mx.where(bits.flatten(1)[:, : logits.shape[1]], logits, -mx.inf)
     chosen, random = logits.argmax(-1), np.flatnonzero(draws.temperature > 0)
-    if len(random) == len(logits):
-        return _draw(logits, chosen, draws, random)
-    if len(random):
-        rows = mx.array(random)
-        chosen[rows] = _draw(logits[rows], chosen[rows], draws, random)
-    return chosen
+    for first in range(0, len(random), _ROWS_AT_ONCE):
+        rows = pad_indices(random[first : first + _ROWS_AT_ONCE], row_multiple)
+        if np.array_equal(rows, np.arange(len(logits))):
+            return _draw(logits, chosen, draws, rows)
+        index = mx.array(rows)
+        chosen[index] = _draw(logits[index], chosen[index], draws, rows)
+    return chosen[:count]
 
 
 def _draw(logits: mx.array, greedy: mx.array, draws: Draws, rows: np.ndarray) -> mx.array:

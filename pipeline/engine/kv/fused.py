@@ -50,6 +50,7 @@ _LAYER_BYTES = 1 << 32  # Metal gathers from a slice of a larger buffer with 32-
 
 class FusedLayout(Snapshots[Slot]):
     name = "fused"
+    rests_freely = True
 
     def __init__(
         self,
@@ -143,7 +144,9 @@ class FusedLayout(Snapshots[Slot]):
         mx.eval([cache.state for cache in caches])
         return nested_caches(self._specs, iter(caches))
 
-    def open(self, prefix: Snapshot | None, length: int, capacity: int) -> Slot | None:
+    def open(
+        self, prefix: Snapshot | None, length: int, capacity: int, more: int = 0
+    ) -> Slot | None:
         if not self._fit(len(self._occupied) + 1, capacity):
             return None
         row = Slot(self._free_slot(), capacity)

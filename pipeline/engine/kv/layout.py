@@ -73,6 +73,7 @@ class Layout(Protocol[KV, Prefix]):
     packed: bool  # feeds of unequal length share one pass, with no padding
     can_undo_drafts: bool
     can_truncate: bool  # a snapshot also serves any shorter prefix
+    rests_freely: bool  # a running sequence can miss a pass without its state being copied
     max_feed: int
 
     def snapshot_bytes(self, length: int) -> int:
@@ -81,8 +82,11 @@ class Layout(Protocol[KV, Prefix]):
     def attention_bytes(self, tokens: int) -> int:
         """What attention holds at once for each query-key pair, in a feed of this many tokens."""
 
-    def open(self, prefix: Prefix | None, length: int, capacity: int) -> KV | None:
-        """Continue from the first `length` tokens of a snapshot, expecting `capacity` in all."""
+    def open(self, prefix: Prefix | None, length: int, capacity: int, more: int = 0) -> KV | None:
+        """Continue from the first `length` tokens of a snapshot, expecting `capacity` in all.
+
+        `more` sequences wait to be opened after this one.
+        """
 
     def reserve(self, kv: KV, start: int, end: int) -> bool:
         """Make room for a feed. Nothing before `start` can be taken back afterwards."""

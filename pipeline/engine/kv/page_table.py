@@ -5,8 +5,11 @@ Those begin a page of their own, so no page is ever copied.
 """
 
 import heapq
+import math
 from bisect import bisect_left, bisect_right
+from collections import deque
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
 
@@ -37,6 +40,7 @@ class PagePool:
 
     def __init__(self, window: int | None) -> None:
         self.window, self.page_bytes = window, 0
+        self.opened_with: deque[int] = deque(maxlen=16)  # the pages of the latest sequences
         self._readers: list[int] = []
         self._free: list[int] = []  # a heap, so that untouched memory stays untouched
 
@@ -51,6 +55,12 @@ class PagePool:
     @property
     def least_size(self) -> int:
         return next((page + 1 for page in reversed(range(self.size)) if self._readers[page]), 0)
+
+    def pages_for(self, sequences: int) -> int:
+        """A guess. There is none from the first few, which hold the shared prefixes."""
+        if len(self.opened_with) < 8:
+            return 0
+        return math.ceil(sequences * median(self.opened_with))
 
     def resize(self, size: int) -> None:
         self._readers = self._readers[:size] + [0] * (size - self.size)

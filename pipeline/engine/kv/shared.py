@@ -19,6 +19,7 @@ from pipeline.engine.kv.layout import UNLIMITED, Feed, logit_indices, model_inpu
 from pipeline.engine.kv.page_plan import SHORT_FEED, PagePlan, Span
 from pipeline.engine.kv.page_table import PAGE, PagePool, PageTable
 from pipeline.engine.kv.pages import LayerPages
+from pipeline.engine.kv.states import State, States
 from pipeline.engine.model.hooks import PackedCache
 from pipeline.engine.model.network import Forward
 from pipeline.engine.model.specs import (
@@ -39,8 +40,7 @@ class PagedKV:
     """The page tables and recurrent state of a sequence or a snapshot."""
 
     tables: dict[PagePool, PageTable]
-    state: recurrent.State
-    state_bytes: int
+    state: State
 
 
 @dataclass
@@ -112,7 +112,7 @@ class SharedLayout:
         numpy_inputs: bool = False,
     ) -> None:
         """`make_pages` is given the most pages that fit."""
-        self._network, self._specs, self._spare = network, specs, budget
+        self._network, self._specs, self._budget = network, specs, budget
         self._narrows, self._numpy_inputs = narrows, numpy_inputs
         flat = dict(enumerate(flat_specs(specs)))
         attention = {i: spec for i, spec in flat.items() if isinstance(spec, AttentionSpec)}
@@ -129,47 +129,52 @@ class SharedLayout:
                 spec, pool, make_pages(spec, budget // pool.page_bytes)
             )
         states = {i: spec for i, spec in flat.items() if isinstance(spec, RecurrentSpec)}
-        self._recurrent, self._count = recurrent.RecurrentLayers(states), len(flat)
-        self._running: dict[PagedKV, None] = {}
+        self._states, self._count = States(states), len(flat)
+        self._running = 0
         self.can_truncate = not states and not any(windows)
+        self.rests_freely = not states
 
     def snapshot_bytes(self, length: int) -> int:
         kept = ((length - pool.oldest(length)) * pool.page_bytes // PAGE for pool in self._pools)
-        return sum(kept) + self._recurrent.nbytes
+        return sum(kept) + self._states.nbytes
 
     def attention_bytes(self, tokens: int) -> int:
         return max(
             (layer.pages.attention_bytes(tokens) for layer in self._layers.values()), default=0
         )
 
-    def open(self, prefix: PagedKV | None, length: int, capacity: int) -> PagedKV | None:
-        # A step makes the new state beside the old.
-        if not (kv := self._fork(prefix or self._empty(0), length, 2 * self._recurrent.nbytes)):
+    def open(
+        self, prefix: PagedKV | None, length: int, capacity: int, more: int = 0
+    ) -> PagedKV | None:
+        if not self._can_spare(self._states.bytes_to_start(self._running)):
             return None
-        # A window's later pages are taken as its earlier ones are let go.
-        ends = [
-            min(capacity, length + pool.window) if pool.window else capacity for pool in self._pools
-        ]
-        self._running[kv] = None
-        if all(self._extend(kv, pool, end) for pool, end in zip(self._pools, ends, strict=True)):
-            return kv
-        self.close(kv)
-        return None
+        kv = self._fork(prefix, length) if prefix else self._empty(0)
+        self._running += 1
+        for pool, table in kv.tables.items():
+            # A window's later pages are taken as its earlier ones are let go.
+            end = min(capacity, length + pool.window) if pool.window else capacity
+            pool.opened_with.append(table.missing(end))
+            if not self._extend(kv, pool, end, more):
+                self.close(kv)
+                return None
+        return kv
 
     def _empty(self, length: int, caches: list[MlxLmCache] | None = None) -> PagedKV:
         tables = {pool: PageTable([], [pool.oldest(length)]) for pool in self._pools}
-        return PagedKV(tables, self._recurrent.new(length, caches), 0)
+        return PagedKV(tables, self._states.new(length, caches))
 
-    def _fork(self, source: PagedKV, length: int, state_bytes: int) -> PagedKV | None:
-        if not self._take(state_bytes):
-            return None
+    def _fork(self, source: PagedKV, length: int) -> PagedKV:
         tables = {pool: pool.fork(table, length) for pool, table in source.tables.items()}
-        state = recurrent.State(source.state.batch, source.state.row, length)
-        return PagedKV(tables, state, state_bytes)
+        return PagedKV(tables, self._states.add(source.state.seat, length))
 
     def reserve(self, kv: PagedKV, start: int, end: int) -> bool:
         if kv.state.undo:
             kv.state.commit(start)
+        if end - start > 1 and self._states.is_seated(kv.state):
+            # A draft leaves its seat, and keeps its state from before as well as from after.
+            if not self._can_spare(2 * self._states.nbytes):
+                return False
+            kv.state.promised = 2
         for pool, table in kv.tables.items():
             if pool.window:
                 pool.slide(table, start)
@@ -177,43 +182,51 @@ class SharedLayout:
                 return False
         return True
 
-    def _extend(self, kv: PagedKV, pool: PagePool, end: int) -> bool:
+    def _extend(self, kv: PagedKV, pool: PagePool, end: int, more: int = 0) -> bool:
         if (short := kv.tables[pool].missing(end) - pool.free) > 0:
             if not self._can_spare(short * pool.page_bytes, beside=pool):
                 return False
-            # Growing copies the pool and waits, so it doubles, but leaves room for the others.
-            more = min(max(pool.size, _LEAST_GROWTH), self._spare // pool.page_bytes // 2)
-            self._resize(pool, pool.size + max(short, more))
+            self._resize(pool, pool.size + max(short, self._growth(pool, more)))
         pool.extend(kv.tables[pool], end)
         return True
 
-    def _take(self, size: int) -> bool:
-        if fits := self._can_spare(size):
-            self._spare -= size
-        return fits
+    def _growth(self, pool: PagePool, more: int) -> int:
+        """Growing copies the pool and waits, so it makes room for the `more` rows to come too."""
+        wanted = max(pool.pages_for(more), pool.size // 2, _LEAST_GROWTH)
+        row_bytes = self._states.nbytes + sum(p.pages_for(1) * p.page_bytes for p in self._pools)
+        # It leaves the others their share. Before that is known, it leaves half.
+        share = pool.pages_for(1) * pool.page_bytes / row_bytes if pool.pages_for(1) else 0.5
+        most = int(share * self._spare) // pool.page_bytes
+        return most if 1.1 * wanted > most else wanted
+
+    @property
+    def _spare(self) -> int:
+        pages = sum(pool.size * pool.page_bytes for pool in self._pools)
+        return self._budget - pages - self._states.held_bytes(self._running)
 
     def _can_spare(self, size: int, beside: PagePool | None = None) -> bool:
         """Shrinks the other pools, if that is what it takes."""
-        if size > self._spare:
-            least = {pool: pool.least_size for pool in self._pools if pool is not beside}
-            if size <= self._spare + sum((p.size - n) * p.page_bytes for p, n in least.items()):
-                for pool, pages in least.items():
-                    self._resize(pool, pages)
-        return size <= self._spare
+        if (short := size - self._spare) <= 0:
+            return True
+        least = {pool: pool.least_size for pool in self._pools if pool is not beside}
+        if short > sum((pool.size - pages) * pool.page_bytes for pool, pages in least.items()):
+            return False
+        for pool, pages in least.items():
+            self._resize(pool, pages)
+        return True
 
     def _resize(self, pool: PagePool, size: int) -> None:
-        self._spare -= (size - pool.size) * pool.page_bytes
         pool.resize(size)
         for layer in self._layers.values():
             if layer.pool is pool:
                 layer.pages.resize(size)
 
     def close(self, kv: PagedKV) -> None:
-        del self._running[kv]
+        self._running -= 1
         self.drop(kv)
 
     def drop(self, snapshot: PagedKV) -> None:
-        self._spare += snapshot.state_bytes
+        self._states.remove(snapshot.state, self._running)
         for pool, table in snapshot.tables.items():
             pool.release(table.pages)
 
@@ -222,11 +235,9 @@ class SharedLayout:
             self._resize(pool, 0)
 
     def snapshot(self, kv: PagedKV, length: int) -> PagedKV | None:
-        if self._recurrent.specs:
+        if self._states.specs:
             recurrent.rewind([(kv.state, length)])
-        if snapshot := self._fork(kv, length, self._recurrent.nbytes):
-            recurrent.detach([snapshot.state])
-        return snapshot
+        return self._fork(kv, length) if self._can_spare(self._states.nbytes) else None
 
     def forward(
         self,
@@ -247,11 +258,9 @@ class SharedLayout:
 
         caches: dict[int, object] = {i: _PagedCache(x, packed) for i, x in self._layers.items()}
         states = (
-            self._recurrent_pass(packed.feeds)
-            if self._recurrent.specs and not draft_forward
-            else None
+            self._recurrent_pass(packed.feeds) if self._states.specs and not draft_forward else None
         )
-        for index, spec in self._recurrent.specs.items():
+        for index, spec in self._states.specs.items():
             caches[index] = states and recurrent.PackedState(index, spec, states)
 
         tokens = np.array([[token] for feed in packed.feeds for token in feed.tokens], np.int32)
@@ -268,19 +277,19 @@ class SharedLayout:
         return logits
 
     def _recurrent_pass(self, feeds: list[Feed[PagedKV]]) -> recurrent.RecurrentPass:
-        fed, batches = {feed.kv for feed in feeds}, {feed.kv.state.batch for feed in feeds}
-        resting = (kv.state for kv in self._running if kv not in fed)
-        recurrent.detach([state for state in resting if state.batch in batches])
-        return recurrent.RecurrentPass(
-            [(feed.kv.state, feed.start, len(feed.tokens), feed.undoable) for feed in feeds]
-        )
+        fed, first = [], 0
+        for kv, start, tokens, logits, undoable in feeds:
+            decodes = len(tokens) == logits == 1
+            fed.append(recurrent.StateFeed(kv.state, start, len(tokens), undoable, decodes, first))
+            first += len(tokens)
+        return recurrent.RecurrentPass(self._states, fed)
 
     def _places(self, kv: PagedKV, length: int) -> dict[PagePool, SlotMapping]:
         return {p: SlotMapping(*t.locate(p.oldest(length), length)) for p, t in kv.tables.items()}
 
     def export(self, snapshot: PagedKV, length: int) -> list[MlxLmCache]:
         places = self._places(snapshot, length)
-        caches = {i: self._recurrent.export(snapshot.state, i) for i in self._recurrent.specs}
+        caches = self._states.export(snapshot.state)
         for index, layer in self._layers.items():
             keys, values = layer.pages.export(places[layer.pool])
             caches[index] = to_cache(layer.spec, keys, values, length)
@@ -289,10 +298,9 @@ class SharedLayout:
 
     def restore(self, caches: list[MlxLmCache], length: int) -> PagedKV | None:
         flat = flat_caches(self._specs, caches)
-        if not self._take(self._recurrent.nbytes):
+        if not self._can_spare(self._states.nbytes):
             return None
         kv = self._empty(length, flat)
-        kv.state_bytes = self._recurrent.nbytes
         if not all(self._extend(kv, pool, length) for pool in self._pools):
             self.drop(kv)
             return None

@@ -16,6 +16,7 @@ from pipeline.engine.model.specs import MlxLmCache
 class SingleLayout(Snapshots[Snapshot]):
     name = "single"
     packed = can_undo_drafts = can_truncate = False
+    rests_freely = True
     max_feed = UNLIMITED
 
     def __init__(self, network: Network, budget: int) -> None:
@@ -39,7 +40,9 @@ class SingleLayout(Snapshots[Snapshot]):
     def _copy(self, kv: Snapshot, length: int) -> list[MlxLmCache]:
         return copy.deepcopy(kv.caches)
 
-    def open(self, prefix: Snapshot | None, length: int, capacity: int) -> Snapshot | None:
+    def open(
+        self, prefix: Snapshot | None, length: int, capacity: int, more: int = 0
+    ) -> Snapshot | None:
         kv = Snapshot(
             self._copy(prefix, length) if prefix else make_prompt_cache(self._network.model)
         )

@@ -11,7 +11,7 @@ import numpy as np
 from mlx_lm.models import base
 from mlx_lm.models.cache import CacheList, make_prompt_cache
 
-from pipeline.engine.arrays import Array, take
+from pipeline.engine.arrays import Array, pad_indices, take
 from pipeline.engine.model.hooks import Function, Hooks, PackedCache, RecurrentCache, wrap
 from pipeline.engine.model.specs import LayerSpec, MlxLmCache, spec_of
 
@@ -50,8 +50,12 @@ class _Pass:
 
 
 class Network:
-    def __init__(self, model: nn.Module, stand_ins: Mapping[Function, Function]) -> None:
+    def __init__(
+        self, model: nn.Module, stand_ins: Mapping[Function, Function], logit_rows: int = 1
+    ) -> None:
+        """The output head is given a multiple of `logit_rows` tokens."""
         self.model, self._hooks = model, Hooks(model, stand_ins)
+        self._logit_rows = logit_rows
         self._pass: _Pass | None = None
 
         heads = [0]
@@ -92,16 +96,17 @@ class Network:
         last = caches[-1] if narrows and len(picks) < len(tokens) else None
         last = last if isinstance(last, PackedCache) else None
         self._pass = _Pass(tokens.size, np.array(picks, np.int32), caches, last, taps or {})
+        rows = len(pad_indices(self._pass.picks, self._logit_rows))
         try:
             with self._hooks.installed():
-                logits = self.model(tokens, cache=caches).reshape(len(picks), self.vocab_size)
+                logits = self.model(tokens, cache=caches).reshape(rows, self.vocab_size)
         except _NoLogitsWanted:
             return None
         finally:
             self._pass = None
         if isinstance(logits, mx.array):
             mx.async_eval(logits)
-        return logits
+        return logits[: len(picks)] if rows > len(picks) else logits
 
     def _layer(self, index: int, call: Function, *args: object, **options: object) -> object:
         if not (now := self._pass):
@@ -147,7 +152,8 @@ class Network:
             return hidden
         if not len(self._pass.picks):
             raise _NoLogitsWanted
-        return take(hidden.reshape(-1, 1, hidden.shape[-1]), self._pass.picks)
+        picks = pad_indices(self._pass.picks, self._logit_rows)
+        return take(hidden.reshape(-1, 1, hidden.shape[-1]), picks)
 
 
 def _flatten_cache_lists(values: list[object]) -> list[object]:

@@ -5,10 +5,11 @@ from collections import deque
 
 from pipeline.engine.kv.layout import KVHandle, Layout, SnapshotHandle
 from pipeline.engine.kv.saved import SavedPrefixes
-from pipeline.engine.schedule.prefix_tree import Node, PrefixTree
+from pipeline.engine.schedule.prefix_tree import Node, PrefixTree, Rank
 
 _SHORTEST_SHARED = 4  # tokens; a snapshot also ends a chunk of prefill, which costs a step
 _WORTH_SHARING = 16  # tokens that a snapshot must spare other rows
+_BYTES_PER_TOKEN = 1 << 19  # and one more for each so many bytes that it takes at any length
 _WORTH_SAVING = 256  # tokens that a file must add to those already on disk
 _RECENT = 32  # finished prompts that stay in the tree, for rows that arrive one by one
 
@@ -17,6 +18,8 @@ class PrefixCache:
     def __init__(self, layout: Layout, turns: int, disk: SavedPrefixes | None = None) -> None:
         """`turns` is how many conversations may keep their KV while they wait for a next turn."""
         self._layout, self._disk, self._turns = layout, disk, turns
+        # Pages are shared, but each snapshot has recurrent state of its own, in a row's place.
+        self._price = _WORTH_SHARING + layout.snapshot_bytes(0) // _BYTES_PER_TOKEN
         self.tree = PrefixTree()
         self._lru: dict[Node, None] = {}  # nodes with a snapshot, least recently used first
         self._conversations: dict[Node, None] = {}  # that wait for a next turn, oldest first
@@ -26,15 +29,24 @@ class PrefixCache:
             node.saved = path
             node.offer_to_ancestors()
 
+    def ranks(self, leaf: Node, arrival: int) -> list[Rank]:
+        """A prompt's place in the queue: that of each prefix that it shares, and then its own.
+
+        A prefix keeps the place of the first row that had it. So a row that arrives later joins
+        that one, and a snapshot is held only while its rows start.
+        """
+        path, own = leaf.path(), Rank(arrival, -leaf.depth, leaf.serial)
+        ranks = []
+        for node in _shared_nodes(path, 0, _WORTH_SHARING):
+            node.rank = node.rank or Rank(arrival, -node.depth, node.serial)
+            ranks.append(node.rank)
+        for node in path:
+            node.rank = node.rank or own
+        return [*ranks, own]
+
     def snapshot_nodes(self, path: list[Node], start: int) -> list[Node]:
         """The nodes past `start` where enough other rows branch off to pay for a snapshot."""
-        nodes = []
-        for node, below in zip(path, [*(node.ref_count for node in path[1:]), 1], strict=False):
-            gain = node.depth - start
-            if gain >= _SHORTEST_SHARED and gain * (node.ref_count - below) >= _WORTH_SHARING:
-                nodes.append(node)
-                start = node.depth
-        return nodes
+        return _shared_nodes(path, start, self._price)
 
     def match_prefix(self, path: list[Node]) -> tuple[Node | None, int]:
         """The node whose KV gives most of the path, and how many tokens it gives."""
@@ -95,6 +107,8 @@ class PrefixCache:
     def finish_prompt(self, leaf: Node) -> None:
         for node in leaf.ancestry():
             node.live -= 1
+            if not node.live:
+                node.rank = None
         self._recent.append(leaf)
         if len(self._recent) > _RECENT:
             self._remove(self._recent.popleft())
@@ -109,6 +123,11 @@ class PrefixCache:
             self._layout.drop(node.snapshot)
             node.snapshot = None
             del self._lru[node]
+
+    def crowds_out(self, running: int) -> bool:
+        """Whether even a needed snapshot should give way to a row that cannot start."""
+        has_state = self._layout.snapshot_bytes(0) > 0
+        return not running or (has_state and len(self._lru) > running)
 
     def evict(self, even_if_needed: bool = False, protect: Node | None = None) -> bool:
         """Drop the snapshot that is worth least, and the oldest among equals.
@@ -126,3 +145,14 @@ class PrefixCache:
             return 0.0
         above = next((n.depth for n in node.ancestry() if n is not node and n.has_kv), 0)
         return uses * (node.depth - above) / self._layout.snapshot_bytes(node.depth)
+
+
+def _shared_nodes(path: list[Node], start: int, least: int) -> list[Node]:
+    """The nodes past `start` that each spare the rows that branch off there `least` tokens."""
+    nodes = []
+    for node, below in zip(path, [*(node.ref_count for node in path[1:]), 1], strict=False):
+        gain = node.depth - start
+        if gain >= _SHORTEST_SHARED and gain * (node.ref_count - below) >= least:
+            nodes.append(node)
+            start = node.depth
+    return nodes

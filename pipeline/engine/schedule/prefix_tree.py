@@ -7,10 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.engine.kv.layout import SnapshotHandle
+
+
+class Rank(NamedTuple):
+    """A prefix's place in the queue: the earliest first, and of those the longest."""
+
+    arrival: int  # which `submit` brought it
+    minus_length: int
+    serial: int
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +33,7 @@ class Node:
     children: dict[int, Node] = field(default_factory=dict)
     ref_count: int = 0  # insertions that pass through it
     live: int = 0  # those of them that are unfinished rows
+    rank: Rank | None = None  # their place in the queue
     snapshot: SnapshotHandle | None = None
     saved: Path | None = None
     pending: bool = False  # a running sequence is about to leave a snapshot here
@@ -67,11 +77,10 @@ class PrefixTree:
             child = node.children.get(rest[0]) or Node(rest, len(tokens), node)
             if (shared := common_length(child.tokens, rest)) < len(child.tokens):
                 upper = Node(rest[:shared], node.depth + shared, node)
-                upper.ref_count, upper.live, upper.descendant_with_kv = (
-                    child.ref_count,
-                    child.live,
-                    child.descendant_with_kv,
-                )
+                upper.ref_count = child.ref_count
+                upper.live = child.live
+                upper.rank = child.rank
+                upper.descendant_with_kv = child.descendant_with_kv
                 child.tokens, child.parent = child.tokens[shared:], upper
                 upper.children[child.tokens[0]] = child
                 child = upper

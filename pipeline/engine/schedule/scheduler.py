@@ -30,7 +30,8 @@ Propose = Callable[[list[Scheduled], int, bool], None]
 
 _TURN_MARGIN = 8  # tokens at a prompt's end that the next turn's template may write differently
 _LENGTH_MARGIN = 16  # tokens added to the moving average of the answers' lengths
-_STEPS_PER_RANKING = 8  # a change in the batch copies recurrent state, so ranks last a while
+_MOST_RESTING = 64  # sequences beyond the batch, while they take turns
+_STEPS_PER_RANKING = 8  # ranking takes the host's time, and the ranks change slowly
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,10 @@ class Scheduler:
             sequence.leaf = self._prefixes.tree.insert(sequence.tokens[:-1], live=True)
         arrival = next(self._arrivals)
         for index, sequence in enumerate(sequences):
-            leaf = sequence.leaf
-            groups = [
-                (-node.depth, node.serial) for node in self._prefixes.snapshot_nodes(leaf.path(), 0)
-            ]
             request = sequence.request
-            prefixes = [*groups, (-leaf.depth, -1)]
+            ranks = self._prefixes.ranks(sequence.leaf, arrival)
             sequence.queue_key = QueueKey(
-                -request.priority, not request.resume, request.block, arrival, prefixes, index
+                -request.priority, not request.resume, request.block, ranks, index
             )
             self._sequences[request.key] = sequence
             heapq.heappush(self._waiting, (sequence.queue_key, sequence))
@@ -96,12 +93,12 @@ class Scheduler:
 
     def admit(self) -> list[Sequence]:
         """Fill the batch. Returns the sequences that the next step may touch."""
-        size = self.limits.batch_size
+        size, rests_freely = self.limits.batch_size, self._layout.rests_freely
         busy = sum(s.length < s.limit or s.needs_prefill for s in self._running)
         free = size - len(self._admitted) - busy
         if not self._layout.packed:  # prefill needs a pass of its own, so several enter at a time
             free = free if free >= min(size // 8, len(self._waiting)) else 0
-        elif size >= TILE and len(self) < 2 * size:
+        elif size >= TILE and len(self) < size + min(size, _MOST_RESTING) and rests_freely:
             free = len(self)  # the last few take turns with the rest, or they would run on alone
         while free > 0 and self._waiting:
             _, sequence = heapq.heappop(self._waiting)
@@ -120,12 +117,10 @@ class Scheduler:
         # Making room for one sequence may have preempted another.
         decoding, prefilling = ([e for e in x if e.sequence.kv] for x in (decoding, prefilling))
         step_tokens = len(decoding) + sum(entry.size for entry in prefilling)
-        if (
-            more_prefill and step_tokens > TILE
-        ):  # prefill will fill the last tile, so no draft is free
-            step_tokens -= step_tokens % self.costs.tile
+        if more_prefill:  # it will fill the last tile, so no draft is free
+            step_tokens = self.costs.whole_tiles(step_tokens)
         propose(decoding, step_tokens, not self._waiting)
-        fit_to_tiles(decoding, prefilling, more_prefill, self.costs)
+        fit_to_tiles(decoding, prefilling, more_prefill, self.costs, self._layout.rests_freely)
         return decoding + prefilling
 
     def _clear_memory(self) -> None:
@@ -218,8 +213,9 @@ class Scheduler:
         if source and prefix is None:  # its file was damaged
             return self._start(sequence)
         capacity = sequence.capacity(int(self._mean_answer_length))
-        while not (kv := self._layout.open(prefix, length, capacity)):
-            if self._prefixes.evict(even_if_needed=not self._running, protect=source):
+        while not (kv := self._layout.open(prefix, length, capacity, len(self._admitted) - 1)):
+            is_crowded = self._prefixes.crowds_out(len(self._running))
+            if self._prefixes.evict(even_if_needed=is_crowded, protect=source):
                 continue
             if self._running:
                 self._out_of_memory = True

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline.engine.kv.layout import Feed, KVHandle, placeholder
-from pipeline.engine.schedule.prefix_tree import Node
+from pipeline.engine.schedule.prefix_tree import Node, Rank
 from pipeline.engine.scoring.trie import TrieBranch
 from pipeline.engine.text.completion import Completion
 
@@ -20,9 +20,8 @@ class QueueKey(NamedTuple):
     minus_priority: int
     is_new: bool  # an unfinished answer goes on before another begins
     block: int
-    arrival: int  # which `submit` brought it
-    prefixes: list[tuple[int, int]]  # makes neighbours of those that share one, longest first
-    number: int  # in that `submit`
+    prefixes: list[Rank]  # makes neighbours of those that share one
+    number: int  # in its own `submit`
 
 
 class Sequence(Completion):

@@ -3,19 +3,28 @@
 from pipeline.engine.schedule.costs import StepCosts
 from pipeline.engine.schedule.sequence import Scheduled
 
+_NEARLY = 0.98  # of a step's rate: a size that comes again is worth the rest, in reused buffers
+
 
 def fit_to_tiles(
-    decoding: list[Scheduled], prefilling: list[Scheduled], more_prefill: bool, costs: StepCosts
+    decoding: list[Scheduled],
+    prefilling: list[Scheduled],
+    more_prefill: bool,
+    costs: StepCosts,
+    rests_freely: bool,
 ) -> None:
     """Takes tokens from the end of one list. They lose nothing but their turn."""
     decoded, prefilled = (sum(entry.size for entry in part) for part in (decoding, prefilling))
     total = decoded + prefilled
-    if total < costs.tile or not (excess := total % costs.tile):
+    if not (excess := total - costs.whole_tiles(total)):
         return
+    pays = costs.rate(total - excess) > _NEARLY * costs.rate(total)
     if more_prefill and excess < prefilled:
         _cut(prefilling, excess)
-    elif excess <= decoded and costs.rate(total - excess) > costs.rate(total):
+    elif pays and rests_freely and excess <= decoded:
         _cut(decoding, excess)
+    elif pays and excess <= prefilled:
+        _cut(prefilling, excess)
 
 
 def _cut(entries: list[Scheduled], excess: int) -> None:

@@ -9,6 +9,7 @@ from pipeline.engine.backends.metal import kernels, trial
 from pipeline.engine.backends.metal.pages import KERNELS
 from pipeline.engine.kv.pages import LayerPages, Pages
 from pipeline.engine.model.specs import AttentionSpec
+from pipeline.engine.schedule.costs import TILE
 from pipeline.feedback.notices import Tell, waiting
 from pipeline.system.measurements import folder, measure_once, record
 
@@ -17,6 +18,7 @@ _FUSED_HEAD_SIZES = 64, 72, 80, 96, 128
 
 class MetalBackend(Backend):
     tiled = True
+    logit_rows = TILE
 
     def __init__(self, free_bytes: int, warn: Tell, gpu_fault: bool) -> None:
         """`gpu_fault` says that the last engine process died of a GPU fault."""
