@@ -1,6 +1,6 @@
 """Counts a Mac's work, ours beside mlx-lm's batch generator's, for tiny models of four families.
 
-    python -m benchmarks.counts [kernels] [waits] [temporaries] [products] [copies] [tiles]
+    python -m benchmarks.counts [kernels] [waits] [temporaries] [products] [copies] [reads] [tiles]
 
 Nothing is timed. `mac.py` says how a CPU comes to build a Mac's graphs.
 """
@@ -17,10 +17,13 @@ from unittest.mock import patch
 
 from benchmarks import harness, mac
 from pipeline.engine import tuning
+from pipeline.engine.backends.metal import kernels as metal
+from pipeline.engine.backends.metal import products as prefix_products
 from pipeline.engine.backends.metal.backend import MetalBackend
 from pipeline.engine.baseline import MlxLm
+from pipeline.engine.kv.buffer import buffers, token_bytes
 from pipeline.engine.kv.page_plan import PagePlan, Span
-from pipeline.engine.kv.page_table import PagePool, PageTable
+from pipeline.engine.kv.page_table import PAGE, PagePool, PageTable
 from pipeline.engine.model.specs import AttentionSpec
 from pipeline.engine.pool import Pool
 from pipeline.engine.schedule.costs import TILE, StepCosts
@@ -179,6 +182,41 @@ def temporaries(family: str, precision: str, context: int = 32_000) -> dict[str,
     return {name: peak / 2**20 for name, peak in result.items()}
 
 
+def reads(family: str, precision: str) -> dict[str, float]:
+    """Bytes of KV that a step reads, over those of each page once: 64 rows share 2,000 tokens, and
+    own 200. A read of a copy counts too. `scores` is what the products move beside that."""
+    heads, kv_heads, size = HEADS[family]
+    spec, pool, prefix = (
+        AttentionSpec(heads, kv_heads, size, size, mx.bfloat16),
+        PagePool(None),
+        PageTable([], [0]),
+    )
+    pool.resize(300)
+    pool.extend(prefix, 2000)
+    spans = [Span(pool.fork(prefix, 2000), 2199, 2200) for _ in range(64)]
+    for span in spans:
+        pool.extend(span.table, span.end)
+    plan, once = PagePlan(spans, None), (2000 + 64 * 200) * token_bytes(spec)
+    queries, result = mx.zeros((64, heads, size), spec.dtype), {}
+    with mac.as_on_a_mac():
+        for name in "kernel", "products":
+            work = metal.Attention(spec, name == "products", plan, heads, spec.dtype, 1.0, False)
+            cells = sum(work.reads[first:end, 1].sum() for first, end, *_ in work.tasks)
+            result[name] = int(cells) * token_bytes(spec)
+    keys, values = buffers(spec)
+    for buffer in keys, values:
+        buffer.resize(pool.size, PAGE)
+
+    def multiply(queries: mx.array, *pools: mx.array) -> mx.array:
+        keys.parts, values.parts = ([part] for part in pools)
+        ((_, parts),) = work.shared
+        return prefix_products.attend(queries, keys, values, list(map(keys.index, parts)), 1.0)
+
+    kv, others = mac.bytes_moved(multiply, queries, keys.parts + values.parts)
+    result["products"] += kv
+    return {name: count / once for name, count in (result | {"scores": others}).items()}
+
+
 def products(family: str, precision: str) -> dict[str, list[int]]:
     """A prompt's products with weights: those over all its tokens, and all. Gemma is E2B."""
     e2b = {"num_hidden_layers": 35, "num_kv_shared_layers": 20} if family == "gemma4_text" else {}
@@ -258,7 +296,7 @@ def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = harness.parser(__doc__)
-    everything = ["kernels", "waits", "temporaries", "products", "copies", "tiles"]
+    everything = ["kernels", "waits", "temporaries", "products", "copies", "reads", "tiles"]
     parser.add_argument("parts", nargs="*", default=everything)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--mlx-lm", action="store_true", help="count mlx-lm's tiles too (slow)")

@@ -69,7 +69,7 @@ class Device:
             self.waits += ticket == self._queued
             self._done = ticket
 
-    def recurrence(self, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, mask: Any) -> Any:
+    def recurrence(self, q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, *mask: Any) -> Any:
         self.state_copies += self._states.pop(id(state), None) is None
         out = _node(v, [q, k, v, g, beta, state, mask])
         after = mx.depends([_blank(state)], [out])[0]  # the same kernel's second output
@@ -106,6 +106,7 @@ def _metal_attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> m
     """Fused where MLX's Metal back end fuses it. Its fallback is the graph that a CPU builds."""
     count, group = q.shape[2], q.shape[1] // k.shape[1]
     sizes = (64, 72, 80, 96, 128) if count > 8 else (64, 96, 128, 256) * (count * group <= 32)
+    sizes += (192, 256) * options.pop("force_fused", False)
     fused = q.shape[3] == v.shape[3] in sizes
     return (_one_kernel(_attention) if fused else _attention)(q, k, v, **options)
 
@@ -130,7 +131,7 @@ def as_on_a_mac() -> Iterator[Device]:
     fused += [
         (module, name)
         for title, module in list(sys.modules.items())
-        if title.startswith(("mlx_lm.models.", "mlx.nn"))
+        if title.startswith(("mlx_lm.models.", "mlx.nn", "pipeline.engine."))
         for name, value in vars(module).items()
         if type(value) is compiled
     ]
@@ -142,15 +143,22 @@ def as_on_a_mac() -> Iterator[Device]:
         (mx, "synchronize", lambda *_: device.wait()),
         (mx.fast, "scaled_dot_product_attention", _metal_attention),
         (mx.fast, "metal_kernel", _metal_kernel),
-        (gated_delta, "gated_delta_ops", device.recurrence),
+        (gated_delta, "gated_delta_ops", device.recurrence),  # what a CPU calls
+        (gated_delta, "gated_delta_kernel", device.recurrence),  # and what a Mac does
+        (mx.fast, "gated_delta_update", device.recurrence),
         (trial, "verdict", lambda *_: trial.PASSED),
         (tuning, "decode_curve", lambda *_: STEPPED),
     ]
     mx.disable_compile()
     with ExitStack() as stack:
+        # On a Mac too, the graphs are counted on its CPU, and no trial or measurement is kept.
+        stack.enter_context(mx.stream(mx.cpu))
+        stack.enter_context(patch.dict("os.environ", PIPELINE_METAL_KERNELS="1"))
+        stack.enter_context(patch("pipeline.engine.backends.metal.backend.waiting"))
         for swap in swaps:
             stack.enter_context(patch.object(*swap))
-        stack.enter_context(patch("pipeline.engine.backends.choose.on_metal", lambda: True))
+        for module in "backends.choose", "kv.attention":
+            stack.enter_context(patch(f"pipeline.engine.{module}.on_metal", lambda: True))
         for module in "assembly", "backends.metal.backend":  # nothing here may be remembered
             stack.enter_context(patch(f"pipeline.engine.{module}.measure_once", lambda _, f: f()))
         kernels._kernel.cache_clear()
@@ -183,3 +191,28 @@ def peak_bytes(function: Callable[..., mx.array], *inputs: mx.array) -> int:
         changes[made] += size
         changes[last + 1] -= size
     return int(changes.cumsum().max())
+
+
+def bytes_moved(
+    function: Callable[..., mx.array], queries: mx.array, pools: list[mx.array]
+) -> tuple[int, int]:
+    """What a graph reads of the pools and of copies of them, and all else that it reads or writes.
+
+    A function that `mx.compile` fuses counts as its separate operations.
+    """
+    events: list[dict[str, Any]] = []
+    mx.export_function(events.append, function, queries, *pools)
+    (inputs,) = (event["inputs"] for event in events if event["type"] == "inputs")
+    is_kv, kv, others = {name for name, *_ in inputs[1:]}, 0, 0
+    for node in (event for event in events if event["type"] == "primitive"):
+        sizes = {x: math.prod(shape) * kind.size for x, shape, kind in node["inputs"]}
+        ((out, shape, dtype),) = node["outputs"]
+        source, written = node["inputs"][0][0], math.prod(shape) * dtype.size
+        if source in is_kv and node["name"] in (*VIEWS, "Gather", "AsType"):
+            is_kv.add(out)
+        if node["name"] == "Gather":
+            sizes[source] = written
+        if node["name"] not in VIEWS:
+            kv += sum(size for name, size in sizes.items() if name in is_kv)
+            others += written + sum(size for name, size in sizes.items() if name not in is_kv)
+    return kv, others

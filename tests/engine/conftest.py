@@ -72,7 +72,9 @@ def metal(monkeypatch):
     if not device.on_metal():
         if not shutil.which("c++"):
             pytest.skip("the shim needs a C++ compiler")
-        monkeypatch.setattr(mx.fast, "metal_kernel", metal_shim.metal_kernel)
+        pools = metal_shim.Pools(kernels.beginning)
+        monkeypatch.setattr(kernels, "beginning", pools.beginning)
+        monkeypatch.setattr(mx.fast, "metal_kernel", partial(metal_shim.metal_kernel, pools))
     kernels._kernel.cache_clear()
     yield
     kernels._kernel.cache_clear()

@@ -15,11 +15,33 @@ _FLAGS = ["-std=c++14", "-O1", "-shared", "-fPIC", "-Wno-attributes", "-U_FORTIF
 _FLAGS += ["-fsanitize=bounds", "-fsanitize-undefined-trap-on-error"]  # for a thread's own arrays
 
 
-def metal_kernel(*definition):
+class Pools:
+    """A kernel may index past a view of a pool's beginning, so its bounds are the pool's."""
+
+    def __init__(self, beginning):
+        self._beginning, self._pools = beginning, {}
+
+    def beginning(self, pool):
+        view = self._beginning(pool)
+        self._pools[id(view)] = view, pool
+        return view
+
+    def whole(self, x):
+        view, pool = self._pools.get(id(x), (x, x))
+        if pool is not view:  # MLX would put fewer than eight elements in another address space
+            assert _address(view) == _address(pool) and view.size >= 8
+        return pool
+
+
+def _address(x):
+    return np.array(x.view(mx.uint8), copy=False).ctypes.data
+
+
+def metal_kernel(pools, *definition):
     kernel, compiled = _real(*definition), {}
 
     def call(inputs, **launch):
-        inputs = [x if isinstance(x, mx.array) else mx.array(x) for x in inputs]
+        inputs = [pools.whole(x) for x in inputs]
         key = repr([launch["template"], [(x.dtype, x.ndim > 0) for x in inputs]])
         if key not in compiled:
             compiled[key] = _compile(_generated(kernel, inputs, launch))

@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks import counts, mac
+from pipeline.engine.kv import recurrent
 from tests.engine.tiny import REAL_HEADS
 
 # The benchmark counts every combination. Here each family has one precision.
@@ -55,6 +56,12 @@ def test_a_peak_counts_what_is_alive_at_once():
     assert mac.peak_bytes(work, mac.mx.zeros((10, 100))) == 3 * 4000
 
 
+@each_family
+def test_rows_that_share_a_prefix_read_little_more_than_each_page_once(family):
+    found = counts.reads(family, "bfloat16")
+    assert 1 < found["products"] <= 1.3 < found["kernel"]
+
+
 @each_precision
 def test_a_gemma_4_e2b_prompt_takes_no_more_products_than_in_mlx_lm(precision):
     found = counts.products("gemma4_text", precision)
@@ -67,8 +74,10 @@ def test_a_steady_step_copies_no_recurrent_state(precision):
 
 
 def test_the_count_of_copies_sees_one(monkeypatch):
-    from pipeline.engine.kv import recurrent
+    def copying(block, firsts):
+        block.arrays = {key: array + 0 for key, array in block.arrays.items()}
+        return block_group(block, firsts)
 
-    reader = recurrent._reader
-    monkeypatch.setattr(recurrent, "_reader", lambda rows: lambda key: reader(rows)(key) + 0)
+    block_group = recurrent._block_group
+    monkeypatch.setattr(recurrent, "_block_group", copying)
     assert counts.copies("qwen3_5", "bfloat16")["state_copies"] == 3

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from pipeline.engine import device
-from pipeline.engine.backends.metal import kernels
-from pipeline.engine.backends.metal.pages import InPlacePages
+from pipeline.engine.backends.metal import kernels, products
+from pipeline.engine.backends.metal.pages import InPlacePages, options_for
 from pipeline.engine.kv import attention
-from pipeline.engine.kv.buffer import Encoded
+from pipeline.engine.kv.buffer import Buffer, Encoded
 from pipeline.engine.kv.page_plan import SHORT_FEED, PagePlan, Span
 from pipeline.engine.kv.page_table import PAGE, PagePool, PageTable
 from pipeline.engine.kv.pages import Pages
@@ -29,7 +29,9 @@ SPECS = {
 }
 
 
-def error(make, spec, seed=0, causal=True, sinks=False, bias=0.0, sizes=(1, 1, 1, 2, 5, 40)):
+def error(
+    make, spec, seed=0, causal=True, sinks=False, bias=0.0, sizes=(1, 1, 1, 2, 5, 40), prefix=0
+):
     """The worst, over rows that fork from two nested prefixes and feed these many tokens."""
     rng, pool, pages = random.Random(seed), PagePool(spec.window), make(spec)
     mx.random.seed(seed)
@@ -53,7 +55,7 @@ def error(make, spec, seed=0, causal=True, sinks=False, bias=0.0, sizes=(1, 1, 1
         return table, mx.concatenate([keys, stored[0]]), mx.concatenate([values, stored[1]])
 
     empty = [mx.zeros((0, spec.kv_heads, size)) for size in (spec.key_size, spec.value_size)]
-    root = grow((PageTable([], [0]), *empty), rng.choice([PAGE, 5 * PAGE + 7]))
+    root = grow((PageTable([], [0]), *empty), prefix or rng.choice([PAGE, 5 * PAGE + 7]))
     branch = grow(root, rng.randrange(1, 30))
     rows = [(grow(rng.choice([root, branch]), n + rng.randrange(PAGE)), n) for n in sizes]
     rows.sort(key=lambda row: (row[1] > SHORT_FEED, row[0][0].pages))
@@ -86,6 +88,10 @@ def with_kernels(spec):
     return InPlacePages(spec, flash=False)
 
 
+def with_everything(spec):
+    return InPlacePages(spec, flash=False, joins=True, multiplies=True, few_commits=True)
+
+
 @pytest.fixture(params=["plain", "fused", "metal", "cpu"])
 def make(request):
     if request.param == "metal":
@@ -94,7 +100,7 @@ def make(request):
     if request.param == "cpu":
         request.getfixturevalue("cpu_kernels")
         return host_pages
-    return lambda spec: Pages(spec, flash=request.param == "fused")
+    return lambda spec: Pages(spec, flash=request.param == "fused" and "flash" in options_for(spec))
 
 
 def host_pages(spec):
@@ -129,6 +135,46 @@ def test_scores_in_the_thousands_keep_their_precision(metal, kind):
     assert error(kind, SPECS["llama"], bias=8.0) < 0.06
 
 
+def counted(monkeypatch, module, name):
+    calls, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args: calls.append(args) or function(*args))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("spec", "options"),
+    [
+        (SMALL, {"sinks": True}),
+        (SMALL, {"causal": False}),
+        (SPECS["llama"], {"bias": 8.0}),
+        (SPECS["3 bits"], {}),
+        (replace(SPECS["awkward"], window=750), {}),
+    ],
+)
+def test_a_widely_shared_prefix_is_multiplied_in_parts(metal, monkeypatch, spec, options):
+    calls = counted(monkeypatch, products, "attend")
+    monkeypatch.setattr(products, "_MOST_SCORES", 6 * 64 * spec.query_heads * PAGE)
+    sizes = (1,) * 12 + (2, 3)
+    assert error(with_everything, spec, sizes=sizes, prefix=790, **options) < limit(spec)
+    ((queries, _, _, parts, _),) = calls
+    assert len(queries) == 17 and len(parts) >= 2
+
+
+def test_one_feed_that_is_wide_enough_keeps_its_last_page_for_the_kernel(metal):
+    assert error(with_everything, SMALL, causal=False, sizes=(20,), prefix=600) < limit(SMALL)
+
+
+@pytest.mark.parametrize("flash", [False, True])
+@pytest.mark.parametrize("name", ["llama", "8 bits"])
+def test_prompts_that_share_a_prefix_gather_it_once(monkeypatch, flash, name):
+    spec = replace(SPECS[name], key_size=64, value_size=64)
+    monkeypatch.setattr(attention, "_SCORE_BYTES", 1 << 20)
+    gathers = counted(monkeypatch, Buffer, "gather")
+    options = {"sinks": True, "sizes": (1, 40, 33, 50), "prefix": 2000}
+    assert error(lambda spec: Pages(spec, flash, joins=True), spec, **options) < limit(spec)
+    assert len(gathers) == 2
+
+
 def test_a_long_prompt_is_split_by_heads_and_by_queries(monkeypatch):
     monkeypatch.setattr(attention, "_SCORE_BYTES", 20_000)
     monkeypatch.setattr("pipeline.engine.kv.pages._GATHER_BYTES", 1)
@@ -144,7 +190,7 @@ def test_a_shared_page_is_read_once_for_many_rows():
     for table in tables:
         pool.extend(table, 4 * PAGE + 1)
     plan = PagePlan([Span(table, 4 * PAGE, 4 * PAGE + 1) for table in tables], None)
-    tasks = np.array(kernels._divide(plan, 16).tasks)
+    tasks, _ = kernels._divide(plan.reads, 16, 16)
     assert (tasks[:, 1] - tasks[:, 0]).sum() == 4 + 16
 
 

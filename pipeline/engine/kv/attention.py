@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from pipeline.engine.device import on_metal
 from pipeline.engine.kv.buffer import Encoded
 
 HIDDEN = -1e30  # a score that gets no weight
@@ -23,9 +24,7 @@ def causal_attention(
     head sizes that it does not take, a few queries go at a time.
     """
     if flash:
-        return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=scale, mask="causal", window_size=window or -1, sinks=sinks
-        )
+        return _fused(queries, keys, values, scale, "causal", window, sinks)
     count, length = queries.shape[2], keys.shape[2]
     step = max(_SCORE_BYTES // (4 * queries.shape[1] * length), 1)
     keys = keys.astype(mx.float32)
@@ -38,6 +37,45 @@ def causal_attention(
         k, v = (Encoded([x[:, :, start:end]], None) for x in (keys, values))
         pieces.append(unfused_attention(some, [k], [v], scale, visible, sinks))
     return mx.concatenate(pieces, axis=2)
+
+
+def masked_attention(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    scale: float,
+    visible: mx.array,
+    sinks: mx.array | None,
+    flash: bool,
+) -> mx.array:
+    """As `causal_attention`, where `visible` says which keys each query sees."""
+    if flash:
+        return _fused(queries, keys, values, scale, visible, None, sinks)
+    step = max(_SCORE_BYTES // (4 * queries.shape[1] * keys.shape[2]), 1)
+    k, v = Encoded([keys.astype(mx.float32)], None), Encoded([values], None)
+    pieces: list[mx.array] = []
+    for first in range(0, len(visible), step):
+        some = queue_after(queries[:, :, first : first + step], pieces)
+        pieces.append(
+            unfused_attention(some, [k], [v], scale, visible[first : first + step], sinks)
+        )
+    return mx.concatenate(pieces, axis=2)
+
+
+def _fused(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    scale: float,
+    mask: str | mx.array,
+    window: int | None,
+    sinks: mx.array | None,
+) -> mx.array:
+    # Left to itself, MLX would store all the scores at head sizes over 128.
+    return mx.fast.scaled_dot_product_attention(
+        queries, keys, values, scale=scale, mask=mask, window_size=window or -1, sinks=sinks,
+        force_fused=on_metal(),
+    )  # fmt: skip
 
 
 def queue_after(x: mx.array, earlier: list[mx.array]) -> mx.array:

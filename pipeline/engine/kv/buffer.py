@@ -41,10 +41,10 @@ class SlotMapping:
 
     def index(self, heads: int, cells: int) -> mx.array:
         """(tokens, heads). One index, made on the host, lets a write be a single kernel."""
-        if (heads, cells) not in self._indices:
+        if (index := self._indices.get((heads, cells))) is None:
             flat = (self.blocks[:, None] * heads + np.arange(heads)) * cells + self.cells[:, None]
-            self._indices[heads, cells] = mx.array(flat.astype(np.uint32))
-        return self._indices[heads, cells]
+            index = self._indices[heads, cells] = mx.array(flat.astype(np.uint32))
+        return index
 
 
 class Buffer:
@@ -61,7 +61,11 @@ class Buffer:
         self.parts = [mx.zeros((0, part.shape[1]), part.dtype) for part in example]
 
     def encode(self, x: mx.array) -> Encoded:
-        return Encoded.of(x.astype(self._dtype), self._quantization)
+        return Encoded(self.parts_of(x), self._quantization)
+
+    def parts_of(self, x: mx.array) -> list[mx.array]:
+        x = x.astype(self._dtype)
+        return list(mx.quantize(x, *self._quantization)) if self._quantization else [x]
 
     def index(self, places: SlotMapping) -> mx.array:
         return places.index(self._heads, self._cells)

@@ -1,10 +1,12 @@
 """One pass's writes and reads of pages, worked out once for all the layers that share them."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+import mlx.core as mx
 import numpy as np
 
 from pipeline.engine.kv.buffer import SlotMapping
@@ -24,6 +26,14 @@ class Span(NamedTuple):
     end: int
 
 
+class Prompts(NamedTuple):
+    """Neighbouring long feeds that go through attention in one call."""
+
+    tokens: int
+    places: SlotMapping  # of all that they see
+    visible: mx.array | None = None  # (tokens, places); none for one feed, which is causal
+
+
 @dataclass(eq=False)
 class PagePlan:
     """What vLLM calls attention metadata."""
@@ -35,28 +45,42 @@ class PagePlan:
 
     def once(self, make: Callable[..., T], *args: Hashable) -> T:
         """`make(self, *args)`, which only the first layer to ask pays for."""
-        if (make, args) not in self._derived:
-            self._derived[make, args] = make(self, *args)
-        return self._derived[make, args]  # type: ignore[return-value]
+        if (made := self._derived.get((make, args))) is None:
+            made = self._derived[make, args] = make(self, *args)
+        return made  # type: ignore[return-value]
 
     def first_seen(self, span: Span) -> int:
         return max(span.start - (self.window or UNLIMITED) + 1, 0)
 
     @cached_property
     def short(self) -> "PagePlan":
-        spans = [span for span in self.spans if span.end - span.start <= SHORT_FEED]
-        return PagePlan(spans, self.window, self.causal)
+        return PagePlan(self.spans[: len(self.spans) - len(self.long)], self.window, self.causal)
 
     @cached_property
-    def long(self) -> list[tuple[int, SlotMapping]]:
-        """For each other feed, its number of tokens and the places of all that they see."""
-        return [
-            (
-                span.end - span.start,
-                SlotMapping(*span.table.locate(self.first_seen(span), span.end)),
-            )
-            for span in self.spans[len(self.short.spans) :]
-        ]
+    def long(self) -> list[Span]:
+        return [span for span in self.spans if span.end - span.start > SHORT_FEED]
+
+    @cached_property
+    def prompts(self) -> list[Prompts]:
+        """Each long feed by itself."""
+        return [self._alone(span) for span in self.long]
+
+    @cached_property
+    def joined_prompts(self) -> list[Prompts]:
+        """Long feeds that are mostly one prefix go together, so that it is gathered once."""
+        if self.window:
+            return self.prompts
+        groups: list[list[Span]] = []
+        for span in self.long:
+            if groups and _are_mostly_shared([*groups[-1], span]):
+                groups[-1].append(span)
+            else:
+                groups.append([span])
+        return [_joined(spans) if len(spans) > 1 else self._alone(*spans) for spans in groups]
+
+    def _alone(self, span: Span) -> Prompts:
+        seen = span.table.locate(self.first_seen(span), span.end)
+        return Prompts(span.end - span.start, SlotMapping(*seen))
 
     @cached_property
     def places(self) -> SlotMapping:
@@ -64,11 +88,11 @@ class PagePlan:
         pages: list[int] = []
         cells: list[int] = []
         for table, start, end in self.spans:
-            for index in range(*table.covering(start, end).indices(len(table.pages))):
-                low, high = table.bounds[index : index + 2]
-                filled = range(max(start, low) - low, min(end, high) - low)
-                pages += [table.pages[index]] * len(filled)
-                cells += filled
+            index = bisect_right(table.bounds, start) - 1
+            for position in range(start, end):
+                index += position == table.bounds[index + 1]
+                pages.append(table.pages[index])
+                cells.append(position - table.bounds[index])
         return SlotMapping(np.array(pages, np.int32), np.array(cells, np.int32))
 
     @cached_property
@@ -87,25 +111,56 @@ class PagePlan:
         starts: list[int] = []
         ends: list[int] = []
         counts = []
+        tokens = [0]  # where each feed's begin
         for span in self.spans:
-            seen = span.table.covering(self.first_seen(span), span.end)
-            pages += span.table.pages[seen]
-            starts += (bounds := span.table.bounds[seen])
-            ends += [*bounds[1:], span.end]
-            counts.append(len(bounds))
-        page, start, end = np.array([pages, starts, ends], np.int32)
-        feed = np.repeat(np.arange(len(counts)), counts)
-        order = np.lexsort((feed, end, page))
-        page, start, end, feed = page[order], start[order], end[order], feed[order]
-        differs = (page[1:] != page[:-1]) | (end[1:] != end[:-1]) | (feed[1:] != feed[:-1] + 1)
-        first, last = np.append(True, differs), np.append(differs, True)
-        tokens = np.cumsum([0, *(span.end - span.start for span in self.spans)])
-        columns = page[first], (end - start)[first], start[first]
-        reads = np.stack([*columns, tokens[feed[first]], tokens[feed[last] + 1]], axis=1)
-        return reads[np.lexsort((reads[:, 2], -reads[:, 4], reads[:, 3]))].astype(np.int32)
+            table, start, end = span
+            seen = table.covering(self.first_seen(span) if self.window else 0, end)
+            pages += table.pages[seen]
+            starts += table.bounds[seen]
+            ends += table.bounds[seen.start + 1 : seen.stop]
+            ends.append(end)
+            counts.append(seen.stop - seen.start)
+            tokens.append(tokens[-1] + end - start)
+        reads = np.empty((5, len(pages)), np.int32)
+        page, filled, position, first, after = reads
+        reads[:3] = pages, ends, starts
+        filled -= position
+        reads[3:] = np.array([tokens[:-1], tokens[1:]]).repeat(counts, axis=1)
+        if len(set(pages)) < len(pages):
+            reads[:] = reads[:, np.lexsort((first, filled, page))]
+            joins = (
+                (page[1:] == page[:-1]) & (filled[1:] == filled[:-1]) & (first[1:] == after[:-1])
+            )
+            last_ends = after[np.append(~joins, True)]
+            reads = reads[:, np.append(True, ~joins)]
+            reads[4] = last_ends
+            reads = reads[:, np.lexsort((reads[2], -reads[4], reads[3]))]
+        return np.ascontiguousarray(reads.T)
+
+
+def _shared_length(spans: list[Span]) -> int:
+    return min(spans[0].table.common_length(span.table) for span in spans[1:])
+
+
+def _are_mostly_shared(spans: list[Span]) -> bool:
+    """Joined feeds also multiply each other's keys, in vain. This keeps that under a quarter."""
+    shared = _shared_length(spans)
+    return 4 * sum(span.end - shared for span in spans) <= shared
+
+
+def _joined(spans: list[Span]) -> Prompts:
+    """The shared positions come first, and then each feed's own."""
+    shared = _shared_length(spans)
+    runs = [spans[0].table.locate(0, shared), *(s.table.locate(shared, s.end) for s in spans)]
+    pages, cells = np.concatenate(runs, axis=1)
+    owner, position = expand(np.array([span.end - shared for span in spans]))
+    is_fed = position >= np.array([span.start - shared for span in spans])[owner]
+    own = (owner[is_fed, None] == owner) & (position[is_fed, None] >= position)
+    visible = mx.pad(mx.array(own), [(0, 0), (shared, 0)], constant_values=True)
+    return Prompts(len(own), SlotMapping(pages, cells), visible)
 
 
 def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For [2, 1], the owner [0, 0, 1] and the rank [0, 1, 0] of each of the three things."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+    owner = np.arange(len(counts)).repeat(counts)
+    return owner, np.arange(len(owner)) - (counts.cumsum() - counts)[owner]

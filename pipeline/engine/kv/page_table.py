@@ -25,6 +25,15 @@ class PageTable:
         """Which of the pages hold these positions."""
         return slice(max(bisect_right(self.bounds, start) - 1, 0), bisect_left(self.bounds, end))
 
+    def common_length(self, other: "PageTable") -> int:
+        """How many of the first positions lie in the same cells for both."""
+        length = 0
+        for index, (page, their_page) in enumerate(zip(self.pages, other.pages, strict=False)):
+            if page != their_page:
+                break
+            length = min(self.bounds[index + 1], other.bounds[index + 1])
+        return length
+
     def missing(self, end: int) -> int:
         return max(-((self.bounds[-1] - end) // PAGE), 0)
 

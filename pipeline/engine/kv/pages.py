@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.kv.attention import HIDDEN, causal_attention, queue_after
+from pipeline.engine.kv.attention import HIDDEN, causal_attention, masked_attention, queue_after
 from pipeline.engine.kv.buffer import Buffer, Encoded, SlotMapping, buffers
 from pipeline.engine.kv.layout import UNLIMITED
 from pipeline.engine.kv.page_plan import SHORT_FEED, PagePlan, expand
@@ -44,9 +44,9 @@ class LayerPages(Protocol):
 
 
 class Pages:
-    def __init__(self, spec: AttentionSpec, flash: bool) -> None:
-        """`flash` says whether MLX's attention is one kernel at these head sizes."""
-        self.spec, self._flash = spec, flash
+    def __init__(self, spec: AttentionSpec, flash: bool, joins: bool = False) -> None:
+        """`flash` puts a prompt through MLX's fused kernel. `joins` those that share a prefix."""
+        self.spec, self._flash, self._joins = spec, flash, joins
         self.keys, self.values = buffers(spec)
 
     def attention_bytes(self, tokens: int) -> int:
@@ -80,12 +80,15 @@ class Pages:
     def attend(
         self, plan: PagePlan, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
+        if not plan.long:
+            return self._decode(plan, queries, scale, sinks)
         done = len(plan.short.context_lengths)
         pieces = [self._decode(plan.short, queries[:done], scale, sinks)] if done else []
-        for count, places in plan.long:
+        for count, places, visible in plan.joined_prompts if self._joins else plan.prompts:
             own = queries[done : done + count].swapaxes(0, 1)[None]
             index = queue_after(self._index(places), pieces)
-            pieces.append(self._prefill(own, index, scale, plan.window, sinks)[0].swapaxes(0, 1))
+            out = self._prefill(own, index, scale, plan.window, visible, sinks)
+            pieces.append(out[0].swapaxes(0, 1))
             done += count
         return mx.concatenate(pieces)
 
@@ -95,6 +98,7 @@ class Pages:
         index: mx.array,
         scale: float,
         window: int | None,
+        visible: mx.array | None,
         sinks: mx.array | None,
     ) -> mx.array:
         spec, pieces = self.spec, list[mx.array]()
@@ -105,7 +109,11 @@ class Pages:
             keys, values = self.keys.gather(rows).decode(), self.values.gather(rows).decode()
             heads = slice(first * group, (first + step) * group)
             own, floors = queries[:, heads], None if sinks is None else sinks[heads]
-            pieces.append(causal_attention(own, keys, values, scale, window, floors, self._flash))
+            if visible is None:
+                out = causal_attention(own, keys, values, scale, window, floors, self._flash)
+            else:
+                out = masked_attention(own, keys, values, scale, visible, floors, self._flash)
+            pieces.append(out)
         return mx.concatenate(pieces, axis=1)
 
     def _decode(

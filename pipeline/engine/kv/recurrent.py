@@ -49,13 +49,14 @@ class _Group:
 
     def __post_init__(self) -> None:
         flat = self.tokens.ravel().clip(0)  # an empty seat is fed any token
+        self._is_decoding = self.tokens.shape[1] == 1
         in_order = (np.diff(flat) == 1).all()
         self._index = slice(int(flat[0]), int(flat[-1]) + 1) if in_order else mx.array(flat)
 
     def rows(self, x: mx.array) -> mx.array:
         """From (tokens, 1, ...) to (rows, length, ...)."""
         own = x[self._index]
-        return own if self.tokens.shape[1] == 1 else own.reshape(*self.tokens.shape, *x.shape[2:])
+        return own if self._is_decoding else own.reshape(*self.tokens.shape, *x.shape[2:])
 
 
 def rewind(targets: Iterable[tuple[State, int]]) -> None:
@@ -107,7 +108,7 @@ class RecurrentPass:
 
     def pack(self, parts: list[mx.array]) -> mx.array:
         """The reverse of each group's `rows`."""
-        tokens = mx.concatenate([part.reshape(-1, 1, *part.shape[2:]) for part in parts])
+        tokens = mx.concatenate([x if x.shape[1] == 1 else x.flatten(0, 1)[:, None] for x in parts])
         return tokens if self._back is None else tokens[self._back]
 
     def pending(self) -> list[Arrays]:

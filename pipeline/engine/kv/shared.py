@@ -7,7 +7,6 @@ for each window size. Recurrent layers keep a state for each sequence, and one f
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
 
 import mlx.core as mx
 import numpy as np
@@ -69,11 +68,13 @@ class _PackedFeeds:
         return _PackedFeeds(feeds, self.causal, self.numpy_inputs)
 
     def plan(self, pool: PagePool, window: int | None = None) -> PagePlan:
-        window = min(filter(None, (window, pool.window)), default=None)
-        if (pool, window) not in self._plans:
+        if window == pool.window:
+            window = None
+        if not (plan := self._plans.get((pool, window))):
             spans = [Span(feed.kv.tables[pool], feed.start, feed.end) for feed in self.feeds]
-            self._plans[pool, window] = PagePlan(spans, window, self.causal)
-        return self._plans[pool, window]
+            seen = min(filter(None, (window, pool.window)), default=None)
+            plan = self._plans[pool, window] = PagePlan(spans, seen, self.causal)
+        return plan
 
 
 class _PagedCache(PackedCache):
@@ -94,7 +95,7 @@ class _PagedCache(PackedCache):
         feeds = self._feeds.narrowed if self.narrowed else self._feeds
         plan = feeds.plan(self._layer.pool, window)
         out = self._layer.pages.attend(plan, queries.squeeze(2), scale, sinks)
-        return out.reshape(*queries.shape[:3], -1)
+        return mx.expand_dims(out, 2) if type(out) is mx.array else out[:, :, None]
 
 
 class SharedLayout:
@@ -254,7 +255,8 @@ class SharedLayout:
         packed = _PackedFeeds(
             [feeds[index] for index in order], draft_forward is None, self._numpy_inputs
         )
-        ends = dict(zip(order, accumulate(len(feed.tokens) for feed in packed.feeds), strict=True))
+        ends = np.empty(len(feeds), int)
+        ends[order] = np.cumsum([len(feed.tokens) for feed in packed.feeds])
 
         caches: dict[int, object] = {i: _PagedCache(x, packed) for i, x in self._layers.items()}
         states = (
@@ -263,12 +265,12 @@ class SharedLayout:
         for index, spec in self._states.specs.items():
             caches[index] = states and recurrent.PackedState(index, spec, states)
 
-        tokens = np.array([[token] for feed in packed.feeds for token in feed.tokens], np.int32)
-        inputs = model_input(tokens, unread)
+        tokens = np.array([token for feed in packed.feeds for token in feed.tokens], np.int32)
+        inputs = model_input(tokens[:, None], unread)
         logits = (draft_forward or self._network)(
             np.array(inputs) if self._numpy_inputs else inputs,
             nested_caches(self._specs, map(caches.get, range(self._count))),
-            logit_indices(feeds, map(ends.__getitem__, range(len(feeds)))),
+            logit_indices(feeds, ends.tolist()),
             self._narrows,
         )
         mx.async_eval(

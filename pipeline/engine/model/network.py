@@ -76,6 +76,10 @@ class Network:
         self.specs = [spec_of(cache, self.query_heads) for cache in example]
         self.example_bytes: int = sum(cache.nbytes for cache in example)
 
+        # A module finds its children only after a failed lookup, which is a tenth of a step's
+        # time on the host.
+        for module in model.modules():
+            vars(module).update((k, v) for k, v in module.items() if isinstance(v, nn.Module))
         for index, layer in enumerate(model.layers):
             wrap(layer, partial(self._layer, index))
         convolutions = [module for module in model.modules() if isinstance(module, nn.Conv1d)]
@@ -111,10 +115,10 @@ class Network:
     def _layer(self, index: int, call: Function, *args: object, **options: object) -> object:
         if not (now := self._pass):
             return call(*args, **options)
-        given = (
-            _flatten_cache_lists([*args, *options.values()]) if now.last or self._convolves else []
-        )
-        now.recurrent = next((x for x in given if isinstance(x, RecurrentCache)), None)
+        given = []
+        if now.last or self._convolves:
+            given = _flatten_cache_lists([*args, *options.values()])
+            now.recurrent = next((x for x in given if isinstance(x, RecurrentCache)), None)
         if now.last and now.kept is None and index > max(now.taps, default=-1):
             if any(x is now.last for x in given):
                 now.last.store_from(partial(call, *args, **options))

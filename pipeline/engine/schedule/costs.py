@@ -26,7 +26,7 @@ class StepCosts:
             if twice > 1.1 * full and over - full > share * (twice - full):
                 self.tile = size
         self._sizes = np.array(sorted(times))
-        self._times = np.maximum.accumulate([times[size] for size in self._sizes])
+        self._times = np.maximum.accumulate([times[size] for size in sorted(times)])
         self._scale = 1.0
         self._extra = 0.0  # for each token, beyond the curve: attention, masks and sampling
 

@@ -40,10 +40,10 @@ for (int read = first_read; read < end_read; read++) {
 
     threadgroup_barrier(mem_flags::mem_threadgroup);  // every simdgroup is done with the last cells
     for (int i = simd * 32 + lane; i < cells * KEY; i += SIMDS * 32) {
-      staged_keys[i] = element<BITS, SHARING>(keys, key_scales, key_biases, at * KEY + i);
+      staged_keys[i] = ELEMENT(keys, key_scales, key_biases, at * KEY + i);
     }
     for (int i = simd * 32 + lane; i < cells * VALUE; i += SIMDS * 32) {
-      staged_values[i] = element<BITS, SHARING>(values, value_scales, value_biases, at * VALUE + i);
+      staged_values[i] = ELEMENT(values, value_scales, value_biases, at * VALUE + i);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);  // these cells are in place
 

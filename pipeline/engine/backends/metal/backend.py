@@ -1,19 +1,23 @@
-"""The backend of a Mac. PIPELINE_METAL_KERNELS=0 leaves it with MLX's own operations."""
+"""The backend of a Mac. Wherever there are two ways to do a thing, a trial on that Mac chooses.
+
+PIPELINE_METAL_KERNELS=0 leaves it with MLX's own operations.
+"""
 
 import os
-from functools import partial
+from collections.abc import Mapping
 from importlib.metadata import version
 
 from pipeline.engine.backends.base import Backend
-from pipeline.engine.backends.metal import kernels, trial
-from pipeline.engine.backends.metal.pages import KERNELS
-from pipeline.engine.kv.pages import LayerPages, Pages
+from pipeline.engine.backends.metal import delta, kernels, trial
+from pipeline.engine.backends.metal.pages import options_for, pages_with
+from pipeline.engine.kv.pages import LayerPages
+from pipeline.engine.model.hooks import Function
 from pipeline.engine.model.specs import AttentionSpec
 from pipeline.engine.schedule.costs import TILE
 from pipeline.feedback.notices import Tell, waiting
-from pipeline.system.measurements import folder, measure_once, record
+from pipeline.system.measurements import folder, measure_once
 
-_FUSED_HEAD_SIZES = 64, 72, 80, 96, 128
+_FUSED_HEAD_SIZES = 64, 72, 80, 96, 128  # at which MLX chooses its fused kernel unasked
 
 
 class MetalBackend(Backend):
@@ -21,45 +25,57 @@ class MetalBackend(Backend):
     logit_rows = TILE
 
     def __init__(self, free_bytes: int, warn: Tell, gpu_fault: bool) -> None:
-        """`gpu_fault` says that the last engine process died of a GPU fault."""
+        """`gpu_fault` says that earlier engines of this run may have died of our kernels."""
         super().__init__(free_bytes)
-        self._warn, self._gpu_fault = warn, gpu_fault
-        self._passed: dict[AttentionSpec, list[str]] = {}
+        self._warn = warn
+        self._allows_kernels = not gpu_fault and os.environ.get("PIPELINE_METAL_KERNELS") != "0"
+        self._passed: dict[trial.Spec, list[str]] = {}
+        self._has_announced = False
 
     def kernel_names(self, layout: str = "shared") -> list[str]:
-        used = [name for name in KERNELS if any(name in x for x in self._passed.values())]
-        return [f"Metal {name}" for name in used if layout == "shared"]
+        used = dict.fromkeys(name for names in self._passed.values() for name in names)
+        return [f"Metal {name}" for name in used if layout == "shared" or name == delta.OPTION]
+
+    def stand_ins(self) -> Mapping[Function, Function]:
+        return {delta.stock: delta.stand_in(lambda spec: bool(self._options(spec)))}
 
     def has_flash_attention(self, spec: AttentionSpec) -> bool:
         return spec.key_size == spec.value_size in _FUSED_HEAD_SIZES
 
     def make_pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
+        return pages_with(self._options(spec), spec)
+
+    def _options(self, spec: trial.Spec) -> list[str]:
+        """Those that pass for a layer, each tried beside the ones that have passed before it."""
         if spec not in self._passed:
-            self._passed[spec] = passed = []
-            for name in KERNELS if os.environ.get("PIPELINE_METAL_KERNELS") != "0" else ():
-                if not self._passes(name, spec):
-                    break
-                passed.append(name)
-        kind = KERNELS[self._passed[spec][-1]] if self._passed[spec] else Pages
-        return kind(spec, self.has_flash_attention(spec))
+            self._passed[spec] = passed = list[str]()
+            options = options_for(spec) if isinstance(spec, AttentionSpec) else {delta.OPTION: None}
+            for option, needed in options.items():
+                is_allowed = self._allows_kernels or option != "attention"
+                if is_allowed and needed in (None, *passed) and self._passes(option, spec, passed):
+                    passed.append(option)
+        return self._passed[spec]
 
-    def _passes(self, name: str, spec: AttentionSpec) -> bool:
+    def _passes(self, option: str, spec: trial.Spec, others: list[str]) -> bool:
         sources = [kernels.source(file) for file in ("attend", "element", "merge", "write")]
-        subject = ["kernel", name, spec, version("mlx"), sources]
-        passed = measure_once(subject, partial(self._try, name, spec)) == trial.PASSED
-        if passed and self._gpu_fault:
-            record(subject, self._told(name, "was in use when the GPU faulted"))
+        subject = ["trial", option, spec, others, version("mlx"), version("mlx-lm"), sources]
+        try:
+            return measure_once(subject, lambda: self._try(option, spec, others)) == trial.PASSED
+        except trial.Undecided as outcome:  # and so nothing is remembered
+            self._warn(
+                f"The trial of Metal {option} {outcome}. This run goes on without it, "
+                "and the next tries again."
+            )
             return False
-        return passed
 
-    def _try(self, name: str, spec: AttentionSpec) -> str:
-        waiting.warning("Trying the Metal %s kernel for this model. This happens once.", name)
-        verdict = trial.verdict(name, spec)
-        return verdict if verdict in (trial.PASSED, trial.SLOWER) else self._told(name, verdict)
-
-    def _told(self, name: str, verdict: str) -> str:
-        self._warn(
-            f"The Metal {name} kernel {verdict}, so this and later runs go on without it. "
-            f"To try it again, delete {folder()}."
-        )
+    def _try(self, option: str, spec: trial.Spec, others: list[str]) -> str:
+        if not self._has_announced:
+            waiting.warning("Finding this model's fastest kernels on this Mac. This happens once.")
+            self._has_announced = True
+        verdict = trial.verdict(option, spec, others)
+        if verdict not in (trial.PASSED, trial.SLOWER):
+            self._warn(
+                f"Metal {option} {verdict}, so this and later runs go on without it. "
+                f"To try it again, delete {folder()}."
+            )
         return verdict
