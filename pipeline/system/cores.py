@@ -11,7 +11,9 @@ _QUOTAS = [["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]
 
 
 def usable(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    counts = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    counts = [len(os.sched_getaffinity(0))]
     for names in _QUOTAS:
         with suppress(OSError, ValueError):  # no limit is "max" in one version and -1 in the other
             quota, period = (int(x) for name in names for x in (cgroup / name).read_text().split())
