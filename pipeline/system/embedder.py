@@ -73,4 +73,7 @@ def _load(name: str, revision: str | None, trust_remote_code: bool) -> SentenceT
 
     disable_progress_bars()
     logging.disable_progress_bar()
-    return SentenceTransformer(name, revision=revision, trust_remote_code=trust_remote_code)
+    # The library would pick a GPU, whose time and memory are the engine's.
+    return SentenceTransformer(
+        name, device="cpu", revision=revision, trust_remote_code=trust_remote_code
+    )

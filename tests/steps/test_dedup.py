@@ -13,6 +13,7 @@ from pipeline.runner.walk import Walk
 from pipeline.steps.dedup import cosine, embedding, step
 from pipeline.steps.dedup.index import Passage
 from pipeline.steps.dedup.ngrams import words_of
+from pipeline.system import embedder
 from tests.fakes import WORDS, read_log
 
 TEXT = {"dedup": "{{ text }}"}
@@ -241,3 +242,9 @@ def test_a_real_model_tells_a_paraphrase_from_another_question_past_its_window_t
     rows(project, texts + long)
     project.run(steps=[NEAR | {"embedding": "all-MiniLM-L6-v2"}])
     assert project.column("text") == texts[:2] + long[:2]
+
+
+def test_the_model_stays_off_a_macs_gpu(monkeypatch):
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: True)
+    model = embedder._load("sentence-transformers/all-MiniLM-L6-v2", None, False)
+    assert model.device.type == "cpu"
