@@ -1,16 +1,20 @@
 """A project folder with a fake model, for tests of whole jobs."""
 
+import atexit
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from huggingface_hub.constants import HF_HOME
 
 import pipeline
 from pipeline.cli import main
@@ -24,6 +28,15 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")  # on a GPU, float32 results are c
 # MLX wakes a thread for each operation. Under Linux's batch policy that preempts no other thread.
 with suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+# Tests and the processes that they start get measurements, verdicts and a queue of their own. A
+# fixture would be too late, since importing the engine measures. Models stay where they are, as do
+# the CPU kernels, which are kept beside their source.
+_FOLDERS = tempfile.mkdtemp(prefix="pipeline-tests-")
+atexit.register(shutil.rmtree, _FOLDERS, ignore_errors=True)
+os.environ["HF_HOME"] = HF_HOME
+os.environ["XDG_CACHE_HOME"] = f"{_FOLDERS}/cache"
+os.environ["XDG_STATE_HOME"] = f"{_FOLDERS}/state"
 
 ROOT = Path(__file__).parents[1]
 
@@ -106,7 +119,6 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("_PIPELINE_ENGINE", fakes.ENGINE)
     monkeypatch.setenv("_PIPELINE_INLINE", "1")
     monkeypatch.setenv("FAKE_LOG", str(project.log))
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield project
     for process in project.processes:

@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import itertools
 import json
 import os
@@ -22,6 +23,7 @@ def output(request, tmp_path):
 @pytest.fixture(autouse=True)
 def no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr(fcntl, "fcntl", lambda descriptor, command: 0)  # a Mac's full sync
 
 
 def copies(output):

@@ -128,6 +128,7 @@ def test_in_a_browser_text_stays_text_and_search_works(project):
     flags = [
         *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
         *("--disable-background-networking", "--disable-component-update"),
+        "--use-mock-keychain",  # or a Mac asks for the user's password
         *("--allow-file-access-from-files", f"--user-data-dir={project.folder / 'profile'}"),
         *(["--no-sandbox"] if os.geteuid() == 0 else []),
     ]

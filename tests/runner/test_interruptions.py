@@ -127,8 +127,10 @@ def test_a_closed_terminal_does_not_end_the_run(slow):
         "--json", stdout=its_end, stderr=its_end, env=os.environ | {"TERM": "xterm"}
     )
     os.close(its_end)
-    slow.wait_for_rows()
-    assert b"rows" in os.read(terminal, 65536)
+    shown = b""
+    while b"tokens/s" not in shown:  # a Mac's terminal holds little, and then its writer waits
+        shown += (more := os.read(terminal, 65536))
+        assert more
     os.close(terminal)
     process.send_signal(signal.SIGHUP)
     assert process.wait(30) == 0 and len(slow.rows()) == 600

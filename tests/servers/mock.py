@@ -4,7 +4,8 @@ import json
 import math
 import threading
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 
 HANG_UP = object()  # closes the connection with no reply
 
@@ -41,14 +42,15 @@ def echo(body):
     return completion(f"re: {prompt_of(body)}")
 
 
-class MockServer(ThreadingHTTPServer):
+class MockServer(ThreadingTCPServer):  # an HTTPServer looks its name up, for 35 s on some Macs
     """`reply` maps a request's body to a status, a body and headers."""
 
+    daemon_threads = True
     request_queue_size = 64
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.host = f"127.0.0.1:{self.server_port}"
+        self.host = f"127.0.0.1:{self.server_address[1]}"
         self.model = {"name": "teacher", "url": f"http://{self.host}/v1"}
         self.reply, self.bodies, self.headers = echo, [], []
         self.closing = threading.Event()

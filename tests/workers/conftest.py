@@ -8,6 +8,5 @@ def log(monkeypatch, tmp_path):
     """Puts the fake engine behind the real boundary, and gives its log."""
     monkeypatch.setenv("_PIPELINE_ENGINE", ENGINE)
     monkeypatch.delenv("_PIPELINE_INLINE", raising=False)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("FAKE_LOG", str(tmp_path / "engine.log"))
     return tmp_path / "engine.log"
