@@ -10,6 +10,7 @@
 
 import argparse
 import ctypes
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +19,6 @@ from scipy.special import log_softmax
 
 from benchmarks import harness
 from pipeline.engine import device
-from pipeline.engine.backends.cpu.backend import CpuBackend
 from pipeline.engine.baseline import MlxLm
 from pipeline.engine.kv.layout import Feed
 from pipeline.engine.layout_choice import working_layouts
@@ -27,6 +27,11 @@ from pipeline.engine.pool import Pool
 from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import EngineSettings, Model
 from pipeline.system import hub
+
+if sys.platform != "linux":
+    raise SystemExit("The CPU kernels run only on Linux.")
+
+from pipeline.engine.backends.cpu.backend import CpuBackend
 
 _ROOM = 4 << 30
 _SIZES = {"hidden_size": 1024, "intermediate_size": 512, "moe_intermediate_size": 512}

@@ -10,7 +10,6 @@ half of them, which gives the time of that job's products without running it.
 """
 
 import json
-import resource
 import time
 
 import numpy as np
@@ -52,7 +51,7 @@ if __name__ == "__main__":
         rows=rows,
         kept=summary["rows"]["kept"],
         seconds=time.perf_counter() - started,
-        peak_memory_mb=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        peak_memory_mb=harness.peak_megabytes(),
         checkpoint_mb=(folder / "out.run/checkpoint.sqlite").stat().st_size // 1024**2,
     )
     harness.report(rows=MILLION, estimated_seconds_of_products=seconds_for_a_million())

@@ -2,7 +2,7 @@
 
 python -m benchmarks.families [FAMILY ...]
 
-It runs the pure-MLX path, unless PIPELINE_CPU_KERNELS=1.
+It runs the pure-MLX path, unless PIPELINE_CPU_KERNELS=1 or PIPELINE_METAL_KERNELS=1.
 """
 
 import os
@@ -49,7 +49,9 @@ def verdict(family: str) -> str:
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("PIPELINE_CPU_KERNELS", "0")
+    for variable, value in harness.PURE_MLX.items():
+        os.environ.setdefault(variable, value)
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")  # an M5 would round float32 products
     mx.disable_compile()
     files = sorted(Path(mlx_lm.models.__path__[0]).glob("*.py"))
     table = defaultdict(list)

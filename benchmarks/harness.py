@@ -5,6 +5,7 @@ import atexit
 import csv
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from pipeline.system import hub
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 FOUR = ["chat", "fewshot", "docqa", "extract"]
+PURE_MLX = {"PIPELINE_CPU_KERNELS": "0", "PIPELINE_METAL_KERNELS": "0"}
 
 
 def scratch() -> Path:
@@ -41,6 +43,12 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def report(**figures: Any) -> None:
     rounded = {k: round(v, 3) if isinstance(v, float) else v for k, v in figures.items()}
     print(json.dumps(rounded), flush=True)
+
+
+def peak_megabytes() -> int:
+    """Of this process. macOS counts it in bytes, and Linux in kilobytes."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak // (1024**2 if sys.platform == "darwin" else 1024)
 
 
 def _settings(options: argparse.Namespace, name: str) -> dict[str, Any]:
@@ -70,7 +78,7 @@ def run_job(
     ]
     command += [f"--set={override}" for override in overrides]
     command += [f"--limit={options.rows}"] if options.rows else []
-    environment = os.environ | ({"PIPELINE_CPU_KERNELS": "0"} if pure else {})
+    environment = os.environ | (PURE_MLX if pure else {})
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     rows = [json.loads(line)["response"] for line in (folder / "out.jsonl").open()]
     return json.loads(done.stdout), rows

@@ -38,7 +38,7 @@ def budget(options: argparse.Namespace) -> None:
 
 def steady(options: argparse.Namespace) -> None:
     """Tiny models on the pure-MLX path, with rows joining and leaving all the while."""
-    os.environ["PIPELINE_CPU_KERNELS"] = "0"
+    os.environ |= harness.PURE_MLX
     mx.disable_compile()
     for family in options.families or tiny.FAMILIES:
         model = Model(str(tiny.checkpoint(harness.scratch(), family, num_hidden_layers=2)))

@@ -19,7 +19,7 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", default=[*harness.FOUR, "rewrite"])
     parser.add_argument("--families", nargs="+", default=[None])
     options = parser.parse_args()
-    os.environ["PIPELINE_CPU_KERNELS"] = "0"
+    os.environ |= harness.PURE_MLX
     for family in options.families:
         for name in options.names:
             batch = harness.requests(options, name)

@@ -14,7 +14,6 @@ import json
 import multiprocessing
 import os
 import random
-import resource
 import subprocess
 import sys
 import tempfile
@@ -25,6 +24,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from benchmarks import harness
 from pipeline.feedback.summary import Summary
 from pipeline.job import load_job
 from pipeline.runner.run import Run, RunFlags
@@ -76,9 +76,7 @@ def run(job: Path, stop_at: int | None) -> dict[str, Any]:
     with mock.patch.object(Walk, "tick", turn_until_stop), suppress(KeyboardInterrupt):
         started.execute()
     clock.mark("ended")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    megabytes = peak / (1024**2 if sys.platform == "darwin" else 1024)
-    return {**clock.times, "megabytes": megabytes, "summary": started.summary}
+    return {**clock.times, "megabytes": harness.peak_megabytes(), "summary": started.summary}
 
 
 def write_job(folder: Path, name: str, rows: int, model: str | None) -> Path:

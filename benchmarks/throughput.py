@@ -26,6 +26,7 @@ import numpy as np
 
 from benchmarks import harness
 from pipeline.engine.baseline import MlxLm
+from pipeline.engine.device import on_cpu
 from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import EngineSettings, Request
 from pipeline.system import hub
@@ -92,7 +93,7 @@ def measure(options: argparse.Namespace, name: str) -> dict[str, str]:
     summary, texts = harness.run_job(options, name, *options.set)
     seconds, batch = summary["seconds"]["generate"], harness.requests(options, name)
     distinct, flop = least_work(batch, summary["tokens"]["completion"])
-    limit = flop / max(rate, product_rate())
+    limit = flop / max(rate, product_rate()) if on_cpu() else None  # the rate is a CPU's
     harness.report(
         workload=name,
         engine="pipeline",
@@ -144,7 +145,7 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", default=harness.FOUR)
     parser.add_argument("--bits", type=int, choices=[4, 8], help="quantize the model first")
     parser.add_argument("--set", action="append", default=[], help="as in `pipeline run`")
-    parser.add_argument("--pure", action="store_true", help="also with no CPU kernels")
+    parser.add_argument("--pure", action="store_true", help="also with none of our kernels")
     parser.add_argument("--busy", action="store_true", help="also beside one busy process")
     parser.add_argument("--mlx-lm", action="store_true", help="also mlx-lm's batch generator")
     parser.add_argument("--peer", action="append", default=[])
