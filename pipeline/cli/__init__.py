@@ -9,6 +9,7 @@ import click
 from pipeline.cli.terminal import say
 from pipeline.feedback.errors import JobError, PipelineError
 from pipeline.feedback.wording import printable
+from pipeline.system import open_files
 from pipeline.version import VERSION
 
 COMMANDS = (
@@ -48,3 +49,4 @@ def main() -> None:
 
     Start with `pipeline init demo`, then `pipeline run demo/job.yaml`.
     """
+    open_files.raise_limit()

@@ -71,6 +71,7 @@ def add(
 ) -> None:
     """Check a job and schedule it, in place of any schedule that it had."""
     from pipeline.overnight.deadline import next_time
+    from pipeline.overnight.places import on_protected_folders
     from pipeline.overnight.schedule import Schedule, closing_time, environment, schedules
     from pipeline.overnight.schedulers import default_scheduler, scheduler_of
 
@@ -106,6 +107,9 @@ def add(
         say(f"First run: {next_time(at, dt.datetime.now()):%A %H:%M}. Log: {new.log}")
     for line in scheduler_of(new).advice():
         say(line)
+    if program := scheduler_of(new).guarded_program():
+        for warning in on_protected_folders(job, program):
+            say(warning, color="yellow")
     if withheld := environment()[1]:
         say(f"Left out as secret: {', '.join(withheld)}. For a Hub token, run `hf auth login`.")
 

@@ -1,4 +1,4 @@
-"""Holds off the machine's sleep, and lets the display sleep."""
+"""Holds off the machine's sleep, lets the display sleep, and looks at the power."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 SYSTEMD = Path("/run/systemd/system")  # exists when systemd runs the machine
 
@@ -37,3 +39,11 @@ def keep_awake() -> Iterator[None]:
                 )
                 stack.callback(stack.enter_context(holder).terminate)
         yield
+
+
+def is_on_battery() -> bool:
+    try:
+        battery = psutil.sensors_battery()
+    except OSError:  # a container may have no list of power supplies
+        return False
+    return battery is not None and battery.power_plugged is False  # None if it cannot tell

@@ -23,7 +23,7 @@ SLACK = dt.timedelta(seconds=10)  # a timer may fire a moment early
 CARRIED = re.compile(
     r"HOME|PATH|PYTHONPATH|LANG|LC_\w+|XDG_(CACHE|STATE|CONFIG)_HOME|(HF|HUGGINGFACE)_\w+"
     r"|SSL_CERT_(FILE|DIR)|\w+_CA_BUNDLE|(?i:(https?|no|all)_proxy)"
-    r"|(_?PIPELINE|MKL|MLX|NUMBA|OMP|OPENBLAS)_\w+"
+    r"|(_?PIPELINE|AGX|MKL|MLX|NUMBA|OMP|OPENBLAS)_\w+"
 )
 SECRET_NAME = re.compile(r"TOKEN(?!_PATH$)|KEY|SECRET|PASSWORD|CREDENTIAL")
 SECRET_VALUE = re.compile(r"^(\w+://)?[^/]*@|\bhf_\w{30}")

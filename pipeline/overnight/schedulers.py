@@ -36,6 +36,10 @@ class SystemScheduler(ABC):
     @abstractmethod
     def _disable(self) -> None: ...
 
+    def guarded_program(self) -> Path | None:
+        """The program whose access to folders macOS decides on. None on another system."""
+        return None
+
     def preview(self) -> dict[str, str]:
         return {str(path): text for path, text in self.files().items()}
 
@@ -99,19 +103,15 @@ class Launchd(SystemScheduler):
             raise JobError("launchd takes no control character in a path or a --set.") from None
 
     def advice(self) -> list[str]:
-        advice = [
+        return [
             "launchd does not wake a sleeping Mac. Stay logged in, with the power connected and "
             "the lid open, and have it wake itself. This replaces any daily wake that "
             "`pmset -g sched` shows:\n"
             f"  sudo pmset repeat wakeorpoweron MTWRFSU {self.schedule.at:%H:%M}:00"
         ]
-        for name in ("Desktop", "Documents", "Downloads"):
-            if self.schedule.job.is_relative_to(Path.home() / name):
-                advice.append(
-                    f"macOS keeps background programs out of {name}. Move the job, or give Full "
-                    f"Disk Access to {Path(sys.executable).resolve()} in System Settings."
-                )
-        return advice
+
+    def guarded_program(self) -> Path:
+        return Path(sys.executable).resolve()
 
     def uninstall(self) -> None:
         # The files go first: unloading ends a run that is removing its own schedule.
@@ -191,6 +191,9 @@ class Cron(SystemScheduler):
 
     def advice(self) -> list[str]:
         return ["Cron starts nothing while the machine is off or asleep, and does not catch up."]
+
+    def guarded_program(self) -> Path | None:
+        return Path("/usr/sbin/cron") if sys.platform == "darwin" else None
 
     def _enable(self) -> None:
         self._rewrite(self._line)

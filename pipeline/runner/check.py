@@ -14,6 +14,7 @@ from pipeline.feedback.notices import once_each
 from pipeline.feedback.summary import Summary, new_summary
 from pipeline.job import Job
 from pipeline.job.steps import Simulation
+from pipeline.overnight.places import on_synced_checkpoint
 from pipeline.records import Answer, EngineSettings, Request, Score
 from pipeline.records.calls import Result
 from pipeline.runner import advice
@@ -72,6 +73,8 @@ def check(job: Job, watcher: Watcher) -> Checked:
         return count(requests, (inexpressible(each) or 0 for each in requests))
 
     check_output(job)
+    for warning in on_synced_checkpoint(folder):
+        watcher.notice(warning)
     with store.explained(folder), store.reading(folder) as checkpoint:
         pins = Pins(job, checkpoint.answers)
         answers, tick = checkpoint.answers, watcher.indexing

@@ -18,8 +18,9 @@ from pipeline.feedback.notices import once_each
 from pipeline.feedback.summary import Summary, new_summary
 from pipeline.feedback.wording import count
 from pipeline.job import Job
-from pipeline.overnight.awake import keep_awake
+from pipeline.overnight.awake import is_on_battery, keep_awake
 from pipeline.overnight.deadline import Deadline
+from pipeline.overnight.places import on_synced_checkpoint
 from pipeline.overnight.queue import occupy
 from pipeline.records import EngineSettings
 from pipeline.records.invocations import Embed, Invocation, ToolInvocation, Validation
@@ -37,6 +38,7 @@ from pipeline.runner.signals import Signals
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Context, Plan
+from pipeline.system import open_files
 from pipeline.workers import Notice, Restart, Worker, start_worker
 from pipeline.workers.resident import resident
 
@@ -84,12 +86,15 @@ class Run:
 
     def execute(self) -> Summary:
         """Raises `PipelineError`, or `Interrupted` after committing."""
+        open_files.raise_limit()
         try:
             with self._signals.handled(), store.explained(self.folder):
                 source = self.open_source()
                 check_output(self.job)
                 with claimed(self.job), logged(self.folder), keep_awake(), occupy():
                     log.info("Running %s", self.job.file or "a job from Python")
+                    for warning in on_synced_checkpoint(self.folder):
+                        self._tell(warning)
                     self._run_or_salvage(source)
                     log.info("Ended: %s", json.dumps(self.summary))
         except BaseException as error:
@@ -239,6 +244,8 @@ class Run:
             self._checkpoint.history.sample(self._run_id, self.summary)
             log.info("rows %s, tokens %s", self.summary["rows"], self.summary["tokens"])
             self._advise(walk)
+            if is_on_battery():
+                self._relay("This machine is on battery. Connect the power for a long run.")
 
     def _on_worker_event(self, event: Notice | Restart) -> None:
         if isinstance(event, Notice):

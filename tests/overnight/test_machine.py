@@ -1,11 +1,14 @@
 import datetime as dt
+import itertools
 import os
 import threading
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
-from pipeline.overnight import awake, queue
+from pipeline.overnight import awake, places, queue
 from pipeline.overnight.deadline import Deadline
 from tests.workers.helpers import wait_for
 
@@ -55,3 +58,57 @@ def test_the_next_in_the_queue_starts_when_the_first_ends():
         order.append("first ends")
     waiter.join()
     assert order == ["second waits", "first ends", ("second", True)]
+
+
+@pytest.mark.parametrize("command", ["run", "check"])
+@pytest.mark.parametrize(
+    ("folder", "is_told"),
+    [
+        ("Library/Mobile Documents/com~apple~CloudDocs", True),
+        ("Library/CloudStorage/OneDrive/a.nosync", True),
+        ("Dropbox", True),
+        ("Documents", True),
+        ("link", True),
+        ("Documents/a.nosync", False),
+        ("Desktop", False),
+        ("work", False),
+    ],
+)
+def test_a_checkpoint_in_a_synced_folder_is_told(
+    project, home, stub, monkeypatch, command, folder, is_told
+):
+    monkeypatch.setattr(places, "sys", SimpleNamespace(platform="darwin"))
+    stub("xattr", '[ "$3" = "$HOME/Documents" ]')  # iCloud has Documents, and not Desktop
+    (home / "Documents").mkdir()
+    (home / "link").symlink_to(home / "Documents")
+    project.input(["a"])
+    project.job(steps=[{"keep": "true"}], output=f"~/{folder}/out.jsonl")
+    result = project.cli(command)
+    assert (result.exit_code, result.stderr.count("which is synced")) == (0, is_told)
+
+
+PLUGGED, UNPLUGGED, UNKNOWN = (SimpleNamespace(power_plugged=each) for each in (True, False, None))
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "is_told"),
+    [
+        (UNPLUGGED, UNPLUGGED, True),
+        (PLUGGED, UNPLUGGED, True),
+        (PLUGGED, PLUGGED, False),
+        (UNKNOWN, None, False),
+        (FileNotFoundError, FileNotFoundError, False),
+    ],
+)
+def test_a_battery_is_told_once_whenever_the_power_goes(
+    project, monkeypatch, first, later, is_told
+):
+    readings = itertools.chain([first], itertools.repeat(later))
+    monkeypatch.setattr(psutil, "sensors_battery", battery := Mock(side_effect=readings))
+    monkeypatch.setattr("pipeline.runner.run.SAMPLE_SECONDS", 0)
+    monkeypatch.setenv("FAKE_STEP_SECONDS", "0.02")
+    project.input(["[[slow]]"])
+    project.job(sampling={"max_tokens": 20})
+    result = project.cli("run")
+    assert (result.exit_code, result.stderr.count("on battery")) == (0, is_told)
+    assert battery.call_count > 2

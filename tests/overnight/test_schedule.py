@@ -5,12 +5,15 @@ import plistlib
 import re
 import shutil
 import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from pipeline.cli import main
 from pipeline.cli.check import check
+from pipeline.overnight import places, schedulers
 from pipeline.overnight.schedule import Schedule, closing_time
 from tests.conftest import ROOT
 from tests.fakes import ENGINE, fake_model
@@ -203,3 +206,65 @@ def test_what_could_not_run_is_not_scheduled(job, calls, monkeypatch, options, w
     monkeypatch.setattr(check, "callback", CHECK)
     assert words in cli("add", job, *options, "--scheduler", "cron", code=2)
     assert not calls["crontab"].exists()
+
+
+@pytest.mark.parametrize("scheduler", ["launchd", "systemd", "cron"])
+def test_the_gpus_settings_are_kept(job, monkeypatch, scheduler):
+    settings = {"AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "1", "MLX_MAX_OPS_PER_BUFFER": "20"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    shown = cli("add", job, "--at", "23:00", "--scheduler", scheduler, "--print")
+    for name, value in settings.items():
+        assert re.search(rf"{name}(=|</key>\s*<string>){value}\b", shown)
+
+
+def protected(job, *options, scheduler="launchd"):
+    """Each folder that `add` warns of, and what it holds."""
+    shown = cli("add", job, "--at", "23:00", "--scheduler", scheduler, "--print", *options)
+    return dict(re.findall(r"programs out of (.*), which holds (.*?)\.", shown))
+
+
+@pytest.fixture
+def unprotected(home, monkeypatch):
+    """This program and its models are in no protected folder, wherever the clone is."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(home / "hub"))
+    monkeypatch.setattr(places, "__file__", str(home / "places.py"))
+    monkeypatch.setattr(sys, "prefix", str(home))
+    monkeypatch.setattr(sys, "executable", str(home / "python"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "folder"),
+    [
+        ("input=~/Downloads/*.csv", "~/Downloads"),
+        ("input=~/desktop/in.csv", "~/Desktop"),
+        ("input=link/in.csv", "~/Documents"),
+        ("output=/Volumes/Disk/out.jsonl", "/Volumes"),
+        ("model=/Volumes/Disk/model", "/Volumes"),
+        ("model.adapter_path=~/Library/CloudStorage/Box/lora", "~/Library/CloudStorage"),
+        ("tables.towns=~/Library/Mobile Documents/a/towns.csv", "~/Library/Mobile Documents"),
+        ("output=~/Documents old/out.jsonl", None),
+    ],
+)
+def test_a_jobs_data_in_a_protected_folder_is_named(job, home, unprotected, setting, folder):
+    (home / "link").symlink_to(home / "Documents")
+    expected = {folder: "files that the job names"} if folder else {}
+    assert protected(job, "--set", setting) == expected
+
+
+def test_so_are_the_job_the_environment_and_the_models(job, home, unprotected, monkeypatch):
+    (home / "Desktop").mkdir()
+    monkeypatch.setattr(sys, "prefix", str(home / "Documents/venv"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "/Volumes/Disk/hub")
+    assert protected(job.rename(home / "Desktop/job.yaml")) == {
+        "~/Desktop": "the job and files that the job names",
+        "~/Documents": "this program",
+        "/Volumes": "a cache",
+    }
+
+
+@pytest.mark.parametrize(("platform", "is_told"), [("darwin", True), ("linux", False)])
+def test_cron_needs_access_only_on_a_mac(job, monkeypatch, platform, is_told):
+    monkeypatch.setattr(schedulers, "sys", SimpleNamespace(platform=platform))
+    options = ["--at", "23:00", "--set", "input=~/Desktop/in.csv", "--scheduler", "cron", "--print"]
+    assert ("Full Disk Access to /usr/sbin/cron" in cli("add", job, *options)) == is_told
