@@ -37,5 +37,12 @@ class Model:
 
 
 @dataclass(frozen=True, slots=True)
+class TimedModel(Model):
+    """On a server that `pipeline bench --url` times. No job names it, and no answer is kept."""
+
+    cache_salt: str = ""  # new for each timing, which then finds none of the last one's prompts
+
+
+@dataclass(frozen=True, slots=True)
 class Embedder(Model):
     """A sentence-transformers model. It has a name, a revision and `trust_remote_code`."""

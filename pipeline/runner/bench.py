@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from multiprocessing import get_context
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING
 
-from pipeline import store
 from pipeline.executor.model import ModelBackend
-from pipeline.feedback.errors import JobError, RunError
+from pipeline.feedback.errors import RunError
 from pipeline.job import Job
-from pipeline.records import Answer, Engine, EngineSettings, Message, Request, Sampling
-from pipeline.records.engine import Setup
-from pipeline.runner.models import Pins, settings_of
-from pipeline.runner.survey import first_rows, side_walk, survey
+from pipeline.records import EngineSettings, Message, Request, Sampling
+from pipeline.runner.bench_timing import Result, Texts, sample_walk, time_walk
+from pipeline.runner.models import settings_of
 from pipeline.runner.walk import Walk
 from pipeline.system import machine
-from pipeline.workers import Event, Notice
+from pipeline.workers import Notice, Restart
 from pipeline.workers.inline import InlineWorker
 
 if TYPE_CHECKING:
@@ -29,48 +26,16 @@ if TYPE_CHECKING:
 
 SINGLE, BATCHED, PLAIN, OURS = "mlx-lm", "mlx-lm batched", "pipeline, no speculation", "pipeline"
 
-Texts = dict[str, str]  # by request
-
 _LEAST_BATCH, _LARGEST_BATCH = 4, 256
 
 
-class Result(TypedDict, total=False):
-    name: str
-    rows: int
-    seconds: float
-    rows_per_second: float
-    tokens: int
-    tokens_per_second: float
-    speed_up: float
-    peak_memory_bytes: int
-    texts: int
-    texts_agreeing: int
-    drafted: int
-    draft_accepted: int
-    mean_accepted_length: float | None
-    accepted_lengths: dict[int, int]
-    batch_size: int  # of mlx-lm
-    batch_sizes_tried: list[int]
-    notices: list[str]
-    machine: str
-    models: list[Setup]
-
-
-class _Recorder(InlineWorker):
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
-        self.texts: Texts = {}
-        self.notices: list[str] = []
-
-    def poll(self, timeout: float) -> list[Event]:
-        events = super().poll(timeout)
-        self.texts |= {e.key: e.text for e in events if isinstance(e, Answer) and not e.error}
-        self.notices += [event.text for event in events if isinstance(event, Notice)]
-        return events
-
-
-def compare(load: Callable[[], Job], rows: int, names: list[str]) -> Iterator[Result]:
-    """A result for each contender. The first one's texts are the reference."""
+def compare(
+    load: Callable[[], Job],
+    rows: int,
+    names: list[str],
+    served: Iterable[tuple[Result, Texts]] = (),
+) -> Iterator[Result]:
+    """A result for each contender, then those of servers. The first's texts are the reference."""
     reference: Texts = {}
     for name in names:
         try:
@@ -83,8 +48,14 @@ def compare(load: Callable[[], Job], rows: int, names: list[str]) -> Iterator[Re
                 f"{name} crashed, perhaps out of memory. Try a lower --limit."
             ) from error
         reference = reference or texts
-        agreeing = sum(reference.get(key) == text for key, text in texts.items())
-        yield {"name": name, **result, "texts": len(texts), "texts_agreeing": agreeing}
+        yield {"name": name, **result, **_agreement(texts, reference)}
+    for result, texts in served:
+        yield result | _agreement(texts, reference)
+
+
+def _agreement(texts: Texts, reference: Texts) -> Result:
+    agreeing = sum(reference.get(key) == text for key, text in texts.items())
+    return {"texts": len(texts), "texts_agreeing": agreeing}
 
 
 def _at_best_batch_size(load: Callable[[], Job], rows: int, requests: int) -> tuple[Result, Texts]:
@@ -127,26 +98,11 @@ def _engine(name: str, settings: EngineSettings, batch_size: int | None) -> MlxL
 def _measure(
     load: Callable[[], Job], rows: int, name: str, batch_size: int | None
 ) -> tuple[Result, Texts]:
-    job = first_rows(load(), rows)
-    with (
-        store.scratch() as nothing,
-        side_walk(job, nothing.answers, Pins(job, None), calls_tools=True) as walk,
-    ):
+    with sample_walk(load(), rows) as walk:
         return _time(walk, name, batch_size)
 
 
 def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]:
-    for step in walk.plan.model_steps:
-        if step.model.url:
-            raise JobError(
-                f"{step.where()}: bench times this machine's engine, and this step's model is on "
-                "a server. `pipeline preview` estimates this job's time."
-            )
-        if step.spec.probabilities or step.spec.likelihood:
-            raise JobError(
-                f"{step.where()}: bench compares with mlx-lm's generators, which score nothing. "
-                "`pipeline preview` estimates this job's time."
-            )
     settings = settings_of(walk.plan)
     engine = _engine(name, settings, batch_size)
     # Not rows of the job, whose prefixes would then be computed already.
@@ -156,27 +112,22 @@ def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]
     )
     while engine.pending:
         engine.step()
-    before, recorder = replace(engine.usage, rounds=dict(engine.usage.rounds)), _Recorder(engine)
-    walk.executor.attach(ModelBackend(lambda: recorder, lambda event: None), Request)
-    started = time.perf_counter()
-    survey(walk)
-    seconds, usage = time.perf_counter() - started, engine.usage
-    finished = sum(count.rows for count in walk.index.outcomes.tally())
-    tokens = usage.completion - before.completion
+    before = replace(engine.usage, rounds=dict(engine.usage.rounds))
+    events: list[Notice | Restart] = []
+    walk.executor.attach(ModelBackend(lambda: InlineWorker(engine), events.append), Request)
+    result, texts = time_walk(walk)
+    usage = engine.usage
     rounds = {kept: n - before.rounds.get(kept, 0) for kept, n in sorted(usage.rounds.items())}
+    rounds = {kept: n for kept, n in rounds.items() if n}  # or only the warm-up kept that many
     drafts = sum(rounds.values())
     return {
-        "rows": finished,
-        "seconds": seconds,
-        "rows_per_second": finished / seconds,
-        "tokens": tokens,
-        "tokens_per_second": tokens / seconds,
+        **result,
         "peak_memory_bytes": usage.peak_memory_bytes,
         "drafted": usage.drafted - before.drafted,
         "draft_accepted": usage.draft_accepted - before.draft_accepted,
         "mean_accepted_length": sum(k * n for k, n in rounds.items()) / drafts if drafts else None,
         "accepted_lengths": rounds,
-        "notices": recorder.notices,
+        "notices": [event.text for event in events if isinstance(event, Notice)],
         "machine": machine.description(),
         "models": engine.setups(),
-    }, recorder.texts
+    }, texts

@@ -27,6 +27,7 @@ from pipeline.runner.survey import side_walk
 from pipeline.runner.variants import Variant, blaming
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
+from pipeline.steps import Item
 from pipeline.workers import Notice, Restart, start_worker
 
 
@@ -149,7 +150,7 @@ class _Bill:
         self.cost: Cost = {"requests": 0, "prompt_tokens": 0, "completion_tokens": 0}
         self._seen: set[int] = set()
 
-    def add(self, step: str, request: Request, answer: Answer) -> None:
+    def add(self, step: str, item: Item, request: Request, answer: Answer) -> None:
         if (work := hash((request.text_key, request.sampling.max_tokens))) not in self._seen:
             self._seen.add(work)
             self.cost["requests"] += 1

@@ -22,6 +22,7 @@ from pipeline.runner.signals import Signals
 from pipeline.runner.survey import Inspector, first_rows, side_walk
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
+from pipeline.steps import Item
 from pipeline.workers import Notice, Restart, Worker, start_worker
 
 UPCOMING = 2000  # the requests whose prompts are looked at for shared prefixes
@@ -79,7 +80,7 @@ def _drive(
     asked: list[tuple[Request, Answer]] = []
     prompts: dict[str, Request] = {}
 
-    def note(step: str, request: Request, answer: Answer) -> None:
+    def note(step: str, item: Item, request: Request, answer: Answer) -> None:
         asked.append((request, answer))
         prompts.setdefault(step, request)
 

@@ -9,6 +9,7 @@ from typing import cast
 from pipeline.job import served
 from pipeline.records import Constraint, Request, Sampling, Score
 from pipeline.records.messages import ToolCall
+from pipeline.records.model import TimedModel
 from pipeline.records.requests import ServedCall
 from pipeline.records.tools import function_of
 from pipeline.records.values import Columns, Value, to_json
@@ -39,6 +40,8 @@ def body_of(request: Request, reasons: bool = False) -> Columns:
     """`reasons` is whether the model has turned out to reason, and so needs more tokens."""
     body: Columns = {"model": request.model.name, "messages": _messages(request)}
     body |= _sampling(request.sampling, request.seed)
+    if isinstance(request.model, TimedModel):
+        body.pop("seed", None)  # mlx_lm.server takes seeded requests one at a time
     body["max_tokens"] = request.token_limit(reasons)
     if effort := request.reasoning_effort or _EFFORTS[request.thinking]:
         body["reasoning_effort"] = effort

@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 
 import httpx2
 import openai
@@ -14,9 +16,10 @@ from pydantic import ValidationError
 
 from pipeline.feedback.wording import duration
 from pipeline.records import Model
+from pipeline.records.model import TimedModel
 from pipeline.records.values import Columns, Value, abridged, to_json
 from pipeline.servers import failures
-from pipeline.servers.completions import ChatCompletion
+from pipeline.servers.completions import ChatCompletion, ModelList
 from pipeline.servers.dialect import failure_of
 from pipeline.servers.keys import ApiKey
 
@@ -30,6 +33,7 @@ class Client:
 
     def __init__(self, model: Model, key: ApiKey) -> None:
         self._key = key
+        self._limit_name = "its time limit" if isinstance(model, TimedModel) else "model.timeout"
         http = httpx2.Client(
             follow_redirects=False,
             # A proxy would read a plain request, key and all. Of HTTPS it sees only a tunnel.
@@ -43,7 +47,7 @@ class Client:
 
     def complete(self, body: Columns, seconds: float) -> ChatCompletion:
         """Raises `Failure`."""
-        reply = self._post(body, seconds)
+        reply = self._request(partial(self._openai.post, "/chat/completions", body=body), seconds)
         with suppress(ValidationError):
             return ChatCompletion.model_validate_json(reply)
         text = reply.decode(errors="replace")
@@ -54,17 +58,22 @@ class Client:
                     raise failure_of(status, self._describe(text))
         raise failures.Fault(f"sent no whole chat completion ({self._describe(text)})")
 
+    def model_names(self, seconds: float) -> list[str]:
+        """Empty if the reply is no list of models. Raises `Failure`."""
+        reply = self._request(partial(self._openai.get, "/models"), seconds)
+        with suppress(ValidationError):
+            return [model.id for model in ModelList.model_validate_json(reply).data]
+        return []
+
     def close(self) -> None:
         self._openai.close()
 
-    def _post(self, body: Columns, seconds: float) -> bytes:
+    def _request(self, send: Callable[..., bytes], seconds: float) -> bytes:
         limit = seconds if math.isfinite(seconds) else None
         timeout = httpx2.Timeout(limit, connect=CONNECT_SECONDS)
         failure: Exception
         try:
-            reply = self._openai.post(
-                "/chat/completions", body=body, cast_to=bytes, options={"timeout": timeout}
-            )
+            reply = send(cast_to=bytes, options={"timeout": timeout})
         except openai.APIStatusError as error:
             response = error.response
             message = self._describe(response.headers.get("location") or response.text)
@@ -84,13 +93,14 @@ class Client:
 
     def _of_connection(self, error: BaseException, seconds: float) -> failures.Failure:
         if isinstance(error, httpx2.ReadTimeout):
-            return failures.Fault(f"gave no reply within model.timeout ({duration(seconds)})")
+            return failures.Fault(f"gave no reply within {self._limit_name} ({duration(seconds)})")
         cause = self._describe(str(error) or type(error).__name__)
         return failures.Unreachable(f"could not be reached ({cause})")
 
     def _replace_headers(self, request: httpx2.Request) -> None:
         """`openai` takes keys and other headers from OPENAI_* variables, for any server."""
-        own = {name: request.headers[name] for name in ("Content-Length", "Content-Type")}
+        of_body = ("Content-Length", "Content-Type")
+        own = {name: request.headers[name] for name in of_body if name in request.headers}
         own |= {"Host": request.url.netloc.decode(), "User-Agent": self._openai.user_agent}
         request.headers = httpx2.Headers(
             {"Accept": "application/json", **own, **self._key.headers()}

@@ -1,4 +1,4 @@
-"""What is read of a chat completion. Servers leave out much that OpenAI's own types require."""
+"""What is read of a reply. Servers leave out much that OpenAI's own types require."""
 
 from __future__ import annotations
 
@@ -148,3 +148,11 @@ class ChatCompletion(BaseModel):
     def reasoning_tokens(self) -> int:
         usage = self.usage or TokenCounts()
         return (usage.completion_tokens_details or TokenDetails()).reasoning_tokens or 0
+
+
+class ListedModel(BaseModel):
+    id: str
+
+
+class ModelList(BaseModel):
+    data: list[ListedModel]

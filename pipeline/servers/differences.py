@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from pipeline.records import Request
+from pipeline.records.model import TimedModel
 from pipeline.records.values import Columns, Value
 from pipeline.servers import failures, rewordings
 
@@ -106,6 +107,10 @@ def _no_transforms(request: Request) -> Value:
     return [] if request.model.host.endswith("openrouter.ai") else None
 
 
+def _cache_salt(request: Request) -> Value:
+    return request.model.cache_salt if isinstance(request.model, TimedModel) else None
+
+
 # Of the rows of one kind, the first that applies is used.
 TABLE: tuple[Quirk, ...] = (
     Extra("llama-server, vLLM, LM Studio", "top_p", _off_if_sampled("top_p", 1)),
@@ -116,6 +121,7 @@ TABLE: tuple[Quirk, ...] = (
     Extra("Ollama", "presence_penalty", _off("presence_penalty", 0)),
     Extra("llama-server, vLLM, mlx_lm.server", "chat_template_kwargs", _template_switch),
     Extra("OpenRouter", "transforms", _no_transforms),
+    Extra("vLLM", "cache_salt", _cache_salt),
     #
     ReasoningField("Ollama, vLLM, LM Studio, mlx_lm.server, OpenRouter", "reasoning"),
     ReasoningField("llama-server, LM Studio, DeepSeek", "reasoning_content"),

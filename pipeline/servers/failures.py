@@ -6,6 +6,7 @@ import re
 
 from pipeline.feedback.errors import RunError
 from pipeline.records import Model
+from pipeline.records.model import TimedModel
 
 
 class Failure(Exception):
@@ -123,6 +124,27 @@ def of_status(status: int) -> type[Failure]:
 
 def stop(model: Model, what: object, advice: str) -> RunError:
     return RunError(f"The server at {model.url} {what}. {advice}")
+
+
+def stop_at(model: Model, failure: Failure) -> RunError:
+    is_timed = isinstance(model, TimedModel)
+    return stop(model, failure, _about_flags(model, failure) if is_timed else failure.advice(model))
+
+
+def _about_flags(model: Model, failure: Failure) -> str:
+    """A timed server is given by flags, not by a job's keys, and there is no run to resume."""
+    match failure:
+        case BadKey() | Forbidden() if not model.key_env:
+            return "If it needs a key, name its variable in --url-key-env."
+        case BadKey() | Forbidden() | NoCredit():
+            return failure.advice(model)
+        case UnknownModel():
+            return "Give its name for the model in --url-model."
+        case WrongAddress():
+            return "Check --url. No redirect is followed."
+        case Unreachable() | RateLimit() | Crowded():
+            return "Check that it is running and idle."
+    return "Check --url, which mostly ends in /v1, and the model's name, which --url-model sets."
 
 
 def _about_the_key(model: Model) -> str:

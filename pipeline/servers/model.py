@@ -99,7 +99,7 @@ class ServedModel:
             transient = not isinstance(failure, Rejection)
             return Answer(request.key, finish_reason="error", error=error, transient=transient)
         except (Fatal, Unreachable) as failure:
-            raise self._stop(failure) from None
+            raise failures.stop_at(self._model, failure) from None
         except UnicodeEncodeError:
             error = "the prompt holds half a surrogate pair, which cannot be sent as UTF-8"
             return Answer(request.key, finish_reason="error", error=error)
@@ -155,10 +155,7 @@ class ServedModel:
         try:
             self._send(hello, body_of(hello), ONCE_MORE)
         except (RowFailure, Unreachable):
-            raise self._stop(failure) from None
-
-    def _stop(self, failure: Failure) -> Exception:
-        return failures.stop(self._model, failure, failure.advice(self._model))
+            raise failures.stop_at(self._model, failure) from None
 
     def _send(self, request: Request, body: Columns, stop: stop_base) -> ChatCompletion:
         """Rate limits are waited out inside each attempt, so no number of them is an outage."""

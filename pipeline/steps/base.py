@@ -81,8 +81,8 @@ class Context:
     extractions: Extractions = field(default_factory=Extractions)  # of the documents that it reads
     date: str = ""  # of the first run, for the chat templates that print it
     retry_failed: bool = False
-    # Hears of each answer, stored ones too, with the name of its step.
-    on_answer: Callable[[str, Request, Answer], None] | None = None
+    # Hears of each answer, stored ones too, with the name of its step and the row that asked.
+    on_answer: Callable[[str, Item, Request, Answer], None] | None = None
     labels: dict[Location, str] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -266,7 +266,7 @@ class ModelStep(Step):
         answer = yield from result_of(request)
         item.requests += 1
         if self.context.on_answer:
-            self.context.on_answer(self.label, request, answer)
+            self.context.on_answer(self.label, item, request, answer)
         if answer.finish_reason == "error":
             raise Failed(answer.error)
         return answer

@@ -51,6 +51,7 @@ class MockServer(ThreadingHTTPServer):
         self.host = f"127.0.0.1:{self.server_port}"
         self.model = {"name": "teacher", "url": f"http://{self.host}/v1"}
         self.reply, self.bodies, self.headers = echo, [], []
+        self.listing = (404, "Not Found", {})  # the reply to GET /v1/models
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -58,6 +59,9 @@ class MockServer(ThreadingHTTPServer):
         """These first, in order, and then echoes."""
         waiting = list(replies)
         self.reply = lambda body: waiting.pop(0) if waiting else echo(body)
+
+    def list_models(self, *names):
+        self.listing = 200, {"data": [{"id": name} for name in names]}, {}
 
     def hang(self):
         self.closing.wait()
@@ -73,13 +77,19 @@ class MockServer(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.headers.append(dict(self.headers))
+        self._send(self.server.listing if self.path == "/v1/models" else (404, "Not Found", {}))
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
         self.server.headers.append(dict(self.headers))
         found = self.path == "/v1/chat/completions"
-        if (reply := self.server.reply(body) if found else (404, "Not Found", {})) is HANG_UP:
-            return
+        if (reply := self.server.reply(body) if found else (404, "Not Found", {})) is not HANG_UP:
+            self._send(reply)
+
+    def _send(self, reply):
         status, content, headers = reply
         data = (content if isinstance(content, str) else json.dumps(content)).encode()
         with suppress(ConnectionError):  # the client may have given up

@@ -1,0 +1,184 @@
+"""Times a sample of a job on servers that have its model, through the client that jobs use."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
+
+from pipeline.executor import Served
+from pipeline.executor.server import ServerBackend
+from pipeline.feedback.errors import JobError, RunError
+from pipeline.feedback.notices import Tell
+from pipeline.feedback.wording import count, public_name
+from pipeline.job import Job, served
+from pipeline.job.generation import ModelSpec
+from pipeline.records import Answer, Message, Model, Request, Sampling
+from pipeline.records.model import TimedModel
+from pipeline.runner.bench_timing import Result, ServerSetup, Texts, sample_walk, text_of, time_walk
+from pipeline.runner.walk import Walk
+from pipeline.servers import meeting
+from pipeline.servers.keys import check_keys
+from pipeline.steps import Plan
+from pipeline.steps.chunking import Tokens
+
+_TIMEOUT = 3600.0  # a request may wait in the server's queue for all the others
+_ANSWER_KEYS = ("adapter_path", "chat_template", "template_args", "eos_tokens", "max_kv_size")
+
+_StandIns = dict[Model, TimedModel]  # for each of the job's models
+
+
+class Server(NamedTuple):
+    """As the command line gives it."""
+
+    url: str
+    names: list[str]  # of the job's models, in the order of first use; none, to look them up
+    key_env: str | None
+    concurrency: int
+
+
+def time_servers(
+    load: Callable[[], Job], rows: int, servers: list[Server], tell: Tell
+) -> list[tuple[Result, Texts]]:
+    """Each is greeted before any is timed, so that one mistake costs no other's minutes."""
+    with sample_walk(load(), rows) as walk:
+        _check_steps(walk.plan)
+        check_keys(map(_address, servers))
+        stand_ins = [_meet(server, walk.plan, tell) for server in servers]
+    timed = []
+    for server, models in zip(servers, stand_ins, strict=True):
+        with sample_walk(load(), rows) as walk:
+            timed.append(_time(walk, server, _label(server, servers), models, tell))
+    return timed
+
+
+def _check_steps(plan: Plan) -> None:
+    """Raises `JobError` if a server would be given an easier job than the engine."""
+    if not plan.model_steps:
+        raise JobError(f"{plan.context.job.where()}: no step asks a model, so none can be timed")
+    on_server = ModelSpec(url="http://localhost")
+    for step in plan.model_steps:
+        if step.model.chat_template is False:
+            raise JobError(f"{step.where()}: for --url, {served.cannot('raw')}")
+        for keys, message in served.step_conflicts(
+            step.spec.model_copy(update={"model": on_server})
+        ):
+            raise JobError(f"{step.where(*keys)}: for --url, {message}")
+
+
+def _address(server: Server) -> TimedModel:
+    return TimedModel(
+        "",
+        url=server.url,
+        key_env=server.key_env,
+        key_origin="--url-key-env",
+        concurrency=server.concurrency,
+        timeout=_TIMEOUT,
+    )
+
+
+def _label(server: Server, servers: list[Server]) -> str:
+    hosts = [_address(each).host for each in servers]
+    host = _address(server).host
+    return host if hosts.count(host) == 1 else server.url
+
+
+def _meet(server: Server, plan: Plan, tell: Tell) -> _StandIns:
+    models = list(dict.fromkeys(step.model for step in plan.model_steps))
+    own_names = list(dict.fromkeys(model.name for model in models))
+    if server.names and len(server.names) != len(own_names):
+        raise JobError(
+            f"--url-model: the job has {count(len(own_names), 'model')}, so give {server.url} "
+            f"one name for each of: {', '.join(own_names)}"
+        )
+    address = replace(_address(server), cache_salt=secrets.token_hex(16))
+    names = server.names or meeting.find_names(address, own_names)
+    for name in names:
+        tell(f"Asking {server.url} for {name}.")
+        meeting.greet(replace(address, name=name))
+    theirs = dict(zip(own_names, names, strict=True))
+    return {model: replace(address, name=theirs[model.name]) for model in models}
+
+
+def _time(
+    walk: Walk, server: Server, label: str, stand_ins: _StandIns, tell: Tell
+) -> tuple[Result, Texts]:
+    tell(f"Timing {label}.")
+    notices = _unsent_keys(walk.plan, label)
+
+    def note(text: str) -> None:
+        tell(text)
+        notices.append(text)
+
+    # The steps must know that they ask a server, to read its calls and its reasoning.
+    for step in walk.plan.model_steps:
+        step.model = stand_ins[step.model]
+    originals: dict[Model, Model] = {theirs: own for own, theirs in stand_ins.items()}
+    tokenizer = cache(lambda theirs: _tokenizer(originals[theirs], label))
+    with closing(ServerBackend(stand_ins.values(), note)) as backend:
+        _warm_up(backend, walk.plan)
+        walk.executor.attach(backend, Served)
+        result, texts = time_walk(walk, partial(_tokens, tokenizer))
+    if result["rows_failed"] and not result["rows"]:
+        raise RunError(f"Every row failed on {server.url}, such as {result['failure']}")
+    if any(usage["without_usage"] for usage in backend.usage.values()):
+        notices.append(f"{label} did not count its tokens, so the job's tokenizer counted them.")
+    names = list(dict.fromkeys(public_name(model.name) for model in stand_ins.values()))
+    setup = ServerSetup(url=server.url, models=names, concurrency=server.concurrency)
+    return {
+        "name": label,
+        **result,
+        "peak_memory_bytes": None,
+        "notices": notices,
+        "server": setup,
+    }, texts
+
+
+def _unsent_keys(plan: Plan, label: str) -> list[str]:
+    plain = Model("")
+    return [
+        f"{label} was not sent model.{key}, so its answers may differ."
+        for key in _ANSWER_KEYS
+        if any(getattr(step.model, key) != getattr(plain, key) for step in plan.model_steps)
+    ]
+
+
+def _warm_up(backend: ServerBackend, plan: Plan) -> None:
+    """With the job's schemas, which the engine too compiles before it is timed."""
+    # Not rows of the job, whose prefixes would then be computed already.
+    hello = [Message(role="user", content="Warm up.")]
+    forms = dict.fromkeys((step.model, None) for step in plan.model_steps) | dict.fromkeys(
+        (step.model, constraint)
+        for step in plan.model_steps
+        for constraint in step.constraints
+        if constraint.kind != "tools"
+    )
+    requests = [
+        Request(f"{number}{twin}", model, hello, Sampling(max_tokens=16), constraint=constraint)
+        for number, (model, constraint) in enumerate(forms)
+        for twin in "ab"
+    ]
+    backend.submit(requests)
+    pending = len(requests)
+    while pending:
+        pending -= len(backend.poll(1))
+
+
+def _tokens(tokenizer: Callable[[Model], Tokens], request: Request, answer: Answer) -> int:
+    """The server's count, unless it has none, or counts the JSON that we asked for a choice in."""
+    is_choice = request.constraint and request.constraint.kind == "choices"
+    if answer.completion_tokens and not is_choice:
+        return answer.completion_tokens
+    written = tokenizer(request.model).count((answer.reasoning or "") + text_of(answer))
+    stop_token = answer.finish_reason == "stop"
+    return written + stop_token
+
+
+def _tokenizer(model: Model, label: str) -> Tokens:
+    try:
+        return Tokens(model)
+    except ValueError as error:
+        raise RunError(f"The tokens that {label} wrote cannot be counted: {error}") from None
