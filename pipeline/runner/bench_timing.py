@@ -126,12 +126,8 @@ class _Ledger:
 
     def cut_rows(self) -> set[Item]:
         """Those that failed with truncated text. The model did all that the job allowed it."""
-        last_answers = {item: exchanges[-1][1] for item, exchanges in self._asked.values()}
-        return {
-            item
-            for item, last in last_answers.items()
-            if item.status == "failed" and not last.error and (last.is_truncated or item.cuts)
-        }
+        last = {item: exchanges[-1] for item, exchanges in self._asked.values()}
+        return {item for item in last if item.status == "failed" and _was_cut(item, *last[item])}
 
     def useful_work(self, cut: set[Item]) -> list[tuple[Request, Answer]]:
         """Equal requests were answered once."""
@@ -149,6 +145,16 @@ class _Ledger:
             for turn, (_, answer) in enumerate(asked.exchanges)
             if not answer.error
         }
+
+
+def _was_cut(item: Item, request: Request, answer: Answer) -> bool:
+    if answer.error:
+        return False
+    # Prose from a server that ignores the schema would have failed at any length.
+    is_json = answer.text.lstrip().startswith(("{", "[", '"'))
+    if request.model.url and request.constraint and answer.is_truncated and answer.text:
+        return is_json
+    return answer.is_truncated or bool(item.cuts)
 
 
 def text_of(answer: Answer) -> str:

@@ -246,10 +246,12 @@ def test_a_row_that_fails_there_adds_no_tokens_of_any_step(project, rival):
     assert "in.jsonl:3, at b: the server answered 400" in block
 
 
-def test_an_answer_that_breaks_the_schema_is_not_speed(project, rival):
+@pytest.mark.parametrize("ending", ["stop", "length"])
+def test_an_answer_that_breaks_the_schema_is_not_speed(project, rival, ending):
     project.input(["[[say {}]]", '[[say {"a": 1}]]'])
     project.job(schema={"type": "object"})
-    rival.reply = lambda body: said(body) if "{}" in prompt_of(body) else completion("Well, no")
+    prose = completion("Well, no", ending)
+    rival.reply = lambda body: said(body) if "{}" in prompt_of(body) else prose
     assert counts(timed(project, rival)[rival.host]) == [1, 1, 1, 2, 1]
     schemas = [prompt_of(body) for body in rival.bodies if "response_format" in body]
     assert schemas[:2] == ["Warm up."] * 2 and len(schemas) == 4
