@@ -153,7 +153,6 @@ def as_on_a_mac() -> Iterator[Device]:
     with ExitStack() as stack:
         # On a Mac too, the graphs are counted on its CPU, and no trial or measurement is kept.
         stack.enter_context(mx.stream(mx.cpu))
-        stack.enter_context(patch.dict("os.environ", PIPELINE_METAL_KERNELS="1"))
         stack.enter_context(patch("pipeline.engine.backends.metal.backend.waiting"))
         for swap in swaps:
             stack.enter_context(patch.object(*swap))

@@ -24,7 +24,7 @@ from tests import fakes
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("MKL_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-os.environ.setdefault("MLX_ENABLE_TF32", "0")  # on a GPU, float32 results are compared too closely
+os.environ["MLX_ENABLE_TF32"] = "0"  # on a GPU, float32 results are compared too closely
 # MLX wakes a thread for each operation. Under Linux's batch policy that preempts no other thread.
 with suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

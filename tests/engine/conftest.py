@@ -30,12 +30,26 @@ def byte_model(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def pure_mlx(monkeypatch):
-    """The path that a Mac runs is the default here. `cpu_kernels` asks for the other."""
+def pure_mlx(request, monkeypatch):
+    """MLX's own operations are the default here. `cpu_kernels` and `mac` ask for the others.
+
+    They run on the CPU, whose rounding and freeing of memory the limits here go by, unless a test
+    asks for the `gpu`.
+    """
     monkeypatch.setenv("PIPELINE_CPU_KERNELS", "0")
-    if mx.default_device() == mx.cpu:
-        mx.disable_compile()  # each new function would wait seconds for g++
-        monkeypatch.setattr(mx, "gather_mm", partial(_in_float32, mx.gather_mm))
+    monkeypatch.setattr("pipeline.engine.backends.choose.on_metal", lambda: False)
+    with mx.stream(mx.default_device() if "gpu" in request.fixturenames else mx.cpu):
+        if mx.default_device() == mx.cpu:
+            mx.disable_compile()  # each new function would wait seconds for g++
+            monkeypatch.setattr(mx, "gather_mm", partial(_in_float32, mx.gather_mm))
+        else:
+            mx.enable_compile()
+        yield
+
+
+@pytest.fixture
+def gpu():
+    """Where there is one."""
 
 
 def _in_float32(gather_mm, a, b, *args, **kwargs):
@@ -60,14 +74,14 @@ def either_path(request):
 @pytest.fixture(autouse=True)
 def steady_costs(request, monkeypatch):
     """Timings would make drafting differ between runs, so tests get a device with spare compute."""
-    if request.module.__name__.endswith("test_tuning"):
+    if request.module.__name__.endswith(("test_tuning", "test_night")):
         return
     monkeypatch.setattr(tuning, "decode_curve", lambda *_: [(1, 1.0), (64, 1.5)])
     monkeypatch.setattr("pipeline.engine.assembly.measure_once", lambda _, measure: measure())
 
 
 @pytest.fixture
-def metal(monkeypatch):
+def metal(monkeypatch, gpu):
     """Metal kernels run: on the GPU where there is one, and else under the shim."""
     if not device.on_metal():
         if not shutil.which("c++"):
@@ -81,7 +95,7 @@ def metal(monkeypatch):
 
 
 @pytest.fixture
-def mac(monkeypatch, tmp_path):
+def mac(monkeypatch, tmp_path, pure_mlx):
     """The engine takes itself to be on a Mac, and has measured nothing there."""
     monkeypatch.setattr("pipeline.engine.backends.choose.on_metal", lambda: True)
     monkeypatch.setattr("pipeline.system.measurements.cache_folder", lambda: tmp_path / "cache")

@@ -122,9 +122,8 @@ def test_bench_agrees_with_mlx_lm_and_writes_nothing(tiny_model, tmp_path, monke
 
     block = CliRunner().invoke(main, ["bench", str(tmp_path / "job.yaml"), "--speculation"]).stdout
     assert block.startswith("```\n") and block.endswith("```\n")
-    assert (
-        machine.description() in block and "Layout:  shared\n  Kernels: only those of MLX" in block
-    )
+    assert machine.description() in block
+    assert re.search("Layout:  shared\n  Kernels: (only those of MLX|Metal)", block)
 
 
 @pytest.mark.parametrize(

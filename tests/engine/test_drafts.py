@@ -153,7 +153,7 @@ def test_a_draft_for_another_model_is_refused(tiny_model, tmp_path):
 
 def test_recurrent_state_in_slots_turns_speculation_off_and_says_so(tiny_model):
     model = tiny_model("lfm2")
-    pool = start(model, speculate="ngram")
+    pool = start(model, attention="fused", speculate="ngram")
     texts(drain(pool, requests_for(model)[-1:]))
     assert not pool.usage.drafted and "Speculation is off" in " ".join(pool.notices())
 

@@ -28,6 +28,8 @@ UNPADDED = ("mamba", "fused")
 # seed_oss multiplies by its embedding itself.
 OTHER_PATHS = [("qwen3_5", "fused"), ("gpt_oss", "fused"), ("seed_oss", "shared"), UNPADDED]
 
+pytestmark = pytest.mark.usefixtures("gpu")
+
 
 def run(model, attention):
     pool, requests = start(model, attention=attention), hard_requests(model)

@@ -206,7 +206,7 @@ def test_saved_prefixes_stay_within_their_size(tiny_model, tmp_path):
 
 def test_a_layers_slots_stay_within_what_metal_can_index(tiny_model, monkeypatch):
     model = tiny_model()
-    pool, requests = start(model), hard_requests(model)
+    pool, requests = start(model, attention="fused"), hard_requests(model)
     layout = pool.generators[model].runner.layout
     monkeypatch.setattr("pipeline.engine.kv.fused._LAYER_BYTES", 2 * 256 * 2 * 32 * 4)
     check_exact(requests, drain(pool, requests))
@@ -216,7 +216,7 @@ def test_a_layers_slots_stay_within_what_metal_can_index(tiny_model, monkeypatch
 @pytest.mark.parametrize(("family", "late"), [("llama", 0), ("llama", 20), ("qwen3_5", 0)])
 def test_fused_decodes_without_unpacking_its_cache(tiny_model, monkeypatch, family, late):
     model = tiny_model(family, **QUANTIZED, quantized_kv_start=late)
-    pool = start(model, prefill_step=256)
+    pool = start(model, attention="fused", prefill_step=256)
     pool.submit([ask(model, 0, text(60), logit_bias=((127, -100),))])
     pool.step()
     monkeypatch.setattr(mx, "dequantize", None)

@@ -21,7 +21,7 @@ OF_MLX = ["joined prompts"]  # at a head size that MLX has no fused kernel for
 OPTIONS = [*OF_MLX, "attention", "write", "few commits", "prefix products"]
 SPEC = AttentionSpec(4, 2, 32, 32, mx.float32)
 
-pytestmark = pytest.mark.usefixtures("mac")
+pytestmark = pytest.mark.usefixtures("mac", "gpu")
 
 
 @pytest.fixture

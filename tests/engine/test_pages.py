@@ -28,6 +28,8 @@ SPECS = {
     "3 bits": AttentionSpec(2, 1, 64, 128, mx.bfloat16, quantization=Quantization(64, 3)),
 }
 
+pytestmark = pytest.mark.usefixtures("gpu")
+
 
 def error(
     make, spec, seed=0, causal=True, sinks=False, bias=0.0, sizes=(1, 1, 1, 2, 5, 40), prefix=0

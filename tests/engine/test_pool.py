@@ -86,10 +86,8 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path):
     assert (folder / "own.py.ran").exists()
 
 
-@pytest.mark.parametrize(("memory", "budget", "wired"), [(None, 900, 900), (5000, 5000, 900)])
-def test_metal_is_told_the_budget_and_never_wired_past_its_advice(
-    monkeypatch, memory, budget, wired
-):
+@pytest.mark.parametrize(("memory", "budget"), [(None, 900), (5000, 5000)])
+def test_metal_is_told_the_budget_and_none_of_it_is_wired(monkeypatch, memory, budget):
     told = {}
     monkeypatch.setattr(device, "on_cpu", lambda: False)
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
@@ -97,7 +95,7 @@ def test_metal_is_told_the_budget_and_never_wired_past_its_advice(
     for name in ("set_memory_limit", "set_wired_limit"):
         monkeypatch.setattr(mx, name, partial(told.__setitem__, name))
     assert device.claim(memory) == budget
-    assert told == {"set_memory_limit": budget, "set_wired_limit": wired}
+    assert told == {"set_memory_limit": budget}
 
 
 @pytest.mark.parametrize("changed", [None, lambda queries: queries])

@@ -1,6 +1,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from mlx_lm.sample_utils import make_repetition_penalty
 
+from benchmarks import mac
 from pipeline.engine.backends.choose import backend_for
 from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
@@ -28,7 +30,7 @@ def rows(count, prompt=(), answer=(), **options):
 
 
 @pytest.fixture
-def sample(either_path):
+def sample(either_path, gpu):
     return backend_for(1 << 30, []).sample
 
 
@@ -66,6 +68,24 @@ def test_a_draw_depends_on_its_seed_and_position_alone(sample):
     assert len(set(together)) > 30
     assert together[20] == logits.argmax()
     assert choose(sample, logits + np.float32(1e-5) * logits[::-1], batch) == together
+
+
+@pytest.mark.parametrize("greedy", [0, 7])
+@pytest.mark.parametrize("count", [5, 20, 64, 150])
+@pytest.mark.parametrize("constrained", [False, True])
+def test_padding_the_rows_changes_no_token_and_leaves_few_sizes(count, greedy, constrained):
+    rng = np.random.default_rng(count)
+    penalty = {"presence_penalty": 1} if constrained else {}
+    batch = rows(greedy) + rows(count, answer=[5], temperature=1, top_p=0.9, **penalty)
+    masks = rng.integers(-(2**31), 2**31, (len(batch), 32), np.int32) if constrained else None
+    logits = rng.normal(size=1024).astype(np.float32)
+    padded = partial(sampler.sample, row_multiple=32)
+    assert choose(padded, logits, batch, masks) == choose(sampler.sample, logits, batch, masks)
+
+    draws = replace(Draws.of((row, []) for row in batch), masks=masks)
+    arrays = mac.lifetimes(lambda x: padded(x, draws), mx.zeros((len(batch), 1024)))
+    large = {size // 4096 for *_, size in arrays if size > 16 * 4096 and size % 4096 == 0}
+    assert all(rows % 8 == 0 for rows in large) and bool(large) == (count > 16)
 
 
 def test_both_samplers_choose_the_same_tokens(cpu_kernels):

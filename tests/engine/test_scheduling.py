@@ -1,6 +1,7 @@
 import random
 from array import array
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 
@@ -123,6 +124,26 @@ def test_later_steps_go_first(model):
     engine.submit([ask(model, "early", "a")])
     engine.submit([ask(model, "late", "b", options={"priority": 1})])
     assert [row.request.key for row in engine.scheduler.admit()] == ["late"]
+
+
+@pytest.mark.parametrize("at_once", [1, 5, 18])
+def test_a_row_waits_beside_those_with_its_prefix_whenever_they_came(model, at_once):
+    engine, order = generator(model, batch=1), []
+    requests = [ask(model, i, text(40, i % 6) + str(i), text(30), max_tokens=1) for i in range(18)]
+    for first in range(0, 18, at_once):
+        engine.submit(requests[first : first + at_once])
+    while engine.pending:
+        order += [int(answer.key) % 6 for answer in engine.step()]
+    assert len(list(groupby(order))) == 6
+
+
+def test_rows_that_share_only_a_system_prompt_keep_their_order_of_arrival(model):
+    engine, order = generator(model, batch=1), []
+    for key in range(8):
+        engine.submit([ask(model, key, str(key) * (1 + 5 * key), text(50), max_tokens=1)])
+    while engine.pending:
+        order += [int(answer.key) for answer in engine.step()]
+    assert order == list(range(8))
 
 
 def test_a_row_too_large_for_the_budget_fails_alone(model):

@@ -354,7 +354,7 @@ def test_no_room_for_a_forks_snapshot_changes_no_score(tiny_model, monkeypatch):
     model, saves, save = tiny_model("qwen3_5"), [], Backtracker.save
     requests = [score(model, key, text(30 + 9 * key, key), LABELS[:3]) for key in range(4)]
     wanted = drain(start(model, attention="shared"), requests)
-    monkeypatch.setattr(pools, "Assembly", lambda *a: Assembly(*a[:4], 800_000, *a[5:]))
+    monkeypatch.setattr(pools, "Assembly", lambda *a: Assembly(*a[:4], 600_000, *a[5:]))
     monkeypatch.setattr(Backtracker, "save", lambda *a: saves.append(save(*a)) or saves[-1])
     for got, each in zip(drain(start(model, attention="shared"), requests), wanted, strict=True):
         assert shares(got.likelihoods) == pytest.approx(shares(each.likelihoods), abs=1e-3)

@@ -1,3 +1,6 @@
+import math
+from types import SimpleNamespace
+
 import mlx.core as mx
 import pytest
 
@@ -55,12 +58,23 @@ def test_auto_takes_the_layout_that_is_faster_at_a_long_context(
         assert start(model, attention="auto").generators[model].runner.layout.name == fast
 
 
-@pytest.mark.parametrize(("tile", "tiled", "found"), [(32, True, 32), (1, True, 1), (32, False, 1)])
-def test_a_stepped_cost_is_found_by_measuring(monkeypatch, tile, tiled, found):
-    monkeypatch.setattr(tuning, "_fresh", lambda _, rows, tokens: (40 + rows + -rows % tile) / 1e3)
-    costs = StepCosts(tuning.decode_curve(None, tiled))
+@pytest.mark.parametrize("room", [3, 64], ids=["few rows fit", "many rows fit"])
+@pytest.mark.parametrize(
+    ("tile", "tiled", "found"), [(32, True, 32), (64, True, 64), (1, True, 1), (32, False, 1)]
+)
+def test_a_stepped_cost_is_found_by_measuring(monkeypatch, tile, tiled, found, room):
+    def seconds(_, rows, tokens, decodes):
+        unit = tile if tokens > 32 else min(tile, 32)
+        return (40 + tokens + -tokens % unit) / 1e3 if rows <= room else math.inf
+
+    monkeypatch.setattr(tuning, "_fresh", seconds)
+    costs = StepCosts(tuning.decode_curve(SimpleNamespace(max_feed=1000), tiled, 512))
     assert costs.tile == found
-    assert (costs.seconds(40) == costs.seconds(64)) == (found == 32)
+    assert (costs.seconds(40) == costs.seconds(64)) == (found > 1)
+    assert (costs.seconds(70) == costs.seconds(128)) == (found == 64)
+    assert [costs.whole_tiles(n) for n in (20, 50, 100)] == {
+        1: [20, 50, 100], 32: [20, 32, 96], 64: [20, 32, 64]
+    }[found]  # fmt: skip
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5"])

@@ -50,7 +50,9 @@ class DFlashModel(nn.Module):
 
     def remember(self, hidden: list[Array], caches: list[MlxLmCache]) -> None:
         """Add the target's hidden states to the context."""
-        join: Function = np.concatenate if isinstance(hidden[0], np.ndarray) else mx.concatenate
+        join: Function = mx.concatenate
+        if isinstance(hidden[0], np.ndarray):
+            join = np.concatenate
         context = self.hidden_norm(self.fc(join(hidden, axis=-1)))
         for layer, cache in zip(self.layers, caches, strict=True):
             attention = layer.self_attn

@@ -1,0 +1,115 @@
+"""Recurrent state in blocks, under rows that join, rest, draft, fork and leave."""
+
+import random
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from pipeline.engine.backends.base import Backend
+from pipeline.engine.kv import states
+from pipeline.engine.kv.layout import Feed
+from pipeline.engine.kv.shared import SharedLayout
+from pipeline.engine.model.network import Network
+from tests.engine import tiny
+from tests.engine.oracle import ask, drain, start, text
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(states, "BLOCK_ROWS", 4)
+    monkeypatch.setattr(states, "_PATIENCE", 2)
+
+
+def shared(family, budget=1 << 30, **sizes):
+    network = Network(tiny.randomize(tiny.build(family, **sizes)[0]).eval(), {})
+    return network, SharedLayout(network, network.specs, budget, Backend(0).make_pages, False)
+
+
+@dataclass(eq=False)
+class Row:
+    kv: object
+    tokens: list
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("family", ["qwen3_5", "mamba2", "lfm2"])
+def test_no_history_of_the_batch_changes_a_rows_logits(small_blocks, family, seed):
+    rng, (network, layout) = random.Random(seed), shared(family)
+    rows, snapshots, seen = [], [], []
+    for step in range(45):
+        wanted = [3, 11, 6, 1, 9][step // 9]
+        while len(rows) > wanted or (rows and rng.random() < 0.15):
+            layout.close(rows.pop(rng.randrange(len(rows))).kv)
+        if rows and rng.random() < 0.4:
+            row = rng.choice(rows)
+            snapshots.append(Row(layout.snapshot(row.kv, len(row.tokens)), row.tokens[:]))
+        if len(snapshots) > 3:
+            layout.drop(snapshots.pop(0).kv)
+        while len(rows) < wanted:
+            source = rng.choice([Row(None, []), *snapshots[-2:]])
+            rows.append(Row(layout.open(source.kv, len(source.tokens), 99), source.tokens[:]))
+        feeds, fed = [], [row for row in rows if rng.random() < 0.85] or rows
+        for row in fed:
+            length, draft = rng.choice([(1, 0)] * 8 + [(4, 0), (3, 2), (3, 2)])
+            tokens, at = rng.choices(range(128), k=length), len(row.tokens)
+            assert layout.reserve(row.kv, at, at + length)
+            feeds.append(Feed(row.kv, at, tokens, 1, draft))
+            seen.append([row.tokens + tokens])
+            row.tokens += tokens[: length - rng.randint(0, draft)]
+        for entry, logits in zip(seen[-len(fed) :], layout.forward(feeds), strict=True):
+            entry.append(logits)
+    longest = max(len(tokens) for tokens, _ in seen[::3])
+    expected = network.model(mx.array([x + [0] * (longest - len(x)) for x, _ in seen[::3]]))
+    for own, (tokens, logits) in zip(expected, seen[::3], strict=True):
+        assert np.abs(np.array(own[len(tokens) - 1] - logits)).max() < 2e-3
+    for row in rows:
+        layout.close(row.kv)
+    for snapshot in snapshots:
+        layout.drop(snapshot.kv)
+    assert layout._states.held_bytes(0) == 0
+
+
+def test_only_a_row_that_joins_or_leaves_is_copied(tiny_model, monkeypatch):
+    copied, write, copy = [], states._write, states._copy
+    monkeypatch.setattr(states, "_write", lambda *seats: copied.append(1) or write(*seats))
+    monkeypatch.setattr(states, "_copy", lambda seats: copied.append(len(seats)) or copy(seats))
+    model, endless = tiny_model("lfm2"), ((127, -100),)
+    pool = start(model, batch_size=64, prefill_step=512, speculate="off")
+    copied.clear()
+    lengths = random.Random(0).choices(range(10, 30), k=300)
+    drain(
+        pool,
+        [
+            ask(model, i, text(5, i), max_tokens=n, logit_bias=endless)
+            for i, n in enumerate(lengths)
+        ],
+    )
+    assert 300 <= sum(copied) <= 2.2 * 300
+
+
+def test_a_step_holds_the_state_once():
+    wide = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "num_hidden_layers": 40}
+    _, layout = shared("qwen3_5", full_attention_interval=40, **wide)
+    kvs = [layout.open(None, 0, 9) for _ in range(8)]
+    before = mx.get_active_memory()
+    for step in range(3):
+        mx.synchronize()
+        mx.reset_peak_memory()
+        mx.eval(layout.forward([Feed(kv, step, [1], 1) for kv in kvs]))
+    state = 8 * layout.snapshot_bytes(0)
+    assert state < mx.get_peak_memory() - before + state / 8 < 1.7 * state
+
+
+def test_a_snapshot_with_much_state_must_spare_more_tokens(tiny_model):
+    def computed(size):
+        sizes = {"linear_key_head_dim": size, "linear_value_head_dim": size}
+        model = tiny_model("qwen3_5", config=sizes | {"linear_num_value_heads": 8})
+        pool = start(model)
+        drain(pool, [ask(model, i, text(12) + str(i), max_tokens=1) for i in range(2)])
+        return pool.usage.prompt - pool.usage.prompt_computed
+
+    assert (computed(32), computed(256)) == (17, 0)
