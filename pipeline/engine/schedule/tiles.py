@@ -3,7 +3,7 @@
 from pipeline.engine.schedule.costs import StepCosts
 from pipeline.engine.schedule.sequence import Scheduled
 
-_NEARLY = 0.98  # of a step's rate: a size that comes again is worth the rest, in reused buffers
+_NEARLY = 0.97  # of a step's rate: a size that comes again is worth the rest, in reused buffers
 
 
 def fit_to_tiles(
