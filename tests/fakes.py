@@ -20,7 +20,9 @@ Cues in a request's last message:
     [[work S]]     take S seconds, computing
     [[crash]]      abort the process           [[raise]]    raise an exception
     [[oom]]        abort as Metal does when out of memory; [[oom N]] only with a budget above N
-    [[fault]]      abort as Metal does when a kernel faults, unless told that one has
+    [[fault]]      abort as Metal does when a kernel faults, unless it runs without the kernels
+    [[watchdog N]] raise what macOS's watchdog causes, unless prefill_step is at most N
+    [[child S]]    wait idle for a child process that computes for S seconds
     [[hang]]       never return, idle          [[spin]]     never return, holding the GIL
 
 Variables:
@@ -28,6 +30,7 @@ Variables:
     FAKE_LOG            a file that gets a JSON line for each load and each submitted request
     FAKE_STEP_SECONDS   how long a step takes; a request then takes one to three steps
     FAKE_LOAD_ERROR     refuse to load, with this message
+    FAKE_GPU            a file of `gpu_spell`
 """
 
 import base64
@@ -38,6 +41,8 @@ import os
 import random
 import re
 import resource
+import subprocess
+import sys
 import time
 from dataclasses import replace
 from itertools import islice
@@ -47,6 +52,7 @@ from pipeline.feedback.errors import JobError
 from pipeline.records import Answer, Score, Usage
 from pipeline.records.invocations import Returned
 from pipeline.system import hub
+from tests import gpu_errors
 
 ENGINE = "tests.fakes:FakeEngine"
 BUDGET = 8_000_000_000
@@ -74,21 +80,37 @@ def read_log(path, event="request"):
     return [entry for entry in map(json.loads, lines) if entry["event"] == event]
 
 
+def gpu_spell(path, errors):
+    """Each of the next engines fails with one of these: `load` or `step`, `raise` or `abort`, and
+    the text."""
+    Path(path).write_text(json.dumps(list(errors)))
+
+
 class FakeEngine:
     def __init__(self, settings):
         self.batch_size = settings.batch_size or 64
         budget = settings.memory if isinstance(settings.memory, int) else BUDGET
         self.usage = Usage(peak_memory_bytes=1_000_000, memory_budget_bytes=budget)
         self.step_seconds = float(os.environ.get("FAKE_STEP_SECONDS", 0))
-        self.gpu_fault = settings.gpu_fault
+        self.settings = settings
         self.waiting = {}  # priority -> key -> request
         self.batch = {}  # key -> [request, steps left, tokens written]
-        _log([{"event": "load", "memory": settings.memory}])
+        logged = {name: getattr(settings, name) for name in ("memory", "prefill_step", "gpu_fault")}
+        _log([{"event": "load", **logged}])
+        self.gpu_error = _next_gpu_error()
+        self._use_gpu("load")
         if message := os.environ.get("FAKE_LOAD_ERROR"):
             raise JobError(message)
         for model in settings.models:
             if model.fingerprint:
                 hub.folder(model)
+
+    def _use_gpu(self, now):
+        if self.gpu_error and self.gpu_error[0] == now:
+            _, how, text = self.gpu_error
+            if how == "abort":
+                _abort(gpu_errors.aborted(text))
+            raise RuntimeError(text)
 
     def check(self, model, constraint):
         if constraint.kind == "regex" and "(?=" in constraint.source:
@@ -131,6 +153,7 @@ class FakeEngine:
         return []
 
     def step(self):
+        self._use_gpu("step")
         if self.step_seconds:
             time.sleep(self.step_seconds)
         answers = []
@@ -138,7 +161,7 @@ class FakeEngine:
             slot[1:] = slot[1] - 1, slot[2] + 1
             if not slot[1]:
                 request = self.batch.pop(key)[0]
-                _misbehave(_cues(request), self.usage.memory_budget_bytes, self.gpu_fault)
+                _misbehave(_cues(request), self.usage.memory_budget_bytes, self.settings)
                 answers.append(answer(request, self.usage.memory_budget_bytes))
         self.usage.steps += 1
         self.usage.prompt += sum(each.prompt_tokens for each in answers)
@@ -258,7 +281,21 @@ def _cues(request):
     return dict(re.findall(r"\[\[(\w+) ?(.*?)\]\](?!\])", text, re.S)) if "[[" in text else {}
 
 
-def _misbehave(cues, budget, gpu_fault):
+def _next_gpu_error():
+    if not (path := os.environ.get("FAKE_GPU")):
+        return None
+    errors = json.loads(Path(path).read_text())
+    gpu_spell(path, errors[1:])
+    return errors[0] if errors else None
+
+
+def _abort(last_words=""):
+    os.write(2, last_words.encode())
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
+
+
+def _misbehave(cues, budget, settings):
     if not cues:
         return
     if "hang" in cues:
@@ -270,14 +307,17 @@ def _misbehave(cues, budget, gpu_fault):
         sum(range(10**15))
     if "raise" in cues:
         raise IndexError("the fake engine has a bug")
-    out_of_memory = "oom" in cues and budget > float(cues["oom"] or 0)
-    if out_of_memory:
-        os.write(2, b"[METAL] Command buffer execution failed: Insufficient Memory\n")
-    if faults := "fault" in cues and not gpu_fault:
-        os.write(2, b"[METAL] Command buffer execution failed: Caused GPU Address Fault Error\n")
-    if out_of_memory or faults or "crash" in cues:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        os.abort()
+    if "child" in cues:
+        program = f"import time\nwhile time.process_time() < {cues['child']}: pass"
+        subprocess.run([sys.executable, "-c", program], check=True)
+    if "watchdog" in cues and (settings.prefill_step or 2048) > int(cues["watchdog"]):
+        raise RuntimeError(gpu_errors.INTERACTIVITY)
+    if "oom" in cues and budget > float(cues["oom"] or 0):
+        _abort(gpu_errors.aborted(gpu_errors.NO_MEMORY))
+    if "fault" in cues and not settings.gpu_fault:
+        _abort(gpu_errors.aborted(gpu_errors.PAGE_FAULT))
+    if "crash" in cues:
+        _abort()
 
 
 def _satisfy(constraint, rng):

@@ -10,6 +10,7 @@ from pipeline.cli.terminal import say
 from pipeline.feedback.errors import JobError, PipelineError
 from pipeline.feedback.wording import printable
 from pipeline.system import open_files
+from pipeline.system.gpu_errors import is_gpu_error
 from pipeline.version import VERSION
 
 COMMANDS = (
@@ -35,6 +36,11 @@ class _Commands(click.Group):
         except PipelineError as error:
             say(f"Error: {error}", color="red")
             ctx.exit(2 if isinstance(error, JobError) else 1)
+        except RuntimeError as error:  # `cache` and `bench` use the GPU with no supervisor
+            if not is_gpu_error(str(error)):
+                raise
+            say(f"Error: The GPU failed, which may pass. Run this again. {error}", color="red")
+            ctx.exit(1)
         except click.ClickException as error:  # click quotes arguments as they came
             vars(error)["message"] = printable(error.message)
             raise

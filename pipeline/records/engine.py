@@ -54,7 +54,7 @@ class EngineSettings:
     prefix_folder_bytes: int = 2 * 1024**3
     prefix_files: tuple[str, ...] = ()  # written by `pipeline cache`
     secrets: tuple[str, ...] = ()  # the variables that a cluster's workers must not inherit
-    gpu_fault: bool = False  # the last engine process died of a GPU fault
+    gpu_fault: bool = False  # this engine does without our Metal kernels
 
 
 class Engine(Protocol):

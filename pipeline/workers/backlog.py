@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from enum import Enum, auto
 
 from pipeline.records import Answer, Request
 
-# How often a request must be alone with a dying engine before it is blamed.
-DEATHS_ALONE = 3
-KILLS_ALONE = 6  # a kill may have come from anyone
+
+class Death(Enum):
+    CRASH = auto()
+    KILL = auto()  # which may have come from anyone
+    GPU = auto()  # an error of a GPU that has just answered other requests
+    SPELL = auto()  # an error of a GPU that may be failing at everything
+
+
+# How often a request must be alone with an engine that dies in one way, before it is blamed.
+DEATHS_ALONE = {Death.CRASH: 3, Death.KILL: 6, Death.GPU: 6, Death.SPELL: 25}
 
 
 class Backlog:
@@ -25,7 +33,7 @@ class Backlog:
         self._unsent: dict[str, Request] = {}
         self._groups: list[list[str]] = []  # a stack: the last one is on trial
         self._deaths: Counter[str] = Counter()
-        self._alone: Counter[str] = Counter()
+        self._alone: dict[str, Counter[Death]] = defaultdict(Counter)
 
     def __contains__(self, key: str) -> bool:
         return key in self._requests
@@ -65,17 +73,22 @@ class Backlog:
         keys = self._groups[-1] if self._groups else list(self._unsent)
         return [self._unsent.pop(key) for key in keys if key in self._unsent]
 
-    def blame(self, running: list[str], was_killed: bool) -> str | None:
+    def take_back(self) -> None:
+        """Take everything back from an engine whose end was no request's fault."""
+        self._unsent = dict(self._requests)
+
+    def blame(self, running: list[str], death: Death) -> str | None:
         """Take everything back from a dead engine. Returns the culprit, once it is certain."""
         sent = [key for key in self._requests if key not in self._unsent]
-        self._unsent = dict(self._requests)
+        self.take_back()
         if not sent:
             return None
         if self._groups:
             self._groups.pop()
         if len(sent) == 1:
-            self._alone[key := sent[0]] += 1
-            if self._alone[key] >= (KILLS_ALONE if was_killed else DEATHS_ALONE):
+            (key,) = sent
+            self._alone[key][death] += 1
+            if self._alone[key][death] >= DEATHS_ALONE[death]:
                 self.remove([key])
                 return key
         present = [key for key in running if key in self._requests] or sent

@@ -14,20 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
 
+from pipeline.system import gpu_errors
 from pipeline.system.children import ConnectedChild, describe_exit, was_killed
 from pipeline.workers.messages import ChildMessage, Crash, Exited, decode
 
 # Waking a reader costs the child more than writing to it, so reports are left to gather.
 GATHER_SECONDS = 0.03
-OUT_OF_MEMORY = re.compile(
-    r"MemoryError|out ?of ?memory|insufficient memory|bad_alloc|(unable|failed) to allocate"
-    r"|cannot allocate|metal::malloc|resource limit",
-    re.IGNORECASE,
-)
-GPU_FAULT = re.compile(
-    r"GPU (Address Fault|Hang|Timeout)|CallbackError(PageFault|Hang|Timeout)"
-    r"|build metal library|custom_kernel_paged"
-)
+# How the C++ runtimes of macOS and of Linux begin to report an exception that nothing caught.
+_UNCAUGHT = re.compile(r"(libc\+\+abi: terminating|terminate called).*", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +29,7 @@ class ExitCause:
     reason: str  # completes "the engine ..."
     memory: bool = False
     was_killed: bool = False  # by a signal that anyone could have sent
+    gpu_error: str | None = None  # its whole text
 
 
 class EngineProcess:
@@ -77,14 +72,21 @@ class EngineProcess:
             )
         if was_killed(code) and not crash:
             return ExitCause(f"was killed by {signal.Signals(-code).name}", was_killed=True)
-        lines = self._output.decode(errors="replace").strip().splitlines()
-        words = crash.summary if crash else " ".join(line.strip() for line in lines[-2:])[-300:]
-        if OUT_OF_MEMORY.search(words):
-            return ExitCause(f"ran out of memory ({words})", memory=True)
+        words = crash.summary if crash else self._last_words()
+        gpu_error = words if gpu_errors.is_gpu_error(words) else None
+        brief = " ".join(words.split())[:300]
+        if gpu_errors.is_out_of_memory(words):
+            return ExitCause(f"ran out of memory ({brief})", memory=True, gpu_error=gpu_error)
         if crash:
-            return ExitCause(f"raised {words}")
-        how = describe_exit(code)
-        return ExitCause(f"crashed ({how}: {words})" if words else f"crashed ({how})")
+            return ExitCause(f"raised {brief}", gpu_error=gpu_error)
+        how = f"{describe_exit(code)}: {brief}" if brief else describe_exit(code)
+        return ExitCause(f"crashed ({how})", gpu_error=gpu_error)
+
+    def _last_words(self) -> str:
+        output = self._output.decode(errors="replace").strip()
+        if uncaught := _UNCAUGHT.search(output):  # which may take many lines
+            return uncaught[0]
+        return "\n".join(output.splitlines()[-2:])[-300:]
 
     def _was_killed_for_memory(self) -> bool:
         return self._oom_kills is None or _oom_kills() != self._oom_kills
@@ -109,7 +111,7 @@ class EngineProcess:
         assert self._child.process.stdout
         with self._child.process.stdout as output:
             while chunk := os.read(output.fileno(), 65536):
-                self._output = (self._output + chunk)[-4096:]
+                self._output = (self._output + chunk)[-65536:]
 
 
 def _oom_kills() -> int | None:

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+from tenacity.wait import wait_base
 
 from pipeline.feedback.errors import PipelineError, RunError
 from pipeline.feedback.wording import size
 from pipeline.records import Answer, Constraint, EngineSettings, Model, Usage
 from pipeline.workers.background import BackgroundWorker
-from pipeline.workers.backlog import Backlog
+from pipeline.workers.backlog import Backlog, Death
 from pipeline.workers.base import total
 from pipeline.workers.messages import (
     Cancel,
@@ -28,19 +29,27 @@ from pipeline.workers.messages import (
     Saved,
     Submit,
 )
-from pipeline.workers.process import GPU_FAULT, EngineProcess, ExitCause
+from pipeline.workers.precautions import Precautions
+from pipeline.workers.process import EngineProcess, ExitCause
 from pipeline.workers.watchdog import TICK, Watchdog, cpu_seconds
 
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 15  # in a row that settle no request
 BACKOFF = wait_exponential(0.1, max=10)
+# A GPU's bad spell can last minutes. These pauses add up to 26.
+GPU_ATTEMPTS = 60
+GPU_BACKOFF = wait_exponential(0.1, max=30)
 SHRINK = 0.6  # of the memory beside the loaded model
 LEAST_HEADROOM = 256 * 1024**2
 
 
 class NoProgress(Exception):
     """The engine died before it answered anything."""
+
+
+class GpuSpell(Exception):
+    """The same, of an error of the GPU."""
 
 
 @dataclass
@@ -50,6 +59,7 @@ class ChildState:
     loaded: Usage | None = None  # as it was when the model had loaded
     answered: bool = False
     ended: bool = False
+    retired: bool = False  # it was sound, and made way for one with fewer precautions
     crash: Crash | None = None
     cause: ExitCause | None = None  # when the cause is known before the end
 
@@ -58,6 +68,7 @@ class Supervisor(BackgroundWorker):
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = self._original_settings = settings
         self._backlog = Backlog()
+        self._precautions = Precautions(settings.prefill_step)
         self._past = Usage()
         self._ready = False
         self.running: list[str] = []  # the keys that the engine's next step may touch
@@ -67,20 +78,28 @@ class Supervisor(BackgroundWorker):
         self._inbox.put(Check(model, constraint))
 
     def _work(self) -> None:
-        retrying = Retrying(
-            retry=retry_if_exception_type(NoProgress),
-            stop=stop_after_attempt(ATTEMPTS),
-            wait=BACKOFF,
-            sleep=self._sleep,
-            reraise=True,
-        )
+        through_crashes = self._retrying(NoProgress, ATTEMPTS, BACKOFF)
+        through_spells = self._retrying(GpuSpell, GPU_ATTEMPTS, GPU_BACKOFF)
         try:
             while True:
-                retrying(self._run_child)
+                through_crashes(through_spells, self._run_child)
         except NoProgress as error:
             raise RunError(
                 f"The engine was started {ATTEMPTS} times and answered nothing. It last {error}."
             ) from None
+        except GpuSpell as error:
+            raise RunError(
+                f"The GPU failed {GPU_ATTEMPTS} times in a row. The engine last {error}."
+            ) from None
+
+    def _retrying(self, failure: type[Exception], attempts: int, pauses: wait_base) -> Retrying:
+        return Retrying(
+            retry=retry_if_exception_type(failure),
+            stop=stop_after_attempt(attempts),
+            wait=pauses,
+            sleep=self._sleep,
+            reraise=True,
+        )
 
     def _run_child(self) -> None:
         """Start a child, and see it through to its end."""
@@ -94,11 +113,14 @@ class Supervisor(BackgroundWorker):
         finally:
             process.close()
         self._past = self.usage
-        self._recover(child, child.cause or process.exit_cause(child.crash))
+        if child.retired:
+            self._backlog.take_back()
+        else:
+            self._recover(child, child.cause or process.exit_cause(child.crash))
 
     def _serve(self, process: EngineProcess, child: ChildState) -> None:
         watchdog = Watchdog(partial(cpu_seconds, process.pid))
-        process.send(self._settings)
+        process.send(self._precautions.applied(self._settings))
         while not child.ended:
             if child.loaded and (requests := self._backlog.take()):
                 process.send(Submit(requests))
@@ -127,7 +149,10 @@ class Supervisor(BackgroundWorker):
                 self._emit(Saved())
             case Progress():
                 self._advance(message, child)
-            case Notice() | Saved() | Refused():
+            case Saved():
+                self._emit(message)
+                self._relax(process, child)  # now, since a restart loses only what is not saved
+            case Notice() | Refused():
                 self._emit(message)
             case Crash():
                 log.error("The engine raised an exception.\n%s", message.traceback)
@@ -151,23 +176,30 @@ class Supervisor(BackgroundWorker):
         child.answered |= self._backlog.mark_answered(e for e in events if isinstance(e, Answer))
         self._emit(*events)
 
+    def _relax(self, process: EngineProcess, child: ChildState) -> None:
+        if change := self._precautions.relax():
+            self._emit(Restart(f"the GPU's errors have stopped, so {change}"))
+            child.retired = True
+            process.kill()
+
     def _recover(self, child: ChildState, cause: ExitCause) -> None:
-        on_gpu = GPU_FAULT.search(cause.reason) and not self._settings.gpu_fault
-        if child.crash and not self._ready and not cause.memory and not on_gpu:
+        transient = cause.memory or bool(cause.gpu_error)
+        if child.crash and not self._ready and not transient:
             raise RunError(f"The model could not be loaded: {child.crash.summary}")
         reason = f"it {cause.reason}"
         if cause.memory and child.loaded and not self._backlog.is_bisecting:
             reason += self._shrink(child.loaded)
-        if on_gpu:  # the next engine does without the kernels that may have caused it
-            self._original_settings = replace(self._original_settings, gpu_fault=True)
-            self._settings = replace(self._settings, gpu_fault=True)
-        self._emit(Restart(reason))
-        if culprit := self._backlog.blame(self.running, cause.was_killed):
+        changes = self._precautions.tighten(cause.gpu_error) if cause.gpu_error else []
+        self._emit(Restart("; ".join([reason, *changes])))
+        if changes:  # which may be the cure, so no row is suspected yet
+            self._backlog.take_back()
+        elif culprit := self._backlog.blame(self.running, _death(child, cause)):
             self._settings = self._original_settings  # the budget was not at fault
             error = f"whenever it ran this row, the engine {cause.reason}"
-            self._emit(Answer(culprit, finish_reason="error", error=error, transient=cause.memory))
-        elif not child.answered:
-            raise NoProgress(cause.reason)
+            self._emit(Answer(culprit, finish_reason="error", error=error, transient=transient))
+            return
+        if not child.answered:
+            raise GpuSpell(cause.reason) if cause.gpu_error else NoProgress(cause.reason)
 
     def _shrink(self, loaded: Usage) -> str:
         headroom = int((loaded.memory_budget_bytes - loaded.peak_memory_bytes) * SHRINK)
@@ -176,3 +208,9 @@ class Supervisor(BackgroundWorker):
         budget = loaded.peak_memory_bytes + headroom
         self._settings = replace(self._settings, memory=budget)
         return f"; its budget is now {size(budget)}"
+
+
+def _death(child: ChildState, cause: ExitCause) -> Death:
+    if cause.gpu_error:
+        return Death.GPU if child.answered else Death.SPELL
+    return Death.KILL if cause.was_killed else Death.CRASH

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import psutil
 
@@ -14,10 +15,14 @@ SLOW_FACTOR = 10  # and any engine gets this many times its slowest step
 
 
 def cpu_seconds(pid: int) -> float:
-    try:
-        return sum(psutil.Process(pid).cpu_times()[:2])
-    except psutil.Error:
-        return 0.0
+    """With that of its children, since an engine is idle while one of them tries a kernel."""
+    seconds = 0.0
+    with suppress(psutil.Error):
+        engine = psutil.Process(pid)
+        for process in engine, *engine.children(recursive=True):
+            with suppress(psutil.Error):  # it has just ended
+                seconds += sum(process.cpu_times()[:2])
+    return seconds
 
 
 class Watchdog:

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.workers.backlog import Backlog
+from pipeline.workers.backlog import Backlog, Death
 from pipeline.workers.supervisor import ATTEMPTS
 from tests.workers.helpers import requests
 
@@ -14,7 +14,8 @@ def simulate(count, killers, batch_size, honest=True, kills=()):
     while queue := queue + [request.key for request in backlog.take()]:
         batch, queue, step = queue[:batch_size], queue[batch_size:], step + 1
         if step in kills or killers & set(batch):
-            culprit = backlog.blame(batch if honest else [], was_killed=step in kills)
+            death = Death.KILL if step in kills else Death.CRASH
+            culprit = backlog.blame(batch if honest else [], death)
             blamed += filter(None, [culprit])
             queue, deaths, fruitless = [], deaths + 1, 0 if culprit else fruitless + 1
             assert fruitless < ATTEMPTS
@@ -50,3 +51,13 @@ def test_every_sample_of_a_killer_prompt_is_rejected():
 
 def test_five_kills_from_outside_do_not_reject_a_lone_row():
     assert simulate(1, set(), 1, kills=range(1, 6))[:2] == (["k0"], [])
+
+
+def test_errors_of_the_gpu_do_not_count_towards_rejecting_a_row_for_good():
+    backlog = Backlog()
+    backlog.add(requests(1))
+    blamed = []
+    for death in [Death.SPELL] * 20 + [Death.GPU] * 5 + [Death.CRASH] * 3:
+        backlog.take()
+        blamed.append(backlog.blame(["k0"], death))
+    assert blamed == [None] * 27 + ["k0"]

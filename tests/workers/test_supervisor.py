@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from tenacity import wait_none
 
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Cluster
@@ -17,20 +16,6 @@ from pipeline.workers import Ready, Restart, Saved, start_worker, supervisor, wa
 from pipeline.workers.base import total
 from tests.fakes import BUDGET, answer, read_log
 from tests.workers.helpers import by_key, collect, of, requests, settings, wait_for
-
-
-@pytest.fixture
-def start(monkeypatch):
-    monkeypatch.setattr(supervisor, "BACKOFF", wait_none())
-    workers = []
-
-    def start(**options):
-        workers.append(start_worker(settings(**options)))
-        return workers[-1]
-
-    yield start
-    for worker in workers:
-        worker.close()
 
 
 @pytest.fixture
@@ -118,6 +103,15 @@ def test_a_hung_child_is_replaced_and_a_slow_one_is_not(start, impatient, log, c
     assert not of(Restart, collect(worker, 1))
 
 
+def test_an_engine_that_waits_for_a_busy_child_is_not_hung(start, impatient, monkeypatch):
+    worker = start()
+    collect(worker, 1, Ready)
+    impatient()
+    monkeypatch.setattr(watchdog, "BUSY_FACTOR", 100)
+    worker.submit(requests(1, {0: "[[child 1]]"}))
+    assert not of(Restart, collect(worker, 1))
+
+
 def test_an_engine_that_dies_of_everything_fails_the_run_and_no_row(start, monkeypatch):
     monkeypatch.setattr(supervisor, "ATTEMPTS", 6)
     worker, events = start(batch_size=1), []
@@ -170,14 +164,6 @@ def test_a_script_needs_no_main_guard_and_leaves_no_orphan(tmp_path, log):
         assert run.stdout.read() == b"started\n"
     assert child in family
     wait_for(lambda: all(is_gone(process.pid) for process in family))
-
-
-def test_after_a_gpu_fault_the_next_engine_is_told_and_no_row_is_lost(start):
-    worker, batch = start(), requests(5, {2: "[[fault]]"})
-    worker.submit(batch)
-    events = collect(worker, 5)
-    assert by_key(events) == {request.key: answer(request) for request in batch}
-    assert ["Address Fault" in restart.reason for restart in of(Restart, events)] == [True]
 
 
 @pytest.mark.parametrize("cluster", [None, Cluster(workers=1)])

@@ -18,6 +18,7 @@ from pipeline.engine.model.specs import MlxLmCache
 from pipeline.feedback.notices import Tell
 from pipeline.records import Model
 from pipeline.system.atomic import atomic_file
+from pipeline.system.gpu_errors import raise_if_passing
 
 FORMAT = "1"
 _OURS = "prefix-*.safetensors"
@@ -94,7 +95,8 @@ class SavedPrefixes:
         try:
             caches, metadata = load_prompt_cache(str(path), return_metadata=True)
             intact = metadata["checksum"] == _checksum(caches, self._tokens(path))
-        except Exception:  # damage can surface as nearly any error
+        except Exception as error:  # damage can surface as nearly any error
+            raise_if_passing(error)
             intact = False
         if not intact and path.exists():
             self._warn(f"The prompt cache {path} is not used: it is damaged.")
@@ -125,6 +127,7 @@ class SavedPrefixes:
                     old.unlink()
             write(path, caches, tokens, self._owner)
         except (OSError, RuntimeError) as error:
+            raise_if_passing(error)
             self._warn(f"Prefixes are no longer saved in {self._folder}: {error}")
             self._folder = None
             return None

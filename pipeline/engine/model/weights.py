@@ -10,6 +10,7 @@ from pipeline.feedback.errors import JobError
 from pipeline.records import Model
 from pipeline.records.values import Columns
 from pipeline.system import hub
+from pipeline.system.gpu_errors import raise_if_passing
 
 
 def identity(model: Model) -> tuple[str | None, ...]:
@@ -28,6 +29,7 @@ def open_lazily(model: Model, load: Function = load_model) -> nn.Module:
         if model.adapter_path:
             load_adapters(module, model.adapter_path).eval()
     except (ValueError, KeyError, TypeError, OSError, RuntimeError) as error:
+        raise_if_passing(error)
         cause = " ".join(str(error).split())[:300]
         if "trust_remote_code" in cause:
             cause = "it runs code of its own. If you trust it, set model.trust_remote_code: true"
