@@ -43,7 +43,7 @@ def _logprobs(model: Model, texts: list[list[int]]) -> list[np.ndarray]:
     """At every position, through the layout that a job would use."""
     backend, found = CpuBackend(_ROOM), []
     network = backend.load(weights.open_lazily(model), model)
-    layout = next(working_layouts(network, backend, model))[1](network, _ROOM)
+    layout = next(working_layouts(network, backend, model, _ROOM, print))[1](network, _ROOM)
     for tokens in texts:
         kv = layout.open(None, 0, len(tokens))
         found.append(log_softmax(np.array(layout.forward([Feed(kv, 0, tokens, len(tokens))])), 1))

@@ -121,7 +121,7 @@ class Assembly:
 
     def _choose_layout(self, budget: int) -> Builder:
         asked = self.settings.attention
-        working = working_layouts(self.network, self.backend, self.model, asked)
+        working = working_layouts(self.network, self.backend, self.model, budget, self.warn, asked)
         name, build = next(working)
         if asked == "auto" and name == "shared" and self.backend.may_favour_fused(self.model):
             # The verdict is kept under the kernels that passed their trial, so the probe is first.
@@ -179,7 +179,7 @@ class Assembly:
     def _model_proposer(self, draft: Loaded, budget: int) -> Proposer | None:
         model = self.settings.draft
         assert model
-        _, build = next(working_layouts(*draft, model))
+        _, build = next(working_layouts(*draft, model, budget, self.warn))
         if not (layout := build(draft.network, budget)).can_undo_drafts:
             self.warn(f"The draft {model.name} is off: its cache cannot take tokens back.")
             return None

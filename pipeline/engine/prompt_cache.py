@@ -39,7 +39,9 @@ def write(
     module = weights.open_lazily(model)
     backend = backend_for(budget, once_each(waiting.warning))
     network = backend.load(module, model)
-    _, build = next(working_layouts(network, backend, model))
+    _, build = next(
+        working_layouts(network, backend, model, budget - device.used(), waiting.warning)
+    )
     layout = build(network, budget - device.used())
     too_large = RunError(f"The prompt's {len(tokens)} tokens do not fit in memory.")
     if not (kv := layout.open(None, 0, len(tokens))):

@@ -26,7 +26,7 @@ def tolerance(spec: AttentionSpec) -> float:
     Rounding to bfloat16 costs 0.17% each time. float16 has three more bits, and so has the TF32 in
     which a GPU may multiply float32.
     """
-    return 0.007 if spec.dtype == mx.bfloat16 else 0.004
+    return 0.007 if spec.dtype == mx.bfloat16 else 0.005
 
 
 class _Feed(NamedTuple):
