@@ -160,6 +160,8 @@ def as_on_a_mac() -> Iterator[Device]:
             stack.enter_context(patch(f"pipeline.engine.{module}.on_metal", lambda: True))
         for module in "assembly", "backends.metal.backend":  # nothing here may be remembered
             stack.enter_context(patch(f"pipeline.engine.{module}.measure_once", lambda _, f: f()))
+        # Zeros would fail the check at load.
+        stack.enter_context(patch("pipeline.engine.layout_check.LayoutCheck.verify"))
         kernels._kernel.cache_clear()
         stack.callback(kernels._kernel.cache_clear)
         yield device

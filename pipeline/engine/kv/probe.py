@@ -23,6 +23,8 @@ from pipeline.engine.model.specs import MlxLmCache
 _STEPS = 4  # that a row decodes. With more, a fault that fades would not reach the median
 _CHUNK = 256  # tokens of a prompt in one pass, which macOS's watchdog does not mind
 _HOLDERS = 8  # a scene's rows and snapshots, at most
+_STATES = 4  # copies of its recurrent state that each may need, with a draft and a spare seat
+_CROWD = 8192  # tokens; more than a layout makes room for unasked
 
 T = TypeVar("T")
 
@@ -47,7 +49,7 @@ class Scene(NamedTuple):
     def room(self, layout: Layout) -> int:
         """A budget that is enough for it."""
         tokens = self.length + -self.length % _CHUNK
-        return _HOLDERS * (tokens * _token_bytes(layout) + 2 * layout.snapshot_bytes(0))
+        return _HOLDERS * (tokens * _token_bytes(layout) + _STATES * layout.snapshot_bytes(0))
 
 
 def near_scene(context: int) -> Scene:
@@ -223,7 +225,7 @@ class _Stage:
     def crowd(self, budget: int) -> None:
         """Lets a huge row come and go, so that the storage is resized under the others."""
         token_bytes = _token_bytes(self._layout)
-        tokens = budget // token_bytes if token_bytes else 0
+        tokens = min(budget // token_bytes, _CROWD) if token_bytes else 0
         while (tokens := tokens * 3 // 4) > self._capacity:
             if kv := self._layout.open(None, 0, tokens):
                 fitted = self._layout.reserve(kv, 0, tokens)
