@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 from mlx_lm.models import llama
 from mlx_lm.models.cache import KVCache
+from mlx_lm.models.gated_delta import gated_delta_update
 
 from pipeline.cli import main
 from pipeline.engine import layout_check
@@ -75,6 +76,9 @@ class Given(Backend):
 class GivenOnMetal(Given, MetalBackend):
     def __init__(self, make=test_pages.plain):
         self._free_bytes, self._make = 0, make
+
+    def stand_ins(self):
+        return {}
 
 
 def choose(model, backend=None, asked="auto", budget=1 << 30):
@@ -211,6 +215,16 @@ def test_no_result_is_read_until_the_last_step_is_queued(tiny_model, monkeypatch
         monkeypatch.setattr(f"pipeline.engine.kv.{module}.floats", read)
     choose(tiny_model())
     assert "pass" not in events[events.index("read") :]
+
+
+def test_a_backends_recurrence_for_prompts_is_not_compared_with_itself(tiny_model):
+    def wrong_when_long(q, *inputs, **options):
+        out, state = gated_delta_update(q, *inputs, **options)
+        return out, state * 2 if q.shape[1] > SHORT_FEED else state
+
+    backend = Given()
+    backend.stand_ins = lambda: {gated_delta_update: wrong_when_long}
+    assert "In shared, its logits are off" in choose(tiny_model("qwen3_5"), backend)[1][0]
 
 
 def swapping_rows(when):

@@ -7,7 +7,7 @@ attention is off by little more than the rounding of its result.
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 import numpy as np
@@ -20,7 +20,12 @@ from pipeline.engine.model.specs import AttentionSpec
 _Stored = tuple[np.ndarray, np.ndarray]  # keys and values, each (tokens, heads, size)
 
 
-def tolerance(spec: AttentionSpec) -> float:
+class _Typed(Protocol):
+    @property
+    def dtype(self) -> mx.Dtype: ...
+
+
+def tolerance(spec: _Typed) -> float:
     """Between what sound attention is off by, and 1%.
 
     Rounding to bfloat16 costs 0.17% each time. float16 has three more bits, and so has the TF32 in

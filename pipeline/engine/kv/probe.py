@@ -160,9 +160,13 @@ class Probe:
         """For each text, those after its prompt and after each later token."""
         found = []
         for text in self._texts:
-            own = text[self.scene.prefix :]
-            picks = list(range(len(own)))[-_STEPS - 1 :]
-            logits = self._network(mx.array([own]), deepcopy(self._stock_prefix), picks)
+            own, caches = text[self.scene.prefix :], deepcopy(self._stock_prefix)
+            # In short feeds, since a backend may replace the model's recurrence for long ones.
+            head, tail = own[:-SHORT_FEED], own[-SHORT_FEED:]
+            if head:
+                self._network(mx.array([head]), caches, [])
+            picks = list(range(len(tail)))[-_STEPS - 1 :]
+            logits = self._network(mx.array([tail]), caches, picks)
             assert logits is not None
             found.append(floats(logits))
         return found
