@@ -130,11 +130,7 @@ class Assembly:
                 "layout", "", lambda: self._faster(shared, find_fused(), budget)
             )
             if faster == "fused" and (fused := find_fused()):
-                name, build = "fused", fused
-        if name == "single":
-            self.warn(f"{self.model.name} cannot be batched, so it runs a row at a time.")
-        elif asked not in ("auto", name):
-            self.warn(f"attention: {asked} does not suit {self.model.name}; using {name}.")
+                build = fused
         return build
 
     def _faster(self, shared: Builder, fused: Builder | None, budget: int) -> str:

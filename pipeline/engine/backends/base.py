@@ -17,6 +17,7 @@ from pipeline.engine.model.network import Network
 from pipeline.engine.model.specs import AttentionSpec
 from pipeline.feedback.errors import JobError
 from pipeline.records import Model
+from pipeline.system.gpu_errors import raise_if_passing
 
 
 class Backend:
@@ -64,6 +65,7 @@ class Backend:
         try:
             return Network(module, self.stand_ins(), self.logit_rows)
         except (ValueError, RuntimeError) as error:
+            raise_if_passing(error)
             raise JobError(f"The model {model.name} does not run: {error}") from error
 
     def has_flash_attention(self, spec: AttentionSpec) -> bool:

@@ -138,7 +138,7 @@ class _Attention(NamedTuple):
         for feed in feeds:
             keys, values = (x[feed.entries] for x in stored)
             expected = self._plainly(queries[feed.tokens], keys, values, feed.ends)
-            yield _relative_error(results[feed.tokens], expected)
+            yield relative_error(results[feed.tokens], expected)
 
     def _plainly(
         self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, ends: np.ndarray
@@ -178,9 +178,9 @@ def _export_errors(
     entries: np.ndarray, exported: list[Encoded], stored: _Stored
 ) -> Iterator[float]:
     for got, expected in zip(exported, stored, strict=True):
-        yield _relative_error(_unpacked([got], mx.float32), expected[entries])
+        yield relative_error(_unpacked([got], mx.float32), expected[entries])
 
 
-def _relative_error(got: np.ndarray, expected: np.ndarray) -> float:
+def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
     error = float(np.linalg.norm(got - expected) / (np.linalg.norm(expected) + 1e-30))
     return math.inf if math.isnan(error) else error

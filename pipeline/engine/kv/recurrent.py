@@ -1,12 +1,12 @@
 """Recurrent layers in a packed pass.
 
-Feeds go through each convolution and recurrence in groups: a block of decoding rows, the drafts of
-one length, or one chunk of a prompt. A refused draft is undone by replaying its group's recurrence,
-which multiplies no weight.
+Feeds go through each convolution and recurrence in groups: a block of decoding rows, or some other
+feeds of one length. A refused draft is undone by replaying its group's recurrence, which multiplies
+no weight.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, Self
@@ -29,6 +29,7 @@ from pipeline.engine.model.hooks import RecurrentCache, Scan
 from pipeline.engine.model.specs import RecurrentSpec
 
 _EMPTY = -1  # the token of a seat that nobody has
+_LARGEST_GROUP = 8  # of feeds that have no seats
 
 
 class StateFeed(NamedTuple):
@@ -88,10 +89,9 @@ class RecurrentPass:
         standing = defaultdict(list)
         for feed in feeds:
             if seated.get(feed.state.seat) is not feed.state:
-                # A prompt is long enough to go alone, and then its state need not be copied.
-                standing[feed.length if feed.undoable else feed.state].append(feed)
+                standing[feed.length, bool(feed.undoable)].append(feed)
         # These may read a block's state, so they come before it is handed to its own group.
-        others = [_standing_group(members) for members in standing.values()]
+        others = [_standing_group(some) for alike in standing.values() for some in _split(alike)]
         firsts = {seat: fed[state].first for seat, state in seated.items()}
         self.groups = [*(_block_group(block, firsts) for block in blocks), *others]
 
@@ -120,6 +120,14 @@ def _block_group(block: Block, firsts: dict[Seat, int]) -> _Group:
     before = block.arrays
     block.arrays = {}
     return _Group(np.array(tokens, np.int32), before, block)
+
+
+def _split(feeds: list[StateFeed]) -> Iterator[list[StateFeed]]:
+    """Into a few sizes, all powers of two, so that their buffers are reused."""
+    while feeds:
+        size = min(1 << (len(feeds).bit_length() - 1), _LARGEST_GROUP)
+        yield feeds[:size]
+        feeds = feeds[size:]
 
 
 def _standing_group(feeds: list[StateFeed]) -> _Group:

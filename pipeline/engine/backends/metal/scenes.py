@@ -150,7 +150,7 @@ class DeltaScene:
             inputs = self._inputs(tokens)
             exact = delta.stock(*(x.astype(mx.float32) for x in inputs), use_kernel=False)
             for got, expected in zip(self._update(*inputs), exact, strict=True):
-                error = checked._relative_error(checked.floats(got), np.array(expected))
+                error = checked.relative_error(checked.floats(got), np.array(expected))
                 yield error / checked.tolerance(self._spec)
 
     def work(self, option: str) -> Callable[[], None]:
