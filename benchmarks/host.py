@@ -25,7 +25,7 @@ from mlx_lm.models import gated_delta  # isort: skip
 from mlx_lm.models.cache import make_prompt_cache  # isort: skip
 
 CONTEXT, STEPS = 300, 60
-# The layers and heads of SmolLM2-360M and Qwen3.5-4B. The host's work depends on no other size.
+# The layers of SmolLM2-360M, and as many of Qwen3.5's. The host's work hardly depends on widths.
 MODELS = {
     "llama": {"num_hidden_layers": 32, "num_attention_heads": 15, "num_key_value_heads": 5},
     "qwen3_5": tiny.REAL_HEADS["qwen3_5"] | {"num_hidden_layers": 32},

@@ -42,7 +42,7 @@ def test_a_hybrids_state_is_held_once_and_copied_to_join_and_to_leave():
     found = simulate(HYBRID, 64, "many")
     check_memory(found)
     assert found["batch"] == 256
-    assert found["states_a_row"] < 1.1 and 1 <= found["copies_a_row"] < 2.25
+    assert found["states_a_row"] < 1.1 and 1 <= found["copies_a_row"] < 2.5
     assert found["advances_a_token"] < 1.1
 
 

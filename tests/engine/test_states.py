@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("gpu")
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(states, "BLOCK_ROWS", 4)
+    monkeypatch.setattr(states, "_BLOCK_ROWS", (4,))
     monkeypatch.setattr(states, "_PATIENCE", 2)
 
 

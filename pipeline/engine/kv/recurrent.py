@@ -29,7 +29,6 @@ from pipeline.engine.model.hooks import RecurrentCache, Scan
 from pipeline.engine.model.specs import RecurrentSpec
 
 _EMPTY = -1  # the token of a seat that nobody has
-_LARGEST_GROUP = 8  # of feeds that have no seats
 
 
 class StateFeed(NamedTuple):
@@ -91,7 +90,9 @@ class RecurrentPass:
             if seated.get(feed.state.seat) is not feed.state:
                 standing[feed.length, bool(feed.undoable)].append(feed)
         # These may read a block's state, so they come before it is handed to its own group.
-        others = [_standing_group(some) for alike in standing.values() for some in _split(alike)]
+        others: list[_Group] = []
+        for alike in standing.values():
+            others += map(_standing_group, _split(alike, states.block_rows // 2))
         firsts = {seat: fed[state].first for seat, state in seated.items()}
         self.groups = [*(_block_group(block, firsts) for block in blocks), *others]
 
@@ -122,10 +123,10 @@ def _block_group(block: Block, firsts: dict[Seat, int]) -> _Group:
     return _Group(np.array(tokens, np.int32), before, block)
 
 
-def _split(feeds: list[StateFeed]) -> Iterator[list[StateFeed]]:
+def _split(feeds: list[StateFeed], largest: int) -> Iterator[list[StateFeed]]:
     """Into a few sizes, all powers of two, so that their buffers are reused."""
     while feeds:
-        size = min(1 << (len(feeds).bit_length() - 1), _LARGEST_GROUP)
+        size = min(1 << (len(feeds).bit_length() - 1), largest)
         yield feeds[:size]
         feeds = feeds[size:]
 

@@ -15,7 +15,8 @@ from mlx_lm.models.cache import ArraysCache
 
 from pipeline.engine.model.specs import RecurrentSpec
 
-BLOCK_ROWS = 32  # larger blocks have more empty seats, and smaller ones need more kernels
+# Smaller blocks need more kernels, and larger ones divide the memory more coarsely.
+_BLOCK_ROWS, _BLOCK_BYTES = (64, 32, 16), 2 << 30
 _PATIENCE = 8  # passes in a row that have a block to spare, before it goes
 
 Key: TypeAlias = tuple[int, int]  # a layer, and a slot of its cache
@@ -65,13 +66,6 @@ class State:
         self.undo = [undo for undo in self.undo if undo.end > length]
 
 
-def seats_for(rows: int) -> int:
-    """A few rows have one block, of a power of two. More have whole blocks."""
-    if rows > BLOCK_ROWS:
-        return rows + -rows % BLOCK_ROWS
-    return 1 << (rows - 1).bit_length() if rows else 0
-
-
 def read(seats: list[Seat]) -> Arrays:
     """These rows together. They are copied, unless they are a whole block in order."""
     block = seats[0].block
@@ -107,6 +101,8 @@ class States:
         """`specs` are the recurrent layers, by index."""
         self.specs = specs
         self.nbytes = sum(spec.nbytes for spec in specs.values())  # of one sequence
+        fitting = [rows for rows in _BLOCK_ROWS if rows * self.nbytes <= _BLOCK_BYTES]
+        self.block_rows = max(fitting, default=min(_BLOCK_ROWS))
         self._zeros = {
             (layer, slot): zeros
             for layer, spec in specs.items()
@@ -117,11 +113,17 @@ class States:
         self._blocks: list[Block] = []  # those of the rows that decode
         self._roomy_passes = 0
 
+    def _seats_for(self, rows: int) -> int:
+        """A few rows have one block, of a power of two. More have whole blocks."""
+        if rows > self.block_rows:
+            return rows + -rows % self.block_rows
+        return 1 << (rows - 1).bit_length() if rows else 0
+
     def held_bytes(self, running: int) -> int:
         """What is held or promised, if this many rows are each sure of a seat."""
         if not self.nbytes:
             return 0
-        rows = max(seats_for(running), self._seat_count)
+        rows = max(self._seats_for(running), self._seat_count)
         for state in self._states:
             rows += max(state.promised, len(state.undo) + (not self.is_seated(state)))
         return rows * self.nbytes
@@ -130,7 +132,7 @@ class States:
         """What one more row needs: its state stands alone while it prefills, and then sits."""
         seats = self.held_bytes(running + 1) - self.held_bytes(running)
         # A whole block is worth having only with room left for the prompts that would fill it.
-        return self.nbytes + seats + (seats // 2 if running >= BLOCK_ROWS else 0)
+        return self.nbytes + seats + (seats // 2 if running >= self.block_rows else 0)
 
     @property
     def _seat_count(self) -> int:
@@ -156,7 +158,7 @@ class States:
     def remove(self, state: State, running: int) -> None:
         """An empty block goes too, unless the rows that still run will need it."""
         del self._states[state]
-        if self._seat_count > seats_for(running):
+        if self._seat_count > self._seats_for(running):
             used = {other.seat.block for other in self._states}
             self._blocks = [block for block in self._blocks if block in used]
 
@@ -184,11 +186,11 @@ class States:
 
     def _fit(self, rows: int) -> None:
         """Blocks come at once, and go only when they have been spare for a while."""
-        wanted = seats_for(rows)
+        wanted = self._seats_for(rows)
         self._roomy_passes = self._roomy_passes + 1 if wanted < self._seat_count else 0
         if not rows or (wanted <= self._seat_count and self._roomy_passes < _PATIENCE):
             return
-        size = min(wanted, BLOCK_ROWS)
+        size = min(wanted, self.block_rows)
         rows_in = Counter(state.seat.block for state in self._states)
         suitable = [block for block in self._blocks if block.size == size]
         self._blocks = sorted(suitable, key=lambda block: -rows_in[block])[: wanted // size]
