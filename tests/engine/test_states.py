@@ -88,7 +88,7 @@ def test_only_a_row_that_joins_or_leaves_is_copied(tiny_model, monkeypatch):
             for i, n in enumerate(lengths)
         ],
     )
-    assert 300 <= sum(copied) <= 2.2 * 300
+    assert 300 <= sum(copied) <= 3.2 * 300  # beside prompts of its length, to its seat, and out
 
 
 def test_a_step_holds_the_state_once():
