@@ -48,6 +48,7 @@ class Night:
     advanced: int = 0  # those that went through a recurrence
     states: int = 0  # those that exist
     most_states: int = 0
+    resizes: int = 0  # of one layer's pages
 
     def paid(self, tokens: int) -> int:
         return 32 if tokens <= 32 else tokens + -tokens % self.tile
@@ -97,8 +98,9 @@ class StateArray:
 
 
 class Pages:
-    def __init__(self, allocator: Allocator, spec: AttentionSpec) -> None:
-        self._allocator, self._page_bytes = allocator, PAGE * token_bytes(spec) // 2
+    def __init__(self, night: Night, spec: AttentionSpec) -> None:
+        self._night, self._allocator = night, night.allocator
+        self._page_bytes = PAGE * token_bytes(spec) // 2
         self._buffers: list[Buffer | None] = [None, None]
         self._pages = 0
 
@@ -112,6 +114,7 @@ class Pages:
         for part in range(2) if pages != self._pages else ():
             self._buffers[part] = Buffer(self._allocator, pages * self._page_bytes or 1)
             self._allocator.synchronize()
+        self._night.resizes += pages != self._pages
         self._pages = pages
 
 
@@ -198,7 +201,7 @@ def _simulated(night: Night) -> Iterator[None]:
 
     def layouts(*_: Any) -> Iterator[Any]:
         def build(network: Any, budget: int) -> SharedLayout:
-            pages = lambda spec, _: Pages(allocator, spec)  # noqa: E731
+            pages = lambda spec, _: Pages(night, spec)  # noqa: E731
             return SharedLayout(network, network.specs, budget, pages, narrows=False)
 
         yield "shared", build
@@ -215,6 +218,7 @@ def _simulated(night: Night) -> Iterator[None]:
         array=list,
         zeros=lambda shape, _: StateArray(night, shape[0]),
         concatenate=concatenate,
+        async_eval=lambda _: None,
         depends=lambda arrays, _: arrays,
     )
     swaps = {f"mlx.core.{name}": function for name, function in allocator.as_mlx().items()}
@@ -275,7 +279,7 @@ def simulate(
         settings = EngineSettings((named,), batch_size=batch, attention="shared", speculate="off")
         pool = Pool(settings)
         night.tokens.clear()
-        night.copied = night.advanced = night.most_states = 0
+        night.resizes = night.copied = night.advanced = night.most_states = 0
         allocator.fresh = allocator.wirings = allocator.most_held = 0
         for first in range(0, len(requests), SUBMISSION):
             pool.submit(requests[first : first + SUBMISSION])
@@ -301,6 +305,7 @@ def simulate(
         "reported_over_held": usage.peak_memory_bytes / allocator.most_held,
         "new_mb_a_step": allocator.fresh / len(tokens) / 1e6,
         "new_mb_steady": (fresh[last] - fresh[first]) / len(steady) / 1e6,
+        "resizes": night.resizes / len(shape.attention),
         "paid_over_used": sum(map(night.paid, steady)) / sum(steady),
         "paid_over_used_whole": sum(map(night.paid, tokens)) / sum(tokens),
     }

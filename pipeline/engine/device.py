@@ -94,7 +94,8 @@ def limit_freed_buffers(budget: int) -> None:
     """
     if not on_cpu():
         peak()
-        mx.set_memory_limit(min(int(_HELD_OVER_USED * mx.get_peak_memory()), budget))
+        most_used = max(mx.get_peak_memory(), mx.get_active_memory())
+        mx.set_memory_limit(min(int(_HELD_OVER_USED * most_used), budget))
 
 
 def used() -> int:

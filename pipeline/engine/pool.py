@@ -97,8 +97,8 @@ class Pool:
             gc.collect()
             mx.clear_cache()
         before, loaded = device.used(), self._load_weights(weights.open_lazily(model), model)
-        # On a CPU, the compiled kernels take memory too.
-        self._free_bytes -= max(device.used() - before - self._sizes[key], 0)
+        if model not in self._setups:  # the first time. On a CPU, compiled kernels take memory too
+            self._free_bytes -= max(device.used() - before - self._sizes[key], 0)
         sharers = [m for m in dict.fromkeys(settings.models) if weights.identity(m) == key]
         if self._all_fit:
             free, shares = self._free_bytes - sum(self._sizes.values()), len(set(settings.models))

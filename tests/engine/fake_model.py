@@ -64,7 +64,7 @@ class FakeLayout:
         )
         return self._take(Memory(prefix.tokens[:length] if prefix else [], capacity))
 
-    def reserve(self, kv, start, end):
+    def reserve(self, kv, start, end, drafts=0):
         if sum(m.capacity for m in self.held) - kv.capacity + end > self.budget:
             return False
         kv.capacity = max(end, kv.capacity)

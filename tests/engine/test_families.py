@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from pipeline.engine.kv.layout import Feed
 from pipeline.records import Model
 from pipeline.system import hub
 from tests.engine import tiny
@@ -17,6 +18,7 @@ from tests.engine.oracle import (
     hard_requests,
     logprob_errors,
     start,
+    stock,
     text,
     texts,
 )
@@ -76,6 +78,19 @@ def test_a_prompt_that_ends_where_a_cached_prefix_does(tiny_model, family):
     requests = [ask(model, i, prompt) for i, prompt in enumerate(prompts)]
     together = texts(drain(start(model), requests))
     assert together == [texts(drain(start(model), [request]))[0] for request in requests]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5"])
+@pytest.mark.parametrize("logits", [(49, 1), (1, 49), (40, 5, 0, 33)])
+def test_long_feeds_that_want_many_logits_and_few_share_a_pass(tiny_model, family, logits):
+    model = tiny_model(family)
+    layout = start(model).generators[model].runner.layout
+    texts = np.random.default_rng(0).integers(100, size=(len(logits), 50)).tolist()
+    feeds = [Feed(layout.open(None, 0, 50), 0, *pair) for pair in zip(texts, logits, strict=True)]
+    assert all(layout.reserve(feed.kv, 0, 50) for feed in feeds)
+    whole = stock(model.name)[0](mx.array(texts))
+    expected = mx.concatenate([row[50 - count :] for row, count in zip(whole, logits, strict=True)])
+    assert mx.abs(layout.forward(feeds) - expected).max() < 2e-3
 
 
 def test_a_model_that_misreads_batch_masks_runs_alone_and_says_so(tiny_model, monkeypatch):

@@ -17,6 +17,7 @@ def check_memory(found):
     assert found["held_over_used"] <= 1.25
     assert found["reported_over_held"] == pytest.approx(1, abs=0.01)
     assert found["new_mb_a_step"] < 50
+    assert 1 <= found["resizes"] < 8
 
 
 @pytest.mark.parametrize(
@@ -60,6 +61,11 @@ def test_16_gb_finds_its_tile_and_fills_it(model, workload, tile):
 def test_snapshots_leave_a_hybrid_room_for_its_rows():
     small, large = (simulate(HYBRID, gigabytes, "repeat", 64) for gigabytes in (16, 64))
     assert small["seconds"] <= 1.05 * large["seconds"]
+
+
+def test_a_full_memory_does_not_pass_to_and_fro_between_pages_and_snapshots():
+    found = simulate(HYBRID, 24, "repeat", tile=64)
+    assert found["resizes"] < 12 and found["new_mb_steady"] < 50
 
 
 def test_the_automatic_batch_fills_the_experts_tiles():

@@ -80,7 +80,7 @@ class ModelProposer:
                 self._layout.drop(self._latest.kv)
             snapshot = self._layout.snapshot(own.kv, len(own.tokens))
             self._latest = _DraftKV(snapshot, own.tokens[:]) if snapshot else None
-        return self._layout.reserve(own.kv, len(own.tokens), capacity)
+        return self._layout.reserve(own.kv, len(own.tokens), capacity, drafts=self._size)
 
     def forget(self, sequence: Sequence) -> None:
         if own := self._held.pop(sequence, None):

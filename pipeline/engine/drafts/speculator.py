@@ -94,7 +94,9 @@ class Speculator:
         draft = guess[sequence.has_unread_token :][
             : min(LONGEST_DRAFT, budget, sequence.limit - entry.end - 1)
         ]
-        if draft and self.layout.reserve(sequence.kv, entry.start, entry.end + len(draft)):
+        if draft and self.layout.reserve(
+            sequence.kv, entry.start, entry.end + len(draft), drafts=1
+        ):
             entry.draft = draft
         return len(entry.draft)
 

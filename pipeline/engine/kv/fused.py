@@ -157,7 +157,7 @@ class FusedLayout(Snapshots[Slot]):
         mx.eval(self._pending())
         return row
 
-    def reserve(self, kv: Slot, start: int, end: int) -> bool:
+    def reserve(self, kv: Slot, start: int, end: int, drafts: int = 0) -> bool:
         if fits := self._fit(len(self._occupied), end):
             kv.expected_length = max(kv.expected_length, end)
         return fits

@@ -88,8 +88,11 @@ class Layout(Protocol[KV, Prefix]):
         `more` sequences wait to be opened after this one.
         """
 
-    def reserve(self, kv: KV, start: int, end: int) -> bool:
-        """Make room for a feed. Nothing before `start` can be taken back afterwards."""
+    def reserve(self, kv: KV, start: int, end: int, drafts: int = 0) -> bool:
+        """Make room for a feed, or for `drafts` feeds that may be taken back.
+
+        Nothing before `start` can be taken back afterwards.
+        """
 
     def forward(
         self,

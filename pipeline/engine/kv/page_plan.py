@@ -54,7 +54,9 @@ class PagePlan:
 
     @cached_property
     def short(self) -> "PagePlan":
-        return PagePlan(self.spans[: len(self.spans) - len(self.long)], self.window, self.causal)
+        count = len(self.spans) - len(self.long)
+        assert self.spans[count:] == self.long, "a token would read another row's pages"
+        return PagePlan(self.spans[:count], self.window, self.causal)
 
     @cached_property
     def long(self) -> list[Span]:

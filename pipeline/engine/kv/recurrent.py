@@ -83,7 +83,7 @@ class RecurrentPass:
         fed = {feed.state: feed for feed in feeds}
         seated = states.seat([f.state for f in feeds if f.decodes and not f.undoable])
         blocks = dict.fromkeys(seat.block for seat in seated)
-        self._copies = states.set_aside(fed, blocks)
+        states.set_aside(fed, blocks)
 
         standing = defaultdict(list)
         for feed in feeds:
@@ -113,7 +113,7 @@ class RecurrentPass:
         return tokens if self._back is None else tokens[self._back]
 
     def pending(self) -> list[Arrays]:
-        return [*self._copies, *(group.after.arrays for group in self.groups)]
+        return [group.after.arrays for group in self.groups]
 
 
 def _block_group(block: Block, firsts: dict[Seat, int]) -> _Group:

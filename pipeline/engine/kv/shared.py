@@ -32,6 +32,7 @@ from pipeline.engine.model.specs import (
 )
 
 _LEAST_GROWTH = 64  # pages
+_LEAST_SHARE = 8  # a pool is not copied for a change of less than one part in so many
 
 
 @dataclass(eq=False, slots=True)
@@ -98,6 +99,12 @@ class _PagedCache(PackedCache):
         return mx.expand_dims(out, 2) if type(out) is mx.array else out[:, :, None]
 
 
+def _rank(feed: Feed[PagedKV]) -> tuple[bool, bool, list[list[int]]]:
+    """Short feeds go first, before narrowing and after. Those that read one page are neighbours."""
+    pages = [table.pages for table in feed.kv.tables.values()]
+    return len(feed.tokens) > SHORT_FEED, feed.logits > SHORT_FEED, pages
+
+
 class SharedLayout:
     name = "shared"
     packed = can_undo_drafts = True
@@ -155,7 +162,7 @@ class SharedLayout:
             # A window's later pages are taken as its earlier ones are let go.
             end = min(capacity, length + pool.window) if pool.window else capacity
             pool.opened_with.append(table.missing(end))
-            if not self._extend(kv, pool, end, more):
+            if not self._extend(kv, pool, end, more, self._least_change(pool)):
                 self.close(kv)
                 return None
         return kv
@@ -168,14 +175,16 @@ class SharedLayout:
         tables = {pool: pool.fork(table, length) for pool, table in source.tables.items()}
         return PagedKV(tables, self._states.add(source.state.seat, length))
 
-    def reserve(self, kv: PagedKV, start: int, end: int) -> bool:
+    def reserve(self, kv: PagedKV, start: int, end: int, drafts: int = 0) -> bool:
         if kv.state.undo:
             kv.state.commit(start)
-        if end - start > 1 and self._states.is_seated(kv.state):
-            # A draft leaves its seat, and keeps its state from before as well as from after.
-            if not self._can_spare(2 * self._states.nbytes):
+        if drafts and self._states.nbytes:  # each keeps the state from before it
+            copies = len(kv.state.undo) + drafts + 1
+            if not self._can_spare(
+                (copies - self._states.copies_of(kv.state)) * self._states.nbytes
+            ):
                 return False
-            kv.state.promised = 2
+            kv.state.promised = copies
         for pool, table in kv.tables.items():
             if pool.window:
                 pool.slide(table, start)
@@ -183,13 +192,18 @@ class SharedLayout:
                 return False
         return True
 
-    def _extend(self, kv: PagedKV, pool: PagePool, end: int, more: int = 0) -> bool:
+    def _extend(self, kv: PagedKV, pool: PagePool, end: int, more: int = 0, least: int = 0) -> bool:
         if (short := kv.tables[pool].missing(end) - pool.free) > 0:
-            if not self._can_spare(short * pool.page_bytes, beside=pool):
+            least = max(short, least)
+            if not self._can_spare(least * pool.page_bytes, beside=pool):
                 return False
-            self._resize(pool, pool.size + max(short, self._growth(pool, more)))
+            self._resize(pool, pool.size + max(least, self._growth(pool, more)))
         pool.extend(kv.tables[pool], end)
         return True
+
+    def _least_change(self, pool: PagePool) -> int:
+        """A lone row has no other way to find room, so for it any change is worth a copy."""
+        return pool.size // _LEAST_SHARE if self._running > 1 else 0
 
     def _growth(self, pool: PagePool, more: int) -> int:
         """Growing copies the pool and waits, so it makes room for the `more` rows to come too."""
@@ -198,7 +212,7 @@ class SharedLayout:
         # It leaves the others their share. Before that is known, it leaves half.
         share = pool.pages_for(1) * pool.page_bytes / row_bytes if pool.pages_for(1) else 0.5
         most = int(share * self._spare) // pool.page_bytes
-        return most if 1.1 * wanted > most else wanted
+        return most if most - wanted < (pool.size + wanted) // _LEAST_SHARE else wanted
 
     @property
     def _spare(self) -> int:
@@ -209,11 +223,12 @@ class SharedLayout:
         """Shrinks the other pools, if that is what it takes."""
         if (short := size - self._spare) <= 0:
             return True
-        least = {pool: pool.least_size for pool in self._pools if pool is not beside}
-        if short > sum((pool.size - pages) * pool.page_bytes for pool, pages in least.items()):
+        unused = {pool: pool.size - pool.least_size for pool in self._pools if pool is not beside}
+        unused = {pool: pages for pool, pages in unused.items() if pages > self._least_change(pool)}
+        if short > sum(pages * pool.page_bytes for pool, pages in unused.items()):
             return False
-        for pool, pages in least.items():
-            self._resize(pool, pages)
+        for pool, pages in unused.items():
+            self._resize(pool, pool.size - pages)
         return True
 
     def _resize(self, pool: PagePool, size: int) -> None:
@@ -246,11 +261,7 @@ class SharedLayout:
         unread: Array | None = None,
         draft_forward: Forward | None = None,
     ) -> Array | None:
-        # In this order, the tokens that read any one page are neighbours.
-        ranks = [
-            (len(feed.tokens) > SHORT_FEED, [table.pages for table in feed.kv.tables.values()])
-            for feed in feeds
-        ]
+        ranks = list(map(_rank, feeds))
         order = sorted(range(len(feeds)), key=ranks.__getitem__)
         packed = _PackedFeeds(
             [feeds[index] for index in order], draft_forward is None, self._numpy_inputs

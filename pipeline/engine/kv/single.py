@@ -48,7 +48,7 @@ class SingleLayout(Snapshots[Snapshot]):
         )
         return kv if self.reserve(kv, length, capacity) else None
 
-    def reserve(self, kv: Snapshot, start: int, end: int) -> bool:
+    def reserve(self, kv: Snapshot, start: int, end: int, drafts: int = 0) -> bool:
         held = self._capacities.get(kv, 0)
         if fits := self.snapshot_bytes(end) - self.snapshot_bytes(held) <= self._spare():
             self._capacities[kv] = max(held, end)

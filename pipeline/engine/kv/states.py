@@ -59,7 +59,7 @@ class State:
     seat: Seat
     length: int
     undo: list[Undo] = field(default_factory=list)  # the passes that may be taken back
-    promised: int = 0  # the copies of it that the next pass may leave
+    promised: int = 0  # the copies of it that the next passes may leave
 
     def commit(self, length: int) -> None:
         """Nothing before this will be taken back."""
@@ -123,10 +123,12 @@ class States:
         """What is held or promised, if this many rows are each sure of a seat."""
         if not self.nbytes:
             return 0
-        rows = max(self._seats_for(running), self._seat_count)
-        for state in self._states:
-            rows += max(state.promised, len(state.undo) + (not self.is_seated(state)))
-        return rows * self.nbytes
+        seats = max(self._seats_for(running), self._seat_count)
+        return (seats + sum(map(self.copies_of, self._states))) * self.nbytes
+
+    def copies_of(self, state: State) -> int:
+        """Beside the one in a seat."""
+        return max(state.promised, len(state.undo) + (not self._is_seated(state)))
 
     def bytes_to_start(self, running: int) -> int:
         """What one more row needs: its state stands alone while it prefills, and then sits."""
@@ -138,7 +140,7 @@ class States:
     def _seat_count(self) -> int:
         return sum(block.size for block in self._blocks)
 
-    def is_seated(self, state: State) -> bool:
+    def _is_seated(self, state: State) -> bool:
         return state.seat.block in self._blocks
 
     def new(self, length: int = 0, caches: list[ArraysCache] | None = None) -> State:
@@ -151,7 +153,7 @@ class States:
 
     def add(self, seat: Seat, length: int) -> State:
         """A state that shares its seat with another until a pass moves either."""
-        state = State(seat, length)
+        state = State(seat, length, promised=1)
         self._states[state] = None
         return state
 
@@ -176,7 +178,7 @@ class States:
         empty = (seat for seat in seats if seat not in taken)
         seated: dict[Seat, State] = {}
         for state in decoding:
-            if not self.is_seated(state) or state.seat in seated:
+            if not self._is_seated(state) or state.seat in seated:
                 if not (seat := next(empty, None)):
                     continue
                 _write(state.seat, seat)
@@ -201,17 +203,18 @@ class States:
         shapes = self._zeros.items()
         return Block(size, {key: mx.zeros((size, *x.shape[1:]), x.dtype) for key, x in shapes})
 
-    def set_aside(self, fed: Collection[State], advancing: Collection[Block]) -> list[Arrays]:
-        """Copy out each state that a pass would change or strand. Returns the copies."""
-        copies = []
+    def set_aside(self, fed: Collection[State], advancing: Collection[Block]) -> None:
+        """Copy out each state that a pass would change or strand."""
         for state in self._states:
             block = state.seat.block
             is_stranded = block.size > 1 and block not in self._blocks  # it keeps others alive
             if state in fed or not (block in advancing or is_stranded):
                 continue
-            copies.append(arrays := _copy([state.seat]))
+            arrays = _copy([state.seat])
             state.seat = Seat(Block(1, arrays), 0)
-            if block in advancing:  # or each layer's old state would last until the pass ends
+            # Either way, no layer's old state may have to last until the pass ends.
+            if is_stranded:
+                mx.async_eval(arrays)
+            else:
                 for key, copy in arrays.items():
                     (block.arrays[key],) = mx.depends([block.arrays[key]], [copy])
-        return copies

@@ -125,7 +125,10 @@ class PrefixCache:
             del self._lru[node]
 
     def crowds_out(self, running: int) -> bool:
-        """Whether even a needed snapshot should give way to a row that cannot start."""
+        """Whether even a needed snapshot should give way to a row that cannot start.
+
+        One with recurrent state takes about a row's memory, so they may not outnumber the rows.
+        """
         has_state = self._layout.snapshot_bytes(0) > 0
         return not running or (has_state and len(self._lru) > running)
 

@@ -23,7 +23,7 @@ def fit_to_tiles(
         _cut(prefilling, excess)
     elif pays and rests_freely and excess <= decoded:
         _cut(decoding, excess)
-    elif pays and decoding and excess <= prefilled:
+    elif pays and decoding and excess < prefilled:
         _cut(prefilling, excess)
 
 

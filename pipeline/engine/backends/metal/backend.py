@@ -9,15 +9,13 @@ from importlib.metadata import version
 
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.backends.metal import delta, kernels, trial
-from pipeline.engine.backends.metal.pages import options_for, pages_with
+from pipeline.engine.backends.metal.pages import FUSED_UNASKED, options_for, pages_with
 from pipeline.engine.kv.pages import LayerPages
 from pipeline.engine.model.hooks import Function
 from pipeline.engine.model.specs import AttentionSpec
 from pipeline.engine.schedule.costs import TILE
 from pipeline.feedback.notices import Tell, waiting
 from pipeline.system.measurements import folder, measure_once
-
-_FUSED_HEAD_SIZES = 64, 72, 80, 96, 128  # at which MLX chooses its fused kernel unasked
 
 
 class MetalBackend(Backend):
@@ -40,7 +38,7 @@ class MetalBackend(Backend):
         return {delta.stock: delta.stand_in(lambda spec: bool(self._options(spec)))}
 
     def has_flash_attention(self, spec: AttentionSpec) -> bool:
-        return spec.key_size == spec.value_size in _FUSED_HEAD_SIZES
+        return spec.key_size == spec.value_size in FUSED_UNASKED
 
     def make_pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
         return pages_with(self._options(spec), spec)

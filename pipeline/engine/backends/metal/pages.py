@@ -12,13 +12,15 @@ from pipeline.engine.kv.page_plan import PagePlan
 from pipeline.engine.kv.pages import Pages
 from pipeline.engine.model.specs import AttentionSpec
 
-_FLASH_HEAD_SIZES = 64, 72, 80, 96, 128, 192, 256
+# The head sizes at which MLX puts a prompt through its fused kernel, and those at which it can.
+FUSED_UNASKED = 64, 72, 80, 96, 128
+_FUSED_IF_ASKED = (*FUSED_UNASKED, 192, 256)
 
 
 def options_for(spec: AttentionSpec) -> dict[str, str | None]:
     """What may make a layer faster, in the order to try it, each with the option that it needs."""
     options: dict[str, str | None] = {}
-    if spec.key_size == spec.value_size in _FLASH_HEAD_SIZES:
+    if spec.key_size == spec.value_size in _FUSED_IF_ASKED:
         options["flash"] = None
     if not spec.window:
         options["joined prompts"] = None

@@ -136,25 +136,25 @@ class DeltaScene:
         self._spec = spec
         self._update = delta.chunked if delta.OPTION in options else delta.stock
 
-    def _inputs(self, tokens: int) -> list[mx.array]:
+    def _inputs(self, rows: int, tokens: int) -> list[mx.array]:
         keys, values, dtype = self._spec
         shapes = keys, keys, values, values[:1], values[:1]
-        q, k, v, a, b = (_normal((1, tokens, *shape), seed) for seed, shape in enumerate(shapes))
+        q, k, v, a, b = (_normal((rows, tokens, *shape), seed) for seed, shape in enumerate(shapes))
         q, k = (x / mx.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
         log_rates = mx.linspace(-6, 1, values[0])  # from heads that remember to those that do not
-        state = _normal((1, *values, keys[1]), 5)
+        state = _normal((rows, *values, keys[1]), 5)
         return [*(x.astype(dtype) for x in (q, k, v, a, b)), log_rates, mx.zeros(values[0]), state]
 
     def errors(self) -> Iterator[float]:
-        for tokens in SHORT_PROMPT + 1, PROMPT:
-            inputs = self._inputs(tokens)
+        for rows, tokens in (4, SHORT_PROMPT + 1), (1, PROMPT):
+            inputs = self._inputs(rows, tokens)
             exact = delta.stock(*(x.astype(mx.float32) for x in inputs), use_kernel=False)
             for got, expected in zip(self._update(*inputs), exact, strict=True):
                 error = checked.relative_error(checked.floats(got), np.array(expected))
                 yield error / checked.tolerance(self._spec)
 
     def work(self, option: str) -> Callable[[], None]:
-        mx.eval(inputs := self._inputs(PROMPT))
+        mx.eval(inputs := self._inputs(1, PROMPT))
         return lambda: mx.async_eval([self._update(*inputs) for _ in range(_LAYERS)])
 
 
