@@ -11,14 +11,14 @@ from pipeline.feedback.errors import JobError
 from pipeline.records import values
 from pipeline.system.atomic import replace_file
 
-FORMAT = 2
+FORMAT = 3
 COMPANIONS = ("-wal", "-shm")
 _CACHE_KIB = 128 * 1024
 
 # `answers` and `models` are the checkpoint proper. `runs` and `log` (samples of progress) are its
 # history. The other tables are the index, which any run can rebuild:
 #
-#   rows, repeats, queue                       spool.py: the input, and the rows with work left
+#   rows, repeats, aliases, queue              spool.py: the input, and the rows with work left
 #   outcomes, tally, parents                   outcomes.py: how each row ended
 #   firsts, bands, texts, vectors, neighbours  seen.py: what `dedup` has seen
 #   quotas, members, verdicts                  ledgers.py: what `cap` and `by` have seen
@@ -39,7 +39,10 @@ CREATE TABLE neighbours (
     step TEXT, place BLOB, similarity REAL, text BLOB, other INTEGER, PRIMARY KEY (step, place)
 );
 """
-_TABLES = f"""{_SINCE_FORMAT_2}
+_SINCE_FORMAT_3 = """
+CREATE TABLE aliases (position INTEGER PRIMARY KEY, name TEXT);
+"""
+_TABLES = f"""{_SINCE_FORMAT_2}{_SINCE_FORMAT_3}
 CREATE TABLE answers (key TEXT NOT NULL UNIQUE, record TEXT NOT NULL);
 CREATE TABLE models (asked TEXT PRIMARY KEY, revision TEXT, fingerprint TEXT NOT NULL);
 CREATE TABLE runs (id INTEGER PRIMARY KEY, started REAL, updated REAL, job TEXT, summary TEXT);
@@ -86,7 +89,8 @@ _MIGRATIONS = {
         AND (record LIKE '%do not fit in run.memory%' OR record LIKE '%the engine%of memory%'
             OR record LIKE '%chat template refused%' OR record LIKE '%cannot be compiled%');
     INSERT OR REPLACE INTO facts SELECT 'retry', 'true' WHERE changes() > 0;
-    """
+    """,
+    2: _SINCE_FORMAT_3,
 }
 
 
