@@ -27,7 +27,8 @@ from unittest import mock
 from benchmarks import harness
 from pipeline.feedback.summary import Summary
 from pipeline.job import load_job
-from pipeline.runner.run import Run, RunFlags
+from pipeline.runner.redoing import RunFlags
+from pipeline.runner.run import Run
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
 from tests.fakes import ENGINE, WORDS, fake_model

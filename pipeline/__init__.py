@@ -28,6 +28,9 @@ def generate(
     fresh: bool = False,
     retry_failed: bool = False,
     redo: str | Iterable[str] = (),
+    redo_where: str | None = None,
+    undo_redo: str | Iterable[str] = (),
+    undo_fresh: bool = False,
     quiet: bool = False,
     **keys: object,
 ) -> Generated:
@@ -42,9 +45,9 @@ def generate(
     is there. The model stays loaded for the next call, until `unload`. Raises as `run` does.
     """
     from pipeline.api.call import call
-    from pipeline.runner.run import RunFlags
+    from pipeline.runner.redoing import RunFlags
 
-    flags = RunFlags(fresh=fresh, retry_failed=retry_failed, redo=_names(redo))
+    flags = RunFlags(fresh, undo_fresh, retry_failed, _names(redo), _names(undo_redo), redo_where)
     return call(rows, keys, flags, quiet)
 
 
@@ -61,6 +64,8 @@ def run(
     fresh: bool = False,
     retry_failed: bool = False,
     redo: str | Iterable[str] = (),
+    redo_where: str | None = None,
+    undo_redo: str | Iterable[str] = (),
     undo_fresh: bool = False,
 ) -> Summary:
     """Run or resume a job, and return the summary that `pipeline run --json` prints.
@@ -70,11 +75,13 @@ def run(
     `pipeline` logger.
     """
     from pipeline.job import Job, load_job
-    from pipeline.runner.run import Run, RunFlags
+    from pipeline.runner.redoing import RunFlags
+    from pipeline.runner.run import Run
     from pipeline.runner.watcher import Watcher
 
     loaded = job if isinstance(job, Job) else load_job(job)
-    return Run(loaded, Watcher(), RunFlags(fresh, undo_fresh, retry_failed, _names(redo))).execute()
+    flags = RunFlags(fresh, undo_fresh, retry_failed, _names(redo), _names(undo_redo), redo_where)
+    return Run(loaded, Watcher(), flags).execute()
 
 
 def _names(steps: str | Iterable[str]) -> tuple[str, ...]:

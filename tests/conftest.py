@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import itertools
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -124,6 +126,18 @@ def project(tmp_path, monkeypatch):
     for process in project.processes:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def never_twice(monkeypatch):
+    """The fake engine numbers its answers, so one that is generated again shows."""
+    answer, numbers = fakes.answer, itertools.count()
+
+    def numbered(request, *budget):
+        made = answer(request, *budget)
+        return made if made.error else replace(made, text=f"{made.text} no{next(numbers)}")
+
+    monkeypatch.setattr(fakes, "answer", numbered)
 
 
 @pytest.fixture

@@ -11,9 +11,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from pipeline import inputs, store
+from pipeline.api.rows import GivenRows
+from pipeline.feedback.notices import Tell
 from pipeline.job import Job
 from pipeline.job.fields import Reference
 from pipeline.records import keys
@@ -35,18 +38,38 @@ def answers_file() -> Path:
 
 def placed(job: Job, source: inputs.Source) -> Job:
     """The job with an output that is named for its rows and keys, and so a run folder too."""
-    described = {name: _content(value, job) for name, value in job if name not in ("run", "output")}
-    path = folder() / f"rows-{keys.digest([source.fingerprint, described]):.16}"
+    path = folder() / f"rows-{keys.digest([source.fingerprint, _described(job)]):.16}"
     return job.model_copy(update={"output": job.output.model_copy(update={"path": path})})
 
 
+def author(job: Job, source: GivenRows) -> str:
+    """Whose redos a call sees. One with a limit is a trial of the call without."""
+    options = job.input.model_dump(exclude={"limit"}, exclude_unset=True)
+    return keys.digest([source.sketch, options, _described(job, "input")])
+
+
 @contextmanager
-def answers(job: Job) -> Iterator[store.Answers]:
+def turn(run_folder: Path, tell: Tell) -> Iterator[None]:
+    """The same call in another notebook is waited for, and its answers are then found."""
+    lock = FileLock(run_folder / "turn.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        tell("The same call is running elsewhere. Waiting for its answers.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def answers(job: Job, author: str) -> Iterator[store.Answers]:
     """For a job that is `placed`."""
     labels = job.labels()
     steps = {labels[at]: keys.digest(_content(step, job)) for at, step in job.all_steps()}
     with shared.connect(answers_file()) as db:
-        yield shared.SharedAnswers(db, job.output.path.name, steps)
+        yield shared.SharedAnswers(db, author, job.output.path.name, steps)
 
 
 def make_room(current: Path) -> None:
@@ -59,6 +82,11 @@ def make_room(current: Path) -> None:
     for old in sorted(used, key=used.__getitem__)[:-RUN_FOLDERS]:
         if not store.is_live(old):
             shutil.rmtree(old, ignore_errors=True)
+
+
+def _described(job: Job, *left_out: str) -> Value:
+    ignored = ("run", "output", *left_out)
+    return {name: _content(value, job) for name, value in job if name not in ignored}
 
 
 def _content(value: object, job: Job) -> Value:

@@ -15,10 +15,10 @@ from pipeline.feedback.errors import JobError, RunError
 from pipeline.feedback.wording import count
 from pipeline.job import Job
 from pipeline.job.loading import job_for_rows
-from pipeline.job.steps import GenerateSpec, PythonSpec
 from pipeline.records import EngineSettings
 from pipeline.runner.publishing import rejected, write_rejected
-from pipeline.runner.run import Run, RunFlags
+from pipeline.runner.redoing import RunFlags
+from pipeline.runner.run import Run
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Plan
 from pipeline.workers import Worker
@@ -32,12 +32,13 @@ def call(rows: Rows, keys: Mapping[str, object], flags: RunFlags, quiet: bool) -
     ends = {"input": _input(keys.get("input")), "output": output or cache.folder()}
     job = job_for_rows({**keys, **ends})
     source = GivenRows(rows, job.input)
-    try:
-        with progress(quiet) as watcher:
-            run = (_RowsRun if output else _CachedRun)(job, source, watcher, flags)
+    with progress(quiet) as watcher:
+        run = (_RowsRun if output else _CachedRun)(job, source, watcher, flags)
+        try:
             return run.result()
-    except KeyboardInterrupt:  # without the frames of the run, which would fill a notebook's page
-        raise KeyboardInterrupt("Finished work is saved. The same call goes on from it.") from None
+        except KeyboardInterrupt:  # without the run's frames, which would fill a notebook's page
+            advice = f"Finished work is saved. The same call goes on from it. {run.caution()}"
+            raise KeyboardInterrupt(advice.strip()) from None
 
 
 def _input(given: object) -> dict[str, object]:
@@ -69,6 +70,9 @@ class _RowsRun(Run):
         self._conclude(self._result)
         return self._result
 
+    def spell_flag(self, name: str) -> str:
+        return "redo_where" if name == "where" else name
+
     def open_source(self) -> inputs.Source:
         return self._source
 
@@ -98,23 +102,26 @@ class _RowsRun(Run):
                 f"{result.report}\nThe commonest cause, first seen at {self.cause}"
             )
         if self.summary["state"] == "stopped":
-            tell("Time ran out, so the result has only some rows. The same call goes on from here.")
+            advice = f"The same call goes on from here. {self.caution()}"
+            tell(f"Time ran out, so the result has only some rows. {advice}".strip())
 
 
 class _CachedRun(_RowsRun):
     """Has no `output`. Its run folder is in the cache, and its answers are every such call's."""
 
     def __init__(self, job: Job, source: GivenRows, watcher: Watcher, flags: RunFlags) -> None:
-        if flags.fresh:  # other calls' answers must stay, so this one asks each step anew
-            calling = (at for at, s in job.all_steps() if isinstance(s, GenerateSpec | PythonSpec))
-            flags = replace(flags, fresh=False, redo=tuple(job.labels()[at] for at in calling))
         super().__init__(cache.placed(job, source), source, watcher, flags)
         self.checkpoints.append(cache.answers_file())
+        self._author = cache.author(job, source)
+
+    def result(self) -> Generated:
+        with cache.turn(self.folder, self._watcher.notice):
+            return super().result()
 
     @contextmanager
     def open_store(self) -> Iterator[store.Store]:
         cache.make_room(self.folder)
-        with super().open_store() as index, cache.answers(self.job) as index.answers:
+        with super().open_store() as index, cache.answers(self.job, self._author) as index.answers:
             yield index
 
     def start_engine(self, settings: EngineSettings) -> Worker:

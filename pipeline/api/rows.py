@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -48,9 +48,15 @@ class GivenRows(Source):
         self._table = _table(rows, spec.limit)
         self.names, self.features = self._table.names, self._table.features
         digest, self._is_empty = hashlib.blake2b(), True
+        first = ""
+        number = 0
         for number, row in enumerate(islice(self._table.read(), spec.limit), 1):
             digest.update(_packed(row, number))
+            if self._is_empty:
+                first = digest.hexdigest()
             self._is_empty = False
+        # Enough to know the same rows under another limit, past which none is read.
+        self.sketch = (first, len(rows) if isinstance(rows, Sized) else number)
         super().__init__(spec, NAME, digest.hexdigest())
 
     def rows(self, extractions: Extractions | None = None) -> Iterator[Row]:

@@ -50,7 +50,11 @@ def with_limit(overrides: tuple[str, ...], limit: int | None) -> list[str]:
 
 def is_limited(overrides: tuple[str, ...], limit: int | None) -> bool:
     """Whether the command, and not the job, asks for only some rows."""
-    return bool(limit) or any(each.partition("=")[0].strip() == "input.limit" for each in overrides)
+    return bool(limit) or without_limit(overrides) != overrides
+
+
+def without_limit(overrides: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(each for each in overrides if each.partition("=")[0].strip() != "input.limit")
 
 
 def print_json(value: object) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from pipeline.cli.options import job_options, load
+from pipeline.cli.options import is_limited, job_options, load, without_limit
 from pipeline.cli.terminal import say
 from pipeline.feedback.wording import count, size
 from pipeline.runner.watcher import Watcher
@@ -33,6 +33,7 @@ def prune(
             )
         return bool(found.unused) and not dry_run and (yes or click.confirm("Delete them?"))
 
-    freed = run_prune(load(file, overrides, limit), Watcher(), confirm, force)
+    whole = load(file, without_limit(overrides), None) if is_limited(overrides, limit) else None
+    freed = run_prune(load(file, overrides, limit), Watcher(), confirm, force, whole)
     if freed is not None:
         say(f"Deleted them, which freed {size(freed)}.", out=True)

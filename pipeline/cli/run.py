@@ -20,7 +20,7 @@ from pipeline.feedback.errors import JobError, PipelineError
 from pipeline.feedback.summary import new_summary
 
 if TYPE_CHECKING:
-    from pipeline.runner.run import Run, RunFlags
+    from pipeline.runner.run import Run
 
 
 @click.command()
@@ -28,9 +28,11 @@ if TYPE_CHECKING:
 @click.option("--until", metavar="TIME", help="Stop at this time of day, such as 07:00.")
 @click.option("--for", "duration", metavar="DURATION", help="Stop after this long, such as 6h.")
 @click.option("--retry-failed", is_flag=True, help="Try failed rows again.")
-@click.option("--redo", multiple=True, metavar="STEP", help="Ask this step again for every row.")
-@click.option("--fresh", is_flag=True, help="Set every stored answer aside and start over.")
-@click.option("--undo-fresh", is_flag=True, help="Bring back what the last --fresh set aside.")
+@click.option("--redo", multiple=True, metavar="STEP", help="Ask this step anew.")
+@click.option("--fresh", is_flag=True, help="Ask every step anew.")
+@click.option("--where", metavar="EXPRESSION", help="Do so only for the finished rows that match.")
+@click.option("--undo-redo", multiple=True, metavar="STEP", help="Undo this step's last --redo.")
+@click.option("--undo-fresh", is_flag=True, help="Undo the last --fresh.")
 @json_option
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing but errors.")
 def run(
@@ -42,15 +44,19 @@ def run(
     retry_failed: bool,
     redo: tuple[str, ...],
     fresh: bool,
+    where: str | None,
+    undo_redo: tuple[str, ...],
     undo_fresh: bool,
     as_json: bool,
     quiet: bool,
 ) -> None:
     """Run a job, or resume it."""
     from pipeline.cli.progress import progress
-    from pipeline.runner.run import Run, RunFlags
+    from pipeline.runner.redoing import RunFlags
+    from pipeline.runner.run import Run
 
-    flags = RunFlags(fresh, undo_fresh, retry_failed, redo, is_limited(overrides, limit))
+    limited = is_limited(overrides, limit)
+    flags = RunFlags(fresh, undo_fresh, retry_failed, redo, undo_redo, where, limited)
     job_run, summary = None, new_summary("stopped")
     try:
         job = load(file, (*overrides, *_deadline(until, duration)), limit)
@@ -63,7 +69,7 @@ def run(
     finally:
         summary = job_run.summary if job_run else summary
         if job_run and not quiet:
-            _print_summary(job_run, flags)
+            _print_summary(job_run)
         if as_json:
             print_json(summary)
     if summary["state"] == "stopped":
@@ -87,7 +93,7 @@ def _deadline(until: str | None, duration: str | None) -> list[str]:
     return overrides
 
 
-def _print_summary(job_run: Run, asked: RunFlags) -> None:
+def _print_summary(job_run: Run) -> None:
     summary, folder = job_run.summary, job_run.folder
     state, rows = summary["state"], summary["rows"]
     if state == "failed" and not rows["kept"]:
@@ -106,7 +112,4 @@ def _print_summary(job_run: Run, asked: RunFlags) -> None:
         say(f"Dataset:  {near(summary['output'])}{empty}", bold=True)
     if state == "stopped":
         more = "" if summary["output"] else "; `pipeline export` writes what is done"
-        once = [name for name in ("fresh", "undo_fresh", "redo") if getattr(asked, name)]
-        spent = [f"--{name.replace('_', '-')}" for name in once if not getattr(job_run.flags, name)]
-        without = f" without {' or '.join(spent)}" if spent else ""
-        say(f"The same command{without} goes on from here{more}.")
+        say(f"The same command goes on from here{more}. {job_run.caution()}".strip())

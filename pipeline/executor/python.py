@@ -26,14 +26,19 @@ class PythonBackend:
         self._interrupted, self._waiting = interrupted, waiting
         self._pools: dict[Hashable, StepPool] = {}
         self._results: SimpleQueue[Returned | BaseException] = SimpleQueue()
+        self._inspected: dict[Hashable, Returned] = {}
         self._closed = False
 
     def inspect(self, code: Code) -> Returned:
         """Load the code, before any row. The value is an `Inspected`."""
-        self.submit([(ToolInspection if code.toolset else Inspection)("", code)])
-        while not (results := self.poll(POLL_SECONDS)):
-            self._waiting()
-        return results[0]
+        kind = ToolInspection if code.toolset else Inspection
+        subject = (kind, code.reference, code.version, id(code.live))
+        if subject not in self._inspected:
+            self.submit([kind("", code)])
+            while not (results := self.poll(POLL_SECONDS)):
+                self._waiting()
+            self._inspected[subject] = results[0]
+        return self._inspected[subject]
 
     def submit(self, calls: list[Invocation]) -> None:
         for call in calls:

@@ -1,7 +1,7 @@
 """Which stored result of the user's code still holds.
 
-Beside a result is what it rests on and its key does not cover. One with nothing beside it, as in
-format 1, holds for as long as its key does.
+Beside a result is what it rests on and its key does not cover: files, live values, and what it read
+of its row's origin. One with nothing beside it, as in format 1, holds for as long as its key does.
 
 Code may keep what it has read, so a result rests on every file that its step had read by then.
 Those are stored as a chain of listings, each with the files that were new and the listing before.
@@ -10,7 +10,7 @@ Those are stored as a chain of listings, each with the files that were new and t
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from pipeline.records.invocations import Embed, FileNews, Invocation, Returned
 from pipeline.store import Answers, Facts, StoredRecord
 from pipeline.usercode.file_versions import is_unchanged
 from pipeline.usercode.pool import DEFAULT_TIMEOUT
+
+_MOST_VERSIONS = 16  # of one result that are looked at
 
 
 @dataclass
@@ -39,16 +41,31 @@ class StoredReturns:
         self._steps: defaultdict[Hashable, _StepFiles] = defaultdict(_StepFiles)
 
     def find(self, call: Invocation) -> Returned | None:
+        for record in self._versions(call):
+            if self._serves(record, call):
+                value = record.get("value")
+                return Returned(call.key, value, record.get("error"), reads=record.get("reads"))
+        return None
+
+    def _versions(self, call: Invocation) -> Iterator[StoredRecord]:
+        """The latest result, and then those that it replaced, which an undone edit brings back."""
         record = self._answers.get(call.key)
+        for _ in range(_MOST_VERSIONS):
+            if record is None:
+                break
+            yield record
+            record = self._answers.get(record["earlier"]) if "earlier" in record else None
+        yield from filter(None, map(self._answers.get, call.former_keys))
+
+    def _serves(self, record: StoredRecord, call: Invocation) -> bool:
         code = call.code
-        if record is None or record.get("live", code.live_version) != code.live_version:
-            return None
+        if record.get("live", code.live_version) != code.live_version:
+            return False
         if "timed_out" in record and (code.timeout or DEFAULT_TIMEOUT) > record["timed_out"]:
-            return None
-        if "modules" in record and not self._holds(record["modules"], call):
-            return None
-        value = record.get("value")
-        return Returned(call.key, value, record.get("error"), reads=record.get("reads"))
+            return False
+        if "origin" in record and record["origin"] != _origin(call, record["origin_reads"]):
+            return False
+        return "modules" not in record or self._holds(record["modules"], call)
 
     def save(self, call: Invocation, result: Returned) -> None:
         step = self._steps[call.code.step]
@@ -65,7 +82,20 @@ class StoredReturns:
             "modules": step.latest_listing,
             "row": call.row,
         }
+        if result.origin_reads:
+            record["origin_reads"] = result.origin_reads
+            record["origin"] = _origin(call, result.origin_reads)
+        if replaced := self._answers.get(call.key):
+            record["earlier"] = self._set_aside(call.key, replaced)
         self._answers.put(call.key, {k: v for k, v in record.items() if v is not None})
+
+    def _set_aside(self, key: str, record: StoredRecord) -> str | None:
+        """Returns the key of the latest result that is worth keeping."""
+        if "error" in record:
+            return record.get("earlier")
+        aside = keys.digest([key, record])
+        self._answers.put(aside, record)
+        return aside
 
     def _holds(self, listing: str, call: Invocation) -> bool:
         unchecked = []
@@ -112,6 +142,17 @@ class StoredReturns:
         for name in record["files"]:
             step.listings[name].add(key)
         self._facts.modules = sorted({key, *self._facts.modules} - {record.get("before")})
+
+
+def _origin(call: Invocation, places: Sequence[Sequence[str]]) -> str:
+    """A hash of what the row's `_meta` holds in those places."""
+    found = []
+    for place in places:
+        value = call.layers[-1]["_meta"]
+        for name in place:
+            value = value.get(name) if isinstance(value, dict) else None
+        found.append(value)
+    return keys.digest(found)
 
 
 def are_unchanged(answers: Answers, listing: str, folder: Path) -> bool:

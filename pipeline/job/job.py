@@ -93,6 +93,10 @@ class Job(Generating):
         """The same, with the steps of each loop after it."""
         return list(_flattened(self.resolved_steps()))
 
+    @property
+    def has_pieces(self) -> bool:
+        return any(step.kind in ("chunk", "explode") for _, step in self.all_steps())
+
     def key_variables(self) -> dict[str, Location]:
         """The environment variables that hold its servers' keys, and where each is first named."""
         found: dict[str, Location] = {}

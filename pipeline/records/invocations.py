@@ -55,6 +55,7 @@ class Invocation:
     block: int = 0  # the lowest goes first
     row: str = ""  # the id of the input row that asks
     tracks_reads: bool = False  # whether the result should say which columns were read
+    former_keys: tuple[str, ...] = ()  # under which an earlier format stored its result
 
 
 class Validation(Invocation):
@@ -83,3 +84,4 @@ class Returned:
     timed_out: float | None = None  # the seconds that it was given, if it needed more
     files: FileNews = field(default_factory=dict)  # since the last result from its interpreter
     reads: list[str] | None = None  # the columns that the function read, if that is known
+    origin_reads: Sequence[Sequence[str]] = ()  # and the places in `_meta` that its key leaves out

@@ -26,11 +26,11 @@ def export(job: Job, watcher: Watcher, limited: bool = False) -> Summary:
     with store.explained(folder), store.reading(folder) as checkpoint, ExitStack() as stack:
         answers, runs = checkpoint.answers, checkpoint.history.runs()
         pins = Pins(job, answers, trusting=True)
-        version = fingerprint.of_job(job, source, pins, answers.redone)
+        version = fingerprint.of_job(job, source, pins, answers)
         is_current = fingerprint.index_holds(job, version, answers, checkpoint)
         if is_current and runs and runs[-1].job == version:
             with closing(PythonBackend()) as python:
-                context = Context(job, pins, python.inspect, checkpoint, answers.redone)
+                context = Context(job, pins, python.inspect, checkpoint, answers)
                 context.extractions = indexing.extractions_of(job, answers)
                 plan = Plan(context)
             plan.check_columns(checkpoint.facts.columns)

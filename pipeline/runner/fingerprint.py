@@ -11,62 +11,69 @@ from pydantic import BaseModel
 from pipeline import inputs
 from pipeline.executor.stored_returns import are_unchanged
 from pipeline.job import Input, Job, generation
+from pipeline.job.signatures import signatures
 from pipeline.job.steps import REFERENCE, References
 from pipeline.records import Model, keys
 from pipeline.store import Answers, Store
+from pipeline.store.database import FORMAT
+from pipeline.store.redos import Redos
 from pipeline.usercode import versions
 from pipeline.version import VERSION
 
 _SAID_BY_SETTING = {"temperature", "regenerate"}  # their defaults differ from the same value, set
 
 
+Pin = Callable[[generation.AnyModel], Model]
+
+
 def of_input(job: Job, source: inputs.Source) -> str:
-    return keys.digest([VERSION, source.fingerprint, job.input.id])
+    return keys.digest([VERSION, FORMAT, source.fingerprint, job.input.id, job.has_pieces])
 
 
-def of_job(
-    job: Job,
-    source: inputs.Source,
-    pin: Callable[[generation.AnyModel], Model],
-    redone: dict[str, int],
-) -> str:
+def of_job(job: Job, source: inputs.Source, pin: Pin, answers: Answers) -> str:
     """Found without compiling a step or importing the user's code, so that `status` is quick."""
-
-    def matters(name: str, value: object) -> bool:
-        return name != "concurrency" and (name != "timeout" or value is not None)
-
-    def content(value: object, key: str = "") -> object:
-        match value:
-            case generation.ModelSpec() | generation.EmbedderSpec():
-                return keys.model_identity(pin(value))
-            case References():
-                return [inputs.open_input(value, job.folder).fingerprint, value.text]
-            case BaseModel():
-                parts = {name: content(part, name) for name, part in value if matters(name, part)}
-                return [parts, sorted(value.model_fields_set & _SAID_BY_SETTING)]
-            case list():
-                return [content(part, key) for part in value]
-            case Path() if value.is_file():
-                return hashlib.blake2b(value.read_bytes()).hexdigest()
-            case Path():
-                return str(value)
-            case str() if key in ("python", "schema_", "tools") and REFERENCE.fullmatch(value):
-                code = versions.resolve(value, job)
-                return [code.version, code.live_version] if code.live_version else code.version
-        return value
-
-    steps = [content(step) for _, step in job.resolved_steps()]
-    encoding = job.input.encoding
-    tables = {
-        name: inputs.open_input(Input(path=[path], encoding=encoding), job.folder).fingerprint
-        for name, path in job.tables.items()
-    }
+    steps = [of_value(step, "", job, pin) for _, step in job.resolved_steps()]
     output = job.output.model_dump(exclude={"path"})
     output["is_folder"] = job.output.is_folder  # a file has no splits
     if output["format"] in ("jsonl", "parquet"):  # the same rows, written another way
         del output["format"]
-    parts = [of_input(job, source), steps, tables, job.sampling.seed, job.target, output]
-    return keys.digest([*parts, *sorted(redone.items())])
+    parts = [of_input(job, source), steps, of_tables(job), job.sampling.seed, job.target, output]
+    return keys.digest([*parts, Redos(answers, signatures(job)).version])
+
+
+def of_value(value: object, key: str, job: Job, pin: Pin) -> object:
+    """The value of a key, with the content of each file, model and function that it names."""
+    match value:
+        case generation.ModelSpec() | generation.EmbedderSpec():
+            return keys.model_identity(pin(value))
+        case References():
+            return [inputs.open_input(value, job.folder).fingerprint, value.text]
+        case BaseModel():
+            given = ((name, part) for name, part in value if _matters(name, part))
+            parts = {name: of_value(part, name, job, pin) for name, part in given}
+            return [parts, sorted(value.model_fields_set & _SAID_BY_SETTING)]
+        case list():
+            return [of_value(part, key, job, pin) for part in value]
+        case Path() if value.is_file():
+            return hashlib.blake2b(value.read_bytes()).hexdigest()
+        case Path():
+            return str(value)
+        case str() if key in ("python", "schema_", "tools") and REFERENCE.fullmatch(value):
+            code = versions.resolve(value, job)
+            return [code.version, code.live_version] if code.live_version else code.version
+    return value
+
+
+def _matters(name: str, value: object) -> bool:
+    return name != "concurrency" and (name != "timeout" or value is not None)
+
+
+def of_tables(job: Job) -> dict[str, str]:
+    encoding = job.input.encoding
+    return {
+        name: inputs.open_input(Input(path=[path], encoding=encoding), job.folder).fingerprint
+        for name, path in job.tables.items()
+    }
 
 
 def are_imports_unchanged(job: Job, answers: Answers, index: Store) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from pipeline import inputs
 from pipeline.documents.extractions import EXTRACTED, Extractions
@@ -20,12 +21,14 @@ from pipeline.steps.dedup import Dedup
 from pipeline.steps.exports import ADDED_META_KEYS
 from pipeline.steps.exports.splits import held_out_files, job_outputs
 from pipeline.store import Answers, Store
+from pipeline.store.names import content_of
 
 # Called now and then with the rows read, or with the document that is being read. It may raise.
 Tick = Callable[[int | Extracting], object]
 
 _TICK_ROWS = 256
 _COMMIT_ROWS = 16 * 1024
+_COMMIT_BYTES = 64 * 1024**2
 
 
 def open_source(job: Job) -> inputs.Source:
@@ -44,42 +47,50 @@ def extractions_of(job: Job, answers: Answers, tick: Tick = lambda progress: Non
     return Extractions(answers_folder(job) / EXTRACTED, answers.writable, tick)
 
 
-def prepare(
-    plan: Plan,
-    source: inputs.Source,
-    answers: Answers,
-    index: Store,
-    tick: Tick,
-    tell: Tell,
-    restart: bool = False,
-) -> int:
-    """Bring the index up to date with the job. Returns how many rows have left the input."""
-    context, departed = plan.context, 0
+class Changes(NamedTuple):
+    """How the input differs from those before it, in rows."""
+
+    departed: int
+    unchanged: int
+
+
+def read_input(plan: Plan, source: inputs.Source, tick: Tick, tell: Tell) -> Changes:
+    """Bring the index's copy of the input up to date, and check the job against its columns."""
+    context = plan.context
+    index = context.index
+    changes = Changes(0, len(index.spool))
     if context.retry_failed and context.extractions.forget_rejections():
         index.facts.input = None
     if index.facts.input != (input_hash := fingerprint.of_input(context.job, source)):
         with index.transaction():
-            departed = _copy_input(plan, source, index, tick, tell)
+            changes = _copy_input(plan, source, index, tick, tell)
             index.facts.input = input_hash
     for notice in (*index.facts.notices, *plan.guesses):
         tell(notice)
     if len(index.spool):  # rows from Python may be none, which says nothing of their columns
         plan.check_columns(index.facts.columns)
-    job_hash = fingerprint.of_job(context.job, source, context.pin, context.redone)
-    is_current = fingerprint.index_holds(context.job, job_hash, answers, index)
+    return changes
+
+
+def queue_rows(plan: Plan, source: inputs.Source, tick: Tick, restart: bool = False) -> None:
+    """Queue every row again, unless the index's outcomes are this job's."""
+    context = plan.context
+    index = context.index
+    job_hash = fingerprint.of_job(context.job, source, context.pin, context.answers)
+    is_current = fingerprint.index_holds(context.job, job_hash, context.answers, index)
     if restart or index.facts.retry or not is_current:
         with index.transaction():
             _reset_outcomes(plan, index, tick)
             index.facts.job = job_hash
     index.commit()
-    return departed
 
 
-def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tell: Tell) -> int:
-    """Returns how many rows have left the input."""
+def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tell: Tell) -> Changes:
     job, extractions = plan.context.job, plan.context.extractions
+    answers = plan.context.answers
     # A long copy commits as it goes, so one that is cut short must not be taken for whole.
     index.facts.input = index.facts.job = None
+    index.row_names.begin(answers, job.has_pieces)
     try:
         index.facts.columns = _spool(job, source.rows(extractions), index, tick)
     except JobError:  # which a wrong guess at the header may have caused
@@ -87,11 +98,13 @@ def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tel
             tell(notice)
         raise
     check_unchanged(source, index, extractions)
+    rows = len(index.spool)
+    unchanged = index.row_names.finish(answers, job.input.id, lambda: tick(rows))
     index.facts.notices = source.notices
     index.facts.places = source.places
     index.facts.held_out = held_out_files(source.files)
     index.facts.job_outputs = job_outputs(source.files)
-    return index.spool.departed()
+    return Changes(index.spool.departed(), unchanged)
 
 
 def _reset_outcomes(plan: Plan, index: Store, tick: Tick) -> None:
@@ -122,16 +135,18 @@ def _spool(job: Job, rows: Iterable[Row], index: Store, tick: Tick) -> list[str]
     """Copy the rows into the index, each with its id. Returns the names of all their columns."""
     index.spool.clear()
     index.outcomes.clear()  # they name rows by position, and other rows will stand there
-    ids, batch = _RowIds(job.input.id), []
-    for count, row in enumerate(rows, 1):
-        batch.append(ids.name(row))
-        if count % _TICK_ROWS == 0:
-            index.spool.extend(batch)
-            batch.clear()
-            tick(count)
-        if count % _COMMIT_ROWS == 0:
+    ids = _RowIds(job.input.id)
+    unsaved_bytes = 0
+    for position, row in enumerate(rows, 1):
+        content = content_of(row.columns)
+        row_id, is_key, row = ids.name(row, content)
+        unsaved_bytes += index.spool.append(row_id, is_key, row)
+        index.row_names.add(position, row, content, ids.has_column)
+        if position % _TICK_ROWS == 0 or unsaved_bytes > _COMMIT_BYTES:
+            tick(position)
+        if position % _COMMIT_ROWS == 0 or unsaved_bytes > _COMMIT_BYTES:
             index.commit()
-    index.spool.extend(batch)
+            unsaved_bytes = 0
     if job.input.id and len(index.spool) and not values.find_column(ids.columns, job.input.id):
         have = ", ".join(list(ids.columns)[:20])
         raise JobError(f"{job.where('input', 'id')}: no row has this column; they have {have}")
@@ -152,7 +167,12 @@ class _RowIds:
         self._names: tuple[str, ...] | None = None
         self._id_columns: list[tuple[str, bool]] = []
 
-    def name(self, row: Row) -> tuple[str, bool, Row]:
+    @property
+    def has_column(self) -> bool:
+        """Whether the latest row has a column for its id."""
+        return bool(self._id_columns)
+
+    def name(self, row: Row, content: str) -> tuple[str, bool, Row]:
         if (names := tuple(row.columns)) != self._names:  # most files have one set of columns
             self._names = names
             self.columns.update(dict.fromkeys(names))
@@ -164,13 +184,11 @@ class _RowIds:
                 return _as_id(value), is_key, row
         if self._asked and not row.error:
             row = Row(row.columns, row.file, row.line, f"it has no {self._asked} to identify it")
-        return (
-            keys.row_id(
-                {"file": row.file, "line": row.line} if row.error else _identifying(row.columns)
-            ),
-            False,
-            row,
-        )
+        if row.error:
+            return keys.row_id({"file": row.file, "line": row.line}), False, row
+        if "_meta" in row.columns:
+            return keys.row_id(_identifying(row.columns)), False, row
+        return content, False, row
 
 
 def _identifying(columns: values.Columns) -> values.Columns:

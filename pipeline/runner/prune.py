@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from pipeline import store
@@ -10,8 +11,10 @@ from pipeline.job import Job
 from pipeline.runner.models import Pins
 from pipeline.runner.run_folder import begun_folder, claimed
 from pipeline.runner.survey import side_walk, survey
+from pipeline.runner.unused import note_pruned
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
+from pipeline.steps.groups import GroupStep
 
 
 class Prunable(NamedTuple):
@@ -21,23 +24,34 @@ class Prunable(NamedTuple):
 
 
 def prune(
-    job: Job, watcher: Watcher, confirm: Callable[[Prunable], bool], force: bool = False
+    job: Job,
+    watcher: Watcher,
+    confirm: Callable[[Prunable], bool],
+    force: bool = False,
+    whole: Job | None = None,
 ) -> int | None:
-    """With `force`, unreached answers go too. Returns the bytes freed, or None if not confirmed."""
+    """`whole` is the job without a limit that the command has set. With `force`, unreached answers
+    go too. Returns the bytes freed, or None if not confirmed."""
     begun_folder(job)
-    with claimed(job) as folder, store.writing(folder) as checkpoint:
+    with claimed(job) as folder, store.writing(folder) as checkpoint, ExitStack() as stack:
         file, answers = folder / store.CHECKPOINT, checkpoint.answers
         before = file.stat().st_size
-        answers.note_uses()
-        with side_walk(job, answers, Pins(job, answers), watcher.indexing) as walk:
-            survey(walk)
-            not_read = answers.count_unused()
-            if not force:
-                _spare_unreached(walk, answers)
+        stack.enter_context(answers.noting_uses())
+        pins = Pins(job, answers)
+        walk = stack.enter_context(side_walk(job, answers, pins, watcher.indexing))
+        survey(walk)
+        not_read = answers.count_unused()
+        if not force:
+            if whole:  # a row past the limit may share an answer that was made for one within it
+                rest = side_walk(whole, answers, pins, watcher.indexing, calls_python=False)
+                survey(stack.enter_context(rest))
+            _spare_unreached(walk, answers)
         unused = answers.count_unused()
         if not confirm(Prunable(len(answers), unused, not_read - unused)):
             return None
+        of_models = answers.count_of_models()
         answers.delete_unused()
+        note_pruned(answers, of_models - answers.count_of_models())
         checkpoint.facts.job = None  # the index may be of another job, and rest on them
         checkpoint.compact()
         return max(before - file.stat().st_size, 0)
@@ -48,5 +62,8 @@ def _spare_unreached(walk: Walk, answers: store.Answers) -> None:
     index, steps = walk.index, walk.plan.steps
     last_call = max((number for number, step in enumerate(steps) if step.calls), default=-1)
     settled = sum(1 for _ in index.outcomes.settled_rows(last_call))
-    if settled < len(index.spool) or len(index.spool) == walk.plan.context.job.input.limit:
-        answers.use_all_but(index.outcomes.settled_rows(last_call))
+    if settled == len(index.spool) and not walk.plan.is_cut_by_limit:
+        return
+    # After a `by`, what one row asks depends on all the others.
+    is_grouped = any(isinstance(step, GroupStep) and step.by for step in steps[:last_call])
+    answers.use_all_but(() if is_grouped else index.outcomes.settled_rows(last_call))

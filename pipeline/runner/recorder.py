@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from pipeline.steps import Item
 from pipeline.store import NewOutcome, Parent, Store
 
@@ -12,6 +14,7 @@ class Recorder:
         self.answers_used = 0  # by the rows of this pass, and by those that were finished before
         self.answers_generated = 0  # of those
         self.attempted = self.attempted_failures = 0  # among the items that have ended
+        self.on_end: Callable[[Item], None] | None = None
         self._parents: list[Parent] = []
         self._ended: list[NewOutcome] = []
         self._closed: list[int] = []
@@ -31,6 +34,8 @@ class Recorder:
         self._parents.append(parent)
 
     def ended(self, item: Item) -> None:
+        if self.on_end:
+            self.on_end(item)
         self._ended.append(item.outcome())
         self.attempted += item.attempted
         self.attempted_failures += item.attempted and item.status == "failed"

@@ -8,16 +8,17 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 from pipeline import inputs, store
 from pipeline.documents.parts import Extracting
 from pipeline.executor.python import PythonBackend
-from pipeline.feedback.errors import JobError, PipelineError, RunError
+from pipeline.feedback.errors import PipelineError, RunError
 from pipeline.feedback.notices import once_each
 from pipeline.feedback.summary import Summary, new_summary
-from pipeline.feedback.wording import count
 from pipeline.job import Job
+from pipeline.job.signatures import signatures
 from pipeline.overnight.awake import is_on_battery, keep_awake
 from pipeline.overnight.deadline import Deadline
 from pipeline.overnight.places import on_synced_checkpoint
@@ -25,7 +26,7 @@ from pipeline.overnight.queue import occupy
 from pipeline.records import EngineSettings
 from pipeline.records.invocations import Embed, Invocation, ToolInvocation, Validation
 from pipeline.report import write_report
-from pipeline.runner import advice, fresh, indexing
+from pipeline.runner import advice, indexing, redoing
 from pipeline.runner.backends import ModelBackends
 from pipeline.runner.counts import causes, count_rows
 from pipeline.runner.error_rate import check_error_rate
@@ -33,11 +34,15 @@ from pipeline.runner.log import log, logged
 from pipeline.runner.measuring import count_metrics
 from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.publishing import publish, write_rejected
+from pipeline.runner.redoing import RunFlags
 from pipeline.runner.run_folder import check_output, claimed, run_folder
 from pipeline.runner.signals import Signals
+from pipeline.runner.survey import walk_over
+from pipeline.runner.unused import on_unused_answers
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Context, Plan
+from pipeline.store.redos import Redos
 from pipeline.system import open_files
 from pipeline.workers import Notice, Restart, Worker, start_worker
 from pipeline.workers.resident import resident
@@ -46,17 +51,6 @@ COMMIT_SECONDS = 0.7  # with a slice of work on top, under a second
 SAMPLE_SECONDS = REPORT_SECONDS = 10.0
 HURRIED_REPORT_SECONDS = 0.3
 HURRIED_VALUES = 10_000  # that are compared with their gold while a run is unfinished
-
-
-@dataclass(frozen=True)
-class RunFlags:
-    """What one command asks for, beyond the job."""
-
-    fresh: bool = False
-    undo_fresh: bool = False
-    retry_failed: bool = False
-    redo: tuple[str, ...] = ()
-    limited: bool = False  # by `--limit`, so a larger dataset is not to be replaced
 
 
 class _OutOfTime(Exception):
@@ -74,6 +68,7 @@ class Run:
         self.job, self.summary, self.folder = job, new_summary("running"), run_folder(job)
         self.checkpoints = [self.folder / store.CHECKPOINT]  # the files that `open_store` opens
         self.flags = flags  # those that act once are taken out when they have
+        self._asked = flags
         self.cause: str | None = None  # an example of the commonest failure
         self._watcher, self._began = watcher, time.monotonic()
         self._deadline = Deadline(job.run.until, job.run.duration)
@@ -89,6 +84,7 @@ class Run:
         open_files.raise_limit()
         try:
             with self._signals.handled(), store.explained(self.folder):
+                self.flags.check()
                 source = self.open_source()
                 check_output(self.job)
                 with claimed(self.job), logged(self.folder), keep_awake(), occupy():
@@ -98,10 +94,23 @@ class Run:
                     self._run_or_salvage(source)
                     log.info("Ended: %s", json.dumps(self.summary))
         except BaseException as error:
+            if isinstance(error, PipelineError) and (caution := self.caution()):
+                error.args = (f"{error}\n{caution}",)
             self._set_error_state(error)
             self._signals.check()
             raise
         return self.summary
+
+    def caution(self) -> str:
+        """What must follow any advice to run the same command again."""
+        spent = self.flags.spent_since(self._asked)
+        if not spent:
+            return ""
+        names = " and ".join(map(self.spell_flag, spent))
+        return f"To go on, leave out {names}, which would act again."
+
+    def spell_flag(self, name: str) -> str:
+        return f"--{name.replace('_', '-')}"
 
     def open_source(self) -> inputs.Source:
         return indexing.open_source(self.job)
@@ -137,8 +146,7 @@ class Run:
             self._checkpoint, self._run_id = checkpoint, checkpoint.history.begin(self.summary)
             checkpoint.commit()
             try:
-                python = PythonBackend(lambda: bool(self._signals.caught), self._check_stop)
-                with closing(python):
+                with closing(self._python_backend()) as python:
                     walk = Walk(self._prepare(source, python), checkpoint.answers, checkpoint)
                     walk.executor.attach(python, Invocation, ToolInvocation, Validation, Embed)
                     self._generate(walk)
@@ -154,44 +162,70 @@ class Run:
             self._commit()
             self._report()
 
+    def _python_backend(self) -> PythonBackend:
+        return PythonBackend(lambda: bool(self._signals.caught), self._check_stop)
+
     def _prepare(self, source: inputs.Source, python: PythonBackend) -> Plan:
-        checkpoint, flags, answers = self._checkpoint, self.flags, self._checkpoint.answers
-        if flags.undo_fresh:
-            self._tell(
-                f"Brought back {count(fresh.bring_back(self.folder, checkpoint), 'answer')}."
-            )
-            self.flags = flags = replace(flags, undo_fresh=False)
-        pins, redone = (
-            Pins(self.job, None if flags.fresh else answers),
-            _redo_counts(flags, answers),
-        )
+        checkpoint = self._checkpoint
+        answers = checkpoint.answers
+        redos = Redos(answers, signatures(self.job))
+        with self._signals.deferred():
+            redoing.undo(self.flags, redos, checkpoint, self.folder, self._tell)
+            self.flags = flags = self.flags.after_undoing()
+        pins = Pins(self.job, None if flags.renews_models and not answers.author else answers)
         context = Context(
             self.job,
             pins,
             python.inspect,
             checkpoint,
-            redone,
+            answers,
             tell=self._warn,
             structs=source.structs(),
             extractions=indexing.extractions_of(self.job, answers, self._on_indexing),
             retry_failed=flags.retry_failed,
         )
         plan = Plan(context)
-        _check_redo(plan, flags.redo)
+        redoing.check_steps(plan, flags)
         has_failed = any(each.status == "failed" for each in checkpoint.outcomes.tally())
-        restart = flags.fresh or (flags.retry_failed and has_failed)
-        self.summary["departed"] = indexing.prepare(
-            plan, source, answers, checkpoint, self._on_indexing, self._tell, restart
-        )
-        with self._signals.deferred():
-            # Only now that the job is known to be sound.
-            if flags.fresh and (cleared := fresh.set_aside(self.folder, checkpoint)):
-                self._tell(f"Set {count(cleared, 'answer')} aside. --undo-fresh brings them back.")
+        changes = indexing.read_input(plan, source, self._on_indexing, self._tell)
+        self.summary["departed"] = changes.departed
+        walk_aside = partial(self._walk_aside, context, source)
+        calls = []
+        if flags.where is not None:
+            with walk_aside(calls_python=True) as walk:
+                calls = redoing.calls_where(walk, flags, self._attend_aside, self._tell)
+        with self._signals.deferred():  # only now that the job is known to be sound
+            if flags.asks_anew:
+                self._tell(redoing.ask_anew(plan, flags, calls))
             pins.save(answers)
-            answers.redone, context.date = redone, checkpoint.pin_date(anew=flags.fresh)
+            context.date = checkpoint.pin_date()
             checkpoint.commit()
-            self.flags = replace(flags, fresh=False, redo=())
+            self.flags = flags.after_asking()
+        # Shared answers are mostly other calls', and a trial leaves most rows out.
+        if not answers.author and not flags.limited:
+            notice = on_unused_answers(context, changes.unchanged, walk_aside, self._attend_aside)
+            if notice:
+                self._tell(notice)
+        restart = flags.retry_failed and has_failed
+        indexing.queue_rows(plan, source, self._on_indexing, restart)
         return plan
+
+    @contextmanager
+    def _walk_aside(
+        self, context: Context, source: inputs.Source, calls_python: bool = False
+    ) -> Iterator[Walk]:
+        """Over the stored answers alone, to learn something before the run's own walk."""
+        with store.scratch() as index, closing(self._python_backend()) as python:
+            aside = replace(context, index=index, tell=_unsaid, retry_failed=False)
+            walk = walk_over(aside, source, self._on_indexing, _unsaid)
+            walk.executor.attach(python, Validation)
+            if calls_python:
+                walk.executor.attach(python, Invocation, Embed)
+            yield walk
+
+    def _attend_aside(self) -> None:
+        self._checkpoint.commit()  # the results of the user's code
+        self._check_stop()
 
     def _on_indexing(self, progress: int | Extracting) -> None:
         self._watcher.indexing(progress)
@@ -272,6 +306,8 @@ class Run:
         for notice in self.write(walk.plan, self._checkpoint, source):
             self._tell(notice)
         self.summary["state"] = "complete" if walk.done else "stopped"
+        if walk.done:
+            walk.plan.context.redos.close(self.flags.limited)
 
     def _count_and_commit(self, walk: Walk, models: ModelBackends) -> None:
         count_rows(self.summary, walk)
@@ -312,19 +348,8 @@ class Run:
         self._watcher.notice(text)
 
 
-def _redo_counts(flags: RunFlags, answers: store.Answers) -> dict[str, int]:
-    counts = answers.redone
-    return {} if flags.fresh else counts | {step: counts.get(step, 0) + 1 for step in flags.redo}
-
-
-def _check_redo(plan: Plan, names: tuple[str, ...]) -> None:
-    known = dict.fromkeys(step.label for step in plan.steps if step.calls)
-    for name in names:
-        if name not in known:
-            raise JobError(
-                f"--redo {name}: no step of this name has stored results; "
-                f"those that do are: {', '.join(known) or 'none'}"
-            )
+def _unsaid(notice: str) -> None:
+    """The run's own plan says it."""
 
 
 @contextmanager

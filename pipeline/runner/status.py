@@ -60,7 +60,7 @@ def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary:
         return False  # its version would have to be asked of the Hub
     pins = Pins(job, checkpoint.answers, trusting=True)
     answers, source = checkpoint.answers, inputs.open_input(job.input, job.folder)
-    version = fingerprint.of_job(job, source, pins, answers.redone)
+    version = fingerprint.of_job(job, source, pins, answers)
     if last and last.job == version and fingerprint.are_imports_unchanged(job, answers, checkpoint):
         return False
     from pipeline.runner.survey import side_walk, survey  # slow to import

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 
-from pipeline import store
+from pipeline import inputs, store
 from pipeline.executor.python import PythonBackend
 from pipeline.feedback.notices import Tell, once_each
 from pipeline.feedback.summary import Summary, new_summary
@@ -34,14 +33,24 @@ def side_walk(
     """A walk with no model, which leaves the checkpoint's index as the last run left it."""
     source = indexing.open_source(job)
     with store.scratch() as index, closing(PythonBackend()) as python:
-        context = Context(job, pins, python.inspect, index, answers.redone, once_each(tell))
+        context = Context(job, pins, python.inspect, index, answers, once_each(tell))
         context.extractions = indexing.extractions_of(job, answers, tick)
-        plan = Plan(replace(context, structs=source.structs()))
-        indexing.prepare(plan, source, answers, index, tick, tell)
-        walk = Walk(plan, answers, index)
-        walk.executor.attach(python, Validation, *[Invocation, Embed] * calls_python)
-        walk.executor.attach(python, *[ToolInvocation] * calls_tools)
+        context.structs = source.structs()
+        walk = walk_over(context, source, tick, tell)
+        walk.executor.attach(python, Validation)
+        if calls_python:
+            walk.executor.attach(python, Invocation, Embed)
+        if calls_tools:
+            walk.executor.attach(python, ToolInvocation)
         yield walk
+
+
+def walk_over(context: Context, source: inputs.Source, tick: indexing.Tick, tell: Tell) -> Walk:
+    """Fill the context's index, which is an empty one."""
+    plan = Plan(context)
+    indexing.read_input(plan, source, tick, tell)
+    indexing.queue_rows(plan, source, tick)
+    return Walk(plan, context.answers, context.index)
 
 
 class Inspector:

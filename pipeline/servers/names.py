@@ -42,7 +42,7 @@ class ServedNames:
                 model,
                 f"now answers with {served_by:.200}, and the stored answers are from "
                 f"{earlier[stale[0]]:.200}",
-                f"Serve that one again, or ask anew with {redo} or --fresh. "
+                f"Serve that one again, or ask anew for every row with {redo} or --fresh. "
                 "If they are one model, or are meant to be mixed, set model.may_vary: true.",
             )
         for step in steps:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar, cast, overload
 
@@ -13,13 +13,15 @@ from pipeline.inputs import without_nulls
 from pipeline.job import Job
 from pipeline.job.generation import AnyModel
 from pipeline.job.job import Location
+from pipeline.job.signatures import signatures
 from pipeline.job.steps import CallsCode
-from pipeline.records import Answer, Model, Request, values
+from pipeline.records import Answer, Model, Request, keys, values
 from pipeline.records.calls import Call, Lookup
 from pipeline.records.invocations import Code, Invocation, Returned
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.item import Cuts, Item
-from pipeline.store import Status, Store
+from pipeline.store import Answers, Status, Store, names
+from pipeline.store.redos import Redo, Redos
 from pipeline.templates import Compiled, Condition, Expression, Template
 from pipeline.templates.inference import Use
 from pipeline.usercode import versions
@@ -75,7 +77,7 @@ class Context:
     pin: Callable[[AnyModel], Model]
     inspect: Callable[[Code], Returned]  # loads the user's code, and says what it is
     index: Store  # whose ledgers remember the rows so far
-    redone: dict[str, int]  # how often `--redo` has named each step
+    answers: Answers  # for their notes; a step gets an answer only by yielding a call
     tell: Tell = lambda notice: None  # shows the user a text, unless it has already
     structs: Mapping[str, Collection[str]] = field(default_factory=dict)  # columns, by input file
     extractions: Extractions = field(default_factory=Extractions)  # of the documents that it reads
@@ -83,10 +85,16 @@ class Context:
     retry_failed: bool = False
     # Hears of each answer, stored ones too, with the name of its step and the row that asked.
     on_answer: Callable[[str, Item, Request, Answer], None] | None = None
+    on_call: Callable[[str, Item, str], None] | None = None  # hears of what a redo could mark
     labels: dict[Location, str] = field(init=False)
+    lasting_names: dict[str, str] = field(init=False)  # of the steps, by their labels
+    redos: Redos = field(init=False)
 
     def __post_init__(self) -> None:
         self.labels = self.job.labels()
+        step_signatures = signatures(self.job)
+        self.lasting_names = names.of_steps(self.answers, step_signatures)
+        self.redos = Redos(self.answers, step_signatures)
 
     def padded(self, item: Item) -> Collection[str]:
         """Its columns in which Arrow has given each object the fields of the others, as nulls."""
@@ -136,9 +144,31 @@ class Step:
         return item.added[self.name], meta.get("confidence") if isinstance(meta, dict) else None
 
     @property
-    def redone(self) -> list[int]:
-        """What sets its keys apart from those before a `--redo`."""
-        return [count] if (count := self.context.redone.get(self.label)) else []
+    def lasting_name(self) -> str:
+        """Its label before any rename."""
+        return self.context.lasting_names[self.label]
+
+    @property
+    def redone(self) -> list[int | str]:
+        """What changes when the step is asked anew for all rows."""
+        return salt_of(self.context.redos.of_step(self.label))
+
+    def redo_of(
+        self, item: Item, identity: object, keys_under: Callable[[Redo | None], Sequence[str]]
+    ) -> Redo | None:
+        """The redo under which a call is made. `keys_under` says where each would store its result,
+        and `identity` tells the call from others that would share it."""
+        context = self.context
+        if not context.redos and not context.on_call:
+            return None
+        call = keys.digest([keys_under(None)[0], identity])
+        if context.on_call:
+            context.on_call(self.label, item, call)
+
+        def is_stored(redo: Redo | None) -> bool:
+            return context.answers.has_any(*keys_under(redo))
+
+        return context.redos.of_call(self.label, item.row_name, call, is_stored)
 
     def load(
         self, reference: str, spec: CallsCode, *keys: str | int, is_tool: bool = False
@@ -179,6 +209,10 @@ class OrderedStep(Step):
 
     def look_ahead(self, items: list[Item]) -> None:
         """These will be applied next."""
+
+
+def salt_of(redo: Redo | None) -> list[int | str]:
+    return redo.salt if redo else []
 
 
 def brief(value: object, width: int = 60) -> str:

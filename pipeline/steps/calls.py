@@ -13,8 +13,9 @@ from pipeline.records.requests import ServedCall
 from pipeline.records.tools import function_of, parameters_of
 from pipeline.records.values import Columns, Value, to_json
 from pipeline.steps import constraints
-from pipeline.steps.base import Coroutine, Failed, brief, result_of
+from pipeline.steps.base import Coroutine, Failed, Step, brief, result_of, salt_of
 from pipeline.steps.item import Item
+from pipeline.store.redos import Redo
 
 # A server leaves a call that it cannot parse in the text, where only its markers give it away.
 _MARKER = re.compile(r"</?tool_call>|<\|tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|<function=")
@@ -57,11 +58,18 @@ def as_text(answer: Answer) -> str:
     return "\n".join(filter(None, [answer.text, *calls]))
 
 
-def run(call: ToolCall, code: Code, item: Item, identity: Value) -> Coroutine[ToolResult]:
+def run(
+    call: ToolCall, code: Code, step: Step, item: Item, identity: list[Value]
+) -> Coroutine[ToolResult]:
     """A tool may act on the world, so the key has the `identity` of the row and sample."""
     arguments = call["function"]["arguments"]
-    key = keys.digest(["tool", code.version, call["id"], arguments, identity])
-    invocation = ToolInvocation(key, code, [arguments], item.block or 0, item.row_id)
+
+    def keys_under(redo: Redo | None) -> list[str]:
+        asker = [*identity, *salt_of(redo)]
+        return [keys.digest(["tool", code.version, call["id"], arguments, asker])]
+
+    (key,) = keys_under(step.redo_of(item, None, keys_under))
+    invocation = ToolInvocation(key, code, [arguments], item.block or 0, item.row_name)
     if (returned := (yield from result_of(invocation))).error is not None:
         raise Failed(returned.error)
     return cast(ToolResult, returned.value)

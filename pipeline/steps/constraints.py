@@ -43,7 +43,7 @@ class AnswerFormat:
         if not isinstance(code := self.check, Code):
             return code(answer)
         key = keys.digest(["validation", code.version, answer])
-        call = Validation(key, code, [{"answer": answer}], item.block or 0, item.row_id)
+        call = Validation(key, code, [{"answer": answer}], item.block or 0, item.row_name)
         if (returned := (yield from result_of(call))).error is not None:
             raise ValueError(returned.error)
         return returned.value

@@ -212,7 +212,7 @@ class Generate(ModelStep):
             conversation.calls += [_listed(call, None) for call in made]
             return False
         for call, code in zip(made, codes, strict=True):
-            outcome = yield from calls.run(call, code, item, [*self._identity(item), *self.redone])
+            outcome = yield from calls.run(call, code, self, item, self._identity(item))
             conversation.calls.append(_listed(call, outcome["result"]))
             conversation.tool_errors += outcome["raised"]
             message = calls.result_message(call, outcome["result"])

@@ -19,6 +19,7 @@ _POSITION_BYTES, _FORK_BYTES = 8, 4
 
 Place = tuple[str | int, ...]  # the keys that lead to a part of a value; none, for all of it
 Cuts = dict[Place, str]  # where a value holds truncated text, with the cause and its remedy
+Route = tuple[tuple[int, int], ...]  # each splitting step, with the sample or piece taken there
 
 
 class Round(NamedTuple):
@@ -57,7 +58,8 @@ class Item:
 
     position: int  # of its input row
     sort_key: bytes  # for input order: the position, then a number for each fork
-    row_id: str  # of its input row
+    row_name: str  # under which its input row keeps its answers; see `store/names.py`
+    name: str  # its own, which for a piece is longer
     input_columns: Columns  # never changed
     inherited: Columns  # those, and what steps added to its parents
     meta: Columns
@@ -68,6 +70,8 @@ class Item:
     parents: tuple[Parent, ...] = ()  # the rows that it is a piece of, outermost first
     samples: tuple[tuple[str, int], ...] = ()  # which sample of each step, where not the first
     forks: tuple[int, ...] = ()  # the step at which each number in `sort_key` was added
+    route: Route = ()
+    collected: int = 0  # how often it has been split into pieces and joined again
     rounds: tuple[Round, ...] = ()  # of the loops that it is in, outermost first
     exchanges: dict[str, Exchange] = field(default_factory=dict)
     export: Exported = field(default_factory=Exported)
@@ -105,7 +109,7 @@ class Item:
     @property
     def identity(self) -> tuple[object, ...]:
         """What stays the same when rows move, and when `n`, `repeat` or `rounds` is raised."""
-        return self.id, self.samples, *self.round_numbers
+        return self.name, self.samples, *self.round_numbers
 
     @property
     def variables(self) -> Columns:
@@ -185,7 +189,8 @@ class Item:
         return Item(
             self.position,
             self.sort_key + number.to_bytes(_FORK_BYTES),
-            self.row_id,
+            self.row_name,
+            self.name,
             self.input_columns,
             self.inherited,
             dict(self.meta),
@@ -195,6 +200,8 @@ class Item:
             parents=self.parents,
             samples=self.samples,
             forks=(*self.forks, self.step),
+            route=self.route,
+            collected=self.collected,
             rounds=self.rounds,
             exchanges=dict(self.exchanges),
             step=step,
@@ -206,13 +213,15 @@ class Item:
     def fork(self, number: int) -> Item:
         """A copy for the next step. The first takes this item's place in the counts."""
         child = self.jump(number, self.step + 1)
+        child.route += ((self.step, number),)
         if not number:
             child.first_step, child.requests = self.first_step, self.requests
             child.marks = self.marks
         return child
 
-    def split(self, count: int, replacing: str) -> list[Item]:
+    def split(self, names: list[str], replacing: str) -> list[Item]:
         """Forks that each have an id of their own, and that share this item's other columns."""
+        count = len(names)
         inherited, known = (
             self.inherited | self.added,
             self.parents[-1].large if self.parents else {},
@@ -225,6 +234,7 @@ class Item:
         for number, piece in enumerate(pieces):
             piece.inherited, piece.added, piece.parents = inherited, {}, parents
             piece.meta["id"] = f"{self.id}/{number}"
+            piece.name = f"{self.name}/{names[number]}"
         return pieces
 
 

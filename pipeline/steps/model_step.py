@@ -25,6 +25,7 @@ from pipeline.steps.base import Context, Coroutine, Failed, Step, result_of
 from pipeline.steps.constraints import AnswerFormat, FormatSource
 from pipeline.steps.item import Cuts, Item, View
 from pipeline.steps.prompts import Prompt, Prompter
+from pipeline.store.redos import Redo
 
 # Greedy decoding would repeat a loop exactly, so where the job leaves the choice, a retry samples.
 # docs/answers.md has the measurements behind these.
@@ -69,6 +70,7 @@ class Decoding(NamedTuple):
     thinking: bool | None
     reasoning_effort: str | None
     states_temperature: bool
+    redo: Redo | None = None
 
     def after_loop(self, model: Model) -> Decoding:
         if self.states_temperature:
@@ -148,8 +150,8 @@ class ModelStep(Step):
 
     def _scope(self, item: Item) -> View:
         """Every sample of a row gets the same prompt, `sample` and `random` included."""
-        others = [each for each in item.samples if each[0] != self.label]
-        return View(item, (item.id, others, *item.round_numbers), {})
+        others = [each for each in item.samples if each[0] != self.lasting_name]
+        return View(item, (item.name, others, *item.round_numbers), {})
 
     def _decoding(self, prompt: Prompt) -> Decoding:
         own = row_sampling(self.spec, prompt.row_request)
@@ -176,10 +178,11 @@ class ModelStep(Step):
         messages = [each.sent for each in prompt.messages]
         raw = prompt.row_request.raw if prompt.row_request else not messages
         has_begun = attempt or self.user or any(each.answer for each in prompt.messages)
+        redo = decoding.redo
         key, text_key, seed = keys.of_request(
             messages,
             [*self._identity(item), decoding.seed, turn],
-            [attempt, *self.redone],
+            [attempt, *redo.draw] if redo else [attempt],
             self.model,
             decoding.sampling,
             constraint,
@@ -190,6 +193,7 @@ class ModelStep(Step):
             raw=raw or None,
             scored=scored,
             tool_choice=choice,
+            fresh=redo.number if redo and not redo.draw else None,
         )
         spans = [(n, *span) for n, each in enumerate(prompt.messages) for span in each.trusted]
         served_calls = {
@@ -213,7 +217,7 @@ class ModelStep(Step):
             block=item.block or 0,
             continues=continues or self.is_continued,
             text_key=text_key,
-            row=item.row_id,
+            row=item.row_name,
             reasoning_effort=decoding.reasoning_effort,
             raw=raw,
             date=self.context.date,
@@ -224,9 +228,10 @@ class ModelStep(Step):
 
     def _identity(self, item: Item) -> list[Value]:
         """The row, its samples and its round. This step goes unnamed, so renaming it is free."""
-        lineage: list[Value] = [n if step == self.label else [step, n] for step, n in item.samples]
+        own = self.lasting_name
+        lineage: list[Value] = [n if step == own else [step, n] for step, n in item.samples]
         repeat: Value = [self._repeat, *item.round_numbers] if item.rounds else self._repeat
-        return [item.id, lineage, repeat]
+        return [item.name, lineage, repeat]
 
     def _attempts(
         self,
@@ -241,6 +246,13 @@ class ModelStep(Step):
         Free text that is cut is not tried again, which would only favour short answers. If every
         attempt loops, the last is the reply, and is marked as truncated.
         """
+
+        def keys_under(redo: Redo | None) -> tuple[str, str]:
+            request = request_for(decoding._replace(redo=redo), 0)
+            return request.text_key, request.key
+
+        if redo := self.redo_of(item, self._identity(item), keys_under):
+            decoding = decoding._replace(redo=redo)
         first = 0
         if retries_cut and decoding.sampling.is_random and self.spec.retries:
             first = yield from _first_attempt(partial(request_for, decoding), answer_format, item)

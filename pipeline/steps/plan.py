@@ -58,6 +58,11 @@ class Plan:
         return bool(self.context.job.target) or any(isinstance(s, OrderedStep) for s in self.steps)
 
     @property
+    def is_cut_by_limit(self) -> bool:
+        """Whether the input may have more rows than the index."""
+        return len(self.context.index.spool) == self.context.job.input.limit
+
+    @property
     def final_weights(self) -> bool:
         """Whether `weights` are exact, and so the number of rows is known beforehand."""
         return all(step.fan_out for step in self.steps)
@@ -85,10 +90,11 @@ class Plan:
     def first_item(self, queued: Queued) -> Item:
         """An input row, before any step."""
         row, spec = queued.row, self.context.job.input
-        name = row_name(queued.id, queued.occurrence)
-        meta: Columns = {"id": name, "sample": 0, "source": {"file": row.file, "line": row.line}}
+        row_id = row_name(queued.id, queued.occurrence)
+        name = queued.alias or row_id
+        meta: Columns = {"id": row_id, "sample": 0, "source": {"file": row.file, "line": row.line}}
         # Copies of a document belong in one split, but a grid's copies are all that it has.
-        group = queued.id if spec.path or spec.dataset else name
+        group = queued.id if spec.path or spec.dataset else row_id
         columns = row.columns
         cuts: Cuts = {}
         if "_meta" in columns:  # the input is another job's output
@@ -99,7 +105,9 @@ class Plan:
         elif row.file in self._job_outputs:
             group = group_by_prompt(columns) or group
         sort_key = queued.position.to_bytes(8)
-        item = Item(queued.position, sort_key, name, columns, columns, meta, self.tables, group)
+        item = Item(
+            queued.position, sort_key, name, name, columns, columns, meta, self.tables, group
+        )
         item.error = row.error
         item.cuts = cuts
         return item
@@ -149,6 +157,13 @@ class Plan:
                 if fault := _undefined(name, at_end, spare):
                     raise JobError(f"{job.where('output', 'columns')}: {fault}")
         lint(self._visible, columns)
+
+    def check_reads(self, expression: Compiled) -> None:
+        """Refuse an expression that needs a column which no row has at any step."""
+        known = [*self.context.index.facts.columns, *self.tables, "row", "_meta", "round"]
+        for step, visible in self._visible.items():
+            known += [*visible, *step.spare_columns]
+        _check_needs(expression, dict.fromkeys(known), [])
 
     def schemas(self, input_columns: Collection[str]) -> Columns:
         """The JSON Schema of each column that the steps leave. A replaced one may be anything."""

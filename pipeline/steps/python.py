@@ -12,6 +12,7 @@ from pipeline.records.invocations import Invocation, Returned
 from pipeline.records.values import Columns, Value
 from pipeline.steps.base import Context, Coroutine, Failed, Step, result_of
 from pipeline.steps.item import Cuts, Item, Place
+from pipeline.store.redos import Redo
 
 
 class Python(Step):
@@ -22,8 +23,7 @@ class Python(Step):
         self._code, found = self.load(spec.python, spec, "python")
         if not found["callable"]:
             raise JobError(f"{self.where('python')}: {spec.python} is not a function")
-        version = self._code.version
-        self._key = keys.RowKeys(keys.digest([version, *self.redone]) if self.redone else version)
+        self._row_keys: dict[Redo | None, keys.RowKeys] = {}
         self.columns[name] = {}
 
     def apply(self, item: Item) -> Coroutine[None]:
@@ -32,15 +32,33 @@ class Python(Step):
             *(parent.added for parent in item.parents),
             dict(item.added),
         ]
-        # Without the line number, so that a row that only moved keeps its result.
-        key = self._key([*layers, item.variables | {"_meta": item.meta | {"source": None}}])
+        # Where the row comes from is left out, so that one that only moved keeps its result. If
+        # the function reads that, the result says so.
+        meta = item.meta | {"id": item.name, "source": None}
+        metas = [meta]
+        if "input" in meta:  # which format 2 had in the key
+            metas.insert(0, {name: value for name, value in meta.items() if name != "input"})
+
+        def keys_under(redo: Redo | None) -> list[str]:
+            hashed = self._keys_under(redo)
+            return [hashed([*layers, item.variables | {"_meta": each}]) for each in metas]
+
+        key, *former = keys_under(self.redo_of(item, None, keys_under))
         row: list[Columns] = [*layers, item.variables]
         call = Invocation(
-            key, self._code, row, item.block or 0, item.row_id, tracks_reads=bool(item.cuts)
+            key, self._code, row, item.block or 0, item.row_name, bool(item.cuts), tuple(former)
         )
         if (returned := (yield from result_of(call))).error is not None:
             raise Failed(returned.error)
         self.put(item, returned.value, _cuts(item, returned))
+
+    def _keys_under(self, redo: Redo | None) -> keys.RowKeys:
+        if redo not in self._row_keys:
+            version = self._code.version
+            if redo:
+                version = keys.digest([version, *redo.salt])
+            self._row_keys[redo] = keys.RowKeys(version)
+        return self._row_keys[redo]
 
 
 def _cuts(item: Item, returned: Returned) -> Cuts:

@@ -26,5 +26,5 @@ class Samples(Splitting):
         children = [item.fork(number) for number in range(n)]
         for number, child in enumerate(children):
             child.meta["sample"] = item.sample * n + number
-            child.samples += ((self.label, number),) if number else ()
+            child.samples += ((self.step.lasting_name, number),) if number else ()
         return children

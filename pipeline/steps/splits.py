@@ -12,6 +12,7 @@ from pipeline.steps import truncation
 from pipeline.steps.base import Context, Failed, Filtered, Step, brief, storable
 from pipeline.steps.chunking import Characters, Tokens, chunks
 from pipeline.steps.item import Item
+from pipeline.store import names
 from pipeline.templates import expression_or_template
 
 
@@ -47,7 +48,10 @@ class Pieces(Splitting):
         if not (pieces := self.pieces(item)):
             raise Filtered("empty")
         cuts = truncation.of_items(truncation.trace(item, pieces, self.pieces), len(pieces))
-        children = item.split(len(pieces), replacing=self.name)
+        split = [item.identity, item.collected]
+        own_names = names.of_pieces(self.context.answers, split, item.row_name, pieces)
+        children = item.split(own_names, replacing=self.name)
+        item.collected += 1  # only a row that waits for its pieces goes on
         for child, piece, cuts_of_piece in zip(children, pieces, cuts, strict=True):
             self.put(child, piece, cuts_of_piece)
         return children

@@ -1,11 +1,15 @@
-"""The part of a checkpoint that cannot be rebuilt: answers and Python results, by key."""
+"""The part of a checkpoint that cannot be rebuilt: answers and Python results, by key.
+
+Among them are notes, which say how to find them: see `names.py` and `redos.py`.
+"""
 
 from __future__ import annotations
 
 import json
 import sqlite3
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +18,13 @@ from pipeline.records.model import Embedder
 from pipeline.store.database import Damaged
 
 StoredRecord = dict[str, Any]  # JSON, whose fields are the executor's business
+Pin = tuple[str, str | None, str]  # a model as a job names it, its revision and its fingerprint
 
 _EITHER = "SELECT * FROM answers WHERE key = ? UNION ALL SELECT * FROM answers WHERE key = ?"
-_REDONE = keys.digest("redone")
+_IS_NOTE = "(substr(record, 9, 8) = '{\"note\":')"
+_ROW = "json_extract(substr(record, 9), '$.row')"
+# Only a model's answer has these; format 1's lack the first.
+_IS_MODELS = "(instr(record, '\"max_tokens\": ') OR instr(record, '\"prompt_tokens\": '))"
 
 
 def seal(key: str, body: str) -> str:
@@ -30,6 +38,8 @@ def is_sealed(key: object, record: object) -> bool:
 
 class Answers:
     """One that is not `writable` drops what it is given."""
+
+    author = ""  # tells apart the jobs that share them, where several do
 
     def __init__(self, db: sqlite3.Connection, writable: bool) -> None:
         self._db, self.writable = db, writable
@@ -49,6 +59,23 @@ class Answers:
             found[key] = json.loads(record[8:])
         return found
 
+    def has_any(self, *wanted: str) -> bool:
+        query = "SELECT 1 FROM answers WHERE key = ?"
+        return any(self._cursor.execute(query, (key,)).fetchall() for key in wanted)
+
+    def note(self, key: str) -> StoredRecord:
+        """Empty if there is none."""
+        return self.get(key) or {}
+
+    def put_note(self, key: str, note: StoredRecord) -> None:
+        """One that names a `row` is pruned as its answers are, and any other never."""
+        self.put(key, {"note": True} | note)
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Nobody else writes meanwhile. A run folder has one writer in any case."""
+        yield
+
     def add(self, records: list[tuple[str, StoredRecord]]) -> bool:
         """False if any of the keys has a record already, which is left as it is."""
         return self._insert("IGNORE", records)
@@ -66,22 +93,25 @@ class Answers:
 
     def merge(self, other: Answers) -> None:
         """Take over all of another checkpoint's answers, and its models' revisions."""
-        for table, marks in ("answers", "?, ?"), ("models", "?, ?, ?"):
-            rows = other._db.execute(f"SELECT * FROM {table}")
-            self._db.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", rows)
+        for key, record in other._db.execute("SELECT * FROM answers"):
+            if (ours := self.get(key)) and seal(key, values.to_json(ours)) != record:
+                self.put(keys.digest([key, "displaced", ours]), ours)
+            self._db.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", (key, record))
+        self.restore_pins(other._db.execute("SELECT * FROM models"))
 
-    @property
-    def redone(self) -> dict[str, int]:
-        """How often `--redo` has named each step."""
-        return self.get(_REDONE) or {}
-
-    @redone.setter
-    def redone(self, counts: dict[str, int]) -> None:
-        if counts:
-            self.put(_REDONE, counts)
+    def redos_of_format_2(self) -> tuple[dict[str, int], bool]:
+        """How often `--redo` had named each step, and whether this author had run by then."""
+        return self.get(keys.digest("redone")) or {}, False
 
     def __len__(self) -> int:
-        return self._db.execute("SELECT count(*) FROM answers").fetchone()[0]
+        return self._count(f"NOT {_IS_NOTE}")
+
+    def count_of_models(self, only_used: bool = False) -> int:
+        used = "key IN temp.used" if only_used else "TRUE"
+        return self._count(f"{used} AND NOT {_IS_NOTE} AND {_IS_MODELS}")
+
+    def _count(self, condition: str) -> int:
+        return self._db.execute(f"SELECT count(*) FROM answers WHERE {condition}").fetchone()[0]
 
     def pinned(self, model: Model) -> Model | None:
         """The model as an earlier run found it."""
@@ -93,6 +123,13 @@ class Answers:
         row = (_asked(model), found.revision, found.fingerprint)
         self._db.execute("INSERT OR REPLACE INTO models VALUES (?, ?, ?)", row)
 
+    def take_pins(self) -> list[Pin]:
+        """Forget which revision each model was at, and return that."""
+        return self._db.execute("DELETE FROM models RETURNING *").fetchall()
+
+    def restore_pins(self, pins: Iterable[Pin]) -> None:
+        self._db.executemany("INSERT OR REPLACE INTO models VALUES (?, ?, ?)", pins)
+
     def served_by(self, step: str) -> str | None:
         """The model that a server's replies have named, for the step with this key."""
         query = "SELECT fingerprint FROM models WHERE asked = ?"
@@ -102,34 +139,39 @@ class Answers:
     def pin_served_by(self, step: str, name: str) -> None:
         self._db.execute("INSERT OR REPLACE INTO models VALUES (?, NULL, ?)", (step, name))
 
-    def note_uses(self) -> None:
-        """From now on, remember which keys are used."""
-        self._db.execute("CREATE TEMP TABLE used (key TEXT PRIMARY KEY) WITHOUT ROWID")
+    @contextmanager
+    def noting_uses(self) -> Iterator[None]:
+        """Remember meanwhile which keys are used."""
+        self._db.execute("CREATE TEMP TABLE IF NOT EXISTS used (key PRIMARY KEY) WITHOUT ROWID")
+        self._db.execute("DELETE FROM temp.used")
         self._noting = True
+        try:
+            yield
+        finally:
+            self._noting = False
 
     def _note_use(self, key: str) -> None:
         if self._noting:
             self._db.execute("INSERT OR IGNORE INTO temp.used VALUES (?)", (key,))
 
     def count_unused(self) -> int:
-        return len(self) - self._db.execute("SELECT count(*) FROM temp.used").fetchone()[0]
+        return self._count(f"key NOT IN temp.used AND NOT {_IS_NOTE}")
 
     def use_all_but(self, rows: Iterable[str]) -> None:
         """Count every record as used, except those that were made for these input rows."""
-        self._db.execute("CREATE TEMP TABLE settled (id TEXT PRIMARY KEY) WITHOUT ROWID")
+        self._db.execute("CREATE TEMP TABLE IF NOT EXISTS settled (name PRIMARY KEY) WITHOUT ROWID")
+        self._db.execute("DELETE FROM temp.settled")
         self._db.executemany("INSERT OR IGNORE INTO temp.settled VALUES (?)", zip(rows))
         self._db.execute(
-            """INSERT OR IGNORE INTO temp.used SELECT key FROM answers WHERE key NOT IN temp.used
-            AND coalesce(json_extract(substr(record, 9), '$.row'), '') NOT IN temp.settled"""
+            f"""INSERT OR IGNORE INTO temp.used SELECT key FROM answers WHERE key NOT IN temp.used
+            AND coalesce({_ROW}, '') NOT IN temp.settled"""
         )
 
     def delete_unused(self) -> None:
-        self._db.execute("DELETE FROM answers WHERE key NOT IN temp.used")
-
-    def clear(self) -> None:
-        """With the answers goes the record of which models gave them."""
-        self._db.execute("DELETE FROM answers")
-        self._db.execute("DELETE FROM models")
+        self._db.execute(
+            f"""DELETE FROM answers WHERE key NOT IN temp.used
+            AND NOT ({_IS_NOTE} AND {_ROW} IS NULL)"""
+        )
 
 
 def _asked(model: Model) -> str:

@@ -8,7 +8,6 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import starmap
 from typing import Literal, NamedTuple, cast
 
 from pipeline.records import values
@@ -160,13 +159,15 @@ class Outcomes:
 
     def settled_rows(self, last_call: int) -> Iterator[str]:
         """The input rows that got to the last step that makes a call, or had no need to."""
-        query = """SELECT id, occurrence FROM rows LEFT JOIN repeats USING (position)
+        query = """SELECT name, id, occurrence FROM rows
+            LEFT JOIN repeats USING (position) LEFT JOIN aliases USING (position)
             WHERE position IN (
                 SELECT position FROM outcomes GROUP BY position HAVING NOT max(
                     status = 'failed' AND step <= :last OR status = 'pending' AND step < :last
                 )
             )"""
-        return starmap(row_name, self._db.execute(query, {"last": last_call}))
+        rows = self._db.execute(query, {"last": last_call})
+        return (alias or row_name(*row) for alias, *row in rows)
 
     def forget_unfinished(self) -> None:
         """Drop what is known of queued rows, which are about to be walked from their start."""

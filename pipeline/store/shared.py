@@ -15,30 +15,30 @@ from pipeline.store.answers import Answers
 
 
 class SharedAnswers(Answers):
-    """Keeps the counts of `redo` apart, so that one job's does not undo another's answers.
-
-    A job that is new starts from the counts of the steps that it has in common with earlier ones.
-    So what was redone stays redone when rows are added, or another step is edited.
-    """
-
-    def __init__(self, db: sqlite3.Connection, job: str, steps: dict[str, str]) -> None:
-        """`job` is a hash of the job, and `steps` has one of each step by its label."""
+    def __init__(
+        self, db: sqlite3.Connection, author: str, job: str, steps: dict[str, str]
+    ) -> None:
+        """Format 2 counted redos under `job`, a hash of the job, and for jobs yet to come under
+        `steps`, which has a hash of each step by its label."""
         super().__init__(db, writable=True)
+        self.author = author
         self._job = keys.digest(["redone", job])
         self._steps = {label: keys.digest(["redone", step]) for label, step in steps.items()}
 
-    @property
-    def redone(self) -> dict[str, int]:
+    def redos_of_format_2(self) -> tuple[dict[str, int], bool]:
         if (own := self.get(self._job)) is not None:
-            return own
+            return own, True
         found = {label: self.get(key) for label, key in self._steps.items()}
-        return {label: record["count"] for label, record in found.items() if record}
+        return {label: record["count"] for label, record in found.items() if record}, False
 
-    @redone.setter
-    def redone(self, counts: dict[str, int]) -> None:
-        for label, count in counts.items() - self.redone.items():
-            self.put(self._steps[label], {"count": count})
-        self.put(self._job, counts)
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        if self._db.in_transaction:
+            yield
+            return
+        self._db.execute("BEGIN IMMEDIATE")
+        with self._db:
+            yield
 
 
 @contextmanager

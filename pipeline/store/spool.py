@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -12,7 +13,7 @@ from pipeline.records import Row, values
 from pipeline.records.values import Columns
 from pipeline.store.database import decode
 
-_PAGE = 64  # rows fetched at a time
+_PAGE_ROWS, _PAGE_BYTES = 64, 4 * 1024**2  # fetched at a time
 
 
 @dataclass(slots=True)
@@ -23,6 +24,7 @@ class Queued:
     position: int
     id: str
     occurrence: int  # how many earlier rows have the same id
+    alias: str | None  # the name under which it keeps its answers, if that is an earlier id
     row: Row
     size: int
 
@@ -35,6 +37,7 @@ def row_name(row_id: str, occurrence: int | None) -> str:
 class Spool:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
+        self._cursor = db.cursor()
 
     def __len__(self) -> int:
         return self._db.execute("SELECT coalesce(max(position), 0) FROM rows").fetchone()[0]
@@ -44,20 +47,23 @@ class Spool:
         self._db.executescript(
             """BEGIN;
             DROP TABLE IF EXISTS temp.former;
-            CREATE TEMP TABLE former AS SELECT DISTINCT id FROM rows
+            CREATE TEMP TABLE former AS SELECT DISTINCT id, name FROM rows
+                LEFT JOIN aliases USING (position)
                 WHERE error IS NULL AND position IN (SELECT position FROM outcomes);
-            DELETE FROM rows; DELETE FROM repeats; DELETE FROM queue;"""
+            DELETE FROM rows; DELETE FROM repeats; DELETE FROM aliases; DELETE FROM queue;"""
         )
 
-    def extend(self, rows: Iterable[tuple[str, bool, Row]]) -> None:
-        """Append rows, each with its id and whether that id must be unique."""
-        self._db.executemany(
-            "INSERT INTO rows VALUES (NULL, ?, ?, ?, ?, ?, ?)",
-            (
-                (name, is_key, row.file, row.line, row.error, values.dumps(row.columns))
-                for name, is_key, row in rows
-            ),
-        )
+    def append(self, row_id: str, is_key: bool, row: Row) -> int:
+        """`is_key` says whether the id must be unique. Returns the bytes that the row takes."""
+        columns = values.dumps(row.columns)
+        fields = (row_id, is_key, row.file, row.line, row.error, columns)
+        self._cursor.execute("INSERT INTO rows VALUES (NULL, ?, ?, ?, ?, ?, ?)", fields)
+        return len(columns)
+
+    def names(self) -> Iterator[str]:
+        query = """SELECT name, id, occurrence FROM rows
+            LEFT JOIN repeats USING (position) LEFT JOIN aliases USING (position)"""
+        return (alias or row_name(*row) for alias, *row in self._db.execute(query))
 
     def number_repeats(self) -> None:
         self._db.execute(
@@ -80,7 +86,9 @@ class Spool:
 
     def departed(self) -> int:
         """How many of the rows worked on before `clear` are not in the spool now."""
-        query = "SELECT count(*) FROM temp.former WHERE id NOT IN (SELECT id FROM rows)"
+        query = """SELECT count(DISTINCT id) FROM temp.former WHERE id NOT IN (SELECT id FROM rows)
+            AND coalesce(name, id) NOT IN (SELECT name FROM aliases)
+            AND (name IS NULL OR name NOT IN (SELECT id FROM rows))"""
         return self._db.execute(query).fetchone()[0]
 
     def holds(self, rows: Iterable[Row]) -> bool:
@@ -129,15 +137,26 @@ class Spool:
 
     def queued(self) -> Iterator[Queued]:
         rank = 0
-        while page := self._db.execute(
-            """SELECT rank, position, id, coalesce(occurrence, 0), file, line, error, columns
+        while page := self._page_after(rank):
+            rank = page[-1].rank
+            yield from page
+
+    def _page_after(self, last: int) -> list[Queued]:
+        query = """SELECT rank, position, id, coalesce(occurrence, 0), name, file, line, error,
+                columns
             FROM queue JOIN rows USING (position) LEFT JOIN repeats USING (position)
-            WHERE rank > ? ORDER BY rank LIMIT ?""",
-            (rank, _PAGE),
-        ).fetchall():
-            for rank, position, name, occurrence, file, line, error, blob in page:
+                LEFT JOIN aliases USING (position)
+            WHERE rank > ? ORDER BY rank LIMIT ?"""
+        page = []
+        size = 0
+        with closing(self._db.execute(query, (last, _PAGE_ROWS))) as rows:
+            for rank, position, row_id, occurrence, alias, file, line, error, blob in rows:
                 row = Row(decode(blob), file, line, error)
-                yield Queued(rank, position, name, occurrence, row, len(blob))
+                page.append(Queued(rank, position, row_id, occurrence, alias, row, len(blob)))
+                size += len(blob)
+                if size > _PAGE_BYTES:
+                    break
+        return page
 
     def finish(self, ranks: Iterable[int]) -> None:
         self._db.executemany("DELETE FROM queue WHERE rank = ?", zip(ranks))

@@ -14,6 +14,7 @@ from pipeline.store.answers import Answers
 from pipeline.store.facts import Facts
 from pipeline.store.history import History
 from pipeline.store.ledgers import Groups, Quotas
+from pipeline.store.names import RowNames
 from pipeline.store.outcomes import Outcomes
 from pipeline.store.seen import Neighbours, Seen
 from pipeline.store.spool import Spool
@@ -33,6 +34,7 @@ class Store:
         self.facts, self.spool, self.outcomes = Facts(db), Spool(db), Outcomes(db)
         self.seen, self.neighbours = Seen(db), Neighbours(db)
         self.quotas, self.groups = Quotas(db), Groups(db)
+        self.row_names = RowNames(db)
 
     def commit(self) -> None:
         self._db.commit()

@@ -1,6 +1,7 @@
 """What one call of `generate` leaves for the next: its answers, and its engine."""
 
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -83,3 +84,48 @@ def test_an_engine_that_failed_is_replaced(generate, monkeypatch):
         generate(ROWS, **DRAFT)
     monkeypatch.delenv("FAKE_LOAD_ERROR")
     assert len(generate(ROWS, **DRAFT)) == 3
+
+
+def drafts(generate, rows, step=DRAFT, **keywords):
+    result = generate(rows, steps=[step], **keywords)
+    return list(result[step["name"]]), generated(result)
+
+
+def test_a_redo_never_takes_the_answers_of_another_calls_redo(generate, never_twice):
+    drafts(generate, ROWS)
+    drafts(generate, ROWS[:2], redo="draft")
+    assert drafts(generate, ROWS, redo="draft")[1] == 3
+
+
+@pytest.mark.parametrize("narrowing", [{"input": {"limit": 1}}, {"redo_where": "word == 'a'"}])
+@pytest.mark.parametrize("flag", [{"redo": "draft"}, {"fresh": True}])
+def test_a_redo_is_narrowed_renamed_and_undone(generate, never_twice, narrowing, flag):
+    before, _ = drafts(generate, ROWS)
+    redone, cost = drafts(generate, ROWS, **flag, **narrowing)
+    assert cost == 1 and redone[0] != before[0]
+    renamed = DRAFT | {"name": "text", "gold": "word"}
+    for step in DRAFT, renamed:
+        assert drafts(generate, ROWS, step) == ([redone[0], *before[1:]], 0)
+    undo = {"undo_redo": "text"} if "redo" in flag else {"undo_fresh": True}
+    assert drafts(generate, ROWS, renamed, **undo) == (before, 0)
+    assert drafts(generate, ROWS)[0][0] == redone[0]
+
+
+def test_naming_the_id_costs_a_call_nothing(generate, never_twice):
+    before, _ = drafts(generate, ROWS)
+    assert drafts(generate, ROWS, input={"id": "word"}) == (before, 0)
+
+
+def slow(row):
+    time.sleep(0.1)
+    return time.time_ns()
+
+
+def test_two_notebooks_make_one_call_and_redo_others_at_once(generate):
+    step = {"name": "v", "python": slow}
+    with ThreadPoolExecutor() as threads:
+        one, other = threads.map(lambda _: drafts(generate, ROWS, step), range(2))
+        assert one == other
+        redone = list(threads.map(lambda row: drafts(generate, [row], step, redo="v"), ROWS))
+    assert [drafts(generate, [row], step) for row in ROWS] == redone
+    assert not {values[0] for values, _ in redone} & set(one[0])

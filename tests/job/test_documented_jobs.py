@@ -35,6 +35,8 @@ def test_a_documented_job_is_valid(name, tmp_path):
     job, warnings = load_job(tmp_path / "job.yaml"), []
     (tmp_path / "gsm8k_test.jsonl").write_text('{"question": "What is 1 + 1?"}')
     with store.scratch() as index:
-        context = Context(job, lambda spec: Model(spec.name), inspect, index, {}, warnings.append)
+        context = Context(
+            job, lambda spec: Model(spec.name), inspect, index, index.answers, warnings.append
+        )
         lint(dict.fromkeys(Plan(context).steps, ()), [])
     assert warnings == []

@@ -121,10 +121,12 @@ def test_requests_keep_the_date_of_the_first_run_outside_their_keys(
     def run_on(day, *flags):
         monkeypatch.setattr(time, "time", lambda: datetime(2025, 3, day, 12).timestamp())
         assert project.cli("run", *flags).exit_code == 0
-        return [(request.date[:10], request.key) for request in submitted[-1]]
+        return [(request.date[:10], request.seed) for request in submitted[-1]]
 
     project.input(["first", "second"])
     project.job()
     (first,), (second,) = run_on(1, "--limit", "1"), run_on(2)
     assert first[0] == second[0] == "2025-03-01"
     assert run_on(3, "--fresh") == [("2025-03-03", first[1]), ("2025-03-03", second[1])]
+    project.input(["first", "second", "third"])
+    assert run_on(4, "--undo-fresh")[0][0] == "2025-03-01"

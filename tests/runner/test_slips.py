@@ -70,24 +70,6 @@ def test_prune_cleans_up_after_the_rows_that_did_not_fail(project):
     assert "uses 2 of 4" in project.cli("prune", "--yes").stdout
 
 
-def test_fresh_can_be_undone_once(finished):
-    finished.job(system="Other.")
-    assert "Set 8 answers aside" in finished.cli("run", "--fresh", "--limit=1").stderr
-    finished.job(system=None)
-    summary = pipeline.run(finished.file, undo_fresh=True)
-    assert summary["requests"] == {"generated": 0, "reused": 8}
-    assert finished.cli("run", "--undo-fresh").exit_code == 2
-    assert finished.generated(system="Other.") == 7
-
-
-@pytest.mark.parametrize("flags", [["--fresh"], ["--redo", "response"]])
-def test_the_advice_after_a_stop_leaves_out_a_flag_that_has_acted(finished, monkeypatch, flags):
-    monkeypatch.setenv("FAKE_STEP_SECONDS", "0.05")
-    finished.input(["[[slow]]"])
-    advice = finished.cli("run", "--for=1s", *flags).stderr.splitlines()[-1]
-    assert advice == f"The same command without {flags[0]} goes on from here."
-
-
 def test_bad_rows_at_the_head_do_not_stop_a_job_that_is_within_its_rate(project, monkeypatch):
     monkeypatch.setattr("pipeline.runner.run.COMMIT_SECONDS", 0)
     project.input([{"id": n} | ({"text": "a"} if n >= 1200 else {}) for n in range(3000)])

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline import store
 from pipeline.feedback.errors import JobError
 from pipeline.job import load_job
 from pipeline.records import Model
@@ -225,6 +226,8 @@ def test_the_literal_form_that_a_refusal_gives_works(project):
 @pytest.mark.parametrize("file", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda file: file.stem)
 def test_the_jobs_that_ship_raise_no_warning(file):
     told = []
-    context = Context(load_job(file), lambda spec: Model(spec.name), inspect, None, {}, told.append)
-    lint(dict.fromkeys(Plan(context).steps, ()), [])
+    with store.scratch() as index:
+        job, pin = load_job(file), lambda spec: Model(spec.name)
+        context = Context(job, pin, inspect, index, index.answers, told.append)
+        lint(dict.fromkeys(Plan(context).steps, ()), [])
     assert told == []

@@ -55,4 +55,5 @@ def test_python_results_have_their_released_keys(project, before, released):
     project.input([{"text": "one two"}])
     project.run(steps=[*before, {"python": "m:f", "name": "f"}])
     with closing(sqlite3.connect(project.run_folder / "checkpoint.sqlite")) as db:
-        assert db.execute("SELECT min(key) FROM answers").fetchone() == (released,)
+        results = "SELECT min(key) FROM answers WHERE record LIKE '%\"value\"%'"
+        assert db.execute(results).fetchone() == (released,)

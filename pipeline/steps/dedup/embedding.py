@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -32,15 +33,19 @@ class EmbedStep(Step):
         self._text, self._index = dedup.text, cast(CosineIndex, dedup.index)
         model = self.context.pin(spec)
         self._model: Columns = {key: getattr(model, key) for key in EmbedderSpec.model_fields}
-        version = keys.digest([keys.model_identity(model), *self.redone])
+        self._identity = keys.model_identity(model)
         # No time limit, since the first call may download the model.
-        self._code = Code(EMBEDDER, self.context.job.folder, version, timeout=math.inf)
+        self._code = Code(EMBEDDER, self.context.job.folder, "", timeout=math.inf)
         self._references: list[tuple[bytes, int, str]] | None = None  # the next to be embedded
+
+    @cached_property
+    def _version(self) -> str:
+        return keys.digest([self._identity, *self.redone])
 
     def apply(self, item: Item) -> Coroutine[None]:
         text = self._text.render(item)
         yield from self._embed_references()
-        (windows,) = yield from self._embed([text], item.block or 0, item.row_id)
+        (windows,) = yield from self._embed([text], item.block or 0, item.row_name)
         item.embedded = text, windows
 
     def _embed_references(self) -> Coroutine[None]:
@@ -58,7 +63,7 @@ class EmbedStep(Step):
         self, texts: list[str], block: int = 0, row: str = ""
     ) -> Coroutine[list[np.ndarray]]:
         """For each text, a vector for each of its windows."""
-        asked: list[object] = [self._code.version, texts]
+        asked: list[object] = [self._version, texts]
         if any(len(encoded(text)) > _SHORT for text in texts):
             asked.append("windows")  # a vector that is stored without this may be of a text's start
         key = keys.digest(asked)

@@ -84,7 +84,7 @@ class Against(Dedup):
             if row.error:  # or else whatever it holds would pass unchecked
                 raise JobError(f"{self.where('against')}: {place}: {row.error}")
             sort_key = number.to_bytes(16)  # a row's begins with its position, which is 1 or more
-            scope = Item(0, sort_key, name, row.columns, row.columns, {"id": name}, {}, name)
+            scope = Item(0, sort_key, name, name, row.columns, row.columns, {"id": name}, {}, name)
             if not number:
                 check_braces(self._reference, row.columns)
             try:

@@ -1,0 +1,114 @@
+"""Says before a run generates that an edit has left most of the stored answers behind, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import TypedDict, cast
+
+from pipeline.feedback.wording import count
+from pipeline.job.steps import GenerateSpec
+from pipeline.records import keys
+from pipeline.runner import fingerprint
+from pipeline.runner.survey import survey
+from pipeline.runner.walk import Walk
+from pipeline.steps import Context
+from pipeline.steps.model_step import ModelStep
+from pipeline.store import Answers
+
+_LAST_JOB = keys.digest("last job")
+_HARMLESS = ("name", "gold", "retries")
+_MOST_CAUSES = 3
+
+
+class _Described(TypedDict):
+    """All that a job's requests depend on, but for its rows' content."""
+
+    steps: dict[str, dict[str, str]]  # a hash of each key's value, by the step's label
+    tables: dict[str, str]
+    rows: int
+    redos: str
+    unused: int  # stored answers, when they were last counted
+
+
+def on_unused_answers(
+    context: Context,
+    unchanged_rows: int,
+    walk_aside: Callable[[], AbstractContextManager[Walk]],
+    attend: Callable[[], object],
+) -> str | None:
+    """Counting takes a walk, so it is done only after an edit that could have had this result."""
+    answers = context.answers
+    before = cast(_Described, answers.note(_LAST_JOB))
+    now = _describe(context)
+    causes = list(_causes(before, now, unchanged_rows))
+    now["unused"] = before.get("unused", 0)
+    notice = None
+    if causes and (stored := answers.count_of_models()):
+        with answers.noting_uses(), walk_aside() as walk:
+            survey(walk, attend)
+            unused = stored - answers.count_of_models(only_used=True)
+            tally = walk.index.outcomes.tally()
+            waiting = [walk.plan.steps[each.step] for each in tally if each.status == "pending"]
+        lost = unused - now["unused"]
+        in_use = stored - now["unused"]
+        if waiting and 2 * lost > in_use:
+            # What waits for the user's code may yet turn out to be stored.
+            verb = "will" if all(isinstance(step, ModelStep) for step in waiting) else "may"
+            notice = (
+                f"This run {verb} no longer use {lost:,} of {count(in_use, 'stored answer')}, "
+                f"because {' and '.join(causes[:_MOST_CAUSES])}. "
+                "They stay until `pipeline prune`, so undoing that brings them back."
+            )
+        now["unused"] = unused
+    answers.put_note(_LAST_JOB, dict(now))
+    return notice
+
+
+def note_pruned(answers: Answers, deleted: int) -> None:
+    if last := answers.note(_LAST_JOB):
+        answers.put_note(_LAST_JOB, last | {"unused": max(last["unused"] - deleted, 0)})
+
+
+def _describe(context: Context) -> _Described:
+    job = context.job
+    steps = job.all_steps()
+    while steps and not isinstance(steps[-1][1], GenerateSpec):
+        steps.pop()
+    described = {}
+    for location, step in steps:
+        described[context.labels[location]] = {
+            key.rstrip("_"): keys.digest(fingerprint.of_value(value, key, job, context.pin))
+            for key, value in step
+            if key not in (*_HARMLESS, "steps")
+        }
+    return _Described(
+        steps=described,
+        tables=fingerprint.of_tables(job),
+        rows=len(context.index.spool),
+        redos=keys.digest(context.redos.version),
+        unused=0,
+    )
+
+
+def _causes(before: _Described, now: _Described, unchanged_rows: int) -> Iterator[str]:
+    if not before:
+        yield "the job, its input or this program has changed since they were made"
+        return
+    if before["redos"] != now["redos"]:
+        yield "of --redo, --fresh or their undoing"
+    if (changed := before["rows"] - unchanged_rows) > 0:
+        yield f"{count(changed, 'input row')} changed or left"
+    for label, step in now["steps"].items():
+        earlier = before["steps"].get(label, step)
+        if edited := [key for key in step if earlier.get(key) != step[key]]:
+            yield f"step {label} has another {', '.join(edited)}"
+    for name, version in now["tables"].items():
+        if before["tables"].get(name, version) != version:
+            yield f"the table {name} changed"
+    for label in before["steps"]:
+        if label not in now["steps"]:
+            yield f"step {label} is gone"
+    for label in now["steps"]:
+        if label not in before["steps"]:
+            yield f"step {label} is new"
