@@ -69,7 +69,7 @@ def undo(flags: RunFlags, redos: Redos, checkpoint: store.Store, folder: Path, t
         undone += last
     fresh = redos.last_fresh() if flags.undo_fresh else []
     if flags.undo_fresh and not fresh:
-        _bring_back_format_2(folder, checkpoint)
+        _bring_back_format_2(folder, checkpoint, redos)
     for redo in fresh:
         if redo.pins_before is not None:
             checkpoint.answers.restore_pins(redo.pins_before)
@@ -82,10 +82,12 @@ def undo(flags: RunFlags, redos: Redos, checkpoint: store.Store, folder: Path, t
         tell(f"Brought back the answers from before the last --redo {step}.")
 
 
-def _bring_back_format_2(folder: Path, checkpoint: store.Store) -> None:
+def _bring_back_format_2(folder: Path, checkpoint: store.Store, redos: Redos) -> None:
     if not (folder / BEFORE_FRESH).exists():
         raise JobError("--undo-fresh: there is no --fresh to undo")
     with store.reading(folder, BEFORE_FRESH) as before:
+        counts, _ = before.answers.redos_of_format_2()
+        redos.go_back_to(counts)
         checkpoint.answers.merge(before.answers)
     checkpoint.facts.job = None
     checkpoint.commit()

@@ -73,6 +73,8 @@ class Redos:
             is_reached = redo.reach == "all" or redo.number in row_marks
             if redo.number in marks or (is_reached and self._covers(redo, step)):
                 covering.append(redo)
+        if not covering:  # the step may have been renamed since format 2, which knew only labels
+            covering = [redo for redo in self._without_step if is_stored(redo)]
         if new := [redo.number for redo in covering if redo.step and redo.number not in marks]:
             self._mark(_call_key(call), row, new)
         current = self._current(covering)
@@ -121,6 +123,12 @@ class Redos:
                 if redo.number in numbers:
                     redo.undone[self._author] = self._clock
 
+    def go_back_to(self, counts: dict[str, int]) -> None:
+        """Undo all, for the redos that format 2 had counted before a `--fresh`."""
+        self.undo(list(self._in_force()))
+        with self._editing():
+            self._append_format_2(counts)
+
     def close(self, is_trial: bool) -> None:
         """A run is complete. If it was a trial, the redos for all rows are not."""
         if not self:
@@ -157,10 +165,13 @@ class Redos:
         is_first_sight = not earlier if self._author else not log
         if is_first_sight:
             self._horizon = 0 if has_run else self._clock
-            for step, count in sorted(counts.items()):
-                for draw in range(1, count + 1):
-                    self._append(Redo("format 2", step, draw=[draw]))
+            self._append_format_2(counts)
         self._index()
+
+    def _append_format_2(self, counts: dict[str, int]) -> None:
+        for step, count in sorted(counts.items()):
+            for draw in range(1, count + 1):
+                self._append(Redo("format 2", step, draw=[draw]))
 
     def _append(self, redo: Redo) -> None:
         self._clock += 1
@@ -179,6 +190,7 @@ class Redos:
                 redo.step = present[-1]
             elif redo.is_open and redo.step in self._signatures:
                 redo.signatures.append(self._signatures[redo.step])
+        self._without_step = [redo for redo in self._visible if redo.step and not redo.signatures]
         self._has_row_marks = any(redo.reach == "marked rows" for redo in self._visible)
 
     def _sees(self, author: str, number: int) -> bool:

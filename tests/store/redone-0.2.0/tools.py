@@ -1,0 +1,5 @@
+import os
+
+
+def stamp(row):
+    return os.environ["STAMP"]
