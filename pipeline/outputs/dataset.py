@@ -20,6 +20,7 @@ from pipeline.outputs.features import Features
 from pipeline.outputs.lines import lines_of
 from pipeline.outputs.manifest import Version
 from pipeline.outputs.writers import Shards, write_jsonl, write_parquet
+from pipeline.system.permissions import make_private
 
 if TYPE_CHECKING:
     from pipeline.job import Output
@@ -54,11 +55,13 @@ def write_output(
     destination = Destination(spec, run_folder)
     kept: list[str] = []
     try:
+        make_private(run_folder)
         with FileLock(run_folder / "output.lock"), ExitStack() as stack:
             staging = stack.enter_context(destination.staging())
             dataset, shards, notices = _write_staged(spec, records, info, staging)
             version = Version.of(dataset, shards.rows.total())
             destination.check(version.files)
+            destination.pass_on_permissions(dataset)
             loss = destination.loss(dataset, version)
             if loss and limited:
                 destination = Destination(spec, run_folder, "limited")

@@ -13,7 +13,9 @@ from pipeline.feedback.errors import JobError
 from pipeline.outputs.backups import Backups
 from pipeline.outputs.losses import Loss, find_loss
 from pipeline.outputs.manifest import Manifest, Section, Version
+from pipeline.outputs.permissions import inherit_permissions
 from pipeline.system.atomic import replace_file, replace_folder
+from pipeline.system.permissions import copy_permissions, make_private
 
 if TYPE_CHECKING:
     from pipeline.job import Output
@@ -32,12 +34,7 @@ class Destination:
         # Beside the output, since a rename cannot cross file systems.
         self._staging = self._real.with_name(f".{self._real.name}.partial")
         self._old = self._real.with_name(f".{self._real.name}.old")
-        # Not in the run folder, which people delete. Inputs skip `*.kept`.
-        output = spec.path.resolve()
-        stem, suffix = (output.name, "") if spec.is_folder else (output.stem, spec.path.suffix)
-        self._backups = Backups(
-            output.with_name(f"{stem}.kept"), f"{stem}-limited" if limited else stem, suffix
-        )
+        self._backups = Backups.of(spec, limited)
 
     def check(self, names: Iterable[str]) -> None:
         """Refuse to write over another's files, or where writing cannot work."""
@@ -60,14 +57,19 @@ class Destination:
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """An empty folder to write in."""
+        """An empty folder to write in, which no other user can read."""
         shutil.rmtree(self._staging, ignore_errors=True)  # left by a kill
         self._clear_old()
-        self._staging.mkdir(parents=True)
+        self._staging.mkdir(0o700, parents=True)
         try:
             yield self._staging
         finally:
             shutil.rmtree(self._staging, ignore_errors=True)
+
+    def pass_on_permissions(self, dataset: Path) -> None:
+        inherit_permissions(dataset, self._real, self._manifest.owned())
+        if self._backups.folder.is_dir():  # an earlier release left it open
+            make_private(self._backups.folder)
 
     def loss(self, dataset: Path, version: Version) -> Loss | None:
         return find_loss(self._real, self._manifest.versions(), dataset, version)
@@ -97,13 +99,18 @@ class Destination:
             name, target = str(entry.relative_to(self._old)), new / entry.name
             if entry.is_symlink() or not entry.is_dir():
                 if name not in owned:
-                    new.mkdir(exist_ok=True)
-                    entry.rename(target)
+                    _move(entry, target)
                 else:
                     entry.unlink()
             elif any(each.startswith(f"{name}/") for each in owned):
                 self._bring_along(entry, target, owned)
             else:
-                new.mkdir(exist_ok=True)
-                entry.rename(target)
+                _move(entry, target)
         old.rmdir()
+
+
+def _move(entry: Path, target: Path) -> None:
+    if not target.parent.exists():
+        target.parent.mkdir()
+        copy_permissions(entry.parent, target.parent)
+    entry.rename(target)

@@ -19,6 +19,7 @@ from pipeline.feedback.summary import NO_ANSWER, new_summary, statistics
 from pipeline.report import charts, confusion, duplicates
 from pipeline.report.profiles import Causes, Profile, cell
 from pipeline.system.atomic import atomic_file
+from pipeline.system.permissions import make_private
 
 if TYPE_CHECKING:
     from pipeline.job import Job
@@ -83,6 +84,7 @@ def write_report(
         no_answer=NO_ANSWER,
         nothing_counted=wording.NOTHING_COUNTED,
     )
+    make_private(folder)
     path = folder / "report.html"
     with atomic_file(path) as file:
         file.write(wording.printable(page).encode())

@@ -7,11 +7,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pipeline.feedback.errors import RunError
+from pipeline.system.permissions import make_private
 
 LOCK = "lock"
 
 
 def locked(folder: Path) -> AbstractContextManager[object]:
+    """The folder is made if need be. It holds copies of the user's rows, so it is private."""
+    make_private(folder)
     try:
         return FileLock(folder / LOCK).acquire(timeout=0.3)  # `is_live` holds it for an instant
     except Timeout:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import ctypes
 import fcntl
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from pipeline.system.permissions import copy_permissions
 
 _AT_FDCWD = -100
 _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
@@ -17,10 +20,17 @@ _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
 
 @contextmanager
 def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """Write a file that appears only when it is complete, and if `durable`, on the disk."""
+    """Write a file that appears only when it is complete, and if `durable`, on the disk.
+
+    It keeps the permissions of the file that it replaces.
+    """
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        if path.exists():
+            partial.touch(0o600)
         with partial.open("wb") as file:
+            with suppress(FileNotFoundError):
+                copy_permissions(path, partial)
             yield file
         if durable:
             replace_file(partial, path)
@@ -28,6 +38,23 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def copy_file(file: Path, copy: Path) -> None:
+    """A copy with the same permissions and dates, which appears only when it is complete."""
+    with file.open("rb") as source, atomic_file(copy) as target:
+        copy_permissions(file, Path(target.name))
+        shutil.copyfileobj(source, target)
+    status = file.stat()
+    os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def link_or_copy(file: Path, copy: Path) -> None:
+    """Give a file a second name, which takes no room. On another disk it has to be a copy."""
+    try:
+        os.link(file.resolve(), copy)
+    except OSError:
+        copy_file(file, copy)
 
 
 def replace_file(new: Path, target: Path) -> None:
