@@ -2,8 +2,14 @@
 
 from pipeline.outputs.chat import find_examples
 from pipeline.outputs.contents import DatasetInfo, OutputRow
-from pipeline.outputs.dataset import Written, check_output, write_output
-from pipeline.outputs.manifest import MANIFEST, written_outputs
+from pipeline.outputs.dataset import Written, check_output, file_names_of, write_output
+from pipeline.outputs.manifest import (
+    MANIFEST,
+    note_versions,
+    versions_by_content,
+    versions_by_name,
+    written_outputs,
+)
 from pipeline.outputs.pairs import on_pairs_as_text
 from pipeline.outputs.public_job import public_job
 from pipeline.outputs.trainers import on_small_splits
@@ -14,10 +20,14 @@ __all__ = [
     "OutputRow",
     "Written",
     "check_output",
+    "file_names_of",
     "find_examples",
+    "note_versions",
     "on_pairs_as_text",
     "on_small_splits",
     "public_job",
+    "versions_by_content",
+    "versions_by_name",
     "write_output",
     "written_outputs",
 ]

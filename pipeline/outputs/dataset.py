@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.outputs import trainers
+from pipeline.outputs.authors import Author
 from pipeline.outputs.card import CARD, card
 from pipeline.outputs.contents import DatasetInfo, OutputRow
 from pipeline.outputs.destination import Destination
@@ -34,11 +35,15 @@ class Written:
     notices: list[str]
 
 
-def check_output(spec: Output, run_folder: Path) -> None:
+def check_output(spec: Output, run_folder: Path, written: Iterable[Version] = ()) -> None:
     """Raise JobError now for what would stop `write_output` at the end."""
+    Destination(spec, run_folder).check(file_names_of(spec), written)
+
+
+def file_names_of(spec: Output) -> list[str]:
+    """The names within the dataset that are known before its rows are. A lone file is "."."""
     splits = ("train", "valid", "test") if spec.split else ("train",)
-    names = [CARD, *(split + _suffix(spec) for split in splits)] if spec.is_folder else ["."]
-    Destination(spec, run_folder).check(names)
+    return [CARD, *(split + _suffix(spec) for split in splits)] if spec.is_folder else ["."]
 
 
 def write_output(
@@ -47,22 +52,26 @@ def write_output(
     info: DatasetInfo,
     run_folder: Path,
     limited: bool = False,
+    job_file: Path | None = None,
 ) -> Written:
     """Replace the dataset, whole or not at all. `records` is read once.
 
-    One that is larger, or was changed, is kept as a copy; or if `limited`, stays where it is.
+    One that is larger, was changed or is another job's is kept as a copy; or if `limited`, stays
+    where it is.
     """
+    author = Author(job_file, spec.path.parent)
     destination = Destination(spec, run_folder)
     kept: list[str] = []
     try:
         make_private(run_folder)
-        with FileLock(run_folder / "output.lock"), ExitStack() as stack:
+        make_private(spec.run_folder)  # two jobs with one output may have a run folder each
+        with FileLock(spec.run_folder / "output.lock"), ExitStack() as stack:
             staging = stack.enter_context(destination.staging())
             dataset, shards, notices = _write_staged(spec, records, info, staging)
-            version = Version.of(dataset, shards.rows.total())
+            version = Version.of(dataset, shards.rows.total(), author.name)
             destination.check(version.files)
             destination.pass_on_permissions(dataset)
-            loss = destination.loss(dataset, version)
+            loss = destination.loss(dataset, version, author)
             if loss and limited:
                 destination = Destination(spec, run_folder, "limited")
                 notices.append(
@@ -72,7 +81,7 @@ def write_output(
                 staging = stack.enter_context(destination.staging())
                 dataset = Path(shutil.move(dataset, staging))  # it may be on another disk
                 destination.check(version.files)
-                loss = destination.loss(dataset, version)
+                loss = destination.loss(dataset, version, author)
             if loss:
                 copy = destination.back_up(loss)
                 kept.append(f"The earlier {destination.path} {loss.reason}. It is kept as {copy}.")

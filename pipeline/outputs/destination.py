@@ -6,10 +6,12 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError
+from pipeline.outputs.authors import Author
 from pipeline.outputs.backups import Backups
 from pipeline.outputs.losses import Loss, find_loss
 from pipeline.outputs.manifest import Manifest, Section, Version
@@ -36,8 +38,11 @@ class Destination:
         self._old = self._real.with_name(f".{self._real.name}.old")
         self._backups = Backups.of(spec, limited)
 
-    def check(self, names: Iterable[str]) -> None:
-        """Refuse to write over another's files, or where writing cannot work."""
+    def check(self, names: Iterable[str], written: Iterable[Version] = ()) -> None:
+        """Refuse to write over another's files, or where writing cannot work.
+
+        `written` has versions that the job wrote, and that the manifest does not list yet.
+        """
         path = self._real
         if path.exists() and path.is_dir() != self._is_folder:
             found, wanted = ("a file", "a folder") if self._is_folder else ("a folder", "a file")
@@ -47,7 +52,7 @@ class Destination:
         parent = next(folder for folder in path.parents if folder.exists())
         if not parent.is_dir() or not os.access(parent, os.W_OK):
             raise JobError(f"Cannot write {path}: {parent} is not a writable folder.")
-        owned = self._manifest.owned()
+        owned = self._manifest.owned().union(*(version.files for version in written))
         for name in names:
             if (file := path / name).is_file() and file.stat().st_size and name not in owned:
                 raise JobError(
@@ -71,14 +76,17 @@ class Destination:
         if self._backups.folder.is_dir():  # an earlier release left it open
             make_private(self._backups.folder)
 
-    def loss(self, dataset: Path, version: Version) -> Loss | None:
-        return find_loss(self._real, self._manifest.versions(), dataset, version)
+    def loss(self, dataset: Path, version: Version, author: Author) -> Loss | None:
+        return find_loss(self._real, self._manifest.versions(), dataset, version, author)
 
     def back_up(self, loss: Loss) -> Path:
         return self._backups.back_up(self._real, loss.files)
 
     def publish(self, dataset: Path, version: Version) -> None:
         """Move in a file or folder from the staging folder."""
+        for earlier in self._manifest.versions():
+            if earlier.files == version.files:  # so it is still their dataset too
+                version = replace(version, authors=sorted({*earlier.authors, *version.authors}))
         self._manifest.add(version)  # first, so that after a kill either dataset is known
         if self._is_folder:
             replace_folder(dataset, self._real, self._old)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.feedback.wording import count
+from pipeline.outputs.authors import Author
 from pipeline.outputs.card import CARD
 from pipeline.outputs.manifest import Version, digest
 
@@ -20,12 +21,16 @@ class Loss:
     reason: str  # follows the dataset's name in a sentence
 
 
-def find_loss(path: Path, written: list[Version], draft: Path, new: Version) -> Loss | None:
+def find_loss(
+    path: Path, written: list[Version], draft: Path, new: Version, author: Author
+) -> Loss | None:
     """What would be lost if `draft` took the place of `path`, where `written` went before."""
     names = {name for version in written for name in version.files}
     files = {name: digest(path / name) for name in names if (path / name).is_file()}
     if _filled(files) in ({}, _filled(new.files)):
         return None
+    if other := author.another_among(name for version in written for name in version.authors):
+        return Loss(files, f"was written by {other}")
     same = (each.rows for each in written if _filled(each.files) == _filled(files))
     if (rows := next(same, None)) is not None:
         return _if_larger(files, rows, new)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from pipeline.outputs.card import CARD
 from pipeline.system.atomic import atomic_file
 
 MANIFEST = "written.json"
@@ -21,10 +22,11 @@ class Version:
 
     rows: int | None
     files: dict[str, str]  # digests by name within the dataset, where a lone file is "."
+    authors: list[str] = field(default_factory=list)  # the jobs that wrote just these bytes
 
     @classmethod
-    def of(cls, dataset: Path, rows: int) -> Version:
-        return cls(rows, {name: digest(dataset / name) for name in file_names(dataset)})
+    def of(cls, dataset: Path, rows: int, author: str) -> Version:
+        return cls(rows, {name: digest(dataset / name) for name in file_names(dataset)}, [author])
 
 
 class Manifest:
@@ -42,13 +44,14 @@ class Manifest:
 
     def add(self, version: Version) -> None:
         if version not in (versions := self.versions()):
-            self._record([*versions, version])
+            self.record([*versions, version])
 
     def keep_only(self, version: Version) -> None:
-        if self.versions() != [version]:
-            self._record([version])
+        self.record([version])
 
-    def _record(self, versions: list[Version]) -> None:
+    def record(self, versions: list[Version]) -> None:
+        if versions == self.versions():
+            return
         sections = _read(self._path)
         sections.setdefault(self._section, {})[self._name] = versions
         with atomic_file(self._path) as file:
@@ -58,6 +61,26 @@ class Manifest:
 def written_outputs(run_folder: Path) -> set[str]:
     """The names of the files and folders that this run folder has written as its `output`."""
     return set(_read(run_folder / MANIFEST).get("outputs", {}))
+
+
+def versions_by_name(output: Path, run_folder: Path) -> list[Version]:
+    return Manifest(run_folder, "outputs", output.resolve().name).versions()
+
+
+def versions_by_content(output: Path, run_folder: Path) -> list[Version]:
+    """Those, of any name, whose rows are now at `output`."""
+    entries = _read(run_folder / MANIFEST).get("outputs", {}).values()
+    versions = [version for entry in entries for version in entry]
+    names = {name for version in versions for name in version.files} - {CARD}
+    try:
+        found = {(name, digest(output / name)) for name in names if (output / name).is_file()}
+    except OSError:
+        return []
+    return [version for version in versions if not found.isdisjoint(version.files.items())]
+
+
+def note_versions(output: Path, run_folder: Path, versions: list[Version]) -> None:
+    Manifest(run_folder, "outputs", output.resolve().name).record(versions)
 
 
 def file_names(dataset: Path) -> list[str]:

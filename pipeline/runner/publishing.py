@@ -46,7 +46,9 @@ def publish(
         conversational=_is_conversational(plan),
         examples=outputs.find_examples(job.output, _records(job, index)),
     )
-    written = outputs.write_output(job.output, _records(job, index), info, folder, limited)
+    written = outputs.write_output(
+        job.output, _records(job, index), info, folder, limited, job.file
+    )
     summary["output"] = str(written.path)
     return notices + written.notices
 

@@ -1,0 +1,62 @@
+"""A job may not read what it writes, or the same command would give other rows each time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pipeline import inputs, outputs
+from pipeline.feedback.errors import JobError
+from pipeline.job import Input, Job
+from pipeline.job.steps import DedupSpec
+from pipeline.outputs.backups import Backups
+from pipeline.runner.run_folder import is_cached, locate, written_versions
+
+
+def check_own_output_unread(job: Job, source: inputs.Source) -> None:
+    """Raise `JobError` if `input`, an `against` or a table reaches anything that the job writes."""
+    if is_cached(job.output.path):
+        return
+    folders = locate(job)
+    names = {name for version in written_versions(job, folders) for name in version.files}
+    names.update(outputs.file_names_of(job.output))
+    dataset = {(job.output.path / name).resolve() for name in names}
+    for key, spec, reader in [("input", job.input, source), *_side_inputs(job)]:
+        read = {file.resolve() for file in reader.files.values()}
+        # The user's own file in an output folder, such as a test set, may be named.
+        names_each_file = key != "input" and spec.path and all(map(Path.is_file, spec.path))
+        if read & dataset or (not names_each_file and reader.would_read(job.output.path)):
+            raise JobError(
+                f"{job.where('output')}: {job.output.path} would be read as input too; "
+                f"write it somewhere that `{key}` does not reach"
+            )
+        # A search leaves these two folders out, but a path or a link may lead into them.
+        backups = Backups.of(job.output)
+        if _any_in(read, backups.folder) and reader.would_read(backups.next_copy()):
+            raise JobError(
+                f"{job.where('output')}: each copy that it keeps in {backups.folder} would be "
+                f"read as input too; name the one that `{key}` should read"
+            )
+        if _any_in(read, folders.run):
+            raise JobError(
+                f"{job.where('output')}: its run folder {folders.run} would be read as input too; "
+                f"copy what `{key}` should read out of it, or choose another `output`"
+            )
+
+
+def _side_inputs(job: Job) -> Iterator[tuple[str, Input, inputs.Source]]:
+    specs = [(f"tables.{name}", Input(path=[path])) for name, path in job.tables.items()]
+    for location, step in job.all_steps():
+        if isinstance(step, DedupSpec) and step.against:
+            specs.append((".".join(map(str, [*location, "against"])), step.against))
+    for key, spec in specs:
+        is_on_hub = spec.dataset and not (job.folder / spec.dataset).exists()
+        if not is_on_hub:
+            with suppress(JobError):  # which is raised where it is read, with its place in the job
+                yield key, spec, inputs.open_input(spec, job.folder)
+
+
+def _any_in(files: set[Path], folder: Path) -> bool:
+    real = folder.resolve()
+    return any(file.is_relative_to(real) for file in files)
