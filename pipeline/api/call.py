@@ -16,6 +16,7 @@ from pipeline.feedback.wording import count
 from pipeline.job import Job
 from pipeline.job.loading import job_for_rows
 from pipeline.records import EngineSettings
+from pipeline.runner.own_output import check_own_output_unread
 from pipeline.runner.publishing import rejected, write_rejected
 from pipeline.runner.redoing import RunFlags
 from pipeline.runner.run import Run
@@ -74,6 +75,7 @@ class _RowsRun(Run):
         return "redo_where" if name == "where" else name
 
     def open_source(self) -> inputs.Source:
+        check_own_output_unread(self.job, self._source)
         return self._source
 
     def start_engine(self, settings: EngineSettings) -> Worker:

@@ -15,10 +15,10 @@ def report(file: str, overrides: tuple[str, ...], limit: int | None) -> None:
     """Write report.html, on the latest run or a live one."""
     from pipeline import store
     from pipeline.report import write_report
-    from pipeline.runner.run_folder import run_folder
+    from pipeline.runner.run_folder import locate
 
     job = load(file, overrides, limit)
-    folder = run_folder(job)
+    folder = locate(job).last_run
     with store.explained(folder), store.reading(folder) as checkpoint:
         if not checkpoint.history.runs():
             raise RunError(f"There is nothing to report on {job.output.path}; run the job first.")

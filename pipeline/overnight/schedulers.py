@@ -17,6 +17,7 @@ from tenacity import Retrying, stop_after_delay, wait_fixed
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.overnight.awake import SYSTEMD
 from pipeline.overnight.schedule import Schedule, SchedulerName, environment
+from pipeline.system.permissions import make_private
 
 
 class SystemScheduler(ABC):
@@ -45,6 +46,7 @@ class SystemScheduler(ABC):
 
     def install(self) -> None:
         try:
+            make_private(self.schedule.log.parent)  # a log may quote rows
             for path, text in self._with_record().items():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")

@@ -17,11 +17,11 @@ from pipeline.overnight.awake import keep_awake
 from pipeline.overnight.queue import occupy
 from pipeline.records import Answer, EngineSettings, Model, Request
 from pipeline.runner.backends import ModelBackends
+from pipeline.runner.claims import claimed
 from pipeline.runner.counts import causes, count_rows
 from pipeline.runner.measuring import describe, gather
 from pipeline.runner.models import Pins, check_addresses, served_models, settings_of
 from pipeline.runner.run import COMMIT_SECONDS
-from pipeline.runner.run_folder import claimed
 from pipeline.runner.signals import Signals
 from pipeline.runner.survey import side_walk
 from pipeline.runner.variants import Variant, blaming
@@ -43,7 +43,7 @@ class Comparison:
     def execute(self) -> list[VariantSummary]:
         """Raises `PipelineError`, or `Interrupted` after committing."""
         job = self._variants[0].job
-        with self._signals.handled(), claimed(job) as folder, ExitStack() as stack:
+        with self._signals.handled(), claimed(job, self._tell) as folder, ExitStack() as stack:
             self._store = stack.enter_context(store.writing(folder))
             stack.callback(self._store.commit)
             settings, served = self._validate()

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from contextlib import ExitStack, closing
 
-from pipeline import inputs, store
+from pipeline import store
 from pipeline.executor.python import PythonBackend
 from pipeline.feedback.summary import Summary
 from pipeline.job import Job
 from pipeline.runner import fingerprint, indexing
+from pipeline.runner.claims import folder_to_export_in
 from pipeline.runner.models import Pins
 from pipeline.runner.publishing import publish
-from pipeline.runner.run_folder import begun_folder, check_output, claimed, run_folder
+from pipeline.runner.run_folder import begun_folder, check_output
 from pipeline.runner.survey import side_walk, survey
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Context, Plan
 
 
 def export(job: Job, watcher: Watcher, limited: bool = False) -> Summary:
-    source = inputs.open_input(job.input, job.folder)
+    source = indexing.open_source(job)
     check_output(job)
-    if begun_folder(job) != (folder := run_folder(job)):
-        with claimed(job):
-            pass
-    with store.explained(folder), store.reading(folder) as checkpoint, ExitStack() as stack:
+    begun = begun_folder(job)
+    folder = folder_to_export_in(job)
+    with store.explained(begun), store.reading(begun) as checkpoint, ExitStack() as stack:
         answers, runs = checkpoint.answers, checkpoint.history.runs()
         pins = Pins(job, answers, trusting=True)
         version = fingerprint.of_job(job, source, pins, answers)

@@ -15,6 +15,7 @@ from pipeline.job import Job
 from pipeline.records import Row, keys, values
 from pipeline.runner import fingerprint
 from pipeline.runner.ordering import enqueue
+from pipeline.runner.own_output import check_own_output_unread
 from pipeline.runner.run_folder import answers_folder
 from pipeline.steps import Plan
 from pipeline.steps.dedup import Dedup
@@ -33,12 +34,7 @@ _COMMIT_BYTES = 64 * 1024**2
 
 def open_source(job: Job) -> inputs.Source:
     source = inputs.open_input(job.input, job.folder)
-    written = (job.output.path, job.output.run_folder / "rejected.jsonl")
-    if any(map(source.would_read, written)):
-        raise JobError(
-            f"{job.where('output')}: {job.output.path} would be read as input too; "
-            "write it somewhere that `input` does not reach"
-        )
+    check_own_output_unread(job, source)
     return source
 
 

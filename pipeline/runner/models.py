@@ -14,6 +14,7 @@ from pipeline.job.document import read_text
 from pipeline.job.run import Draft
 from pipeline.records import EngineSettings, Model, keys
 from pipeline.records.model import Embedder
+from pipeline.runner.claims import PREFIXES
 from pipeline.runner.run_folder import run_folder
 from pipeline.servers.names import ServedStep
 from pipeline.store import Answers
@@ -126,7 +127,7 @@ def settings_of(plan: Plan) -> EngineSettings:
     if isinstance(run.prefix_cache, list):
         settings = replace(settings, prefix_files=tuple(map(str, run.prefix_cache)))
     elif run.prefix_cache:
-        settings = replace(settings, prefix_folder=str(run_folder(job) / "prefixes"))
+        settings = replace(settings, prefix_folder=str(run_folder(job) / PREFIXES))
         if run.prefix_cache is not True:
             settings = replace(settings, prefix_folder_bytes=run.prefix_cache)
     if not isinstance(run.speculate, Draft):

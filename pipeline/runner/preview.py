@@ -14,10 +14,11 @@ from pipeline.records import Answer, Request, Score
 from pipeline.records.calls import Result
 from pipeline.runner import advice
 from pipeline.runner.backends import ModelBackends
+from pipeline.runner.claims import claimed
 from pipeline.runner.counts import count_rows, row_counts
 from pipeline.runner.estimate import Estimate, estimate
 from pipeline.runner.models import Pins, served_models, settings_of
-from pipeline.runner.run_folder import check_output, claimed
+from pipeline.runner.run_folder import check_output
 from pipeline.runner.signals import Signals
 from pipeline.runner.survey import Inspector, first_rows, side_walk
 from pipeline.runner.walk import Walk
@@ -41,7 +42,7 @@ class PreviewRows:
 def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimate | None]:
     """The estimate is None if no row of the preview got as far as the work that is left."""
     check_output(job)
-    with Signals().handled(), claimed(job) as folder, ExitStack() as stack:
+    with Signals().handled(), claimed(job, watcher.notice) as folder, ExitStack() as stack:
         checkpoint = stack.enter_context(store.writing(folder))
         stack.callback(checkpoint.commit)
         answers, pins = checkpoint.answers, Pins(job, checkpoint.answers)

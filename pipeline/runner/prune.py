@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from pipeline import store
 from pipeline.job import Job
+from pipeline.runner.claims import claimed_alone
 from pipeline.runner.models import Pins
-from pipeline.runner.run_folder import begun_folder, claimed
 from pipeline.runner.survey import side_walk, survey
 from pipeline.runner.unused import note_pruned
 from pipeline.runner.walk import Walk
@@ -32,8 +32,7 @@ def prune(
 ) -> int | None:
     """`whole` is the job without a limit that the command has set. With `force`, unreached answers
     go too. Returns the bytes freed, or None if not confirmed."""
-    begun_folder(job)
-    with claimed(job) as folder, store.writing(folder) as checkpoint, ExitStack() as stack:
+    with claimed_alone(job) as folder, store.writing(folder) as checkpoint, ExitStack() as stack:
         file, answers = folder / store.CHECKPOINT, checkpoint.answers
         before = file.stat().st_size
         stack.enter_context(answers.noting_uses())

@@ -28,6 +28,7 @@ from pipeline.records.invocations import Embed, Invocation, ToolInvocation, Vali
 from pipeline.report import write_report
 from pipeline.runner import advice, indexing, redoing
 from pipeline.runner.backends import ModelBackends
+from pipeline.runner.claims import claimed
 from pipeline.runner.counts import causes, count_rows
 from pipeline.runner.error_rate import check_error_rate
 from pipeline.runner.log import log, logged
@@ -35,7 +36,7 @@ from pipeline.runner.measuring import count_metrics
 from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.publishing import publish, write_rejected
 from pipeline.runner.redoing import RunFlags
-from pipeline.runner.run_folder import check_output, claimed, run_folder
+from pipeline.runner.run_folder import check_output, run_folder
 from pipeline.runner.signals import Signals
 from pipeline.runner.survey import walk_over
 from pipeline.runner.unused import on_unused_answers
@@ -87,7 +88,12 @@ class Run:
                 self.flags.check()
                 source = self.open_source()
                 check_output(self.job)
-                with claimed(self.job), logged(self.folder), keep_awake(), occupy():
+                with (
+                    claimed(self.job, self._watcher.notice),
+                    logged(self.folder),
+                    keep_awake(),
+                    occupy(),
+                ):
                     log.info("Running %s", self.job.file or "a job from Python")
                     for warning in on_synced_checkpoint(self.folder):
                         self._tell(warning)

@@ -13,7 +13,7 @@ from pipeline.feedback.summary import Summary, new_summary
 from pipeline.job import Job
 from pipeline.runner import fingerprint
 from pipeline.runner.models import Pins
-from pipeline.runner.run_folder import run_folder
+from pipeline.runner.run_folder import locate
 from pipeline.store.history import RunRecord
 
 RECOUNT_SECONDS = 0.3
@@ -31,7 +31,7 @@ class _TooSlow(Exception):
 
 
 def status(job: Job) -> Status:
-    folder = run_folder(job)
+    folder = locate(job).last_run
     live = store.is_live(folder)
     with store.explained(folder), store.reading(folder) as checkpoint:
         last = checkpoint.history.last()

@@ -12,6 +12,7 @@ from filelock import FileLock
 from pipeline.records import keys
 from pipeline.store import database
 from pipeline.store.answers import Answers
+from pipeline.store.rescue import watched
 
 
 class SharedAnswers(Answers):
@@ -54,4 +55,5 @@ def connect(path: Path) -> Iterator[sqlite3.Connection]:
         db.isolation_level = None
         # A commit then waits for no disk. It survives a kill, and a power cut loses only the last.
         db.execute("PRAGMA synchronous = NORMAL")
-        yield db
+        with watched(db, path):
+            yield db

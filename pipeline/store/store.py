@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +16,7 @@ from pipeline.store.history import History
 from pipeline.store.ledgers import Groups, Quotas
 from pipeline.store.names import RowNames
 from pipeline.store.outcomes import Outcomes
+from pipeline.store.rescue import watched
 from pipeline.store.seen import Neighbours, Seen
 from pipeline.store.spool import Spool
 from pipeline.system.atomic import replace_file
@@ -28,8 +29,14 @@ _CHECKED_BYTES = 256 * 1024**2
 class Store:
     """The tables of one checkpoint. Nothing lasts until `commit`."""
 
-    def __init__(self, db: sqlite3.Connection, writable: bool = True) -> None:
+    def __init__(
+        self,
+        db: sqlite3.Connection,
+        writable: bool = True,
+        after_commit: Callable[[], None] = lambda: None,
+    ) -> None:
         self._db = db
+        self._after_commit = after_commit
         self.answers, self.history = Answers(db, writable), History(db)
         self.facts, self.spool, self.outcomes = Facts(db), Spool(db), Outcomes(db)
         self.seen, self.neighbours = Seen(db), Neighbours(db)
@@ -38,6 +45,7 @@ class Store:
 
     def commit(self) -> None:
         self._db.commit()
+        self._after_commit()
 
     def pin_date(self, anew: bool = False) -> str:
         """When the job began, in local time."""
@@ -80,7 +88,8 @@ def writing(folder: Path) -> Iterator[Store]:
                 raise database.Damaged(verdict.splitlines()[-1])
     with closing(database.connect_to_write(path)) as db:
         database.migrate(db)
-        yield Store(db)
+        with watched(db, path) as check:
+            yield Store(db, after_commit=check)
 
 
 def copy_answers(answers: Answers, path: Path) -> None:

@@ -19,6 +19,7 @@ from pipeline.feedback.notices import Tell
 from pipeline.records import Model
 from pipeline.system.atomic import atomic_file
 from pipeline.system.gpu_errors import raise_if_passing
+from pipeline.system.permissions import make_private
 
 FORMAT = "1"
 _OURS = "prefix-*.safetensors"
@@ -119,7 +120,7 @@ class SavedPrefixes:
         name = hashlib.sha256(f"{self._owner}{list(tokens)}".encode()).hexdigest()[:32]
         path = self._folder / _OURS.replace("*", name)
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_private(self._folder)
             # The pattern also finds the partial files that a kill has left.
             for old in sorted(self._folder.glob(f"*{_OURS}*"), key=os.path.getmtime, reverse=True):
                 free_bytes -= old.stat().st_size
