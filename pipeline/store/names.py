@@ -120,7 +120,7 @@ class RowNames:
         self._cursor.execute("INSERT INTO temp.contents VALUES (?, ?)", (position, content))
         if self._has_pieces and not has_id:
             traces = [(position, keys.row_id({"": each})) for each in _traces(row)]
-            self._cursor.executemany("INSERT INTO temp.traces VALUES (?, ?)", traces)
+            self._db.executemany("INSERT INTO temp.traces VALUES (?, ?)", traces)
 
     def finish(self, answers: Answers, id_column: str | None, tick: Callable[[], object]) -> int:
         """Fill in the spool's aliases. Returns how many rows are as an earlier input had them."""

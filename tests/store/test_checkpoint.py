@@ -1,9 +1,11 @@
+import gc
 import random
 import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 
 from pipeline import JobError
@@ -112,3 +114,16 @@ def test_damage_in_a_file_too_large_to_check_is_found_on_the_way(project, checkp
     checkpoint.write_bytes(overwrite(data, data.rindex(b"\xa5_meta") // 4096 * 4096, 4096))
     assert project.generated() == 0 and project.rows() == rows
     assert list(project.run_folder.glob("checkpoint.damaged-*"))
+
+
+def test_a_run_leaves_no_checkpoint_open(project):
+    """SQLite closes a file only once its last statement is freed, and a cursor can hold one."""
+    project.input([{"words": ["one two three", "four five six"]}] * 2)
+    steps = [{"name": "w", "explode": "words"}, {"dedup": "{{ w }}", "similarity": 0.8}]
+    gc.disable()
+    try:
+        project.run(steps=steps)
+        opened = [file.path for file in psutil.Process().open_files()]
+    finally:
+        gc.enable()
+    assert not [path for path in opened if str(project.folder.resolve()) in path]
