@@ -1,7 +1,7 @@
 """Which stored result of the user's code still holds.
 
-Beside a result is what it rests on and its key does not cover: files, live values, and what it read
-of its row's origin. One with nothing beside it, as in format 1, holds for as long as its key does.
+Beside a result is what it rests on and its key does not cover: files, live values, and what it
+copied of its row's origin. One with nothing beside it, as in format 1, holds while its key does.
 
 Code may keep what it has read, so a result rests on every file that its step had read by then.
 Those are stored as a chain of listings, each with the files that were new and the listing before.
@@ -10,12 +10,14 @@ Those are stored as a chain of listings, each with the files that were new and t
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
-from pipeline.records import keys
+from pipeline.records import keys, values
 from pipeline.records.invocations import Embed, FileNews, Invocation, Returned
+from pipeline.records.rows import Meta
 from pipeline.store import Answers, Facts, StoredRecord
 from pipeline.usercode.file_versions import is_unchanged
 from pipeline.usercode.pool import DEFAULT_TIMEOUT
@@ -49,13 +51,19 @@ class StoredReturns:
 
     def _versions(self, call: Invocation) -> Iterator[StoredRecord]:
         """The latest result, and then those that it replaced, which an undone edit brings back."""
-        record = self._answers.get(call.key)
+        record = self._answers.get(call.key) or self._take_over(call)
         for _ in range(_MOST_VERSIONS):
             if record is None:
                 break
             yield record
             record = self._answers.get(record["earlier"]) if "earlier" in record else None
-        yield from filter(None, map(self._answers.get, call.former_keys))
+
+    def _take_over(self, call: Invocation) -> StoredRecord | None:
+        for record in filter(None, map(self._answers.get, call.former_keys)):
+            record = _with_copied_origin(record, call)
+            self._answers.put(call.key, record)
+            return record
+        return None
 
     def _serves(self, record: StoredRecord, call: Invocation) -> bool:
         code = call.code
@@ -63,7 +71,7 @@ class StoredReturns:
             return False
         if "timed_out" in record and (code.timeout or DEFAULT_TIMEOUT) > record["timed_out"]:
             return False
-        if "origin" in record and record["origin"] != _origin(call, record["origin_reads"]):
+        if "origin" in record and record["origin"] != _origin(_meta_of(call), record["copied"]):
             return False
         return "modules" not in record or self._holds(record["modules"], call)
 
@@ -82,9 +90,7 @@ class StoredReturns:
             "modules": step.latest_listing,
             "row": call.row,
         }
-        if result.origin_reads:
-            record["origin_reads"] = result.origin_reads
-            record["origin"] = _origin(call, result.origin_reads)
+        record = _with_copied_origin(record, call)
         if replaced := self._answers.get(call.key):
             record["earlier"] = self._set_aside(call.key, replaced)
         self._answers.put(call.key, {k: v for k, v in record.items() if v is not None})
@@ -144,15 +150,29 @@ class StoredReturns:
         self._facts.modules = sorted({key, *self._facts.modules} - {record.get("before")})
 
 
-def _origin(call: Invocation, places: Sequence[Sequence[str]]) -> str:
-    """A hash of what the row's `_meta` holds in those places."""
-    found = []
-    for place in places:
-        value = call.layers[-1]["_meta"]
-        for name in place:
-            value = value.get(name) if isinstance(value, dict) else None
-        found.append(value)
-    return keys.digest(found)
+def _with_copied_origin(record: StoredRecord, call: Invocation) -> StoredRecord:
+    """A function that names no part of `_meta` may still copy its whole row into its result."""
+    meta = _meta_of(call)
+    if not meta:
+        return record
+    result = values.to_json([record.get("value"), record.get("error")])
+    copied = []
+    if meta["id"] in result:
+        copied += ["id"]
+    if meta["source"]["file"] in result:
+        copied += ["source", "input"] if "line" in result else ["file"]
+    if not copied:
+        return record
+    return record | {"copied": copied, "origin": _origin(meta, copied)}
+
+
+def _meta_of(call: Invocation) -> Meta | None:
+    return cast(Meta, call.layers[-1]["_meta"]) if type(call) is Invocation else None
+
+
+def _origin(meta: Meta | None, parts: list[str]) -> str:
+    origin = {**meta, "file": meta["source"]["file"]} if meta else {}
+    return keys.digest([origin.get(part) for part in parts])
 
 
 def are_unchanged(answers: Answers, listing: str, folder: Path) -> bool:

@@ -23,6 +23,7 @@ from pipeline.job.steps import (
     Simulation,
     Step,
     labels,
+    makes_pieces,
     may_replace,
 )
 
@@ -95,7 +96,7 @@ class Job(Generating):
 
     @property
     def has_pieces(self) -> bool:
-        return any(step.kind in ("chunk", "explode") for _, step in self.all_steps())
+        return any(makes_pieces(step) for _, step in self.all_steps())
 
     def key_variables(self) -> dict[str, Location]:
         """The environment variables that hold its servers' keys, and where each is first named."""

@@ -37,7 +37,8 @@ def _asked(step: Step) -> object:
         return [model, step.system, step.prompt, step.messages, step.turns, step.likelihood]
     if isinstance(step, PythonSpec):
         return step.python
-    return step.kind
+    own = getattr(step, step.kind, "")  # such as the expression of a `set`
+    return [step.kind, own if "{{" in str(own) else f"{{{{ {own} }}}}"]
 
 
 def _without_names(value: object, by_column: dict[str, str]) -> object:

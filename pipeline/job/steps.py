@@ -422,6 +422,10 @@ Step = Annotated[
 ]
 
 
+def makes_pieces(step: Step) -> bool:
+    return isinstance(step, ChunkSpec | ExplodeSpec)
+
+
 def may_replace(step: Step, in_loop: bool) -> bool:
     """Whether the step may be named as a column that rows have already."""
     return in_loop or isinstance(step, ChunkSpec) or bool(getattr(step, "when", None))

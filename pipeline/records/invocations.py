@@ -84,4 +84,3 @@ class Returned:
     timed_out: float | None = None  # the seconds that it was given, if it needed more
     files: FileNews = field(default_factory=dict)  # since the last result from its interpreter
     reads: list[str] | None = None  # the columns that the function read, if that is known
-    origin_reads: Sequence[Sequence[str]] = ()  # and the places in `_meta` that its key leaves out

@@ -22,7 +22,7 @@ def on_identity(plan: Plan, index: Store) -> str | None:
     if has_id or not sampled or not (spec.path or spec.dataset):
         return None
     return (
-        "Rows have no id, so each is known by all its columns, and adding or editing one would "
+        "Rows have no id, so each is known by all its columns, and editing one would "
         "sample its answers again. Set input.id to a column that identifies a row."
     )
 

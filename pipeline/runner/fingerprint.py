@@ -38,7 +38,7 @@ def of_job(job: Job, source: inputs.Source, pin: Pin, answers: Answers) -> str:
     if output["format"] in ("jsonl", "parquet"):  # the same rows, written another way
         del output["format"]
     parts = [of_input(job, source), steps, of_tables(job), job.sampling.seed, job.target, output]
-    return keys.digest([*parts, Redos(answers, signatures(job)).version])
+    return keys.digest([*parts, Redos(answers, signatures(job)).version()])
 
 
 def of_value(value: object, key: str, job: Job, pin: Pin) -> object:

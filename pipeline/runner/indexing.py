@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NamedTuple
 
 from pipeline import inputs
 from pipeline.documents.extractions import EXTRACTED, Extractions
@@ -22,7 +21,7 @@ from pipeline.steps.dedup import Dedup
 from pipeline.steps.exports import ADDED_META_KEYS
 from pipeline.steps.exports.splits import held_out_files, job_outputs
 from pipeline.store import Answers, Store
-from pipeline.store.names import content_of
+from pipeline.store.row_names import content_of
 
 # Called now and then with the rows read, or with the document that is being read. It may raise.
 Tick = Callable[[int | Extracting], object]
@@ -43,29 +42,25 @@ def extractions_of(job: Job, answers: Answers, tick: Tick = lambda progress: Non
     return Extractions(answers_folder(job) / EXTRACTED, answers.writable, tick)
 
 
-class Changes(NamedTuple):
-    """How the input differs from those before it, in rows."""
+def read_input(plan: Plan, source: inputs.Source, tick: Tick, tell: Tell) -> int | None:
+    """Bring the index's copy of the input up to date, and check the job against its columns.
 
-    departed: int
-    unchanged: int
-
-
-def read_input(plan: Plan, source: inputs.Source, tick: Tick, tell: Tell) -> Changes:
-    """Bring the index's copy of the input up to date, and check the job against its columns."""
+    Returns how many rows have left the input, or None if it is unchanged.
+    """
     context = plan.context
     index = context.index
-    changes = Changes(0, len(index.spool))
+    departed = None
     if context.retry_failed and context.extractions.forget_rejections():
         index.facts.input = None
     if index.facts.input != (input_hash := fingerprint.of_input(context.job, source)):
         with index.transaction():
-            changes = _copy_input(plan, source, index, tick, tell)
+            departed = _copy_input(plan, source, index, tick, tell)
             index.facts.input = input_hash
     for notice in (*index.facts.notices, *plan.guesses):
         tell(notice)
     if len(index.spool):  # rows from Python may be none, which says nothing of their columns
         plan.check_columns(index.facts.columns)
-    return changes
+    return departed
 
 
 def queue_rows(plan: Plan, source: inputs.Source, tick: Tick, restart: bool = False) -> None:
@@ -81,12 +76,12 @@ def queue_rows(plan: Plan, source: inputs.Source, tick: Tick, restart: bool = Fa
     index.commit()
 
 
-def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tell: Tell) -> Changes:
+def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tell: Tell) -> int:
     job, extractions = plan.context.job, plan.context.extractions
     answers = plan.context.answers
     # A long copy commits as it goes, so one that is cut short must not be taken for whole.
     index.facts.input = index.facts.job = None
-    index.row_names.begin(answers, job.has_pieces)
+    index.row_names.begin(answers, job.has_pieces, lambda: tick(0))
     try:
         index.facts.columns = _spool(job, source.rows(extractions), index, tick)
     except JobError:  # which a wrong guess at the header may have caused
@@ -95,12 +90,12 @@ def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tel
         raise
     check_unchanged(source, index, extractions)
     rows = len(index.spool)
-    unchanged = index.row_names.finish(answers, job.input.id, lambda: tick(rows))
+    index.row_names.finish(answers, index.facts.columns, job.input.id, lambda: tick(rows))
     index.facts.notices = source.notices
     index.facts.places = source.places
     index.facts.held_out = held_out_files(source.files)
     index.facts.job_outputs = job_outputs(source.files)
-    return Changes(index.spool.departed(), unchanged)
+    return index.spool.departed()
 
 
 def _reset_outcomes(plan: Plan, index: Store, tick: Tick) -> None:

@@ -50,6 +50,8 @@ def prune(
             return None
         of_models = answers.count_of_models()
         answers.delete_unused()
+        if unused == not_read:
+            walk.plan.context.redos.forget_pins()
         note_pruned(answers, of_models - answers.count_of_models())
         checkpoint.facts.job = None  # the index may be of another job, and rest on them
         checkpoint.compact()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,17 +9,12 @@ from pipeline import store
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.notices import Tell
 from pipeline.feedback.wording import count
-from pipeline.runner.survey import survey
-from pipeline.runner.walk import Walk
-from pipeline.steps import Item, Plan
-from pipeline.steps.item import Route
+from pipeline.job import Job
+from pipeline.steps import Plan
 from pipeline.store.database import COMPANIONS
-from pipeline.store.redos import Reach, Redo, Redos
-from pipeline.templates import Condition, RenderError
+from pipeline.store.redos import AskedCall, Flag, Reach, Redo, Redos
 
 BEFORE_FRESH = "before-fresh.sqlite"  # where format 2 kept what `--fresh` set aside
-
-Calls = list[tuple[str, str, str]]  # each with its step and its row
 
 
 @dataclass(frozen=True)
@@ -40,10 +33,9 @@ class RunFlags:
     def asks_anew(self) -> bool:
         return self.fresh or bool(self.redo)
 
-    @property
-    def renews_models(self) -> bool:
+    def renews_models(self, job: Job) -> bool:
         """A model's revision and the job's date are those of all its rows."""
-        return self.fresh and not self.limited and self.where is None
+        return self.fresh and self.where is None and job.input.limit is None
 
     def check(self) -> None:
         if self.where is not None and not self.asks_anew:
@@ -74,7 +66,8 @@ def undo(flags: RunFlags, redos: Redos, checkpoint: store.Store, folder: Path, t
         if redo.pins_before is not None:
             checkpoint.answers.restore_pins(redo.pins_before)
             checkpoint.facts.date = redo.date_before
-    redos.undo([*undone, *fresh])  # which also saves what the log has learnt of the job
+    if undone or fresh:
+        redos.undo([*undone, *fresh])
     checkpoint.commit()
     if flags.undo_fresh:
         tell("Brought back the answers from before the last --fresh.")
@@ -96,7 +89,7 @@ def _bring_back_format_2(folder: Path, checkpoint: store.Store, redos: Redos) ->
 
 
 def check_steps(plan: Plan, flags: RunFlags) -> None:
-    known = _calling_steps(plan)
+    known = calling_steps(plan)
     for name in flags.redo:
         if name not in known:
             raise JobError(
@@ -105,65 +98,7 @@ def check_steps(plan: Plan, flags: RunFlags) -> None:
             )
 
 
-def calls_where(walk: Walk, flags: RunFlags, attend: Callable[[], object], tell: Tell) -> Calls:
-    """The calls that led to the finished rows for which `--where` is true."""
-    assert flags.where is not None
-    test = Condition(flags.where, "--where")
-    walk.plan.check_reads(test)
-    calls = defaultdict[int, list[tuple[Route, str, str, str]]](list)  # by input row
-    chosen = defaultdict[int, list[Route]](list)
-    faults: list[str] = []
-
-    def note_call(step: str, item: Item, call: str) -> None:
-        if flags.fresh or step in flags.redo:
-            calls[item.position].append((item.route, step, item.row_name, call))
-
-    def choose(item: Item) -> None:
-        if item.status not in ("kept", "filtered", "failed"):
-            return
-        try:
-            if test.evaluate(item):
-                chosen[item.position].append(item.route)
-        except RenderError as error:
-            if item.status == "kept":  # another may have ended before it had the column
-                faults.append(f"row {item.id}: {error}")
-
-    walk.plan.context.on_call = note_call
-    walk.recorder.on_end = choose
-    survey(walk, attend)
-    if faults:
-        raise JobError(f"--where cannot be evaluated for {faults[0]}")
-    tell(f"--where is true for {count(sum(map(len, chosen.values())), 'finished row')}.")
-    found: Calls = []
-    for position, routes in chosen.items():
-        found += _leading_to(routes, calls[position])
-    return found
-
-
-def _leading_to(
-    routes: list[Route], calls: list[tuple[Route, str, str, str]]
-) -> Iterator[tuple[str, str, str]]:
-    """A call is behind a row unless, at some split, it went to another sample or piece. A split
-    that `collect` has closed is not in the row's route, so the row has all its pieces' calls."""
-    by_splits = defaultdict[frozenset[int], list[Route]](list)
-    for route in routes:
-        by_splits[frozenset(split for split, _ in route)].append(route)
-    shortened: dict[tuple[frozenset[int], frozenset[int]], set[Route]] = {}
-    for route, step, row, call in calls:
-        own = frozenset(split for split, _ in route)
-        for theirs, alike in by_splits.items():
-            if (own, theirs) not in shortened:
-                shortened[own, theirs] = {_within(each, own) for each in alike}
-            if _within(route, theirs) in shortened[own, theirs]:
-                yield step, row, call
-                break
-
-
-def _within(route: Route, splits: frozenset[int]) -> Route:
-    return tuple(turn for turn in route if turn[0] in splits)
-
-
-def ask_anew(plan: Plan, flags: RunFlags, calls: Calls) -> str:
+def ask_anew(plan: Plan, flags: RunFlags, calls: list[AskedCall]) -> str:
     """Returns what the user should be told."""
     context = plan.context
     spool = context.index.spool
@@ -172,10 +107,21 @@ def ask_anew(plan: Plan, flags: RunFlags, calls: Calls) -> str:
         reach = "marked calls"
     elif plan.is_cut_by_limit:
         reach = "marked rows"
-    is_trial = flags.where is not None or (flags.limited and reach != "all")
-    redos = [Redo("redo", step, reach, is_trial) for step in dict.fromkeys(flags.redo)]
-    if flags.fresh:
-        redos = _fresh(plan, flags, Redo("fresh", None, reach, is_trial))
+    if reach == "marked calls" and not calls:
+        return "Nothing is asked anew."
+    leaves_some = reach != "all"
+    if reach == "marked rows":
+        leaves_some = not set(spool.names()).issuperset(context.answers.rows_answered())
+    steps: list[tuple[Flag, str | None]] = [("redo", step) for step in dict.fromkeys(flags.redo)]
+    if flags.fresh and context.answers.author:  # a call in the cache redoes each of its steps
+        steps = [("fresh", step) for step in calling_steps(plan)]
+    elif flags.fresh:
+        steps.insert(0, ("fresh", None))
+    redos = [Redo(flag, step, reach, leaves_some) for flag, step in steps]
+    if flags.renews_models(context.job) and not context.answers.author:
+        redos[0].pins_before = context.answers.take_pins()
+        redos[0].date_before = context.index.pin_date()
+        context.index.pin_date(anew=True)
     context.redos.add(redos, spool.names() if reach == "marked rows" else (), calls)
     rows = {
         "all": "every row",
@@ -187,17 +133,5 @@ def ask_anew(plan: Plan, flags: RunFlags, calls: Calls) -> str:
     return f"Asking {what} anew for {rows}. {back} brings back the answers from before."
 
 
-def _fresh(plan: Plan, flags: RunFlags, redo: Redo) -> list[Redo]:
-    context = plan.context
-    if context.answers.author:  # other calls' answers must stay, so this one redoes each step
-        steps = _calling_steps(plan)
-        return [Redo("fresh", step, redo.reach, redo.is_trial) for step in steps]
-    if flags.renews_models:
-        redo.pins_before = context.answers.take_pins()
-        redo.date_before = context.index.pin_date()
-        context.index.pin_date(anew=True)
-    return [redo]
-
-
-def _calling_steps(plan: Plan) -> list[str]:
+def calling_steps(plan: Plan) -> list[str]:
     return list(dict.fromkeys(step.label for step in plan.steps if step.calls))

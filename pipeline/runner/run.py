@@ -42,6 +42,7 @@ from pipeline.runner.survey import walk_over
 from pipeline.runner.unused import on_unused_answers
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
+from pipeline.runner.where import calls_where
 from pipeline.steps import Context, Plan
 from pipeline.store.redos import Redos
 from pipeline.system import open_files
@@ -174,11 +175,10 @@ class Run:
     def _prepare(self, source: inputs.Source, python: PythonBackend) -> Plan:
         checkpoint = self._checkpoint
         answers = checkpoint.answers
-        redos = Redos(answers, signatures(self.job))
-        with self._signals.deferred():
-            redoing.undo(self.flags, redos, checkpoint, self.folder, self._tell)
-            self.flags = flags = self.flags.after_undoing()
-        pins = Pins(self.job, None if flags.renews_models and not answers.author else answers)
+        self._undo()
+        flags = self.flags
+        renews_models = flags.renews_models(self.job) and not answers.author
+        pins = Pins(self.job, None if renews_models else answers)
         context = Context(
             self.job,
             pins,
@@ -193,28 +193,41 @@ class Run:
         plan = Plan(context)
         redoing.check_steps(plan, flags)
         has_failed = any(each.status == "failed" for each in checkpoint.outcomes.tally())
-        changes = indexing.read_input(plan, source, self._on_indexing, self._tell)
-        self.summary["departed"] = changes.departed
-        walk_aside = partial(self._walk_aside, context, source)
-        calls = []
-        if flags.where is not None:
-            with walk_aside(calls_python=True) as walk:
-                calls = redoing.calls_where(walk, flags, self._attend_aside, self._tell)
-        with self._signals.deferred():  # only now that the job is known to be sound
-            if flags.asks_anew:
-                self._tell(redoing.ask_anew(plan, flags, calls))
-            pins.save(answers)
-            context.date = checkpoint.pin_date()
-            checkpoint.commit()
-            self.flags = flags.after_asking()
+        departed = indexing.read_input(plan, source, self._on_indexing, self._tell)
+        self.summary["departed"] = departed or 0
+        self._ask_anew(plan, source, pins)
         # Shared answers are mostly other calls', and a trial leaves most rows out.
         if not answers.author and not flags.limited:
-            notice = on_unused_answers(context, changes.unchanged, walk_aside, self._attend_aside)
-            if notice:
+            walk_aside = partial(self._walk_aside, context, source)
+            is_new_input = departed is not None
+            if notice := on_unused_answers(context, is_new_input, walk_aside, self._attend_aside):
                 self._tell(notice)
         restart = flags.retry_failed and has_failed
         indexing.queue_rows(plan, source, self._on_indexing, restart)
         return plan
+
+    def _undo(self) -> None:
+        """First, since it may bring back the models' revisions."""
+        redos = Redos(self._checkpoint.answers, signatures(self.job))
+        with self._signals.deferred():
+            redos.save()
+            redoing.undo(self.flags, redos, self._checkpoint, self.folder, self._tell)
+            self.flags = self.flags.after_undoing()
+
+    def _ask_anew(self, plan: Plan, source: inputs.Source, pins: Pins) -> None:
+        """Only now that the job is known to be sound."""
+        calls = []
+        if self.flags.where is not None:
+            with self._walk_aside(plan.context, source, calls_python=True) as walk:
+                steps = redoing.calling_steps(plan) if self.flags.fresh else self.flags.redo
+                calls = calls_where(walk, self.flags.where, steps, self._attend_aside, self._tell)
+        with self._signals.deferred():
+            if self.flags.asks_anew:
+                self._tell(redoing.ask_anew(plan, self.flags, calls))
+            pins.save(self._checkpoint.answers)
+            plan.context.date = self._checkpoint.pin_date()
+            self._checkpoint.commit()
+            self.flags = self.flags.after_asking()
 
     @contextmanager
     def _walk_aside(
@@ -312,8 +325,6 @@ class Run:
         for notice in self.write(walk.plan, self._checkpoint, source):
             self._tell(notice)
         self.summary["state"] = "complete" if walk.done else "stopped"
-        if walk.done:
-            walk.plan.context.redos.close(self.flags.limited)
 
     def _count_and_commit(self, walk: Walk, models: ModelBackends) -> None:
         count_rows(self.summary, walk)

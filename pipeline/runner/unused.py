@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import TypedDict, cast
 
+from pipeline.executor import Served
 from pipeline.feedback.wording import count
 from pipeline.job.steps import GenerateSpec
-from pipeline.records import keys
+from pipeline.records import Request, Score, keys
+from pipeline.records.calls import Result
 from pipeline.runner import fingerprint
-from pipeline.runner.survey import survey
+from pipeline.runner.survey import Inspector, survey
 from pipeline.runner.walk import Walk
 from pipeline.steps import Context
 from pipeline.steps.model_step import ModelStep
@@ -22,18 +25,18 @@ _MOST_CAUSES = 3
 
 
 class _Described(TypedDict):
-    """All that a job's requests depend on, but for its rows' content."""
+    """All that a job's requests depend on."""
 
     steps: dict[str, dict[str, str]]  # a hash of each key's value, by the step's label
     tables: dict[str, str]
-    rows: int
+    rows: list[str]  # a sample of their contents
     redos: str
     unused: int  # stored answers, when they were last counted
 
 
 def on_unused_answers(
     context: Context,
-    unchanged_rows: int,
+    is_new_input: bool,
     walk_aside: Callable[[], AbstractContextManager[Walk]],
     attend: Callable[[], object],
 ) -> str | None:
@@ -41,13 +44,20 @@ def on_unused_answers(
     answers = context.answers
     before = cast(_Described, answers.note(_LAST_JOB))
     now = _describe(context)
-    causes = list(_causes(before, now, unchanged_rows))
+    row_names = context.index.row_names
+    now["rows"] = row_names.sample() if is_new_input else before.get("rows", [])
+    has_rows = not is_new_input or row_names.has_all(before.get("rows", []))
+    causes = list(_causes(before, now, has_rows))
     now["unused"] = before.get("unused", 0)
     notice = None
     if causes and (stored := answers.count_of_models()):
         with answers.noting_uses(), walk_aside() as walk:
+            unfit: set[str] = set()
+            walk.executor.attach(
+                Inspector(partial(_note_unfit, answers, unfit)), Request, Score, Served
+            )
             survey(walk, attend)
-            unused = stored - answers.count_of_models(only_used=True)
+            unused = stored - answers.count_of_models(only_used=True) + len(unfit)
             tally = walk.index.outcomes.tally()
             waiting = [walk.plan.steps[each.step] for each in tally if each.status == "pending"]
         lost = unused - now["unused"]
@@ -63,6 +73,14 @@ def on_unused_answers(
         now["unused"] = unused
     answers.put_note(_LAST_JOB, dict(now))
     return notice
+
+
+def _note_unfit(answers: Answers, found: set[str], missing: list[Request]) -> list[Result]:
+    """An answer that is looked at may still be of no use, as under a lower `max_tokens`."""
+    found.update(
+        each.text_key for each in missing if not each.resume and answers.has_any(each.text_key)
+    )
+    return []
 
 
 def note_pruned(answers: Answers, deleted: int) -> None:
@@ -85,20 +103,20 @@ def _describe(context: Context) -> _Described:
     return _Described(
         steps=described,
         tables=fingerprint.of_tables(job),
-        rows=len(context.index.spool),
-        redos=keys.digest(context.redos.version),
+        rows=[],
+        redos=context.redos.version("all"),
         unused=0,
     )
 
 
-def _causes(before: _Described, now: _Described, unchanged_rows: int) -> Iterator[str]:
+def _causes(before: _Described, now: _Described, has_rows: bool) -> Iterator[str]:
     if not before:
         yield "the job, its input or this program has changed since they were made"
         return
     if before["redos"] != now["redos"]:
         yield "of --redo, --fresh or their undoing"
-    if (changed := before["rows"] - unchanged_rows) > 0:
-        yield f"{count(changed, 'input row')} changed or left"
+    if not has_rows:
+        yield "input rows changed or left"
     for label, step in now["steps"].items():
         earlier = before["steps"].get(label, step)
         if edited := [key for key in step if earlier.get(key) != step[key]]:

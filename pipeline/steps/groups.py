@@ -57,6 +57,10 @@ class GroupStep(Step):
         raise NotImplementedError
 
     def apply(self, item: Item) -> None:
+        if self.counts_losses and self.context.on_call:  # one row will stand for the whole group
+            start = -1 if self.reach is None else item.step - self.reach
+            group = self.group(item) if self.by else item.ancestor(start)
+            item.decided += ((item.step, group),)
         if item.verdict.status:
             raise _ENDINGS[item.verdict.status](item.verdict.value)
 

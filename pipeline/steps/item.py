@@ -71,7 +71,7 @@ class Item:
     samples: tuple[tuple[str, int], ...] = ()  # which sample of each step, where not the first
     forks: tuple[int, ...] = ()  # the step at which each number in `sort_key` was added
     route: Route = ()
-    collected: int = 0  # how often it has been split into pieces and joined again
+    decided: tuple[tuple[int, object], ...] = ()  # each step that joined a group of it, and which
     rounds: tuple[Round, ...] = ()  # of the loops that it is in, outermost first
     exchanges: dict[str, Exchange] = field(default_factory=dict)
     export: Exported = field(default_factory=Exported)
@@ -201,7 +201,7 @@ class Item:
             samples=self.samples,
             forks=(*self.forks, self.step),
             route=self.route,
-            collected=self.collected,
+            decided=self.decided,
             rounds=self.rounds,
             exchanges=dict(self.exchanges),
             step=step,

@@ -23,6 +23,7 @@ class Python(Step):
         self._code, found = self.load(spec.python, spec, "python")
         if not found["callable"]:
             raise JobError(f"{self.where('python')}: {spec.python} is not a function")
+        self._names = set(found.get("origin_words", ()))
         self._row_keys: dict[Redo | None, keys.RowKeys] = {}
         self.columns[name] = {}
 
@@ -32,12 +33,9 @@ class Python(Step):
             *(parent.added for parent in item.parents),
             dict(item.added),
         ]
-        # Where the row comes from is left out, so that one that only moved keeps its result. If
-        # the function reads that, the result says so.
-        meta = item.meta | {"id": item.name, "source": None}
-        metas = [meta]
-        if "input" in meta:  # which format 2 had in the key
-            metas.insert(0, {name: value for name, value in meta.items() if name != "input"})
+        metas = [self._in_key(item)]
+        if "input" in item.meta and "input" not in metas[0]:  # format 2 had it in every key
+            metas.append(item.meta | {"id": metas[0]["id"], "source": None})
 
         def keys_under(redo: Redo | None) -> list[str]:
             hashed = self._keys_under(redo)
@@ -51,6 +49,20 @@ class Python(Step):
         if (returned := (yield from result_of(call))).error is not None:
             raise Failed(returned.error)
         self.put(item, returned.value, _cuts(item, returned))
+
+    def _in_key(self, item: Item) -> Columns:
+        """`_meta` without what the function does not name of the row's origin, so that a row that
+        only moved keeps its result."""
+        names = self._names
+        meta = item.meta | {"source": None}
+        if "id" not in names:
+            meta["id"] = item.name
+        if "source" in names:
+            reads_file_only = "file" in names and "line" not in names
+            meta["source"] = item.file if reads_file_only else item.meta["source"]
+        if "input" not in names:
+            meta.pop("input", None)
+        return meta
 
     def _keys_under(self, redo: Redo | None) -> keys.RowKeys:
         if redo not in self._row_keys:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pipeline.feedback.errors import JobError
 from pipeline.job.job import Location
-from pipeline.job.steps import ChunkSpec, ExplodeSpec
+from pipeline.job.steps import ChunkSpec, ExplodeSpec, makes_pieces
 from pipeline.records.values import Value
 from pipeline.steps import truncation
 from pipeline.steps.base import Context, Failed, Filtered, Step, brief, storable
@@ -41,6 +41,12 @@ class Pieces(Splitting):
 
     fan_out = None
 
+    def __init__(self, context: Context, location: Location, name: str) -> None:
+        super().__init__(context, location, name)
+        # After a `collect`, the same row may be split again.
+        splits = [at for at, step in context.job.all_steps() if makes_pieces(step)]
+        self._number = splits.index(location)
+
     def pieces(self, item: Item) -> Sequence[Value]:
         raise NotImplementedError
 
@@ -48,10 +54,9 @@ class Pieces(Splitting):
         if not (pieces := self.pieces(item)):
             raise Filtered("empty")
         cuts = truncation.of_items(truncation.trace(item, pieces, self.pieces), len(pieces))
-        split = [item.identity, item.collected]
+        split = [item.identity, self._number]
         own_names = names.of_pieces(self.context.answers, split, item.row_name, pieces)
         children = item.split(own_names, replacing=self.name)
-        item.collected += 1  # only a row that waits for its pieces goes on
         for child, piece, cuts_of_piece in zip(children, pieces, cuts, strict=True):
             self.put(child, piece, cuts_of_piece)
         return children

@@ -16,6 +16,7 @@ from typing import Any
 from pipeline.records import Model, keys, values
 from pipeline.records.model import Embedder
 from pipeline.store.database import Damaged
+from pipeline.store.spool import row_name
 
 StoredRecord = dict[str, Any]  # JSON, whose fields are the executor's business
 Pin = tuple[str, str | None, str]  # a model as a job names it, its revision and its fingerprint
@@ -45,6 +46,7 @@ class Answers:
         self._db, self.writable = db, writable
         self._cursor = db.cursor()  # for the query that every call makes
         self._noting = False
+        self._unsaved_notes: dict[str, StoredRecord] = {}
 
     def get(self, key: str) -> StoredRecord | None:
         return self.get_either(key, "").get(key)
@@ -65,10 +67,12 @@ class Answers:
 
     def note(self, key: str) -> StoredRecord:
         """Empty if there is none."""
-        return self.get(key) or {}
+        return self._unsaved_notes.get(key) or self.get(key) or {}
 
     def put_note(self, key: str, note: StoredRecord) -> None:
         """One that names a `row` is pruned as its answers are, and any other never."""
+        if not self.writable and "row" not in note:  # a reader may need it again
+            self._unsaved_notes[key] = note
         self.put(key, {"note": True} | note)
 
     @contextmanager
@@ -102,6 +106,19 @@ class Answers:
     def redos_of_format_2(self) -> tuple[dict[str, int], bool]:
         """How often `--redo` had named each step, and whether this author had run by then."""
         return self.get(keys.digest("redone")) or {}, False
+
+    def rows_answered(self) -> Iterator[str]:
+        """The names of the input rows that have a result, each row's copies in their order."""
+        query = f"""SELECT DISTINCT {_ROW} AS name FROM answers WHERE NOT {_IS_NOTE} AND name != ''
+            ORDER BY length(name), name"""
+        return (name for (name,) in self._db.execute(query))
+
+    def rows_in_index(self) -> Iterator[tuple[str, bytes, str, int]]:
+        """Those of the last run, in any format: each one's id, columns, file and line."""
+        query = """SELECT id, occurrence, columns, file, line FROM rows
+            LEFT JOIN repeats USING (position) ORDER BY position"""
+        for row_id, occurrence, columns, file, line in self._db.execute(query):
+            yield row_name(row_id, occurrence), columns, file, line
 
     def __len__(self) -> int:
         return self._count(f"NOT {_IS_NOTE}")

@@ -14,9 +14,9 @@ from pipeline.store.answers import Answers
 from pipeline.store.facts import Facts
 from pipeline.store.history import History
 from pipeline.store.ledgers import Groups, Quotas
-from pipeline.store.names import RowNames
 from pipeline.store.outcomes import Outcomes
 from pipeline.store.rescue import watched
+from pipeline.store.row_names import RowNames
 from pipeline.store.seen import Neighbours, Seen
 from pipeline.store.spool import Spool
 from pipeline.system.atomic import replace_file

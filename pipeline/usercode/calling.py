@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
 from typing import Literal, NamedTuple, TypedDict
 
 from pipeline.records.values import Columns
 from pipeline.usercode.modules import describe
-from pipeline.usercode.row_copy import TrackedMeta, TrackedRow, copy_of
+from pipeline.usercode.reach import origin_words
+from pipeline.usercode.row_copy import TrackedRow, copy_of
 
 MAX_DEPTH = 100
 MAX_CHARACTERS = 256 * 1024**2
@@ -23,11 +23,11 @@ class CallReply(NamedTuple):
     json: str = "null"
     error: str | None = None
     reads: list[str] | None = None
-    origin_reads: tuple[tuple[str, ...], ...] = ()
 
 
 class Inspected(TypedDict, total=False):
     callable: bool
+    origin_words: list[str]
     schemas: list[Columns]  # of a pydantic class: for what it reads, and for what it writes
     definition: Columns  # of a tool
     fault: str  # why it has neither
@@ -50,34 +50,20 @@ def perform(target: object, reference: str, action: Action, row: Columns) -> Cal
             from pipeline.usercode import tools  # pydantic is slow to import
 
             return _encode(tools.call(target, copy_of(row)), reference)
-        return _call_step(target, reference, row, tracks_columns=action == "call and track")
+        if action == "call and track":
+            tracked = TrackedRow(row)
+            reply = _encode(target(tracked), reference)
+            # Native code can read a dict unseen, so to have read nothing is to be unknown.
+            return reply._replace(reads=sorted(tracked.reads & row.keys()) or None)
+        return _encode(target(copy_of(row)), reference)
     except KeyboardInterrupt:
         raise
     except BaseException as error:
         return CallReply(error=describe(error))
 
 
-def _call_step(
-    function: Callable[[Columns], object], reference: str, row: Columns, tracks_columns: bool
-) -> CallReply:
-    given = TrackedRow(row) if tracks_columns else copy_of(row)
-    origin_reads: set[tuple[str, ...]] = set()
-    if isinstance(meta := row.get("_meta"), dict):  # the embedding model is given none
-        given["_meta"] = TrackedMeta(meta, origin_reads)
-    try:
-        reply = _encode(function(given), reference)
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # which may rest on the row's origin too
-        reply = CallReply(error=describe(error))
-    if isinstance(given, TrackedRow):
-        # Native code can read a dict unseen, so to have read nothing is to be unknown.
-        reply = reply._replace(reads=sorted(given.reads & row.keys()) or None)
-    return reply._replace(origin_reads=tuple(sorted(origin_reads)))
-
-
 def _inspect(target: object) -> Inspected:
-    found = Inspected(callable=callable(target))
+    found = Inspected(callable=callable(target), origin_words=origin_words(target))
     if isinstance(target, type) and hasattr(target, "model_json_schema"):
         try:
             modes = ("validation", "serialization")

@@ -157,13 +157,7 @@ class _Slot:
                 if reply := interpreter.receive(POLL_SECONDS):
                     self._idle = True
                     value = json.loads(reply.json)
-                    result = Returned(
-                        call.key,
-                        value,
-                        reply.error,
-                        reads=reply.reads,
-                        origin_reads=reply.origin_reads,
-                    )
+                    result = Returned(call.key, value, reply.error, reads=reply.reads)
                 elif time.monotonic() > end:
                     error = f"{reference} took more than its timeout of {duration(timeout)}"
                     result = Returned(call.key, error=error, timed_out=timeout)

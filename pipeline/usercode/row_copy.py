@@ -7,7 +7,6 @@ from collections.abc import Iterator, MutableMapping
 from pipeline.records.values import Columns, Value
 
 LONG = 256  # items
-_ORIGIN = ("id", "source", "input")  # of `_meta`, which a result's key leaves out
 
 
 def copy_of(row: Columns) -> Columns:
@@ -52,31 +51,6 @@ class TrackedRow(_CopyOnRead):
 
     def __getitem__(self, name: str) -> Value:
         self.reads.add(name)
-        return super().__getitem__(name)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
-
-
-class TrackedMeta(_CopyOnRead):
-    """A copy of `_meta`, or of a part of it, that notes what is read of the row's origin."""
-
-    def __init__(
-        self, part: Columns, reads: set[tuple[str, ...]], place: tuple[str, ...] = ()
-    ) -> None:
-        super().__init__(part, part)
-        self._reads = reads
-        self._place = place
-
-    def __getitem__(self, name: str) -> Value:
-        place = (*self._place, name)
-        if place[0] not in _ORIGIN:
-            return super().__getitem__(name)
-        value = dict.get(self, name)
-        if isinstance(value, dict) and value is self._originals.get(name):
-            self[name] = TrackedMeta(value, self._reads, place)
-        elif not isinstance(value, TrackedMeta):
-            self._reads.add(place)
         return super().__getitem__(name)
 
     def __repr__(self) -> str:

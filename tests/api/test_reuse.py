@@ -111,6 +111,15 @@ def test_a_redo_is_narrowed_renamed_and_undone(generate, never_twice, narrowing,
     assert drafts(generate, ROWS)[0][0] == redone[0]
 
 
+def test_a_redo_of_some_rows_costs_a_new_call_with_more_rows_only_those(generate, never_twice):
+    before, _ = drafts(generate, ROWS)
+    redone, _ = drafts(generate, ROWS[:1], redo="draft")
+    after, cost = drafts(generate, [*ROWS, {"word": "d"}])
+    assert cost == 1 and after[:3] == [*redone, *before[1:]]
+    with pytest.raises(pipeline.JobError, match="has a --redo to undo"):
+        drafts(generate, ROWS, DRAFT | {"prompt": "Other {{ word }}"}, undo_redo="draft")
+
+
 def test_naming_the_id_costs_a_call_nothing(generate, never_twice):
     before, _ = drafts(generate, ROWS)
     assert drafts(generate, ROWS, input={"id": "word"}) == (before, 0)

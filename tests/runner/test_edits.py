@@ -44,11 +44,39 @@ def test_rows_keep_their_answers_when_their_id_changes(sampled, repeat):
     assert run() == (0, 0, first)
 
 
-def test_an_id_column_can_be_added(sampled):
+@pytest.mark.parametrize("column", ["id", "gold"])
+def test_a_column_can_be_added_to_rows_with_no_id(sampled, column):
     sampled.input(ROWS)
     sampled.run()
-    sampled.input([{"id": n} | row for n, row in enumerate(ROWS)])
+    sampled.input([{column: n} | row for n, row in enumerate(ROWS)])
     assert sampled.generated() == 0
+
+
+def test_two_rows_that_widen_one_do_not_share_its_answer(sampled):
+    english, french = ROWS[0] | {"to": "en"}, ROWS[0] | {"to": "fr"}
+    costs = []
+    for rows in ROWS[:1], [english], [french], [english, french]:
+        sampled.input(rows)
+        costs.append(sampled.generated())
+    assert costs == [1, 0, 1, 0]
+
+
+def test_a_replaced_piece_and_its_replacement_both_keep_their_answers(sampled):
+    sampled.job(steps=[{"name": "text", "explode": "list"}, A])
+    costs = []
+    for letters in "abc", "xbc", "axbc":
+        sampled.input([{"id": 0, "list": list(letters)}])
+        costs.append(sampled.generated())
+    assert costs == [3, 1, 0]
+
+
+@pytest.mark.parametrize("read", ["row['_meta']['id']", "str(row)"])
+def test_a_result_that_holds_the_id_follows_it(project, read):
+    project.input(ROWS)
+    project.run(steps=[step(project, read)])
+    before = project.column("_meta")[0]["id"]
+    project.run(input={"path": "in.jsonl", "id": "key"})
+    assert before not in project.column("f")[0]
 
 
 def test_a_row_that_takes_anothers_old_id_draws_for_itself(sampled):
@@ -104,6 +132,9 @@ def test_renaming_a_step_with_samples_costs_the_later_steps_nothing(sampled):
     sampled.input(ROWS)
     sampled.run(steps=steps("a"))
     assert sampled.generated(steps=steps("draft")) == 0
+    edited = [{"name": "unread", "set": "1"}, *steps("draft")]
+    edited[1]["prompt"] += "{% if key == 'k0' %}!{% endif %}"
+    assert sampled.generated(steps=edited) == 6
 
 
 @pytest.mark.parametrize("rows", [ROWS, [{"id": n} | row for n, row in enumerate(ROWS)]])
@@ -123,7 +154,8 @@ def test_a_new_row_in_an_earlier_job_costs_the_next_job_one_row(sampled, rows):
     ("read", "again"),
     [
         ("row['_meta']['source']['file']", [2, 1]),
-        ("row['_meta']['source'].get('line')", [0, 3]),
+        ("row['_meta']['source'].get('line')", [2, 3]),
+        ("type(row['_meta']) is dict or 1 / 0", [0, 1]),
         ("str(row)", [2, 3]),
         ("row", [2, 3]),
         ("row['_meta']['sample']", [0, 1]),
@@ -161,7 +193,8 @@ def test_a_result_comes_back_with_the_file_that_it_read(sampled):
             {"sampling": {"temperature": 0.5}},
             "5 of 6 stored answers, because step a has another sampling.",
         ),
-        ({"input": "other.jsonl"}, "4 of 5 stored answers, because 4 input rows changed or left."),
+        ({"input": "other.jsonl"}, "4 of 5 stored answers, because input rows changed or left."),
+        ({"sampling": {"temperature": 1, "max_tokens": 2}}, "because step a has another sampling."),
         ({"input": "more.jsonl"}, None),
         ({"steps": [A, {"prompt": "{{ a }}"}]}, None),
         ({"sampling": {"temperature": 1, "max_tokens": 99}}, None),

@@ -91,6 +91,45 @@ def test_a_redo_of_one_prompt_leaves_the_answers_to_another(done):
     assert done.generated(steps=[A, B]) == 0 and done.column("b") == before
 
 
+def test_a_redo_that_failed_does_not_spread_to_the_prompt_from_before(done, monkeypatch):
+    done.job(steps=[A | {"prompt": "{{ text }}?"}, B])
+    with monkeypatch.context() as patch:
+        patch.setenv("FAKE_LOAD_ERROR", "no weights")
+        assert done.cli("run", "--redo=a").exit_code
+    assert done.generated(steps=[A, B]) == 0
+
+
+def test_a_new_step_moves_no_redo_to_another(done):
+    sets = [{"name": name, "set": f"text ~ '{name}'"} for name in "xyz"]
+    asks = [{"name": "a", "prompt": "{{ y }}"}, {"name": "b", "prompt": "{{ z }}"}]
+    done.run(steps=[*sets[1:], *asks])
+    generated(done, "--redo=b")
+    assert done.generated(steps=[*sets, *asks]) == 0
+
+
+@pytest.mark.parametrize(
+    ("first", "group", "cost"),
+    [({"sampling": {"n": 4}}, {"vote": "a"}, 4), ({}, {"collect": "a", "by": "id % 2"}, 3)],
+)
+def test_where_redoes_the_whole_group_that_a_row_stands_for(done, first, group, cost):
+    done.run(steps=[A | first, group | {"name": "result"}])
+    assert generated(done, "--redo=a", "--where=result and id == 1") == cost
+
+
+def test_where_that_is_true_for_no_row_leaves_nothing_to_undo(done):
+    assert generated(done, "--redo=a", "--where=id > 9") == 0
+    assert done.cli("run", "--undo-redo=a").exit_code == 2
+
+
+def test_fresh_under_the_jobs_own_limit_keeps_the_models_revision(done, monkeypatch):
+    taken = []
+    monkeypatch.setattr("pipeline.store.Answers.take_pins", lambda self: taken.append(1) or [])
+    done.run(fresh=True, input={"path": "in.jsonl", "limit": 2})
+    assert not taken and done.generated(input="in.jsonl") == 0
+    done.run(fresh=True)
+    assert taken
+
+
 def test_where_redoes_one_of_two_rows_that_share_a_greedy_answer(project, never_twice):
     project.input([{"id": n, "text": "same"} for n in range(2)])
     project.run(steps=[A])

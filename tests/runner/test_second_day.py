@@ -112,10 +112,11 @@ class Day:
         if not step:
             anew, back = "--fresh", "--undo-fresh"
         keys = [row["key"] for row in self.files.rows]
-        narrowing, reached = self.dice.choice(
-            [([], keys), (["--limit=2"], keys[:2]), ([f"--where=key == '{keys[-1]}'"], keys[-1:])]
-        )
         before = self.dataset()
+        last = before[-1][0]
+        narrowing, reached = self.dice.choice(
+            [([], keys), (["--limit=2"], keys[:2]), ([f"--where=key == '{last}'"], [last])]
+        )
         self.run(anew, *narrowing)
         self.run()
         if self.files.shape != "group":

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -38,6 +40,20 @@ def test_its_answers_are_found_when_the_first_run_already_has_an_edit(old):
     old.write("job.yaml", old.file.read_text().replace("name: review", "name: verdict"))
     edit = "--set=input={path: in.jsonl, id: key}"
     assert reviews(old, edit, column="verdict") == REVIEWS["twice"]
+
+
+@pytest.mark.parametrize("command", [["prune", "--yes"], ["preview", "--rows=1"], ["export"]])
+@pytest.mark.parametrize("index_has_rows", [True, False])
+def test_every_command_finds_its_answers_under_a_new_id(old, command, index_has_rows):
+    if not index_has_rows:  # as after a run with a limit
+        with closing(sqlite3.connect(old.run_folder / "checkpoint.sqlite")) as db, db:
+            db.execute("DELETE FROM rows WHERE position > 1")
+    edit = "--set=input={path: in.jsonl, id: key}"
+    assert old.cli(*command, edit).exit_code == 0
+    if command == ["export"]:
+        assert old.column("review") == REVIEWS["twice"]
+    old.log.unlink(missing_ok=True)  # a preview times some requests
+    assert reviews(old, edit) == REVIEWS["twice"]
 
 
 @pytest.mark.parametrize("has_run_since", [False, True])
