@@ -35,7 +35,8 @@ class _Spent(NamedTuple):
     completion_tokens: int
 
 
-_Event = Answer | _Spent | str | Exception  # text is a notice
+# Text is a notice. A `threading.Event` is set when it is received.
+_Event = Answer | _Spent | str | threading.Event | Exception
 
 
 class ServerBackend:
@@ -94,7 +95,7 @@ class ServerBackend:
             from pipeline.servers.model import ServedModel  # slow to import
 
             count = partial(self._report_tokens, model.host)
-            served = ServedModel(model, self._events.put, self._sleep, count)
+            served = ServedModel(model, self._events.put, self._sleep, count, self._catch_up)
             limit = min(each.concurrency for each in self._models if _endpoint(each) == endpoint)
             self._pools[endpoint] = _RequestPool(served, limit, self._events, self._ending)
         return self._pools[endpoint]
@@ -102,6 +103,13 @@ class ServerBackend:
     def _sleep(self, seconds: float) -> None:
         if self._ending.wait(seconds):
             raise Closed
+
+    def _catch_up(self) -> None:
+        """Keeps large answers from arriving faster than the run stores them."""
+        received = threading.Event()
+        self._events.put(received)
+        while not received.is_set() and not self._ending.is_set():
+            received.wait(_POLL_SECONDS)
 
     def _receive(self, timeout: float) -> list[Answer]:
         answers = []
@@ -114,6 +122,8 @@ class ServerBackend:
                 self._count(event)
             elif isinstance(event, str):
                 self._tell(event)
+            elif isinstance(event, threading.Event):
+                event.set()
             else:
                 self._failure = self._failure or event
         return answers
@@ -178,6 +188,7 @@ class _RequestPool:
                 self.answered += 1
                 self._queue.task_done()
                 self._events.put(answer)
+                del answer  # or each idle thread would hold its last one
         except Closed:
             pass
         except Exception as error:

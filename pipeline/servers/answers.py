@@ -22,13 +22,11 @@ from pipeline.servers.completions import (
 )
 from pipeline.servers.differences import Outcome
 
-NEEDS_LOGPROBS = "probabilities needs top_logprobs; take that key out, or use another model."
-
 _FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL)
 
 
 def answer_of(request: Request, completion: ChatCompletion, outcome: Outcome, warn: Tell) -> Answer:
-    """Raises `RunError` if the server lacks something that every such request needs."""
+    """Raises `NoLogprobs`, or `RunError` if no such request can be answered."""
     choice = completion.choice
     answer = Answer(
         request.key,
@@ -47,12 +45,12 @@ def answer_of(request: Request, completion: ChatCompletion, outcome: Outcome, wa
         answer.finish_reason = outcome
         # With nothing to show, its tokens went on reasoning, though the server may hide that.
         answer.answered = bool(answer.text or answer.tool_calls)
-    positions = (choice.logprobs.content if choice.logprobs else None) or []
+    positions = completion.positions
     if isinstance(request, Score):
         return _scored(request, answer, positions)
     if request.sampling.logprobs is not None:
         if answer.text and not positions:
-            raise failures.stop(request.model, "returns no logprobs", "Unset sampling.logprobs.")
+            raise failures.NoLogprobs("returns no logprobs that can be used")
         answer.logprobs = [_logprob(position, request.sampling) for position in positions]
     if request.constraint and answer.finish_reason == "stop" and not answer.tool_calls:
         answer = _out_of_reasoning(answer)
@@ -104,7 +102,7 @@ def _scored(score: Score, answer: Answer, positions: list[Position]) -> Answer:
         advice = "For probabilities, set thinking: true and a max_tokens that leaves room for it."
         raise failures.stop(score.model, f"lets {score.model.name} reason unasked", advice)
     if answer.text and not any(position.top_logprobs for position in positions):
-        raise failures.stop(score.model, "returns no top_logprobs", NEEDS_LOGPROBS)
+        raise failures.NoLogprobs("returns no top_logprobs that can be used")
     likelihoods = probabilities.of_choices(score, positions, answer)
     finish_reason = "stop" if answer.answered else answer.finish_reason
     return replace(answer, text="", finish_reason=finish_reason, likelihoods=likelihoods)
@@ -114,8 +112,7 @@ def _logprob(position: Position, sampling: Sampling) -> TokenLogprob:
     def entry(token: Alternative) -> TokenLogprob:
         return {"token": token.text, "logprob": token.score}
 
-    likeliest = sorted(position.top_logprobs or [], key=lambda token: -token.score)
-    alternatives = [entry(token) for token in likeliest[: sampling.logprobs]]
+    alternatives = [entry(token) for token in position.likeliest(sampling.logprobs or 0)]
     return {**entry(position.taken(sampling.is_random)), "top_logprobs": alternatives}
 
 

@@ -1,110 +1,207 @@
-"""One HTTP request at a time, through the `openai` client, which is kept from the environment."""
+"""Sends one HTTP request, and reads its reply within limits of time and memory."""
 
 from __future__ import annotations
 
 import json
-import math
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from functools import partial
+from typing import TypeVar
 
 import httpx2
-import openai
 from pydantic import ValidationError
+from pydantic_core import from_json
 
-from pipeline.feedback.wording import duration
+from pipeline.feedback.wording import duration, size
 from pipeline.records import Model
 from pipeline.records.model import TimedModel
-from pipeline.records.values import Columns, Value, abridged, to_json
+from pipeline.records.values import Columns, Value, abridged, plain, to_json
 from pipeline.servers import failures
 from pipeline.servers.completions import ChatCompletion, ModelList
+from pipeline.servers.connection import Connection
 from pipeline.servers.dialect import failure_of
+from pipeline.servers.failures import Failure
 from pipeline.servers.keys import ApiKey
+from pipeline.version import VERSION
 
-CONNECT_SECONDS = 10.0
+T = TypeVar("T")
+
+MAX_BYTES = 16 * 1024**2
+MAX_BYTES_WITH_LOGPROBS = 64 * 1024**2
+SMALL_BYTES = 128 * 1024  # which every open request may hold. No more of an error is read
+LARGE_AT_ONCE = 4
+
+# Parsed JSON can take far more memory than its text, so its parts count as at least this much.
+_BYTES_AN_OBJECT = 64
+_BYTES_AN_ITEM = 8
 _LONGEST_WAIT = 24 * 3600.0
 _LONGEST_MESSAGE = 400
 
 
 class Client:
-    """Threads may share one."""
+    """Threads may share one. `catch_up` waits until the run has taken in the earlier answers."""
 
-    def __init__(self, model: Model, key: ApiKey) -> None:
+    def __init__(
+        self, model: Model, key: ApiKey, catch_up: Callable[[], None] | None = None
+    ) -> None:
+        self._model = model
         self._key = key
+        self._catch_up = catch_up
         self._limit_name = "its time limit" if isinstance(model, TimedModel) else "model.timeout"
-        http = httpx2.Client(
-            follow_redirects=False,
-            # A proxy would read a plain request, key and all. Of HTTPS it sees only a tunnel.
-            trust_env=httpx2.URL(model.url or "").scheme == "https",
-            limits=httpx2.Limits(max_connections=None),
-            event_hooks={"request": [self._replace_headers]},
-        )
-        self._openai = openai.OpenAI(
-            base_url=model.url, api_key="replaced", max_retries=0, http_client=http
-        )
+        self._large_replies = threading.Semaphore(LARGE_AT_ONCE)
+        # A proxy would read a plain request, key and all. Of HTTPS it sees only a tunnel.
+        self._is_secure = (model.url or "").lower().startswith("https:")
+        try:
+            self._certificates = httpx2.create_ssl_context(trust_env=self._is_secure)
+            self._idle = [Connection(self._certificates, uses_proxy=self._is_secure)]
+        except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
+            advice = "Check SSL_CERT_FILE, SSL_CERT_DIR and the variables that name a proxy."
+            raise failures.stop(model, f"cannot be asked ({error})", advice) from None
 
     def complete(self, body: Columns, seconds: float) -> ChatCompletion:
         """Raises `Failure`."""
-        reply = self._request(partial(self._openai.post, "/chat/completions", body=body), seconds)
-        with suppress(ValidationError):
-            return ChatCompletion.model_validate_json(reply)
-        text = reply.decode(errors="replace")
-        with suppress(ValueError, RecursionError):
-            match json.loads(text):
-                # A proxy that has sent its 200 can report a later error only in the body.
-                case {"error": {"code": int(status)}} if 400 <= status < 600:
-                    raise failure_of(status, self._describe(text))
-        raise failures.Fault(f"sent no whole chat completion ({self._describe(text)})")
+        limit = MAX_BYTES_WITH_LOGPROBS if body.get("logprobs") else MAX_BYTES
+        request = self._request("POST", "/chat/completions", body)
+        return self._fetch(request, seconds, limit, self._completion)
 
     def model_names(self, seconds: float) -> list[str]:
         """Empty if the reply is no list of models. Raises `Failure`."""
-        reply = self._request(partial(self._openai.get, "/models"), seconds)
-        with suppress(ValidationError):
-            return [model.id for model in ModelList.model_validate_json(reply).data]
-        return []
+        return self._fetch(self._request("GET", "/models"), seconds, MAX_BYTES, self._names)
 
     def close(self) -> None:
-        self._openai.close()
+        for connection in self._idle:
+            connection.close()
 
-    def _request(self, send: Callable[..., bytes], seconds: float) -> bytes:
-        limit = seconds if math.isfinite(seconds) else None
-        timeout = httpx2.Timeout(limit, connect=CONNECT_SECONDS)
-        failure: Exception
+    def _request(self, method: str, path: str, body: Columns | None = None) -> httpx2.Request:
+        headers = {
+            "Accept": "application/json",
+            "Accept-Encoding": "identity",
+            "User-Agent": f"pipeline/{VERSION}",
+            **self._key.headers(),
+        }
+        content = None
+        if body is not None:
+            headers["Content-Type"] = "application/json"
+            content = json.dumps(plain(body), ensure_ascii=False).encode()
+        return httpx2.Request(method, f"{self._model.url}{path}", headers=headers, content=content)
+
+    def _fetch(
+        self, request: httpx2.Request, seconds: float, limit: int, parse: Callable[[bytearray], T]
+    ) -> T:
+        failure: Failure
+        with ExitStack() as turn:  # among large replies, if this is one
+            try:
+                return parse(self._receive(request, seconds, limit, turn))
+            except Failure as error:
+                failure = type(error)(str(error), error.retry_after)
+            except TimeoutError:
+                late = f"gave no whole reply within {self._limit_name} ({duration(seconds)})"
+                failure = failures.Fault(late)
+            except httpx2.DecodingError:
+                failure = failures.Fault("sent a compressed reply that cannot be unpacked")
+            except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError) as error:
+                cause = self._describe(str(error) or type(error).__name__)
+                failure = failures.Unreachable(f"could not be reached ({cause})")
+        # A new exception, out here: the first one's traceback holds the reply, and maybe the key.
+        raise failure
+
+    def _receive(
+        self, request: httpx2.Request, seconds: float, limit: int, turn: ExitStack
+    ) -> bytearray:
+        """The body of a successful reply."""
+        deadline = time.monotonic() + seconds
+        with self._connection() as connection, connection.exchange(request, seconds) as response:
+            encodings = response.headers.get_list("content-encoding", split_commas=True)
+            if len(encodings) > 1:  # a few such bytes can take minutes to unpack
+                raise failures.Fault("sent a reply that is compressed more than once")
+            pieces = response.iter_bytes()
+            body = bytearray()
+            is_compressed = encodings not in ([], ["identity"])  # one piece may then be large
+            if is_compressed or not _read(pieces, body, SMALL_BYTES):
+                turn.enter_context(self._turn(deadline))
+                _read(pieces, body, limit if response.is_success else SMALL_BYTES)
+        if not response.is_success:
+            message = self._describe(response.headers.get("location") or _beginning(body))
+            raise failure_of(response.status_code, message, _retry_after(response.headers))
+        _check_size(body, limit)
+        return body
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
         try:
-            reply = send(cast_to=bytes, options={"timeout": timeout})
-        except openai.APIStatusError as error:
-            response = error.response
-            message = self._describe(response.headers.get("location") or response.text)
-            wait = _retry_after(response.headers)
-            failure = failure_of(response.status_code, message, wait)
-        except openai.APIConnectionError as error:
-            failure = self._of_connection(error.__cause__ or error, seconds)
-        else:
-            return self._key.out_of_reply(reply)
-        raise failure  # out here, so that it carries no exception that quotes the key
+            connection = self._idle.pop()
+        except IndexError:
+            connection = Connection(self._certificates, uses_proxy=self._is_secure)
+        try:
+            yield connection
+        finally:
+            self._idle.append(connection)
+
+    @contextmanager
+    def _turn(self, deadline: float) -> Iterator[None]:
+        """Few large replies are in memory at once. The others wait, unread, in the network."""
+        seconds = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+        if not self._large_replies.acquire(timeout=seconds):
+            raise TimeoutError
+        try:
+            yield
+            if self._catch_up:
+                self._catch_up()
+        finally:
+            self._large_replies.release()
+
+    def _completion(self, body: bytearray) -> ChatCompletion:
+        reply = self._parse(body)
+        with suppress(ValidationError):
+            return ChatCompletion.model_validate(reply)
+        message = self._describe(_beginning(body))
+        match reply:
+            # A proxy that has sent its 200 can report a later error only in the body.
+            case {"error": {"code": int(status)}} if 400 <= status < 600:
+                raise failure_of(status, message)
+        raise failures.Fault(f"sent no whole chat completion ({message})")
+
+    def _names(self, body: bytearray) -> list[str]:
+        with suppress(ValidationError):
+            return [model.id for model in ModelList.model_validate(self._parse(body)).data]
+        return []
+
+    def _parse(self, body: bytearray) -> Value:
+        """None for what is not JSON. This parser refuses deep nesting and half a surrogate pair."""
+        try:
+            return self._key.out_of_reply(from_json(body))
+        except ValueError:
+            return None
 
     def _describe(self, body: str) -> str:
         """What a reply that is no answer says, fit to be shown."""
-        with suppress(ValueError, RecursionError):
-            body = _message_in(json.loads(body))
+        with suppress(ValueError):
+            body = _message_in(from_json(body))
         return abridged(" ".join(self._key.out_of_error(body).split()), _LONGEST_MESSAGE)
 
-    def _of_connection(self, error: BaseException, seconds: float) -> failures.Failure:
-        if isinstance(error, httpx2.ReadTimeout):
-            return failures.Fault(f"gave no reply within {self._limit_name} ({duration(seconds)})")
-        cause = self._describe(str(error) or type(error).__name__)
-        return failures.Unreachable(f"could not be reached ({cause})")
 
-    def _replace_headers(self, request: httpx2.Request) -> None:
-        """`openai` takes keys and other headers from OPENAI_* variables, for any server."""
-        of_body = ("Content-Length", "Content-Type")
-        own = {name: request.headers[name] for name in of_body if name in request.headers}
-        own |= {"Host": request.url.netloc.decode(), "User-Agent": self._openai.user_agent}
-        request.headers = httpx2.Headers(
-            {"Accept": "application/json", **own, **self._key.headers()}
-        )
+def _read(pieces: Iterator[bytes], body: bytearray, limit: int) -> bool:
+    """Adds to the body until it is over the limit. Says whether the reply ended before that."""
+    while len(body) <= limit:
+        piece = next(pieces, None)
+        if piece is None:
+            return True
+        body += piece
+    return False
+
+
+def _check_size(body: bytearray, limit: int) -> None:
+    if len(body) > limit:
+        raise failures.TooLarge(f"sent a reply of more than {size(limit)}")
+    items = body.count(b"[") + body.count(b",")
+    if body.count(b"{") * _BYTES_AN_OBJECT + items * _BYTES_AN_ITEM > limit:
+        raise failures.TooLarge(f"sent more JSON values than {size(limit)} holds")
+
+
+def _beginning(body: bytearray) -> str:
+    return body[:SMALL_BYTES].decode(errors="replace")
 
 
 def _message_in(error: Value) -> str:
@@ -127,7 +224,7 @@ def _retry_after(headers: httpx2.Headers) -> float | None:
         ("retry-after", float),
         ("retry-after", lambda text: parsedate_to_datetime(text).timestamp() - time.time()),
     ):
-        with suppress(KeyError, ValueError):
+        with suppress(KeyError, ValueError, OverflowError):
             if (seconds := read(headers[name])) >= 0:
                 return min(seconds, _LONGEST_WAIT)
     return None

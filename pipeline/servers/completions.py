@@ -2,19 +2,52 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel, Field, JsonValue
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+from pydantic import (
+    BaseModel,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 from tokenizers.decoders import ByteLevel
 
 from pipeline.records.requests import IMPOSSIBLE
 from pipeline.servers.differences import ReasoningField, rows
 
+T = TypeVar("T")
+
+MAX_CALLS = 1000
+MAX_TOKENS = 10**8
+
 _THOUGHT_PARTS = ("thinking", "reasoning")
+_ROUNDING = 0.001  # by which a log probability may be above zero
 
 
-class Alternative(BaseModel):
+def _none_if_invalid(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
+# What only describes an answer counts as left out if it is malformed.
+Lenient = Annotated[T | None, WrapValidator(_none_if_invalid)]
+Items = Annotated[list[T], Field(fail_fast=True)]  # a million errors would fill memory
+Byte = Annotated[int, Field(ge=0, le=255)]
+Name = Annotated[str, Field(max_length=1000)]
+TokenCount = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
+
+
+# Those that a reply may have very many of are dataclasses, which are far smaller than models.
+@dataclass(slots=True)
+class Alternative:
     token: str = ""
-    logprob: float | None = None  # null stands for the logarithm of zero
-    utf8: list[int] | None = Field(default=None, alias="bytes")
+    logprob: Annotated[float, Field(le=_ROUNDING)] | None = None  # null is the logarithm of zero
+    utf8: Annotated[Lenient[Items[Byte]], Field(alias="bytes")] = None
     id: int | None = None
 
     @property
@@ -36,8 +69,12 @@ class Alternative(BaseModel):
         return IMPOSSIBLE if self.logprob is None else min(max(IMPOSSIBLE, self.logprob), 0.0)
 
 
+@dataclass(slots=True)
 class Position(Alternative):
-    top_logprobs: list[Alternative] | None = None
+    top_logprobs: Items[Alternative] | None = None
+
+    def likeliest(self, count: int) -> list[Alternative]:
+        return sorted(self.top_logprobs or [], key=lambda token: -token.score)[:count]
 
     def taken(self, is_random: bool) -> Alternative:
         """mlx_lm.server names any of the alternatives, but a greedy request took the likeliest."""
@@ -46,7 +83,7 @@ class Position(Alternative):
 
 
 class Logprobs(BaseModel):
-    content: list[Position] | None = None
+    content: Items[Position] | None = None
 
 
 class CalledFunction(BaseModel):
@@ -60,10 +97,11 @@ class ReturnedCall(BaseModel):
     extra_content: dict[str, JsonValue] | None = None
 
 
-class ContentPart(BaseModel):
+@dataclass(slots=True)
+class ContentPart:
     type: str = "text"
     text: str = ""
-    thinking: str | list[ContentPart] = ""
+    thinking: str | Items[ContentPart] = ""
     refusal: str = ""
 
     @property
@@ -76,9 +114,9 @@ class ContentPart(BaseModel):
 class AssistantMessage(BaseModel, extra="allow"):
     """The standard has no field for reasoning, so that is among the extra ones."""
 
-    content: str | list[ContentPart] | None = None
+    content: str | Items[ContentPart] | None = None
     refusal: str | None = None
-    tool_calls: list[ReturnedCall] | None = None
+    tool_calls: list[ReturnedCall] | None = Field(default=None, max_length=MAX_CALLS)
     reasoning_details: JsonValue = None
 
     @property
@@ -107,30 +145,34 @@ class AssistantMessage(BaseModel, extra="allow"):
 class ChatChoice(BaseModel):
     message: AssistantMessage = AssistantMessage()  # a filtered reply may have none
     finish_reason: str | None = None
-    logprobs: Logprobs | None = None
+    logprobs: Lenient[Logprobs] = None
 
 
 class TokenDetails(BaseModel):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
+    cached_tokens: Lenient[TokenCount] = None
+    reasoning_tokens: Lenient[TokenCount] = None
 
 
 class TokenCounts(BaseModel):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: TokenDetails | None = None
-    completion_tokens_details: TokenDetails | None = None
+    prompt_tokens: Lenient[TokenCount] = None
+    completion_tokens: Lenient[TokenCount] = None
+    prompt_tokens_details: Lenient[TokenDetails] = None
+    completion_tokens_details: Lenient[TokenDetails] = None
 
 
 class ChatCompletion(BaseModel):
-    choices: list[ChatChoice] = Field(min_length=1)
-    usage: TokenCounts | None = None
-    model: str | None = None
-    system_fingerprint: str | None = None
+    choices: list[ChatChoice] = Field(min_length=1, max_length=128)
+    usage: Lenient[TokenCounts] = None
+    model: Lenient[Name] = None
+    system_fingerprint: Lenient[Name] = None
 
     @property
     def choice(self) -> ChatChoice:
         return self.choices[0]
+
+    @property
+    def positions(self) -> list[Position]:
+        return (self.choice.logprobs or Logprobs()).content or []
 
     @property
     def prompt_tokens(self) -> int:
@@ -150,9 +192,10 @@ class ChatCompletion(BaseModel):
         return (usage.completion_tokens_details or TokenDetails()).reasoning_tokens or 0
 
 
-class ListedModel(BaseModel):
-    id: str
+@dataclass(slots=True)
+class ListedModel:
+    id: Name
 
 
 class ModelList(BaseModel):
-    data: list[ListedModel]
+    data: Items[ListedModel]

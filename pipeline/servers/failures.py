@@ -48,6 +48,10 @@ class Rejection(RowFailure):
     """The prompt itself is at fault, so asking again would not help."""
 
 
+class NoLogprobs(Rejection):
+    """The reply lacks the log probabilities that were asked for, or they are malformed."""
+
+
 class Interruption(RowFailure):
     """The server replied, but does not say that the model finished."""
 
@@ -58,6 +62,13 @@ class Doubtful(RowFailure):
 
 class Fault(Doubtful):
     """The server broke or was too slow. It may be failing, or this request may break it."""
+
+
+class TooLarge(Doubtful):
+    """The reply was cut off. It is not asked for many times, since it may be paid for."""
+
+    def advice(self, model: Model) -> str:
+        return "Check that model.url is a chat server's. No row failed for that."
 
 
 class NotFound(Doubtful):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 
@@ -15,7 +16,7 @@ from pipeline.feedback.wording import duration
 from pipeline.records import Answer, Model, Request, Score
 from pipeline.records.values import Columns, abridged
 from pipeline.servers import failures
-from pipeline.servers.answers import NEEDS_LOGPROBS, answer_of
+from pipeline.servers.answers import answer_of
 from pipeline.servers.bodies import body_of
 from pipeline.servers.client import Client
 from pipeline.servers.completions import ChatCompletion
@@ -27,6 +28,7 @@ from pipeline.servers.failures import (
     Fatal,
     Fault,
     Interruption,
+    NoLogprobs,
     RateLimit,
     Refusal,
     Rejection,
@@ -44,7 +46,12 @@ PATIENCE = tenacity.stop_after_attempt(8) | (
 )
 ONCE_MORE = tenacity.stop_after_attempt(2)
 INTERRUPTIONS = tenacity.stop_after_attempt(3)  # few, since each is generated and paid for
+# How long a server may ask for patience while it answers nothing: so many times `model.timeout`,
+# and at least long enough for a limit by the minute to pass.
+WAIT_TIMEOUTS = 20
+SHORTEST_WAIT = 90.0
 
+_NEEDS_LOGPROBS = "probabilities needs top_logprobs; take that key out, or use another model."
 _CUT_PROMPT = (
     "dropped part of the prompt to fit its context; give it a longer context "
     "(for Ollama, OLLAMA_CONTEXT_LENGTH), or shorten the prompt"
@@ -59,6 +66,7 @@ class ServedModel:
     """Threads may share one. `sleep` raises when the run is ending.
 
     `count` is given the prompt and completion tokens of every reply, whether it is used or not.
+    `catch_up` waits until the run has taken in the answers so far.
     """
 
     def __init__(
@@ -67,18 +75,21 @@ class ServedModel:
         tell: Tell,
         sleep: Callable[[float], None],
         count: Callable[[int, int], None],
+        catch_up: Callable[[], None] | None = None,
     ) -> None:
         self._model = model
         self._sleep = sleep
         self._count = count
         self._warn = once_each(lambda text: tell(f"The server at {model.host} {text}."))
-        self._client = Client(model, ApiKey(model))
+        self._key = ApiKey(model)
+        self._client = Client(model, self._key, catch_up)
         self._dialect = Dialect(self._warn)
         self._throttle = Throttle(model.concurrency, self._warn)
         self._cut_prompts = CutPrompts(self._probe)
         self._equal_samples = EqualSamples(self._probe)
         self._told: set[type] = set()
         self._resume_at = 0.0  # a rate limit holds back every thread
+        self._limited_since: float | None = None  # the first rate limit since the last answer
         self._reasons_under: set[bool | None] = set()  # the values of `thinking` where it has
         self._gives_finish_reasons: bool | None = None
 
@@ -88,10 +99,9 @@ class ServedModel:
             answer = self._retrying(Interruption, INTERRUPTIONS)(self._answer, request)
             if self._equal_samples.is_stuck(request, answer):
                 raise failures.stop(self._model, "gives the same text for every seed", _NO_SAMPLES)
-            return answer
+            return self._key.out_of_answer(answer)
         except RowFailure as failure:
-            if isinstance(request, Score) and failure.mentions("logprobs"):
-                raise failures.stop(self._model, failure, NEEDS_LOGPROBS) from None
+            self._check_logprobs(request, failure)
             error = f"the server {failure}"
             if failure.mentions("temperature"):
                 error += "; see sampling.temperature"
@@ -122,6 +132,30 @@ class ServedModel:
         if answer.finish_reason == "length" and limit > request.token_limit(reasons):
             return self._answer(request)
         return answer
+
+    def _check_logprobs(self, request: Request, failure: RowFailure) -> None:
+        """Raises `RunError` if no row would get the log probabilities that this one lacks."""
+        is_score = isinstance(request, Score)
+        if isinstance(failure, NoLogprobs):
+            is_general = not self._gives_logprobs(request)
+        else:
+            is_refused = isinstance(failure, Refusal | Rejection) and failure.mentions("logprobs")
+            is_general = is_score and is_refused
+        if is_general:
+            advice = _NEEDS_LOGPROBS if is_score else "Unset sampling.logprobs."
+            raise failures.stop(self._model, failure, advice) from None
+
+    def _gives_logprobs(self, request: Request) -> bool:
+        hello = greeting(request)
+        hello.thinking = request.thinking
+        hello.sampling = replace(hello.sampling, logprobs=1)
+        try:
+            positions = self._send(hello, body_of(hello), ONCE_MORE).positions
+        except Failure:
+            return False
+        if isinstance(request, Score):
+            return any(position.top_logprobs for position in positions)
+        return bool(positions)
 
     def _outcome(self, request: Request, completion: ChatCompletion, limit: int) -> Outcome:
         """Raises `Interruption`. A reply may lack a finish reason only if all the server's do."""
@@ -158,7 +192,7 @@ class ServedModel:
             raise failures.stop_at(self._model, failure) from None
 
     def _send(self, request: Request, body: Columns, stop: stop_base) -> ChatCompletion:
-        """Rate limits are waited out inside each attempt, so no number of them is an outage."""
+        """Rate limits are waited out inside each attempt, so they count as no faults."""
         through_faults = self._retrying((Fault, Unreachable), stop)
         through_limits = self._retrying(RateLimit, tenacity.stop_never).copy(wait=self._hold_back)
         attempt = partial(self._attempt, request, body)
@@ -176,18 +210,31 @@ class ServedModel:
             self._sleep(left)
         post = partial(self._client.complete, seconds=request.model.timeout)
         completion = self._dialect.send(request, body, post)
+        self._limited_since = None
         self._count(completion.prompt_tokens, completion.completion_tokens)
         return completion
 
     def _hold_back(self, state: tenacity.RetryCallState) -> float:
         failure = _failure_of(state)
         seconds = failure.retry_after or BACKOFF(state)
-        self._resume_at = max(self._resume_at, monotonic() + seconds)
+        now = monotonic()
+        self._limited_since = since = self._limited_since or now
+        self._check_wait(failure, now + seconds - since)
+        self._resume_at = max(self._resume_at, now + seconds)
         return self._note(failure, seconds)
 
     def _back_off(self, state: tenacity.RetryCallState) -> float:
         failure = _failure_of(state)
-        return self._note(failure, max(failure.retry_after or 0, BACKOFF(state)))
+        seconds = max(failure.retry_after or 0, BACKOFF(state))
+        self._check_wait(failure, seconds)
+        return self._note(failure, seconds)
+
+    def _check_wait(self, failure: Failure, seconds: float) -> None:
+        """Raises `RunError` if that is too long to go with no answer."""
+        longest = max(WAIT_TIMEOUTS * self._model.timeout, SHORTEST_WAIT)
+        if seconds > longest:
+            what = f"{failure}, and would give no answer for over {duration(longest)}"
+            raise failures.stop_at(self._model, Unreachable(what)) from None
 
     def _note(self, failure: Failure, seconds: float) -> float:
         """The user hears of the first of each kind."""

@@ -16,6 +16,7 @@ from itertools import accumulate
 
 from pipeline.records import Answer, Score
 from pipeline.records.requests import IMPOSSIBLE
+from pipeline.servers.bodies import MOST_ALTERNATIVES
 from pipeline.servers.completions import Alternative, Position
 
 _CONTROL = re.compile(rb"(<[^<>\s]{2,}>)?")  # some servers give an end token no text
@@ -68,7 +69,7 @@ def of_choices(score: Score, positions: list[Position], answer: Answer) -> list[
     start = _start_of_answer(taken, answer.text) if answer.reasoning is not None else 0
     path, logprob, listed = b"", 0.0, list[bytes]()
     for position, token in zip(positions[start:], taken[start:], strict=True):
-        alternatives = position.top_logprobs or []
+        alternatives = position.likeliest(MOST_ALTERNATIVES)  # each is compared with all the others
         listed = [(path + _spelled(each)).lstrip() for each in alternatives]
         for other, text in zip(alternatives, listed, strict=True):
             if (other.token, other.data) != (token.token, token.data):

@@ -3,8 +3,10 @@
 import json
 import math
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
+from itertools import takewhile
 from socketserver import ThreadingTCPServer
 
 HANG_UP = object()  # closes the connection with no reply
@@ -92,6 +94,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(reply)
 
     def _send(self, reply):
+        if isinstance(reply, Iterator):  # of raw bytes, from the status line on
+            with suppress(OSError):
+                self.wfile.writelines(takewhile(lambda _: not self.server.closing.is_set(), reply))
+            return
         status, content, headers = reply
         data = (content if isinstance(content, str) else json.dumps(content)).encode()
         with suppress(ConnectionError):  # the client may have given up

@@ -49,7 +49,7 @@ def test_a_request_that_times_out_is_made_again(project, server):
     assert project.column("response") == ["re: a"]
 
 
-def test_no_number_of_rate_limits_is_an_outage(project, server):
+def test_many_rate_limits_are_no_outage(project, server):
     server.script(*[error(429)] * 30)
     project.run()
     assert server.prompts() == ["a"] * 31 and project.column("response") == ["re: a"]
@@ -62,6 +62,17 @@ def test_retry_after_is_honoured(project, server, waits, status):
     server.script(*(error(status, **each) for each in headers), error(status, retry_after="soon"))
     project.run()
     assert [each for each in waits if each] == [40, 0.5, pytest.approx(9000, rel=0.05)]
+
+
+@pytest.mark.parametrize(("timeout", "requests"), [("1s", 2), ("30s", 11)])
+def test_rate_limits_without_end_stop_the_run(project, server, waits, timeout, requests):
+    limited = error(429, retry_after=59)
+    project.input(["a", "b"])
+    project.job(model=server.model | {"timeout": timeout, "concurrency": 1})
+    server.script(limited, completion("An answer starts the count again."), *[limited] * 99)
+    with pytest.raises(RunError, match=r"no answer for over .* resumes"):
+        project.run()
+    assert server.prompts().count("b") == requests and project.status()["rows"]["failed"] == 0
 
 
 def test_a_rate_limit_holds_other_requests_back_too(server):

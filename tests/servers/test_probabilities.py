@@ -61,19 +61,23 @@ def test_choices_are_scored_after_the_reasoning(project, server):
 
 
 @pytest.mark.parametrize(
-    ("reply", "message"),
+    ("reply", "message", "requests"),
     [
-        (completion("bug"), "returns no top_logprobs"),
-        (completion("bug", logprobs=[{"token": "bug", "logprob": -1}]), "returns no top_logprobs"),
-        (completion(None, "length", reasoning="Hmm"), "set thinking: true"),
+        (completion("bug"), "returns no top_logprobs", 2),
+        (
+            completion("bug", logprobs=[{"token": "bug", "logprob": -1}]),
+            "returns no top_logprobs",
+            2,
+        ),
+        (completion(None, "length", reasoning="Hmm"), "set thinking: true", 1),
     ],
 )
-def test_a_reply_that_cannot_be_scored_stops_the_run(project, server, reply, message):
+def test_a_reply_that_cannot_be_scored_stops_the_run(project, server, reply, message, requests):
     project.input(list("abc"))
     server.reply = lambda body: reply
     with pytest.raises(RunError, match=message):
         masses(project, choices=LABELS, model=server.model | {"concurrency": 1})
-    assert len(server.bodies) == 1 and project.status()["rows"]["failed"] == 0
+    assert len(server.bodies) == requests and project.status()["rows"]["failed"] == 0
 
 
 def test_a_server_that_refuses_top_logprobs_stops_the_run(project, server):
