@@ -47,6 +47,7 @@ class ServerBackend:
         self._pools: dict[tuple[str | None, ...], _RequestPool] = {}
         self._events: SimpleQueue[_Event] = SimpleQueue()
         self._ending = threading.Event()
+        self._catching_up = threading.Lock()
         self._failure: Exception | None = None
         self._started: float | None = None
         self._asked: dict[str, Model] = {}  # by the key of each request that is open
@@ -105,11 +106,13 @@ class ServerBackend:
             raise Closed
 
     def _catch_up(self) -> None:
-        """Keeps large answers from arriving faster than the run stores them."""
-        received = threading.Event()
-        self._events.put(received)
-        while not received.is_set() and not self._ending.is_set():
-            received.wait(_POLL_SECONDS)
+        """Lets one large reply in for each poll, so that answers do not pile up in the run."""
+        with self._catching_up:
+            received = threading.Event()
+            self._events.put(received)
+            self._sleep(0)
+            while not received.wait(_POLL_SECONDS):
+                self._sleep(0)
 
     def _receive(self, timeout: float) -> list[Answer]:
         answers = []

@@ -22,11 +22,13 @@ from pipeline.servers.completions import (
 )
 from pipeline.servers.differences import Outcome
 
+MAX_CHARACTERS = 4_000_000  # a million tokens or so, which no model writes at once
+
 _FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL)
 
 
 def answer_of(request: Request, completion: ChatCompletion, outcome: Outcome, warn: Tell) -> Answer:
-    """Raises `NoLogprobs`, or `RunError` if no such request can be answered."""
+    """Raises `RowFailure`, or `RunError` if no such request can be answered."""
     choice = completion.choice
     answer = Answer(
         request.key,
@@ -40,6 +42,7 @@ def answer_of(request: Request, completion: ChatCompletion, outcome: Outcome, wa
     answer.tool_calls = _calls(choice.message, len(request.messages))
     if choice.finish_reason == "tool_calls" and not answer.tool_calls:
         answer.call_error = "the server says that there is one, but sent none"
+    _check_length(choice.message, answer.tool_calls or [])
     answer = _with_text(answer, choice.message, request)
     if outcome in ("length", "repetition"):
         answer.finish_reason = outcome
@@ -61,6 +64,13 @@ def answer_of(request: Request, completion: ChatCompletion, outcome: Outcome, wa
             )
         answer.text = _unwrapped(answer.text, request.constraint)
     return answer
+
+
+def _check_length(message: AssistantMessage, calls: list[ServedCall]) -> None:
+    """Examining an answer takes many times its size in memory."""
+    texts = [message.text, message.thought, *(call["name"] + call["arguments"] for call in calls)]
+    if sum(map(len, texts)) > MAX_CHARACTERS:
+        raise failures.TooLarge(f"sent an answer of more than {MAX_CHARACTERS:,} characters")
 
 
 def _with_text(answer: Answer, message: AssistantMessage, request: Request) -> Answer:

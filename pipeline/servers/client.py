@@ -146,9 +146,9 @@ class Client:
         if not self._large_replies.acquire(timeout=seconds):
             raise TimeoutError
         try:
-            yield
             if self._catch_up:
                 self._catch_up()
+            yield
         finally:
             self._large_replies.release()
 

@@ -63,7 +63,7 @@ _NO_SAMPLES = (
 
 
 class ServedModel:
-    """Threads may share one. `sleep` raises when the run is ending.
+    """Threads may share one. `sleep` and `catch_up` raise when the run is ending.
 
     `count` is given the prompt and completion tokens of every reply, whether it is used or not.
     `catch_up` waits until the run has taken in the answers so far.

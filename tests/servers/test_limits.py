@@ -51,6 +51,7 @@ def http(server):
 def small_limits(monkeypatch):
     monkeypatch.setattr(client, "MAX_BYTES", 1024**2)
     monkeypatch.setattr(client, "SMALL_BYTES", 1024)
+    monkeypatch.setattr("pipeline.servers.answers.MAX_CHARACTERS", 50_000)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,7 @@ def test_the_time_limit_holds_on_a_connection_that_is_used_again(server, http):
         (lambda: raw(b"", b"Content-Encoding: gzip, gzip\r\n"), "more than once"),
         (lambda: raw(b"plain", b"Content-Encoding: gzip\r\n"), "cannot be unpacked"),
         (lambda: raw(b"[" + b"{}," * 99999 + b"{}]"), "more JSON values"),
+        (lambda: completion("a" * 30_000, reasoning="a" * 30_000), "50,000 characters"),
         (lambda: raw(b"[" * 99999), "no whole chat completion"),
         (lambda: chain([b"HTTP/1.1 400 Bad\r\n\r\n"], repeat(b"la " * 9999)), "400 (la la"),
     ],
