@@ -17,10 +17,10 @@ from pipeline.job.template_files import TemplateFile
 from pipeline.records.values import Value
 from pipeline.system.time_limit import time_limited
 from pipeline.templates.filters import settled
-from pipeline.templates.operators import check_length
 from pipeline.templates.reading import NULL, Unfit, is_null
-from pipeline.templates.rewriting import ConditionRewriter, Rewriter, tested
+from pipeline.templates.rewriting import ConditionRewriter, Rewriter, path_of, tested
 from pipeline.templates.sandbox import Literal, Rendering, Sandbox, without_nan
+from pipeline.templates.sizes import LIMIT, Limit, bounded, check_length
 
 Spans = list[tuple[int, int]]
 
@@ -91,13 +91,18 @@ class Compiled:
     def _rewrite(self, tree: nodes.Template) -> nodes.Template:
         raise NotImplementedError
 
-    def _context(self, scope: Scope) -> Context:
-        variables = {**SANDBOX.globals, "_rendering": Rendering((self._salt, scope.identity))}
+    def _columns(self, scope: Scope) -> dict[str, object]:
+        columns = {}
         for name in self._names:
             try:  # noqa: SIM105
-                variables[name] = without_nan(scope.lookup(name))
+                columns[name] = without_nan(scope.lookup(name))
             except KeyError:
                 pass
+        return columns
+
+    def _context(self, scope: Scope, columns: dict[str, object]) -> Context:
+        variables = {**SANDBOX.globals, "_rendering": Rendering((self._salt, scope.identity))}
+        variables |= columns
         return Context(SANDBOX, variables, None, self._program.blocks)
 
     def _failure(self, error: Exception, scope: Scope) -> RenderError:
@@ -183,7 +188,12 @@ class Template(Compiled):
                     return cast("list[str]", found)
             except KeyError:
                 pass
-        return self._program.root_render_func(self._context(scope))
+        columns = self._columns(scope)
+        token = LIMIT.set(Limit(columns))
+        try:
+            return list(self._program.root_render_func(self._context(scope, columns)))
+        finally:
+            LIMIT.reset(token)
 
 
 class Expression(Compiled):
@@ -192,6 +202,7 @@ class Expression(Compiled):
     def __init__(self, source: str, where: str, salt: object = None) -> None:
         wrapped = _WRAPPED.fullmatch(source)
         super().__init__((wrapped[1] if wrapped else source).strip(), where, salt)
+        self._is_one_column = path_of(self.root) not in (None, "row")  # which need not be measured
 
     @property
     def root(self) -> nodes.Expr:
@@ -205,12 +216,17 @@ class Expression(Compiled):
 
     @time_limited
     def evaluate(self, scope: Scope) -> Value:
-        context = self._context(scope)
+        columns = self._columns(scope)
+        context = self._context(scope, columns)
+        token = LIMIT.set(Limit(columns))
         try:
             list(self._program.root_render_func(context))
-            return settled(context.vars["_result"])
+            result = context.vars["_result"]
+            return settled(result if self._is_one_column else bounded(result))
         except Exception as error:
             raise self._failure(error, scope) from None
+        finally:
+            LIMIT.reset(token)
 
     def _parse(self) -> nodes.Template:
         parser = Parser(SANDBOX, self.source, state="variable")

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import math
+import pprint
 import random
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import cast
+from typing import Literal, cast
 
 from jinja2 import Environment, Undefined, filters, pass_context, pass_environment
 from jinja2.runtime import Context
 
 from pipeline.records import values
 from pipeline.records.values import Value
+from pipeline.templates import sizes
 from pipeline.templates.reading import (
     NULL,
     Number,
@@ -37,13 +40,15 @@ _NO_DEFAULT = object()
 
 def settled(value: object, of_bytes: Callable[[bytes], Value] = bytes) -> Value:
     """An expression's result as a value that a row can hold."""
-    if isinstance(value, str | int):
+    if isinstance(value, (str, int, float)) or value is None:
         return value
+    if isinstance(value, list):
+        return [settled(item, of_bytes) for item in value]
     if isinstance(value, Undefined):
         value._fail_with_undefined_error()
     if isinstance(value, bytes):
         return of_bytes(value)
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):  # the first is far quicker to test
         return {key: settled(item, of_bytes) for key, item in value.items()}
     if callable(value):
         raise TypeError(not_a_field(value))
@@ -106,7 +111,9 @@ def _sum(
 ) -> Number:
     parts = _parts(environment, list(items), attribute)
     terms = [number(part) if isinstance(part, str) else part for part in parts]
-    return sum(cast(list[int], terms), start)  # or lists, which it chains
+    if not isinstance(start, Number):  # the terms are lists, which it chains
+        sizes.measure([start, *terms])
+    return sum(cast(list[int], terms), start)
 
 
 def _sort_keys(parts: list[object], case_sensitive: bool) -> list[object]:
@@ -225,7 +232,33 @@ def _regex_search(text: object, pattern: str, group: int | str | None = None) ->
 
 def _tojson(value: object, indent: int | None = None) -> str:
     """Jinja's own filter sorts keys and escapes for HTML, which no prompt wants."""
-    return values.to_json(settled(value, text_of), indent)
+    whole = settled(sizes.bounded(value), text_of)
+    if indent:
+        width = len(indent) if isinstance(indent, str) else max(indent, 0)
+        sizes.check_size(width)
+        sizes.measure(whole, width)
+    return values.to_json(whole, indent)
+
+
+class _BoundedText(io.StringIO):
+    def write(self, text: str) -> int:
+        sizes.check_size(self.tell() + len(text))
+        return super().write(text)
+
+
+def _pprint(value: object) -> str:
+    """Each line is indented by the keys above it, so the text can be far larger than the value."""
+    text = _BoundedText()
+    pprint.pprint(value, text)
+    return text.getvalue().removesuffix("\n")
+
+
+def _round(
+    value: object, precision: int = 0, method: Literal["common", "ceil", "floor"] = "common"
+) -> object:
+    if precision and abs(precision) > sizes.MAX_DIGITS:  # rounding works out that power of ten
+        raise sizes.too_many_digits()
+    return filters.do_round(cast(float, number(value)), precision, method)
 
 
 FILTERS: dict[str, Filter] = {
@@ -239,9 +272,10 @@ FILTERS: dict[str, Filter] = {
     "int": _int,
     "max": _extreme(max),
     "min": _extreme(min),
+    "pprint": _pprint,
     "random": _random,
     "regex_search": _regex_search,
-    "round": _of_a_number(filters.do_round),
+    "round": _round,
     "sample": _sample,
     "sort": _sort,
     "sum": _sum,
@@ -253,6 +287,8 @@ FILTERS: dict[str, Filter] = {
 TAKE_NULL = {"d", "default", "float", "int", "tojson"}
 # It reads bytes as text for a filter, unless it is one of these.
 TAKE_BYTES = {"count", "d", "default", "length"}
+# These yield their items one by one, and may make them without end.
+YIELDING = {"batch", "map", "slice"}
 # These turn their value and their arguments into text, so it makes all of those `printable`.
 PRINTING = {
     *("capitalize", "center", "e", "escape", "forceescape", "format", "indent", "join", "lower"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from itertools import pairwise
 
 from jinja2.sandbox import SandboxedEnvironment
 
+from pipeline.templates import forecasts, sizes
 from pipeline.templates.reading import (
     NULL,
     Number,
@@ -22,9 +24,6 @@ from pipeline.templates.reading import (
     number,
     printable,
 )
-
-MAX_CHARACTERS = 16 * 1024**2
-MAX_INTEGER_BITS = 10_000
 
 Comparison = Callable[[object, object], bool]
 
@@ -141,14 +140,23 @@ def compare(operands: Sequence[object], names: Sequence[str]) -> bool:
 
 
 def calculate(left: object, symbol: str, right: object) -> object:
+    if symbol == "%" and isinstance(left, bytes):
+        left = printable(left)
     if symbol == "%" and isinstance(left, str) and "%" in left:
-        return left % printable(right)
+        values = printable(sizes.bounded(right))
+        sizes.check_size(forecasts.percent_format(left, values))
+        return sizes.bounded_scalar(left % values)
     if is_null(left) or is_null(right):
         raise Unfit(NULL)
     if isinstance(left, str) or isinstance(right, str):
         _check_text(left, symbol, right)
-    _check_size(left, symbol, right)
-    return SandboxedEnvironment.default_binop_table[symbol](left, right)
+    if symbol == "**":
+        _check_power(left, right)
+    elif symbol == "*":
+        _check_repetition(left, right)
+    elif symbol == "+" and isinstance(left, (list, tuple)):
+        return sizes.bounded_sum(left, right)
+    return sizes.bounded_scalar(SandboxedEnvironment.default_binop_table[symbol](left, right))
 
 
 def _check_text(left: object, symbol: str, right: object) -> None:
@@ -166,18 +174,15 @@ def _check_text(left: object, symbol: str, right: object) -> None:
     raise Unfit(f"{texts[0]!r:.60} is text, so {symbol} cannot calculate with it; {advice}")
 
 
-def _check_size(left: object, symbol: str, right: object) -> None:
-    if symbol not in ("*", "**"):
-        return
-    if isinstance(left, int) and isinstance(right, int):
-        bits = left.bit_length() * right if symbol == "**" else left.bit_length()
-        if bits > MAX_INTEGER_BITS:
-            raise OverflowError("the number is too large")
+def _check_power(base: object, exponent: object) -> None:
+    """It could take hours to work out a power that is too large."""
+    if isinstance(base, int) and isinstance(exponent, int) and abs(base) > 1:
+        digits = exponent * Decimal(math.log10(abs(base)))  # a float could overflow
+        if digits > sizes.MAX_DIGITS:
+            raise sizes.too_many_digits()
+
+
+def _check_repetition(left: object, right: object) -> None:
     for items, times in (left, right), (right, left):
-        if symbol == "*" and isinstance(items, Sequence) and isinstance(times, int):
-            check_length(len(items) * times)
-
-
-def check_length(characters: int) -> None:
-    if characters > MAX_CHARACTERS:
-        raise OverflowError(f"the text is longer than {MAX_CHARACTERS:,} characters")
+        if isinstance(times, int) and isinstance(items, str | bytes | list | tuple):
+            sizes.check_size(sizes.measure(items) * times)

@@ -38,6 +38,13 @@ class Rewriter(NodeTransformer):
         node.nodes = [self._printed(child) for child in node.nodes]
         return node
 
+    def visit_Assign(self, node: nodes.Assign) -> nodes.Assign:
+        """A variable can be used twice in the next one, so `[x, x]` could double without end."""
+        self.generic_visit(node)
+        if isinstance(node.node, nodes.List | nodes.Tuple | nodes.Dict):
+            node.node = _call("_bounded", [node.node], [])
+        return node
+
     def visit_FilterBlock(self, node: nodes.FilterBlock) -> nodes.FilterBlock:
         self.generic_visit(node)
         node.filter = _call("_print", [node.filter], [])

@@ -6,15 +6,15 @@ Null stays null through a filter, and fails where it would be printed or calcula
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, wraps
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from jinja2 import StrictUndefined, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pipeline.templates import filters, operators
+from pipeline.templates import filters, forecasts, operators, sizes
 from pipeline.templates.filters import Filter
 from pipeline.templates.reading import is_null, is_true, printable
 
@@ -43,7 +43,7 @@ class Rendering:
     def count(self, text: str) -> None:
         """Count text as it is made, since a macro or a `set` block gathers all before it yields."""
         self._written += len(text)
-        operators.check_length(self._written)
+        sizes.check_length(self._written)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -58,6 +58,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             _literal=_literal,
             _print=_print,
             _is_true=is_true,
+            _bounded=sizes.bounded,
             _concatenate=_blaming(_concatenate),
             _compare=_blaming(operators.compare),
             _calculate=_blaming(operators.calculate),
@@ -75,17 +76,48 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def wrap_str_format(self, value: object) -> Callable[..., str] | None:
         """Jinja calls this for each attribute, to guard the methods `format` and `format_map`."""
         method = super().wrap_str_format(value)
-        return method and _printing(method)
+        if method is None:
+            return None
+        text = value.__self__  # type: ignore[attr-defined]
+
+        @wraps(method)
+        def format_text(*arguments: Any, **keywords: object) -> str:
+            is_map = method.__name__ == "format_map" and arguments
+            fields = arguments[0] if is_map else keywords
+            forecasts.check(forecasts.braces_format, self, text, arguments, fields)
+            return method(*arguments, **keywords)
+
+        return _printing(format_text)
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> object:
+        """Jinja calls this for each call of a method, a function or a macro."""
+        forecast = forecasts.METHODS.get(getattr(function, "__name__", ""))
+        if forecast:
+            arguments = tuple(map(_listed, arguments))
+            # Jinja adds keywords of its own to a call in a loop or a block.
+            given = {name: each for name, each in keywords.items() if not name.startswith("_")}
+            forecasts.check(forecast, function.__self__, *arguments, **given)
+        return sizes.bounded_scalar(super().call(context, function, *arguments, **keywords))
 
 
 def without_nan(value: object) -> object:
     return None if is_null(value) else value
 
 
+def _listed(value: object) -> object:
+    return list(value) if isinstance(value, Iterator) else value
+
+
 def _guarded(name: str, function: Filter) -> Filter:
-    """The filter, under the rules for null and for bytes."""
+    """The filter, under the rules for null, for bytes and for size."""
     subject = int(hasattr(function, "jinja_pass_arg"))  # some take the environment first
-    call = _printing(function) if name in filters.PRINTING else function
+    call = function
+    if name in forecasts.FILTERS:
+        call = _forecasting(call, forecasts.FILTERS[name])
+    if name in filters.YIELDING:
+        call = _counting(call)
+    if name in filters.PRINTING:
+        call = _printing(call)
 
     @wraps(function)
     def guarded(*arguments: object, **keywords: object) -> object:
@@ -94,9 +126,26 @@ def _guarded(name: str, function: Filter) -> Filter:
             return None
         if isinstance(value, bytes) and name not in filters.TAKE_BYTES:
             arguments = (*arguments[:subject], filters.text_of(value), *arguments[subject + 1 :])
-        return call(*arguments, **keywords)
+        return sizes.bounded_scalar(call(*arguments, **keywords))
 
     return _blaming(guarded)
+
+
+def _forecasting(function: Filter, forecast: forecasts.Forecast) -> Filter:
+    def forecasting(*arguments: object, **keywords: object) -> object:
+        forecasts.check(forecast, *arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    return forecasting
+
+
+def _counting(function: Callable[..., Any]) -> Filter:
+    def counting(*arguments: object, **keywords: object) -> Iterable[object]:
+        items = function(*arguments, **keywords)
+        only_picks = keywords.keys() == {"attribute"} and len(arguments) == 2
+        return items if only_picks else sizes.bounded_items(items)
+
+    return counting
 
 
 def _printing(function: Callable[..., T]) -> Callable[..., T]:
@@ -104,10 +153,15 @@ def _printing(function: Callable[..., T]) -> Callable[..., T]:
 
     @wraps(function)
     def printing(*arguments: object, **keywords: object) -> T:
-        named = {name: printable(value) for name, value in keywords.items()}
-        return function(*map(printable, arguments), **named)
+        named = {name: _printable(value) for name, value in keywords.items()}
+        return function(*map(_printable, arguments), **named)
 
     return printing
+
+
+def _printable(value: object) -> object:
+    """A value whose parts are shared takes its whole size in memory once it is copied."""
+    return value if isinstance(value, (str, int)) else printable(sizes.bounded(value))
 
 
 def _blaming(function: Callable[..., T]) -> Callable[..., T]:
@@ -140,10 +194,17 @@ def _print(context: Context, value: object, _columns: str = "") -> str:
 
 @_blaming
 def _as_printed(value: object) -> str:
+    sizes.measure(value)
     if type(value) in (list, dict) or isinstance(value, Iterator):
         value = filters.settled(value)
     return str(printable(value))
 
 
 def _concatenate(parts: Sequence[object]) -> str:
-    return "".join([str(printable(part)) for part in parts])
+    texts = []
+    size = 0
+    for part in parts:
+        texts.append(str(_printable(part)))
+        size += len(texts[-1])
+        sizes.check_size(size)
+    return "".join(texts)
