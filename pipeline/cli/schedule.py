@@ -72,9 +72,17 @@ def add(
     """Check a job and schedule it, in place of any schedule that it had."""
     from pipeline.overnight.deadline import next_time
     from pipeline.overnight.places import on_protected_folders
-    from pipeline.overnight.schedule import Schedule, closing_time, environment, schedules
+    from pipeline.overnight.schedule import (
+        Schedule,
+        closing_time,
+        current_umask,
+        environment,
+        schedules,
+        working_folder,
+    )
     from pipeline.overnight.schedulers import default_scheduler, scheduler_of
 
+    folder = working_folder()
     job, at = load(file, overrides, limit), at.replace(second=0)
     if until == at or (duration and duration >= dt.timedelta(days=1)):
         raise JobError("A scheduled run must end before the next one starts, 24 hours later.")
@@ -94,7 +102,10 @@ def add(
         once=once,
         overrides=[*overrides, *([f"input.limit={limit}"] if limit else [])],
         scheduler=scheduler or default_scheduler(),
+        folder=folder,
+        umask=current_umask(),
     )
+    scheduler_of(new).check()
     if only_print:
         for name, text in scheduler_of(new).preview().items():
             say(f"==> {name} <==\n{text}", out=True)
@@ -104,6 +115,7 @@ def add(
                 scheduler_of(old).uninstall()
         scheduler_of(new).install()
         say(f"Scheduled {new.name} through {new.scheduler}: {_hours(new)}.", bold=True)
+        say(f"It runs in this folder, {folder}.")
         say(f"First run: {next_time(at, dt.datetime.now()):%A %H:%M}. Log: {new.log}")
     for line in scheduler_of(new).advice():
         say(line)
@@ -121,7 +133,9 @@ def list_() -> None:
 
     for each in (found := schedules()):
         say(f"{each.name}  {_hours(each)}, through {each.scheduler}", out=True)
-        say(f"  job: {each.job}{'' if each.job.exists() else ' (missing)'}", out=True)
+        say(f"  job: {_marked_if_missing(each.job)}", out=True)
+        if each.folder:
+            say(f"  runs in: {_marked_if_missing(each.folder)}", out=True)
         say(f"  log: {each.log}", out=True)
     if not found:
         say("No job is scheduled.")
@@ -144,6 +158,8 @@ def remove(name: str) -> None:
 
 @schedule.command(hidden=True)
 @_options
+@click.option("--folder")
+@click.option("--umask", type=int)
 @click.pass_context
 def start(ctx: click.Context, file: str, limit: int | None, **options: object) -> None:
     """What the scheduler runs: wait for the machine, then run for what is left of the hours."""
@@ -157,6 +173,7 @@ def start(ctx: click.Context, file: str, limit: int | None, **options: object) -
     if not due.is_due(dt.datetime.now()):
         _log("That is outside its hours, so nothing is run.")
         return
+    due.enter()
     with queue.turn(Deadline(due.until), lambda: _log("Waiting for another run to end.")) as free:
         if not free:
             _log("Its hours ended while it waited.")
@@ -172,6 +189,10 @@ def start(ctx: click.Context, file: str, limit: int | None, **options: object) -
 def _absolute(file: str) -> Path:
     """Links stay as they are, since a job's paths start from the folder that it was named in."""
     return Path(os.path.normpath(Path(file).expanduser().absolute()))
+
+
+def _marked_if_missing(path: Path) -> str:
+    return str(path) if path.exists() else f"{path} (missing)"
 
 
 def _hours(each: Schedule) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import plistlib
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,6 +18,9 @@ from tenacity import Retrying, stop_after_delay, wait_fixed
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.overnight.awake import SYSTEMD
 from pipeline.overnight.schedule import Schedule, SchedulerName, environment
+from pipeline.system.encoding import is_text
+
+_NOT_IN_A_PLIST = re.compile(r"[\x00-\x08\x0b-\x1f]")  # a carriage return would become a newline
 
 
 class SystemScheduler(ABC):
@@ -40,11 +44,20 @@ class SystemScheduler(ABC):
         """The program whose access to folders macOS decides on. None on another system."""
         return None
 
+    def check(self) -> None:
+        """Raises `JobError` if its files cannot hold what a run is started with."""
+        for text in [*self.schedule.command(), *environment()[0].values()]:
+            if not is_text(text):
+                raise JobError(f"A schedule cannot hold {text!r}, which is not UTF-8 text.")
+
     def preview(self) -> dict[str, str]:
         return {str(path): text for path, text in self.files().items()}
 
     def install(self) -> None:
         try:
+            folder = self.schedule.record.parent
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o700)  # logs quote rows, and a scheduler makes them under its own umask
             for path, text in self._with_record().items():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8")
@@ -85,29 +98,33 @@ class Launchd(SystemScheduler):
     def _plist(self) -> Path:
         return Path.home() / "Library/LaunchAgents" / f"{self._label}.plist"
 
+    def check(self) -> None:
+        super().check()
+        for text in [*self.schedule.command(), *environment()[0].values()]:
+            if _NOT_IN_A_PLIST.search(text):
+                raise JobError(f"launchd takes no control character, as in {text!r}.")
+
     def files(self) -> dict[Path, str]:
-        at, log = self.schedule.at, str(self.schedule.log)
+        log = str(self.schedule.log)
+        starts = [{"Hour": at.hour, "Minute": at.minute} for at in self.schedule.system_times()]
         agent = {
             "Label": self._label,
             "ProgramArguments": self.schedule.command(),
             "EnvironmentVariables": environment()[0],
-            "StartCalendarInterval": {"Hour": at.hour, "Minute": at.minute},
+            "StartCalendarInterval": starts if len(starts) > 1 else starts[0],
             "ProcessType": "Interactive",  # any other kind is throttled
             "ExitTimeOut": 30,
             "StandardOutPath": log,
             "StandardErrorPath": log,
         }
-        try:
-            return {self._plist: plistlib.dumps(agent).decode()}
-        except ValueError:
-            raise JobError("launchd takes no control character in a path or a --set.") from None
+        return {self._plist: plistlib.dumps(agent).decode()}
 
     def advice(self) -> list[str]:
         return [
             "launchd does not wake a sleeping Mac. Stay logged in, with the power connected and "
             "the lid open, and have it wake itself. This replaces any daily wake that "
             "`pmset -g sched` shows:\n"
-            f"  sudo pmset repeat wakeorpoweron MTWRFSU {self.schedule.at:%H:%M}:00"
+            f"  sudo pmset repeat wakeorpoweron MTWRFSU {self.schedule.system_times()[0]:%H:%M}:00"
         ]
 
     def guarded_program(self) -> Path:
@@ -146,8 +163,9 @@ class Systemd(SystemScheduler):
             "# The run stops and restarts its own engine.\n"
             "KillMode=mixed\nOOMPolicy=continue\n"
         )
+        starts = "".join(f"OnCalendar=*-*-* {at:%H:%M}:00\n" for at in self.schedule.system_times())
         timer = (
-            f"[Timer]\nOnCalendar=*-*-* {self.schedule.at:%H:%M}:00\nAccuracySec=1s\n"
+            f"[Timer]\n{starts}AccuracySec=1s\n"
             "Persistent=true\n\n[Install]\nWantedBy=timers.target\n"
         )
         return {
@@ -177,17 +195,19 @@ class Cron(SystemScheduler):
         return f" # pipeline:{self.schedule.name}"
 
     @property
-    def _line(self) -> str:
+    def _lines(self) -> str:
         # Cron ends a command at a bare %, and some crons drop one of two backslashes in a row.
         script = shlex.quote(str(self._launcher)).replace("\\", "\\''").replace("%", "\\%")
-        at = self.schedule.at
-        return f"{at.minute} {at.hour} * * * /bin/sh {script}{self._mark}\n"
+        command = f"/bin/sh {script}{self._mark}\n"
+        return "".join(
+            f"{at.minute} {at.hour} * * * {command}" for at in self.schedule.system_times()
+        )
 
     def files(self) -> dict[Path, str]:
         return {self._launcher: self._script()}
 
     def preview(self) -> dict[str, str]:
-        return {**super().preview(), "crontab": self._line}
+        return {**super().preview(), "crontab": self._lines}
 
     def advice(self) -> list[str]:
         return ["Cron starts nothing while the machine is off or asleep, and does not catch up."]
@@ -196,12 +216,12 @@ class Cron(SystemScheduler):
         return Path("/usr/sbin/cron") if sys.platform == "darwin" else None
 
     def _enable(self) -> None:
-        self._rewrite(self._line)
+        self._rewrite(self._lines)
 
     def _disable(self) -> None:
         self._rewrite("")
 
-    def _rewrite(self, line: str) -> None:
+    def _rewrite(self, ours: str) -> None:
         try:
             table = _call("crontab", "-l")
         except RunError as error:
@@ -211,7 +231,7 @@ class Cron(SystemScheduler):
             table = b""
         lines = table.removesuffix(b"\n").split(b"\n") if table else []
         others = b"".join(each + b"\n" for each in lines if not each.endswith(self._mark.encode()))
-        _call("crontab", "-", feed=others + os.fsencode(line))
+        _call("crontab", "-", feed=others + os.fsencode(ours))
 
 
 SCHEDULERS: dict[str, type[SystemScheduler]] = {

@@ -6,6 +6,9 @@ import re
 import shutil
 import subprocess
 import sys
+import time
+import zoneinfo
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +16,7 @@ from click.testing import CliRunner
 
 from pipeline.cli import main
 from pipeline.cli.check import check
-from pipeline.overnight import places, schedulers
+from pipeline.overnight import places, schedule, schedulers
 from pipeline.overnight.schedule import Schedule, closing_time
 from tests.conftest import ROOT
 from tests.fakes import ENGINE, fake_model
@@ -32,6 +35,9 @@ TOKEN = "hf_" + "x" * 34
 def job(home, monkeypatch):
     monkeypatch.setenv("_PIPELINE_ENGINE", ENGINE)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.delenv("TZ", raising=False)
+    time.tzset()
+    monkeypatch.chdir(home)
     monkeypatch.setattr(check, "callback", lambda **_: None)
     (home / "in").mkdir()
     (home / "in/monday.jsonl").write_text('{"prompt": "one"}\n')
@@ -40,7 +46,9 @@ def job(home, monkeypatch):
     file = home / "night's $job 5%.yaml"
     model = fake_model(home / "model")
     file.write_text(json.dumps({"model": model, "input": "in", "output": "out.jsonl"}))
-    return file
+    yield file
+    monkeypatch.undo()
+    time.tzset()
 
 
 @pytest.fixture
@@ -77,19 +85,45 @@ def fire(scheduler, home, calls):
         line = calls["crontab"].with_suffix(".table").read_text().split(" ", 5)[5]
         assert not re.search(r"(?<!\\)%", line)
         command = ["/bin/sh", "-c", re.sub(r"\\([\\%])", r"\1", line)]
-    subprocess.run(command, env=environment, cwd=home, check=True)
+    subprocess.run(command, env=environment, cwd=home, umask=0o022, check=True)
 
 
 def prompts(home):
     return [json.loads(line)["prompt"] for line in (home / "out.jsonl").read_text().splitlines()]
 
 
+@pytest.fixture
+def shell(job, home, monkeypatch):
+    """A folder, a umask and variables that no scheduler starts with."""
+    folder = home / "work's\n$(dir) 5% <&> \\"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setenv("TZ", "XYZ-5:45")
+    time.tzset()
+    umask = os.umask(0o027)
+    yield folder
+    os.umask(umask)
+
+
+LOOK = """
+import os, tempfile, time
+def look(row):
+    return [open("data").read(), os.environ["PWD"], tempfile.gettempdir(), time.strftime("%z")]
+"""
+
+
 @pytest.mark.parametrize("scheduler", ["launchd", "systemd", "cron"])
-def test_a_run_once_makes_its_dataset_and_removes_its_schedule(job, home, calls, scheduler):
-    cli("add", job, *hours(-1, 1), "--once", "--scheduler", scheduler)
+def test_a_run_once_goes_as_by_hand_and_removes_its_schedule(job, home, calls, shell, scheduler):
+    (home / "code_.py").write_text(LOOK)
+    (shell / "data").write_text("found")
+    settings = ["--set", "steps=[{name: seen, python: 'code_:look'}]", "--set", "output=set.jsonl"]
+    cli("add", f"../{job.name}", *hours(-1, 1), *settings, "--once", "--scheduler", scheduler)
     assert str(job) in cli("list")
     fire(scheduler, home, calls)
-    assert prompts(home) == ["one"]
+    dataset = home / "set.jsonl"
+    assert json.loads(dataset.read_text())["seen"] == ["found", str(shell), str(shell), "+0545"]
+    assert dataset.stat().st_mode & 0o777 == 0o640
     assert "No job is scheduled" in cli("list")
     assert not [*home.rglob("*.plist"), *home.rglob("*.timer"), *home.rglob("*.sh")]
 
@@ -100,6 +134,45 @@ def test_each_night_picks_up_new_files(job, home, calls):
     (home / "in/tuesday.jsonl").write_text('{"prompt": "two"}\n')
     fire("cron", home, calls)
     assert prompts(home) == ["one", "two"]
+
+
+def test_a_folder_that_is_gone_is_named_and_nothing_is_run(job, home, calls, shell):
+    cli("add", job, *hours(-1, 1), "--once", "--scheduler", "cron")
+    shell.rmdir()
+    assert "this one is gone" in cli("add", job, "--at", "23:00", code=2)
+    (added,) = schedule.schedules()
+    logged = cli(*added.command()[5:], code=1)
+    assert "work's" in logged and "cannot be entered: No such file" in logged
+    assert "(missing)" in cli("list") and not (home / "out.run").exists()
+
+
+def test_a_schedule_that_names_no_folder_runs_and_removes_itself(job, home, calls, monkeypatch):
+    """As release 0.2.0 installed them."""
+    monkeypatch.setenv("_PIPELINE_INLINE", "1")
+    _, at, _, until = options = hours(-1, 1)
+    fields = {"job": str(job), "at": at, "until": until, "once": True, "scheduler": "cron"}
+    record = Schedule(**fields).record
+    record.parent.mkdir(parents=True)
+    record.write_text(json.dumps(fields))
+    assert "runs in" not in cli("list")
+    cli("start", job, *options, "--once", "--scheduler", "cron")
+    assert prompts(home) == ["one"] and not record.exists()
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "pattern"),
+    [
+        ("launchd", r"Hour</key>\s*<integer>(\d+)</integer>\s*<key>Minute</key>\s*<integer>15<"),
+        ("systemd", r"OnCalendar=\S+ (\d+):15:00"),
+        ("cron", r"15 (\d+) \* \* \*"),
+    ],
+)
+def test_it_starts_by_the_shells_time_zone_all_year(job, shell, monkeypatch, scheduler, pattern):
+    files = (Path(folder, "Europe/London") for folder in zoneinfo.TZPATH)
+    london = next(filter(Path.exists, files), None) or pytest.skip("needs the time zone files")
+    monkeypatch.setattr(schedule, "SYSTEM_ZONE", london)
+    shown = cli("add", job, "--at", "23:00", "--scheduler", scheduler, "--print")
+    assert sorted(re.findall(pattern, shown)) == ["17", "18"]
 
 
 def test_a_late_start_runs_nothing(job, home):
@@ -122,8 +195,8 @@ def test_a_late_start_runs_nothing(job, home):
     ],
 )
 def test_hours(at, until, now, due):
-    schedule = Schedule(job="/job.yaml", at=at, until=until, scheduler="cron")
-    assert schedule.is_due(dt.datetime.fromisoformat(f"2026-03-01 {now}")) == due
+    nightly = Schedule(job="/job.yaml", at=at, until=until, scheduler="cron")
+    assert nightly.is_due(dt.datetime.fromisoformat(f"2026-03-01 {now}")) == due
 
 
 def test_the_earlier_end_counts():
@@ -192,6 +265,15 @@ def test_print_installs_nothing_and_no_file_holds_a_secret(job, calls, monkeypat
 def test_what_a_plist_cannot_hold_is_named(job):
     options = ["--at", "23:00", "--set", "system=\x1b", "--scheduler", "launchd", "--print"]
     assert "no control character" in cli("add", job, *options, code=2)
+
+
+@pytest.mark.parametrize(("folder", "cause"), [("/a\rb", "control"), ("/caf\udce9", "UTF-8")])
+def test_an_unusable_folder_replaces_no_schedule(job, calls, monkeypatch, folder, cause):
+    options = ["--at", "23:00", "--scheduler", "launchd"]
+    cli("add", job, *options)
+    monkeypatch.setattr(schedule, "working_folder", lambda: Path(folder))
+    assert cause in cli("add", job, *options, code=2)
+    assert str(job) in cli("list")
 
 
 @pytest.mark.parametrize(
