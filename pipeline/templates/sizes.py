@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator, MappingView, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set, ValuesView
 from contextvars import ContextVar
 from functools import cached_property
 from typing import TypeVar, cast
@@ -18,11 +18,12 @@ T = TypeVar("T")
 MAX_CHARACTERS = 16 * 1024**2  # that one template writes
 MAX_SIZE = 64 * 1024**2  # of a value that is made
 ITEM_SIZE = 32  # for each item of a list, and each field of an object
+NESTING_SIZE = 128  # for each list or object within another
 MAX_DIGITS = 4300  # Python refuses to print more
 
 _WRAPPING = 1024**2  # what may be put around a value that is over `MAX_SIZE` already
 _TOO_LARGE = 10**MAX_DIGITS
-_CONTAINERS = (dict, list, tuple, range, set, MappingView)
+_CONTAINERS = (dict, list, tuple, range, Set, ValuesView)
 
 
 def size_of(value: object, limit: float = math.inf, indent: int = 0) -> int:
@@ -34,6 +35,7 @@ def size_of(value: object, limit: float = math.inf, indent: int = 0) -> int:
         return len(value)
     size = 0
     item_size = ITEM_SIZE
+    nesting_size = 0
     level = [value]
     while level:
         item_size += indent
@@ -43,26 +45,36 @@ def size_of(value: object, limit: float = math.inf, indent: int = 0) -> int:
                 size += len(part)
             elif isinstance(part, int):
                 size += part.bit_length() // 3  # about its digits
-            elif isinstance(part, Namespace):
-                below.append(part._Namespace__attrs)
             elif isinstance(part, _CONTAINERS):
-                size += item_size * len(part)
+                size += nesting_size + item_size * len(part)
                 if size > limit:
                     return size
                 below += part
                 if isinstance(part, dict):
                     below += part.values()
+            elif isinstance(part, Namespace):
+                below.append(part._Namespace__attrs)
         level = below
+        nesting_size = NESTING_SIZE
     return size
 
 
-def limit_beside(largest: int) -> int:
+def _limit_beside(largest: int) -> int:
     """The limit for a value that is made from others. One that was given larger may pass on."""
     return max(MAX_SIZE, largest + _WRAPPING)
 
 
-def too_long(limit: int) -> str:
-    return f"the value is longer than {limit:,} characters, with {ITEM_SIZE} for each item or field"
+def _too_long(limit: int) -> str:
+    return f"the value is longer than {limit:,} characters, counting {ITEM_SIZE} or more an item"
+
+
+def excess_of(items: Sequence[object]) -> str | None:
+    """Why these cannot be gathered into one list, if that would be too large."""
+    sizes = [size_of(item) for item in items]
+    limit = _limit_beside(max(sizes, default=0))
+    if sum(sizes) + ITEM_SIZE * len(sizes) > limit:
+        return _too_long(limit)
+    return None
 
 
 class Limit:
@@ -77,7 +89,7 @@ class Limit:
         columns = dict(self._columns)
         if isinstance(columns.get("row"), dict):  # or a column set to `row` would raise the limit
             columns |= cast(dict[str, object], columns.pop("row"))
-        return limit_beside(max(map(size_of, columns.values()), default=0))
+        return _limit_beside(max(map(size_of, columns.values()), default=0))
 
     @cached_property
     def sums(self) -> deque[tuple[object, int]]:
@@ -90,7 +102,7 @@ LIMIT: ContextVar[Limit] = ContextVar("limit")  # of the evaluation that is unde
 
 def check_size(size: int) -> None:
     if size > MAX_SIZE and size > LIMIT.get().size:
-        raise OverflowError(too_long(LIMIT.get().size))
+        raise OverflowError(_too_long(LIMIT.get().size))
 
 
 def measure(value: object, indent: int = 0) -> int:
