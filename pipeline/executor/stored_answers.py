@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from pipeline.feedback.errors import PipelineError
 from pipeline.records import Answer, Model, Request, keys
+from pipeline.records.requests import MAX_TOKEN_COUNT
 from pipeline.store import Answers, StoredRecord
 
 
@@ -74,6 +75,9 @@ def _under_limit(request: Request, record: StoredRecord, limit: int) -> Answer |
     """What a stored answer is worth to a request whose limits may be other than its own."""
     stored_limit = record.pop("max_tokens")
     del record["row"]
+    for count in "prompt_tokens", "completion_tokens":
+        if not 0 <= record.get(count, 0) <= MAX_TOKEN_COUNT:  # release 0.2.0 believed any server
+            del record[count]
     answer = Answer(request.key, **record)
     if answer.finish_reason == "repetition" and not request.sampling.stop_repetition:
         return _to_continue(answer) if answer.completion_tokens < limit else None

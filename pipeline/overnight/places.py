@@ -63,6 +63,7 @@ def _needed_by(job: Job) -> dict[str, list[Path]]:
     given = job.model_dump(exclude_unset=True, warnings=False)
     return {
         "the job": [job.file or job.folder],
+        "the folder that it runs in": [Path.cwd()],
         "files that the job names": list(_paths_in(given)),
         "this program": [Path(__file__), Path(sys.prefix), Path(sys.executable)],
         "a cache": [Path(HF_HUB_CACHE), cache_folder()],

@@ -15,6 +15,7 @@ IMPOSSIBLE = -1e30  # stands for the logarithm of zero, which JSON cannot hold
 # The most tokens of an answer, where the job sets no `max_tokens`.
 ANSWER_TOKENS = 2048
 REASONING_TOKENS = 8192
+MAX_TOKEN_COUNT = 10**8  # a server that reports more, or fewer than 0, has not counted
 
 FinishReason = Literal["stop", "length", "repetition", "error", "unfinished"]
 TRUNCATED = ("length", "repetition")  # the finish reasons of an answer that is not whole

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.records.requests import TRUNCATED
+from pipeline.records.requests import MAX_TOKEN_COUNT, TRUNCATED
 from pipeline.records.values import Columns, Value, abridged
 
 MAX_FIELDS = 30
@@ -86,7 +86,9 @@ class Profile:
         for step in self.steps:  # first, so that a wide input does not crowd them out
             self._add(step, columns.get(step), True, 0)
             if isinstance(usage := meta.get(step), dict) and "completion_tokens" in usage:
-                self.tokens.setdefault(step, array("I")).append(usage["completion_tokens"])
+                tokens = usage["completion_tokens"]
+                if 0 <= tokens <= MAX_TOKEN_COUNT:  # release 0.2.0 stored whatever a server said
+                    self.tokens.setdefault(step, array("I")).append(tokens)
                 reasons = usage.get("finish_reason"), usage.get("user_finish_reason")
                 self.truncated[step] += any(reason in TRUNCATED for reason in reasons)
         for name, value in columns.items():

@@ -15,13 +15,12 @@ from pydantic import (
 )
 from tokenizers.decoders import ByteLevel
 
-from pipeline.records.requests import IMPOSSIBLE
+from pipeline.records.requests import IMPOSSIBLE, MAX_TOKEN_COUNT
 from pipeline.servers.differences import ReasoningField, rows
 
 T = TypeVar("T")
 
 MAX_CALLS = 1000
-MAX_TOKENS = 10**8
 
 _THOUGHT_PARTS = ("thinking", "reasoning")
 _ROUNDING = 0.001  # by which a log probability may be above zero
@@ -39,7 +38,7 @@ Lenient = Annotated[T | None, WrapValidator(_none_if_invalid)]
 Items = Annotated[list[T], Field(fail_fast=True)]  # a million errors would fill memory
 Byte = Annotated[int, Field(ge=0, le=255)]
 Name = Annotated[str, Field(max_length=1000)]
-TokenCount = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
+TokenCount = Annotated[int, Field(ge=0, le=MAX_TOKEN_COUNT)]
 
 
 # Those that a reply may have very many of are dataclasses, which are far smaller than models.

@@ -27,7 +27,7 @@ from pipeline.steps.base import (
 from pipeline.steps.item import Cuts, Item, Place
 from pipeline.steps.truncation import trace
 from pipeline.store import OTHERS, Member, Verdict, Verdicts
-from pipeline.templates import Expression, Template, as_number, expression_or_template
+from pipeline.templates import Expression, Template, as_number, expression_or_template, sizes
 
 _ENDINGS: dict[str, type[Ended]] = {
     ending.status: ending for ending in (Filtered, Failed, Merged, Pending)
@@ -162,7 +162,10 @@ class Collect(GroupStep):
         if failures := [member.value for member in fates if member.status == "failed"]:
             reason = f"part of it failed: {failures[0]}"
             return others | {row.sort_key: Verdict("failed", reason)}
-        return others | {row.sort_key: Verdict(None, [member.value for member in here])}
+        collected = [member.value for member in here]
+        if excess := sizes.excess_of([value for value, _ in cast(list[list[Value]], collected)]):
+            return others | {row.sort_key: Verdict("failed", excess)}
+        return others | {row.sort_key: Verdict(None, collected)}
 
     def apply(self, item: Item) -> None:
         item.is_collecting = False

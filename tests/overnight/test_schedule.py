@@ -345,6 +345,12 @@ def test_so_are_the_job_the_environment_and_the_models(job, home, unprotected, m
     }
 
 
+def test_so_is_the_folder_that_it_runs_in(job, home, unprotected, monkeypatch):
+    (home / "Downloads").mkdir()
+    monkeypatch.chdir(home / "Downloads")
+    assert protected(job) == {"~/Downloads": "the folder that it runs in"}
+
+
 @pytest.mark.parametrize(("platform", "is_told"), [("darwin", True), ("linux", False)])
 def test_cron_needs_access_only_on_a_mac(job, monkeypatch, platform, is_told):
     monkeypatch.setattr(schedulers, "sys", SimpleNamespace(platform=platform))

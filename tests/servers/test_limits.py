@@ -20,6 +20,7 @@ from pipeline.records import Model, Request, Sampling, Score
 from pipeline.records.values import to_json
 from pipeline.servers import client, failures
 from pipeline.servers.client import Client
+from pipeline.servers.completions import ChatCompletion
 from pipeline.servers.keys import ApiKey
 from pipeline.servers.model import ServedModel
 from tests.servers.mock import completion, echo, error, named, position, prompt_of
@@ -258,3 +259,13 @@ def test_the_key_is_hidden_when_it_comes_in_pieces(project, server, keyed):
     project.run(sampling={"logprobs": 1})
     tokens = [each["token"] for each in project.column("_meta")[0]["response"]["logprobs"]]
     assert project.column("response") == ["It is [key]."] == ["".join(tokens)]
+
+
+@pytest.mark.parametrize("count", [-1, 2**40])
+def test_a_count_that_an_earlier_release_stored_is_no_usage(project, server, monkeypatch, count):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(ChatCompletion, "completion_tokens", count)
+        project.run()
+    assert project.cli("report").exit_code == 0
+    assert project.generated(output={"path": "out/rows.jsonl", "columns": ["_meta"]}) == 0
+    assert project.column("_meta")[0]["response"]["completion_tokens"] == 0

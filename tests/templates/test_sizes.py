@@ -127,3 +127,10 @@ def test_a_list_that_a_loop_adds_to_is_not_measured_again(monkeypatch):
 )
 def test_what_is_within_the_limit_is_unchanged(source, value):
     assert evaluate(source) == value
+
+
+@pytest.mark.parametrize("by", [None, "prompt"])
+def test_what_collect_gathers_stops_growing(project, by):
+    project.input([{"prompt": "a", "x": "a" * 200_000}, {"prompt": "b", "x": "b"}])
+    project.run(steps=[{"name": "n", "explode": "[1, 2]"}, {"name": "y", "collect": "x", "by": by}])
+    assert project.column("y") == [["b", "b"]] and "longer than" in project.rejected()[0]["reason"]
