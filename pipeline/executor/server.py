@@ -35,7 +35,8 @@ class _Spent(NamedTuple):
     completion_tokens: int
 
 
-_Event = Answer | _Spent | str | Exception  # text is a notice
+# Text is a notice. A `threading.Event` is set when it is received.
+_Event = Answer | _Spent | str | threading.Event | Exception
 
 
 class ServerBackend:
@@ -46,6 +47,7 @@ class ServerBackend:
         self._pools: dict[tuple[str | None, ...], _RequestPool] = {}
         self._events: SimpleQueue[_Event] = SimpleQueue()
         self._ending = threading.Event()
+        self._catching_up = threading.Lock()
         self._failure: Exception | None = None
         self._started: float | None = None
         self._asked: dict[str, Model] = {}  # by the key of each request that is open
@@ -94,7 +96,7 @@ class ServerBackend:
             from pipeline.servers.model import ServedModel  # slow to import
 
             count = partial(self._report_tokens, model.host)
-            served = ServedModel(model, self._events.put, self._sleep, count)
+            served = ServedModel(model, self._events.put, self._sleep, count, self._catch_up)
             limit = min(each.concurrency for each in self._models if _endpoint(each) == endpoint)
             self._pools[endpoint] = _RequestPool(served, limit, self._events, self._ending)
         return self._pools[endpoint]
@@ -102,6 +104,15 @@ class ServerBackend:
     def _sleep(self, seconds: float) -> None:
         if self._ending.wait(seconds):
             raise Closed
+
+    def _catch_up(self) -> None:
+        """Lets one large reply in for each poll, so that answers do not pile up in the run."""
+        with self._catching_up:
+            received = threading.Event()
+            self._events.put(received)
+            self._sleep(0)
+            while not received.wait(_POLL_SECONDS):
+                self._sleep(0)
 
     def _receive(self, timeout: float) -> list[Answer]:
         answers = []
@@ -114,6 +125,8 @@ class ServerBackend:
                 self._count(event)
             elif isinstance(event, str):
                 self._tell(event)
+            elif isinstance(event, threading.Event):
+                event.set()
             else:
                 self._failure = self._failure or event
         return answers
@@ -178,6 +191,7 @@ class _RequestPool:
                 self.answered += 1
                 self._queue.task_done()
                 self._events.put(answer)
+                del answer  # or each idle thread would hold its last one
         except Closed:
             pass
         except Exception as error:
