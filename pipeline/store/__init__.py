@@ -3,14 +3,22 @@
 from pipeline.store.answers import Answers, StoredRecord
 from pipeline.store.database import is_damage
 from pipeline.store.facts import Facts
-from pipeline.store.failures import explain, explained
+from pipeline.store.failures import explain, explained, find_damage
 from pipeline.store.ledgers import OTHERS, UNDECIDED, Member, Verdict, Verdicts
 from pipeline.store.lock import is_live, locked
 from pipeline.store.outcomes import LARGE_BYTES, Count, NewOutcome, Outcome, Parent, Status
-from pipeline.store.salvage import salvage
+from pipeline.store.salvage import Salvaged, salvage
 from pipeline.store.seen import NearPair
 from pipeline.store.spool import Queued, row_name
-from pipeline.store.store import CHECKPOINT, Store, copy_answers, reading, scratch, writing
+from pipeline.store.store import (
+    CHECKPOINT,
+    Store,
+    copy_answers,
+    glancing,
+    reading,
+    scratch,
+    writing,
+)
 
 __all__ = [
     "CHECKPOINT",
@@ -26,6 +34,7 @@ __all__ = [
     "Outcome",
     "Parent",
     "Queued",
+    "Salvaged",
     "Status",
     "Store",
     "StoredRecord",
@@ -34,6 +43,8 @@ __all__ = [
     "copy_answers",
     "explain",
     "explained",
+    "find_damage",
+    "glancing",
     "is_damage",
     "is_live",
     "locked",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -12,11 +14,14 @@ from pipeline.records import values
 from pipeline.system.atomic import replace_file
 
 FORMAT = 3
-COMPANIONS = ("-wal", "-shm")
+PAGE_BYTES = 4096
+DIGEST = "-digest"
+COMPANIONS = ("-wal", "-shm", DIGEST)
 _CACHE_KIB = 128 * 1024
 
-# `answers` and `models` are the checkpoint proper. `runs` and `log` (samples of progress) are its
-# history. The other tables are the index, which any run can rebuild:
+# `answers` and `models` are the checkpoint proper, and `copies` (copies.py) guards `models`. `runs`
+# and `log` (samples of progress) are its history. The other tables are the index, which any run
+# can rebuild:
 #
 #   rows, repeats, aliases, queue              spool.py: the input, and the rows with work left
 #   outcomes, tally, parents                   outcomes.py: how each row ended
@@ -24,7 +29,8 @@ _CACHE_KIB = 128 * 1024
 #   quotas, members, verdicts                  ledgers.py: what `cap` and `by` have seen
 #   facts                                      facts.py
 #
-# A column's name is part of the format. `place` is an item's sort key, and `born` its first step.
+# Each statement's text is part of the format, since it is compared with the file's. `place` is an
+# item's sort key, and `born` its first step.
 _SINCE_FORMAT_2 = """
 CREATE TABLE parents (place BLOB PRIMARY KEY, pieces INTEGER, large TEXT, columns BLOB);
 CREATE TABLE members (
@@ -41,8 +47,9 @@ CREATE TABLE neighbours (
 """
 _SINCE_FORMAT_3 = """
 CREATE TABLE aliases (position INTEGER PRIMARY KEY, name TEXT);
+CREATE TABLE copies (key TEXT NOT NULL UNIQUE, record TEXT NOT NULL);
 """
-_TABLES = f"""{_SINCE_FORMAT_2}{_SINCE_FORMAT_3}
+_SINCE_FORMAT_1 = """
 CREATE TABLE answers (key TEXT NOT NULL UNIQUE, record TEXT NOT NULL);
 CREATE TABLE models (asked TEXT PRIMARY KEY, revision TEXT, fingerprint TEXT NOT NULL);
 CREATE TABLE runs (id INTEGER PRIMARY KEY, started REAL, updated REAL, job TEXT, summary TEXT);
@@ -79,6 +86,8 @@ CREATE TRIGGER uncounted AFTER DELETE ON outcomes BEGIN
     WHERE (status, born, step) = (old.status, old.born, old.step);
 END;
 """
+_ADDED_BY_FORMAT = (_SINCE_FORMAT_1, _SINCE_FORMAT_2, _SINCE_FORMAT_3)
+_TABLES = "".join(_ADDED_BY_FORMAT)
 
 # From each format to the next. Only a writer migrates, so readers must manage without.
 # Format 1 stored some refusals that may no longer hold, and those are asked again.
@@ -99,16 +108,25 @@ class Damaged(sqlite3.DatabaseError):
 
 
 def is_damage(error: BaseException) -> bool:
+    if isinstance(error, Damaged):
+        return True
+    if isinstance(error, sqlite3.OperationalError):
+        return str(error).startswith(("Could not decode", "unsupported file format"))
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    garbled = isinstance(error, sqlite3.OperationalError) and "Could not decode" in str(error)
-    damaged = isinstance(error, Damaged) or code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-    return damaged or garbled
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 def decode(blob: bytes) -> Any:
     try:
         return values.loads(blob)
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+        raise Damaged("a row cannot be decoded") from error
+
+
+def decode_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, TypeError) as error:
         raise Damaged("a row cannot be decoded") from error
 
 
@@ -130,18 +148,50 @@ def connect_unchecked(path: Path) -> sqlite3.Connection:
 def connect_to_read(path: Path) -> sqlite3.Connection:
     db = connect_unchecked(path)
     try:
-        (version,) = db.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT:
-            raise JobError(
-                f"{path} was written by a newer release (format {version}; this one reads up to "
-                f"{FORMAT}). It was left as it is: upgrade pipeline, or choose another output."
-            )
-        if version < 1:
-            raise Damaged("it is not a checkpoint")
+        db.execute("BEGIN")  # one view from here on, whatever a writer commits
+        _check_format(db, path)
     except BaseException:
         db.close()
         raise
     return db
+
+
+def format_of(db: sqlite3.Connection) -> int:
+    return db.execute("PRAGMA user_version").fetchone()[0]
+
+
+def _check_format(db: sqlite3.Connection, path: Path) -> None:
+    """The number in the header has no checksum, so the tables must bear it out."""
+    version = format_of(db)
+    schema = _schema(db)
+    formats = [each for each in range(1, FORMAT + 1) if _schema_of_format(each) <= schema]
+    shown = max(formats, default=0)
+    added = schema - _schema_of_format(FORMAT)
+    has_new_tables = shown == FORMAT and any(kind == "table" for kind, *_ in added)
+    is_flipped = shown and not has_new_tables and (version ^ shown).bit_count() == 1
+    if version > FORMAT and not is_flipped:
+        raise JobError(
+            f"{path} was written by a newer release (format {version}; this one reads up to "
+            f"{FORMAT}). It was left as it is: upgrade pipeline, or choose another output."
+        )
+    if not shown:
+        raise Damaged("it lacks a checkpoint's tables")
+    if version != shown:
+        raise Damaged("its header and its tables are of different formats")
+
+
+def _schema(db: sqlite3.Connection) -> set[tuple[str, ...]]:
+    try:
+        return set(db.execute("SELECT type, name, tbl_name, sql FROM sqlite_master"))
+    except UnicodeDecodeError as error:  # SQLite's complaint quotes the damaged text
+        raise Damaged("its schema cannot be read") from error
+
+
+@functools.cache
+def _schema_of_format(version: int) -> set[tuple[str, ...]]:
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.executescript("".join(_ADDED_BY_FORMAT[:version]))
+        return _schema(db)
 
 
 def connect_to_write(path: Path) -> sqlite3.Connection:
@@ -150,17 +200,21 @@ def connect_to_write(path: Path) -> sqlite3.Connection:
         f"""PRAGMA synchronous = FULL;
         PRAGMA fullfsync = ON;  -- on macOS a plain fsync stops at the drive's cache
         PRAGMA cache_size = -{_CACHE_KIB};
-        -- Keys are hashes, so each commit touches pages all over their index. A longer log
-        -- copies each of those back once for several commits.
-        PRAGMA wal_autocheckpoint = {_CACHE_KIB // 4};
+        PRAGMA wal_autocheckpoint = 0;  -- no page may leave the log before the digest has it
         PRAGMA journal_size_limit = {2 * _CACHE_KIB * 1024};"""
     )
     return db
 
 
+def restore_layout(db: sqlite3.Connection) -> None:
+    """A copy that SQLite's own tools made may have no log, or pages of another size."""
+    if db.execute("PRAGMA page_size").fetchone() != (PAGE_BYTES,):
+        db.executescript(f"PRAGMA journal_mode = DELETE; PRAGMA page_size = {PAGE_BYTES}; VACUUM;")
+    db.executescript("PRAGMA journal_mode = WAL")
+
+
 def migrate(db: sqlite3.Connection) -> None:
-    (version,) = db.execute("PRAGMA user_version").fetchone()
-    for old in range(version, FORMAT):
+    for old in range(format_of(db), FORMAT):
         db.executescript(f"BEGIN; {_MIGRATIONS[old]} PRAGMA user_version = {old + 1}; COMMIT;")
 
 
@@ -179,6 +233,8 @@ def create(path: Path) -> None:
             Path(f"{file}{suffix}").unlink(missing_ok=True)
     with closing(connect_to_write(temporary)) as db:
         db.executescript(
-            f"BEGIN; {_TABLES} PRAGMA user_version = {FORMAT}; COMMIT;PRAGMA journal_mode = WAL;"
+            f"""PRAGMA page_size = {PAGE_BYTES};
+            BEGIN; {_TABLES} PRAGMA user_version = {FORMAT}; COMMIT;
+            PRAGMA journal_mode = WAL;"""
         )
     replace_file(temporary, path)

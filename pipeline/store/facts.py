@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
 from pipeline.records.rows import DuplicateCheck
+from pipeline.store.database import decode_json
 
 T = TypeVar("T")
 
@@ -51,7 +52,14 @@ class Facts:
 
     def read(self, name: str, default: T) -> T:
         found = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
-        return json.loads(found[0]) if found else default
+        return decode_json(found[0]) if found else default
 
     def write(self, name: str, value: object) -> None:
         self._db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
+
+
+class NoFacts(Facts):
+    """For a reader that cannot trust the index, and so must take it for unbuilt."""
+
+    def read(self, name: str, default: T) -> T:
+        return default

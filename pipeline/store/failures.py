@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pipeline.feedback.errors import RunError
 from pipeline.store import database
-from pipeline.store.store import CHECKPOINT
+from pipeline.store.store import CHECKPOINT, reading
 
 
 @contextmanager
@@ -18,6 +18,16 @@ def explained(folder: Path) -> Iterator[None]:
         yield
     except (OSError, sqlite3.Error) as error:
         raise RunError(explain(error, folder)) from error
+
+
+def find_damage(path: Path) -> sqlite3.DatabaseError | None:
+    try:
+        with reading(path.parent, path.name):
+            return None
+    except sqlite3.DatabaseError as error:
+        if not database.is_damage(error):
+            raise
+        return error
 
 
 def explain(error: OSError | sqlite3.Error, folder: Path) -> str:

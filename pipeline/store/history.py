@@ -5,9 +5,12 @@ from __future__ import annotations
 import json
 import sqlite3
 import time
+import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pipeline.feedback.summary import Summary, completion_tokens, new_summary
+from pipeline.store.database import Damaged, decode_json
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +38,11 @@ class History:
         self._db = db
 
     def begin(self, summary: Summary) -> int:
-        row = (time.time(), time.time(), json.dumps(summary))
+        row = (time.time(), time.time(), _encode(summary))
         return self._db.execute("INSERT INTO runs VALUES (NULL, ?, ?, NULL, ?)", row).lastrowid or 0
 
     def update(self, run: int, job: str | None, summary: Summary) -> None:
-        row = (time.time(), job, json.dumps(summary), run)
+        row = (time.time(), job, _encode(summary), run)
         self._db.execute("UPDATE runs SET updated = ?, job = ?, summary = ? WHERE id = ?", row)
 
     def sample(self, run: int, summary: Summary, restart: str | None = None) -> None:
@@ -56,10 +59,29 @@ class History:
 
     def _select(self, order: str) -> list[RunRecord]:
         rows = self._db.execute(f"SELECT * FROM runs {order}")
-        return [  # an older release's summary lacks the newer keys
-            RunRecord(run, start, end, job, new_summary("stopped") | json.loads(text))
-            for run, start, end, job, text in rows
+        return [
+            RunRecord(run, start, end, job, _decode(text)) for run, start, end, job, text in rows
         ]
 
     def samples(self) -> list[Sample]:
         return [Sample(*row) for row in self._db.execute("SELECT * FROM log ORDER BY rowid")]
+
+
+def _encode(summary: Summary) -> str:
+    """With a checksum of its own, since `status` reads no more of the file than it needs."""
+    return json.dumps({**summary, "checksum": _checksum(summary)})
+
+
+def _decode(text: str) -> Summary:
+    """An older release's summary lacks the checksum, and the newer keys."""
+    stored = decode_json(text)
+    checksum = stored.pop("checksum", None)
+    if checksum is not None and checksum != _checksum(stored):
+        raise Damaged("a run's summary fails its checksum")
+    return new_summary("stopped") | stored
+
+
+def _checksum(summary: Mapping[str, object]) -> int:
+    """A key that is empty says the same as one that is absent."""
+    filled = {key: value for key, value in summary.items() if value}
+    return zlib.crc32(json.dumps(filled).encode())

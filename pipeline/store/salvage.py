@@ -1,44 +1,70 @@
-"""Sets a damaged checkpoint aside, and carries what can be read into a new one."""
+"""Sets a damaged checkpoint aside, and carries what can be read into a new one.
+
+Records are found in the raw pages, with no use of the header or of any tree, and their seals say
+which are whole. The layout of a page is at https://sqlite.org/fileformat.html.
+"""
 
 from __future__ import annotations
 
-import mmap
 import re
 import sqlite3
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from itertools import chain
+from itertools import product
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
+from pipeline.store import copies, wal
 from pipeline.store.answers import is_sealed
-from pipeline.store.database import COMPANIONS, connect_to_write, connect_unchecked, create
-from pipeline.system.atomic import replace_file
+from pipeline.store.database import (
+    COMPANIONS,
+    PAGE_BYTES,
+    connect_to_write,
+    connect_unchecked,
+    create,
+)
+from pipeline.system.atomic import sync
 
-# SQLite lays a row's columns end to end: here a key, then the sealed record.
-_RECORD = re.compile(rb"([0-9a-f]{32})([0-9a-f]{8}\{[^\x00-\x1f]*\}\n)")
+# A cell holds the size of its payload, a rowid, and the payload. That is the size of its header,
+# the types of its two columns, and their text. `M` is the type of a text of 32 bytes.
+_VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+_COLUMNS = re.compile(rb"M(%s)[0-9a-f]{40}\{" % _VARINT)
+_SIZE_AND_ROWID = re.compile(rb"(%s)(%s)\Z" % (_VARINT, _VARINT))
+_KEY_BYTES = 32
+_USABLE_BYTES = (PAGE_BYTES, PAGE_BYTES - 12)  # Apple's SQLite reserves the end of each page
+
+PageReader = Callable[[int], bytes]
 
 
-def salvage(path: Path) -> tuple[Path, int]:
-    """Where the damaged file now is, and how many answers were saved from it."""
+class Salvaged(NamedTuple):
+    aside: Path  # where the damaged file now is
+    answers: int  # that were saved from it
+
+
+class _Found(NamedTuple):
+    rowid: int
+    key: str
+    record: str
+
+
+def salvage(path: Path) -> Salvaged:
     rescue = path.with_name(f"{path.stem}.rescue")
     create(rescue)
     # The new file is whole before the old one moves, so a full disk here loses nothing.
     with closing(connect_to_write(rescue)) as db:
-        records = chain(_scan(path), _scan(Path(f"{path}-wal")), _read(path, "answers"))
-        whole = (record for record in records if len(record) == 2 and is_sealed(*record))
-        db.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?)", whole)
-        models = (row for row in _read(path, "models") if len(row) == 3 and row[2])
-        db.executemany("INSERT OR REPLACE INTO models VALUES (?, ?, ?)", models)
+        _carry_records(path, db)
         db.commit()
         (count,) = db.execute("SELECT count(*) FROM answers").fetchone()
+    sync(rescue)
     aside = _free_name(path)
     for suffix in (*COMPANIONS, ""):
         with suppress(FileNotFoundError):
             Path(f"{path}{suffix}").rename(f"{aside}{suffix}")
-    replace_file(rescue, path)
-    return aside, count
+    rescue.rename(path)
+    sync(path.parent)
+    return Salvaged(aside, count)
 
 
 def _free_name(path: Path) -> Path:
@@ -48,32 +74,99 @@ def _free_name(path: Path) -> Path:
     return aside
 
 
-def _read(path: Path, table: str) -> Iterator[tuple[object, ...]]:
-    """The rows that SQLite can still reach, stepping over each page that it cannot."""
-    with closing(connect_unchecked(path)) as db:
+def _carry_records(path: Path, db: sqlite3.Connection) -> None:
+    db.execute("CREATE TEMP TABLE found (age INTEGER, key TEXT, record TEXT)")
+    with path.open("rb") as file, wal.log_of(path) as log:
+        db.executemany("INSERT INTO found VALUES (?, ?, ?)", _scan(file, log))
+    pins = list(_pins(path))
+    # A record that was replaced may linger in a free page. Its successor has a higher rowid.
+    for key, record in db.execute("SELECT key, record FROM found ORDER BY age, rowid"):
+        if copies.is_copy(key):
+            pins.append(copies.original_of(record))
+        else:
+            db.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", (key, record))
+    for table, row in pins:  # a sealed copy comes later, and so wins
+        marks = ", ".join("?" * len(row))
+        db.execute(f"INSERT OR REPLACE INTO {table} VALUES ({marks})", row)
+    copies.keep(db)
+
+
+def _pins(path: Path) -> Iterator[copies.Original]:
+    """Those that SQLite can still reach, for want of a copy."""
+    with closing(connect_unchecked(path)) as db, suppress(sqlite3.DatabaseError, UnicodeError):
         if sys.version_info >= (3, 12):  # Apple turns this on, which disables the pragma below
             db.setconfig(sqlite3.SQLITE_DBCONFIG_DEFENSIVE, False)
-        db.text_factory = lambda data: data.decode(errors="replace")
-        start = misses = 0
-        while start < 2**40:
-            try:
-                db.execute("PRAGMA writable_schema = ON")  # lets a truncated file be opened
-                query = f"SELECT rowid, * FROM {table} WHERE rowid >= ?"
-                for rowid, *row in db.execute(query, (start,)):
-                    start, misses = max(start, rowid + 1), 0
-                    yield tuple(row)
-                return
-            except (sqlite3.DatabaseError, UnicodeDecodeError, MemoryError):
-                start, misses = start + 1 + int(1.1**misses) // 10, misses + 1
+        db.execute("PRAGMA writable_schema = ON")  # lets a truncated file be opened
+        yield from filter(copies.is_plausible, copies.originals(db))
 
 
-def _scan(path: Path) -> Iterator[tuple[str, str]]:
-    """Records in the raw bytes. This needs no header and no tree, but misses any that is longer
-    than a page."""
-    if not path.exists() or not path.stat().st_size:
-        return
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        start = 0
-        while found := _RECORD.search(data, start):
-            key, record, start = found[1], found[2], found.end()
-            yield key.decode(), record.decode(errors="replace")
+def _scan(file: BinaryIO, log: wal.Log) -> Iterator[_Found]:
+    latest = {frame.page_number: index for index, frame in log.written_frames()}
+
+    def in_file(number: int) -> bytes:
+        file.seek(max(number - 1, 0) * PAGE_BYTES)
+        return file.read(PAGE_BYTES)
+
+    def newest(number: int) -> bytes:
+        if number in latest and (frame := log.frame(latest[number])):
+            return frame.page
+        return in_file(number)
+
+    readers = (newest, in_file)
+    number = 1
+    while page := in_file(number):
+        yield from _records(page, readers)
+        number += 1
+    for _, frame in log.written_frames():
+        yield from _records(frame.page, readers)
+
+
+def _records(page: bytes, readers: tuple[PageReader, ...]) -> Iterator[_Found]:
+    for columns in _COLUMNS.finditer(page):
+        start = columns.start() - 1
+        header_bytes = columns.end(1) - start
+        record_bytes = (_integer(columns[1]) - 13) // 2  # the type of a text is 2n + 13
+        size = header_bytes + _KEY_BYTES + record_bytes
+        for read, usable in product(readers, _USABLE_BYTES):
+            text = _payload(page[start:], size, read, usable)[header_bytes:]
+            key = text[:_KEY_BYTES].decode(errors="replace")
+            record = text[_KEY_BYTES:].decode(errors="replace")
+            if is_sealed(key, record):
+                yield _Found(_rowid(page, start, size), key, record)
+                break
+
+
+def _payload(cell: bytes, size: int, read: PageReader, usable: int) -> bytes:
+    """What a page has no room for is in a chain of overflow pages."""
+    most = usable - 35
+    if size <= most:
+        return cell[:size]
+    least = (usable - 12) * 32 // 255 - 23
+    local = least + (size - least) % (usable - 4)
+    if local > most:
+        local = least
+    payload = bytearray(cell[:local])
+    link = cell[local : local + 4]
+    visited = set()
+    while len(payload) < size and link not in visited:
+        visited.add(link)
+        page = read(int.from_bytes(link))
+        payload += page[4:usable]
+        link = page[:4]
+    return bytes(payload[:size])
+
+
+def _rowid(page: bytes, start: int, size: int) -> int:
+    """0 if the cell was deleted, since that overwrites its first bytes."""
+    for begin in range(max(start - 10, 0), start):
+        found = _SIZE_AND_ROWID.match(page, begin, start)
+        if found and _integer(found[1]) == size:
+            return _integer(found[2])
+    return 0
+
+
+def _integer(varint: bytes) -> int:
+    value = 0
+    for byte in varint:
+        value = value << 7 | byte & 0x7F
+    return value

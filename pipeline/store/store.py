@@ -9,26 +9,29 @@ from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from pipeline.store import database
+from pipeline.store import checks, copies, database
 from pipeline.store.answers import Answers
-from pipeline.store.facts import Facts
+from pipeline.store.digest import Digest
+from pipeline.store.facts import Facts, NoFacts
 from pipeline.store.history import History
 from pipeline.store.ledgers import Groups, Quotas
+from pipeline.store.lock import is_live
 from pipeline.store.outcomes import Outcomes
 from pipeline.store.seen import Neighbours, Seen
 from pipeline.store.spool import Spool
 from pipeline.system.atomic import replace_file
 
 CHECKPOINT = "checkpoint.sqlite"
-# A larger file is not read through at each start; its damage is found when a run meets it.
-_CHECKED_BYTES = 256 * 1024**2
 
 
 class Store:
     """The tables of one checkpoint. Nothing lasts until `commit`."""
 
-    def __init__(self, db: sqlite3.Connection, writable: bool = True) -> None:
+    def __init__(
+        self, db: sqlite3.Connection, writable: bool = True, digest: Digest | None = None
+    ) -> None:
         self._db = db
+        self._digest = digest
         self.answers, self.history = Answers(db, writable), History(db)
         self.facts, self.spool, self.outcomes = Facts(db), Spool(db), Outcomes(db)
         self.seen, self.neighbours = Seen(db), Neighbours(db)
@@ -36,6 +39,14 @@ class Store:
 
     def commit(self) -> None:
         self._db.commit()
+        if self._digest:
+            self._digest.update(self._db)
+
+    def verify(self) -> None:
+        """Raises `Damaged` if the file has come to harm since it was opened."""
+        if self._digest:
+            self.commit()
+            self._digest.verify()
 
     def pin_date(self, anew: bool = False) -> str:
         """When the job began, in local time."""
@@ -48,12 +59,14 @@ class Store:
     def compact(self) -> None:
         """Commit, and give the space of deleted rows back to the disk."""
         self._db.commit()
-        self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
+        self._db.execute("VACUUM")
+        if self._digest:
+            self._digest.empty_log(self._db, "TRUNCATE")
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """Undo a change that is cut short. A signal may cut it, even inside a long statement."""
-        self._db.commit()
+        self.commit()
         self._db.set_progress_handler(lambda: None, 100_000)  # any Python code runs the handlers
         try:
             yield
@@ -71,14 +84,25 @@ def writing(folder: Path) -> Iterator[Store]:
     path = folder / CHECKPOINT
     if not path.exists():
         database.create(path)
-    with closing(database.connect_to_read(path)) as reader:  # so that a refusal touches nothing
-        if path.stat().st_size < _CHECKED_BYTES:
-            (verdict,) = reader.execute("PRAGMA quick_check(1)").fetchone()
-            if verdict != "ok":
-                raise database.Damaged(verdict.splitlines()[-1])
-    with closing(database.connect_to_write(path)) as db:
-        database.migrate(db)
-        yield Store(db)
+    with closing(Digest(path)) as digest:
+        with closing(database.connect_to_read(path)) as reader:  # so that a refusal touches nothing
+            is_verified = digest.verify()
+            if not is_verified:
+                checks.check_log(path)
+                checks.check_answers(reader)
+        with closing(database.connect_to_write(path)) as db:
+            checks.check_writable(db, path)
+            store = Store(db, digest=digest)
+            if not is_verified:
+                database.restore_layout(db)
+                store.facts.input = store.facts.job = None  # so that the index is rebuilt
+                db.commit()
+                digest.adopt()
+            with digest.kept():
+                database.migrate(db)
+                copies.keep(db)
+                store.commit()
+                yield store
 
 
 def copy_answers(answers: Answers, path: Path) -> None:
@@ -86,6 +110,7 @@ def copy_answers(answers: Answers, path: Path) -> None:
     temporary = path.with_suffix(".copy")
     database.create(temporary)
     with closing(database.connect_to_write(temporary)) as db:
+        copies.keep(db)
         Answers(db, writable=True).merge(answers)
         db.commit()
     for suffix in database.COMPANIONS:
@@ -97,10 +122,31 @@ def copy_answers(answers: Answers, path: Path) -> None:
 def reading(folder: Path, name: str = CHECKPOINT) -> Iterator[Store]:
     """One unchanging view of the checkpoint, even during a run. Empty if there is none."""
     path = folder / name
+    if not path.exists():
+        with glancing(folder, name) as store:
+            yield store
+        return
+    with closing(Digest(path)) as digest, closing(database.connect_to_read(path)) as db:
+        store = Store(db, writable=False)
+        if not digest.verify():
+            if not is_live(folder):
+                checks.check_log(path)
+            checks.check_answers(db)
+            store.facts = NoFacts(db)
+        yield store
+
+
+@contextmanager
+def glancing(folder: Path, name: str = CHECKPOINT) -> Iterator[Store]:
+    """As `reading`, without the pass that finds damage. No dataset may rest on it."""
+    path = folder / name
     db = database.connect_to_read(path) if path.exists() else database.connect_to_scratch()
-    with closing(db):
-        db.execute("BEGIN")
-        yield Store(db, writable=False)
+    try:
+        with closing(db):
+            yield Store(db, writable=False)
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
+        with reading(folder, name):  # which raises, if damage is the cause
+            raise
 
 
 @contextmanager

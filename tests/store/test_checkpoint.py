@@ -83,7 +83,7 @@ def overwrite(data, start, length):
 @pytest.mark.parametrize(
     ("damage", "saved"),
     [
-        (lambda data: overwrite(data, 0, 4096), 0.85),
+        (lambda data: overwrite(data, 0, 4096), 1),
         (lambda data: overwrite(data, data.index(b'"text": ') // 4096 * 4096, 4096), 0.7),
         (lambda data: data[: data.rindex(b'"text": ') // 4096 * 4096], 0.7),
         (lambda data: b"not a database" * 100, 0),
@@ -106,8 +106,7 @@ def test_a_changed_byte_in_an_answer_costs_that_answer(project, checkpoint):
     assert project.generated(target=ROWS) == 1 and project.rows() == rows
 
 
-def test_damage_in_a_file_too_large_to_check_is_found_on_the_way(project, checkpoint, monkeypatch):
-    monkeypatch.setattr("pipeline.store.store._CHECKED_BYTES", 0)
+def test_a_lost_page_of_the_index_costs_no_answer(project, checkpoint):
     rows, data = project.rows(), checkpoint.read_bytes()
     checkpoint.write_bytes(overwrite(data, data.rindex(b"\xa5_meta") // 4096 * 4096, 4096))
     assert project.generated() == 0 and project.rows() == rows
