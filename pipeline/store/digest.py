@@ -114,6 +114,8 @@ class Digest:
     @contextmanager
     def kept(self) -> Iterator[None]:
         """Around all that a writer does, after `verify` or `adopt`."""
+        for partial in self._path.parent.glob(f".{self._record_path.name}.*.partial"):
+            partial.unlink()  # left by a kill
         try:
             yield
         finally:
