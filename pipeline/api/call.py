@@ -21,6 +21,7 @@ from pipeline.runner.publishing import rejected, write_rejected
 from pipeline.runner.run import Run, RunFlags
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Plan
+from pipeline.store import shared_file
 from pipeline.workers import Worker
 from pipeline.workers.resident import resident
 
@@ -109,7 +110,9 @@ class _CachedRun(_RowsRun):
             calling = (at for at, s in job.all_steps() if isinstance(s, GenerateSpec | PythonSpec))
             flags = replace(flags, fresh=False, redo=tuple(job.labels()[at] for at in calling))
         super().__init__(cache.placed(job, source), source, watcher, flags)
-        self.checkpoints.append(cache.answers_file())
+
+    def salvage(self) -> list[store.Salvaged]:
+        return super().salvage() + shared_file.salvage_if_damaged(cache.answers_file())
 
     @contextmanager
     def open_store(self) -> Iterator[store.Store]:

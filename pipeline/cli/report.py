@@ -19,8 +19,10 @@ def report(file: str, overrides: tuple[str, ...], limit: int | None) -> None:
 
     job = load(file, overrides, limit)
     folder = run_folder(job)
-    with store.explained(folder), store.reading(folder) as checkpoint:
+    with store.explained(folder), store.glancing(folder) as checkpoint:
         if not checkpoint.history.runs():
             raise RunError(f"There is nothing to report on {job.output.path}; run the job first.")
+        if damage := store.find_damage(folder / store.CHECKPOINT):
+            say(f"The report may be wrong. {store.explain(damage, folder)}", color="yellow")
         path = write_report(job, folder, checkpoint, live=store.is_live(folder))
     say(f"Wrote {near(path)}", out=True)

@@ -10,6 +10,7 @@ import gzip
 import hashlib
 import json
 import math
+import os
 import shutil
 import tempfile
 import weakref
@@ -131,8 +132,17 @@ class Extractions:
         self._process = None
 
 
+def _verify(path: Path) -> None:
+    """The checksum is at the end, which a job with a limit would not reach."""
+    if not path.stat().st_size:
+        raise EOFError("it is empty")
+    with gzip.open(path) as file:
+        file.seek(0, os.SEEK_END)
+
+
 def _read(path: Path) -> Iterator[Part]:
     try:
+        _verify(path)
         with gzip.open(path, "rt", encoding="ascii") as lines:
             for kind, *fields in map(json.loads, lines):
                 yield _KINDS[kind](*fields)

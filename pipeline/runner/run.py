@@ -66,13 +66,12 @@ class _OutOfTime(Exception):
 class Run:
     """One run of a job. Its `summary` stays true however `execute` ends.
 
-    A subclass may replace the four methods that follow `execute`: where the rows come from, where
+    A subclass may replace the five methods that follow `execute`: where the rows come from, where
     answers are stored, which engine gives them, and what becomes of the result.
     """
 
     def __init__(self, job: Job, watcher: Watcher, flags: RunFlags) -> None:
         self.job, self.summary, self.folder = job, new_summary("running"), run_folder(job)
-        self.checkpoints = [self.folder / store.CHECKPOINT]  # the files that `open_store` opens
         self.flags = flags  # those that act once are taken out when they have
         self.cause: str | None = None  # an example of the commonest failure
         self._watcher, self._began = watcher, time.monotonic()
@@ -109,6 +108,10 @@ class Run:
     def open_store(self) -> AbstractContextManager[store.Store]:
         return store.writing(self.folder)
 
+    def salvage(self) -> list[store.Salvaged]:
+        """Of the files that `open_store` opens, when one is damaged."""
+        return [store.salvage(self.folder / store.CHECKPOINT)]
+
     def start_engine(self, settings: EngineSettings) -> Worker:
         resident.unload()  # or its model would share the memory with this run's
         return start_worker(settings, self.job.run.cluster)
@@ -124,7 +127,7 @@ class Run:
         except sqlite3.DatabaseError as error:
             if not store.is_damage(error):
                 raise
-            asides, saved = zip(*map(store.salvage, self.checkpoints), strict=True)
+            asides, saved = zip(*self.salvage(), strict=True)
             self._tell(
                 f"The checkpoint was damaged ({error}). It is set aside as "
                 f"{' and '.join(map(str, asides))}, and {sum(saved):,} answers were saved from it."
@@ -267,6 +270,7 @@ class Run:
         self._advised = self._advised and not walk.done  # by now the whole size is known
         self._advise(walk, is_final=True)
         self._watcher.writing()
+        self._checkpoint.verify()
         if self.summary["rows"]["failed"]:
             self.cause = causes(self._checkpoint)[0][1]
         for notice in self.write(walk.plan, self._checkpoint, source):

@@ -33,7 +33,7 @@ class _TooSlow(Exception):
 def status(job: Job) -> Status:
     folder = run_folder(job)
     live = store.is_live(folder)
-    with store.explained(folder), store.reading(folder) as checkpoint:
+    with store.explained(folder), store.glancing(folder) as checkpoint:
         last = checkpoint.history.last()
         summary, updated = (last.summary, last.updated) if last else (new_summary("stopped"), None)
         if live:

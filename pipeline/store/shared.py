@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
-
-from filelock import FileLock
 
 from pipeline.records import keys
-from pipeline.store import database
-from pipeline.store.answers import Answers
+from pipeline.store import shared_file
+from pipeline.store.answers import Answers, StoredRecord
 
 
 class SharedAnswers(Answers):
@@ -27,6 +22,12 @@ class SharedAnswers(Answers):
         self._job = keys.digest(["redone", job])
         self._steps = {label: keys.digest(["redone", step]) for label, step in steps.items()}
 
+    def get_either(self, one: str, other: str) -> dict[str, StoredRecord]:
+        found = super().get_either(one, other)
+        for key in {one, other} - {"", *found}:
+            shared_file.check_miss(self._db, key)
+        return found
+
     @property
     def redone(self) -> dict[str, int]:
         if (own := self.get(self._job)) is not None:
@@ -39,19 +40,3 @@ class SharedAnswers(Answers):
         for label, count in counts.items() - self.redone.items():
             self.put(self._steps[label], {"count": count})
         self.put(self._job, counts)
-
-
-@contextmanager
-def connect(path: Path) -> Iterator[sqlite3.Connection]:
-    """To a checkpoint that is made if need be. Each statement commits, so none holds it long."""
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            database.create(path)
-        database.connect_to_read(path).close()  # which refuses a newer release's
-        with closing(database.connect_to_write(path)) as db:
-            database.migrate(db)
-    with closing(database.connect_to_write(path)) as db:
-        db.isolation_level = None
-        # A commit then waits for no disk. It survives a kill, and a power cut loses only the last.
-        db.execute("PRAGMA synchronous = NORMAL")
-        yield db
