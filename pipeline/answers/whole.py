@@ -71,7 +71,8 @@ def _loops(answer: Answer, request: Request) -> bool:
     texts = [answer.reasoning or "", answer.beside_calls, calls]
     tokens = answer.completion_tokens
     if request.model.url:  # which need not say how many it wrote
-        tokens = max(tokens, sum(map(len, texts)) // _CHARACTERS_A_TOKEN)
+        estimate = sum(map(len, texts)) // _CHARACTERS_A_TOKEN
+        tokens = max(tokens, min(estimate, request.limit_of(answer)))
     return tokens > LEAST_TOKENS and any(map(has_loop, texts))
 
 

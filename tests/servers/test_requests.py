@@ -269,6 +269,11 @@ def test_a_looped_reply_is_asked_for_again_with_no_penalty(project, server):
     ]
 
 
+def test_a_reply_under_a_low_limit_is_too_short_to_be_a_loop(project, server):
+    server.script(completion("And then the tide came in again. " * 60))
+    assert project.generated(sampling={"max_tokens": 200}) == 1
+
+
 def test_an_argument_that_fills_its_max_length_in_mid_sentence_fails_its_call(project, server):
     text = "The tide comes in twice a day, and so the"
     parameters = {"type": "object", "properties": {"note": {"maxLength": len(text)}}}
