@@ -22,6 +22,7 @@ from pipeline.runner.redoing import RunFlags
 from pipeline.runner.run import Run
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Plan
+from pipeline.store import shared_file
 from pipeline.workers import Worker
 from pipeline.workers.resident import resident
 
@@ -113,12 +114,14 @@ class _CachedRun(_RowsRun):
 
     def __init__(self, job: Job, source: GivenRows, watcher: Watcher, flags: RunFlags) -> None:
         super().__init__(cache.placed(job, source), source, watcher, flags)
-        self.checkpoints.append(cache.answers_file())
         self._author = cache.author(job, source)
 
     def result(self) -> Generated:
         with cache.turn(self.folder, self._watcher.notice):
             return super().result()
+
+    def salvage(self) -> list[store.Salvaged]:
+        return super().salvage() + shared_file.salvage_if_damaged(cache.answers_file())
 
     @contextmanager
     def open_store(self) -> Iterator[store.Store]:

@@ -131,6 +131,9 @@ def _bring_answers(job: Job, folders: Folders, tell: Tell) -> None:
                 shutil.rmtree(source / name, ignore_errors=True)
             tell(f"The job's answers were moved from {source} to {folder}.")
             return
+        if store.find_damage(source / store.CHECKPOINT) and _try_lock(source, stack):
+            saved = store.salvage(source / store.CHECKPOINT)
+            tell(f"The checkpoint in {source} was damaged, and is set aside as {saved.aside}.")
         with store.reading(source) as checkpoint:
             store.copy_answers(checkpoint.answers, folder / store.CHECKPOINT)
         if label and others:  # which have the folder to themselves from now on

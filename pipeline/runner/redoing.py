@@ -61,7 +61,7 @@ def undo(flags: RunFlags, redos: Redos, checkpoint: store.Store, folder: Path, t
         undone += last
     fresh = redos.last_fresh() if flags.undo_fresh else []
     if flags.undo_fresh and not fresh:
-        _bring_back_format_2(folder, checkpoint, redos)
+        _bring_back_format_2(folder, checkpoint, redos, tell)
     for redo in fresh:
         if redo.pins_before is not None:
             checkpoint.answers.restore_pins(redo.pins_before)
@@ -75,9 +75,12 @@ def undo(flags: RunFlags, redos: Redos, checkpoint: store.Store, folder: Path, t
         tell(f"Brought back the answers from before the last --redo {step}.")
 
 
-def _bring_back_format_2(folder: Path, checkpoint: store.Store, redos: Redos) -> None:
+def _bring_back_format_2(folder: Path, checkpoint: store.Store, redos: Redos, tell: Tell) -> None:
     if not (folder / BEFORE_FRESH).exists():
         raise JobError("--undo-fresh: there is no --fresh to undo")
+    if store.find_damage(folder / BEFORE_FRESH):
+        saved = store.salvage(folder / BEFORE_FRESH)
+        tell(f"{BEFORE_FRESH} was damaged. {count(saved.answers, 'answer')} could be read from it.")
     with store.reading(folder, BEFORE_FRESH) as before:
         counts, _ = before.answers.redos_of_format_2()
         redos.go_back_to(counts)

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
-
-from filelock import FileLock
+from contextlib import contextmanager
 
 from pipeline.records import keys
-from pipeline.store import database
-from pipeline.store.answers import Answers
-from pipeline.store.rescue import watched
+from pipeline.store import shared_file
+from pipeline.store.answers import Answers, StoredRecord
 
 
 class SharedAnswers(Answers):
@@ -25,6 +21,15 @@ class SharedAnswers(Answers):
         self.author = author
         self._job = keys.digest(["redone", job])
         self._steps = {label: keys.digest(["redone", step]) for label, step in steps.items()}
+
+    def get_either(self, one: str, other: str) -> dict[str, StoredRecord]:
+        found = super().get_either(one, other)
+        for key in {one, other} - {"", *found}:
+            shared_file.check_miss(self._db, key)
+        return found
+
+    def has_any(self, *wanted: str) -> bool:
+        return any(self.get(key) is not None for key in wanted)
 
     def redos_of_format_2(self) -> tuple[dict[str, int], bool]:
         if (own := self.get(self._job)) is not None:
@@ -40,20 +45,3 @@ class SharedAnswers(Answers):
         self._db.execute("BEGIN IMMEDIATE")
         with self._db:
             yield
-
-
-@contextmanager
-def connect(path: Path) -> Iterator[sqlite3.Connection]:
-    """To a checkpoint that is made if need be. Each statement commits, so none holds it long."""
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            database.create(path)
-        database.connect_to_read(path).close()  # which refuses a newer release's
-        with closing(database.connect_to_write(path)) as db:
-            database.migrate(db)
-    with closing(database.connect_to_write(path)) as db:
-        db.isolation_level = None
-        # A commit then waits for no disk. It survives a kill, and a power cut loses only the last.
-        db.execute("PRAGMA synchronous = NORMAL")
-        with watched(db, path):
-            yield db
