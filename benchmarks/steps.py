@@ -19,7 +19,8 @@ STEPS = [
 def run(model: str, source: Any, steps: list[dict[str, str]], output: str) -> tuple[int, float]:
     """The tokens that were computed, and the seconds that they took."""
     job = {"model": model, "input": source, "steps": steps, "output": output}
-    (file := folder / "job.yaml").write_text(json.dumps(job | {"sampling": {"max_tokens": 24}}))
+    file = (folder / output).with_suffix(".yaml")  # one job file would reuse its answers
+    file.write_text(json.dumps(job | {"sampling": {"max_tokens": 24}}))
     summary = pipeline.run(file)
     tokens = summary["tokens"]["prompt_computed"] + summary["tokens"]["completion"]
     return tokens, summary["seconds"]["generate"]

@@ -1,6 +1,7 @@
 """A project folder with a fake model, for tests of whole jobs."""
 
 import atexit
+import copy
 import gc
 import itertools
 import json
@@ -74,6 +75,13 @@ class Project:
     def run(self, *, fresh=False, retry_failed=False, **keys):
         self.job(**keys)
         return pipeline.run(self.file, fresh=fresh, retry_failed=retry_failed)
+
+    def apart(self, name):
+        """Another job file in the same folder, which has none of this one's answers."""
+        other = copy.copy(self)
+        other.file = self.folder / f"{name}.yaml"
+        other.job(output=f"{name}.jsonl")
+        return other
 
     def generated(self, **keys):
         return self.run(**keys)["requests"]["generated"]

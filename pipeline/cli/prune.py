@@ -27,8 +27,8 @@ def prune(
         say(f"The job no longer uses {found.unused:,} of {stored}.", out=True)
         if found.unreached:
             say(
-                f"Another {found.unreached:,} stay: rows that failed, are pending or lie past a "
-                "limit or target may still use them. --force deletes those too.",
+                f"Another {found.unreached:,} stay: rows that failed, are pending, lie past a "
+                "limit or target, or are another output's may still use them. --force deletes those too.",
                 out=True,
             )
         return bool(found.unused) and not dry_run and (yes or click.confirm("Delete them?"))

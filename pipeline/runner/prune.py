@@ -10,6 +10,7 @@ from pipeline import store
 from pipeline.job import Job
 from pipeline.runner.claims import claimed_alone
 from pipeline.runner.models import Pins
+from pipeline.runner.run_folder import has_other_outputs
 from pipeline.runner.survey import side_walk, survey
 from pipeline.runner.unused import note_pruned
 from pipeline.runner.walk import Walk
@@ -63,7 +64,9 @@ def _spare_unreached(walk: Walk, answers: store.Answers) -> None:
     index, steps = walk.index, walk.plan.steps
     last_call = max((number for number, step in enumerate(steps) if step.calls), default=-1)
     settled = sum(1 for _ in index.outcomes.settled_rows(last_call))
-    if settled == len(index.spool) and not walk.plan.is_cut_by_limit:
+    # Another output of the job file may be of another input, given by `--set`.
+    may_have_more_rows = walk.plan.is_cut_by_limit or has_other_outputs(walk.plan.context.job)
+    if settled == len(index.spool) and not may_have_more_rows:
         return
     # After a `by`, what one row asks depends on all the others.
     is_grouped = any(isinstance(step, GroupStep) and step.by for step in steps[:last_call])

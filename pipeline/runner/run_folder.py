@@ -64,6 +64,16 @@ def begun_folder(job: Job) -> Path:
     return folder
 
 
+def has_other_outputs(job: Job) -> bool:
+    """Whether its checkpoint has also served an output that is still there."""
+    folders = locate(job)
+    for folder, label in _own_folders(job).items():
+        has_shared = label.moved_to or folder == folders.last_run
+        if folder != folders.run and has_shared and is_there(folder.parent / label.output):
+            return True
+    return False
+
+
 def has_checkpoint(folder: Path) -> bool:
     return is_there(folder / store.CHECKPOINT)
 

@@ -99,15 +99,16 @@ def writing(folder: Path) -> Iterator[Store]:
             if not is_verified:
                 checks.check_log(path)
                 checks.check_answers(reader)
-        with closing(database.connect_to_write(path)) as db, watched(db, path) as check:
+        with closing(database.connect_to_write(path)) as db:
             checks.check_writable(db, path)
-            store = Store(db, digest=digest, check_present=check)
             if not is_verified:
                 database.restore_layout(db)
-                store.facts.input = store.facts.job = None  # so that the index is rebuilt
+                facts = Facts(db)
+                facts.input = facts.job = None  # so that the index is rebuilt
                 db.commit()
                 digest.adopt()
-            with digest.kept():
+            with watched(db, path) as check, digest.kept():
+                store = Store(db, digest=digest, check_present=check)
                 database.migrate(db)
                 copies.keep(db)
                 store.commit()

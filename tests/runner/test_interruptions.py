@@ -38,7 +38,7 @@ def finishes(project, monkeypatch):
     """Resumes at another batch size, checks the dataset, and gives the answers reused."""
     monkeypatch.delenv("FAKE_STEP_SECONDS", raising=False)
     reused = project.run(run=None)["requests"]["reused"]
-    project.run(output="unbroken.jsonl")
+    assert not project.apart("unbroken").run()["requests"]["reused"]
     assert project.rows() == project.rows("unbroken.jsonl")
     return reused
 
@@ -60,19 +60,20 @@ def test_a_signal_may_land_on_any_line(project, monkeypatch, name):
                 os.kill(os.getpid(), signal.SIGTERM)
         return trace if Path(frame.f_code.co_filename).name in traced else None
 
-    def run(**more):
+    def run(job):
         sys.settrace(trace)
         try:
-            return project.run(**keys | more)
+            return job.run(**keys)
         finally:
             sys.settrace(None)
 
-    unbroken = run(output="unbroken.jsonl")
+    unbroken = run(project.apart("unbroken"))
     for limit in random.Random(0).sample(range(1, lines * 9 // 10), 10):
         lines = 0
+        broken = project.apart(str(limit))
         with pytest.raises(Interrupted):
-            run(output=f"{limit}.jsonl")
-        resumed = project.run()
+            run(broken)
+        resumed = broken.run()
         assert (resumed["rows"], resumed["funnel"]) == (unbroken["rows"], unbroken["funnel"])
         assert project.rows(f"{limit}.jsonl") == project.rows("unbroken.jsonl")
 

@@ -192,6 +192,17 @@ def test_prune_deletes_what_was_set_aside_and_no_more(done):
         assert generated(done, *flags) == 0 and done.rows() == rows
 
 
+def test_prune_keeps_the_answers_of_an_input_that_went_to_another_output(done):
+    done.input([{"id": 9, "text": "owl"}], "other.jsonl")
+    other = ["--set=input=other.jsonl", "--set=output=out/other.jsonl"]
+    generated(done, *other)
+    for flags in other, []:
+        assert "uses 0 of 14" in done.cli("prune", "--yes", *flags).stdout
+    (done.folder / "out/other.jsonl").unlink()
+    generated(done)
+    assert "uses 2 of 14" in done.cli("prune", "--yes").stdout
+
+
 @pytest.mark.parametrize("limit", [["--limit=2"], ["--set=input.limit=2"]])
 def test_prune_under_a_limit_keeps_what_the_whole_job_needs(done, limit):
     grouped = [A, {"name": "all", "collect": "a", "by": "id % 2"}, B | {"prompt": "{{ all }}"}]

@@ -185,8 +185,9 @@ def test_a_killed_loop_resumes_mid_way(project, monkeypatch):
     project.input([{"q": f"q{n}"} for n in range(40)])
     steps = [{"name": "a", "prompt": "{{ q }} {{ a or '' }}"}]
     loop = {"while": "true", "rounds": 6, "name": "log", "steps": steps}
-    project.run(steps=[loop], sampling={"temperature": 1}, output="whole.jsonl")
-    project.job(output="out/rows.jsonl", run={"batch_size": 4})
+    project.job(steps=[loop], sampling={"temperature": 1})
+    project.apart("whole").run()
+    project.job(run={"batch_size": 4})
     monkeypatch.setenv("FAKE_STEP_SECONDS", "0.02")
     process = project.start()
     project.wait_for_rows(4)

@@ -1,6 +1,7 @@
 """A whole job on a cluster, from the command line."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -47,5 +48,6 @@ def test_a_job_survives_its_coordinator_and_scheduler_and_ends_on_one_machine(tm
     log.unlink()
     pipeline.run(file)
     assert len(read_log(log)) == ROWS - lost["rows"]["kept"]
-    pipeline.run(load_job(file, ["output=unbroken.jsonl"]))
+    unbroken = load_job(shutil.copy(file, file.with_stem("unbroken")), ["output=unbroken.jsonl"])
+    assert pipeline.run(unbroken)["requests"]["generated"] == ROWS
     assert (tmp_path / "out.jsonl").read_text() == (tmp_path / "unbroken.jsonl").read_text()
