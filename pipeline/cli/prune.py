@@ -28,7 +28,8 @@ def prune(
         if found.unreached:
             say(
                 f"Another {found.unreached:,} stay: rows that failed, are pending, lie past a "
-                "limit or target, or are another output's may still use them. --force deletes those too.",
+                "limit or target, or are another output's may still use them. "
+                "--force deletes those too.",
                 out=True,
             )
         return bool(found.unused) and not dry_run and (yes or click.confirm("Delete them?"))

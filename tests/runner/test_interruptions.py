@@ -38,7 +38,7 @@ def finishes(project, monkeypatch):
     """Resumes at another batch size, checks the dataset, and gives the answers reused."""
     monkeypatch.delenv("FAKE_STEP_SECONDS", raising=False)
     reused = project.run(run=None)["requests"]["reused"]
-    assert not project.apart("unbroken").run()["requests"]["reused"]
+    assert project.apart("unbroken").generated()
     assert project.rows() == project.rows("unbroken.jsonl")
     return reused
 
