@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+import mmap
+import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,8 +18,13 @@ from pipeline.inputs import reading
 from pipeline.inputs.reading import Entry, Unreadable
 from pipeline.records.values import Columns, Value
 
+READ_ROWS = 32  # asked for at a time, since their size is not known until they are read
+
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 8 * 2**20
+_AS_BYTES = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_BAD_VALUE = re.compile("UTF8|precision|acceptable range|whole number of days")
 _DAY = 86_400 * 10**6
 _SPARK_OVERFLOW = 2**63 - 2_440_588 * _DAY  # it adds the Julian day of 1970, in microseconds
 _UNSIGNED_ERROR = (2**32 * _DAY + 2**64 // 1000) % 2**64
@@ -69,8 +77,7 @@ def entries(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Columns | 
     for whole in batches:
         # Asking for dictionaries slows every column, so only where there is a map.
         maps = "strict" if any("map<" in str(kind) for kind in whole.schema.types) else None
-        for start in range(0, whole.num_rows, _BATCH_ROWS):
-            batch = whole.slice(start, _BATCH_ROWS)
+        for batch in _slices(whole):
             try:
                 rows = batch.to_pylist(maps_as_pydicts=maps)
             except (ValueError, OverflowError, KeyError):
@@ -79,6 +86,24 @@ def entries(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Columns | 
                 rows = [row if isinstance(row, str) else _with_values(row, encoded) for row in rows]
             yield from enumerate(rows, number + 1)
             number += len(rows)
+
+
+def _slices(whole: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Parts that are small enough to be turned into Python's values at once."""
+    start = 0
+    while start < whole.num_rows:
+        batch = whole.slice(start, _BATCH_ROWS)
+        while batch.num_rows > 1 and _unpacked_size(batch) > _BATCH_BYTES:
+            batch = batch.slice(0, batch.num_rows // 2)
+        yield batch
+        start += batch.num_rows
+
+
+def _unpacked_size(batch: pa.RecordBatch) -> int:
+    """A dictionary holds a value once, and every row may repeat it."""
+    packed = sum(column.nbytes for column in batch.columns if "dictionary<" in str(column.type))
+    size: int = batch.nbytes + packed * batch.num_rows
+    return size
 
 
 def _row(batch: pa.RecordBatch, index: int, maps: str | None) -> Columns | str:
@@ -99,19 +124,12 @@ def _open(path: Path) -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch]]]:
         magic = file.read(6)
     kind = "parquet" if magic.startswith(b"PAR1") or ".parq" in path.name.lower() else "Arrow"
     try:
-        with pa.OSFile(str(path)) as file:
+        with pa.OSFile(os.fsencode(path)) as file:
             if kind == "parquet":
                 parquet = _parquet(file)
                 schema, batches = parquet.schema_arrow, _parquet_batches(parquet)
-            elif magic == b"ARROW1":
-                table = pa.ipc.open_file(file)
-                schema, batches = (
-                    table.schema,
-                    map(table.get_batch, range(table.num_record_batches)),
-                )
             else:
-                stream = pa.ipc.open_stream(file)
-                schema, batches = stream.schema, stream
+                schema, batches = _ipc(file, magic)
             if len(set(schema.names)) < len(schema.names):
                 twice = max(schema.names, key=schema.names.count)
                 raise Unreadable(f"two columns are named {twice!r}; rename one")
@@ -121,9 +139,48 @@ def _open(path: Path) -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch]]]:
         raise Unreadable(f"damaged, or not {kind}: {cause}") from None
 
 
+def _ipc(file: pa.NativeFile, magic: bytes) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """The file is mapped, since its writer may have put all of it in one batch."""
+    if not file.size():
+        raise Unreadable("the file is empty")
+    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    source = pa.BufferReader(mapped)
+    if magic == b"ARROW1":
+        reader = pa.ipc.open_file(source)
+        wholes = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        reader = wholes = pa.ipc.open_stream(source)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for whole in wholes:
+            _check_offsets(whole)
+            for batch in _slices(whole):
+                yield batch
+                mapped.madvise(mmap.MADV_DONTNEED)
+        # A stream that is cut between two batches reads as a shorter one.
+        is_ended = source.tell() == len(mapped) and mapped[-8:] == _END_OF_STREAM
+        if magic.startswith(_END_OF_STREAM[:4]) and not is_ended:
+            raise Unreadable("the Arrow stream is damaged or cut short")
+
+    return reader.schema, batches()
+
+
+def _check_offsets(batch: pa.RecordBatch) -> None:
+    """Arrow trusts a file's offsets, and one that is damaged would crash the process."""
+    batch.validate()
+    for column in batch.columns:
+        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+            column = column.view(_AS_BYTES[column.type])  # so that its text is not read yet
+        try:
+            column.validate(full=True)
+        except pa.ArrowInvalid as error:
+            if not _BAD_VALUE.search(str(error)):  # which concerns its row alone
+                raise
+
+
 def _parquet(file: pa.NativeFile) -> pq.ParquetFile:
     """Open it so that Spark's far dates, which wrap around as nanoseconds, come out right."""
-    options = {"pre_buffer": False, "buffer_size": 2**20}
+    options = {"pre_buffer": False, "buffer_size": 2**20, "page_checksum_verification": True}
     coarse = pq.ParquetFile(file, coerce_int96_timestamp_unit="us", **options)
     legacy = _int96_columns(coarse)
     for batch in coarse.iter_batches(columns=legacy) if legacy else ():
@@ -146,19 +203,20 @@ def _parquet_batches(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
         group = parquet.metadata.row_group(index)
         if not group.num_rows:
             continue
-        width = group.total_byte_size // group.num_rows
-        if width > reading.MAX_ROW_SIZE:
+        if group.total_byte_size // group.num_rows > reading.MAX_ROW_SIZE:
             raise Unreadable(reading.TOO_LONG)
-        # A repeated value is stored once, so the stored size can be far below the real one.
-        for first in parquet.iter_batches(1, [index], use_threads=False):
-            width = max(width, first.nbytes, 1)
-            break
-        size = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(width, 1)))
-        for batch in parquet.iter_batches(size, [index], use_threads=False):
+        rows = 0
+        for batch in parquet.iter_batches(1, [index], use_threads=False):
+            # The stored size says little: a repeated value is stored once, and rows differ.
+            fitting = _BATCH_BYTES * batch.num_rows // max(batch.nbytes, 1)
+            parquet.reader.set_batch_size(max(1, min(READ_ROWS, fitting)))
+            rows += batch.num_rows
             for name in legacy:
                 column = batch.schema.get_field_index(name)
                 batch = batch.set_column(column, name, _unwrapped(batch[name]))
             yield batch
+        if rows != group.num_rows:
+            raise Unreadable(f"damaged: a group of {group.num_rows:,} rows gives {rows:,}")
 
 
 def _unwrapped(column: pa.Array) -> pa.Array:

@@ -8,20 +8,32 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from pipeline.feedback.wording import count
 from pipeline.inputs import reading, table_rows
 from pipeline.inputs.csv_header import names_request
-from pipeline.inputs.reading import Entry, Options, Unreadable, lines, open_text
+from pipeline.inputs.reading import Entry, Guess, Options, Unreadable, lines, open_text
 from pipeline.inputs.table_rows import NumberedCells, TableHead
 from pipeline.records.values import Columns
 from pipeline.system.encoding import is_text
 
 _SEPARATORS = ",;\t|"
 _DECLARATION = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's own first line
+_UNCLOSED = 'a quote opens here and is not closed; write "" for one in a cell'
+_MAYBE_UNCLOSED = Guess("a quoted cell holds lines that look like rows; check its closing quote")
+# Past both of these, the lines are not damaged. The file is in another encoding.
+_MAX_DAMAGED_LINES = 10
+_MAX_DAMAGED_SHARE = 0.01
+
+
+class _Record(NamedTuple):
+    line: int  # on which it starts
+    cells: list[str]
+    lines: list[str]  # as they are in the file
 
 
 @dataclass(frozen=True)
@@ -42,26 +54,36 @@ def read(path: Path, options: Options) -> Iterator[Entry]:
         # Lines above a given header are not parsed, since a title's quotes need not match.
         start = options.header or 1
         source = islice(chain(sample, source), min(start - 1, sys.maxsize), None)
-        sample = list(islice(source, table_rows.SAMPLE_LINES))
+        sample = table_rows.sample_of(source, len)
         if options.header and not "".join(sample[:1]).strip(f"{separators} \n"):
             raise table_rows.misplaced_header(start, is_past_end=not sample)
         layouts = [found for each in separators if (found := _layout(sample, each, options))]
+        records = partial(_records, chain(sample, source), start=start)
         if not layouts:
-            # This raises the cause, if it has one.
-            list(_records(chain(sample, source), separators[0], start))
+            if first := next(records(separators[0]), None):
+                cause = "no header is found near the start of the file; set `input.header`"
+                raise Unreadable(cause, first.line)
             return
         layout = max(layouts, key=lambda layout: layout.fit)
-        head, names = layout.head, layout.head.names()
+        head = layout.head
+        if damage := _damage("".join(head.cells), text.encoding):
+            raise Unreadable(damage, head.line)
+        names = head.names()
         spaced = len(names) > 1 and all(cell.startswith(" ") for cell in head.cells[1:])
         spaced &= not head.cells[0].startswith(" ")
         if len(names) == 1:
             head = replace(head, is_ambiguous=any(each.head.is_ambiguous for each in layouts))
         if doubt := head.doubt(options):
             yield head.line, doubt
-        for line, cells in _records(chain(sample, source), layout.separator, start):
+        for record in records(layout.separator):
+            line, cells, _ = record
+            if doubt := _check_quotes(record, len(names), layout.separator):
+                yield line, doubt
             if line <= head.line:
                 continue
-            if head.line and cells == head.cells:  # joined files repeat it
+            if damage := _damage("".join(record.lines), text.encoding):
+                yield line, damage
+            elif head.line and cells == head.cells:  # joined files repeat it
                 yield line, table_rows.REPEATED_HEADER
             elif cells != ["```"]:  # a table pasted from a chat ends in a code fence
                 cells = [cell.removeprefix(" ") for cell in cells] if spaced else cells
@@ -69,22 +91,37 @@ def read(path: Path, options: Options) -> Iterator[Entry]:
 
 
 def _checked(text: TextIO) -> Iterator[str]:
+    damaged = 0
+    first_damage = None
     for number, line in lines(text):
-        if line is None:
+        if line is None:  # its quotes are unread, so where the next record starts is not known
             raise Unreadable(reading.TOO_LONG, number)
-        if "\0" in line:
-            raise Unreadable(reading.HAS_NUL, number)
-        if not is_text(line):
-            raise Unreadable(reading.NOT_TEXT, number)
+        if damage := _damage(line, text.encoding):
+            damaged += 1
+            first_damage = first_damage or Unreadable(damage, number)
+            if damaged > max(_MAX_DAMAGED_LINES, number * _MAX_DAMAGED_SHARE):
+                raise first_damage
         yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def _records(source: Iterable[str], separator: str, start: int) -> Iterator[NumberedCells]:
-    """Each record that has any content, with the line on which it starts."""
+def _damage(text: str, encoding: str) -> str | None:
+    if "\0" in text:
+        return reading.HAS_NUL
+    return None if is_text(text) else reading.not_text(encoding)
+
+
+def _records(source: Iterable[str], separator: str, start: int) -> Iterator[_Record]:
+    """Each record that has any content."""
     held: list[str] = []
 
     def remembered() -> Iterator[str]:
+        size = 0
         for line in source:
+            if not held:
+                size = 0
+            size += len(line)
+            if held and size > reading.MAX_ROW_SIZE:
+                raise Unreadable(f"{reading.TOO_LONG}, or a quote is not closed", start)
             held.append(line)
             yield line
 
@@ -99,18 +136,35 @@ def _records(source: Iterable[str], separator: str, start: int) -> Iterator[Numb
         if len(held) == 1 and f'{separator} "' in held[0]:
             cells = _spaced(held[0], separator) or cells
         if any(map(str.strip, cells)):
-            yield start, cells
+            yield _Record(start, cells, held)
         start += len(held)
-        held.clear()
+        held = []
 
 
 def _misquoted(held: list[str], separator: str, line: int, error: csv.Error) -> list[str]:
     """Take the quotes as text in a line such as `"Hamlet" in brief`; across lines, refuse."""
-    if "limit" in str(error):
-        raise Unreadable(reading.TOO_LONG, line)
     if len(held) > 1 or "end of data" in str(error):
-        raise Unreadable('a quote opens here and is not closed; write "" for one in a cell', line)
+        raise Unreadable(_UNCLOSED, line)
     return _spaced(held[0], separator) or held[0].rstrip("\n").split(separator)
+
+
+def _check_quotes(record: _Record, width: int, separator: str) -> Guess | None:
+    """A stray quote and a later one, as in `5"`, make a valid cell of all the rows between them."""
+    if len(record.lines) == 1 or width == 1:
+        return None
+    first, *others = [line.rstrip("\n").split(separator) for line in record.lines if line.strip()]
+    rows = [cells for cells in others if len(cells) == width]
+    is_prose = all(cells[-1].startswith(" ") for cells in rows)
+    if is_prose or len(rows) <= len(others) / 2:
+        return None
+    # Each line has the table's own column of ids or amounts, which a cell's text would not.
+    is_numbered = len(rows) == len(others) and any(
+        all(cells[column].strip().isdigit() for cells in (first, *rows))
+        for column in range(min(width, len(first)))
+    )
+    if is_numbered or len(record.cells) != width:
+        raise Unreadable(_UNCLOSED, record.line)
+    return _MAYBE_UNCLOSED
 
 
 def _spaced(line: str, separator: str) -> list[str] | None:
@@ -131,7 +185,7 @@ def _layout(sample: list[str], separator: str, options: Options) -> _Layout | No
     records: list[NumberedCells] = []
     start = options.header or 1
     with suppress(Unreadable):  # the sample may end inside a cell
-        records.extend(_records(sample, separator, start))
+        records.extend((line, cells) for line, cells, _ in _records(sample, separator, start))
     if not records:
         return None
     above = [sample[line - start - 1] for line, _ in records[1:]]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 from pipeline.documents.parts import Omission, Page, Part, Rejected, SheetRow, Task
 from pipeline.inputs import reading, table_rows
-from pipeline.inputs.reading import Entry, Guess, Options, Undecided, Unreadable
+from pipeline.inputs.reading import Entry, Guess, Options, Unreadable
 
 
 def read_document(path: Path, reader: str, name: str, options: Options) -> Iterator[Entry]:
@@ -40,13 +40,14 @@ def read_sheet(path: Path, options: Options) -> Iterator[Entry]:
         for part in _parts(Task(path, "workbook", sheet=options.sheet), options):
             if isinstance(part, Omission) and not part.number:
                 remedy = "; in `tables`, save that sheet alone" if options.in_tables else ""
-                raise Undecided(part.text + remedy)
+                raise Unreadable(part.text + remedy)
             if isinstance(part, Omission):
                 faults[part.number] = part.text
             elif isinstance(part, SheetRow) and part.number >= (options.header or 1):
                 yield part
 
-    sample = list(islice(rest := records(), table_rows.SAMPLE_LINES))
+    rest = records()
+    sample = table_rows.sample_of(rest, lambda row: sum(map(len, row.cells)))
     if options.header and (not sample or sample[0].number != options.header):
         raise table_rows.misplaced_header(options.header, is_past_end=not sample)
     head = _head(sample, options)

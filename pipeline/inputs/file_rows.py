@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.wording import count, file_line
 from pipeline.inputs import files
-from pipeline.inputs.reading import Guess, Options, Undecided, Unreadable
+from pipeline.inputs.reading import Empty, Guess, Options, Unreadable
 from pipeline.records import Row
 from pipeline.records.values import Columns
 
@@ -39,8 +39,8 @@ def file_rows(
 ) -> Iterator[Row]:
     """`listed` is by the name that rows give, and `places` has any other that a message should.
 
-    An unreadable file is one failed row. It stops the job if files are `alone`, or if it has given
-    rows already, since that one row would then stand for any number of lost ones.
+    An unreadable document is one failed row, unless files are `alone` or it has given rows already.
+    An unreadable table stops the job, since one failed row would stand for any number of lost ones.
     """
     with options.extractions.one_pass(sum(files.is_extracted(f.path) for f in listed.values())):
         for name, file in listed.items():
@@ -54,7 +54,8 @@ def file_rows(
                         has_rows = True
                         yield row_of(content, name, line)
             except Unreadable as error:
-                if alone or has_rows or isinstance(error, Undecided):
+                loses_rows = file.holds_records and not isinstance(error, Empty)
+                if alone or has_rows or loses_rows:
                     raise JobError(_at(place, error.line, str(error))) from None
                 yield Row({}, name, error.line, str(error))
 

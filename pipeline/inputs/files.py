@@ -15,7 +15,7 @@ from pipeline.documents.formats import READERS
 from pipeline.feedback.errors import JobError
 from pipeline.inputs import csv_rows, extracted_rows, json_rows, reading
 from pipeline.inputs.file_names import as_text
-from pipeline.inputs.reading import Entry, Options, Unreadable
+from pipeline.inputs.reading import COMPRESSED, Empty, Entry, Options, Unreadable
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -38,7 +38,6 @@ _TO_CONVERT = {
     **dict.fromkeys([".feather", ".avro", ".orc"], ".parquet"),
     **dict.fromkeys([".bz2", ".xz"], ".gz or .zst"),
 }
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
 _WILDCARD = re.compile(r"[*?[]")
 # Hidden files, Office's lock files, archive and Spark leftovers, and this program's run folders
 # and kept datasets.
@@ -52,7 +51,7 @@ KNOWN = (
 
 def file_format(path: Path) -> str | None:
     name = path.name.strip().lower()
-    return _FORMATS.get(Path(_COMPRESSED.sub("", name)).suffix) or READERS.get(Path(name).suffix)
+    return _FORMATS.get(Path(COMPRESSED.sub("", name)).suffix) or READERS.get(Path(name).suffix)
 
 
 def is_table(path: Path) -> bool:
@@ -76,6 +75,11 @@ class File:
     @property
     def name(self) -> str:
         return as_text(self.path.relative_to(self.root))
+
+    @property
+    def holds_records(self) -> bool:
+        """Whether it is a table of any number of rows, and not one document."""
+        return is_table(self.path) or file_format(self.path) == "workbook"
 
     def entries(self, options: Options) -> Iterator[Entry]:
         try:
@@ -102,7 +106,7 @@ class File:
                 case _:
                     text = reading.read_document(self.path, options)
                     if not text.strip():
-                        raise Unreadable("the file is empty")
+                        raise Empty("the file is empty")
                     page = {"page": None} if options.pages else {}
                     yield 1, {"text": text, "path": self.name, **page}
         except OSError as error:
@@ -206,7 +210,7 @@ def _walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
         try:
             children = [child for child in path.iterdir() if not _CLUTTER.fullmatch(child.name)]
         except OSError as error:
-            raise JobError(f"{path}: {error.strerror}") from None
+            raise JobError(f"{as_text(path)}: {error.strerror}") from None
         for child in children:
             yield from _walk(child, above | {real})
 

@@ -27,9 +27,19 @@ class HubDataset:
     def entries(self) -> Iterator[tuple[int, Columns | str]]:
         from pipeline.inputs import arrow_rows
 
+        number = 0
         with self._explained():
-            tables = self._stream.with_format("arrow").iter(batch_size=256)
-            yield from arrow_rows.entries(b for table in tables for b in table.to_batches())
+            tables = self._stream.with_format("arrow").iter(batch_size=arrow_rows.READ_ROWS)
+            batches = (batch for table in tables for batch in table.to_batches())
+            try:
+                for number, content in arrow_rows.entries(batches):
+                    yield number, content
+            except Exception as error:
+                if not number:
+                    raise
+                raise JobError(
+                    f"The dataset {self._name} broke off after row {number:,}: {_cause(error)}"
+                ) from None
 
     def types(self) -> dict[str, pa.DataType]:
         from pipeline.inputs import arrow_rows
@@ -54,9 +64,13 @@ class HubDataset:
         except PipelineError:
             raise
         except Exception as error:  # the hub, HTTP and each file format raise their own kinds
-            cause = " ".join(str(error).split())[:400] or type(error).__name__
+            cause = _cause(error)
             raise JobError(
                 f"The dataset {self._name} is not a folder here, and cannot be read from the hub: "
                 f"{cause}\nA private one needs `hf auth login`. To work offline, save it with "
                 "`save_to_disk` and give the folder."
             ) from None
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:400] or type(error).__name__

@@ -52,7 +52,7 @@ def _lines(path: Path, options: Options) -> Iterator[Entry]:
             # Joined files leave a byte-order mark at each seam.
             elif line := line.lstrip("\ufeff").rstrip(" \t\n,\x1a"):
                 try:
-                    yield number, _row(_DECODER.decode(line), line)
+                    yield number, _row(_DECODER.decode(line), line, text.encoding)
                 except (ValueError, RecursionError) as error:
                     yield number, _cause(error)
 
@@ -141,7 +141,7 @@ class _Cursor:
 
     def row(self) -> Entry:
         self.peek()
-        return self.line, _row(*self.value())
+        return self.line, _row(*self.value(), self._text.encoding)
 
     def value(self) -> tuple[Value, str]:
         """The next value and its source text."""
@@ -188,12 +188,12 @@ class _Cursor:
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, strict=False)
 
 
-def _row(value: Value, source: str) -> Columns | str:
+def _row(value: Value, source: str, encoding: str) -> Columns | str:
     if not isinstance(value, dict):
         kind = _KINDS.get(type(value), "a number")
         return f'a row must be a JSON object such as {{"prompt": "..."}}, not {kind}'
     if not is_text(source):
-        return reading.NOT_TEXT
+        return reading.not_text(encoding)
     if source.count("{") + source.count("[") > reading.MAX_DEPTH and reading.is_too_deep(value):
         return reading.TOO_DEEP
     if _SURROGATE.search(source) and not is_text(json.dumps(value, ensure_ascii=False)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, TextIO
 from pipeline.documents.extractions import Extractions
 from pipeline.job.input import EXTRACTION_TIMEOUT
 from pipeline.records.values import Columns, Value
-from pipeline.system.encoding import encoding_of, is_text
+from pipeline.system.encoding import MARK_DAMAGE, encoding_of, is_text
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -24,6 +25,8 @@ MAX_EXPANSION = 500  # times the compressed size, once past FREE_EXPANSION
 FREE_EXPANSION = 256 * 2**20
 _SAMPLE = 1024  # bytes from which the encoding is detected
 _PROBED = 8 * 2**20  # of a compressed file, expanded before its first row is read
+
+COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
 
 TOO_LONG = f"longer than the limit of {MAX_ROW_SIZE // 2**20} MiB for one row"
 TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
@@ -58,6 +61,7 @@ _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _IMPOSTORS = {
     b"PK\x03\x04": "a zip archive, or Excel's or Word's; unpack it, or name it .xlsx or .docx",
     b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV or text",
+    b"\xfd7zXZ\0": "compressed with xz; unpack it",
     b"%PDF-": "a PDF; name it .pdf",
     b"{\\rtf": "rich text; save it as plain text",
     b"PAR1\x15": "parquet; name it .parquet",
@@ -73,13 +77,13 @@ class Unreadable(Exception):
         self.line = line
 
 
-class Undecided(Unreadable):
-    """A sound file, of which the job must say what to read."""
+class Empty(Unreadable):
+    """A sound file with nothing in it, so that no row is lost with it."""
 
 
 @contextmanager
 def open_text(path: Path, options: Options) -> Iterator[TextIO]:
-    """Open with every line ending as "\\n". Bytes that are not UTF-8 are left for `is_text`."""
+    """Open with every line ending as "\\n". Bytes that cannot be decoded are left for `is_text`."""
     # A table is sampled whole: its first accent, which tells UTF-8 from a code page, may come late.
     sample = MAX_ROW_SIZE if options.in_tables and options.encoding else _SAMPLE
     buffer = max(sample, 2**16)
@@ -94,13 +98,23 @@ def open_text(path: Path, options: Options) -> Iterator[TextIO]:
             if start.startswith(magic):
                 raise Unreadable(f"this file is {kind}")
         encoding = encoding_of(start, options.encoding, prefer_unicode=options.in_tables)
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+        # A browser may unpack a download and leave its name, so text is taken as it is.
+        is_binary = not start or (b"\0" in start and not encoding.startswith(("utf-16", "utf-32")))
+        if not codec and is_binary and COMPRESSED.search(path.name.strip().lower()):
+            raise Unreadable("the compressed data is damaged or cut short at its start")
         try:
-            with io.TextIOWrapper(stream, encoding, errors) as text:
+            with io.TextIOWrapper(stream, encoding, MARK_DAMAGE) as text:
                 yield text
         except UnicodeError as error:
             cause = getattr(error, "reason", error)
             raise Unreadable(f"not valid {encoding} ({cause}); check `input.encoding`") from None
+
+
+def not_text(encoding: str) -> str:
+    """The cause to give for bytes that the encoding does not have."""
+    if encoding.startswith("utf-8"):
+        return NOT_TEXT
+    return f"not valid {encoding}; check `input.encoding`"
 
 
 def lines(text: TextIO) -> Iterator[tuple[int, str | None]]:
@@ -137,7 +151,7 @@ def read_document(path: Path, options: Options) -> str:
         raise Unreadable(HAS_NUL)
     if not is_text(text):
         bad = next(n for n, line in enumerate(text.split("\n"), 1) if not is_text(line))
-        raise Unreadable(NOT_TEXT, bad)
+        raise Unreadable(not_text(file.encoding), bad)
     return text
 
 

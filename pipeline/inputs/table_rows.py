@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from statistics import multimode
+from typing import TypeVar
 
 from pipeline.feedback.wording import count
 from pipeline.inputs.csv_header import Header, find_header
 from pipeline.inputs.reading import Guess, Options, Unreadable
 from pipeline.records.values import Columns
 
+T = TypeVar("T")
+
 SAMPLE_LINES = 200  # from which the header is guessed
+_SAMPLE_SIZE = 4 * 2**20  # characters, after which fewer lines will do
 REPEATED_HEADER = Guess("left out, as a repeat of the header")
 
 NumberedCells = tuple[int, list[str]]  # a record, and the line on which it starts
@@ -41,6 +46,18 @@ class TableHead:
             remedy = "delete it" if options.in_tables else "set `input.header`"
             return Guess(f"taken as the header; if it is a title, {remedy}")
         return None
+
+
+def sample_of(lines: Iterator[T], size_of: Callable[[T], int]) -> list[T]:
+    """Take the first lines of a table."""
+    sample = []
+    size = 0
+    for line in islice(lines, SAMPLE_LINES):
+        sample.append(line)
+        size += size_of(line)
+        if size > _SAMPLE_SIZE:
+            break
+    return sample
 
 
 def find_head(sample: list[NumberedCells], gaps: list[int], options: Options) -> TableHead:

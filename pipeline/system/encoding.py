@@ -7,6 +7,8 @@ import codecs
 _CANDIDATES = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _MARK_BYTES = 4
 
+MARK_DAMAGE = "pipeline-mark-damage"  # an error handler, after which `is_text` finds the bad bytes
+
 
 def encoding_of(start: bytes, named: str | None = None, *, prefer_unicode: bool = False) -> str:
     """The encoding of a file that begins with `start`.
@@ -24,6 +26,17 @@ def encoding_of(start: bytes, named: str | None = None, *, prefer_unicode: bool 
         empty_input_encoding=None,
     )
     return codecs.lookup(found["encoding"] or named or "utf-8").name
+
+
+def _mark_damage(error: UnicodeError) -> tuple[str, int]:
+    """As `surrogateescape` does, but for any byte, and so for UTF-16 too."""
+    # UTF-16 that has lost a byte is garbled from there on, and shows it only by its length.
+    if not isinstance(error, UnicodeDecodeError) or error.reason == "truncated data":
+        raise error
+    return "\udcff", error.end
+
+
+codecs.register_error(MARK_DAMAGE, _mark_damage)
 
 
 def is_text(text: str) -> bool:

@@ -186,7 +186,7 @@ LOCKED = b"\xd0\xcf\x11\xe0" + bytes(500) + "EncryptedPackage".encode("utf-16-le
         ("a.pdf", lambda: word("Misnamed."), "damaged"),
         ("a.pdf", lambda: b"", "empty"),
         ("a.docx", lambda: LOCKED, "encrypted"),
-        ("a.xlsx", lambda: LOCKED[:500], "older format"),
+        ("a.pptx", lambda: LOCKED[:500], "older format"),
         ("a.docx", lambda: word("Cut short.")[:3000], "damaged"),
         ("a.docx", lambda: word(" "), "no text"),
         ("a.pptx", lambda: word("Misnamed."), "damaged"),
@@ -200,6 +200,13 @@ def test_a_bad_file_is_rejected_alone_with_its_cause(tmp_path, name, content, ca
     (tmp_path / "b.html").write_text("<p>Sound")
     bad, good = source(tmp_path, path=tmp_path).rows()
     assert cause in bad.error and good.columns["text"] == "Sound"
+
+
+def test_a_bad_workbook_stops_the_job_among_other_files_too(tmp_path):
+    (tmp_path / "a.xlsx").write_bytes(LOCKED[:500])
+    (tmp_path / "b.html").write_text("<p>Sound")
+    with pytest.raises(JobError, match=r"a\.xlsx: .*older format"):
+        list(source(tmp_path, path=tmp_path).rows())
 
 
 def test_an_archive_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):

@@ -152,7 +152,7 @@ def test_a_broken_line_costs_that_row_alone(tmp_path, line, cause):
     [
         ("a.csv", 'a,b\n1,2\n3,"open\n4,5\n', "a.csv:3: a quote opens"),
         ("a.csv", "a,b,a\n1,2,3\n", "a.csv:1: 2 columns are named 'a'"),
-        ("a.csv", b"a\nok\ncaf\xe9\n", "a.csv:3: not valid UTF-8.*encoding"),
+        ("a.csv", b"a\nok\n" + b"caf\xe9\n" * 11, "a.csv:3: not valid UTF-8.*encoding"),
         ("a.csv", b"PK\x03\x04....", "Excel"),
         ("a.csv", "a,b\n", "holds no rows"),
         ("a.jsonl", "", "holds no rows"),
