@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import quote
 
 from pipeline.feedback.wording import public_name
 from pipeline.records.values import Value
 
+_RAW_BYTE = re.compile(r"[\udc80-\udcff]")
+
 
 def as_text(path: Path | str) -> str:
-    """A file's name may hold bytes that are not text."""
-    return os.fsencode(path).decode(errors="replace")
+    """A byte of a name that is not UTF-8 is written as in a URL, so that names stay distinct."""
+    name = os.fsencode(path).decode(errors="surrogateescape")
+    return _RAW_BYTE.sub(lambda byte: quote(byte[0], errors="surrogateescape"), name)
 
 
 def place_of(path: Path, base: Path) -> str:

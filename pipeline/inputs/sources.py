@@ -15,7 +15,7 @@ from pipeline.documents import formats
 from pipeline.documents.extractions import Extractions
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.inputs import files
-from pipeline.inputs.file_names import names_of, place_of
+from pipeline.inputs.file_names import as_text, names_of, place_of
 from pipeline.inputs.file_rows import Guesses, failure_of, file_rows, row_of
 from pipeline.inputs.hub_dataset import HubDataset
 from pipeline.inputs.reading import Options
@@ -48,7 +48,8 @@ def read_table(
     _check_encoding(encoding)
     table, options = [], Options(encoding, in_tables=True, extractions=extractions or Extractions())
     found = files.find(path).files
-    listed = {str(file.path): file for file in sorted(found, key=lambda file: file.path)}
+    found.sort(key=lambda file: file.path)
+    listed = {as_text(file.path): file for file in found}
     for row in file_rows(listed, options, guesses, {}):
         if row.error:
             raise JobError(failure_of(row, {}))
@@ -216,12 +217,16 @@ def _structs(types: dict[str, pa.DataType]) -> list[str]:
     return [name for name, kind in types.items() if "struct<" in str(kind)]
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def _stamp(path: Path) -> str | None:
+    """What tells a file from another, or from itself before an edit, without reading it.
+
+    An archive or `cp -p` sets the modification time, but no program can set the change time.
+    """
     try:
         status = path.stat()
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _check_encoding(encoding: str | None) -> None:

@@ -1,4 +1,5 @@
 import json
+import os
 import struct
 from datetime import datetime
 from types import SimpleNamespace
@@ -41,11 +42,11 @@ def test_a_folder_of_notes_is_read_in_order_without_its_clutter(tmp_path):
     assert [*source(tmp_path, path=notes / "*.txt").files.values()] == [notes / "b.TXT"]
 
 
-def test_one_unreadable_file_among_several_is_rejected_alone(tmp_path):
-    save(tmp_path, {"a.jsonl": '{"n": 1}', "b.parquet": "no", "c.csv": "n\n2", "README.md": "Card"})
+def test_one_unreadable_document_among_several_is_rejected_alone(tmp_path):
+    save(tmp_path, {"a.jsonl": '{"n": 1}', "b.txt": "\0", "c.csv": "n\n2"})
     rows = list(source(tmp_path, path=[tmp_path, tmp_path / "a.jsonl"]).rows())
     assert [row.columns for row in rows] == [{"n": 1}, {}, {"n": "2"}]
-    assert rows[1].file == "b.parquet" and "damaged" in rows[1].error
+    assert rows[1].file == "b.txt" and "damaged" in rows[1].error
 
 
 def test_a_file_that_can_be_read_only_in_part_stops_the_job(tmp_path):
@@ -112,6 +113,55 @@ def test_a_change_to_the_input_is_noticed(tmp_path, change):
         opened.check_unchanged()
     path.write_text('{"n": 333}')
     assert opened.fingerprint != source(tmp_path, path=path).fingerprint
+
+
+def replace_unseen(path, text):
+    """Write other text of the same length, and set the date back, as unpacking an archive does."""
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # the file system's clock is coarse
+        path.write_text(text)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_another_file_of_the_same_size_and_date_is_noticed(tmp_path):
+    save(tmp_path, {"a.txt": "cat"})
+    opened = source(tmp_path, path=tmp_path)
+    replace_unseen(tmp_path / "a.txt", "dog")
+    assert source(tmp_path, path=tmp_path).fingerprint != opened.fingerprint
+    with pytest.raises(RunError, match="changed"):
+        opened.check_unchanged()
+
+
+def test_so_is_another_table_or_reference(project):
+    project.input([{"text": "cat"}, {"text": "dog"}])
+    save(project.folder, {"styles.csv": "style\nold\n", "test.txt": "cat"})
+    steps = [
+        {"dedup": "{{ text }}", "against": {"path": "test.txt", "text": "{{ text }}"}},
+        {"name": "style", "set": "styles[0].style"},
+    ]
+    project.run(steps=steps, tables={"styles": "styles.csv"})
+    replace_unseen(project.folder / "styles.csv", "style\nnew\n")
+    project.run()
+    assert project.column("style") == ["new"]
+    replace_unseen(project.folder / "test.txt", "dog")
+    project.run()
+    assert project.column("text") == ["cat"]
+
+
+def test_files_whose_names_are_not_utf_8_stay_distinct(project):
+    notes = project.folder / "notes"
+    notes.mkdir()
+    try:
+        for name in b"\xb1.txt", b"\xb2.txt":
+            (notes / os.fsdecode(name)).write_text("same")
+    except OSError:
+        pytest.skip("this file system takes only UTF-8 names")
+    with (notes / os.fsdecode(b"\xb3.parquet")).open("wb") as file:
+        pq.write_table(pa.table({"text": ["table"], "path": ["none"]}), file)
+    (notes / os.fsdecode(b"\xb4.txt")).write_text("")
+    project.run(input="notes", steps=[{"name": "one", "set": "1"}])
+    assert project.column("path") == ["%B1.txt", "%B2.txt", "none"]
+    assert "notes/%B4.txt" in str(project.rejected())
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,7 @@ class Against(Dedup):
                 total += 1
             if number % _BLOCK == 0:
                 tick(number)
+        source.check_unchanged()
         if not total:
             raise JobError(f"{self._reference.where}: this is empty for every row")
         for notice in source.notices:
