@@ -21,6 +21,7 @@ _CACHE_KIB = 128 * 1024
 #   rows, repeats, aliases, queue              spool.py: the input, and the rows with work left
 #   outcomes, tally, parents                   outcomes.py: how each row ended
 #   firsts, bands, texts, vectors, neighbours  seen.py: what `dedup` has seen
+#   crowds, sketches                           seen.py: the texts that share a passage
 #   quotas, members, verdicts                  ledgers.py: what `cap` and `by` have seen
 #   facts                                      facts.py
 #
@@ -41,6 +42,10 @@ CREATE TABLE neighbours (
 """
 _SINCE_FORMAT_3 = """
 CREATE TABLE aliases (position INTEGER PRIMARY KEY, name TEXT);
+CREATE TABLE crowds (
+    hash INTEGER, rank INTEGER, owner INTEGER, PRIMARY KEY (hash, rank)
+) WITHOUT ROWID;
+CREATE TABLE sketches (owner INTEGER PRIMARY KEY, place BLOB, size INTEGER, bits BLOB);
 """
 _TABLES = f"""{_SINCE_FORMAT_2}{_SINCE_FORMAT_3}
 CREATE TABLE answers (key TEXT NOT NULL UNIQUE, record TEXT NOT NULL);
