@@ -55,12 +55,43 @@ class Seen:
         row, text = self._db.execute(query, (number,)).fetchone()
         return row, _decoded(text)
 
-    def similar(self, parts: list[int], before: bytes) -> list[tuple[int, str, str]]:
-        """The number, row and text of each earlier one that has any of the parts, in order."""
-        query = """SELECT id, row, text FROM texts WHERE place < ? AND id IN (
-            SELECT owner FROM json_each(?) JOIN bands ON hash = value) ORDER BY place"""
-        found = self._db.execute(query, (before, json.dumps(parts)))
-        return [(number, row, _decoded(text)) for number, row, text in found]
+    def owners(self, parts: list[int], before: bytes) -> list[int]:
+        """For each of the parts that an earlier text has, the number of the first such text."""
+        query = """SELECT owner FROM json_each(?) CROSS JOIN bands ON hash = value
+            CROSS JOIN texts ON texts.id = owner WHERE place < ?"""
+        return [owner for (owner,) in self._db.execute(query, (json.dumps(parts), before))]
+
+    def add_sketch(self, number: int, sort_key: bytes, size: int, bits: bytes) -> None:
+        insert = "INSERT INTO sketches VALUES (?, ?, ?, ?)"
+        self._cursor.execute(insert, (number, sort_key, size, bits))
+
+    def sketches(self, numbers: list[int]) -> list[tuple[int, int, bytes]]:
+        """The number, size and sketch of each of these texts."""
+        query = "SELECT owner, size, bits FROM json_each(?) CROSS JOIN sketches ON owner = value"
+        return self._db.execute(query, (json.dumps(numbers),)).fetchall()
+
+    def join(self, ranks: dict[int, int], number: int) -> None:
+        """Add a text that has a sketch to each part's crowd, at a rank unless that is taken."""
+        members = [(part, rank, number) for part, rank in ranks.items()]
+        self._cursor.executemany("INSERT OR IGNORE INTO crowds VALUES (?, ?, ?)", members)
+
+    def crowds(self, parts: list[int], before: bytes) -> list[list[int]]:
+        """For each of the parts, the numbers of the earlier texts in its crowd."""
+        query = """SELECT json_group_array(json((
+            SELECT json_group_array(owner) FROM crowds CROSS JOIN sketches USING (owner)
+            WHERE hash = value AND place < ?
+        ))) FROM json_each(?)"""
+        (found,) = self._db.execute(query, (before, json.dumps(parts))).fetchone()
+        crowds: list[list[int]] = json.loads(found)
+        return crowds
+
+    def leaders(self, parts: list[int], before: bytes) -> list[int]:
+        """The number of the earlier text of the lowest rank, in each part's crowd that has one."""
+        query = """SELECT (
+            SELECT owner FROM crowds CROSS JOIN sketches USING (owner)
+            WHERE hash = value AND place < ? ORDER BY rank LIMIT 1
+        ) FROM json_each(?)"""
+        return [owner for (owner,) in self._db.execute(query, (before, json.dumps(parts))) if owner]
 
     def first_shared(self, parts: list[int], before: bytes) -> tuple[str, int] | None:
         """The first of the parts that an earlier row has, after that row."""
@@ -82,7 +113,7 @@ class Seen:
         return self._db.execute(query, (step, after, count)).fetchall()
 
     def clear(self) -> None:
-        for table in ("firsts", "bands", "texts", "vectors"):
+        for table in ("firsts", "bands", "crowds", "sketches", "texts", "vectors"):
             self._db.execute(f"DELETE FROM {table}")
 
 

@@ -1,58 +1,190 @@
-"""Texts whose runs of characters overlap. MinHash proposes pairs, which are then compared."""
+"""Texts whose runs of characters overlap. An index proposes pairs, which are then compared exactly.
+
+MinHash cuts each text's sketch into bands, and proposes the first text that had each band. That is
+enough until many texts share a passage. Then the first of them holds the passage's bands, and hides
+the rest. A duplicate among the rest is either so short that the passage alone makes it one, or it
+has more in common than the passage. So the search goes on among the shortest texts with those
+bands, and among the texts that share a run of characters from outside the passage.
+"""
 
 from __future__ import annotations
 
-import re
-from dataclasses import replace
+import heapq
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from pipeline.steps.dedup.index import ExactIndex, Passage, TextIndex, encoded
+from pipeline.steps.dedup.shingles import (
+    are_in,
+    estimate_difference,
+    normal,
+    odd_sketch,
+    scrambled,
+    shingles_in_order,
+    shingles_of,
+)
 from pipeline.store import Store
 
 if TYPE_CHECKING:
     from datasketch import MinHash
 
-SHINGLE = 5  # characters, which suits short texts and scripts with no spaces
 PERMUTATIONS = 128
-RECALL = 0.95  # the least chance that a pair just at the threshold shares a band
+RECALL = 0.98  # the least chance that a pair just at the threshold shares a band
+
+CROWD = 8  # texts that are listed under one run. A later one is listed under a longer run
+RUN_LENGTHS = (5, 7, 10, 14, 20, 30)
+CANDIDATES = 16  # texts that are compared, of those that share runs
+MIN_RUNS = 64  # sampled from a text, if it has that many outside the passage
+MAX_RUNS = 1024
+SHARED_RUNS = 16  # of the sample, that a duplicate is expected to have
+
+_CACHED_TEXTS = 256
+_CACHED_LENGTH = 32 * 1024  # characters in a text whose shingles are cached
+
+
+class _Match(NamedTuple):
+    similarity: float
+    number: int
+    row: str
+    size: int  # in shingles
+
+
+@dataclass
+class _Search:
+    """One text, and what has been found for it."""
+
+    text: str
+    sort_key: bytes
+    shingles: np.ndarray
+    bands: list[int]
+    is_shared: np.ndarray  # for each shingle, whether a text that was compared has it
+    matches: dict[int, _Match] = field(default_factory=dict)
+    ranks: dict[int, int] = field(default_factory=dict)  # where it would stand in each crowd
+
+    def nearest(self) -> _Match:
+        """Of equally similar texts, the earliest."""
+        return max(self.matches.values(), key=lambda match: (match.similarity, -match.number))
 
 
 class MinHashIndex(TextIndex):
     def __init__(self, store: Store, step: str, threshold: float) -> None:
         super().__init__(store, step)
         self.method = f"a Jaccard similarity of {threshold} or more"
-        self._threshold, self._banding = threshold, _Banding(threshold)
+        self._threshold = threshold
+        self._banding = _Banding(threshold)
         self._exact = ExactIndex(store, step)  # which finds the texts that differ only in form
-        self._sketch = lru_cache(1)(self._sketch_of)  # `add` follows `find`
+        self._cached_shingles = lru_cache(_CACHED_TEXTS)(_shingles_of_raw)
 
     def find(self, passage: Passage) -> str | None:
-        text = _normal(passage.text)
-        if reason := self._exact.find(replace(passage, text=text)):
+        plain = replace(passage, text=normal(passage.text))
+        return self._exact.find(plain) or self._reason(passage, self._search(plain))
+
+    def add(self, passage: Passage) -> None:
+        plain = replace(passage, text=normal(passage.text))
+        self._enter(passage, self._search(plain))
+
+    def claim(self, passage: Passage) -> str | None:
+        plain = replace(passage, text=normal(passage.text))
+        if reason := self._exact.find(plain):
             return reason
-        shingles, bands = self._sketch(text)
-        compared = (
-            (_jaccard(shingles, _shingles(_normal(other))), number, row)
-            for number, row, other in self._store.seen.similar(bands, before=passage.sort_key)
-        )
-        if not (nearest := max(compared, key=lambda each: each[0], default=None)):
+        search = self._search(plain)
+        if reason := self._reason(passage, search):
+            return reason
+        self._enter(passage, search)
+        return None
+
+    def _reason(self, passage: Passage, search: _Search) -> str | None:
+        if not search.matches:
             return None
-        similarity, number, row = nearest
+        similarity, number, row, _ = search.nearest()
         self._store.neighbours.add(self._step, passage.sort_key, passage.text, similarity, number)
         if similarity < self._threshold:
             return None
         return f"duplicate of {row} (similarity {similarity:.2f})"
 
-    def add(self, passage: Passage) -> None:
-        _, bands = self._sketch(text := _normal(passage.text))
-        self._exact.add(replace(passage, text=text))
-        self._store.seen.add(bands, passage.sort_key, passage.row, encoded(passage.text))
+    def _enter(self, passage: Passage, search: _Search) -> None:
+        seen = self._store.seen
+        if seen.enter(self._hash(encoded(search.text)), passage.sort_key, passage.row):
+            number = seen.add(search.bands, passage.sort_key, passage.row, encoded(passage.text))
+            if search.ranks:
+                sketch = odd_sketch(search.shingles)
+                seen.add_sketch(number, passage.sort_key, len(search.shingles), sketch)
+                seen.join(search.ranks, number)
 
-    def _sketch_of(self, text: str) -> tuple[np.ndarray, list[int]]:
-        shingles = _shingles(text)
-        return shingles, [self._hash(band) for band in self._banding.bands(shingles)]
+    def _search(self, passage: Passage) -> _Search:
+        """Compare a text in its normal form with the earlier ones that may be like it."""
+        seen = self._store.seen
+        shingles = shingles_of(passage.text)
+        bands = [self._hash(band) for band in self._banding.bands(shingles)]
+        is_shared = np.zeros(len(shingles), bool)
+        search = _Search(passage.text, passage.sort_key, shingles, bands, is_shared)
+        owners = seen.owners(bands, before=passage.sort_key)
+        self._compare(search, owners)
+        if owners and self._is_crowded(search, len(owners)):
+            search.ranks = dict.fromkeys(bands, len(shingles))  # so the shortest text leads
+            self._compare(search, seen.leaders(bands, before=passage.sort_key))
+            self._compare(search, self._likeliest(search, self._sharing_runs(search)))
+        return search
+
+    def _is_crowded(self, search: _Search, taken_bands: int) -> bool:
+        """Whether earlier texts may hold too many of the bands that a duplicate would share."""
+        has_passage = search.nearest().similarity >= self._threshold / 2
+        return has_passage or taken_bands > len(search.bands) / 3
+
+    def _compare(self, search: _Search, numbers: Iterable[int]) -> None:
+        for number in set(numbers) - search.matches.keys():
+            row, text = self._store.seen.text(number)
+            if len(text) <= _CACHED_LENGTH:
+                other = self._cached_shingles(text)
+            else:
+                other = _shingles_of_raw(text)
+            is_shared = are_in(search.shingles, other)
+            search.is_shared |= is_shared
+            common = np.count_nonzero(is_shared)
+            similarity = float(common / (len(search.shingles) + len(other) - common))
+            search.matches[number] = _Match(similarity, number, row, len(other))
+
+    def _sample(self, search: _Search) -> np.ndarray:
+        """Shingles from outside the passage. The fewer a duplicate needs, the more are taken."""
+        own = search.shingles[~search.is_shared]
+        sizes = len(search.shingles) + search.nearest().size
+        needed = sizes * self._threshold / (1 + self._threshold) - search.is_shared.sum()
+        wanted = math.ceil(SHARED_RUNS * len(own) / max(needed, 1))
+        count = min(max(wanted, MIN_RUNS), MAX_RUNS)
+        # Every text sorts its shingles alike, so two texts sample the same shared ones.
+        return own[np.argsort(scrambled(own))[:count]]
+
+    def _sharing_runs(self, search: _Search) -> set[int]:
+        """The texts that are listed under the sample's runs. Notes where this one would be."""
+        shingles, positions = np.unique(shingles_in_order(search.text), return_index=True)
+        starts = positions[shingles.searchsorted(self._sample(search))].tolist()
+        sharing: set[int] = set()
+        for length in RUN_LENGTHS:
+            runs = [self._hash(b"run" + encoded(search.text[at : at + length])) for at in starts]
+            crowds = self._store.seen.crowds(runs, before=search.sort_key)
+            full = []
+            for start, run, crowd in zip(starts, runs, crowds, strict=True):
+                sharing.update(crowd)
+                if len(crowd) < CROWD:
+                    search.ranks[run] = len(crowd)
+                else:
+                    full.append(start)
+            starts = full
+        return sharing
+
+    def _likeliest(self, search: _Search, numbers: set[int]) -> list[int]:
+        """The few of these texts that are worth an exact comparison, to judge by their sketches."""
+        sketch = odd_sketch(search.shingles)
+        distances = {
+            number: estimate_difference(sketch, other) / (len(search.shingles) + size)
+            for number, size, other in self._store.seen.sketches(sorted(numbers))
+        }
+        return heapq.nsmallest(CANDIDATES, distances, key=lambda each: (distances[each], each))
 
 
 class _Banding:
@@ -80,21 +212,5 @@ class _Banding:
         return [bytes([number]) + band.tobytes() for number, band in enumerate(bands)]
 
 
-def _normal(text: str) -> str:
-    """Without case, spacing or the punctuation that ends a word."""
-    return " ".join(re.sub(r"[.,;:!?]+(?!\S)", "", text.casefold()).split())
-
-
-def _shingles(text: str) -> np.ndarray:
-    """The distinct 32-bit hashes of a text's runs of characters, sorted."""
-    codes = np.frombuffer(text.ljust(SHINGLE).encode("utf-32-le", "surrogatepass"), np.uint32)
-    hashes = codes[: len(codes) - SHINGLE + 1]
-    for offset in range(1, SHINGLE):
-        hashes = hashes * np.uint32(0x01000193) + codes[offset : offset + len(hashes)]
-    hashes.sort()
-    return hashes[np.concatenate(([True], hashes[1:] != hashes[:-1]))]
-
-
-def _jaccard(a: np.ndarray, b: np.ndarray) -> float:
-    common = len(np.intersect1d(a, b, assume_unique=True))
-    return common / (len(a) + len(b) - common)
+def _shingles_of_raw(text: str) -> np.ndarray:
+    return shingles_of(normal(text))

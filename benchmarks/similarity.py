@@ -1,0 +1,85 @@
+"""How many near duplicates `similarity` misses, and its work for a row, when rows share a passage.
+
+    python -m benchmarks.similarity --rows 10000
+
+Each text is one passage and 20 words of its own, drawn from Python's manual with their frequencies.
+All are entered, as references are. Then 400 twins are looked up. A twin is one of the texts, with
+words replaced at random for as long as the exact Jaccard similarity stays at the threshold.
+"""
+
+import random
+import re
+import time
+from collections import Counter
+from pydoc_data.topics import topics
+
+from benchmarks import harness
+from pipeline import store
+from pipeline.steps.dedup.index import Passage
+from pipeline.steps.dedup.minhash import MinHashIndex
+
+WORDS = re.findall("[a-z]+", " ".join(topics.values()).lower())
+OWN_WORDS = 20
+TWINS = 400
+
+
+def jaccard(one: list[str], other: list[str]) -> float:
+    texts = " ".join(one), " ".join(other)
+    a, b = ({text[at : at + 5] for at in range(len(text) - 4)} for text in texts)
+    return len(a & b) / len(a | b)
+
+
+def twin_of(text: list[str], threshold: float, dice: random.Random) -> list[str]:
+    twin = text
+    for position in dice.sample(range(len(text) - OWN_WORDS, len(text)), OWN_WORDS):
+        edited = twin.copy()
+        edited[position] = dice.choice(WORDS)
+        if jaccard(text, edited) < threshold:
+            break
+        twin = edited
+    return twin
+
+
+def count_reads(checkpoint: store.Store) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    text = checkpoint.seen.text
+    sketches = checkpoint.seen.sketches
+
+    def counted_text(number: int) -> tuple[str, str]:
+        counts["texts"] += 1
+        return text(number)
+
+    def counted_sketches(numbers: list[int]) -> list[tuple[int, int, bytes]]:
+        counts["sketches"] += len(numbers)
+        return sketches(numbers)
+
+    vars(checkpoint.seen).update(text=counted_text, sketches=counted_sketches)
+    return counts
+
+
+if __name__ == "__main__":
+    parser = harness.parser(__doc__)
+    parser.add_argument("--similarity", type=float, default=0.8)
+    parser.add_argument("--passage", type=int, default=90, help="its length in words")
+    options = parser.parse_args()
+    rows = options.rows or 10_000
+    dice = random.Random(0)
+    passage = dice.choices(WORDS, k=options.passage)
+    texts = [passage + dice.choices(WORDS, k=OWN_WORDS) for _ in range(rows)]
+    twins = [twin_of(text, options.similarity, dice) for text in dice.choices(texts, k=TWINS)]
+    with store.scratch() as checkpoint:
+        index = MinHashIndex(checkpoint, "step", options.similarity)
+        started = time.process_time()
+        for number, text in enumerate(texts):
+            index.add(Passage(number.to_bytes(8), str(number), " ".join(text)))
+        seconds = time.process_time() - started
+        counts = count_reads(checkpoint)
+        found = [index.find(Passage(b"\xff", "twin", " ".join(twin))) for twin in twins]
+    harness.report(
+        rows=rows,
+        similarity_of_strangers=sum(map(jaccard, texts[:100], texts[100:200])) / 100,
+        missed_percent=100 * found.count(None) / TWINS,
+        texts_compared_for_a_row=counts["texts"] / TWINS,
+        sketches_compared_for_a_row=counts["sketches"] / TWINS,
+        cpu_milliseconds_for_a_row=1000 * seconds / rows,
+    )
