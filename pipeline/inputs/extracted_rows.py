@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pipeline.documents.parts import Omission, Page, Part, Rejected, SheetRow, Task
 from pipeline.inputs import reading, table_rows
+from pipeline.inputs.file_names import as_text
 from pipeline.inputs.reading import Entry, Guess, Options, Unreadable
 
 
@@ -82,4 +83,5 @@ def _parts(task: Task, options: Options) -> Iterator[Part]:
     try:
         return options.extractions.parts(task, options.timeout)
     except Rejected as rejected:
-        raise Unreadable(str(rejected)) from None
+        # A library may name the file in its message.
+        raise Unreadable(as_text(str(rejected))) from None
