@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from types import ModuleType
 
-from pipeline.documents.parts import Omission, Page, Part, Rejected, Task
+from pipeline.documents.parts import NO_TEXT, Omission, Page, Part, Rejected, Task
 from pipeline.system.children import connect_to_parent
 from pipeline.system.extras import MissingExtra, install_command
 
@@ -53,7 +53,7 @@ def parts(task: Task) -> Iterator[Part]:
             f"damaged, or not a {task.path.suffix} file: {cause or type(error).__name__}"
         ) from None
     if is_empty:
-        raise Rejected("it holds no text")
+        raise Rejected(NO_TEXT)
 
 
 def _reader(task: Task) -> ModuleType:

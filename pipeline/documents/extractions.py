@@ -62,9 +62,7 @@ class Extractions:
         """Raises `Rejected` before the first part, if at all."""
         self._file += 1
         self._tick(Extracting(task, self._file, self._files, 0))
-        with task.path.open("rb") as file:
-            content = hashlib.file_digest(file, "sha256").hexdigest()
-        key = keys.digest([content, task.reader, task.encoding, task.sheet])
+        key = _key(task)
         return _read(self._find(key, timeout) or self._extract(task, key, timeout))
 
     def forget_rejections(self) -> bool:
@@ -121,6 +119,8 @@ class Extractions:
                     lines.writelines(json.dumps([type(p).__name__, *p]) + "\n" for p in batch)
                     reached = (batch[-1].number or 0) if batch else reached
                     self._tick(Extracting(task, self._file, self._files, reached))
+                if path.name != _key(task) + _PARTS:  # or its text would be stored as another's
+                    raise RunError(f"{task.path} changed while it was read. Run the job again.")
         finally:
             if process.is_busy:
                 self._end_worker()
@@ -129,6 +129,12 @@ class Extractions:
         if self._process:
             self._process.close()
         self._process = None
+
+
+def _key(task: Task) -> str:
+    with task.path.open("rb") as file:
+        content = hashlib.file_digest(file, "sha256").hexdigest()
+    return keys.digest([content, task.reader, task.encoding, task.sheet])
 
 
 def _read(path: Path) -> Iterator[Part]:

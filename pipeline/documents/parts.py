@@ -49,6 +49,7 @@ class Extracting(NamedTuple):
         return f"Extracting file {self.file:,} of {self.files:,}: {self.task.path.name}{reached}"
 
 
+NO_TEXT = "it holds no text"
 ENCRYPTED = "encrypted: it needs a password; save a copy without one"
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
 
-from pipeline.documents.parts import Omission, Page, Part, Rejected, SheetRow, Task
+from pipeline.documents.parts import NO_TEXT, Omission, Page, Part, Rejected, SheetRow, Task
 from pipeline.inputs import reading, table_rows
 from pipeline.inputs.file_names import as_text
-from pipeline.inputs.reading import Entry, Guess, Options, Unreadable
+from pipeline.inputs.reading import Empty, Entry, Guess, Options, Unreadable
 
 
 def read_document(path: Path, reader: str, name: str, options: Options) -> Iterator[Entry]:
@@ -83,5 +83,7 @@ def _parts(task: Task, options: Options) -> Iterator[Part]:
     try:
         return options.extractions.parts(task, options.timeout)
     except Rejected as rejected:
+        if str(rejected) == NO_TEXT:
+            raise Empty(NO_TEXT) from None
         # A library may name the file in its message.
         raise Unreadable(as_text(str(rejected))) from None

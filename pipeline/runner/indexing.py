@@ -70,6 +70,8 @@ def prepare(
     if restart or index.facts.retry or not is_current:
         with index.transaction():
             _reset_outcomes(plan, index, tick)
+            for table in plan.table_files:  # they were read before the hash was taken
+                table.check_unchanged()
             index.facts.job = job_hash
     index.commit()
     return departed

@@ -11,6 +11,7 @@ from itertools import accumulate
 
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
+from pipeline.job import Input
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.base import Context, OrderedStep, Step
 from pipeline.steps.compiler import Compiler
@@ -30,6 +31,9 @@ class Plan:
     def __init__(self, context: Context) -> None:
         self.context, job = context, context.job
         self.guesses = inputs.Guesses()  # at the shape of a table's file
+        self.table_files = [
+            inputs.open_input(Input(path=[path]), job.folder) for path in job.tables.values()
+        ]
         self.tables = {
             name: inputs.read_table(path, self.guesses, job.input.encoding, context.extractions)
             for name, path in job.tables.items()

@@ -19,8 +19,8 @@ from reportlab.platypus import (
 )
 
 from pipeline.documents import archives
-from pipeline.feedback.errors import JobError
-from tests.documents.samples import SCAN, pdf, saved, word
+from pipeline.feedback.errors import JobError, RunError
+from tests.documents.samples import SCAN, pdf, saved, word, workbook
 from tests.inputs.helpers import read, source
 
 pytestmark = pytest.mark.usefixtures("extracted")
@@ -207,6 +207,23 @@ def test_a_bad_workbook_stops_the_job_among_other_files_too(tmp_path):
     (tmp_path / "b.html").write_text("<p>Sound")
     with pytest.raises(JobError, match=r"a\.xlsx: .*older format"):
         list(source(tmp_path, path=tmp_path).rows())
+
+
+def test_an_empty_workbook_loses_no_row_and_so_stops_nothing(tmp_path):
+    (tmp_path / "a.xlsx").write_bytes(saved(workbook(Data=[]).save))
+    (tmp_path / "b.txt").write_text("Sound")
+    empty, _ = source(tmp_path, path=tmp_path).rows()
+    assert empty.error == "it holds no text"
+
+
+def test_a_document_that_is_replaced_while_it_is_read_is_not_stored(tmp_path, monkeypatch):
+    def read_another(process, task, timeout):
+        task.path.write_text("<p>Other")
+        yield []
+
+    monkeypatch.setattr("pipeline.documents.extractions.ReaderProcess.read", read_another)
+    with pytest.raises(RunError, match="changed while it was read"):
+        read(tmp_path, "a.html", "<p>First")
 
 
 def test_an_archive_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):

@@ -148,6 +148,22 @@ def test_so_is_another_table_or_reference(project):
     assert project.column("text") == ["cat"]
 
 
+def test_a_table_that_is_replaced_while_the_input_is_indexed_is_noticed(project, monkeypatch):
+    project.input([{"text": "cat"}])
+    save(project.folder, {"styles.csv": "style\nold\n"})
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "pipeline.runner.indexing.check_unchanged",
+            lambda *_: replace_unseen(project.folder / "styles.csv", "style\nnew\n"),
+        )
+        with pytest.raises(RunError, match=r"styles\.csv changed"):
+            project.run(
+                steps=[{"name": "style", "set": "styles[0].style"}], tables={"styles": "styles.csv"}
+            )
+    project.run()
+    assert project.column("style") == ["new"]
+
+
 def test_files_whose_names_are_not_utf_8_stay_distinct(project):
     notes = project.folder / "notes"
     notes.mkdir()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from datetime import datetime, time, timedelta
-from itertools import islice
 
 from openpyxl import Workbook, load_workbook
 from openpyxl.cell.read_only import ReadOnlyCell
@@ -65,7 +64,10 @@ def _is_shown(book: Workbook, name: str) -> bool:
 
 def _rows(book: Workbook, name: str) -> _Rows:
     book[name].reset_dimensions()  # some programs declare one cell, and others a million rows
-    return enumerate(islice(book[name].iter_rows(), _MAX_ROWS), 1)
+    for number, cells in enumerate(book[name].iter_rows(), 1):
+        if number > _MAX_ROWS:
+            raise Rejected(f"the sheet has more than Excel's {_MAX_ROWS:,} rows; save it as CSV")
+        yield number, cells
 
 
 def _is_uncalculated(result: ReadOnlyCell) -> bool:
