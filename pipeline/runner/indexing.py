@@ -72,6 +72,8 @@ def queue_rows(plan: Plan, source: inputs.Source, tick: Tick, restart: bool = Fa
     if restart or index.facts.retry or not is_current:
         with index.transaction():
             _reset_outcomes(plan, index, tick)
+            for table in plan.table_files:  # they were read before the hash was taken
+                table.check_unchanged()
             index.facts.job = job_hash
     index.commit()
 
