@@ -113,7 +113,7 @@ class Run:
         if not spent:
             return ""
         names = " and ".join(map(self.spell_flag, spent))
-        return f"To go on, leave out {names}, which would act again."
+        return f"Next time leave out {names}, which would act again."
 
     def spell_flag(self, name: str) -> str:
         return f"--{name.replace('_', '-')}"
