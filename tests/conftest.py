@@ -83,6 +83,12 @@ class Project:
         other.job(output=f"{name}.jsonl")
         return other
 
+    def shipped(self, name):
+        """A copy of a job in `jobs/`. The job itself would bring along the user's checkpoint."""
+        for folder in "jobs", "data":
+            shutil.copytree(ROOT / folder, self.folder / folder, dirs_exist_ok=True)
+        return self.folder / "jobs" / f"{name}.yaml"
+
     def generated(self, **keys):
         return self.run(**keys)["requests"]["generated"]
 

@@ -120,7 +120,7 @@ def _causes(before: _Described, now: _Described, has_rows: bool) -> Iterator[str
     for label, step in now["steps"].items():
         earlier = before["steps"].get(label, step)
         if edited := [key for key in step if earlier.get(key) != step[key]]:
-            yield f"step {label} has another {', '.join(edited)}"
+            yield f"the {' and '.join(edited)} of step {label} changed"
     for name, version in now["tables"].items():
         if before["tables"].get(name, version) != version:
             yield f"the table {name} changed"

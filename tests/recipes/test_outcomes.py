@@ -9,7 +9,6 @@ import pytest
 import pipeline
 from pipeline.job import load_job
 from tests import fakes
-from tests.conftest import ROOT
 
 
 @pytest.fixture
@@ -33,7 +32,7 @@ def run(project, monkeypatch):
                 return real(request, budget)
 
         monkeypatch.setattr(fakes, "answer", answer)
-        job = load_job(file := ROOT / f"jobs/{name}.yaml")
+        job = load_job(file := project.shipped(name))
         model, output = project.folder / "model", project.folder / job.output.path.name
         local = [f"model={model}", f"output.path={output}"]
         for number, step in enumerate(job.steps):

@@ -16,6 +16,7 @@ CHECKS = runpy.run_path(str(ROOT / "jobs/checks.py"))
 @pytest.mark.parametrize("file", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda file: file.stem)
 def test_every_step_of_a_job_works(project, tmp_path, file):
     """Fake text passes few filters, so whatever could drop a row is evaluated, then overruled."""
+    file = project.shipped(file.stem)
     job = load_job(file)
     overrides = [f"model={tmp_path / 'model'}", f"output.path={tmp_path / job.output.path.name}"]
     for number, step in enumerate(job.steps or ()):

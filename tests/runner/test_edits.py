@@ -187,14 +187,17 @@ def test_a_result_comes_back_with_the_file_that_it_read(sampled):
     [
         (
             {"steps": [A | {"prompt": "{{ text }}?"}]},
-            "5 of 6 stored answers, because step a has another prompt.",
+            "5 of 6 stored answers, because the prompt of step a changed.",
         ),
         (
             {"sampling": {"temperature": 0.5}},
-            "5 of 6 stored answers, because step a has another sampling.",
+            "5 of 6 stored answers, because the sampling of step a changed.",
         ),
         ({"input": "other.jsonl"}, "4 of 5 stored answers, because input rows changed or left."),
-        ({"sampling": {"temperature": 1, "max_tokens": 2}}, "because step a has another sampling."),
+        (
+            {"sampling": {"temperature": 1, "max_tokens": 2}},
+            "because the sampling of step a changed.",
+        ),
         ({"input": "more.jsonl"}, None),
         ({"steps": [A, {"prompt": "{{ a }}"}]}, None),
         ({"sampling": {"temperature": 1, "max_tokens": 99}}, None),

@@ -88,8 +88,8 @@ def test_a_row_that_succeeded_on_a_retry_keeps_that_answer(project):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_a_new_column_regenerates_only_sampled_answers(project, temperature):
-    project.input(["a", "b"])
+def test_an_unread_value_regenerates_only_sampled_answers(project, temperature):
+    project.input([{"prompt": text, "label": 0} for text in "ab"])
     project.run(sampling={"temperature": temperature})
     project.input([{"prompt": text, "label": 1} for text in "ab"])
     assert project.generated() == 2 * temperature
