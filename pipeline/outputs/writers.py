@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -17,6 +18,7 @@ from pipeline.records.values import Columns, Value
 
 if TYPE_CHECKING:
     import pyarrow as pa
+    import pyarrow.parquet as pq
 
 SHARD_ROWS = 100_000
 SHARD_BYTES = 256 * 2**20
@@ -74,8 +76,6 @@ def write_jsonl(lines: Lines, shards: Shards, features: Features | None) -> None
 
 def write_parquet(lines: Lines, shards: Shards, info: DatasetInfo, names: list[str]) -> list[str]:
     """Returns the columns that had to become text. `names` are the columns if there is no row."""
-    import pyarrow.parquet as pq
-
     table = TableBuilder(info)
     # The last row can change a type, so rows wait on disk until all have been seen.
     with tempfile.TemporaryFile(dir=shards.folder) as spool, ExitStack() as stack:
@@ -85,18 +85,31 @@ def write_parquet(lines: Lines, shards: Shards, info: DatasetInfo, names: list[s
             groups.append((split, spool.write(packed)))
         spool.seek(0)
         current: dict[str, tuple[Path, pq.ParquetWriter]] = {}
+        closers: dict[str, ExitStack] = defaultdict(lambda: stack.enter_context(ExitStack()))
         for split, size in groups:
             batch = table.batch(values.loads(spool.read(size)))
             path = shards.place(split, batch.num_rows, size)
             if split not in current or current[split][0] is not path:
-                if split in current:
-                    current[split][1].close()
-                current[split] = path, stack.enter_context(pq.ParquetWriter(path, batch.schema))
+                closers[split].close()  # the split's full shard
+                writer = closers[split].enter_context(_parquet_writer(path, batch.schema))
+                current[split] = path, writer
             current[split][1].write_table(batch)
     if not groups and not shards.numbered:
         table.see([dict.fromkeys(names)])
-        pq.write_table(table.batch([]), shards.place("train", 0, 0))
+        empty = table.batch([])
+        with _parquet_writer(shards.place("train", 0, 0), empty.schema) as writer:
+            writer.write_table(empty)
     return table.mixed()
+
+
+@contextmanager
+def _parquet_writer(path: Path, schema: pa.Schema) -> Iterator[pq.ParquetWriter]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    # Given a path as text, pyarrow refuses one that is not UTF-8.
+    with pa.OSFile(os.fsencode(path), "wb") as file, pq.ParquetWriter(file, schema) as writer:
+        yield writer
 
 
 def _row_groups(lines: Lines) -> Iterator[tuple[str, list[Columns], bytes]]:

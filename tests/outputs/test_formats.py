@@ -1,4 +1,5 @@
 import json
+import os
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from uuid import UUID
@@ -149,3 +150,24 @@ def test_chat(tmp_path, options, answer):
     write(tmp_path / "set", [record], format="chat", columns=["topic"], **options)
     messages = [{"role": "user", "content": "1+1"}, {"role": "assistant", **answer}]
     assert load(tmp_path / "set/train.jsonl") == [{"messages": messages, "topic": "sums"}]
+
+
+@pytest.mark.parametrize(
+    ("output", "file", "kept"),
+    [
+        ("out.parquet", "out.parquet", 2),
+        ("out.parquet", "out.parquet", 0),
+        ({"path": "out", "format": "parquet"}, "out/train.parquet", 2),
+    ],
+)
+def test_parquet_is_written_in_a_folder_whose_name_is_not_utf_8(project, output, file, kept):
+    folder = project.folder / os.fsdecode(b"caf\xe9")
+    try:
+        folder.mkdir()
+    except OSError:
+        pytest.skip("this file system takes only UTF-8 names")
+    project.file = folder / "job.yaml"
+    project.input([{"n": 0}, {"n": 1}], folder / "in.jsonl")
+    project.run(model=None, steps=[{"keep": f"n < {kept}"}], output=output)
+    with (folder / file).open("rb") as written:
+        assert pq.read_metadata(written).num_rows == kept
