@@ -2,11 +2,12 @@
 
     python -m benchmarks.similarity --rows 10000
 
-Each text is one passage and 20 words of its own, drawn from Python's manual with their frequencies.
+Each text is one passage and words of its own, drawn from Python's manual with their frequencies.
 All are entered, as references are. Then 400 twins are looked up. A twin is one of the texts, with
-words replaced at random for as long as the exact Jaccard similarity stays at the threshold.
+so many own words replaced at random that one more would take it under the threshold.
 """
 
+import bisect
 import random
 import re
 import time
@@ -19,7 +20,6 @@ from pipeline.steps.dedup.index import Passage
 from pipeline.steps.dedup.minhash import MinHashIndex
 
 WORDS = re.findall("[a-z]+", " ".join(topics.values()).lower())
-OWN_WORDS = 20
 TWINS = 400
 
 
@@ -29,15 +29,20 @@ def jaccard(one: list[str], other: list[str]) -> float:
     return len(a & b) / len(a | b)
 
 
-def twin_of(text: list[str], threshold: float, dice: random.Random) -> list[str]:
-    twin = text
-    for position in dice.sample(range(len(text) - OWN_WORDS, len(text)), OWN_WORDS):
-        edited = twin.copy()
-        edited[position] = dice.choice(WORDS)
-        if jaccard(text, edited) < threshold:
-            break
-        twin = edited
-    return twin
+def twin_of(text: list[str], own: int, threshold: float, dice: random.Random) -> list[str]:
+    positions = dice.sample(range(len(text) - own, len(text)), own)
+    edits = [(position, dice.choice(WORDS)) for position in positions]
+
+    def edited(count: int) -> list[str]:
+        twin = text.copy()
+        for position, word in edits[:count]:
+            twin[position] = word
+        return twin
+
+    def is_too_many(count: int) -> bool:
+        return jaccard(text, edited(count)) < threshold
+
+    return edited(bisect.bisect_left(range(own + 1), True, key=is_too_many) - 1)
 
 
 def count_reads(checkpoint: store.Store) -> Counter[str]:
@@ -61,25 +66,28 @@ if __name__ == "__main__":
     parser = harness.parser(__doc__)
     parser.add_argument("--similarity", type=float, default=0.8)
     parser.add_argument("--passage", type=int, default=90, help="its length in words")
+    parser.add_argument("--own", type=int, default=20, help="words in a text beside the passage")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rows = options.rows or 10_000
-    dice = random.Random(0)
+    dice = random.Random(options.seed)
     passage = dice.choices(WORDS, k=options.passage)
-    texts = [passage + dice.choices(WORDS, k=OWN_WORDS) for _ in range(rows)]
-    twins = [twin_of(text, options.similarity, dice) for text in dice.choices(texts, k=TWINS)]
+    texts = [passage + dice.choices(WORDS, k=options.own) for _ in range(rows)]
+    originals = dice.choices(texts, k=TWINS)
+    twins = [twin_of(text, options.own, options.similarity, dice) for text in originals]
     with store.scratch() as checkpoint:
         index = MinHashIndex(checkpoint, "step", options.similarity)
-        started = time.process_time()
         for number, text in enumerate(texts):
             index.add(Passage(number.to_bytes(8), str(number), " ".join(text)))
-        seconds = time.process_time() - started
         counts = count_reads(checkpoint)
+        started = time.process_time()
         found = [index.find(Passage(b"\xff", "twin", " ".join(twin))) for twin in twins]
+        seconds = time.process_time() - started
     harness.report(
         rows=rows,
         similarity_of_strangers=sum(map(jaccard, texts[:100], texts[100:200])) / 100,
         missed_percent=100 * found.count(None) / TWINS,
         texts_compared_for_a_row=counts["texts"] / TWINS,
         sketches_compared_for_a_row=counts["sketches"] / TWINS,
-        cpu_milliseconds_for_a_row=1000 * seconds / rows,
+        cpu_milliseconds_for_a_lookup=1000 * seconds / TWINS,
     )

@@ -94,3 +94,24 @@ def test_a_row_is_compared_with_a_bounded_number_of_texts(monkeypatch):
         monkeypatch.setattr(checkpoint.seen, "text", lambda n: compared.append(n) or text(n))
         index.claim(rows[-1])
     assert 0 < len(compared) <= 2 * 18 + minhash.CANDIDATES  # an owner and a leader for each band
+
+
+def test_a_twin_is_found_by_common_words_that_other_texts_have_too():
+    dice = random.Random(0)
+    opening = words(dice, 8)
+    vocabulary = words(dice, 40)
+    originals = [opening + dice.sample(vocabulary, 10) for _ in range(250)]
+    with store.scratch() as checkpoint:
+        index = minhash.MinHashIndex(checkpoint, "step", 0.5)
+        for passage in passages(" ".join(each) for each in originals):
+            index.add(passage)
+        missed = 0
+        for original in originals[-60:]:
+            twin = original.copy()
+            for position in dice.sample(range(8, 18), 10):
+                edited = twin.copy()
+                edited[position] = dice.choice(vocabulary)
+                if jaccard(" ".join(original), " ".join(edited)) >= 0.5:
+                    twin = edited
+            missed += not index.find(Passage(b"\xff", "twin", " ".join(twin)))
+    assert missed <= 0.05 * 60

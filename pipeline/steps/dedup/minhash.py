@@ -62,9 +62,10 @@ class _Search:
     sort_key: bytes
     shingles: np.ndarray
     bands: list[int]
-    is_shared: np.ndarray  # for each shingle, whether a text that was compared has it
+    holders: np.ndarray  # for each shingle, how many of the texts that were compared have it
     matches: dict[int, _Match] = field(default_factory=dict)
     ranks: dict[int, int] = field(default_factory=dict)  # where it would stand in each crowd
+    sharing: set[int] = field(default_factory=set)  # the texts that have a run of its sample
 
     def nearest(self) -> _Match:
         """Of equally similar texts, the earliest."""
@@ -101,6 +102,8 @@ class MinHashIndex(TextIndex):
     def _reason(self, passage: Passage, search: _Search) -> str | None:
         if not search.matches:
             return None
+        if search.sharing:
+            self._compare(search, self._likeliest(search))
         similarity, number, row, _ = search.nearest()
         self._store.neighbours.add(self._step, passage.sort_key, passage.text, similarity, number)
         if similarity < self._threshold:
@@ -117,18 +120,18 @@ class MinHashIndex(TextIndex):
                 seen.join(search.ranks, number)
 
     def _search(self, passage: Passage) -> _Search:
-        """Compare a text in its normal form with the earlier ones that may be like it."""
+        """Find the earlier texts that may be like one in its normal form, and where it belongs."""
         seen = self._store.seen
         shingles = shingles_of(passage.text)
         bands = [self._hash(band) for band in self._banding.bands(shingles)]
-        is_shared = np.zeros(len(shingles), bool)
-        search = _Search(passage.text, passage.sort_key, shingles, bands, is_shared)
+        holders = np.zeros(len(shingles), np.uint16)
+        search = _Search(passage.text, passage.sort_key, shingles, bands, holders)
         owners = seen.owners(bands, before=passage.sort_key)
         self._compare(search, owners)
         if owners and self._is_crowded(search, len(owners)):
             search.ranks = dict.fromkeys(bands, len(shingles))  # so the shortest text leads
             self._compare(search, seen.leaders(bands, before=passage.sort_key))
-            self._compare(search, self._likeliest(search, self._sharing_runs(search)))
+            self._look_up_runs(search)
         return search
 
     def _is_crowded(self, search: _Search, taken_bands: int) -> bool:
@@ -144,45 +147,48 @@ class MinHashIndex(TextIndex):
             else:
                 other = _shingles_of_raw(text)
             is_shared = are_in(search.shingles, other)
-            search.is_shared |= is_shared
+            search.holders += is_shared
             common = np.count_nonzero(is_shared)
             similarity = float(common / (len(search.shingles) + len(other) - common))
             search.matches[number] = _Match(similarity, number, row, len(other))
 
     def _sample(self, search: _Search) -> np.ndarray:
         """Shingles from outside the passage. The fewer a duplicate needs, the more are taken."""
-        own = search.shingles[~search.is_shared]
+        shared = np.count_nonzero(search.holders)
+        unshared = len(search.shingles) - shared
         sizes = len(search.shingles) + search.nearest().size
-        needed = sizes * self._threshold / (1 + self._threshold) - search.is_shared.sum()
-        wanted = math.ceil(SHARED_RUNS * len(own) / max(needed, 1))
+        needed = sizes * self._threshold / (1 + self._threshold) - shared
+        wanted = math.ceil(SHARED_RUNS * unshared / max(needed, 1))
         count = min(max(wanted, MIN_RUNS), MAX_RUNS)
-        # Every text sorts its shingles alike, so two texts sample the same shared ones.
-        return own[np.argsort(scrambled(own))[:count]]
+        # The passage is what most of the texts have. Common words are in a few of them by chance.
+        is_own = search.holders <= len(search.matches) / 2
+        own = search.shingles[is_own]
+        # The rarest go first. Every text breaks ties alike, so two sample the same shared ones.
+        order = np.lexsort((scrambled(own), search.holders[is_own]))
+        return own[order[:count]]
 
-    def _sharing_runs(self, search: _Search) -> set[int]:
-        """The texts that are listed under the sample's runs. Notes where this one would be."""
+    def _look_up_runs(self, search: _Search) -> None:
+        """Note the texts that are listed under the sample's runs, and where this one would be."""
         shingles, positions = np.unique(shingles_in_order(search.text), return_index=True)
         starts = positions[shingles.searchsorted(self._sample(search))].tolist()
-        sharing: set[int] = set()
         for length in RUN_LENGTHS:
             runs = [self._hash(b"run" + encoded(search.text[at : at + length])) for at in starts]
             crowds = self._store.seen.crowds(runs, before=search.sort_key)
             full = []
             for start, run, crowd in zip(starts, runs, crowds, strict=True):
-                sharing.update(crowd)
+                search.sharing.update(crowd)
                 if len(crowd) < CROWD:
                     search.ranks[run] = len(crowd)
                 else:
                     full.append(start)
             starts = full
-        return sharing
 
-    def _likeliest(self, search: _Search, numbers: set[int]) -> list[int]:
-        """The few of these texts that are worth an exact comparison, to judge by their sketches."""
+    def _likeliest(self, search: _Search) -> list[int]:
+        """Of the texts that share runs, the few whose sketches are worth an exact comparison."""
         sketch = odd_sketch(search.shingles)
         distances = {
             number: estimate_difference(sketch, other) / (len(search.shingles) + size)
-            for number, size, other in self._store.seen.sketches(sorted(numbers))
+            for number, size, other in self._store.seen.sketches(sorted(search.sharing))
         }
         return heapq.nsmallest(CANDIDATES, distances, key=lambda each: (distances[each], each))
 
