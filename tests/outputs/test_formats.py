@@ -160,7 +160,11 @@ def test_chat(tmp_path, options, answer):
         ({"path": "out", "format": "parquet"}, "out/train.parquet", 2),
     ],
 )
-def test_parquet_is_written_in_a_folder_whose_name_is_not_utf_8(project, output, file, kept):
+def test_parquet_is_written_in_a_folder_whose_name_is_not_utf_8(
+    project, monkeypatch, output, file, kept
+):
+    # Pytest's workers cannot pass such a name on in a captured log.
+    monkeypatch.setattr("pipeline.runner.log.log.disabled", True)
     folder = project.folder / os.fsdecode(b"caf\xe9")
     try:
         folder.mkdir()
