@@ -26,9 +26,12 @@ class SheetRow(NamedTuple):
 
 
 class Omission(NamedTuple):
-    """Something in the file that could not be extracted."""
+    """Something in the file that is not extracted as a reader sees it.
 
-    number: int  # its page or row, or 0 for a choice among sheets
+    It fails a PDF's page or a sheet's row, and its text is then the cause. Any other is a warning.
+    """
+
+    number: int | None  # its page or row if it has one, or 0 for a choice among sheets
     text: str
 
 

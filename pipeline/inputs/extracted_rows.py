@@ -17,10 +17,10 @@ def read_document(path: Path, reader: str, name: str, options: Options) -> Itera
     """`name` is the rows' `path`. A page's number stands for its line."""
     texts, length = [], 0
     for part in _parts(Task(path, reader, options.encoding if reader == "web" else None), options):
-        if isinstance(part, Omission) and reader == "slides":
-            yield part.number, Guess(part.text)
-        elif isinstance(part, Omission):  # a page whose text is lost
-            yield part.number, f"{part.text}; put it through OCR"
+        if isinstance(part, Omission) and reader == "pdf":  # a page whose text is lost
+            yield part.number or 1, part.text
+        elif isinstance(part, Omission):
+            yield part.number or 1, Guess(part.text)
         elif isinstance(part, Page):
             length = len(part.text) + (0 if options.pages else length)
             if length > reading.MAX_ROW_SIZE:
@@ -36,14 +36,17 @@ def read_document(path: Path, reader: str, name: str, options: Options) -> Itera
 def read_sheet(path: Path, options: Options) -> Iterator[Entry]:
     """A row's number in the sheet stands for its line."""
     faults: dict[int, str] = {}  # by row. A reader tells of each just before its row
+    notices: list[str] = []
 
     def records() -> Iterator[SheetRow]:
         for part in _parts(Task(path, "workbook", sheet=options.sheet), options):
-            if isinstance(part, Omission) and not part.number:
+            if isinstance(part, Omission) and part.number == 0:
                 remedy = "; in `tables`, save that sheet alone" if options.in_tables else ""
                 raise Unreadable(part.text + remedy)
-            if isinstance(part, Omission):
+            if isinstance(part, Omission) and part.number:
                 faults[part.number] = part.text
+            elif isinstance(part, Omission):
+                notices.append(part.text)
             elif isinstance(part, SheetRow) and part.number >= (options.header or 1):
                 yield part
 
@@ -57,6 +60,7 @@ def read_sheet(path: Path, options: Options) -> Iterator[Entry]:
     names = head.names()
     if doubt := head.doubt(options):
         yield head.line, doubt
+    yield from ((1, Guess(notice)) for notice in notices)
     for line, cells in chain(sample, rest):
         if line <= head.line:
             continue

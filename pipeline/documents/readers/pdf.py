@@ -24,7 +24,8 @@ def read(task: Task) -> Iterator[Part]:
         for page, text in zip(pages, _texts(pages), strict=True):
             if cause := _why_unreadable(page, text):
                 first_cause = first_cause or cause
-                yield Omission(page.page_num, f"left out, like any page that is {cause}")
+                message = f"left out, like any page that is {cause}; put it through OCR"
+                yield Omission(page.page_num, message)
             elif text:
                 has_text = True
                 yield Page(page.page_num, text)
