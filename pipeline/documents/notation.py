@@ -15,7 +15,11 @@ _LEVEL = "0123456789+-\u2212\u2013=()"
 _RAISED = str.maketrans(_LEVEL, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻⁼⁽⁾")
 _LOWERED = str.maketrans(_LEVEL, "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₌₍₎")
 # These mean the same on the baseline: the ends of ordinals, and marks that are no part of a number.
-_SAME_WHEN_RAISED = re.compile(r"st|nd|rd|th|\[[^][]*\]|[*\u2217†‡§¶®©™°\u2032\u2033\u2019',]+")
+_SAME_WHEN_RAISED = re.compile(
+    r"st|nd|rd|th|ST|ND|RD|TH|er|[èe]?re|[èe]me"
+    r"|\[[^][]*\]|(?:\([a-h]\)[, ]*)+"  # later letters are indexes, as in x^{(i)}
+    r"|TM|[*\u2217†‡§¶®©™°ºª\u2032\u2033\u2019',/]+"
+)
 
 
 # Each font's characters, as runs that start at the given codes. Of the fonts of pictures, these are
@@ -94,6 +98,10 @@ def in_symbol_font(font: str, text: str) -> str:
     """Gives what a reader sees where `text` is set in `font`. Other fonts change nothing."""
     characters = _characters(font)
     return text.translate(characters) if characters else text
+
+
+def is_symbol_font(font: str) -> bool:
+    return bool(_characters(font))
 
 
 @cache
