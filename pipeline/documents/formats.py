@@ -12,7 +12,7 @@ READERS = {
     ".xlsx": "workbook",
     ".xlsm": "workbook",
 }
-_LIBRARIES = ("anydoc", "bs4", "liteparse", "lxml", "markdownify", "openpyxl", "pptx")
+_LIBRARIES = ("anydoc", "bs4", "liteparse", "lxml", "markdownify", "openpyxl")
 
 
 def installed_libraries() -> list[str]:
