@@ -9,8 +9,9 @@ from openpyxl.styles.numbers import is_date_format, is_timedelta_format
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel
 
 _CODE = re.compile(r"0+(?:\\?-0+)*")  # such as 00000 or 000-0000
-
-_is_date = lru_cache(is_date_format)
+_LITERAL = re.compile(r'"[^"]*"|\[[^]]*\]|[\\_*].')
+# A place for a digit, as in `0.0 m`, or a letter of General's translations, such as Standard.
+_NOT_A_DATE = re.compile(r"#|^[^dmhys]*0|[nl]", re.IGNORECASE)
 
 
 def number_text(saved: str, number_format: str, counts_from_1904: bool) -> str:
@@ -40,6 +41,13 @@ def date_text(value: date | time | timedelta, number_format: str) -> str:
             return f"{'-' * (value.days < 0)}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
         case _:
             return str(value)
+
+
+@lru_cache
+def _is_date(number_format: str) -> bool:
+    """openpyxl takes any d, m, h, y or s for a part of one."""
+    codes = _LITERAL.sub("", number_format).partition(";")[0]
+    return is_date_format(number_format) and not _NOT_A_DATE.search(codes)
 
 
 def _code_text(value: int, pattern: str) -> str:
