@@ -36,7 +36,7 @@ def read_document(path: Path, reader: str, name: str, options: Options) -> Itera
 def read_sheet(path: Path, options: Options) -> Iterator[Entry]:
     """A row's number in the sheet stands for its line."""
     faults: dict[int, str] = {}  # by row. A reader tells of each just before its row
-    notices: list[str] = []
+    warnings: list[str] = []
 
     def records() -> Iterator[SheetRow]:
         for part in _parts(Task(path, "workbook", sheet=options.sheet), options):
@@ -46,7 +46,7 @@ def read_sheet(path: Path, options: Options) -> Iterator[Entry]:
             if isinstance(part, Omission) and part.number:
                 faults[part.number] = part.text
             elif isinstance(part, Omission):
-                notices.append(part.text)
+                warnings.append(part.text)
             elif isinstance(part, SheetRow) and part.number >= (options.header or 1):
                 yield part
 
@@ -60,8 +60,9 @@ def read_sheet(path: Path, options: Options) -> Iterator[Entry]:
     names = head.names()
     if doubt := head.doubt(options):
         yield head.line, doubt
-    yield from ((1, Guess(notice)) for notice in notices)
     for line, cells in chain(sample, rest):
+        while warnings:
+            yield 1, Guess(warnings.pop(0))
         if line <= head.line:
             continue
         if line in faults:

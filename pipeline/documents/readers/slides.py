@@ -15,11 +15,13 @@ from pipeline.documents.readers.office.package import (
     opened,
     tag,
 )
+from pipeline.documents.readers.office.runs import UNKNOWN_SYMBOL, has_unknown_symbol
 
 _TITLES = ("title", "ctrTitle")
 _LISTS = ("body", "obj")
 _RUNNING = ("hdr", "ftr", "dt", "sldNum")
 _SHAPES = (tag("p:sp"), tag("p:grpSp"), tag("p:graphicFrame"))
+_HIDDEN = "hidden in the slide show, but read like any other slide"
 
 _Position = tuple[int, int]  # from the top, and from the left
 
@@ -64,7 +66,12 @@ class _Slide:
         shapes = self._member.xml.find("p:cSld/p:spTree", NAMESPACES)
         if shapes is None:
             raise ValueError(f"{self._member.name} is not a slide")
-        return markdown.tidy("\n\n".join([*self._blocks(shapes), _notes(self._member)]))
+        text = markdown.tidy("\n\n".join([*self._blocks(shapes), _notes(self._member)]))
+        if has_unknown_symbol(text):
+            self.omissions.append(UNKNOWN_SYMBOL)
+        if text and not is_true(self._member.xml.get("show", "1")):
+            self.omissions.append(_HIDDEN)
+        return text
 
     def _blocks(self, group: Element) -> Iterator[str]:
         shapes = filter(_is_shown, group.iterchildren(*_SHAPES))

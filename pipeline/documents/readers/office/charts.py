@@ -59,7 +59,10 @@ def read_chart(member: Member | None) -> Chart:
 def _table(columns: list[_Column]) -> list[list[str]]:
     indexes = sorted({index for column in columns for index in column.points})
     rows = [[column.points.get(index, "") for column in columns] for index in indexes]
-    return [[column.heading for column in columns], *rows]
+    header = [column.heading for column in columns]
+    if not any(header):  # or the first figures would be taken for the header
+        header[-1] = "Value"
+    return [header, *rows]
 
 
 def _series(root: Element) -> Iterator[_Series]:

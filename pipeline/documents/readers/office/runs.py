@@ -9,7 +9,11 @@ from pipeline.documents import notation
 
 SHIFTS = {"superscript": 1, "subscript": -1}
 
+UNKNOWN_SYMBOL = "a symbol is from a font that is not known, and is kept as its private-use code"
+
+_SYMBOL_CODE = re.compile("[\uf021-\uf0ff]")
 _SOFT_HYPHEN_IN_A_RANGE = re.compile(r"\xad(?<=\d\xad)(?=\d)")
+_WORDS = re.compile(r"[^\W\d]{3}|\S\s+\S")
 
 
 class Run(NamedTuple):
@@ -25,19 +29,25 @@ def joined(runs: Iterable[Run]) -> str:
         for look, alike in groupby((run for run in runs if run.text), key=lambda run: run[1:])
     ]
     is_alone = sum(not stretch.text.isspace() for stretch in stretches) == 1
-    return without_soft_hyphens("".join(_written(stretch, is_alone) for stretch in stretches))
+    text = "".join(_written(stretch, is_alone) for stretch in stretches)
+    return with_range_hyphens(text).replace("\xad", "")
 
 
-def shifted(text: str, shift: int, is_alone: bool) -> str:
-    """`is_alone` says that the paragraph has no other text. A whole phrase is then small print."""
-    if not shift or (is_alone and len(text.split()) > 1):
+def shifted(text: str, shift: int, may_be_layout: bool) -> str:
+    """People shift whole paragraphs for small print. With `may_be_layout`, words stay level."""
+    if not shift or (may_be_layout and _WORDS.search(text)):
         return text
     return notation.raised(text) if shift > 0 else notation.lowered(text)
 
 
-def without_soft_hyphens(text: str) -> str:
-    """No number is hyphenated, so one that stands between digits is meant to be seen."""
-    return _SOFT_HYPHEN_IN_A_RANGE.sub("-", text).replace("\xad", "")
+def with_range_hyphens(text: str) -> str:
+    """No number is hyphenated, so a soft hyphen between digits is meant to be seen."""
+    return _SOFT_HYPHEN_IN_A_RANGE.sub("-", text)
+
+
+def has_unknown_symbol(text: str) -> bool:
+    """Those of the known fonts have been replaced by what they draw."""
+    return bool(_SYMBOL_CODE.search(text))
 
 
 def check_box(is_checked: bool) -> str:

@@ -15,7 +15,7 @@ from lxml import etree
 from pipeline.documents import markdown
 from pipeline.documents.parts import Omission, Page, Part, Rejected, Task
 from pipeline.documents.readers.office.package import Element, Member, opened, remove, tag
-from pipeline.documents.readers.office.runs import without_soft_hyphens
+from pipeline.documents.readers.office.runs import UNKNOWN_SYMBOL, has_unknown_symbol
 from pipeline.documents.readers.word.drawings import rewrite_drawings
 from pipeline.documents.readers.word.fields import rewrite_fields
 from pipeline.documents.readers.word.runs import UNDERSCORE, Styles, rewrite_runs
@@ -38,6 +38,8 @@ def read(task: Task) -> Iterator[Part]:
     text = markdown.tidy(text)
     if copy.omissions and not text:
         raise Rejected(copy.omissions[0])
+    if has_unknown_symbol(text):
+        yield Omission(None, UNKNOWN_SYMBOL)
     for omission in dict.fromkeys(copy.omissions):
         yield Omission(None, omission)
     yield Page(None, text)
@@ -78,12 +80,11 @@ class _Copy:
         root = member.xml
         remove(_deleted(root))
         self.omissions += rewrite_fields(root)
-        self.omissions += rewrite_runs(root, self._styles)
+        rewrite_runs(root, self._styles)
         self.omissions += rewrite_drawings(member, self._contents)
         if next(root.iter(tag("w:altChunk"), tag("w:subDoc")), None) is not None:
             self.omissions.append(_INSERTED_FILE)
-        xml = etree.tostring(root, encoding="unicode")
-        self._contents[member.name] = without_soft_hyphens(xml).encode()
+        self._contents[member.name] = etree.tostring(root, encoding="utf-8")
 
 
 def _deleted(root: Element) -> Iterator[Element]:

@@ -21,6 +21,7 @@ _SWITCH = re.compile(
     r"\\([fros])\s*(?:\\([a-z]{2})[-\d ]*)?\(((?:[^()\\]|\([^()\\]*\))*+)\)", re.IGNORECASE
 )
 _DEEPEST_SWITCH = 10
+_COUNTERS = ("AUTONUM", "AUTONUMLGL", "AUTONUMOUT", "LISTNUM")
 _NO_EQUATION = "an equation in an EQ field is left as its field code; retype it as an equation"
 
 
@@ -37,13 +38,18 @@ def rewrite_fields(root: Element) -> list[str]:
     _unwrap_phonetic_guides(root)
     omissions = []
     for field, end in list(_fields(root)):
+        if field.has_result:
+            continue
         name, _, arguments = field.code.strip().partition(" ")
+        name = name.upper()
+        if name in _COUNTERS:
+            omissions.append(f"the numbers that {name} fields count are left out")
         shown = _form_value(field)
-        if shown is None and not field.has_result:
-            shown = _drawn(name.upper(), arguments.strip())
+        if shown is None:
+            shown = _drawn(name, arguments.strip())
         if shown is None:
             continue
-        if name.upper() == "EQ" and "\\" in shown.text:
+        if name == "EQ" and "\\" in shown.text:
             omissions.append(_NO_EQUATION)
         if end.tag == tag("w:fldSimple"):
             etree.SubElement(end, tag("w:r")).append(shown)
@@ -66,10 +72,11 @@ def _unwrap_controls(root: Element) -> None:
 
 
 def _unwrap_phonetic_guides(root: Element) -> None:
-    """The word is kept, and the small letters above it that say how it is spoken are not."""
+    """The small letters above a word follow it in brackets, as when Word saves plain text."""
     for guide in list(root.iter(tag("w:ruby"))):
         word = "".join(text.text or "" for text in guide.iterfind("{*}rubyBase//{*}t"))
-        guide.addnext(text_element(word))
+        above = "".join(text.text or "" for text in guide.iterfind("{*}rt//{*}t"))
+        guide.addnext(text_element(f"{word}({above})" if above else word))
         remove([guide])
 
 
@@ -105,8 +112,6 @@ def _is_followed_by_text(separator: Element) -> bool:
 
 
 def _form_value(field: _Field) -> Element | None:
-    if field.has_result or not len(field.start):
-        return None
     box = field.start.find("{*}ffData/{*}checkBox")
     if box is not None:
         return text_element(check_box(is_true(_state(box, "checked"))))

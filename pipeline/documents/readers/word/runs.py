@@ -3,16 +3,16 @@
 Python is far slower than anydoc, so it visits only the runs whose format may change their text.
 """
 
-from collections.abc import Iterator
+import unicodedata
 from functools import cache
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from lxml import etree
 
 from pipeline.documents.notation import in_symbol_font, is_symbol_font
 from pipeline.documents.readers.office.package import Element, Member, is_true, remove, tag
-from pipeline.documents.readers.office.runs import SHIFTS, shifted
+from pipeline.documents.readers.office.runs import SHIFTS, shifted, with_range_hyphens
 
 # anydoc would escape the underscore of V_{max}, so a noncharacter stands in for it until the end.
 UNDERSCORE = "\ufdd0"
@@ -79,8 +79,7 @@ class Styles:
         return below | own | {"vanish": str(int(_is_hidden(own) != _is_hidden(below)))}
 
 
-def rewrite_runs(root: Element, styles: Styles) -> list[str]:
-    """Returns what had to be left out."""
+def rewrite_runs(root: Element, styles: Styles) -> None:
     shifts: dict[Element, dict[Element, _Shift]] = {}  # by paragraph, and then by run
     hidden_marks = []
     for paragraph, runs in _formatted_runs(root, styles).items():
@@ -102,11 +101,11 @@ def rewrite_runs(root: Element, styles: Styles) -> list[str]:
             mark = _child(_child(paragraph, "w:pPr"), "w:rPr")
             if _is_hidden(styles.of_run(mark, inherited)):
                 hidden_marks.append(paragraph)
-    omissions = list(_spell_characters(root))
+    _spell_characters(root)
+    _show_range_hyphens(root)
     for paragraph, by_run in shifts.items():
         _write_shifts(paragraph, by_run)
     _remove_empty(hidden_marks)
-    return omissions
 
 
 def text_element(text: str) -> Element:
@@ -216,15 +215,12 @@ def _apply_fonts(run: Element, settings: _Settings) -> None:
         element.text = seen
 
 
-def _spell_characters(root: Element) -> Iterator[str]:
-    """Turns the characters that are saved as elements into text, and yields any omissions."""
+def _spell_characters(root: Element) -> None:
+    """Turns the characters that are saved as elements into text."""
     for element in list(root.iter(tag("w:noBreakHyphen"), tag("w:sym"))):
         text = "-"
         if element.tag == tag("w:sym"):
-            font = element.get(tag("w:font"), "")
-            text = _symbol(font, element.get(tag("w:char"), ""))
-            if text == "\ufffd":
-                yield f"a symbol in the font {font!r} is not known, and is written as \ufffd"
+            text = _symbol(element.get(tag("w:font"), ""), element.get(tag("w:char"), ""))
         element.attrib.clear()
         element.tag = _TEXT
         element.text = text
@@ -238,7 +234,18 @@ def _symbol(font: str, hexadecimal: str) -> str:
         character = in_symbol_font(font, chr(code))
     except (ValueError, OverflowError):
         return "\ufffd"
-    return character if character.isprintable() or character == "\xa0" else "\ufffd"
+    is_allowed_in_xml = unicodedata.category(character) not in ("Cc", "Cs", "Cn")
+    return character if is_allowed_in_xml else "\ufffd"
+
+
+def _show_range_hyphens(root: Element) -> None:
+    """The digits around a soft hyphen may be in other runs."""
+    holders = (element for element in root.iter(_TEXT) if "\xad" in (element.text or ""))
+    for paragraph in set(map(_paragraph_of, holders)) - {None}:
+        elements = [element for element in paragraph.iter(_TEXT) if element.text]
+        characters = iter(with_range_hyphens("".join(element.text for element in elements)))
+        for element in elements:
+            element.text = "".join(islice(characters, len(element.text)))
 
 
 def _write_shifts(paragraph: Element, shifts: dict[Element, _Shift]) -> None:
@@ -257,10 +264,9 @@ def _write_shifts(paragraph: Element, shifts: dict[Element, _Shift]) -> None:
             stretches.append((shift, elements, text))
     is_alone = len(stretches) == 1
     for shift, elements, text in stretches:
-        is_layout = shift.is_by_hand and (is_alone or len(text.split()) > 1)
-        if shift == level or is_layout:
+        if shift.is_by_hand and is_alone:  # such as a drop capital
             continue
-        written = shifted(text, shift.direction, is_alone)
+        written = shifted(text, shift.direction, is_alone or shift.is_by_hand)
         if written != text:
             elements[0].text = _unescaped(written)
             remove(elements[1:])

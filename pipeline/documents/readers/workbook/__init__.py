@@ -1,21 +1,24 @@
 """Excel workbooks: one sheet's cells as text. Hidden rows and columns are data too, as in a CSV."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from string import digits
 from typing import NamedTuple
 
 from openpyxl.utils import column_index_from_string
 
 from pipeline.documents.parts import NO_TEXT, Omission, Part, Rejected, SheetRow, Task
-from pipeline.documents.readers.office.package import Element, Member, opened, tag
+from pipeline.documents.readers.office.package import Element, Member, is_true, opened, tag
+from pipeline.documents.readers.office.runs import UNKNOWN_SYMBOL, has_unknown_symbol
 from pipeline.documents.readers.workbook.cells import Cells, streamed
-from pipeline.documents.readers.workbook.drawings import check_boxes, has_drawn_text
+from pipeline.documents.readers.workbook.drawings import MAX_COLUMNS, check_boxes, has_drawn_text
 
 _MAX_ROWS = 2**20  # Excel's own
 _UNCALCULATED = (
     "a formula has no saved result; open the workbook in a spreadsheet program and save it"
 )
 _DRAWN = "only cells are read, so the text boxes, charts and objects on this sheet are left out"
+_HIDDEN = "hidden rows and columns are read like the others; delete any that are not data"
 
 
 class _Sheet(NamedTuple):
@@ -42,7 +45,7 @@ def read(task: Task) -> Iterator[Part]:
         sheet = sheets[name].member
         if has_drawn_text(sheet):
             yield Omission(None, _DRAWN)
-        yield from _rows(sheet, Cells(book))
+        yield from _warning_once(_rows(sheet, Cells(book)))
 
 
 def _sheets(book: Member) -> dict[str, _Sheet]:
@@ -75,6 +78,7 @@ def _is_shown(sheet: _Sheet) -> bool:
 def _rows(sheet: Member, cells: Cells) -> Iterator[Part]:
     boxes = check_boxes(sheet)
     boxed_rows = sorted(boxes, reverse=True)
+    hidden_columns = _hidden_columns(sheet)
     number = 0
     for row in streamed(sheet, "row"):
         number = int(float(row.get("r") or number + 1))
@@ -89,10 +93,35 @@ def _rows(sheet: Member, cells: Cells) -> Iterator[Part]:
         texts = _texts(row, cells)
         for column, box in boxes.pop(number, {}).items():
             texts[column] = f"{box} {texts.get(column, '')}".strip()
+        if not texts:
+            continue
+        if is_true(row.get("hidden")) or not hidden_columns.isdisjoint(texts):
+            yield Omission(None, _HIDDEN)
+        if has_unknown_symbol("".join(texts.values())):
+            yield Omission(None, UNKNOWN_SYMBOL)
         if in_order := _in_order(texts):
             yield SheetRow(number, in_order)
     for number in sorted(boxes):
         yield SheetRow(number, _in_order(boxes[number]))
+
+
+def _warning_once(parts: Iterator[Part]) -> Iterator[Part]:
+    told = set()
+    for part in parts:
+        if part.number is None:
+            if part in told:
+                continue
+            told.add(part)
+        yield part
+
+
+def _hidden_columns(sheet: Member) -> set[int]:
+    columns: set[int] = set()
+    for span in takewhile(lambda each: "min" in each.attrib, streamed(sheet, "col", "row")):
+        if is_true(span.get("hidden")):
+            last = min(int(span.get("max", 0)), MAX_COLUMNS)
+            columns.update(range(int(span.get("min")), last + 1))
+    return columns
 
 
 def _texts(row: Element, cells: Cells) -> dict[int, str]:

@@ -28,6 +28,7 @@ _BUILT_IN = (
 class _Font(NamedTuple):
     name: str = ""
     shift: int = 0
+    is_struck: bool = False
 
 
 class _Style(NamedTuple):
@@ -71,10 +72,11 @@ class Cells:
                 return _written(saved, style.font)
 
 
-def streamed(member: Member, name: str) -> Iterator[Element]:
-    """Yields the elements of this name, and holds only one at a time."""
+def streamed(member: Member, *names: str) -> Iterator[Element]:
+    """Yields the elements of these names, and holds only one at a time."""
+    tags = [f"{{*}}{name}" for name in names]
     with member.open() as file:
-        for _, element in etree.iterparse(file, tag=f"{{*}}{name}", resolve_entities=False):
+        for _, element in etree.iterparse(file, tag=tags, resolve_entities=False):
             yield element
             element.clear()
             while element.getprevious() is not None:
@@ -95,7 +97,7 @@ def _styles(root: Element) -> dict[str, _Style]:
 def _font(properties: Element) -> _Font:
     values = {etree.QName(each).localname: each.get("val", "1") for each in properties.iter("{*}*")}
     name = values.get("rFont") or values.get("name", "")
-    return _Font(name, SHIFTS.get(values.get("vertAlign", ""), 0))
+    return _Font(name, SHIFTS.get(values.get("vertAlign", ""), 0), is_true(values.get("strike")))
 
 
 def _string(item: Element) -> _String:
@@ -113,11 +115,15 @@ def _child_text(element: Element, name: str) -> str:
 
 
 def _written(string: _String, cell_font: _Font) -> str:
-    if isinstance(string, str):
-        return joined([_run(string, cell_font)])
-    return joined(_run(text, font or cell_font) for text, font in string)
+    pieces = [(string, None)] if isinstance(string, str) else string
+    runs = [_run(text, font or cell_font) for text, font in pieces if text]
+    if all(run.is_struck for run in runs):  # the value stands, as in a list of things done
+        runs = [run._replace(is_struck=False) for run in runs]
+    return joined(runs)
 
 
 def _run(saved: str, font: _Font) -> Run:
     text = unescape(saved).replace("\r\n", "\n").replace("\r", "\n")
-    return Run(in_symbol_font(font.name, text), font.shift)
+    # An emoji may be escaped as its two halves.
+    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return Run(in_symbol_font(font.name, text), font.shift, font.is_struck)

@@ -6,7 +6,7 @@ from pipeline.documents.readers.office.drawings import CHARTS
 from pipeline.documents.readers.office.package import Element, Member, parsed, tag
 from pipeline.documents.readers.office.runs import check_box
 
-_MAX_COLUMNS = 2**14  # Excel's own
+MAX_COLUMNS = 2**14  # Excel's own
 _USUAL_ROW = 20  # in pixels, as the offsets of an anchor are
 _USUAL_COLUMN = 64
 _BOX_WIDTH = 20
@@ -57,4 +57,4 @@ def _cell_under(control: Element) -> tuple[int, int] | None:
     row = ((top + bottom) * _USUAL_ROW + offsets) // (2 * _USUAL_ROW) + 1
     starts_at_an_edge = _USUAL_COLUMN - _BOX_WIDTH // 2 < left_offset <= _USUAL_COLUMN
     column = left + 1 + (starts_at_an_edge and right > left)
-    return (row, column) if row > 0 and 0 < column <= _MAX_COLUMNS else None
+    return (row, column) if row > 0 and 0 < column <= MAX_COLUMNS else None
