@@ -113,6 +113,7 @@ def rich(*runs):
         ("2\xad6 har\xadbours", {}, "2-6 harbours"),
         ("_xD83D__xDEA4_ _x005F_x0041_", {}, "🚤 _x0041_"),
         (1000001, {"number_format": "000\\-0000"}, "100-0001"),
+        (0.5, {"number_format": "[s].00"}, "12:00:00"),
         (5, {"number_format": "0.0 m"}, "5"),
         (0.25, {"number_format": "[Blue]hh:mm:ss.00"}, "06:00:00"),
         (45323, {"number_format": '[$-en-GB]"on "d\\n mmm'}, "2024-02-01"),

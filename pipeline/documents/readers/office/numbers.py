@@ -9,9 +9,9 @@ from openpyxl.styles.numbers import is_date_format, is_timedelta_format
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel
 
 _CODE = re.compile(r"0+(?:\\?-0+)*")  # such as 00000 or 000-0000
-_LITERAL = re.compile(r'"[^"]*"|\[[^]]*\]|[\\_*].')
-# A place for a digit, as in `0.0 m`, or a letter of General's translations, such as Standard.
-_NOT_A_DATE = re.compile(r"#|^[^dmhys]*0|[nl]", re.IGNORECASE)
+_LITERAL = re.compile(r'"[^"]*"|\[(?![hms]+\])[^]]*\]|[\\_*].', re.IGNORECASE)
+# A place for a digit, as in `0.0 m`, or General in another language, such as Standard.
+_NOT_A_DATE = re.compile(r"#|^[^dmhys]*0|st[aá]nd|l", re.IGNORECASE)
 
 
 def number_text(saved: str, number_format: str, counts_from_1904: bool) -> str:
@@ -54,6 +54,6 @@ def _code_text(value: int, pattern: str) -> str:
     """A postcode keeps its zeros and its hyphen."""
     places = pattern.count("0")
     digits = f"{value:0{places}d}"
-    if len(digits) > places:
+    if len(digits) > places or value < 0:
         return digits
     return pattern.replace("0", "{}").format(*digits)
