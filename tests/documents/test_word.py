@@ -167,6 +167,7 @@ def test_a_symbol_of_an_unknown_font_is_kept_and_told_of(read, symbol):
         paragraph("Severn", look='<w:pStyle w:val="Answers"/>'),
         paragraph(run("<w:noBreakHyphen/>", HIDDEN)),
         paragraph(run(drawing(office.CHART_LINK), HIDDEN)),
+        paragraph(f'<w:hyperlink r:id="rId1">{run("Severn", HIDDEN)}</w:hyperlink>'),
         paragraph(text_box("Severn", hidden=1)),
         paragraph(text_box(run("Severn", HIDDEN))),
         paragraph(f"<m:oMath><m:r><w:rPr>{HIDDEN}</w:rPr><m:t>x</m:t></m:r></m:oMath>"),
@@ -229,6 +230,21 @@ def test_a_note_is_read_as_the_body_is_unless_its_mark_is_hidden(read):
 )
 def test_fields_controls_and_equations_give_what_they_show(read, content, text):
     assert read(paragraph("It is ", content, " now")) == (f"It is {text} now", "")
+
+
+@pytest.mark.parametrize(
+    ("after", "latex"),
+    [
+        ('<m:r><w:sym w:font="Symbol" w:char="F06D"/></m:r>', r"2\mu"),
+        ("<m:r><w:noBreakHyphen/><m:t>6</m:t></m:r>", "2-6"),
+        ("<m:r><w:ins><m:t>x</m:t></w:ins></m:r><m:r><w:del><m:t>y</m:t></w:del></m:r>", "2x"),
+        (run("x") + run("6", RAISED), "2x{}^{6}"),
+        (f"<m:r><w:rPr>{LOWERED}</w:rPr><m:t>x</m:t></m:r>", "2x"),
+    ],
+)
+def test_an_equation_keeps_its_symbols_text_and_insertions(read, after, latex):
+    equation = f"<m:oMath><m:r><m:t>2</m:t></m:r>{after}</m:oMath>"
+    assert read(paragraph("It is ", equation)) == (f"It is ${latex}$", "")
 
 
 def test_rows_and_cells_in_content_controls_are_read(read):

@@ -7,6 +7,7 @@ a copy of the file in which the rest has been rewritten as those.
 import io
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from zipfile import ZipFile
 
 import anydoc
@@ -27,22 +28,27 @@ _INSERTED_FILE = "a file that is inserted in it is left out; save it again in Wo
 
 
 def read(task: Task) -> Iterator[Part]:
-    with opened(task.path, "word/document.xml", recover=True) as document:
-        copy = _Copy(document)
-        content = copy.archive()
+    content, omissions = _rewritten(task.path)
     try:
         text = anydoc.to_markdown_bytes(content, "docx")
     except anydoc.ResourceLimitError as error:
         raise Rejected(f"too large to unpack: {error}") from None
     text = _INNER_LINK.sub(r"\1", _BOOKMARK.sub("", text)).replace(UNDERSCORE, "_")
     text = markdown.tidy(text)
-    if copy.omissions and not text:
-        raise Rejected(copy.omissions[0])
+    if omissions and not text:
+        raise Rejected(omissions[0])
     if has_unknown_symbol(text):
         yield Omission(None, UNKNOWN_SYMBOL)
-    for omission in dict.fromkeys(copy.omissions):
+    for omission in dict.fromkeys(omissions):
         yield Omission(None, omission)
     yield Page(None, text)
+
+
+def _rewritten(path: Path) -> tuple[bytes, list[str]]:
+    """The trees are freed on return, before anydoc builds its own."""
+    with opened(path, "word/document.xml", recover=True) as document:
+        copy = _Copy(document)
+        return copy.archive(), copy.omissions
 
 
 class _Copy:

@@ -20,12 +20,17 @@ UNDERSCORE = "\ufdd0"
 _PARAGRAPH = tag("w:p")
 _RUNS = (tag("w:r"), tag("m:r"))
 _TEXT = tag("w:t")
+_IN_EQUATION = tag("m:")
 _VALUE = tag("w:val")
 _PROPERTIES = tag("w:rPr")
 _FONTS = tag("w:rFonts")
 _FORMATS = (tag("w:vanish"), tag("w:vertAlign"), tag("w:position"), _FONTS)
 _STYLES = (tag("w:rStyle"), tag("w:pStyle"), tag("w:tblStyle"))
 _BREAKS = tuple(map(tag, ["w:tab", "w:br", "w:cr", "w:footnoteReference", "m:oMath"]))
+_CONTENT = (
+    *map(tag, ["w:t", "m:t", "w:sym", "w:noBreakHyphen", "w:drawing", "w:pict", "w:object"]),
+    *map(tag, ["w:footnoteReference", "w:endnoteReference"]),
+)
 _NOT_CONTENT = (_PROPERTIES, tag("w:fldChar"), tag("w:instrText"))
 _POINTS_PER_UNIT = {"pt": 1, "mm": 2.835, "cm": 28.35, "in": 72, "pc": 12, "pi": 12}
 _LEAST_SHIFT = 1.5  # in points. Less only lines text up
@@ -92,11 +97,14 @@ def rewrite_runs(root: Element, styles: Styles) -> None:
                 remove(child for child in run if child.tag not in _NOT_CONTENT)
                 continue
             _apply_fonts(run, settings)
-            if (shift := _shift(settings)).direction:
+            shift = _shift(settings)
+            if shift.direction and run.getparent().tag.startswith(_IN_EQUATION):
+                _shift_in_equation(run, shift)
+            elif shift.direction:
                 shifts.setdefault(paragraph, {})[run] = shift
         if is_any_hidden:
-            equations = paragraph.iter(tag("m:oMath"))
-            remove(each for each in equations if not _holds(each, tag("m:t")))
+            holders = paragraph.iter(tag("m:oMath"), tag("w:hyperlink"))
+            remove(each for each in holders if not _holds(each, *_CONTENT))
         if is_any_hidden or not runs:
             mark = _child(_child(paragraph, "w:pPr"), "w:rPr")
             if _is_hidden(styles.of_run(mark, inherited)):
@@ -105,6 +113,7 @@ def rewrite_runs(root: Element, styles: Styles) -> None:
     _show_range_hyphens(root)
     for paragraph, by_run in shifts.items():
         _write_shifts(paragraph, by_run)
+    _unify_equations(root)
     _remove_empty(hidden_marks)
 
 
@@ -272,11 +281,27 @@ def _write_shifts(paragraph: Element, shifts: dict[Element, _Shift]) -> None:
             remove(elements[1:])
 
 
+def _shift_in_equation(run: Element, shift: _Shift) -> None:
+    """Word shifts only an equation's ordinary text in this way, and not its variables."""
+    is_ordinary = run.tag == tag("w:r") or _holds(run, tag("m:nor"))
+    if is_ordinary and not shift.is_by_hand:
+        outer, inner = ("m:sSup", "m:sup") if shift.direction > 0 else ("m:sSub", "m:sub")
+        script = etree.Element(tag(outer))
+        run.addprevious(script)
+        etree.SubElement(script, tag(inner)).append(run)
+
+
+def _unify_equations(root: Element) -> None:
+    """In an equation, anydoc passes over Word's own runs and text, and over what is inserted."""
+    for equation in root.iter(tag("m:oMath")):
+        etree.strip_tags(equation, tag("w:ins"), tag("w:moveTo"))
+        for element in equation.iter(tag("w:r"), _TEXT):
+            element.tag = tag("m:t" if element.tag == _TEXT else "m:r")
+
+
 def _remove_empty(paragraphs: list[Element]) -> None:
     """One whose mark is hidden too takes no line and no number, and a row of such takes no room."""
-    content = map(tag, ["w:t", "m:t", "w:drawing", "w:pict", "w:object", "w:footnoteReference"])
-    names = tuple(content)
-    empty = [paragraph for paragraph in paragraphs if not _holds(paragraph, *names)]
+    empty = [paragraph for paragraph in paragraphs if not _holds(paragraph, *_CONTENT)]
     rows = {row for paragraph in empty for row in paragraph.iterancestors(tag("w:tr"))}
     remove(empty)
     remove(row for row in rows if not _holds(row, _PARAGRAPH))
