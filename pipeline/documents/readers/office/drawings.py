@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 from zipfile import ZipFile
 
 import anydoc
@@ -35,7 +36,7 @@ def level(paragraph: Element) -> int:
 
 def paragraph_text(paragraph: Element, list_styles: Sequence[Element] = ()) -> str:
     """`list_styles` are those that its shape inherits, the nearest first."""
-    own = paragraph.getparent().iterchildren(tag("a:lstStyle"))
+    own = islice(paragraph.getparent(), 2)  # a box's list style comes before its paragraphs
     path = f"{{*}}lvl{level(paragraph) + 1}pPr/{{*}}defRPr"
     defaults = [each for style in (*own, *list_styles) for each in style.iterfind(path)]
     runs = []

@@ -68,6 +68,7 @@ def parsed(content: bytes, recover: bool = False) -> Element:
         remove_comments=True,
         remove_pis=True,
         huge_tree=True,
+        ns_clean=True,  # unwrapping an element that repeats a namespace takes quadratic time
     )
     root = etree.fromstring(content or b" ", parser)
     return etree.Element("empty") if root is None else root

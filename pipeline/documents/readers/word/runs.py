@@ -48,6 +48,7 @@ class Styles:
     def __init__(self, member: Member | None) -> None:
         self._styles: dict[str | None, Element] = {}
         self._settings: dict[str | None, _Settings] = {}
+        self._of_tables: dict[Element | None, _Settings] = {}
         self.defaults: _Settings = {}
         self.usual_paragraph: str | None = None
         if member is None:
@@ -69,9 +70,11 @@ class Styles:
 
     def of_paragraph(self, paragraph: Element) -> _Settings:
         table = next(paragraph.iterancestors(tag("w:tbl")), None)
-        table_style = _value(_child(table, "w:tblPr"), "w:tblStyle")
+        if table not in self._of_tables:  # the search passes all of its rows
+            table_style = _value(_child(table, "w:tblPr"), "w:tblStyle")
+            self._of_tables[table] = self._apply(table_style, self.defaults)
         own_style = _value(_child(paragraph, "w:pPr"), "w:pStyle") or self.usual_paragraph
-        return self._apply(own_style, self._apply(table_style, self.defaults))
+        return self._apply(own_style, self._of_tables[table])
 
     def of_run(self, properties: Element | None, of_paragraph: _Settings) -> _Settings:
         return self._apply(_value(properties, "w:rStyle"), of_paragraph) | _settings(properties)
