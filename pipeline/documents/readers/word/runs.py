@@ -253,7 +253,9 @@ def _symbol(font: str, hexadecimal: str) -> str:
 def _show_range_hyphens(root: Element) -> None:
     """The digits around a soft hyphen may be in other runs."""
     holders = (element for element in root.iter(_TEXT) if "\xad" in (element.text or ""))
-    for paragraph in set(map(_paragraph_of, holders)) - {None}:
+    for paragraph in set(map(_paragraph_of, holders)):
+        if paragraph is None:
+            continue
         elements = [element for element in paragraph.iter(_TEXT) if element.text]
         characters = iter(with_range_hyphens("".join(element.text for element in elements)))
         for element in elements:
