@@ -9,7 +9,7 @@ from bs4 import BeautifulSoup, NavigableString, Tag
 from bs4.dammit import EncodingDetector
 
 from pipeline.documents.parts import Page, Part, Rejected, Task
-from pipeline.documents.readers.html_markdown import to_markdown
+from pipeline.documents.readers.web.markdown import to_markdown
 from pipeline.system.encoding import encoding_of
 
 _UNSEEN = """head, script, style, noscript, template, svg, canvas, iframe, object, audio, video,
