@@ -12,7 +12,16 @@ READERS = {
     ".xlsx": "workbook",
     ".xlsm": "workbook",
 }
-_LIBRARIES = ("anydoc", "bs4", "liteparse", "lxml", "markdownify", "openpyxl", "pptx")
+_LIBRARIES = (
+    "anydoc",
+    "bs4",
+    "liteparse",
+    "lxml",
+    "markdownify",
+    "openpyxl",
+    "pptx",
+    "webencodings",
+)
 
 
 def installed_libraries() -> list[str]:

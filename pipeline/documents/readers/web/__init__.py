@@ -1,16 +1,23 @@
 """Saved web pages, by Beautiful Soup: the content, without the site around it."""
 
+import codecs
 import re
 from collections import Counter
 from collections.abc import Iterator
 
 import lxml  # noqa: F401  (bs4 would miss it only while reading, and the file would be blamed)
+import webencodings
 from bs4 import BeautifulSoup, NavigableString, Tag
 from bs4.dammit import EncodingDetector
 
 from pipeline.documents.parts import Page, Part, Rejected, Task
 from pipeline.documents.readers.web.markdown import to_markdown
 from pipeline.system.encoding import encoding_of
+
+# Where browsers decode a page otherwise than webencodings says.
+_CODECS = {"gbk": "gb18030", "iso-2022-jp": "iso2022_jp_ext", "x-user-defined": "cp1252"}
+_EURO_SIGNS = {"gb18030": b"\x80", "big5hkscs": b"\xa3\xe1"}
+_AS_BROWSERS_DO = "pipeline-as-browsers-do"  # an error handler
 
 _UNSEEN = """head, script, style, noscript, template, svg, canvas, iframe, object, audio, video,
     img, button, select, textarea, dialog, .sr-only, .visually-hidden,
@@ -58,17 +65,53 @@ def read(task: Task) -> Iterator[Part]:
 
 def _decoded(task: Task) -> str:
     data = task.path.read_bytes()
-    named = EncodingDetector.find_declared_encoding(data, is_html=True) or task.encoding
-    if named in ("iso-8859-1", "us-ascii"):  # browsers take both to mean this
-        named = "cp1252"
+    named = _declared_codec(data) or task.encoding
     try:
-        # A page that was saved again as UTF-8 often still declares its old encoding.
-        text = data.decode(encoding_of(data, named, prefer_unicode=True))
+        # A page that was saved again as UTF-8 often still declares its old encoding. ISO-2022 is
+        # valid UTF-8 too, and shows itself by its escapes.
+        is_escaped = "2022" in str(named) and b"\x1b$" in data
+        text = data.decode(encoding_of(data, named, prefer_unicode=not is_escaped), _AS_BROWSERS_DO)
     except (UnicodeError, LookupError):
         raise Rejected(f"not valid {named or 'UTF-8'}; check `input.encoding`") from None
     if "\0" in text:
         raise Rejected("damaged, or not a web page: it holds a NUL byte")
     return text
+
+
+def _declared_codec(data: bytes) -> str | None:
+    label = EncodingDetector.find_declared_encoding(data, is_html=True, search_entire_document=True)
+    encoding = webencodings.lookup(label or "")
+    if encoding and encoding.name.startswith("utf-"):
+        return None  # valid Unicode is read as such anyway
+    if encoding and encoding.name != "replacement":  # which stands for those that browsers refuse
+        label = _CODECS.get(encoding.name, encoding.codec_info.name)
+    try:
+        return codecs.lookup(label or "").name
+    except (LookupError, ValueError):
+        return None
+
+
+def _decode_unassigned(error: UnicodeError) -> tuple[str, int]:
+    """Decodes the few bytes that browsers know and Python's codecs leave unassigned."""
+    if not isinstance(error, UnicodeDecodeError):
+        raise error
+    pair = error.object[error.start : error.start + 2]
+    euro = _EURO_SIGNS.get(error.encoding)
+    if euro and pair.startswith(euro):
+        return "€", error.start + len(euro)
+    if error.encoding == "charmap" and 0x80 <= pair[0] < 0xA0:
+        return "", error.end  # a control character
+    first = {"euc_jp": 0xA1, "iso2022_jp_ext": 0x21}.get(error.encoding)
+    if first and len(pair) == 2 and all(0 <= byte - first < 94 for byte in pair):
+        # Windows added ① and 髙 to JIS's table of 94 by 94, which Shift_JIS numbers in rows of 188.
+        row, cell = divmod((pair[0] - first) * 94 + pair[1] - first, 188)
+        lead = row + (0x81 if row < 0x1F else 0xC1)
+        trail = cell + (0x40 if cell < 0x3F else 0x41)
+        return bytes([lead, trail]).decode("cp932"), error.start + 2
+    raise error
+
+
+codecs.register_error(_AS_BROWSERS_DO, _decode_unassigned)
 
 
 def _holdings(page: Tag) -> dict[int, Counter[str]]:
