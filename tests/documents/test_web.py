@@ -59,3 +59,45 @@ def test_a_page_that_is_not_in_its_encoding_is_refused(text_of):
 
 def test_the_jobs_encoding_corrects_a_false_label_of_utf_8(text_of):
     assert text_of(b"<meta charset=utf-8><p>Caf\xe9 au lait", encoding="cp1252") == "Café au lait"
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("25<sup>1</sup> pounds", "25¹ pounds"),
+        ("10<sup>&minus;6</sup> of H<sub>2</sub>O", "10⁻⁶ of H₂O"),
+        ("x<sup><i>n</i>+1</sup> and V<sub>max</sub>", "x^{n+1} and V_{max}"),
+        ("2<sup>2<sup>3</sup></sup>", "2^{2³}"),
+        ("10<sup><sup>6</sup></sup>", "10⁶"),
+        ("1<sup>1</sup>/<sub>2</sub> cups", "1¹/₂ cups"),
+        ("in 1990<sup><a href=#n>4</a></sup>", "in 1990⁴"),
+        ("flat 12<sup><a href=#n>b</a></sup>", "flat 12^{b}"),
+        ("<code>2<sup>31</sup></code>", "`2³¹`"),
+        (
+            "<table><caption>In m<sup>2</sup></caption><tr><td>a<td>b</table>",
+            "In m²\n\n| a | b |\n| --- | --- |",
+        ),
+        # These mean the same on the baseline.
+        ("the 1<sup>st</sup> boat<sup>[2]</sup>", "the 1st boat[2]"),
+        ("^ <a href=#r><sup><b>a</b></sup></a> Smith", "^ **a** Smith"),
+    ],
+)
+def test_raised_and_lowered_text_keeps_its_meaning(text_of, page, text):
+    assert text_of(page) == text
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("<address>Pier 4</address><address>12 Quay</address>", "Pier 4\n\n12 Quay"),
+        ("<details><summary>Dogs?</summary>Yes.</details>", "Dogs?\n\nYes."),
+        ("<strike>20</strike>15", "~~20~~15"),
+        ("<ruby>港<rt>みなと</rt></ruby>へ", "港(みなと)へ"),
+        ("<ruby>港<rp>(</rp><rt>みなと</rt><rp>)</rp></ruby>", "港(みなと)"),
+        ("<ol start=9><li>a<li value=20>b<li>c</ol>", "9. a\n20. b\n21. c"),
+        ("<ol reversed><li>a<li>b</ol>", "2. a\n1. b"),
+        ("<ol type=I start=4><li>a</ol><ol type=a start=27><li>b</ol>", "IV. a\n\naa. b"),
+    ],
+)
+def test_blocks_and_lists_read_as_they_are_shown(text_of, page, text):
+    assert text_of(page) == text
