@@ -101,3 +101,73 @@ def test_raised_and_lowered_text_keeps_its_meaning(text_of, page, text):
 )
 def test_blocks_and_lists_read_as_they_are_shown(text_of, page, text):
     assert text_of(page) == text
+
+
+FRACTION = "<mfrac><mn>3</mn><mn>4</mn></mfrac>"
+TEX = r"\frac{3}{4}"
+ANNOTATED = (
+    f"<math><semantics>{FRACTION}"
+    f'<annotation encoding="application/x-tex">{TEX}</annotation></semantics></math>'
+)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        f"<math>{FRACTION}</math>",
+        ANNOTATED,
+        f'<math alttext="three quarters">{FRACTION}</math>',
+        "<m:math><m:mfrac><m:mn>3</m:mn><m:mn>4</m:mn></m:mfrac></m:math>",
+        f'<span class="katex"><span class="katex-mathml">{ANNOTATED}</span>'
+        '<span class="katex-html" aria-hidden="true"><span>4</span><span>3</span></span></span>',
+        f'<script type="math/tex">{TEX}</script>',
+        '<span class="MathJax_Preview">3/4</span><span class="MathJax"><nobr>34</nobr></span>'
+        f'<script type="math/tex">{TEX}</script>',
+        "<mjx-container><mjx-math><mjx-c></mjx-c></mjx-math>"
+        f"<mjx-assistive-mml><math>{FRACTION}</math></mjx-assistive-mml></mjx-container>",
+        f'<span class="mwe-math-element"><span style="display: none;">{ANNOTATED}</span>'
+        rf'<img src="a.svg" alt="{{\displaystyle {TEX}}}"></span>',
+        f'<span style="display: none;"><math>{FRACTION}</math></span><img src=a.svg alt="{TEX}">',
+        f'<img class="latex" src="a.png" alt="{TEX}">',
+    ],
+)
+def test_a_formula_is_written_once(text_of, formula):
+    assert text_of(f"<p>So {formula} is left.") == f"So ${TEX}$ is left."
+
+
+@pytest.mark.parametrize(
+    ("mathml", "tex"),
+    [
+        ("<msup><mn>10</mn><mn>6</mn></msup>", "10^{6}"),
+        ("<msubsup><mi>x</mi><mi>i</mi><mn>2</mn></msubsup>", "x_{i}^{2}"),
+        ("<msqrt><mn>2</mn><mi>π</mi></msqrt>", r"\sqrt{2π}"),
+        ("<mroot><mn>8</mn><mn>3</mn></mroot>", r"\sqrt[3]{8}"),
+        ("<mover><mi>x</mi><mo>¯</mo></mover>", r"\overline{x}"),
+        ("<mfenced><mn>1</mn><mn>2</mn></mfenced>", "(1,2)"),
+        ("<mn>1</mn><mphantom><mn>0</mn></mphantom><mn>2</mn>", r"1\,2"),
+        ("<mn>5</mn><mo>%</mo><mtext> of it</mtext>", r"5\%\text{ of it}"),
+        (
+            "<mtable><mtr><mtd><mn>1</mn></mtd><mtd><mn>2</mn></mtd></mtr></mtable>",
+            r"\begin{matrix} 1 & 2 \end{matrix}",
+        ),
+        (
+            "<mmultiscripts><mi>C</mi><mprescripts/><mn>6</mn><mn>14</mn></mmultiscripts>",
+            "{}_{6}^{14}C",
+        ),
+        (
+            "<mmultiscripts><mi>C</mi><mprescripts/><none/><mn>14</mn></mmultiscripts>",
+            "{}^{14}C",
+        ),
+        ("<apply><divide/><cn>3</cn><cn>4</cn></apply>", "3/4"),
+    ],
+)
+def test_mathml_is_written_as_latex(text_of, mathml, tex):
+    assert text_of(f"<math>{mathml}</math>") == f"${tex}$"
+
+
+def test_a_displayed_formula_has_its_own_paragraph(text_of):
+    assert text_of(f"So<math display=block>{FRACTION}</math>") == f"So\n\n$${TEX}$$"
+
+
+def test_a_formula_that_is_only_drawn_is_marked(text_of):
+    assert text_of("So <mjx-container><svg><path/></svg></mjx-container>.") == "So [formula]."

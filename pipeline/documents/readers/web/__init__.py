@@ -11,6 +11,7 @@ from bs4 import BeautifulSoup, NavigableString, Tag
 from bs4.dammit import EncodingDetector
 
 from pipeline.documents.parts import Page, Part, Rejected, Task
+from pipeline.documents.readers.web.formulas import write_formulas
 from pipeline.documents.readers.web.markdown import to_markdown
 from pipeline.system.encoding import encoding_of
 
@@ -44,6 +45,7 @@ _CONTENT_SHARE = 0.5  # of a page's text outside links. A block with more is the
 def read(task: Task) -> Iterator[Part]:
     page = BeautifulSoup(_decoded(task), "lxml")
     title = " ".join(page.title.get_text().split()) if page.title else ""
+    write_formulas(page)
     for tag in page.select(_UNSEEN):
         tag.extract()
     holdings = _holdings(page)
