@@ -13,14 +13,8 @@ READERS = {
     ".xlsm": "workbook",
 }
 _LIBRARIES = (
-    "anydoc",
-    "bs4",
-    "liteparse",
-    "lxml",
-    "markdownify",
-    "openpyxl",
-    "pptx",
-    "webencodings",
+    *("anydoc", "liteparse", "openpyxl", "pptx"),
+    *("bs4", "cssselect2", "lxml", "markdownify", "tinycss2", "webencodings"),
 )
 
 

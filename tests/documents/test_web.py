@@ -1,3 +1,5 @@
+# ruff: noqa: RUF001
+
 import pytest
 
 from pipeline.feedback.errors import JobError
@@ -171,3 +173,131 @@ def test_a_displayed_formula_has_its_own_paragraph(text_of):
 
 def test_a_formula_that_is_only_drawn_is_marked(text_of):
     assert text_of("So <mjx-container><svg><path/></svg></mjx-container>.") == "So [formula]."
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        "<p hidden>No</p>",
+        "<p style='DISPLAY : None !important'>No</p>",
+        "<p style='visibility:hidden'><b>No</b></p>",
+        "<p style='opacity:0'>No</p>",
+        "<p style='font-size:0px'>No</p>",
+        "<p style='position:absolute;left:-9999px'>No</p>",
+        "<div style='max-height:0;overflow:hidden'>No</div>",
+        "<p class=d-none>No</p><p class=screen-reader-text>No</p><p popover>No</p>",
+        "<style>/* } */ i::after {content: '}'} .a, .b {display: none}</style><p class=b>No</p>",
+        "<style>#a > b {display: none} b {display: inline}</style><p id=a><b>No</b></p>",
+        "<style>i ~ b {display: none}</style><p><i></i><u></u><b>No</b></p>",
+        "<style>.a {display: none !important}</style><p class=a style='display: block'>No</p>",
+        "<style>@media (min-width: 40em) {.a {display: none}}</style><p class=a>No</p>",
+        "<style>p:odd( {} </style><style>.a {display: none}</style><p class=a>No</p>",
+        "<div hidden><math><mn>3</mn></math><input value=No></div>",
+        "<input type=hidden value=No><input type=password value=No><input placeholder=No>",
+        "<button>Share</button><img alt='A boat at sea'><svg><title>No</title></svg>",
+        "<button aria-expanded=false>Menu</button><ul class=menu hidden><li><a href=/>No</a></ul>",
+        "<button aria-controls=a>Join</button><div id=a class=modal hidden>No</div>",
+    ],
+)
+def test_what_a_reader_does_not_see_is_left_out(text_of, hidden):
+    assert text_of(f"<p>Yes</p>{hidden}") == "Yes"
+
+
+@pytest.mark.parametrize(
+    "shown",
+    [
+        "<p aria-hidden=true>Yes</p>",
+        "<p hidden=until-found>Yes</p>",
+        "<p class='hidden md:block'>Yes</p>",
+        "<p style='visibility:hidden'>No <span style='visibility:visible'>Yes</span></p>",
+        "<div style='font-size:0'><p style='font: 12px serif'>Yes</p></div>",
+        "<p style='opacity:0;transition:opacity 1s'>Yes</p>",
+        "<style>@media print {p {display: none}}</style><p>Yes</p>",
+        "<style>@media (max-width: 600px) {p {display: none}}</style><p>Yes</p>",
+        "<style>p {display: none} @media (width >= 48rem) {p {display: block}}</style><p>Yes</p>",
+        "<style>p::before, p:hover, div p {display: none}</style><p>Yes</p>",
+        "<style>p {display: none}</style><p style='display: block'>Yes</p>",
+        "<noscript><style>p {display: none}</style></noscript><p>Yes</p>",
+        "<style>#app {display: none}</style><div id=app><main>Yes</main></div>",
+        "<body style='display:none'>Yes</body>",
+    ],
+)
+def test_what_only_seems_hidden_is_kept(text_of, shown):
+    assert text_of(shown) == "Yes"
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("10<span style='vertical-align: super'>6</span>", "10⁶"),
+        ("<style>.c1 {vertical-align: sub}</style>H<span class=c1>2</span>O", "H₂O"),
+        ("25<span style='position:relative;top:-4px;font-size:70%'>1</span>", "25¹"),
+        ("5 <font face=Symbol>m</font>g", "5 μg"),
+        ("<span style='text-decoration: line-through'>20</span> 15", "~~20~~ 15"),
+        ("<div style='display:flex'><span>12</span><span>50</span></div>", "12 50"),
+        ("Pier<b><span style='display:block'>Four</span></b>Quay", "Pier **Four** Quay"),
+        ("<span style='float:left'>T</span>ides", "Tides"),
+        (
+            "<span class=frac>2<span class=sr-only>+</span><span class=num>1</span>⁄"
+            "<span class=den>2</span></span> cups",
+            "2 1⁄2 cups",
+        ),
+        ("<ol style='list-style-type: lower-alpha'><li>Tide</ol>", "a. Tide"),
+        ("<svg><text>Cod</text><text>41</text><text>17</text></svg>", "Cod 41 17"),
+        ("Fair winds <img alt='⛵'>", "Fair winds ⛵"),
+        (
+            "<table><tr><td>Dogs<td><img alt=Yes><td><i></i><b class=sr-only>No</b></table>",
+            "| Dogs | Yes | **No** |\n| --- | --- | --- |",
+        ),
+    ],
+)
+def test_styles_and_icons_keep_their_meaning(text_of, page, text):
+    assert text_of(page) == text
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "<button aria-expanded=true>Dogs?</button><div>On a lead.</div>",
+        "<div><button aria-expanded=false>Dogs?</button></div><div hidden>On a lead.</div>",
+        "<button aria-controls=a>Dogs?</button><p id=a class=research hidden>On a lead.</p>",
+        "<a data-toggle=collapse href=#a>Dogs?</a><p id=a style='display:none'>On a lead.</p>",
+        "<style>.panel {display: none}</style>"
+        "<button class=accordion>Dogs?</button><div class=panel>On a lead.</div>",
+        "<button onclick=\"toggle('a')\">Dogs?</button><p id=a hidden>On a lead.</p>",
+        "<style>input, .a {display: none} input:checked ~ .a {display: block}</style>"
+        "<input type=checkbox id=b><label for=b>Dogs?</label><p class=a>On a lead.</p>",
+        "<style>.a {display: none} .q.open .a {display: block}</style>"
+        "<div class=q><p>Dogs?</p><p class=a>On a lead.</p></div>",
+    ],
+)
+def test_a_fold_out_section_is_read_with_its_button(text_of, section):
+    assert text_of(section) == "Dogs?\n\nOn a lead."
+
+
+def test_a_tab_is_read_above_its_panel(text_of):
+    page = """<div role=tablist><button role=tab aria-controls=a>May</button>
+        <button role=tab aria-controls=b>June</button></div>
+        <div role=tabpanel id=a>7 boats</div><div role=tabpanel id=b hidden>9 boats</div>"""
+    assert text_of(page) == "May\n\n7 boats\n\nJune\n\n9 boats"
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("<input type=checkbox checked>Insured <input type=radio>Paid", "[x] Insured [ ] Paid"),
+        (
+            "<style>input {display: none}</style><label><input type=checkbox checked>Paid</label>",
+            "[x] Paid",
+        ),
+        ("Berth<input value=12><input value=4>", "Berth 12 4"),
+        ("Port: <select><option>Aster<option selected>Brine</select>", "Port: Brine"),
+        ("Port: <select><option value=''>Choose<option>Brine</select>", "Port:"),
+        ("<select multiple><option selected>A<option>B<option selected>C</select>", "A, C"),
+        ("Note:<textarea>Late\nagain</textarea>", "Note: Late\nagain"),
+        ("Press <button>Save</button> now.", "Press Save now."),
+        ("<h3><button>Dogs?</button></h3>", "### Dogs?"),
+    ],
+)
+def test_a_form_is_read_as_it_is_filled_in(text_of, page, text):
+    assert text_of(page) == text

@@ -2,17 +2,18 @@
 
 import codecs
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 
 import lxml  # noqa: F401  (bs4 would miss it only while reading, and the file would be blamed)
 import webencodings
-from bs4 import BeautifulSoup, NavigableString, Tag
+from bs4 import BeautifulSoup, NavigableString, Tag, UnusualUsageWarning
 from bs4.dammit import EncodingDetector
 
 from pipeline.documents.parts import Page, Part, Rejected, Task
-from pipeline.documents.readers.web.formulas import write_formulas
 from pipeline.documents.readers.web.markdown import to_markdown
+from pipeline.documents.readers.web.rendering import reduce_to_seen
 from pipeline.system.encoding import encoding_of
 
 # Where browsers decode a page otherwise than webencodings says.
@@ -20,9 +21,6 @@ _CODECS = {"gbk": "gb18030", "iso-2022-jp": "iso2022_jp_ext", "x-user-defined": 
 _EURO_SIGNS = {"gb18030": b"\x80", "big5hkscs": b"\xa3\xe1"}
 _AS_BROWSERS_DO = "pipeline-as-browsers-do"  # an error handler
 
-_UNSEEN = """head, script, style, noscript, template, svg, canvas, iframe, object, audio, video,
-    img, button, select, textarea, dialog, .sr-only, .visually-hidden,
-    [hidden]:not([hidden=until-found]), [style*="display:none"], [style*="display: none"]"""
 _LANDMARKS = """nav, [role=navigation], [role=banner], [role=contentinfo], [role=search],
     [role=complementary], [role=dialog], [role=menu], [role=menubar],
     aside:not(main *, article *, section *),
@@ -43,11 +41,11 @@ _CONTENT_SHARE = 0.5  # of a page's text outside links. A block with more is the
 
 
 def read(task: Task) -> Iterator[Part]:
-    page = BeautifulSoup(_decoded(task), "lxml")
-    title = " ".join(page.title.get_text().split()) if page.title else ""
-    write_formulas(page)
-    for tag in page.select(_UNSEEN):
-        tag.extract()
+    # It warns of XHTML, and of a page that holds only an address.
+    with warnings.catch_warnings(action="ignore", category=UnusualUsageWarning):
+        page = BeautifulSoup(_decoded(task), "lxml")
+    title = _title(page)
+    reduce_to_seen(page)
     holdings = _holdings(page)
     mains = [tag for tag in page.select("main, [role=main]") if holdings[id(tag)]["prose"]]
     content = max(mains, key=lambda tag: holdings[id(tag)]["prose"], default=page)
@@ -114,6 +112,12 @@ def _decode_unassigned(error: UnicodeError) -> tuple[str, int]:
 
 
 codecs.register_error(_AS_BROWSERS_DO, _decode_unassigned)
+
+
+def _title(page: Tag) -> str:
+    title = page.title
+    is_the_pages = title and not title.find_parent("svg")
+    return " ".join(title.get_text().split()) if title and is_the_pages else ""
 
 
 def _holdings(page: Tag) -> dict[int, Counter[str]]:
