@@ -301,3 +301,19 @@ def test_a_tab_is_read_above_its_panel(text_of):
 )
 def test_a_form_is_read_as_it_is_filled_in(text_of, page, text):
     assert text_of(page) == text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "<header><h2>Kept</h2></header>",
+        "<aside class=footnote>Kept</aside>",
+        "<figure><footer>Kept</footer></figure>",
+        "<div class=table-footer>Kept</div>",
+        "<div class=menu>Kept warm all day, with <a href=/>bread</a> and butter</div>",
+        "<div class=has-sidebar><a href=/>Kept</a></div>",
+        "<p><a href=a>Kept</a>, <a href=b>Brineport</a> or <a href=c>Asterhaven</a>.</p>",
+    ],
+)
+def test_content_is_not_taken_for_the_site(text_of, content):
+    assert "Kept" in text_of(f"<p>{'High water is at noon. ' * 9}</p>{content}")

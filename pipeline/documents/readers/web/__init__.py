@@ -14,6 +14,7 @@ from bs4.dammit import EncodingDetector
 from pipeline.documents.parts import Page, Part, Rejected, Task
 from pipeline.documents.readers.web.markdown import to_markdown
 from pipeline.documents.readers.web.rendering import reduce_to_seen
+from pipeline.documents.readers.web.tree import classes
 from pipeline.system.encoding import encoding_of
 
 # Where browsers decode a page otherwise than webencodings says.
@@ -23,8 +24,8 @@ _AS_BROWSERS_DO = "pipeline-as-browsers-do"  # an error handler
 
 _LANDMARKS = """nav, [role=navigation], [role=banner], [role=contentinfo], [role=search],
     [role=complementary], [role=dialog], [role=menu], [role=menubar],
-    aside:not(main *, article *, section *),
-    footer:not(article *, section *, blockquote *)"""
+    aside:not(main *, article *, section *, [class*=note], [role^=doc-], [role=note]),
+    footer:not(main *, article *, section *, blockquote *, figure *, details *, fieldset *)"""
 # What older pages call the same things, in a class or an id. The first kind must hold a link.
 _NAVIGATION, _SMALL_PRINT = (
     re.compile(rf"(?:^|[\s_-])(?:{names})(?:$|[\s_-])", re.IGNORECASE)
@@ -34,9 +35,19 @@ _NAVIGATION, _SMALL_PRINT = (
         "footer|cookie-?(?:banner|bar|consent|notice)",
     )
 )
+# These are everyday words too, so links must make up some of the text.
+_MAYBE_NAVIGATION = re.compile("menu|skip|navigation", re.IGNORECASE)
+# These say what a block is beside or about, or that it is the foot of a table or a quotation.
+_NO_SITE_NAME = re.compile(
+    r"(?:has|with|no|tag|category)[_-].*|.*(?:table|chart|figure|quote|card|panel)[_-]*footer.*",
+    re.IGNORECASE,
+)
+_SIGNED = ["article", "section", "blockquote", "figure"]  # whose footer is their own
+_COPYRIGHT = re.compile("©|copyright|all rights reserved", re.IGNORECASE)
 _NOT_LETTERS = re.compile(r"\W+")
 _HEADING = re.compile("h[1-6]")
 _LINK_SHARE = 0.8  # of a block's text. With more in links, it is a menu
+_LEAST_LINK_SHARE = 0.25  # of the text of a block that is only called a menu
 _CONTENT_SHARE = 0.5  # of a page's text outside links. A block with more is the content
 
 
@@ -139,16 +150,32 @@ def _is_site_part(tag: Tag, held: Counter[str]) -> bool:
     if held["h1"]:
         return False
     if tag.name == "header":
+        # A site has one banner. A later header with a heading opens a post or a panel.
+        has_heading = any(held[f"h{level}"] for level in range(2, 7))
+        if has_heading and tag.find_previous(["header", "h1", "p"]):
+            return False
         return not tag.find_parent(["main", "article", "section"])
-    is_mostly_links = held["links"] >= 3 and held["prose"] < (1 - _LINK_SHARE) * held["letters"]
-    if (
-        is_mostly_links
-        and tag.name in ("div", "ul", "p")
-        and not held["table"]
-        and not tag.find_parent("table")
-    ):
-        return True
+    if tag.name == "footer" and not tag.find_parent(_SIGNED):
+        return bool(_COPYRIGHT.search(tag.get_text())) or _is_mostly_links(held)
+    if _is_mostly_links(held) and tag.name in ("div", "ul", "p") and not held["table"]:
+        # A sentence may name many things that have pages of their own.
+        is_sentence = tag.name == "p" and held["prose"] and tag.get_text().rstrip().endswith(".")
+        if not is_sentence and not tag.find_parent("table"):
+            return True
+    return _is_named_as_site_part(tag, held)
+
+
+def _is_mostly_links(held: Counter[str]) -> bool:
+    return held["links"] >= 3 and held["prose"] < (1 - _LINK_SHARE) * held["letters"]
+
+
+def _is_named_as_site_part(tag: Tag, held: Counter[str]) -> bool:
     # The id of a heading, or of its section, repeats its words, which may well be "Navigation".
     is_section = tag.name == "section" or _HEADING.fullmatch(tag.name)
-    names = " ".join([*tag.get_attribute_list("class"), "" if is_section else str(tag.get("id"))])
-    return bool((held["links"] and _NAVIGATION.search(names)) or _SMALL_PRINT.search(names))
+    own_names = [*classes(tag), "" if is_section else str(tag.get("id", ""))]
+    names = " ".join(name for name in own_names if not _NO_SITE_NAME.fullmatch(name))
+    if _SMALL_PRINT.search(names):
+        return tag.name != "tfoot" and not tag.find_parent(["tfoot", "figure", "blockquote"])
+    if held["prose"] > (1 - _LEAST_LINK_SHARE) * held["letters"]:
+        names = _MAYBE_NAVIGATION.sub("", names)
+    return bool(held["links"] and _NAVIGATION.search(names))
