@@ -10,27 +10,26 @@ from typing import Protocol
 import regex
 
 from pipeline.records import Model
+from pipeline.steps.sentences import LONGEST_END, SENTENCE_END, best_end
 
 _PARAGRAPH_END = regex.compile(r"\n[^\S\n]*\n")
 _LINE_END = regex.compile(r"\n")
-_SENTENCE_END = regex.compile(
-    r"""
-    (?P<terminal>[\p{Sentence_Terminal}\u037e\u0f0d-\u0f11])  # with Greek's and Tibetan's
-    (?:[^\S\n]\u00bb(?!\w))?+ [\p{Pe}\p{Quotation_Mark}]* \s  # French sets its quotes apart
-    # Marks that no number or address holds need no space after them.
-    | (?: (?![.!?\u2024] | \uff0e\d) (?&terminal) )+ [\p{Pe}\p{Pf}]*
-    """,
+# Thai and Lao end a sentence with only a space, but set numbers and a few signs apart too.
+_PAUSE = regex.compile(
+    r"""(?<=[\p{Thai}\p{Lao}][\u200b\p{Pe}\p{Pf}]*) (?<![\d\u0e46\u0e2f\u0ec6]) [ ]
+    (?![\d\u0e46\u0ec6]) (?=[\u200b\p{Pi}]*[\p{Thai}\p{Lao}])
+    | \u104a  # Burmese's comma""",
     regex.VERBOSE,
 )
+_SPACE = regex.compile(r"\s")
 _WORD_END = regex.compile(r"[\s\u200b\u0f0b\u1361]")  # with Khmer's, Tibetan's and Ethiopic's
-_BREAKS = [_PARAGRAPH_END, _LINE_END, _SENTENCE_END, _WORD_END]  # where to cut, best first
+_BREAKS = [_PARAGRAPH_END, _LINE_END, SENTENCE_END, _PAUSE, _SPACE, _WORD_END]  # best first
 _NO_MARK = regex.compile(r"\P{M}", regex.REVERSE)
 # Headings that follow each other open one section. A comment in a code block is no heading.
 _CODE_OR_HEADINGS = re.compile(
     r"^(```|~~~)(?s:.*?)(?:^\1|\Z)|(?P<headings>(?:^#{1,6}[ \t].*\s*)+)", re.MULTILINE
 )
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
-_CLOSING_MARKS = 4  # looked at past a piece's end, so that a sentence keeps its closing quote
 _CHARACTERS_A_TOKEN = 6  # a little more than in most prose
 
 
@@ -119,7 +118,7 @@ def chunks(
             yield piece
         if overlap and end < len(text) and not sections.starts_at(end):
             back = max(end - unit.behind(text[start:end], overlap), start + 1)
-            word = _WORD_END.search(text, back - 1, end)
+            word = _SPACE.search(text, back - 1, end) or _WORD_END.search(text, back - 1, end)
             end = word.end() if word else back
         start = end
 
@@ -157,9 +156,11 @@ def _cut(text: str, start: int, size: int, least: int) -> int:
     for pattern, shortest in searches:
         # One past the size, since a break's last space is not part of the piece.
         stop = start + size + text[start + size].isspace()
-        breaks = pattern.finditer(text, start + shortest, stop + _CLOSING_MARKS)
-        if ends := [found.end() for found in breaks if found.end() <= stop]:
-            return ends[-1]
+        # It looks further, so that a sentence keeps its closing quote.
+        found = pattern.finditer(text, start + shortest, stop + LONGEST_END)
+        if breaks := [each for each in found if each.end() <= stop]:
+            best = best_end(breaks) if pattern is SENTENCE_END else breaks[-1]
+            return best.end()
     # A letter keeps its accents and vowel signs.
     letter = _NO_MARK.search(text, start + least + 1, start + size + 1)
     return letter.start() if letter else start + size

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 from pipeline.records.requests import FieldPath
 from pipeline.records.values import Value
+from pipeline.steps.sentences import ends_a_sentence
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
     from jsonschema.protocols import Validator
 
-_SENTENCE_END = re.compile(r"[.!?。！？।؟][\"'”’)\]]*\Z")  # noqa: RUF001
 _UNSPACED_WORDS = re.compile(r"[^\W\x00-\x7f]{4}")
 _FORM_KEYWORDS = {"enum", "const", "pattern", "format"}
 
@@ -37,7 +37,7 @@ def likely_cut(value: Value, validator: Validator) -> list[FieldPath]:
 
 def _is_unfinished_prose(text: str) -> bool:
     has_words = " " in text and text.upper() != text
-    return bool(has_words or _UNSPACED_WORDS.search(text)) and not _SENTENCE_END.search(text)
+    return bool(has_words or _UNSPACED_WORDS.search(text)) and not ends_a_sentence(text)
 
 
 def _lengthened(value: Value) -> Value:

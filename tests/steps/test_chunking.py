@@ -8,6 +8,7 @@ from tokenizers import ByteLevelBPETokenizer
 from pipeline.feedback.errors import JobError
 from pipeline.records import Model
 from pipeline.steps.chunking import Tokens, chunks
+from pipeline.steps.sentences import ends_a_sentence
 from tests import fakes
 
 WORDS = ["tide ", "boat. ", "\n\n", "\n# Fees\n", "é", "漢字", "x" * 30, "  ", "\n```\n"]
@@ -60,12 +61,37 @@ def test_a_comment_in_code_starts_no_section():
         "ទូក នៅ កំពង់ផែ។ ",
         "གྲུ་འདིར་ཡོད་རེད། ",
         "「船は港にある。」",
+        "「船はどこ\uff1f\uff01」",
+        "གྲུ་འདིར་ཡོད་དོ། །",
+        "Πού είναι το πλοίο; ",
+        "Նավը եկավ տուն: ",
+        "ጀልባው ወደብ ላይ ነው\u1361\u1361 ",
+        "လှေ၊ ဆိပ်ကမ်း မှာ ရှိသည်။ ",
+        "आज डॉ. राम नाव से आए। ",
+        "วันนี้มีเรือ 12 ลำที่ท่าเรือ ",
+        "เรือมาถึงเมื่อพ.ศ. 2567 ตอนเช้า ",
+        "เรือ\u200bอยู่\u200bที่\u200bท่า ",
+        "**The boat is in.** ",
         "“It cost 3.50 here.” ",
         "« Il est là ? » ",
     ],
 )
 def test_a_piece_ends_with_a_sentence_in_any_script(sentence):
     assert list(chunks(sentence * 3, 2 * len(sentence) - 3, 0)) == [sentence.strip()] * 3
+
+
+def test_a_plain_end_is_preferred_so_that_cuts_stay_where_they_were():
+    text = "The boat is in the port. “It is late.” Nobody minds that."
+    assert next(chunks(text, 45, 0)) == "The boat is in the port."
+    assert list(chunks("船は港だ。 船だ。海だ。次", 6, 0)) == ["船は港だ。", "船だ。", "海だ。次"]
+
+
+@pytest.mark.parametrize(
+    "text", ["It is in.", "« Là ? »", "ہے\u06d4", "ነው።", "「港だ。」", "πλοίο;"]
+)
+def test_the_end_of_a_sentence_is_known_at_the_end_of_a_text(text):
+    assert ends_a_sentence(text)
+    assert not ends_a_sentence(f"{text} And")
 
 
 def test_a_cut_inside_a_word_leaves_a_letter_its_marks():
