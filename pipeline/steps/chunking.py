@@ -10,6 +10,7 @@ from typing import Protocol
 import regex
 
 from pipeline.records import Model
+from pipeline.steps.chunk_tables import CODE_BLOCK, Tables
 from pipeline.steps.sentences import LONGEST_END, SENTENCE_END, best_end
 
 _PARAGRAPH_END = regex.compile(r"\n[^\S\n]*\n")
@@ -22,13 +23,12 @@ _PAUSE = regex.compile(
     regex.VERBOSE,
 )
 _SPACE = regex.compile(r"\s")
+_SPACES = regex.compile(r"\s+")
 _WORD_END = regex.compile(r"[\s\u200b\u0f0b\u1361]")  # with Khmer's, Tibetan's and Ethiopic's
 _BREAKS = [_PARAGRAPH_END, _LINE_END, SENTENCE_END, _PAUSE, _SPACE, _WORD_END]  # best first
 _NO_MARK = regex.compile(r"\P{M}", regex.REVERSE)
 # Headings that follow each other open one section. A comment in a code block is no heading.
-_CODE_OR_HEADINGS = re.compile(
-    r"^(```|~~~)(?s:.*?)(?:^\1|\Z)|(?P<headings>(?:^#{1,6}[ \t].*\s*)+)", re.MULTILINE
-)
+_CODE_OR_HEADINGS = re.compile(CODE_BLOCK + r"|(?P<headings>(?:^#{1,6}[ \t].*\s*)+)", re.MULTILINE)
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 _CHARACTERS_A_TOKEN = 6  # a little more than in most prose
 
@@ -99,28 +99,111 @@ class Tokens:
 def chunks(
     text: str, size: int, overlap: int, unit: Unit | None = None, by_sections: bool = True
 ) -> Iterator[str]:
-    """Pieces of at most `size`. Within a section, each repeats up to `overlap` of the last."""
-    text, start, unit = text.strip(), 0, unit or Characters()
-    sections = _Sections(text if by_sections else "")
-    while start < len(text):
-        room, repeated = unit.ahead(text, start, size), unit.ahead(text, start, overlap)
+    """Pieces of at most `size`. Within a section, each repeats up to `overlap` of the last.
+    One that starts inside a table repeats its header too."""
+    return _Chunker(text.strip(), size, overlap, unit or Characters(), by_sections).pieces()
+
+
+class _Chunker:
+    def __init__(self, text: str, size: int, overlap: int, unit: Unit, by_sections: bool) -> None:
+        self._text = text
+        self._size = size
+        self._overlap = overlap
+        self._unit = unit
+        self._sections = _Sections(text if by_sections else "")
+        self._tables = Tables(text)
+
+    def pieces(self) -> Iterator[str]:
+        start = 0
+        done = 0  # where the last piece ended
+        while start < len(self._text):
+            piece, end = self._piece(start, done)
+            if start < done and self._overlap_harms_table(start, done, end):
+                piece, end = self._piece(start := done, done)
+            if piece:
+                yield piece
+            done = end
+            start = self._next_start(start, end)
+
+    def _piece(self, start: int, done: int) -> tuple[str, int]:
+        """The piece that starts there, and its end in the text."""
+        header = self._header(start)
+        room = self._unit.ahead(self._text, start, self._size - self._count(header))
+        if self._tables.around(start):
+            repeated = done - start
+        else:
+            repeated = self._unit.ahead(self._text, start, self._overlap)
         while True:
             room = max(room, 1)
-            if len(text) - start <= room:
-                end = len(text)
-            elif not (end := sections.last_start(start, room, max(repeated, room // 4))):
-                end = _cut(text, start, room, max(repeated, sections.headings_at(start, room)))
+            end = self._end(start, room, repeated, done)
+            own = self._text[start:end].strip()
+            if header and not own.strip("|"):  # all that is left of a row is its last border
+                return "", end
             # Alone, a piece may take more tokens than it did in its place.
-            if unit.count(piece := text[start:end].strip()) <= size or room == 1:
-                break
+            if self._count(header + own) <= self._size:
+                return header + own, end
+            if room == 1:
+                return own, end
             room = min(room, end - start) - 1
-        if piece:
-            yield piece
-        if overlap and end < len(text) and not sections.starts_at(end):
-            back = max(end - unit.behind(text[start:end], overlap), start + 1)
-            word = _SPACE.search(text, back - 1, end) or _WORD_END.search(text, back - 1, end)
-            end = word.end() if word else back
-        start = end
+
+    def _end(self, start: int, room: int, repeated: int, done: int) -> int:
+        text = self._text
+        if len(text) - start <= room:
+            return len(text)
+        if end := self._sections.last_start(start, room, max(repeated, room // 4)):
+            return end
+        end = _cut(text, start, room, max(repeated, self._sections.headings_at(start, room)))
+        table = self._tables.around(end)
+        if not table:
+            return end
+        row = table.row_start(start + room)
+        if row > max(start, done):
+            return row
+        indent = _SPACES.match(text, start, end)
+        if indent and start >= done:  # without it, the row may fit
+            return indent.end()
+        # A row is longer than a piece. If it is the first, the header takes some of it.
+        if start < table.body < start + room - room // 4:
+            return _cut(text, start, room, table.body - start + 2)
+        return end
+
+    def _header(self, start: int) -> str:
+        """What to repeat. It must leave room for the next row, or for a quarter of a piece."""
+        table = self._tables.around(start)
+        if not table or not table.is_in_body(start):
+            return ""
+        cells = table.skipped_cells(start)
+        row = table.row_end(start) - start
+        # The length is checked first, so that a huge header is not counted for every piece.
+        headers = [each + cells for each in table.headers if self._fits(each)]
+        rooms = {header: self._size - self._count(header) for header in headers}
+        for header, room in rooms.items():
+            if room > 0 and self._unit.ahead(self._text, start, room) >= row:
+                return header
+        return next((each for each in reversed(rooms) if rooms[each] * 4 >= self._size), "")
+
+    def _fits(self, text: str) -> bool:
+        return self._unit.ahead(text, 0, self._size) >= len(text)
+
+    def _count(self, text: str) -> int:
+        return self._unit.count(text) if text else 0
+
+    def _overlap_harms_table(self, start: int, done: int, end: int) -> bool:
+        """Whether what is repeated leaves no room for a header or for a whole new row."""
+        if self._tables.around(start) and (end <= done or not self._header(start)):
+            return True
+        table = self._tables.around(end)
+        return bool(table and (end <= done or table.is_inside_row(end)))
+
+    def _next_start(self, start: int, end: int) -> int:
+        text = self._text
+        if not self._overlap or end == len(text) or self._sections.starts_at(end):
+            return end
+        back = max(end - self._unit.behind(text[start:end], self._overlap), start + 1)
+        word = _SPACE.search(text, back - 1, end) or _WORD_END.search(text, back - 1, end)
+        back = word.end() if word else back
+        table = self._tables.around(back)
+        return min(table.next_row(back), end) if table else back  # only whole rows are repeated
 
 
 class _Sections:

@@ -1,3 +1,5 @@
+import random
+import re
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 from pipeline.feedback.errors import JobError
 from pipeline.records import Model
-from pipeline.steps.chunking import Tokens, chunks
+from pipeline.steps.chunking import Characters, Tokens, chunks
 from pipeline.steps.sentences import ends_a_sentence
 from tests import fakes
 
@@ -96,6 +98,97 @@ def test_the_end_of_a_sentence_is_known_at_the_end_of_a_text(text):
 
 def test_a_cut_inside_a_word_leaves_a_letter_its_marks():
     assert list(chunks("ที่" * 4, 7, 0)) == ["ที่ที่"] * 2
+
+
+HEADER = "| Port | Fee |\n| --- | --- |\n"
+ROWS = [f"| Isle {n} | {n} |" for n in range(6)]
+TABLE = HEADER + "\n".join(ROWS)
+
+
+def table_of(*rows):
+    return HEADER + "\n".join(ROWS[row] for row in rows)
+
+
+@pytest.mark.parametrize("by_sections", [True, False])
+def test_every_piece_of_a_table_has_its_header(by_sections):
+    pieces = chunks(f"# Fees\n\n{TABLE}\n\nPay on board.", 75, 0, None, by_sections)
+    expected = ["# Fees\n\n" + table_of(0, 1), table_of(2, 3, 4), table_of(5) + "\n\nPay on board."]
+    assert list(pieces) == expected
+
+
+def test_pieces_of_a_table_overlap_by_whole_rows():
+    assert list(chunks(TABLE, 75, 20)) == [table_of(0, 1, 2), table_of(2, 3, 4), table_of(4, 5)]
+
+
+def test_a_header_near_the_size_takes_one_row_at_a_time():
+    assert list(chunks(TABLE, 45, 20)) == [table_of(row) for row in range(6)]
+
+
+def test_a_padded_header_is_repeated_without_its_padding_if_it_must_be():
+    padded = f"| {'Port':30} | Fee |\n| {'-' * 30} | --- |\n"
+    assert list(chunks(padded + "\n".join(ROWS), 45, 0))[-1] == table_of(5)
+
+
+def test_a_header_that_leaves_no_room_is_not_repeated():
+    assert "\n".join(chunks(TABLE, 30, 0)) == TABLE
+
+
+def test_the_rest_of_a_long_row_stays_under_its_column():
+    pieces = chunks(f"{HEADER}| Aster | Pay on board. Dogs go free of charge. |", 62, 0)
+    assert list(pieces) == [
+        f"{HEADER}| Aster | Pay on board.",
+        f"{HEADER}| | Dogs go free of charge. |",
+    ]
+
+
+def test_a_table_in_a_code_block_is_only_text():
+    text = f"```\n{TABLE}\n```"
+    assert "\n".join(chunks(text, 75, 0)) == text
+
+
+def random_document(rng):
+    """Its text, and each row's header. Every word is a different one."""
+    words = (f"w{n}x" for n in range(10**6))
+    blocks, headers = [], {}
+    for _ in range(rng.randint(1, 4)):
+        if rng.random() < 0.4:
+            blocks.append(f"# {next(words)}")
+        if rng.random() < 0.5:
+            ends = rng.choices([" ", " ", ". ", "。", "। "], k=rng.randint(1, 40))
+            blocks.append("".join(next(words) + end for end in ends).strip())
+        form = rng.choice(["| {} |", "{}", "  | {} |"])
+        columns = range(rng.randint(2, 4))
+        lines = [
+            form.format(" | ".join(" ".join(next(words) for _ in range(length)) for _ in columns))
+            for length in [1, *rng.choices([1, 1, 1, 2, 9], k=rng.randint(1, 12))]
+        ]
+        lines.insert(1, form.format(" | ".join("---" for _ in columns)))
+        newline = rng.choice(["\n", "\r\n"])
+        headers |= {row.strip(): newline.join(lines[:2]).strip() for row in lines[2:]}
+        blocks.append(newline.join(lines))
+    return "\n\n".join(blocks), headers
+
+
+@pytest.mark.parametrize("in_tokens", [False, True])
+def test_pieces_of_tables_fit_and_lose_nothing_and_have_their_headers(tokenizers, in_tokens):
+    rng = random.Random(0)
+    unit = tokenizers[1] if in_tokens else Characters()
+    for _ in range(60 if in_tokens else 400):
+        text, headers = random_document(rng)
+        size = rng.randint(60, 300)
+        overlap = rng.choice([0, rng.randrange(size)])
+        pieces = list(chunks(text, size, overlap, unit, rng.random() < 0.5))
+        assert all(unit.count(piece) <= size for piece in pieces)
+        words = re.findall(r"w\d+x", " ".join(pieces))
+        assert list(dict.fromkeys(words)) == re.findall(r"w\d+x", text)
+        for row, header in headers.items():
+            cells = re.findall(r"w\d+x", row)
+            holders = [piece for piece in pieces if any(cell in piece for cell in cells)]
+            if unit.count(f"{header}\r\n  {row}") <= size:
+                assert all(row in piece and header in piece for piece in holders)
+            elif unit.count(header) < size / 2:
+                assert all(header.split("\n")[0].strip() in piece for piece in holders)
+            assert overlap or words.count(cells[0]) == 1
 
 
 @given(st.lists(st.sampled_from(WORDS), max_size=60), st.integers(4, 40), st.data())
