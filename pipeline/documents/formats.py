@@ -12,7 +12,10 @@ READERS = {
     ".xlsx": "workbook",
     ".xlsm": "workbook",
 }
-_LIBRARIES = ("anydoc", "bs4", "liteparse", "lxml", "markdownify", "openpyxl")
+_LIBRARIES = (
+    *("anydoc", "liteparse", "openpyxl"),
+    *("bs4", "cssselect2", "lxml", "markdownify", "tinycss2", "webencodings"),
+)
 
 
 def installed_libraries() -> list[str]:
