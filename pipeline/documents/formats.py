@@ -13,7 +13,7 @@ READERS = {
     ".xlsm": "workbook",
 }
 _LIBRARIES = (
-    *("anydoc", "liteparse", "openpyxl"),
+    *("anydoc", "openpyxl", "pypdfium2"),
     *("bs4", "cssselect2", "lxml", "markdownify", "tinycss2", "webencodings"),
 )
 

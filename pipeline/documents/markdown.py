@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from pipeline.documents import notation
+
 _RULE = r"\|(?: *:?-{3,}:? *\|)+"
 _TIDYING = [
     (re.compile(pattern, re.MULTILINE), replacement)
@@ -20,7 +22,7 @@ _TIDYING = [
 def tidy(text: str) -> str:
     for pattern, replacement in _TIDYING:
         text = pattern.sub(replacement, text)
-    return text.strip()
+    return notation.with_level_fractions(text.strip())
 
 
 def table(rows: Iterable[Iterable[str]]) -> str:

@@ -9,11 +9,14 @@ A symbol font draws its own pictures in the places of letters, so 5 μg would re
 # ruff: noqa: RUF001 (the tables hold Greek letters that look like Latin ones)
 
 import re
+import unicodedata
 from functools import cache
 
 _LEVEL = "0123456789+-\u2212\u2013=()"
 _RAISED = str.maketrans(_LEVEL, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻⁼⁽⁾")
 _LOWERED = str.maketrans(_LEVEL, "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₌₍₎")
+_SLASH_AND_LOWERED = re.compile("[/⁄][₀-₉]")
+_FRACTION = re.compile(r"(\d|\b)([⁰¹²³⁴-⁹]{1,6})[/⁄]([₀-₉]+)")
 # These mean the same on the baseline: the ends of ordinals, and marks that are no part of a number.
 _SAME_WHEN_RAISED = re.compile(
     r"st|nd|rd|th|ST|ND|RD|TH|er|[èe]?re|[èe]me"
@@ -82,6 +85,16 @@ def raised(text: str) -> str:
 
 def lowered(text: str) -> str:
     return _shifted(text, _LOWERED, "_")
+
+
+def with_level_fractions(text: str) -> str:
+    """Raised digits over lowered ones are a fraction. A space keeps 1 3/8 from reading as 13/8."""
+
+    def level(found: re.Match[str]) -> str:
+        whole = found[1] and found[1] + " "
+        return whole + unicodedata.normalize("NFKC", f"{found[2]}/{found[3]}")
+
+    return _FRACTION.sub(level, text) if _SLASH_AND_LOWERED.search(text) else text
 
 
 def _shifted(text: str, characters: dict[int, int], sign: str) -> str:

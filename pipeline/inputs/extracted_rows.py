@@ -17,8 +17,8 @@ def read_document(path: Path, reader: str, name: str, options: Options) -> Itera
     """`name` is the rows' `path`. A page's number stands for its line."""
     texts, length = [], 0
     for part in _parts(Task(path, reader, options.encoding if reader == "web" else None), options):
-        if isinstance(part, Omission) and reader == "pdf":  # a page whose text is lost
-            yield part.number or 1, part.text
+        if isinstance(part, Omission) and part.number and reader == "pdf":  # a page that is lost
+            yield part.number, part.text
         elif isinstance(part, Omission):
             yield part.number or 1, Guess(part.text)
         elif isinstance(part, Page):

@@ -129,7 +129,7 @@ def test_a_folder_is_read_whole_but_for_a_card_and_a_saved_pages_frames(tmp_path
 
 def test_a_missing_extra_gives_its_command(library, extracted, monkeypatch):
     with monkeypatch.context() as base_install:
-        base_install.setitem(sys.modules, "liteparse", None)
+        base_install.setitem(sys.modules, "pypdfium2", None)
         base_install.delitem(sys.modules, "pipeline.documents.readers.pdf", raising=False)
         with pytest.raises(JobError, match=r"b\.pdf needs the `documents` extra") as raised:
             library.run()

@@ -1,0 +1,103 @@
+"""PDF files. PDFium says where each glyph and rule is drawn, and the rest is inferred here.
+
+glyphs -> spans -> phrases    a `sheet` of each page, without what cannot be seen
+tables, columns, paragraphs   its layout, once the running headers are out
+"""
+
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+
+from pypdfium2 import PdfDocument, PdfiumError, raw
+
+from pipeline.documents.parts import ENCRYPTED, Omission, Page, Part, Rejected, Task
+from pipeline.documents.readers.pdf.columns import Item, in_reading_order
+from pipeline.documents.readers.pdf.letters import UNKNOWN
+from pipeline.documents.readers.pdf.lines import Line
+from pipeline.documents.readers.pdf.paragraphs import Style, markdown_of
+from pipeline.documents.readers.pdf.running_headers import remove_running_headers
+from pipeline.documents.readers.pdf.sheet import DAMAGED, Sheet, sheet_of
+from pipeline.documents.readers.pdf.spans import Span
+from pipeline.documents.readers.pdf.table_finding import with_open_tables, with_ruled_tables
+from pipeline.documents.readers.pdf.tables import Table
+
+_BATCH_PAGES = range(40, 61)  # so many are in memory at once
+_UNKNOWN_GLYPHS = (
+    f"a font does not say which letters some glyphs are; they are written as {UNKNOWN}"
+)
+
+
+def read(task: Task) -> Iterator[Part]:
+    has_text = has_unknown_glyphs = False
+    first_fault = None
+    ending = None  # of the last page
+    for sheets in _batches(task.path):
+        readable = [sheet for sheet in sheets if not sheet.fault]
+        remove_running_headers(readable)
+        style = Style.of([phrase for sheet in readable for phrase in sheet.phrases])
+        for sheet in sheets:
+            if sheet.fault:
+                first_fault = first_fault or sheet.fault
+                cause, remedy = sheet.fault
+                yield Omission(sheet.number, f"left out, like any page that is {cause}; {remedy}")
+            elif columns := _columns(sheet):
+                if isinstance(ending, Table) and isinstance(beginning := columns[0][0], Table):
+                    beginning.go_on_from(ending)
+                ending = columns[-1][-1]
+                text = markdown_of(columns, style)
+                has_text = True
+                has_unknown_glyphs |= UNKNOWN in text
+                yield Page(sheet.number, text)
+    if first_fault and not has_text:
+        cause, remedy = first_fault
+        raise Rejected(f"{cause}: it has no text to extract; {remedy} first")
+    if has_unknown_glyphs:
+        yield Omission(None, _UNKNOWN_GLYPHS)
+
+
+def _batches(path: Path) -> Iterator[list[Sheet]]:
+    with closing(_opened(path)) as document:
+        total = len(document)
+    # Running headers are found within a batch, so the last should be as full as can be.
+    size = max(_BATCH_PAGES, key=lambda size: (total - 1) % size)
+    for start in range(0, total, size):
+        # PDFium keeps all that it has parsed until the document is closed.
+        with closing(_opened(path)) as document:
+            yield [_sheet(document, at) for at in range(start, min(start + size, total))]
+
+
+def _opened(path: Path) -> PdfDocument:
+    try:
+        document = PdfDocument(path.open("rb"), autoclose=True)
+    except PdfiumError as error:
+        if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
+            raise Rejected(ENCRYPTED) from None
+        raise
+    if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
+        raise Rejected("an XFA form, whose pages only say that it cannot be shown; print it to PDF")
+    document.init_forms()
+    return document
+
+
+def _sheet(document: PdfDocument, at: int) -> Sheet:
+    try:
+        with closing(document[at]) as page:
+            return sheet_of(page, at + 1)
+    except PdfiumError:
+        return Sheet(at + 1, 0, 0, fault=DAMAGED)
+
+
+def _columns(sheet: Sheet) -> list[list[Line | Table]]:
+    return [
+        list(_from_the_top(column, each))
+        for each in (sheet, *sheet.asides)
+        for column in in_reading_order(with_ruled_tables(each), each.level)
+    ]
+
+
+def _from_the_top(column: list[Item], sheet: Sheet) -> Iterator[Line | Table]:
+    for _, group in groupby(sorted(column, key=lambda item: item.y), type):
+        run = list(group)
+        yield from (item for item in run if isinstance(item, Table))
+        yield from with_open_tables([item for item in run if isinstance(item, Span)], sheet.level)

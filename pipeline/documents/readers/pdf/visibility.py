@@ -1,0 +1,71 @@
+"""Which of a page's glyphs a reader sees.
+
+Text can be painted with no ink, in its background's colour, outside the page or its clip, under a
+later shape, or in a layer that is turned off. Places and colours say which text may be hidden. Only
+then is the page rendered, which is slow, to see whether anything shows there.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from pypdfium2 import PdfPage, raw
+
+from pipeline.documents.readers.pdf.drawing import SAME_COLOUR, Drawing, Objects
+from pipeline.documents.readers.pdf.geometry import Floats, Mask, View, centres, inside
+from pipeline.documents.readers.pdf.glyphs import Glyphs
+from pipeline.documents.readers.pdf.native import outputs, results
+
+_NO_INK = [raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP]
+_SMALLEST = 0.001  # of the page's longer side: under a point, on a letter
+_PIXELS = 1200  # on the longer side
+_CONTRAST = 12  # of 255
+
+
+def is_seen(page: PdfPage, view: View, glyphs: Glyphs, objects: Objects, drawing: Drawing) -> Mask:
+    middles = centres(glyphs.boxes)
+    clips = objects.clips[glyphs.orders]
+    margins = glyphs.sizes[:, None] / 4
+    is_unclipped = ((clips[:, :2] - margins <= middles) & (middles <= clips[:, 2:] + margins)).all(
+        1
+    )
+    is_on_page = inside(middles, np.array([view.page]))[:, 0]
+    is_shown = is_unclipped & is_on_page & (glyphs.sizes > _SMALLEST * max(view.size))
+
+    # A word stands for its glyphs, since a shape may cover only some words of a text object.
+    is_first = (np.diff(glyphs.orders, prepend=-1) != 0) | np.roll(glyphs.is_spaced, 1)
+    starts = np.flatnonzero(is_first)
+    own = np.cumsum(is_first) - 1
+    least = np.minimum.reduceat(glyphs.boxes[:, :2], starts)
+    most = np.maximum.reduceat(glyphs.boxes[:, 2:], starts)
+    words = np.hstack([least, most])
+    points = view.points(centres(words))
+    orders = glyphs.orders[starts]
+    texts, word_texts = np.unique(objects.addresses[orders], return_inverse=True)
+    modes = results(raw.FPDFTextObj_GetTextRenderMode, texts)[word_texts]
+    inks = outputs(raw.FPDFPageObj_GetFillColor, texts)[word_texts]
+
+    is_inkless = np.isin(modes, _NO_INK) | (inks[:, 3] == 0)
+    is_on_paint = inside(points, drawing.paints)
+    is_covered = (is_on_paint & (drawing.orders > orders[:, None])).any(axis=1)
+    is_on_picture = (is_on_paint & drawing.is_picture).any(axis=1)
+    blends_in = np.abs(drawing.colours_at(points, orders) - inks[:, :3]).max(axis=1) <= SAME_COLOUR
+    is_doubtful = ~is_inkless & (is_covered | blends_in | objects.is_in_layer[orders])
+
+    # A scan's text has no ink, and says what its picture shows. Inked words say it themselves.
+    is_word_seen = ~is_inkless
+    unread = np.flatnonzero(is_inkless & is_on_picture)
+    is_word_seen[unread] = ~inside(centres(words[unread]), words[~is_inkless]).any(axis=1)
+    if is_doubtful.any():
+        is_word_seen[is_doubtful] = _show_anything(page, view, words[is_doubtful])
+    return is_shown & is_word_seen[own]
+
+
+def _show_anything(page: PdfPage, view: View, words: Floats) -> list[bool]:
+    scale = _PIXELS / max(view.size)
+    pixels = page.render(scale, grayscale=True, draw_annots=False).to_numpy()
+    boxes = View(view.page, 0).boxes(words) * scale
+    # A box's top and bottom may reach another line, or the edge of what covers it.
+    margins = (boxes[:, 2:] - boxes[:, :2]) * [0.1, 0.25]
+    boxes = np.hstack([boxes[:, :2] + margins, boxes[:, 2:] - margins + 1]).clip(0).astype(int)
+    patches = (pixels[top:bottom, left:right] for left, top, right, bottom in boxes)
+    return [patch.size > 0 and np.ptp(patch) > _CONTRAST for patch in patches]
