@@ -129,7 +129,7 @@ def _open(path: Path) -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch]]]:
                 parquet = _parquet(file)
                 schema, batches = parquet.schema_arrow, _parquet_batches(parquet)
             else:
-                schema, batches = _ipc(file, magic)
+                schema, batches = _ipc(path, magic)
             if len(set(schema.names)) < len(schema.names):
                 twice = max(schema.names, key=schema.names.count)
                 raise Unreadable(f"two columns are named {twice!r}; rename one")
@@ -139,11 +139,12 @@ def _open(path: Path) -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch]]]:
         raise Unreadable(f"damaged, or not {kind}: {cause}") from None
 
 
-def _ipc(file: pa.NativeFile, magic: bytes) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+def _ipc(path: Path, magic: bytes) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     """The file is mapped, since its writer may have put all of it in one batch."""
-    if not file.size():
+    if not magic:
         raise Unreadable("the file is empty")
-    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with path.open("rb") as file:  # in pyarrow 24, `OSFile.fileno` fails
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     source = pa.BufferReader(mapped)
     if magic == b"ARROW1":
         reader = pa.ipc.open_file(source)
