@@ -180,7 +180,9 @@ def main():
     paths = [p for p in sorted(options.folder.rglob("*.pdf")) if p.with_suffix(".md").exists()]
     if not paths:
         parser.error(f"{options.folder} has no NAME.pdf beside a NAME.md")
-    print("| Reader | Files right | Runs of words | Table rows | CPU seconds |\n" + "|---" * 5 + "|")
+    print(
+        "| Reader | Files right | Runs of words | Table rows | CPU seconds |\n" + "|---" * 5 + "|"
+    )
     for name in options.reader:
         timed(READERS[name], paths[0])  # so that its imports are not timed
         scores = []

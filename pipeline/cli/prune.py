@@ -32,7 +32,11 @@ def prune(
                 "--force deletes those too.",
                 out=True,
             )
-        return bool(found.unused) and not dry_run and (yes or click.confirm("Delete them?"))
+        if found.extractions:
+            extractions = count(found.extractions, "outdated extraction")
+            say(f"It has {extractions}, from before a reader was corrected.", out=True)
+        has_any = bool(found.unused or found.extractions)
+        return has_any and not dry_run and (yes or click.confirm("Delete them?"))
 
     whole = load(file, without_limit(overrides), None) if is_limited(overrides, limit) else None
     freed = run_prune(load(file, overrides, limit), Watcher(), confirm, force, whole)

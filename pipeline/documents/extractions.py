@@ -1,7 +1,7 @@
-"""What was extracted from each file, stored by the file's content.
+"""What was extracted from each file, stored by the file's content and its reader's revision.
 
-A job keeps these in its run folder. No key holds a library's version, so that an upgrade changes no
-row of a job that has started, and none of its answers is lost.
+A job keeps these in its run folder. No key holds a library's version, so the rows of a job that has
+started change only when a reader has been corrected.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pipeline import store
+from pipeline.documents.formats import READERS, revision_of
 from pipeline.documents.parts import Extracting, Omission, Page, Part, Rejected, SheetRow, Task
 from pipeline.documents.worker import Killed, ReaderProcess, TimedOut
 from pipeline.feedback.errors import RunError
@@ -72,6 +73,13 @@ class Extractions:
         for path in rejections:
             path.unlink()
         return bool(rejections)
+
+    def outdated(self) -> list[Path]:
+        """The files, rejections included, that another revision of their reader stored."""
+        current = tuple(f"{revision_of(reader)}." for reader in READERS.values())
+        stored = self._destination.glob("[!.]*")
+        ours = (path for path in stored if path.name.endswith((_PARTS, _REJECTION)))
+        return [path for path in ours if not path.name.startswith(current)]
 
     @cached_property
     def _destination(self) -> Path:
@@ -135,7 +143,7 @@ class Extractions:
 def _key(task: Task) -> str:
     with task.path.open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()
-    return keys.digest([content, task.reader, task.encoding, task.sheet])
+    return f"{revision_of(task.reader)}.{keys.digest([content, task.encoding, task.sheet])}"
 
 
 def _verify(path: Path) -> None:

@@ -1,6 +1,10 @@
-"""The formats that are extracted, and the libraries of the `documents` extra."""
+"""The formats that are extracted, their readers, and the libraries of the `documents` extra."""
 
 from importlib.util import find_spec
+
+# Raise a reader's revision when it gives other text, or reads a file that it refused. Jobs that
+# have started then extract its files again.
+_REVISIONS = {"pdf": 2, "word": 2, "slides": 2, "web": 2, "workbook": 2}
 
 # Each file's suffix, and its module in `readers`.
 READERS = {
@@ -13,6 +17,11 @@ READERS = {
     ".xlsm": "workbook",
 }
 _LIBRARIES = ("anydoc", "bs4", "liteparse", "lxml", "markdownify", "openpyxl", "pptx")
+
+
+def revision_of(reader: str) -> str:
+    """Such as `pdf-2`. Whatever is stored of a reader's work is stored under this."""
+    return f"{reader}-{_REVISIONS[reader]}"
 
 
 def installed_libraries() -> list[str]:

@@ -79,6 +79,11 @@ class Source(ABC):
         """Complete once the rows have been read."""
         return [*self._remarks, *self._guesses]
 
+    @property
+    def documents(self) -> set[str]:
+        """The names of the files that are text, or that a reader extracts."""
+        return {name for name, path in self.files.items() if not files.is_table(path)}
+
     def rows(self, extractions: Extractions | None = None) -> Iterator[Row]:
         """Raises JobError if the input as a whole is unreadable or empty."""
         return islice(self._rounds(extractions or Extractions()), self._limit)
@@ -129,9 +134,11 @@ class _Files(Source):
         )
         given = [place_of(pattern, base) for pattern in patterns]
         identity: list[object] = [given, places, self._stamps, spec.encoding, spec.header]
-        if spec.pages or any(map(files.is_extracted, by_path)):
+        readers = {str(files.file_format(path)) for path in by_path if files.is_extracted(path)}
+        if spec.pages or readers:
             # A file that lacked its library, or ran out of time, may give rows now.
             identity += [spec.pages, spec.sheet, str(spec.timeout), formats.installed_libraries()]
+            identity += sorted(map(formats.revision_of, readers))
         super().__init__(spec, ", ".join(given), identity)
         self.files = {name: file.path for name, file in self._listed.items()}
         self.places = {name: place for name, place in places.items() if name != place}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 
 from pipeline import inputs
 from pipeline.documents.extractions import EXTRACTED, Extractions
@@ -17,11 +18,17 @@ from pipeline.runner.ordering import enqueue
 from pipeline.runner.own_output import check_own_output_unread
 from pipeline.runner.run_folder import answers_folder
 from pipeline.steps import Plan
+from pipeline.steps.base import Failed
 from pipeline.steps.dedup import Dedup
 from pipeline.steps.exports import ADDED_META_KEYS
 from pipeline.steps.exports.splits import held_out_files, job_outputs
-from pipeline.store import Answers, Store
-from pipeline.store.row_names import content_of
+from pipeline.steps.splits import Pieces
+from pipeline.store import Answers, Queued, Store
+from pipeline.store.answers import Piece
+from pipeline.store.names import note_numbers
+from pipeline.store.row_names import are_noted, content_of
+from pipeline.system.time_limit import TooSlow, time_limits
+from pipeline.templates import RenderError
 
 # Called now and then with the rows read, or with the document that is being read. It may raise.
 Tick = Callable[[int | Extracting], object]
@@ -83,7 +90,10 @@ def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tel
     answers = plan.context.answers
     # A long copy commits as it goes, so one that is cut short must not be taken for whole.
     index.facts.input = index.facts.job = None
-    index.row_names.begin(answers, job.has_pieces, lambda: tick(0))
+    if job.has_pieces and not are_noted(answers):
+        pieces = chain(answers.pieces_in_index(), _collected_pieces(plan))
+        note_numbers(answers, pieces, lambda: tick(0))
+    index.row_names.begin(answers, job.has_pieces, source.documents, lambda: tick(0))
     try:
         index.facts.columns = _spool(job, source.rows(extractions), index, tick)
     except JobError:  # which a wrong guess at the header may have caused
@@ -98,6 +108,22 @@ def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tel
     index.facts.held_out = held_out_files(source.files)
     index.facts.job_outputs = job_outputs(source.files)
     return index.spool.departed()
+
+
+def _collected_pieces(plan: Plan) -> Iterator[Piece]:
+    """The index has no text of a collected piece, so the last run's rows are split again."""
+    split = next(step for step in plan.steps if isinstance(step, Pieces) or step.may_replace)
+    if not isinstance(split, Pieces) or not split.to_collect:
+        return
+    for position, (name, row) in enumerate(plan.context.answers.rows_in_index()):
+        item = plan.first_item(Queued(0, position, name, 0, None, row, 0))
+        try:
+            with time_limits(lambda: None):
+                pieces = split.pieces(item)
+        except (Failed, RenderError, TooSlow):  # as when it reads a column that a step makes
+            continue
+        for number, piece in enumerate(pieces):
+            yield Piece(position, name, number, {split.name: piece})
 
 
 def _reset_outcomes(plan: Plan, index: Store, tick: Tick) -> None:

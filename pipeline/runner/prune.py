@@ -1,4 +1,4 @@
-"""Deletes the stored answers that a job no longer uses."""
+"""Deletes the stored answers that a job no longer uses, and its outdated extractions."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ class Prunable(NamedTuple):
     stored: int
     unused: int
     unreached: int  # not used either, but perhaps only because their rows stopped short of them
+    extractions: int  # that a reader stored before it was corrected
 
 
 def prune(
@@ -47,8 +48,12 @@ def prune(
                 survey(stack.enter_context(rest))
             _spare_unreached(walk, answers)
         unused = answers.count_unused()
-        if not confirm(Prunable(len(answers), unused, not_read - unused)):
+        outdated = walk.plan.context.extractions.outdated()
+        if not confirm(Prunable(len(answers), unused, not_read - unused, len(outdated))):
             return None
+        freed = sum(path.stat().st_size for path in outdated)
+        for path in outdated:
+            path.unlink()
         of_models = answers.count_of_models()
         answers.delete_unused()
         if unused == not_read:
@@ -56,7 +61,7 @@ def prune(
         note_pruned(answers, of_models - answers.count_of_models())
         checkpoint.facts.job = None  # the index may be of another job, and rest on them
         checkpoint.compact()
-        return max(before - file.stat().st_size, 0)
+        return freed + max(before - file.stat().st_size, 0)
 
 
 def _spare_unreached(walk: Walk, answers: store.Answers) -> None:

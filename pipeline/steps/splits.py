@@ -55,7 +55,9 @@ class Pieces(Splitting):
             raise Filtered("empty")
         cuts = truncation.of_items(truncation.trace(item, pieces, self.pieces), len(pieces))
         split = [item.identity, self._number]
-        own_names = names.of_pieces(self.context.answers, split, item.row_name, pieces)
+        # An older index does not say which sample or round a piece was of.
+        origin = None if item.samples or item.rounds else (item.name, self.name)
+        own_names = names.of_pieces(self.context.answers, split, item.row_name, pieces, origin)
         children = item.split(own_names, replacing=self.name)
         for child, piece, cuts_of_piece in zip(children, pieces, cuts, strict=True):
             self.put(child, piece, cuts_of_piece)

@@ -5,17 +5,19 @@ Among them are notes, which say how to find them: see `names.py` and `redos.py`.
 
 from __future__ import annotations
 
+import functools
 import json
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from pipeline.records import Model, keys, values
+from pipeline.records import Model, Row, keys, values
 from pipeline.records.model import Embedder
-from pipeline.store.database import Damaged
+from pipeline.records.values import Columns
+from pipeline.store.database import Damaged, decode, format_of
 from pipeline.store.spool import row_name
 
 StoredRecord = dict[str, Any]  # JSON, whose fields are the executor's business
@@ -26,6 +28,13 @@ _IS_NOTE = "(substr(record, 9, 8) = '{\"note\":')"
 _ROW = "json_extract(substr(record, 9), '$.row')"
 # Only a model's answer has these; format 1's lack the first.
 _IS_MODELS = "(instr(record, '\"max_tokens\": ') OR instr(record, '\"prompt_tokens\": '))"
+
+
+class Piece(NamedTuple):
+    position: int  # of its input row
+    whole: str  # the id of what was split
+    number: int
+    columns: Columns  # that steps gave it
 
 
 def seal(key: str, body: str) -> str:
@@ -113,12 +122,42 @@ class Answers:
             ORDER BY length(name), name"""
         return (name for (name,) in self._db.execute(query))
 
-    def rows_in_index(self) -> Iterator[tuple[str, bytes, str, int]]:
-        """Those of the last run, in any format: each one's id, columns, file and line."""
+    def rows_in_index(self) -> Iterator[tuple[str, Row]]:
+        """Those of the last run, in any format, each with its id."""
         query = """SELECT id, occurrence, columns, file, line FROM rows
             LEFT JOIN repeats USING (position) ORDER BY position"""
         for row_id, occurrence, columns, file, line in self._db.execute(query):
-            yield row_name(row_id, occurrence), columns, file, line
+            yield row_name(row_id, occurrence), Row(decode(columns), file, line)
+
+    def places_in_index(self) -> Iterator[tuple[str, str, int]]:
+        """The name, file and line of each row that the last run could read, in any format."""
+        has_aliases = format_of(self._db) >= 3
+        aliases = "aliases" if has_aliases else "(SELECT NULL AS position, NULL AS name)"
+        query = f"""SELECT name, id, occurrence, file, line FROM rows
+            LEFT JOIN repeats USING (position) LEFT JOIN {aliases} USING (position)
+            WHERE error IS NULL ORDER BY position"""
+        for alias, row_id, occurrence, file, line in self._db.execute(query):
+            yield alias or row_name(row_id, occurrence), file, line
+
+    def pieces_in_index(self) -> Iterator[Piece]:
+        """Those of first samples that the last run finished, and the pieces that they came from."""
+
+        @functools.lru_cache(maxsize=8)
+        def columns_of(parent: bytes) -> Columns:
+            query = "SELECT columns FROM parents WHERE place = ?"
+            return decode(self._db.execute(query, (parent,)).fetchone()[0])
+
+        query = "SELECT position, result FROM outcomes ORDER BY position, place"
+        for position, result in self._db.execute(query):
+            added, _, *rest = decode(result)
+            parents = rest[0] if rest else ()  # format 1 had none
+            if not parents or added["_meta"]["sample"]:
+                continue
+            whole, *numbers = added["_meta"]["id"].rsplit("/", len(parents))
+            layers = [*map(columns_of, parents[1:]), added]
+            for number, columns in zip(numbers, layers, strict=True):
+                yield Piece(position, whole, int(number), columns)
+                whole += f"/{number}"
 
     def __len__(self) -> int:
         return self._count(f"NOT {_IS_NOTE}")

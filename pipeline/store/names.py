@@ -8,11 +8,15 @@ names are only ever added, so an input that comes back gets the names that it ha
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from itertools import groupby
 
 from pipeline.records import keys
 from pipeline.records.values import Value
-from pipeline.store.answers import Answers
+from pipeline.store.answers import Answers, Piece
+
+Origin = tuple[str, str]  # the name of what is split, and the column that takes its pieces
 
 
 def of_steps(answers: Answers, signatures: dict[str, str]) -> dict[str, str]:
@@ -36,14 +40,19 @@ def of_steps(answers: Answers, signatures: dict[str, str]) -> dict[str, str]:
     return names
 
 
-def of_pieces(answers: Answers, split: object, row: str, pieces: Iterable[Value]) -> list[str]:
+def of_pieces(
+    answers: Answers, split: object, row: str, pieces: Iterable[Value], origin: Origin | None
+) -> list[str]:
     """What each piece adds to its parent's name: its number, the first time that the row is split.
 
     A piece that comes later gets a name that none has had, unless all the pieces are new.
     """
     key = keys.digest(["pieces", split])
     known: dict[str, list[str]] = answers.note(key).get("names", {})
-    contents = [keys.row_id({"": piece}) for piece in pieces]
+    contents = [_content(piece) for piece in pieces]
+    is_first = not known
+    if is_first and origin:
+        known = _names_in_format_2(answers, origin, contents)
     earlier = {content: iter(names) for content, names in known.items()}
     taken: set[str] = set()
     found: dict[int, str] = {}
@@ -62,6 +71,43 @@ def of_pieces(answers: Answers, split: object, row: str, pieces: Iterable[Value]
         taken.add(name)
         found[number] = name
         known.setdefault(contents[number], []).append(name)
-    if unknown:
+    if unknown or is_first:
         answers.put_note(key, {"names": known, "row": row})
     return [found[number] for number in range(len(contents))]
+
+
+def note_numbers(answers: Answers, pieces: Iterable[Piece], tick: Callable[[], object]) -> None:
+    """Format 2 named a piece by its number, and noted none."""
+    for _, in_row in groupby(pieces, lambda piece: piece.position):
+        tick()
+        numbers = defaultdict[Origin, dict[int, str]](dict)
+        for piece in in_row:
+            for column, value in piece.columns.items():
+                if isinstance(value, str):
+                    numbers[piece.whole, column][piece.number] = _content(value)
+        for origin, contents in numbers.items():
+            answers.put_note(keys.digest(["numbers", origin]), {"pieces": sorted(contents.items())})
+
+
+def _names_in_format_2(
+    answers: Answers, origin: Origin, contents: list[str]
+) -> dict[str, list[str]]:
+    """A piece that was unfinished is taken to have moved with the one before it."""
+    earlier = defaultdict[str, list[int]](list)
+    for number, content in answers.note(keys.digest(["numbers", origin])).get("pieces", ()):
+        earlier[content].append(number)
+    # Of equal pieces, which is which is known only if all are there.
+    copies = Counter(contents)
+    sure = {each: iter(earlier[each]) for each in copies if len(earlier[each]) == copies[each]}
+    taken = {number for each in sure for number in earlier[each]}
+    names: dict[str, list[str]] = {}
+    number = -1
+    for content in contents:
+        number = next(sure[content]) if content in sure else number + 1
+        if content in sure or number not in taken:
+            names.setdefault(content, []).append(str(number))
+    return names
+
+
+def _content(piece: Value) -> str:
+    return keys.row_id({"": piece})

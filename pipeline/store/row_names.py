@@ -30,6 +30,8 @@ _SAMPLE_ROWS = 100
 _CONTENT_AS_ID = re.compile(r"[0-9a-f]{16}(#\d+)?")
 
 _ROWS = "(SELECT *, row_name(id, occurrence) AS own FROM rows LEFT JOIN repeats USING (position))"
+_WITHOUT_IDS = """(SELECT position, file, line FROM rows JOIN temp.contents USING (position)
+    WHERE id = hash AND error IS NULL)"""
 _IS_UNNAMED = "position NOT IN (SELECT position FROM temp.named)"
 
 
@@ -44,6 +46,8 @@ _CONTENT = _Clue("contents", "hash", "temp.contents")
 _ID = _Clue("ids", "hash_of(:id_column, own)", _ROWS)  # for a row that was renamed, and then edited
 _OLD_COLUMNS = _Clue("contents", "content_in(:shape, columns)", _ROWS)
 _TRACE = _Clue("traces", "hash", "temp.traces")
+# A document's file, with its page or its row in a sheet. A corrected reader may change all else.
+_PLACE = _Clue("places", "hash_of(file, line)", _WITHOUT_IDS)
 
 
 def content_of(columns: Columns) -> str:
@@ -53,19 +57,25 @@ def content_of(columns: Columns) -> str:
     return keys.row_id(columns)
 
 
+def are_noted(answers: Answers) -> bool:
+    """They are not in a new checkpoint, or in one of an earlier format."""
+    return bool(answers.note(_INPUTS))
+
+
 class RowNames:
     """Names the rows of a spool as it is filled. Temporary tables keep memory flat."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
         self._cursor = db.cursor()
-        self._notes_traces = False
+        self._notes_traces = self._has_documents = False
 
-    def begin(self, answers: Answers, has_pieces: bool, tick: Tick) -> None:
-        """Before the spool is emptied, since one of an earlier format has a list of names."""
+    def begin(self, answers: Answers, has_pieces: bool, documents: set[str], tick: Tick) -> None:
+        """Before the spool is emptied, since it has the last run's names. `documents` are files."""
         # Only a document in pieces keeps any answer through an edit. And where jobs share their
         # answers, an earlier document that is absent may just be another job's.
         self._notes_traces = has_pieces and not answers.author
+        self._has_documents = bool(documents) and not answers.author
         self._db.create_function("row_name", 2, row_name)
         self._db.create_function("hash_of", 2, _hash_of)
         self._db.create_function("content_in", 2, _content_in)
@@ -77,8 +87,10 @@ class RowNames:
         }.items():
             self._db.execute(f"CREATE TEMP TABLE IF NOT EXISTS {table} ({columns})")
             self._db.execute(f"DELETE FROM temp.{table}")
-        if not answers.note(_INPUTS):
+        if not are_noted(answers):
             self._note_earlier_format(answers, tick)
+        if self._has_documents:
+            self._note_places(answers, documents)
 
     def add(self, position: int, row: Row, content: str, has_id: bool) -> None:
         self._cursor.execute("INSERT INTO temp.contents VALUES (?, ?)", (position, content))
@@ -129,6 +141,8 @@ class RowNames:
             if set(shape) < columns:
                 self._claim(answers, _OLD_COLUMNS, tick, shape=json.dumps(shape))
         self._claim(answers, _TRACE, tick)
+        if self._has_documents:
+            self._claim(answers, _PLACE, tick)
         for name in "own", "own || '~' || hash":
             self._db.execute(
                 f"""INSERT OR IGNORE INTO temp.named SELECT position, {name}
@@ -168,14 +182,21 @@ class RowNames:
                     yield name
                     break
 
+    def _note_places(self, answers: Answers, documents: set[str]) -> None:
+        entries = (
+            (_PLACE.kind, _hash_of(file, line), name)
+            for name, file, line in answers.places_in_index()
+            if file in documents
+        )
+        self._note_unsorted(answers, entries)
+
     def _note_earlier_format(self, answers: Answers, tick: Tick) -> None:
         """Its rows were named by their ids, which for those with none were their contents."""
         columns: set[str] = set()
 
         def entries() -> Iterator[tuple[str, str, str]]:
-            for name, blob, file, line in answers.rows_in_index():
+            for name, row in answers.rows_in_index():
                 tick()
-                row = Row(decode(blob), file, line)
                 columns.update(row.columns)
                 content = content_of(row.columns)
                 yield "contents", content, name
@@ -187,19 +208,24 @@ class RowNames:
                 if _CONTENT_AS_ID.fullmatch(name):
                     yield "contents", name.partition("#")[0], name
 
-        if not self._db.executemany(
-            "INSERT INTO temp.earlier VALUES (?, ?, ?)", entries()
-        ).rowcount:
+        if not self._note_unsorted(answers, entries()):
             return
-        for kind in "contents", "traces", "stored ids":
-            query = "SELECT hash, name FROM temp.earlier WHERE kind = ? ORDER BY hash, rowid"
-            _note(answers, kind, self._db.execute(query, (kind,)))
         shapes = [sorted(columns)] if columns else []
         answers.put_note(_INPUTS, {"shapes": shapes, "has stored ids": True})
 
+    def _note_unsorted(self, answers: Answers, entries: Iterable[tuple[str, str, str]]) -> bool:
+        """Each entry is a kind of note, a hash and a name. Returns whether there were any."""
+        self._db.execute("DELETE FROM temp.earlier")
+        self._db.executemany("INSERT INTO temp.earlier VALUES (?, ?, ?)", entries)
+        kinds = self._db.execute("SELECT DISTINCT kind FROM temp.earlier").fetchall()
+        for (kind,) in kinds:
+            query = "SELECT hash, name FROM temp.earlier WHERE kind = ? ORDER BY hash, rowid"
+            _note(answers, kind, self._db.execute(query, (kind,)))
+        return bool(kinds)
 
-def _hash_of(label: str, text: str) -> str:
-    return keys.row_id({label: text})
+
+def _hash_of(label: str, value: str | int) -> str:
+    return keys.row_id({label: value})
 
 
 def _content_in(shape: str, blob: bytes) -> str:
@@ -208,10 +234,8 @@ def _content_in(shape: str, blob: bytes) -> str:
 
 
 def _traces(row: Row) -> Iterator[str]:
-    """What an edit to a document is likely to leave: its file, and pairs of the lines with the
-    least hashes, of which a new paragraph displaces one at most."""
-    if not row.line:
-        yield _hash_of("file", row.file)
+    """What an edit to a document is likely to leave: pairs of the lines with the least hashes, of
+    which a new paragraph displaces one at most."""
     texts = (value for value in row.columns.values() if isinstance(value, str))
     lines = {line for text in texts for line in text.splitlines() if len(line) >= _SHORTEST_LINE}
     for one, other in combinations(heapq.nsmallest(_TELLING_LINES, lines, key=_line_hash), 2):
