@@ -62,7 +62,7 @@ def batch_request(given: Columns, url: object) -> Conversation:
     if (effort := body.pop("reasoning_effort", body.pop("reasoning.effort", None))) is not None:
         request.reasoning_effort = as_text(effort, "`reasoning_effort`")
     tools = body.pop("tools", None)
-    match body.get("tool_choice"):
+    match parsed(body.get("tool_choice")):
         case str(name) if name in ("auto", "required", "none"):
             request.tool_choice = name
         case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:

@@ -40,15 +40,20 @@ def conversation(columns: Mapping[str, Value]) -> Conversation:
 
 
 def tools_of(columns: Mapping[str, Value]) -> list[Columns] | None:
-    """The `tools` column of a row that is no request, where it may mean anything else."""
+    """The `tools` column of a row that is no request, where it may mean anything else.
+
+    Raises ValueError if it has functions that cannot be read.
+    """
     tools = parsed(_cell(columns, "tools"))
     return as_tools(tools) if isinstance(tools, list) and all(map(_is_function, tools)) else None
 
 
 def _is_function(tool: object) -> bool:
-    match tool:
-        case {"function": {"name": str()}} | {"name": str(), "parameters": dict()}:
-            return True
+    match parsed(tool):
+        case {"function": function} if isinstance(function := parsed(function), dict):
+            return isinstance(function.get("name"), str)
+        case {"name": str(), "parameters": parameters}:
+            return isinstance(parsed(parameters), dict)
     return False
 
 

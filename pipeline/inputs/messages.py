@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from pipeline.records import Constraint, Message
-from pipeline.records.values import Columns, Value, plain
+from pipeline.records.values import Columns, Value, abridged, plain
 
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -19,6 +19,7 @@ _ROLES = {
     **dict.fromkeys(["tool", "function", "observation"], "tool"),
     "function_call": "assistant",
 }
+_SCHEMAS = ("parameters", "input_schema")  # OpenAI's name for a tool's, and Anthropic's
 
 
 @dataclass(slots=True)
@@ -46,10 +47,14 @@ def as_messages(value: object) -> list[Message]:
 
 
 def as_tools(value: object) -> list[Columns] | None:
-    tools = parsed(value) or []
+    tools = _from_json(value, "`tools`") or []
+    if isinstance(tools, list):
+        tools = [_from_json(tool, "a tool") for tool in tools]
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ValueError("`tools` must be a list of objects")
-    return plain(without_nulls(tools) if _has_null_property(tools) else tools) or None
+    if _has_null_property(tools):
+        tools = cast(list[Value], without_nulls(tools))
+    return plain([_with_objects(cast(Columns, tool), "a tool") for tool in tools]) or None
 
 
 def without_nulls(value: Value) -> Value:
@@ -75,6 +80,38 @@ def parsed(value: object) -> object:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
+
+
+def _from_json(value: object, what: str) -> Value:
+    """Where text could only be JSON. Datasets store it so, since tools differ in their fields."""
+    while isinstance(value, str):  # some encode it twice
+        if not value.strip():
+            return None
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise ValueError(f"{what} is not JSON: {abridged(value, 60)}") from None
+    return cast(Value, value)
+
+
+def _with_objects(given: Columns, what: str) -> Columns:
+    """A tool or a call, with an object for each part that is JSON text, as templates expect."""
+    if "function" in given:
+        function = _from_json(given["function"], f"`function` of {what}")
+        if isinstance(function, dict):
+            return given | {"function": _with_objects(function, what)}
+    name = abridged(given.get("name") or what, 60)
+    parts = dict(given)
+    for key in (*_SCHEMAS, "arguments"):
+        if isinstance(given.get(key), str):
+            parts[key] = _from_json(given[key], f"`{key}` of {name}") or {}
+    for key in _SCHEMAS:
+        schema = parts.get(key)
+        if isinstance(schema, dict) and isinstance(
+            fields := parsed(schema.get("properties")), dict
+        ):
+            parts[key] = schema | {"properties": fields}
+    return parts
 
 
 def as_text(value: object, what: str) -> str:
@@ -104,7 +141,7 @@ def _message(value: object, what: str) -> Message:
     if not isinstance(given, str) or (role := given.strip().lower()) not in _ROLES:
         raise ValueError(f"{what} has the role {given!r}; use system, user, assistant or tool")
     content = rest.pop("content") if "content" in rest else rest.pop("value", None)
-    calls = rest.pop("tool_calls", None) or []
+    calls = _from_json(rest.pop("tool_calls", None), f"`tool_calls` of {what}") or []
     if not isinstance(calls, list):
         raise ValueError(f"`tool_calls` of {what} must be a list")
     if role == "function_call":
@@ -131,17 +168,16 @@ def _message(value: object, what: str) -> Message:
 def _function_calls(value: object, what: str) -> list[Columns]:
     """One call or several, each as a bare `name` and `arguments`."""
     given = parsed(value)
-    calls = given if isinstance(given, list) else [given]
+    calls = [parsed(call) for call in given] if isinstance(given, list) else [given]
     if not calls or not all(isinstance(call, dict) and call.get("name") for call in calls):
         raise ValueError(f'{what} must hold a call such as {{"name": "...", "arguments": {{}}}}')
     return [{"type": "function", "function": cast(Columns, call)} for call in calls]
 
 
 def _tool_call(value: object, what: str) -> Columns:
-    """OpenAI sends arguments as JSON text, and most chat templates expect an object."""
-    if not isinstance(call := parsed(value), dict):
+    if not isinstance(given := _from_json(value, f"a call in {what}"), dict):
         raise ValueError(f"each of the `tool_calls` of {what} must be an object")
-    if not isinstance(function := call.get("function"), dict):
-        return call
-    arguments = cast(Value, parsed(function.get("arguments", {})))
-    return {**call, "function": {**function, "arguments": arguments}}
+    call = _with_objects(given, f"a call in {what}")
+    if isinstance(function := call.get("function"), dict):
+        function.setdefault("arguments", {})
+    return call

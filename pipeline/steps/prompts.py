@@ -79,6 +79,13 @@ def add_reply(
         messages[-1].message["tool_calls"] = list(calls)
 
 
+def row_tools(step: Step, item: Item) -> list[Columns] | None:
+    try:
+        return inputs.tools_of(step.context.unpadded(item))
+    except ValueError as error:
+        raise Failed(str(error)) from None
+
+
 class MessageList:
     """A `messages` key: a list of templated messages, or an expression that gives a list."""
 
@@ -163,7 +170,7 @@ class Prompter:
         if self._spec.tool_choice == "none":
             prompt.tools = None
         elif self.takes_tools and not self.from_row and find_column(item.names, "tools"):
-            prompt.tools = inputs.tools_of(self._step.context.unpadded(item))
+            prompt.tools = row_tools(self._step, item)
         if prompt.messages and prompt.messages[-1].message["role"] == "assistant":
             self._drop_last_answer_unless_begun(prompt)
         has_own = prompt.messages and prompt.messages[0].message["role"] == "system"

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
@@ -128,11 +128,13 @@ def _defined(value: Value) -> list[Tool]:
 
 def _checked(given: object) -> Tool:
     """Raises ValueError."""
-    if not isinstance(given, dict) or not isinstance(name := function_of(given).get("name"), str):
+    given = inputs.parsed(given)
+    tools = inputs.as_tools([given]) if isinstance(given, dict) else None
+    function = function_of(tools[0]) if tools else {}
+    if not isinstance(name := function.get("name"), str):
         raise ValueError(f"expected a definition with a name and parameters, not {brief(given)}")
     if not _NAME.fullmatch(name) or name in TOOL_CHOICES:
         raise ValueError(f"a tool cannot be named {brief(name)}")
-    function = cast(list[Columns], inputs.as_tools([function_of(given)]))[0]
     function.pop("type", None)  # the Responses API has it here
     if "input_schema" in function:  # Anthropic's name for it
         function["parameters"] = function.pop("input_schema")

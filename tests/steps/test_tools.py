@@ -420,3 +420,66 @@ def test_bench_runs_the_tools_and_times_the_answer_after_them(harbour, monkeypat
     results = json.loads(harbour.cli("bench", "--speculation", "--json").stdout)["results"]
     assert [(result["rows"], result["texts"]) for result in results] == [(1, 2)] * 2
     assert ran(harbour) == [2, 2]
+
+
+AS_TEXT = [
+    json.dumps(HOLD),
+    HOLD | {"function": json.dumps(HOLD["function"])},
+    *(
+        HOLD | {"function": {"name": "hold", "parameters": parameters}}
+        for parameters in (
+            json.dumps(SEATS),
+            json.dumps(json.dumps(SEATS)),
+            SEATS | {"properties": json.dumps(SEATS["properties"])},
+        )
+    ),
+]
+UNENFORCED = [{}, {"prompt": "{{ prompt }}"}]
+
+
+@pytest.mark.parametrize("keys", [*UNENFORCED, {"tools": "tools"}])
+def test_any_part_of_a_tool_may_be_json_text(project, submitted, keys):
+    broken = HOLD | {"function": {"name": "hold", "parameters": "{'seats': int}"}}
+    asked = [(call("hold", seats=n), tool) for n, tool in enumerate(AS_TEXT)]
+    asked += [(call("hold", seats="two"), AS_TEXT[2]), ("Hello", broken)]
+    project.input({"prompt": prompt, "tools": [tool]} for prompt, tool in asked)
+    assert project.run(**keys)["rows"]["kept"] == len(AS_TEXT)
+    assert all(request.tools == [HOLD] for block in submitted for request in block)
+    invalid, unreadable = (each["reason"] for each in project.rejected())
+    assert "its call to hold" in invalid
+    assert unreadable.endswith("`parameters` of hold is not JSON: {'seats': int}")
+
+
+@pytest.mark.parametrize("key", ["parameters", "input_schema"])
+def test_a_jobs_own_tool_may_have_its_schema_as_text(project, submitted, key):
+    project.input([call("hold", seats=2)])
+    project.run(tools=[{"name": "hold", key: json.dumps(SEATS)}])
+    assert submitted[0][0].tools == [HOLD]
+    with pytest.raises(JobError, match=f"`{key}` of hold is not JSON: seats"):
+        project.run(tools=[{"name": "hold", key: "seats"}])
+
+
+def test_any_part_of_an_earlier_call_may_be_json_text(project, submitted):
+    bare = {"name": "hold", "arguments": {"seats": 2}}
+    given = [
+        json.dumps([{"function": bare}]),
+        [json.dumps({"function": bare})],
+        [{"function": json.dumps(bare)}],
+        [bare | {"arguments": '{"seats": 2}'}],
+        [{"function": bare | {"arguments": ""}}],
+        [{"function": bare | {"arguments": '{"seats": '}}],
+        "hold(2)",
+    ]
+    calling = ({"role": "assistant", "tool_calls": calls} for calls in given)
+    project.input(
+        {"messages": [{"role": "user", "content": str(n)}, each, {"role": "tool", "content": "ok"}]}
+        for n, each in enumerate(calling)
+    )
+    project.run()
+    sent = [request.messages[1]["tool_calls"] for block in submitted for request in block]
+    empty = {"function": bare | {"arguments": {}}}
+    assert sent == [*[[{"function": bare}]] * 3, [bare], [empty]]
+    assert [each["reason"] for each in project.rejected()] == [
+        '`arguments` of hold is not JSON: {"seats": ',
+        "`tool_calls` of message 2 is not JSON: hold(2)",
+    ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pipeline import inputs
 from pipeline.feedback.errors import JobError
 from pipeline.records import Message
 from pipeline.records.values import Columns, find_column
@@ -10,7 +9,7 @@ from pipeline.steps.base import Context, Failed, Step
 from pipeline.steps.exports.base import Export
 from pipeline.steps.item import Exchange, Item
 from pipeline.steps.model_step import ModelStep
-from pipeline.steps.prompts import MessageList
+from pipeline.steps.prompts import MessageList, row_tools
 
 _ANSWER_KEYS = ("completion", "chosen", "rejected")
 
@@ -90,7 +89,7 @@ class ConversationExport(Export):
         if self._places_tools:
             return None
         exchange = item.exchanges.get(self._subject)
-        return (exchange and exchange.tools) or inputs.tools_of(self.context.unpadded(item))
+        return (exchange and exchange.tools) or row_tools(self, item)
 
 
 def without_system(messages: list[Message]) -> list[Message]:

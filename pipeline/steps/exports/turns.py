@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from pipeline.inputs import parsed
 from pipeline.records import Message
-from pipeline.records.messages import ToolCall
-from pipeline.records.tools import function_of
 from pipeline.steps.base import Failed
 
 # The roles that may follow each. After a message that calls tools, only their results may.
@@ -38,8 +36,6 @@ def check_turns(messages: list[Message]) -> None:
             awaited = _still_awaited(awaited, message, number)
         elif role == "assistant" and calls:
             awaited = [call.get("id") for call in calls]
-            if any(map(_is_malformed, calls)):
-                raise _broken(f"a call in message {number} has arguments that are not JSON")
         elif role != "system" and not message["content"].strip():
             raise _broken(f"message {number}, {_TURNS[role]}, is empty")
         previous = role
@@ -60,11 +56,6 @@ def _still_awaited(awaited: list[str | None], result: Message, number: int) -> l
     if not any(awaited) and isinstance(results, list) and len(results) == len(awaited):
         return []
     return awaited[1:]
-
-
-def _is_malformed(call: ToolCall) -> bool:
-    arguments = parsed(function_of(call).get("arguments"))
-    return isinstance(arguments, str) and bool(arguments.strip())
 
 
 def _broken(fault: str) -> Failed:
