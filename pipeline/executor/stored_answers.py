@@ -10,9 +10,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pipeline.feedback.errors import PipelineError
-from pipeline.records import Answer, Model, Request, keys
+from pipeline.records import Answer, Model, Request, Score, keys
 from pipeline.records.requests import MAX_TOKEN_COUNT
 from pipeline.store import Answers, StoredRecord
+
+# Marks a score for which a space at the prompt's end, if there was one, went with the answer.
+_SPACE_IS_SCORED = "space_is_scored"
 
 
 class StoredAnswers:
@@ -33,14 +36,22 @@ class StoredAnswers:
         limit = request.token_limit(reasons="reasoning" in record)
         if record["max_tokens"] != limit:
             record = self._answers.get(_key_for_limit(request.text_key, limit)) or record
+        is_older_score = _is_local_score(request) and not record.pop(_SPACE_IS_SCORED, False)
+        if is_older_score and self._was_made_wrongly(request, None):
+            return None
         return _under_limit(request, record, limit) or format_1
 
-    def _was_made_wrongly(self, request: Request, answer: Answer) -> bool:
-        """Release 0.1.0 rendered some prompts wrongly, and left some reasoning in answers."""
-        from pipeline.engine.text.corrections import would_change  # seconds to import
+    def _was_made_wrongly(self, request: Request, format_1: Answer | None) -> bool:
+        """Release 0.1.0 rendered some prompts wrongly, and left some reasoning in answers. It and
+        0.2.0 scored an answer wrongly after a space."""
+        from pipeline.engine.text import corrections  # seconds to import
 
+        if request.model in self._without_tokenizer:
+            return False
         try:
-            return request.model not in self._without_tokenizer and would_change(request, answer)
+            if isinstance(request, Score) and corrections.was_scored_after_space(request):
+                return True
+            return format_1 is not None and corrections.would_change(request, format_1)
         except PipelineError:  # a finished job needs no model, so its files may be gone
             self._without_tokenizer.add(request.model)
             return False
@@ -103,7 +114,13 @@ def _record(request: Request, answer: Answer) -> StoredRecord:
     del record["key"]
     record["max_tokens"] = request.limit_of(answer)
     record["row"] = request.row
+    if _is_local_score(request):
+        record[_SPACE_IS_SCORED] = True
     return record
+
+
+def _is_local_score(request: Request) -> bool:
+    return isinstance(request, Score) and not request.model.url
 
 
 def _key_for_limit(text_key: str, max_tokens: int) -> str:

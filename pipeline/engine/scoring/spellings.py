@@ -25,9 +25,14 @@ def trie_of(score: Score, prompt: list[int], tokenizer: Tokenizer) -> Trie:
 
 
 def _of_text(score: Score, tokenizer: Tokenizer) -> Trie:
-    trusted = [span[1:] for span in score.trusted if span[0] == len(score.messages)]
-    joined = bool(score.messages) and (score.prefilled or tokenizer.is_raw(score))
-    if not (tokens := tokenizer.answer(score.text, joined, trusted)):
+    space = tokenizer.split_at_answer(score)[1] if score.messages and score.text else ""
+    trusted = [
+        (start + len(space), end + len(space))
+        for message, start, end in score.trusted
+        if message == len(score.messages)
+    ]
+    joined = bool(score.messages and (space or score.prefilled or tokenizer.is_raw(score)))
+    if not (tokens := tokenizer.answer(space + score.text, joined, trusted)):
         raise ValueError("the text to score is empty")
     return Trie({tuple(tokens): Spelling([0])}, 1, [])
 

@@ -1,13 +1,22 @@
-"""Which answers of release 0.1.0 would differ today, though their keys are the same."""
+"""Which answers of earlier releases would differ today, though their keys are the same."""
 
 from pipeline.engine.text.forms import AS_GIVEN
 from pipeline.engine.text.schemas.narrowed import was_narrowed
 from pipeline.engine.text.tokenizer import Tokenizer, tokenizer_of
-from pipeline.records import Answer, Request
+from pipeline.records import Answer, Request, Score
 from pipeline.records.values import to_json
 
 
+def was_scored_after_space(score: Score) -> bool:
+    """Until 0.3.0, a prompt kept the space at its end."""
+    try:
+        return bool(score.messages and tokenizer_of(score.model).split_at_answer(score)[1])
+    except ValueError:  # it could not be scored now either
+        return False
+
+
 def would_change(request: Request, answer: Answer) -> bool:
+    """For an answer of release 0.1.0."""
     rule = request.constraint
     if rule and rule.kind == "schema" and was_narrowed(rule.source):
         return True

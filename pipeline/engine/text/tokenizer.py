@@ -22,6 +22,8 @@ from pipeline.system import hub
 from pipeline.system.encoding import is_text
 
 _LONGEST_TOKEN = 100  # characters; text longer than a context of these is refused untokenized
+# A tab, and Unicode's space separators.
+_SPACES = "\t \u00a0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 Prompt = list[int] | ValueError  # one bad request must not fail the others in its batch
 
@@ -134,7 +136,10 @@ class Tokenizer:
                 if isinstance(request, Score) and not request.messages:
                     results[index] = [self._first_token()]
                     continue
-                text = self._render(request, unfinished or request.prefilled)
+                if isinstance(request, Score) and not unfinished:
+                    text, _ = self.split_at_answer(request)
+                else:
+                    text = self._render(request, unfinished or request.prefilled)
                 self._check_text(text, "the prompt")
                 if self.controls.are_hidden_in(text):
                     results[index] = self._checked(self.controls.encode(text), request)
@@ -147,6 +152,25 @@ class Tokenizer:
             for index, tokens in zip(texts, encoded, strict=True):
                 results[index] = self._checked(tokens, requests[index])
         return results
+
+    def split_at_answer(self, score: Score) -> tuple[str, str]:
+        """The prompt's text, and the white space after it that is scored with the answer.
+
+        A space is part of the next word's token, so a model rarely sees one before a bare word.
+        A line break stays in the prompt, since it is part of the token before.
+        """
+        text = self._render(score, score.prefilled)
+        reasons_first = self.continues_reasoning(score) if score.prefilled else score.thinking
+        if reasons_first or not text.strip():
+            return text, ""
+        if score.choices:  # whose spellings have one space or none
+            prompt = text.removesuffix(" ")
+        elif score.prefilled and text == text.rstrip():  # a template may have trimmed it
+            begun = score.messages[-1]["content"]
+            return text, begun[len(begun.rstrip()) :] if begun.strip() else ""
+        else:
+            prompt = text.rstrip(_SPACES)
+        return prompt, text[len(prompt) :]
 
     def answer(self, text: str, joined: bool, trusted: Iterable[tuple[int, ...]] = ()) -> list[int]:
         """The tokens of an answer that is given. Raises ValueError.
