@@ -6,7 +6,7 @@ import json
 import re
 from contextlib import suppress
 
-from pipeline.records.values import Value
+from pipeline.records.values import Value, caseless
 
 _NUMBER = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.A | re.I)
 _LARGEST = 1e150  # whose square is still a float
@@ -56,7 +56,7 @@ def normal_form(value: Value) -> str:
         return repr([normal_form(each) for each in value])
     if (number := as_number(value)) is not None:
         return repr(number)
-    return "" if value is None else str(value).strip().casefold()
+    return "" if value is None else caseless(str(value).strip())
 
 
 def matches(gold: Value, answer: Value) -> bool:

@@ -10,6 +10,7 @@ import base64
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -115,12 +116,35 @@ def unique_keys(pairs: list[tuple[str, Value]]) -> Columns:
     return value
 
 
+def composed(text: str) -> str:
+    """Equal for texts that Unicode holds to be the same, as é is with e and a combining accent."""
+    return unicodedata.normalize("NFC", text)
+
+
+def caseless(text: str) -> str:
+    """Also equal for texts that differ in case. Some letters fold rightly only when decomposed."""
+    return composed(unicodedata.normalize("NFD", text).casefold())
+
+
+def comparable(value: Value) -> Value:
+    """With its text composed and its whole numbers as integers, so that 18.0 is 18."""
+    if isinstance(value, str):
+        return composed(value)
+    if isinstance(value, dict):
+        return {composed(str(name)): comparable(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [comparable(each) for each in value]
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
+
+
 def find_column(columns: Iterable[str], name: str) -> str | None:
     """The column called `name`, or the only one that differs from it in case or outer spaces."""
     if name in columns:
         return name
-    wanted = name.strip().casefold()
-    near = [column for column in columns if column.strip().casefold() == wanted]
+    wanted = caseless(name.strip())
+    near = [column for column in columns if caseless(column.strip()) == wanted]
     return near[0] if len(near) == 1 else None
 
 

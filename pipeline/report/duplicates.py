@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pipeline.records.rows import DuplicateCheck
+from pipeline.records.values import caseless
 from pipeline.report.profiles import Shown
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def variety(samples: list[Shown]) -> list[Variety]:
     """From a sample of fixed size, since the share of distinct runs falls as any dataset grows."""
     columns: dict[str, list[list[str]]] = {}
     for name, text, _ in (cell for sample in samples for cell in sample.cells):
-        columns.setdefault(name, []).append(text.casefold().split())
+        columns.setdefault(name, []).append(caseless(text).split())
     return [
         _variety(name, texts)
         for name, texts in columns.items()

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pipeline.records.requests import MAX_TOKEN_COUNT, TRUNCATED
-from pipeline.records.values import Columns, Value, abridged
+from pipeline.records.values import Columns, Value, abridged, caseless
 
 MAX_FIELDS = 30
 MAX_CATEGORIES = 20
@@ -43,7 +43,7 @@ class Field:
         if isinstance(value, str):
             if self.generated:
                 self.lengths.append(len(value))
-                self.hashes.append(hash(value.strip().casefold()))
+                self.hashes.append(hash(caseless(value.strip())))
             if len(value) > _CATEGORY_LENGTH:
                 self.values = None
         elif type(value) in (int, float):

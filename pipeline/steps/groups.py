@@ -185,16 +185,7 @@ class Collect(GroupStep):
 
 def value_key(value: Value) -> str:
     """Equal for values that are, such as 18 and 18.0."""
-    return keys.digest(values.canonical(_with_integers(value)))
-
-
-def _with_integers(value: Value) -> Value:
-    if isinstance(value, dict):
-        return {name: _with_integers(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_with_integers(each) for each in value]
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-    return int(cast(float, value)) if is_whole else value
+    return keys.digest(values.canonical(values.comparable(value)))
 
 
 def _fates(members: Iterable[Member]) -> Iterator[Member]:

@@ -13,7 +13,7 @@ from pipeline.feedback.errors import RunError
 from pipeline.job.generation import EmbedderSpec
 from pipeline.records import keys
 from pipeline.records.invocations import Code, Embed
-from pipeline.records.values import Columns
+from pipeline.records.values import Columns, composed
 from pipeline.steps.base import Coroutine, Step, result_of
 from pipeline.steps.dedup.cosine import CosineIndex, windows_from
 from pipeline.steps.dedup.index import encoded
@@ -43,7 +43,7 @@ class EmbedStep(Step):
         return keys.digest([self._identity, *self.redone])
 
     def apply(self, item: Item) -> Coroutine[None]:
-        text = self._text.render(item)
+        text = composed(self._text.render(item))
         yield from self._embed_references()
         (windows,) = yield from self._embed([text], item.block or 0, item.row_name)
         item.embedded = text, windows

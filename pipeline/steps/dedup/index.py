@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.records.values import composed
 from pipeline.store import Store
 
 
@@ -18,6 +19,9 @@ class Passage:
     row: str  # what a reason calls it
     text: str
     windows: np.ndarray | None = None  # its embeddings: one, unless it is too long for the model
+
+    def __post_init__(self) -> None:
+        self.text = composed(self.text)
 
 
 class TextIndex:

@@ -10,6 +10,7 @@ from itertools import accumulate
 
 import regex
 
+from pipeline.records.values import caseless
 from pipeline.steps.base import brief
 from pipeline.steps.dedup.index import Passage, TextIndex, encoded
 from pipeline.store import Store
@@ -20,13 +21,12 @@ _SYLLABLES = r"\p{Ideographic}\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Bopo
 _LETTERS = r"\p{Line_Break=Complex_Context}\p{Javanese}\p{Balinese}\p{Buginese}\p{Batak}"
 LETTERS_A_WORD = 3
 
-_UNSPACED = rf"[[{_SYLLABLES}{_LETTERS}]&&[\p{{L}}\p{{N}}]]"
-_WORD = regex.compile(rf"{_UNSPACED}\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--{_UNSPACED}]+", regex.V1)
+UNSPACED = rf"[[{_SYLLABLES}{_LETTERS}]&&[\p{{L}}\p{{N}}]]"
+INVISIBLE = r"[\p{Cf}\p{Variation_Selector}]"
+_WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--{UNSPACED}]+", regex.V1)
 _LETTER = regex.compile(f"[{_LETTERS}]")
 # What does not end a word: the marks in "don't" and "80,000", and what is invisible.
-_INSIDE_WORD = regex.compile(
-    r"(?<=\w)['\u2019\u02bc](?=\w)|(?<=\d)[.,](?=\d)|[\p{Cf}\p{Variation_Selector}]"
-)
+_INSIDE_WORD = regex.compile(rf"(?<=\w)['\u2019\u02bc](?=\w)|(?<=\d)[.,](?=\d)|{INVISIBLE}")
 _MARKS = regex.compile(r"[\p{P}\p{S}]")
 
 
@@ -73,7 +73,7 @@ class NgramIndex(TextIndex):
 
 
 def words_of(text: str) -> list[str]:
-    return _WORD.findall(_INSIDE_WORD.sub("", unicodedata.normalize("NFKC", text).casefold()))
+    return _WORD.findall(_INSIDE_WORD.sub("", caseless(unicodedata.normalize("NFKC", text))))
 
 
 def _offsets(words: list[str]) -> list[int]:

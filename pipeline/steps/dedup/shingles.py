@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import math
-import re
 
 import numpy as np
+import regex
+
+from pipeline.records.values import caseless
+from pipeline.steps.dedup.ngrams import INVISIBLE, UNSPACED
 
 SHINGLE = 5  # characters, which suits short texts and scripts with no spaces
 
 _SKETCH_BITS = 4096  # or more, in a text of more shingles
-_WORD_END = re.compile(r"[.,;:!?]+(?!\S)")
+_INVISIBLE = regex.compile(INVISIBLE)
+_STOP = r"\p{Terminal_Punctuation}"  # .,;:!? and their like in other scripts
+_WORD_END = regex.compile(rf"{_STOP}++(*SKIP)(?!\S)")
+_GAP = rf"[\s{_STOP}]"
+# Where words need no space, one may end at any stop, and a space may stand anywhere.
+_UNSPACED_GAP = regex.compile(
+    rf"(?={_GAP})(?<={UNSPACED}\p{{M}}*){_GAP}+|{_GAP}++(*SKIP)(?={UNSPACED})", regex.V1
+)
 
 
 def normal(text: str) -> str:
     """Without case, spacing or the punctuation that ends a word."""
-    return " ".join(_WORD_END.sub("", text.casefold()).split())
+    if not text.isascii():
+        text = _UNSPACED_GAP.sub("", _INVISIBLE.sub("", text))
+    return " ".join(_WORD_END.sub("", caseless(text)).split())
 
 
 def shingles_in_order(text: str) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from pipeline.records import Message
 from pipeline.records.rows import Parts
-from pipeline.records.values import Columns, Value
+from pipeline.records.values import Columns, Value, comparable, composed
 from pipeline.steps.base import Context, Failed, Filtered, Step
 from pipeline.steps.exports.conversation import ConversationExport, exchange_of, without_system
 from pipeline.steps.exports.turns import check_turns
@@ -35,7 +35,7 @@ class WrittenPair(_Pair):
 
     def parts(self, item: Item) -> Parts:
         chosen, rejected = (self._message("assistant", key, item) for key in ("chosen", "rejected"))
-        if chosen["content"].strip() == rejected["content"].strip():
+        if composed(chosen["content"].strip()) == composed(rejected["content"].strip()):
             raise Filtered("chosen and rejected are the same text")
         prompt = self._prompt(item)
         if self._transcript and not self._answer_the_same(item, prompt):
@@ -92,7 +92,7 @@ class RankedPair(_Pair, Ranking):
             lowest = each if each.score < lowest.score else lowest
         chosen, rejected = json.loads(highest.messages), json.loads(lowest.messages)
         gap = round(highest.score - lowest.score, 9)  # 0.3 - 0.1 reaches a margin of 0.2
-        if highest.score == lowest.score or chosen[-1] == rejected[-1]:
+        if highest.score == lowest.score or comparable(chosen[-1]) == comparable(rejected[-1]):
             return {OTHERS: Verdict("filtered", "its group is a tie")}
         if gap < self.spec.margin:
             return {OTHERS: Verdict("filtered", "its group's scores are closer than the margin")}

@@ -93,7 +93,8 @@ class Splitter:
 
 def split_of(group: str, shares: Split) -> str:
     """By the group's hash alone, so that adding rows moves no other row to another split."""
-    digest = hashlib.blake2b(group.encode(errors="surrogatepass"), digest_size=8).digest()
+    name = values.composed(group).encode(errors="surrogatepass")
+    digest = hashlib.blake2b(name, digest_size=8).digest()
     point = int.from_bytes(digest) / 2**64
     # From opposite ends, so that changing one share leaves the other split as it was.
     if point < shares.valid:
@@ -157,5 +158,6 @@ def _split_named(file: Path) -> str | None:
 
 
 def _hash(line: Value) -> int:
-    digest = hashlib.blake2b(values.canonical(["line", line]), digest_size=8).digest()
+    content = values.canonical(["line", values.comparable(line)])
+    digest = hashlib.blake2b(content, digest_size=8).digest()
     return int.from_bytes(digest, signed=True)
