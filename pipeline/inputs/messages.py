@@ -107,10 +107,8 @@ def _with_objects(given: Columns, what: str) -> Columns:
             parts[key] = _from_json(given[key], f"`{key}` of {name}") or {}
     for key in _SCHEMAS:
         schema = parts.get(key)
-        if isinstance(schema, dict) and isinstance(
-            fields := parsed(schema.get("properties")), dict
-        ):
-            parts[key] = schema | {"properties": fields}
+        if isinstance(schema, dict) and "properties" in schema:
+            parts[key] = schema | {"properties": cast(Value, parsed(schema["properties"]))}
     return parts
 
 
