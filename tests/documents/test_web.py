@@ -71,7 +71,7 @@ def test_the_jobs_encoding_corrects_a_false_label_of_utf_8(text_of):
         ("x<sup><i>n</i>+1</sup> and V<sub>max</sub>", "x^{n+1} and V_{max}"),
         ("2<sup>2<sup>3</sup></sup>", "2^{2³}"),
         ("10<sup><sup>6</sup></sup>", "10⁶"),
-        ("1<sup>1</sup>/<sub>2</sub> cups", "1¹/₂ cups"),
+        ("1<sup>1</sup>/<sub>2</sub> cups", "1 1/2 cups"),
         ("in 1990<sup><a href=#n>4</a></sup>", "in 1990⁴"),
         ("flat 12<sup><a href=#n>b</a></sup>", "flat 12^{b}"),
         ("<code>2<sup>31</sup></code>", "`2³¹`"),

@@ -100,7 +100,7 @@ def read(tmp_path):
         (["H", run("2", LOWERED), "O"], "H₂O"),
         (["V", run("max", LOWERED), " = 2", run("n+1", RAISED)], "V_{max} = 2^{n+1}"),
         (["SO", run("4", LOWERED), run("2-", RAISED)], "SO₄²⁻"),
-        ([run("3", RAISED), "/", run("8", LOWERED)], "³/₈"),
+        ([run("3", RAISED), "/", run("8", LOWERED)], "3/8"),
         (["10", f'<w:hyperlink w:anchor="a">{run("6", RAISED)}</w:hyperlink>'], "10⁶"),
         (["10", f"<w:ins>{run('6', RAISED)}</w:ins>"], "10⁶"),
         (["10", field("REF a", result=run("6", RAISED))], "10⁶"),

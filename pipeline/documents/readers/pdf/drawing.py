@@ -224,7 +224,7 @@ def _is_inset(shades: Floats, lines: Floats) -> Mask:
     is_beside = (walls[:, 1] < middles) & (middles < walls[:, 3])
     margins = np.stack([shades[:, :1] - walls[:, 2], walls[:, 0] - shades[:, 2:3]])
     is_near = is_beside & (margins > 2) & (margins < 8)
-    return np.logical_and(*is_near.any(axis=2))
+    return is_near[0].any(axis=1) & is_near[1].any(axis=1)
 
 
 def _rules(lines: Floats) -> list[Box]:

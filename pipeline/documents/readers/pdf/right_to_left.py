@@ -32,7 +32,7 @@ _FORWARD_IN_HEBREW = regex.compile(
 _BACKWARD_RUN = regex.compile(rf"\p{{M}}*{LETTER.pattern}(?:\P{{Bidi_Class=L}}*{LETTER.pattern})?")
 _AFTER_LATIN = regex.compile(r"(?<=\p{Latin})(?=\p{L})(?=\p{Bidi_Class=AL})")
 _JOINED_FORMS = regex.compile(r"[\ufb1d-\ufdff\ufe70-\ufefc]+")
-_BRACKETS = "()", "[]", "«»"
+_BRACKETS = ("(", ")"), ("[", "]"), ("«", "»")
 _LAM = 0x644
 _ALEFS = [0x622, 0x623, 0x625, 0x627]
 _SPACE = 0.14  # ems
