@@ -27,8 +27,8 @@ from pipeline.engine.kv.page_table import PAGE, PagePool, PageTable
 from pipeline.engine.model.specs import AttentionSpec
 from pipeline.engine.pool import Pool
 from pipeline.engine.schedule.costs import TILE, StepCosts
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Constraint, EngineSettings, Model, Request
+from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import oracle, tiny
 from tests.engine.fake_model import STEPPED
 

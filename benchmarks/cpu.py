@@ -24,9 +24,9 @@ from pipeline.engine.kv.layout import Feed
 from pipeline.engine.layout_choice import working_layouts
 from pipeline.engine.model import weights
 from pipeline.engine.pool import Pool
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import EngineSettings, Model
 from pipeline.system import hub
+from pipeline.text.tokenizer import tokenizer_of
 
 if sys.platform != "linux":
     raise SystemExit("The CPU kernels run only on Linux.")

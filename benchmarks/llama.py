@@ -21,11 +21,11 @@ from mlx_lm.gguf import permute_weights, translate_weight_names
 from benchmarks import harness
 from pipeline.engine.decode.draws import grammar_masks
 from pipeline.engine.schedule.prefix_tree import common_length
-from pipeline.engine.text.completion import Completion
-from pipeline.engine.text.grammar import Grammars
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Model
 from pipeline.system import cores, hub
+from pipeline.text.completion import Completion
+from pipeline.text.grammar import Grammars
+from pipeline.text.tokenizer import tokenizer_of
 
 _FORMATS = {4: cpp.LLAMA_FTYPE_MOSTLY_Q4_0, 8: cpp.LLAMA_FTYPE_MOSTLY_Q8_0}
 _MOST_ROWS = 256  # llama.cpp's limit on sequences

@@ -24,8 +24,8 @@ from tokenizers import Tokenizer
 
 from benchmarks import harness
 from pipeline.answers.loops import LEAST_TOKENS, WINDOW, has_loop
-from pipeline.engine.text.repetition import INTERVAL
 from pipeline.records.requests import ANSWER_TOKENS
+from pipeline.text.repetition import INTERVAL
 
 
 def ends_in_a_cycle(text: str) -> bool:

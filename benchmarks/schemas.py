@@ -22,14 +22,14 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.engine.text.grammar import Grammars
-from pipeline.engine.text.matchers import XGrammarMatcher
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Constraint, Model
 from pipeline.records.json_schema import SchemaDocument, Subschema
 from pipeline.records.values import Columns, Value
 from pipeline.steps.constraints import of_schema
 from pipeline.system import hub
+from pipeline.text.grammar import Grammars
+from pipeline.text.matchers import XGrammarMatcher
+from pipeline.text.tokenizer import tokenizer_of
 
 LEAST_EXACT = 0.96
 MOST_SILENT = 0.01

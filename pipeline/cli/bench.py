@@ -14,7 +14,7 @@ from pipeline.cli.terminal import one_line, say
 from pipeline.feedback.wording import count, size
 
 if TYPE_CHECKING:
-    from pipeline.runner.bench_timing import Result
+    from pipeline.commands.bench_timing import Result
 
 _ROWS = 32
 _FENCE = "```"  # so that the columns stay aligned when it is pasted into a report
@@ -44,8 +44,8 @@ def bench(
     checkpoint or output is touched. Speed and texts are compared with the first line's, and only
     greedy texts can agree with another engine's. mlx-lm runs at its fastest batch size.
     """
-    from pipeline.runner import bench as contest
-    from pipeline.runner.bench_servers import time_servers
+    from pipeline.commands import bench as contest
+    from pipeline.commands.bench_servers import time_servers
 
     servers = servers_of(urls, names, variables, concurrency)
     loader = partial(load, file, overrides, None)

@@ -11,7 +11,7 @@ from pipeline.cli.options import F
 from pipeline.feedback.errors import JobError
 
 if TYPE_CHECKING:
-    from pipeline.runner.bench_servers import Server
+    from pipeline.commands.bench_servers import Server
 
 _CONCURRENCY = 128  # each request holds a socket, and macOS allows a process 256 open files
 
@@ -61,7 +61,7 @@ def servers_of(
     concurrency: int | None,
 ) -> list[Server]:
     """Raises `JobError`. No message quotes a flag, which may hold a password or a key."""
-    from pipeline.runner.bench_servers import Server
+    from pipeline.commands.bench_servers import Server
 
     if not urls and (names or variables or concurrency):
         raise JobError("--url-model, --url-key-env and --url-concurrency need --url.")

@@ -15,7 +15,7 @@ from pipeline.feedback.wording import count
 def check(file: str, overrides: tuple[str, ...], limit: int | None, as_json: bool) -> None:
     """Validate a job and every row, with no weights loaded."""
     from pipeline.cli.progress import progress
-    from pipeline.runner.check import check as run_check
+    from pipeline.commands.check import check as run_check
 
     job = load(file, overrides, limit)
     with stdout_reserved(), progress() as watcher:

@@ -30,8 +30,8 @@ def compare(
 ) -> None:
     """Run variants of a job on the same rows, and say which is better."""
     from pipeline.cli.progress import progress
-    from pipeline.runner.compare import Comparison
-    from pipeline.runner.variants import load_variants
+    from pipeline.commands.compare import Comparison
+    from pipeline.commands.variants import load_variants
 
     variants = load_variants(file, with_limit(overrides, limit), varied)
     try:

@@ -14,7 +14,7 @@ from pipeline.cli.terminal import near, say
 def export(file: str, overrides: tuple[str, ...], limit: int | None) -> None:
     """Write the output from what is done so far, with no model."""
     from pipeline.cli.progress import progress
-    from pipeline.runner.export import export as run_export
+    from pipeline.commands.export import export as run_export
 
     job = load(file, overrides, limit)
     with progress() as watcher:

@@ -15,8 +15,8 @@ from pipeline.cli.terminal import say
 from pipeline.feedback.wording import file_line
 
 if TYPE_CHECKING:
+    from pipeline.commands.preview import PreviewRows
     from pipeline.records.values import Columns
-    from pipeline.runner.preview import PreviewRows
 
 _LONG = 600  # characters of an input column or a prompt; answers are shown whole
 _CHOICES = 5  # the likeliest, of those that a step scored
@@ -33,8 +33,8 @@ def preview(
 ) -> None:
     """Show a few rows through all steps, and estimate the rest."""
     from pipeline.cli.progress import progress
+    from pipeline.commands.preview import preview as run_preview
     from pipeline.records import values
-    from pipeline.runner.preview import preview as run_preview
     from pipeline.runner.publishing import rejection
 
     job = load(file, overrides, limit)

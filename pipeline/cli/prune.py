@@ -19,8 +19,8 @@ def prune(
     file: str, overrides: tuple[str, ...], limit: int | None, yes: bool, dry_run: bool, force: bool
 ) -> None:
     """Delete the stored answers that the job no longer uses."""
-    from pipeline.runner.prune import Prunable
-    from pipeline.runner.prune import prune as run_prune
+    from pipeline.commands.prune import Prunable
+    from pipeline.commands.prune import prune as run_prune
 
     def confirm(found: Prunable) -> bool:
         stored = count(found.stored, "stored answer")

@@ -17,7 +17,7 @@ from pipeline.feedback.wording import duration
 @json_option
 def status(file: str, overrides: tuple[str, ...], limit: int | None, as_json: bool) -> None:
     """Show a job's progress, during a run too."""
-    from pipeline.runner import status as lookup
+    from pipeline.commands import status as lookup
 
     with stdout_reserved():
         found = lookup.status(load(file, overrides, limit))

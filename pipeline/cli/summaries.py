@@ -21,7 +21,7 @@ from pipeline.feedback.wording import (
 )
 
 if TYPE_CHECKING:
-    from pipeline.runner.estimate import Estimate
+    from pipeline.commands.estimate import Estimate
 
 _MISTAKES, _THRESHOLDS, _FIELDS = 3, 5, 12  # the report has the rest
 

@@ -27,10 +27,10 @@ from pipeline.engine.runner import Runner
 from pipeline.engine.schedule.costs import Curve, StepCosts
 from pipeline.engine.schedule.prefix_cache import PrefixCache
 from pipeline.engine.schedule.scheduler import Limits, Scheduler
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.feedback.notices import Tell
 from pipeline.records import EngineSettings, Model, Usage
 from pipeline.system.measurements import measure_once
+from pipeline.text.tokenizer import tokenizer_of
 
 _SCRATCH = 0.3  # of a generator's memory: a third each for activations, attention and logits
 _MOST_SCRATCH = 6 << 30  # enough for the logits of 512 rows at a vocabulary of 262,144

@@ -17,11 +17,11 @@ from pipeline.engine.backends.base import Backend
 from pipeline.engine.decode.draws import grammar_masks
 from pipeline.engine.model import weights
 from pipeline.engine.schedule.prefix_tree import common_length
-from pipeline.engine.text.completion import Completion
-from pipeline.engine.text.grammar import Grammars
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Answer, Constraint, EngineSettings, Model, Request, Usage
 from pipeline.records.engine import Setup
+from pipeline.text.completion import Completion
+from pipeline.text.grammar import Grammars
+from pipeline.text.tokenizer import tokenizer_of
 
 _Sampler = Callable[[mx.array], mx.array]
 _Processor = Callable[[mx.array, mx.array], mx.array]

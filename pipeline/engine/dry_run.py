@@ -5,11 +5,11 @@ from functools import cache
 from itertools import groupby, islice
 
 from pipeline.engine.scoring.spellings import trie_of
-from pipeline.engine.text import cautions
-from pipeline.engine.text.grammar import check_constraint, without_weights
-from pipeline.engine.text.tokenizer import Prompt, tokenizer_of
 from pipeline.feedback.notices import Tell
 from pipeline.records import Constraint, Model, Request, Score
+from pipeline.text import cautions
+from pipeline.text.grammar import check_constraint, without_weights
+from pipeline.text.tokenizer import Prompt, tokenizer_of
 
 
 class DryRun:

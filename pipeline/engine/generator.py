@@ -17,12 +17,12 @@ from pipeline.engine.runner import PendingStep, Runner
 from pipeline.engine.schedule.scheduler import Scheduler
 from pipeline.engine.schedule.scored import ScoredSequence
 from pipeline.engine.schedule.sequence import Sequence
-from pipeline.engine.text import cautions
-from pipeline.engine.text.grammar import Grammars
-from pipeline.engine.text.tokenizer import Prompt, Tokenizer
 from pipeline.feedback.notices import Tell, once_each
 from pipeline.records import Answer, Request, Score
 from pipeline.records.engine import Setup
+from pipeline.text import cautions
+from pipeline.text.grammar import Grammars
+from pipeline.text.tokenizer import Prompt, Tokenizer
 
 # The packed log probabilities that one step turns into dicts, which take 30 times the memory.
 _LOGPROB_BYTES_PER_STEP = 64 << 10

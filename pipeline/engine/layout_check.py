@@ -23,10 +23,10 @@ from pipeline.engine.kv.pages import LayerPages
 from pipeline.engine.kv.probe import NoRoom, Probe, Result, Scene, far_scene, near_scene
 from pipeline.engine.model.network import Network
 from pipeline.engine.model.specs import AttentionSpec, flat_specs
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Model
 from pipeline.system import hub
 from pipeline.system.measurements import measure_once
+from pipeline.text.tokenizer import tokenizer_of
 
 MakePages = Callable[[AttentionSpec, int], LayerPages]
 Make = Callable[[Model, MakePages, Network, int], Layout]  # with a model's KV options and a budget

@@ -19,13 +19,13 @@ from pipeline.engine.drafts.dflash import DFlashModel
 from pipeline.engine.drafts.loading import open_draft
 from pipeline.engine.generator import Generator
 from pipeline.engine.model import weights
-from pipeline.engine.text.grammar import check_constraint, without_weights
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.notices import once_each
 from pipeline.feedback.wording import size
 from pipeline.records import Answer, Constraint, EngineSettings, Model, Request, Usage
 from pipeline.records.engine import Setup
+from pipeline.text.grammar import check_constraint, without_weights
+from pipeline.text.tokenizer import tokenizer_of
 
 _MOST_FOR_WEIGHTS = 0.7  # of the budget: the most that several models' weights may take
 _LEAST_WORKING_BYTES = 64 << 20

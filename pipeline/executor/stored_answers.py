@@ -44,7 +44,7 @@ class StoredAnswers:
     def _was_made_wrongly(self, request: Request, format_1: Answer | None) -> bool:
         """Release 0.1.0 rendered some prompts wrongly, and left some reasoning in answers. It and
         0.2.0 scored an answer wrongly after a space."""
-        from pipeline.engine.text import corrections  # seconds to import
+        from pipeline.text import corrections  # seconds to import
 
         if request.model in self._without_tokenizer:
             return False

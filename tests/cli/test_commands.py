@@ -176,7 +176,7 @@ def test_preview_tells_pieces_apart_and_shows_their_row_once(project):
 
 
 def test_status_counts_the_job_as_it_is_now(project, monkeypatch):
-    monkeypatch.setattr("pipeline.runner.status.RECOUNT_SECONDS", 60)
+    monkeypatch.setattr("pipeline.commands.status.RECOUNT_SECONDS", 60)
     project.input(["a", "b", "c"])
     project.job(sampling={"temperature": 1, "n": 2})
     assert project.status()["rows"]["pending"] == 6 and not (project.folder / "out").exists()
@@ -185,7 +185,7 @@ def test_status_counts_the_job_as_it_is_now(project, monkeypatch):
     assert (found["state"], found["rows"]["kept"], found["rows"]["pending"]) == ("stopped", 2, 4)
     summary = project.run()
     assert project.status() == summary
-    monkeypatch.setattr("pipeline.runner.status.RECOUNT_SECONDS", -1)
+    monkeypatch.setattr("pipeline.commands.status.RECOUNT_SECONDS", -1)
     project.job(target=1)
     assert "not what was last run" in project.cli("status").stdout
 

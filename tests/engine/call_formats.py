@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Model
+from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import fake_model
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from pipeline.engine.text.grammar import without_weights
 from pipeline.feedback.notices import once_each
 from pipeline.records import Model
 from pipeline.steps.constraints import of_schema
+from pipeline.text.grammar import without_weights
 
 
 def save_byte_model(folder):

@@ -19,8 +19,8 @@ from pipeline.engine.schedule.costs import StepCosts
 from pipeline.engine.schedule.prefix_cache import PrefixCache
 from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.engine.schedule.scheduler import Limits, Scheduler
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Model, Usage
+from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import tiny
 from tests.engine.oracle import ask, drain
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.engine.dry_run import DryRun
-from pipeline.engine.text.corrections import would_change
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Answer, Constraint, Request
+from pipeline.text.corrections import would_change
+from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import tiny
 from tests.engine.fake_model import generator, rendered, say, with_tokens
 from tests.engine.oracle import drain

@@ -14,9 +14,9 @@ from mlx_lm.generate import main as mlx_lm_main
 from mlx_lm.models.cache import load_prompt_cache
 
 from pipeline.cli import main
+from pipeline.commands import bench
 from pipeline.engine.baseline import MlxLm
 from pipeline.records import EngineSettings
-from pipeline.runner import bench
 from pipeline.system import machine
 from tests.engine.oracle import ask, drain, start, stock, text, texts
 
@@ -99,7 +99,7 @@ def test_check_names_an_unenforced_keyword_once(tiny_model, project):
 
 def test_bench_agrees_with_mlx_lm_and_writes_nothing(tiny_model, tmp_path, monkeypatch):
     threads = lambda count, context: ThreadPoolExecutor(count)  # noqa: E731  (saves four imports)
-    monkeypatch.setattr("pipeline.runner.bench.ProcessPoolExecutor", threads)
+    monkeypatch.setattr("pipeline.commands.bench.ProcessPoolExecutor", threads)
     job = {
         "model": tiny_model().name,
         "input": {"grid": {"topic": ["a", "bb", "ccc"]}},

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Constraint
+from pipeline.text.tokenizer import tokenizer_of
 from tests.engine.fake_model import generator, say, with_tokens
 from tests.engine.oracle import ask, drain, start
 

@@ -9,10 +9,10 @@ import llguidance
 import pytest
 
 from pipeline.engine.dry_run import DryRun
-from pipeline.engine.text import grammar
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.feedback.errors import JobError
 from pipeline.records import Constraint
+from pipeline.text import grammar
+from pipeline.text.tokenizer import tokenizer_of
 from tests.engine.fake_model import generator, say
 from tests.engine.oracle import ask, drain
 

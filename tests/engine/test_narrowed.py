@@ -6,7 +6,7 @@ import pytest
 import xgrammar
 from xgrammar.testing import _is_grammar_accept_string
 
-from pipeline.engine.text.schemas.narrowed import was_narrowed
+from pipeline.text.schemas.narrowed import was_narrowed
 
 TEXT = {"type": "string"}
 

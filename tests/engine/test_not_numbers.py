@@ -5,9 +5,9 @@ import math
 import mlx.core as mx
 import pytest
 
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Constraint, Model, Score
 from pipeline.system import hub
+from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import tiny
 from tests.engine.fake_model import generator, hashed
 from tests.engine.oracle import ask, drain, start, text, texts

@@ -6,8 +6,8 @@ from itertools import groupby
 import pytest
 
 from pipeline.engine.schedule.prefix_tree import PrefixTree
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Constraint
+from pipeline.text.tokenizer import tokenizer_of
 from tests.engine.fake_model import FLAT, STEPPED, generator
 from tests.engine.oracle import ask, drain, text, texts
 

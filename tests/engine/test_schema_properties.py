@@ -5,7 +5,7 @@ import json
 import random
 import re
 
-from pipeline.engine.text.schemas.patterns import none_of
+from pipeline.text.schemas.patterns import none_of
 from tests.engine.constrained import Constrained
 
 NAMES = ["a", "b", "é"]

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from benchmarks.schemas import Judge
-from pipeline.engine.text.matchers import LLGuidanceMatcher, XGrammarMatcher
 from pipeline.records.formats import FORMATS
 from pipeline.steps.constraints import of_schema
+from pipeline.text.matchers import LLGuidanceMatcher, XGrammarMatcher
 from tests.engine.constrained import Constrained
 
 TEXT, WHOLE, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}

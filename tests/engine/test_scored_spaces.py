@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from pipeline import store
-from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.executor.stored_answers import StoredAnswers
 from pipeline.records import Answer, Model, Score
+from pipeline.text.tokenizer import Tokenizer
 from tests.engine import tiny
 from tests.engine.fake_model import generator, rendered, with_tokens
 from tests.engine.oracle import drain

@@ -15,8 +15,8 @@ from pipeline.engine.assembly import Assembly
 from pipeline.engine.dry_run import DryRun
 from pipeline.engine.schedule.backtracking import Backtracker
 from pipeline.engine.scoring import search
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.records import Sampling, Score
+from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import tiny
 from tests.engine.fake_model import FLAT, STEPPED, generator, hashed, scripted, with_tokens
 from tests.engine.oracle import ask, check_exact, drain, start, stock, text

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from pipeline.engine.dry_run import DryRun
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.feedback.errors import JobError
+from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import tiny
 from tests.engine.fake_model import say
 from tests.engine.oracle import ask

@@ -14,10 +14,10 @@ import pytest
 
 import pipeline
 from pipeline.engine.dry_run import DryRun
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.feedback.errors import JobError
 from pipeline.records import Constraint, Request, Sampling
 from pipeline.steps.calls import calls_in
+from pipeline.text.tokenizer import tokenizer_of
 from tests.conftest import ROOT
 from tests.engine.call_formats import FAMILIES, ScriptedEngine
 from tests.engine.fake_model import generator, rendered, scripted

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.runner import bench, bench_servers
+from pipeline.commands import bench, bench_servers
 from tests import fakes
 from tests.servers.mock import completion, error, prompt_of
 

@@ -11,8 +11,8 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 import pipeline
+from pipeline.commands import bench
 from pipeline.feedback.errors import JobError
-from pipeline.runner import bench
 from tests import fakes
 
 HARBOUR = '''

@@ -72,7 +72,7 @@ def test_answers_that_the_first_release_made_wrongly_are_generated_anew(project,
         return answer.key == keys.setdefault("first", answer.key)
 
     keys = {}
-    monkeypatch.setattr("pipeline.engine.text.corrections.would_change", is_first)
+    monkeypatch.setattr("pipeline.text.corrections.would_change", is_first)
     restore(project, 1)
     for edit in [], ["--set", "target=99"]:
         assert project.cli("run", *edit).exit_code == 0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.engine.text.completion import Completion
+from pipeline.text.completion import Completion
 
 BLOCK = 256  # a draw picks a block of the vocabulary, and then a token in it
 SORTED_TOP_K = 256  # up to this `top_k`, the likeliest tokens are found and sorted

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pipeline.engine.drafts.governor import AcceptanceRate
 from pipeline.engine.schedule.sequence import Sequence
-from pipeline.engine.text.tokenizer import Tokenizer
+from pipeline.text.tokenizer import Tokenizer
 
 _REMEMBERED = 4096
 

@@ -8,10 +8,10 @@ from mlx_lm.utils import load_config, load_model
 
 from pipeline.engine.drafts import dflash
 from pipeline.engine.model import weights
-from pipeline.engine.text.tokenizer import tokenizer_of
 from pipeline.feedback.errors import JobError
 from pipeline.records import Model
 from pipeline.system import hub
+from pipeline.text.tokenizer import tokenizer_of
 
 
 def open_draft(draft: Model, target: Model) -> nn.Module:

@@ -9,8 +9,8 @@ from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.engine.schedule.sequence import Scheduled, Sequence
 from pipeline.engine.scoring.search import Search
 from pipeline.engine.scoring.spellings import trie_of
-from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Answer, Score
+from pipeline.text.tokenizer import Tokenizer
 
 
 class ScoredSequence(Sequence):

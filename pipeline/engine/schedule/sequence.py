@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pipeline.engine.kv.layout import Feed, KVHandle, placeholder
 from pipeline.engine.schedule.prefix_tree import Node, Rank
 from pipeline.engine.scoring.trie import TrieBranch
-from pipeline.engine.text.completion import Completion
+from pipeline.text.completion import Completion
 
 # Few answers have more tokens than this. Plans go by it, since a high limit says nothing of them.
 USUAL_LENGTH = 512

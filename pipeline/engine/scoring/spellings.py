@@ -6,8 +6,8 @@ from functools import cache, lru_cache
 from itertools import pairwise
 
 from pipeline.engine.scoring.trie import Spelling, Tokens, Trie
-from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Score
+from pipeline.text.tokenizer import Tokenizer
 
 # Unicode's punctuation, but for dashes and underscores, which join words, and opening brackets.
 _CLOSING = ("Po", "Pe", "Pf")

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from pipeline import store
+from pipeline.commands.estimate import Estimate, estimate
 from pipeline.executor import Served
 from pipeline.feedback.summary import new_summary
 from pipeline.job import Job
@@ -16,7 +17,6 @@ from pipeline.runner import advice
 from pipeline.runner.backends import ModelBackends
 from pipeline.runner.claims import claimed
 from pipeline.runner.counts import count_rows, row_counts
-from pipeline.runner.estimate import Estimate, estimate
 from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.run_folder import check_output
 from pipeline.runner.signals import Signals

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pipeline.answers.loops import LEAST_TOKENS, WINDOW, has_loop
-from pipeline.engine.text.tokenizer import Tokenizer
+from pipeline.text.tokenizer import Tokenizer
 
 INTERVAL = 32  # tokens from one look to the next
 _MOST_HELD_BACK = 8  # tokens that wait for the next look, because they end inside a character

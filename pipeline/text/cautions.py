@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from pipeline.answers.reasoning import Channels, Phase
-from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Request
 from pipeline.records.requests import ANSWER_TOKENS
+from pipeline.text.tokenizer import Tokenizer
 
 
 def about_request(request: Request, prompt: list[int], tokenizer: Tokenizer) -> Iterator[str]:

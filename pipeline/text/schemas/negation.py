@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pipeline.engine.text.schemas.branches import AllOf, Branch, Interval, Items, Properties
-from pipeline.engine.text.schemas.patterns import none_of
+from pipeline.text.schemas.branches import AllOf, Branch, Interval, Items, Properties
+from pipeline.text.schemas.patterns import none_of
 
 
 class Inexpressible(Exception):

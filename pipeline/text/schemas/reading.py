@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 
-from pipeline.engine.text.schemas.branches import (
+from pipeline.records.formats import FORMATS
+from pipeline.records.json_schema import Subschema, Unsupported
+from pipeline.records.values import Value
+from pipeline.text.schemas.branches import (
     ANYTHING,
     MAX_BRANCHES,
     NUMBERS,
@@ -18,9 +21,6 @@ from pipeline.engine.text.schemas.branches import (
     Properties,
     type_of,
 )
-from pipeline.records.formats import FORMATS
-from pipeline.records.json_schema import Subschema, Unsupported
-from pipeline.records.values import Value
 
 Union = list[Branch]
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 from multiprocessing import get_context
 from typing import TYPE_CHECKING
 
+from pipeline.commands.bench_timing import Result, Texts, sample_walk, time_walk
 from pipeline.executor.model import ModelBackend
 from pipeline.feedback.errors import RunError
 from pipeline.job import Job
 from pipeline.records import EngineSettings, Message, Request, Sampling
-from pipeline.runner.bench_timing import Result, Texts, sample_walk, time_walk
 from pipeline.runner.models import settings_of
 from pipeline.runner.walk import Walk
 from pipeline.system import machine

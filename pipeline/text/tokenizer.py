@@ -9,17 +9,17 @@ from typing import cast
 from mlx_lm.utils import load_config, load_tokenizer
 
 from pipeline.answers.reasoning import MARKER_TOKENS, Phase, find_markers
-from pipeline.engine.text.calls import CallFormat, find_format, sample_request
-from pipeline.engine.text.chat_template import ChatTemplate
-from pipeline.engine.text.context import context_length
-from pipeline.engine.text.controls import Controls
-from pipeline.engine.text.omissions import BESIDE_CALL, Omissions
 from pipeline.feedback.errors import JobError
 from pipeline.records import Message, Model, Request, Score
 from pipeline.records.messages import as_objects
 from pipeline.records.values import Columns
 from pipeline.system import hub
 from pipeline.system.encoding import is_text
+from pipeline.text.calls import CallFormat, find_format, sample_request
+from pipeline.text.chat_template import ChatTemplate
+from pipeline.text.context import context_length
+from pipeline.text.controls import Controls
+from pipeline.text.omissions import BESIDE_CALL, Omissions
 
 _LONGEST_TOKEN = 100  # characters; text longer than a context of these is refused untokenized
 # A tab, and Unicode's space separators.

@@ -8,12 +8,12 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-from pipeline.engine.text.chat_template import ChatTemplate
-from pipeline.engine.text.forms import AS_GIVEN, FORMS, Form, with_function
 from pipeline.records import Request
 from pipeline.records.messages import ToolCall
 from pipeline.records.tools import function_of
 from pipeline.records.values import Columns
+from pipeline.text.chat_template import ChatTemplate
+from pipeline.text.forms import AS_GIVEN, FORMS, Form, with_function
 
 _PARTS = {"system": "a system message", "user": "a user's message", "tool": "tool results"}
 BESIDE_CALL = "the text beside a tool call"  # which many models were trained without

@@ -1,10 +1,10 @@
 """Which answers of earlier releases would differ today, though their keys are the same."""
 
-from pipeline.engine.text.forms import AS_GIVEN
-from pipeline.engine.text.schemas.narrowed import was_narrowed
-from pipeline.engine.text.tokenizer import Tokenizer, tokenizer_of
 from pipeline.records import Answer, Request, Score
 from pipeline.records.values import to_json
+from pipeline.text.forms import AS_GIVEN
+from pipeline.text.schemas.narrowed import was_narrowed
+from pipeline.text.tokenizer import Tokenizer, tokenizer_of
 
 
 def was_scored_after_space(score: Score) -> bool:

@@ -17,25 +17,25 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pipeline.engine.text.matchers import (
+from pipeline.feedback.errors import JobError
+from pipeline.feedback.notices import Tell
+from pipeline.records import Constraint, Model, Request
+from pipeline.text.matchers import (
     LLGuidanceMatcher,
     Matcher,
     Vocabulary,
     XGrammarMatcher,
     set_bit,
 )
-from pipeline.engine.text.shortest import Endless, shortest_lengths
-from pipeline.engine.text.tokenizer import Tokenizer, tokenizer_of
-from pipeline.feedback.errors import JobError
-from pipeline.feedback.notices import Tell
-from pipeline.records import Constraint, Model, Request
+from pipeline.text.shortest import Endless, shortest_lengths
+from pipeline.text.tokenizer import Tokenizer, tokenizer_of
 
 if TYPE_CHECKING:
     import llguidance
     import xgrammar
 
-    from pipeline.engine.text.call_tags import CallTags
-    from pipeline.engine.text.schemas.writing import Plain
+    from pipeline.text.call_tags import CallTags
+    from pipeline.text.schemas.writing import Plain
 
 COMPILE_SECONDS = 60
 LONGEST_FORCED = 100_000  # characters: a grammar that could force more gets no jump-forward
@@ -126,7 +126,7 @@ class Grammars:
         return _Compiled(self._with_xgrammar(grammar))
 
     def _compile_schema(self, source: str) -> _Compiled:
-        from pipeline.engine.text.schemas import support  # jsonschema is slow to import
+        from pipeline.text.schemas import support  # jsonschema is slow to import
 
         # Free whitespace would let a model pad until max_tokens.
         compile_schema = partial(self._compiler.compile_json_schema, any_whitespace=False)
@@ -156,7 +156,7 @@ class Grammars:
 
     @cached_property
     def _call_tags(self) -> CallTags:
-        from pipeline.engine.text.call_tags import CallTags
+        from pipeline.text.call_tags import CallTags
 
         return CallTags(self._tokenizer.check_tools())
 
@@ -172,7 +172,7 @@ class Grammars:
     def _with_llguidance(self, schema: Plain) -> Callable[[], Matcher]:
         from llguidance import LLMatcher
 
-        from pipeline.engine.text.schemas import support
+        from pipeline.text.schemas import support
 
         def start_of(schema: Plain) -> LLMatcher:
             grammar = support.llguidance_grammar(json.dumps(schema))

@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pipeline.engine.text.schemas.branches import (
+from pipeline.records.json_schema import SchemaDocument, Subschema, Unsupported
+from pipeline.records.values import Value
+from pipeline.text.schemas.branches import (
     ANYTHING,
     MAX_BRANCHES,
     TYPES,
@@ -17,11 +19,9 @@ from pipeline.engine.text.schemas.branches import (
     Properties,
     type_of,
 )
-from pipeline.engine.text.schemas.negation import Inexpressible, difference
-from pipeline.engine.text.schemas.patterns import words_of
-from pipeline.engine.text.schemas.reading import Reader, Union
-from pipeline.records.json_schema import SchemaDocument, Subschema, Unsupported
-from pipeline.records.values import Value
+from pipeline.text.schemas.negation import Inexpressible, difference
+from pipeline.text.schemas.patterns import words_of
+from pipeline.text.schemas.reading import Reader, Union
 
 _MAX_STEPS = 100_000  # intersections can multiply without end in sight
 _FINITE: dict[str, tuple[Value, ...]] = {"boolean": (True, False), "null": (None,)}

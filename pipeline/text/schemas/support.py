@@ -12,9 +12,9 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from pipeline.engine.text.schemas.writing import Plain, Writer, drop_name_patterns, subschemas
 from pipeline.records.formats import FORMATS
 from pipeline.records.json_schema import SchemaDocument, Unsupported
+from pipeline.text.schemas.writing import Plain, Writer, drop_name_patterns, subschemas
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # What llguidance may refuse, in the order in which it is given up.

@@ -13,12 +13,12 @@ from fractions import Fraction
 from itertools import permutations
 from typing import Literal, TypedDict
 
-from pipeline.engine.text.schemas.branches import TYPES, AllOf, Branch, Interval, distinct
-from pipeline.engine.text.schemas.patterns import translate
-from pipeline.engine.text.schemas.solving import Solver
-from pipeline.engine.text.shortest import Endless
 from pipeline.records.json_schema import SchemaDocument, Unsupported
 from pipeline.records.values import Value
+from pipeline.text.schemas.branches import TYPES, AllOf, Branch, Interval, distinct
+from pipeline.text.schemas.patterns import translate
+from pipeline.text.schemas.solving import Solver
+from pipeline.text.shortest import Endless
 
 _MAX_ARRAYS = 400  # that are listed to enforce uniqueItems: enough for five values in any order
 _INT64 = 2**63  # neither engine reads a larger bound

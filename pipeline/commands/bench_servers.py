@@ -9,6 +9,14 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
+from pipeline.commands.bench_timing import (
+    Result,
+    ServerSetup,
+    Texts,
+    sample_walk,
+    text_of,
+    time_walk,
+)
 from pipeline.executor import Served
 from pipeline.executor.server import ServerBackend
 from pipeline.feedback.errors import JobError, RunError
@@ -18,7 +26,6 @@ from pipeline.job import Job, served
 from pipeline.job.generation import ModelSpec
 from pipeline.records import Answer, Message, Model, Request, Sampling
 from pipeline.records.model import TimedModel
-from pipeline.runner.bench_timing import Result, ServerSetup, Texts, sample_walk, text_of, time_walk
 from pipeline.runner.walk import Walk
 from pipeline.servers import meeting
 from pipeline.servers.keys import check_keys

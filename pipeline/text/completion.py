@@ -9,13 +9,13 @@ from dataclasses import replace
 from functools import cache
 
 from pipeline.answers.reasoning import MARKER_TOKENS, Channels, Phase
-from pipeline.engine.text.calls import Harmony
-from pipeline.engine.text.cut_strings import CutStrings
-from pipeline.engine.text.grammar import Matcher
-from pipeline.engine.text.repetition import LoopWatch
-from pipeline.engine.text.tokenizer import Tokenizer
 from pipeline.records import Answer, Request, Score
 from pipeline.records.requests import FieldPath, FinishReason, TokenLogprob
+from pipeline.text.calls import Harmony
+from pipeline.text.cut_strings import CutStrings
+from pipeline.text.grammar import Matcher
+from pipeline.text.repetition import LoopWatch
+from pipeline.text.tokenizer import Tokenizer
 
 _CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
 _NOT_NUMBERS = "the model's logits are not numbers; if model.dtype is float16, try bfloat16"

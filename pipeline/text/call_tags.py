@@ -8,11 +8,11 @@ from typing import cast
 import xgrammar
 from xgrammar import structural_tag as tags
 
-from pipeline.engine.text.calls import SAMPLE_TOOL, CallFormat, Harmony
-from pipeline.engine.text.schemas import support
-from pipeline.engine.text.shortest import Endless
 from pipeline.records.tools import name_of, parameters_of
 from pipeline.records.values import Columns, Value
+from pipeline.text.calls import SAMPLE_TOOL, CallFormat, Harmony
+from pipeline.text.schemas import support
+from pipeline.text.shortest import Endless
 
 Schemas = Mapping[str, Value]  # of the tools that may be called, by name
 # It is also told whether a call is required.

@@ -7,8 +7,8 @@ admits more of the model's likeliest token than the real one does, a length is w
 import json
 import re
 
-from pipeline.engine.text.matchers import Matcher
 from pipeline.records.requests import FieldPath
+from pipeline.text.matchers import Matcher
 
 _JSON_PART = re.compile(r'"(?:[^"\\]|\\.)*"?|[\[\]{},]')
 

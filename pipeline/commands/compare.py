@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from pipeline import store
+from pipeline.commands.variants import Variant, blaming
 from pipeline.feedback.comparison import Cost, Difference, VariantSummary
 from pipeline.feedback.errors import RunError
 from pipeline.feedback.notices import once_each
@@ -24,7 +25,6 @@ from pipeline.runner.models import Pins, check_addresses, served_models, setting
 from pipeline.runner.run import COMMIT_SECONDS
 from pipeline.runner.signals import Signals
 from pipeline.runner.survey import side_walk
-from pipeline.runner.variants import Variant, blaming
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Item
