@@ -1,7 +1,6 @@
 """What the engine's benchmarks share: their options, and two ways to run a workload."""
 
 import argparse
-import atexit
 import csv
 import json
 import os
@@ -9,7 +8,6 @@ import resource
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from functools import cache
 from pathlib import Path
@@ -18,16 +16,11 @@ from typing import Any
 from benchmarks import workloads
 from pipeline.records import Answer, Constraint, Engine, Model, Request, Sampling
 from pipeline.system import hub
+from tests.helpers import scratch
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 FOUR = ["chat", "fewshot", "docqa", "extract"]
 PURE_MLX = {"PIPELINE_CPU_KERNELS": "0", "PIPELINE_METAL_KERNELS": "0"}
-
-
-def scratch() -> Path:
-    folder = tempfile.mkdtemp(prefix="pipeline-benchmark-")
-    atexit.register(shutil.rmtree, folder)
-    return Path(folder)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

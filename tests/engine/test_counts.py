@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks import counts, mac
 from pipeline.engine.kv import recurrent
+from tests.engine import counts, mac
 from tests.engine.tiny import REAL_HEADS
 
 # The benchmark counts every combination. Here each family has one precision.

@@ -4,9 +4,9 @@ from functools import cache
 
 import pytest
 
-from benchmarks.night import machine
-from benchmarks.night.allocator import Allocator
 from pipeline.engine import device
+from tests.engine.night import machine
+from tests.engine.night.allocator import Allocator
 
 DENSE, HYBRID, GEMMA, EXPERTS = machine.MODELS
 simulate = cache(machine.simulate)

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from mlx_lm.sample_utils import make_repetition_penalty
 
-from benchmarks import mac
 from pipeline.engine.backends.choose import backend_for
 from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
 from pipeline.records import Sampling
+from tests.engine import mac
 
 
 def rows(count, prompt=(), answer=(), **options):

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from benchmarks.schemas import Judge
 from pipeline.records.formats import FORMATS
 from pipeline.steps.constraints import of_schema
 from pipeline.text.matchers import LLGuidanceMatcher, XGrammarMatcher
 from tests.engine.constrained import Constrained
+from tests.engine.schema_judge import Judge
 
 TEXT, WHOLE, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 ARRAY, OBJECT = {"type": "array"}, {"type": "object"}

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import random
 import shutil
 import sqlite3
 from contextlib import closing
@@ -10,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import damage
 from pipeline import RunError, store
 from pipeline.documents import extractions
 from pipeline.records import Model, keys
 from pipeline.store import database, digest, shared_file
 from pipeline.store.answers import Answers
 from pipeline.store.shared_file import check_miss
+from tests.helpers import run_benchmark
 
 FORMATS = Path(__file__).parent / "formats"
 MODEL = Model("some/model")
@@ -58,13 +57,13 @@ def as_killed(folder, copy):
     return Path(shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*-shm")))
 
 
-@pytest.mark.parametrize("state", ["finished", "killed", "copied", "killed shared"])
-def test_no_damage_changes_a_dataset_silently(state):
-    rng = random.Random(0)
-    with damage.campaign(state, rows=3) as job:
-        trials = [job.trial(rng) for _ in range(4)]
-    assert not [trial for trial in trials if trial.is_silently_different]
-    assert max(trial.lost for trial in trials if trial.is_flip) <= 1
+def test_no_damage_changes_a_dataset_silently():
+    states = ["finished", "killed", "copied", "killed shared"]
+    table = run_benchmark("damage", "--trials=4", "--rows=3", "--states", *states)
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
+    assert [row[0] for row in rows] == states
+    for *_, silently_different, most_lost in rows:
+        assert silently_different == "0" and int(most_lost) <= 1
 
 
 def test_every_command_notices_a_changed_value_in_the_index(project):

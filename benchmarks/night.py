@@ -11,8 +11,8 @@ import argparse
 from itertools import product
 
 from benchmarks import harness
-from benchmarks.night.machine import fits, simulate
-from benchmarks.night.shapes import MACS, MODELS, WORKLOADS
+from tests.engine.night.machine import fits, simulate
+from tests.engine.night.shapes import MACS, MODELS, WORKLOADS
 
 parser = argparse.ArgumentParser(
     description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

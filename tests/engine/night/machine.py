@@ -11,9 +11,6 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks import harness, mac
-from benchmarks.night.allocator import Allocator, Buffer
-from benchmarks.night.shapes import MACS, MODELS, WORKLOADS, Shape, Workload
 from pipeline.engine import device
 from pipeline.engine.arrays import pad_indices
 from pipeline.engine.backends.metal.backend import MetalBackend
@@ -26,7 +23,10 @@ from pipeline.engine.kv.shared import SharedLayout
 from pipeline.engine.model.specs import AttentionSpec, RecurrentSpec
 from pipeline.engine.pool import Pool
 from pipeline.records import EngineSettings, Model, Request
-from tests.engine import fake_model, oracle
+from tests.engine import fake_model, mac, oracle
+from tests.engine.night.allocator import Allocator, Buffer
+from tests.engine.night.shapes import MACS, MODELS, WORKLOADS, Shape, Workload
+from tests.helpers import scratch
 
 import mlx.core as mx  # isort: skip  (after the engine, which loads the BLAS)
 import numpy as np  # isort: skip
@@ -247,7 +247,7 @@ def _simulated(night: Night) -> Iterator[None]:
 
 @cache
 def _model(hidden: int) -> Model:
-    folder = harness.scratch().resolve()
+    folder = scratch().resolve()
     model = fake_model.with_tokens(folder, [])
     (folder / "config.json").write_text(json.dumps({"hidden_size": hidden}))
     return model
