@@ -7,7 +7,7 @@ import sys
 from tests.conftest import ROOT
 
 MEASURE = """
-from pipeline.overnight.queue import occupy
+from pipeline.overnight.machine import occupy
 from pipeline.system.measurements import measure_once
 with occupy():
     measure_once("anything", lambda: 1)

@@ -21,7 +21,7 @@ from pipeline.job import Job
 from pipeline.job.fields import Reference
 from pipeline.records import keys
 from pipeline.records.values import Value
-from pipeline.store import shared, shared_file
+from pipeline.store import shared
 from pipeline.system.folders import cache_folder
 from pipeline.usercode import versions
 
@@ -68,7 +68,7 @@ def answers(job: Job, author: str) -> Iterator[store.Answers]:
     """For a job that is `placed`."""
     labels = job.labels()
     steps = {labels[at]: keys.digest(_content(step, job)) for at, step in job.all_steps()}
-    with shared_file.connect(answers_file()) as db:
+    with shared.connect(answers_file()) as db:
         yield shared.SharedAnswers(db, author, job.output.path.name, steps)
 
 

@@ -1,18 +1,21 @@
-"""One call of `generate`: its keys become a job, and the job a run."""
+"""One call of `generate`: its keys become a job, and the job a run with a progress bar."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
+from tqdm.auto import tqdm
+
 from pipeline import inputs, store
 from pipeline.api import cache
-from pipeline.api.progress import progress
 from pipeline.api.result import Generated, kept_table
 from pipeline.api.rows import NAME, GivenRows, Rows
 from pipeline.feedback.errors import JobError, RunError
-from pipeline.feedback.wording import count
+from pipeline.feedback.summary import Summary, completion_tokens
+from pipeline.feedback.wording import count, printable
 from pipeline.job import Job
 from pipeline.job.loading import job_for_rows
 from pipeline.records import EngineSettings
@@ -22,7 +25,7 @@ from pipeline.runner.redoing import RunFlags
 from pipeline.runner.run import Run
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Plan
-from pipeline.store import shared_file
+from pipeline.store import shared
 from pipeline.workers import Worker
 from pipeline.workers.resident import resident
 
@@ -34,7 +37,7 @@ def call(rows: Rows, keys: Mapping[str, object], flags: RunFlags, quiet: bool) -
     ends = {"input": _input(keys.get("input")), "output": output or cache.folder()}
     job = job_for_rows({**keys, **ends})
     source = GivenRows(rows, job.input)
-    with progress(quiet) as watcher:
+    with _progress(quiet) as watcher:
         run = (_RowsRun if output else _CachedRun)(job, source, watcher, flags)
         try:
             return run.result()
@@ -121,7 +124,7 @@ class _CachedRun(_RowsRun):
             return super().result()
 
     def salvage(self) -> list[store.Salvaged]:
-        return super().salvage() + shared_file.salvage_if_damaged(cache.answers_file())
+        return super().salvage() + shared.salvage_if_damaged(cache.answers_file())
 
     @contextmanager
     def open_store(self) -> Iterator[store.Store]:
@@ -136,3 +139,45 @@ class _CachedRun(_RowsRun):
     def _write_files(self, plan: Plan, index: store.Store) -> list[str]:
         write_rejected(self.folder, index)
         return []
+
+
+@contextmanager
+def _progress(quiet: bool) -> Iterator[Watcher]:
+    """A widget in a notebook that has ipywidgets, and a line of text anywhere else."""
+    if quiet:
+        yield Watcher()
+        return
+    # Rows finish in bursts, so the time left comes from their mean pace and not their latest.
+    with tqdm(total=1, unit="row", smoothing=0) as bar:
+        yield _TqdmBar(bar)
+
+
+class _TqdmBar(Watcher):
+    def __init__(self, bar: tqdm) -> None:
+        self._bar = bar
+
+    def notice(self, text: str) -> None:
+        self._bar.write(printable(text), file=sys.stderr)
+
+    def progress(self, summary: Summary) -> None:
+        rows = summary["rows"]
+        bar = self._bar
+        total = summary["target"] or sum(rows.values())
+        if total != bar.total:  # as when a row is split. Only `reset` resizes the widget.
+            began = bar.start_t
+            bar.reset(total)
+            bar.start_t = began
+        bar.n = rows["kept"] if summary["target"] else total - rows["pending"]
+        if not summary["requests"]["generated"]:
+            bar.initial = bar.n  # rows that were stored say nothing of the pace
+        bar.set_postfix_str(", ".join(_remarks(summary)))
+
+
+def _remarks(summary: Summary) -> Iterator[str]:
+    rows = summary["rows"]
+    seconds = summary["seconds"]
+    yield from (f"{rows[name]:,} {name}" for name in ("filtered", "failed") if rows[name])
+    if seconds["generate"]:
+        yield f"{completion_tokens(summary) / seconds['generate']:,.0f} tokens/s"
+    elif seconds["load"]:
+        yield "loading the model"

@@ -70,7 +70,7 @@ def add(
     only_print: bool,
 ) -> None:
     """Check a job and schedule it, in place of any schedule that it had."""
-    from pipeline.overnight.deadline import next_time
+    from pipeline.overnight.machine import next_time
     from pipeline.overnight.places import on_protected_folders
     from pipeline.overnight.schedule import (
         Schedule,
@@ -163,8 +163,7 @@ def remove(name: str) -> None:
 @click.pass_context
 def start(ctx: click.Context, file: str, limit: int | None, **options: object) -> None:
     """What the scheduler runs: wait for the machine, then run for what is left of the hours."""
-    from pipeline.overnight import queue
-    from pipeline.overnight.deadline import Deadline
+    from pipeline.overnight.machine import Deadline, turn
     from pipeline.overnight.schedule import Schedule, schedules
     from pipeline.overnight.schedulers import scheduler_of
 
@@ -174,7 +173,7 @@ def start(ctx: click.Context, file: str, limit: int | None, **options: object) -
         _log("That is outside its hours, so nothing is run.")
         return
     due.enter()
-    with queue.turn(Deadline(due.until), lambda: _log("Waiting for another run to end.")) as free:
+    with turn(Deadline(due.until), lambda: _log("Waiting for another run to end.")) as free:
         if not free:
             _log("Its hours ended while it waited.")
             return

@@ -14,8 +14,7 @@ from pipeline.feedback.errors import RunError
 from pipeline.feedback.notices import once_each
 from pipeline.feedback.summary import new_summary
 from pipeline.metrics.predictions import Predictions
-from pipeline.overnight.awake import keep_awake
-from pipeline.overnight.queue import occupy
+from pipeline.overnight.machine import keep_awake, occupy
 from pipeline.records import Answer, EngineSettings, Model, Request
 from pipeline.runner.backends import ModelBackends
 from pipeline.runner.claims import claimed

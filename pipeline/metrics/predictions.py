@@ -1,18 +1,27 @@
-"""A step's answers beside their gold, gathered in one pass with a few bytes kept for each."""
+"""A step's answers beside their gold, gathered from the index's marks with a few bytes for each.
+
+Several rows may hold a mark for the same thing, such as the members of a vote or a loop's rounds,
+so only some marks count.
+"""
 
 from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Collection, Iterator
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.metrics.marks import origin
 from pipeline.metrics.matching import as_number, is_empty, is_missing, matches, normal_form, parsed
 from pipeline.records.rows import Mark
 from pipeline.records.values import Columns, Value, abridged
+from pipeline.store import Store
+
+_Best = dict[tuple[str, bytes], list[tuple[int, Mark]]]  # by step and unit
 
 MAX_LABELS = 300
 MAX_FIELDS = 100
@@ -34,6 +43,43 @@ _COLUMNS = {
 _RECORD = struct.Struct("=" + "".join(_COLUMNS.values()))
 
 Table = NDArray[np.void]  # with those columns
+
+
+def counted_marks(
+    index: Store, unfinished: Collection[int], share: float
+) -> Iterator[tuple[int, Mark]]:
+    """Each with its input row's position, from a `share` of rows."""
+    # Until a step with `by` has seen every row, only failures have a mark from there on.
+    waiting = [count.step for count in index.outcomes.tally() if count.status == "pending"]
+    horizon = min(waiting, default=math.inf) - 1
+    of_groups: _Best = {}  # under `by`, whose members may be anywhere in the input
+    for position, exports in groupby(index.outcomes.exports(share), itemgetter(0)):
+        if position in unfinished:
+            continue
+        of_row: _Best = {}
+        for mark in (mark for _, export in exports for mark in export.get("marks", ())):
+            if mark["at"] < horizon:
+                _enter(of_row if origin(mark) == position else of_groups, position, mark)
+        yield from chain.from_iterable(of_row.values())
+    yield from chain.from_iterable(of_groups.values())
+
+
+def origin(mark: Mark) -> int:
+    """What an interval resamples: the position of the input row, or a hash of the `by` group."""
+    return int.from_bytes(mark["unit"][:8])
+
+
+def _enter(best: _Best, position: int, mark: Mark) -> None:
+    """A unit is several rows if a request had its own `n`, or if `when` left a split open."""
+    held = best.setdefault((mark["step"], mark["unit"]), [])
+    if not held or _rank(mark) > _rank(held[0][1]):
+        held[:] = [(position, mark)]
+    elif _rank(mark) == _rank(held[0][1]) and not mark["is_proxy"]:
+        held.append((position, mark))
+
+
+def _rank(mark: Mark) -> tuple[int, bool]:
+    return mark["at"], not mark["is_proxy"]
 
 
 class WrongAnswer(NamedTuple):
@@ -74,7 +120,9 @@ class Predictions:
         gold_hash = hash(normal_form(gold))
         answer_hash = UNANSWERED if answer is None else hash(normal_form(answer))
         right = matches(gold, answer) if isinstance(gold, dict) else gold_hash == answer_hash
-        wanted, given, confidence = _float(gold), _float(answer), mark["confidence"]
+        wanted = _float(gold)
+        given = _float(answer)
+        confidence = mark["confidence"]
         self._records += _RECORD.pack(
             *(origin(mark), mark["weight"], right, gold_hash, answer_hash),
             *(wanted, given, math.nan if confidence is None else confidence),
@@ -121,4 +169,5 @@ def _field(gold: Value, answer: Value, name: str) -> tuple[Value, Value]:
 
 
 def _float(value: Value) -> float:
-    return math.nan if (number := as_number(value)) is None else float(number)
+    number = as_number(value)
+    return math.nan if number is None else float(number)

@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo
 from pydantic import BaseModel
 
 from pipeline.feedback.errors import JobError, RunError
-from pipeline.overnight.deadline import next_time
+from pipeline.overnight.machine import next_time
 from pipeline.system.folders import state_folder
 
 SchedulerName = Literal["launchd", "systemd", "cron"]

@@ -16,7 +16,7 @@ from pathlib import Path
 from tenacity import Retrying, stop_after_delay, wait_fixed
 
 from pipeline.feedback.errors import JobError, RunError
-from pipeline.overnight.awake import SYSTEMD
+from pipeline.overnight.machine import SYSTEMD
 from pipeline.overnight.schedule import Schedule, SchedulerName, environment
 from pipeline.system.encoding import is_text
 from pipeline.system.permissions import make_private

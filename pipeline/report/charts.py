@@ -1,4 +1,4 @@
-"""The figures behind the report's charts, in shares of the drawing area."""
+"""The figures behind the report's histograms, its timeline and its confusion matrices."""
 
 from __future__ import annotations
 
@@ -8,10 +8,15 @@ from itertools import groupby
 
 import numpy as np
 
+from pipeline.metrics.matching import as_number
 from pipeline.store.history import RunRecord, Sample
 
 _BINS = 24
 _POINTS = 240
+
+MAX_LABELS = 100
+
+Confusion = dict[str, dict[str, int]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,12 +29,14 @@ class Histogram:
 
 def histogram(values: Sequence[float]) -> Histogram:
     data = np.asarray(values, dtype=float)
-    low, high = float(data.min()), float(data.max())
+    low = float(data.min())
+    high = float(data.max())
     if (data == data.round()).all():  # whole bins, or some would hold one value more than others
         step = (high - low) // _BINS + 1
         gap = 1.0
     else:
-        step, gap = (high - low) / (_BINS - 1) or 1.0, 0.0
+        step = (high - low) / (_BINS - 1) or 1.0
+        gap = 0.0
     counts = np.bincount(((data - low) // step).astype(int))
     bins = [(low + n * step, low + (n + 1) * step - gap, int(c)) for n, c in enumerate(counts)]
     return Histogram(bins, low, float(np.median(data)), high)
@@ -49,9 +56,12 @@ def timeline(runs: list[RunRecord], samples: list[Sample]) -> Timeline | None:
     by_id = {run.id: run for run in runs}
     elapsed: list[float] = []
     tokens: list[int] = []
-    clock, starts, restarts = [], [], []
+    clock = []
+    starts = []
+    restarts = []
     for number, logged in groupby(samples, lambda sample: sample.run):
-        run, points = by_id[number], list(logged)
+        run = by_id[number]
+        points = list(logged)
         if not any(point.tokens or point.restart for point in points):
             continue
         offset, before = (elapsed[-1], tokens[-1]) if elapsed else (0.0, 0)
@@ -64,8 +74,9 @@ def timeline(runs: list[RunRecord], samples: list[Sample]) -> Timeline | None:
             clock.append(point.time)
             if point.restart:
                 restarts.append((elapsed[-1], point))
-    if not elapsed or not (total := elapsed[-1]):
+    if not elapsed or not elapsed[-1]:
         return None
+    total = elapsed[-1]
     # Tokens are counted unevenly, so a span covers at least a few samples.
     edges = np.linspace(0, total, min(_POINTS, max(1, len(elapsed) // 2)) + 1)
     rates = np.diff(np.interp(edges, elapsed, tokens)) / np.diff(edges)
@@ -75,3 +86,28 @@ def timeline(runs: list[RunRecord], samples: list[Sample]) -> Timeline | None:
         [(at / total, sample) for at, sample in restarts],
         np.interp(np.linspace(0, total, 5), elapsed, clock).tolist(),
     )
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    golds: list[str]
+    answers: list[str]  # the golds in the same order, and then any others
+    mix_ups: list[tuple[int, str, str]]  # rows, gold and answer, the commonest first
+
+
+def matrix(confusion: Confusion) -> Matrix:
+    """Of too many labels, it has those with the most mistakes."""
+
+    def wrong(gold: str) -> int:
+        return sum(confusion[gold].values()) - confusion[gold].get(gold, 0)
+
+    golds = sorted(sorted(confusion, key=wrong, reverse=True)[:MAX_LABELS], key=_order)
+    others = {answer for gold in golds for answer in confusion[gold]}.difference(golds)
+    cells = ((n, gold, answer) for gold, row in confusion.items() for answer, n in row.items())
+    mix_ups = sorted((cell for cell in cells if cell[1] != cell[2]), key=lambda cell: -cell[0])
+    return Matrix(golds, [*golds, *sorted(others, key=_order)], mix_ups)
+
+
+def _order(label: str) -> tuple[bool, float, str]:
+    number = as_number(label)
+    return number is None, number or 0, label.casefold()

@@ -16,8 +16,8 @@ import jinja2
 
 from pipeline.feedback import wording
 from pipeline.feedback.summary import NO_ANSWER, new_summary, statistics
-from pipeline.report import charts, confusion, duplicates
-from pipeline.report.profiles import Causes, Profile, cell
+from pipeline.report import charts
+from pipeline.report.profiles import Causes, Profile, cell, thresholds, variety
 from pipeline.system.atomic import atomic_file
 from pipeline.system.permissions import make_private
 
@@ -77,8 +77,8 @@ def write_report(
         totals=totals,
         timeline=charts.timeline(runs, store.history.samples()),
         profile=profile,
-        thresholds=duplicates.thresholds(store),
-        variety=duplicates.variety(profile.samples),
+        thresholds=thresholds(store),
+        variety=variety(profile.samples),
         failed=failed,
         filtered=filtered,
         no_answer=NO_ANSWER,
@@ -120,7 +120,7 @@ def _template() -> jinja2.Template:
         "cut": cell,
         "histogram": charts.histogram,
         "statistics": statistics,
-        "matrix": confusion.matrix,
+        "matrix": charts.matrix,
     }
     environment.filters.update(filters)
     return environment.get_template("report.html")

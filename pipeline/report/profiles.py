@@ -1,4 +1,4 @@
-"""What the rows look like, gathered in one pass with a few bytes kept for each."""
+"""What the rows look like and how alike they are, gathered with a few bytes kept for each."""
 
 from __future__ import annotations
 
@@ -9,11 +9,16 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pipeline.records.requests import MAX_TOKEN_COUNT, TRUNCATED
+from pipeline.records.rows import DuplicateCheck
 from pipeline.records.values import Columns, Value, abridged, caseless
+
+if TYPE_CHECKING:
+    from pipeline.store import NearPair, Store
 
 MAX_FIELDS = 30
 MAX_CATEGORIES = 20
@@ -26,6 +31,11 @@ _ROW_LENGTH = 3000
 _PARTICULARS = re.compile(
     r"""'[^']{20,}'|"[^"]{20,}"|\d[\d,.]*|(?<=^duplicate of ).*|(?<=^shares words with ).*"""
 )
+
+PAIRS = 6
+# A column with fewer texts than this, or with shorter ones, says nothing of variety.
+_LEAST_TEXTS = 10
+_LEAST_WORDS = 4
 
 
 @dataclass
@@ -183,3 +193,53 @@ def shown(columns: Columns, steps: list[str]) -> Shown:
         ":".join(str(source[key]) for key in ("file", "line") if source.get(key)),
         [(cell(name, 40), cell(value, length), made) for name, value, made in cells],
     )
+
+
+@dataclass(frozen=True, slots=True)
+class NearThreshold:
+    check: DuplicateCheck
+    similarities: list[float]
+    dropped: list[NearPair]
+    kept: list[NearPair]
+
+
+def thresholds(store: Store) -> list[NearThreshold]:
+    """The pairs on each side of each `dedup`'s threshold."""
+    found = []
+    for check in store.facts.checks:
+        key = check["key"]
+        threshold = check["threshold"]
+        if not threshold:
+            continue
+        similarities = store.neighbours.similarities(key)
+        if similarities:
+            dropped = store.neighbours.beside(key, threshold, True, PAIRS)
+            kept = store.neighbours.beside(key, threshold, False, PAIRS)
+            found.append(NearThreshold(check, similarities, dropped, kept))
+    return found
+
+
+@dataclass(frozen=True, slots=True)
+class Variety:
+    column: str
+    distinct: float  # the share of its runs of three words that differ, known as distinct-3
+    openings: list[tuple[str, float]]  # the commonest first three words, with their shares
+
+
+def variety(samples: list[Shown]) -> list[Variety]:
+    """From a sample of fixed size, since the share of distinct runs falls as any dataset grows."""
+    columns: dict[str, list[list[str]]] = {}
+    for name, text, _ in (cell for sample in samples for cell in sample.cells):
+        columns.setdefault(name, []).append(caseless(text).split())
+    return [
+        _variety(name, texts)
+        for name, texts in columns.items()
+        if len(texts) >= _LEAST_TEXTS and sum(map(len, texts)) >= _LEAST_WORDS * len(texts)
+    ]
+
+
+def _variety(column: str, texts: list[list[str]]) -> Variety:
+    runs = [run for words in texts for run in zip(words, words[1:], words[2:], strict=False)]
+    openings = Counter(" ".join(words[:3]) for words in texts).most_common(3)
+    shares = [(opening, times / len(texts)) for opening, times in openings if times > 1]
+    return Variety(column, len(set(runs)) / len(runs), shares)

@@ -19,14 +19,19 @@ from pipeline.documents.extractions import EXTRACTED
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.feedback.notices import Tell
 from pipeline.job import Job
-from pipeline.runner import folder_search
-from pipeline.runner.folder_label import LABEL, Identity, Label, Owner, read_label, write_label
 from pipeline.runner.run_folder import (
+    LABEL,
     Folders,
+    Identity,
+    Label,
+    Owner,
     begun_folder,
+    bookmark,
     has_checkpoint,
     is_cached,
     locate,
+    read_label,
+    write_label,
     written_versions,
 )
 from pipeline.store.moving import move_checkpoint
@@ -49,7 +54,7 @@ def claimed(job: Job, tell: Tell = lambda notice: None) -> Iterator[Path]:
             if folders.answers != folders.run:
                 _bring_answers(job, folders, tell)
         if not is_cached(folders.run):
-            folder_search.bookmark(job, folders.run)
+            bookmark(job, folders.run)
         stack.enter_context(_records_restored(folders.run))
         yield folders.run
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 
 from pipeline.feedback.summary import Metrics, Summary
-from pipeline.metrics.marks import counted_marks
-from pipeline.metrics.predictions import Predictions
+from pipeline.metrics.predictions import Predictions, counted_marks
 from pipeline.runner.walk import Walk
 from pipeline.steps.gold import Gold
 

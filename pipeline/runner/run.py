@@ -19,10 +19,8 @@ from pipeline.feedback.notices import once_each
 from pipeline.feedback.summary import Summary, new_summary
 from pipeline.job import Job
 from pipeline.job.signatures import signatures
-from pipeline.overnight.awake import is_on_battery, keep_awake
-from pipeline.overnight.deadline import Deadline
+from pipeline.overnight.machine import Deadline, is_on_battery, keep_awake, occupy
 from pipeline.overnight.places import on_synced_checkpoint
-from pipeline.overnight.queue import occupy
 from pipeline.records import EngineSettings
 from pipeline.records.invocations import Embed, Invocation, ToolInvocation, Validation
 from pipeline.report import write_report

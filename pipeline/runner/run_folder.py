@@ -1,7 +1,8 @@
-"""Which run folder is a job's, and where its answers are. Nothing here writes.
+"""Which run folder is a job's, and where its answers are. Start at `locate`.
 
-A run folder is named for its output. The job's checkpoint follows it there from the folder of an
-earlier output, when a command next writes to it (`claims.py`).
+A run folder is named for its output, and its label, job.json, says whose it is. The job's
+checkpoint follows it there from the folder of an earlier output, when a command next claims the
+folder (`claims.py`).
 
 `o.jsonl` and `o.parquet` both have `o.run`, so a job keeps its folder when its format changes.
 If they are the outputs of two jobs, the second gets a folder of its own, such as `o.parquet.run`.
@@ -9,23 +10,131 @@ If they are the outputs of two jobs, the second gets a folder of its own, such a
 
 from __future__ import annotations
 
+import json
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from pipeline import outputs, store
 from pipeline.feedback.errors import RunError
 from pipeline.job import Job
-from pipeline.outputs.authors import is_there
+from pipeline.outputs.authors import is_same_place, is_there, path_from
 from pipeline.outputs.manifest import Version
-from pipeline.runner import folder_search
-from pipeline.runner.folder_label import Identity, Label, read_label
+from pipeline.records import keys
 from pipeline.store.moving import LEFT_BEHIND
-from pipeline.system.folders import cache_folder
+from pipeline.system.atomic import atomic_file
+from pipeline.system.folders import cache_folder, state_folder
+from pipeline.system.permissions import make_private
+
+LABEL = "job.json"
 
 _KINDS = (".jsonl", ".ndjson", ".parquet", ".folder")
+
+# The limits of a search near the job.
+_FOLDERS = 2000  # that it lists, nearest first
+_FOLDERS_ABOVE = 50  # where nothing shows that they are part of the project
+_ENTRIES = 100_000  # that it reads in all
+_ENTRIES_OF_ONE = 2000  # so that a folder of documents does not use them up
+_SKIPPED = {"node_modules", "site-packages", "__pycache__"}
+# macOS asks the user before a program may look into these.
+_GUARDED = {"Desktop", "Documents", "Downloads", "Library", "Movies", "Music", "Pictures"}
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """A job that keeps its answers in a run folder."""
+
+    place: Path  # its file; or for a job made in Python, the folder that it ran in
+    content: str  # a hash of its keys when it last ran
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    """Whose a run folder is. Its paths are stored as relative ones, so a project can move."""
+
+    output: str  # its name
+    owners: list[Owner]  # several, if job files have the same `output`
+    moved_to: Path | None = None  # where the checkpoint went when it last left
+
+
+class Identity:
+    """Tells a job from the others that labels name."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.place = job.file or job.folder
+
+    @cached_property
+    def content(self) -> str:
+        """The same wherever the project is, and for a trial on a few rows."""
+        keys_given = self._job.model_dump(
+            exclude={"output": True, "run": True, "target": True, "input": {"limit"}},
+            exclude_unset=True,
+            warnings=False,
+        )
+        return keys.digest(repr(keys_given).replace(f"{self._job.folder}/", ""))
+
+    @cached_property
+    def _released_content(self) -> str:
+        """What a label that has only `job` and `output` calls a job made in Python."""
+        job = self._job
+        keys_given = job.model_dump(exclude={"output", "run"}, exclude_unset=True, warnings=False)
+        return keys.digest(repr(keys_given))
+
+    def owns(self, label: Label) -> bool:
+        return any(map(self._is, label.owners))
+
+    def has_content_of(self, label: Label) -> bool:
+        return any(map(self._has_content_of, label.owners))
+
+    def others(self, label: Label) -> list[Owner]:
+        """Its owners that are somewhere else, and still there."""
+        present = (owner for owner in label.owners if is_there(owner.place))
+        return [owner for owner in present if not is_same_place(owner.place, self.place)]
+
+    def _is(self, owner: Owner) -> bool:
+        if not is_there(owner.place):  # so it may have been renamed or moved
+            return self._has_content_of(owner)
+        if not is_same_place(owner.place, self.place):
+            return False
+        return bool(self._job.file) or self._has_content_of(owner)
+
+    def _has_content_of(self, owner: Owner) -> bool:
+        return owner.content == self.content or owner.content == self._released_content
+
+
+def read_label(folder: Path) -> Label | None:
+    base = folder.parent
+    try:
+        stored = json.loads((folder / LABEL).read_bytes())
+        if "owners" not in stored:  # an earlier release's, where `job` is a file or else a hash
+            return Label(stored["output"], [Owner(path_from(base, stored["job"]), stored["job"])])
+        owners = [Owner(path_from(base, each["job"]), each["content"]) for each in stored["owners"]]
+        moved_to = path_from(base, stored["moved_to"]) if stored["moved_to"] else None
+        return Label(stored["output"], owners, moved_to)
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
+
+
+def write_label(folder: Path, label: Label) -> None:
+    if read_label(folder) == label:
+        return
+    base = folder.parent
+    stored = {
+        "output": label.output,
+        "owners": [
+            {"job": os.path.relpath(owner.place, base), "content": owner.content}
+            for owner in label.owners
+        ],
+        "moved_to": label.moved_to and os.path.relpath(label.moved_to, base),
+    }
+    with atomic_file(folder / LABEL) as file:
+        file.write(json.dumps(stored, indent=1).encode())
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +151,13 @@ def locate(job: Job) -> Folders:
         if earlier and not has_checkpoint(_second_folder(job)):
             return Folders(_second_folder(job), earlier, earlier)
         return Folders(folder, folder, folder)
-    if earlier := _earlier_checkpoint(job, folder):
+    earlier = _earlier_checkpoint(job, folder)
+    if earlier:
         return Folders(folder, earlier, earlier)
     usual = job.output.run_folder  # which two jobs may once have shared
-    return Folders(folder, folder, usual if has_checkpoint(usual) else folder)
+    if has_checkpoint(usual):
+        return Folders(folder, folder, usual)
+    return Folders(folder, folder, folder)
 
 
 def run_folder(job: Job) -> Path:
@@ -59,7 +171,8 @@ def answers_folder(job: Job) -> Path:
 
 def begun_folder(job: Job) -> Path:
     """As `answers_folder`, for a command that needs some."""
-    if not has_checkpoint(folder := answers_folder(job)):
+    folder = answers_folder(job)
+    if not has_checkpoint(folder):
         raise RunError(f"Nothing has been generated for {job.output.path}; run the job first.")
     return folder
 
@@ -97,14 +210,16 @@ def written_versions(job: Job, folders: Folders) -> list[Version]:
         (outputs.versions_by_content, folders.answers),
     ]
     for search, folder in searches:
-        if versions := search(job.output.path, folder):
+        versions = search(job.output.path, folder)
+        if versions:
             return [_with_authors(version, folder) for version in versions]
     return []
 
 
 def _with_authors(version: Version, folder: Path) -> Version:
     """An earlier release noted only whose folder it was."""
-    if version.authors or not (label := read_label(folder)):
+    label = read_label(folder)
+    if version.authors or not label:
         return version
     files = [owner.place for owner in label.owners if not os.path.isdir(owner.place)]  # noqa: PTH112
     return replace(version, authors=[os.path.relpath(file, folder.parent) for file in files])
@@ -118,7 +233,8 @@ def _named_folder(job: Job) -> Path:
     same_output = [each for each, label in labels.items() if label.output == job.output.path.name]
     same_job = [each for each, label in labels.items() if us.owns(label)]
     both = [each for each in same_output if each in same_job]
-    if found := both or same_output or same_job:
+    found = both or same_output or same_job
+    if found:
         return max(found, key=has_checkpoint)
     if usual not in labels and outputs.written_outputs(usual) <= {job.output.path.resolve().name}:
         return usual
@@ -172,7 +288,7 @@ def _own_folders(job: Job) -> dict[Path, Label]:
         return {}
     us = Identity(job)
     own = {}
-    for candidate in folder_search.candidates(job):
+    for candidate in _candidates(job):
         for folder, label in _trail(candidate):
             if us.owns(label) and not is_cached(folder):
                 own[folder] = label
@@ -188,3 +304,80 @@ def _last_written(folder: Path) -> float:
         with suppress(OSError):
             return (each / store.CHECKPOINT).stat().st_mtime
     return 0.0
+
+
+def _candidates(job: Job) -> list[Path]:
+    """Where the job's earlier run folders may be. They may be anyone's.
+
+    A bookmark in the state folder finds one anywhere on this machine. A search near the job finds
+    one that has no bookmark: it came with the project, or an earlier release made it.
+    """
+    found = list(_bookmarked(job))
+    with suppress(OSError):
+        found += sorted(job.output.path.parent.glob("*.run"))
+    for root, limit in _roots(job).items():
+        found += _search(root, limit)
+    return list(dict.fromkeys(found))
+
+
+def bookmark(job: Job, folder: Path) -> None:
+    with suppress(OSError):  # a home that cannot be written
+        for path in _bookmarks(job):
+            make_private(path.parent)
+            with atomic_file(path, durable=False) as file:
+                file.write(bytes(folder))
+
+
+def _bookmarked(job: Job) -> Iterator[Path]:
+    for path in _bookmarks(job):
+        with suppress(OSError):
+            yield Path(os.fsdecode(path.read_bytes()))
+
+
+def _bookmarks(job: Job) -> list[Path]:
+    """One outlasts an edit of the job file, and the other a move."""
+    content = Identity(job).content
+    place = os.fsencode(job.file or job.folder / content)
+    return [state_folder() / "run-folders" / name for name in (keys.digest(place.hex()), content)]
+
+
+def _roots(job: Job) -> dict[Path, int]:
+    """The folders to search, and how far. The job's paths show how far up its project reaches."""
+    roots = {job.folder.parent: _FOLDERS_ABOVE} if job.file else {}
+    for path in (job.output.path, *job.input.path[:1]):
+        roots[Path(os.path.commonpath([job.folder, job.folder / path]))] = _FOLDERS
+    below_home = {root: n for root, n in roots.items() if not Path.home().is_relative_to(root)}
+    return below_home | {job.folder: _FOLDERS}
+
+
+def _search(root: Path, limit: int) -> Iterator[Path]:
+    waiting = deque([root])
+    entries_left = _ENTRIES
+    for _ in range(limit):
+        if not waiting or entries_left <= 0:
+            return
+        folder = waiting.popleft()
+        entries = _entries(folder)
+        entries_left -= len(entries)
+        for name in sorted(entry.name for entry in entries if _is_folder(entry)):
+            if name.endswith(".run"):
+                yield folder / name
+            elif len(waiting) < limit and not _is_skipped(folder, name):
+                waiting.append(folder / name)
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return list(islice(entries, _ENTRIES_OF_ONE))
+    return []
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):  # a link that loops
+        return entry.is_dir()
+    return False
+
+
+def _is_skipped(parent: Path, name: str) -> bool:
+    is_guarded = name in _GUARDED and parent == Path.home()
+    return is_guarded or name in _SKIPPED or name.startswith(".")

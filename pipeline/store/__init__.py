@@ -1,17 +1,14 @@
 """The SQLite checkpoint: answers by key, and an index of the rows that can be rebuilt from them."""
 
 from pipeline.store.answers import Answers, StoredRecord
-from pipeline.store.database import is_damage
+from pipeline.store.database import CHECKPOINT, is_damage, is_live, locked
 from pipeline.store.facts import Facts
-from pipeline.store.failures import explain, explained, find_damage
 from pipeline.store.ledgers import OTHERS, UNDECIDED, Member, Verdict, Verdicts
-from pipeline.store.lock import is_live, locked
 from pipeline.store.outcomes import LARGE_BYTES, Count, NewOutcome, Outcome, Parent, Status
-from pipeline.store.salvage import Salvaged, salvage
+from pipeline.store.salvage import Salvaged, explain, explained, find_damage, salvage
 from pipeline.store.seen import NearPair
 from pipeline.store.spool import Queued, row_name
 from pipeline.store.store import (
-    CHECKPOINT,
     Store,
     copy_answers,
     glancing,

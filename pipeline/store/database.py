@@ -1,18 +1,24 @@
-"""The checkpoint file: its format, and how it is opened."""
+"""The checkpoint file: its format, its lock, and how it is opened."""
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import json
 import sqlite3
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any
 
-from pipeline.feedback.errors import JobError
+from filelock import FileLock, Timeout
+
+from pipeline.feedback.errors import JobError, RunError
 from pipeline.records import values
 from pipeline.system.atomic import replace_file
+from pipeline.system.permissions import make_private
 
+CHECKPOINT = "checkpoint.sqlite"
+LOCK = "lock"
 FORMAT = 3
 PAGE_BYTES = 4096
 DIGEST = "-digest"
@@ -243,3 +249,28 @@ def create(path: Path) -> None:
             PRAGMA journal_mode = WAL;"""
         )
     replace_file(temporary, path)
+
+
+def locked(folder: Path) -> AbstractContextManager[object]:
+    """Become a run folder's one writer.
+
+    The folder is made if need be. It holds copies of the user's rows, so it is private.
+    """
+    make_private(folder)
+    try:
+        return FileLock(folder / LOCK).acquire(timeout=0.3)  # `is_live` holds it for an instant
+    except Timeout:
+        raise RunError(f"This job is already running: {folder} is in use.") from None
+
+
+def is_live(folder: Path) -> bool:
+    """Whether a run folder has a writer now.
+
+    The lock is tried in shared mode, so that two who ask do not take each other for a run.
+    """
+    try:
+        with (folder / LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -1,7 +1,8 @@
-"""Sets a damaged checkpoint aside, and carries what can be read into a new one.
+"""A checkpoint that cannot be used: what the user is told, and what is saved from it.
 
-Records are found in the raw pages, with no use of the header or of any tree, and their seals say
-which are whole. The layout of a page is at https://sqlite.org/fileformat.html.
+A damaged one is set aside, and what can be read is carried into a new one. Records are found in the
+raw pages, with no use of the header or of any tree, and their seals say which are whole. The layout
+of a page is at https://sqlite.org/fileformat.html.
 """
 
 from __future__ import annotations
@@ -11,20 +12,24 @@ import sqlite3
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import product
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from pipeline.feedback.errors import RunError
 from pipeline.store import copies, wal
 from pipeline.store.answers import Answers, is_sealed
 from pipeline.store.database import (
+    CHECKPOINT,
     COMPANIONS,
     PAGE_BYTES,
     connect_to_write,
     connect_unchecked,
     create,
+    is_damage,
 )
+from pipeline.store.store import reading
 from pipeline.system.atomic import sync
 
 # A cell holds the size of its payload, a rowid, and the payload. That is the size of its header,
@@ -36,6 +41,37 @@ _KEY_BYTES = 32
 _USABLE_BYTES = (PAGE_BYTES, PAGE_BYTES - 12)  # Apple's SQLite reserves the end of each page
 
 PageReader = Callable[[int], bytes]
+
+
+@contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    """Turn a failure of the disk or of SQLite into a message."""
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        raise RunError(explain(error, folder)) from error
+
+
+def find_damage(path: Path) -> sqlite3.DatabaseError | None:
+    try:
+        with reading(path.parent, path.name):
+            return None
+    except sqlite3.DatabaseError as error:
+        if not is_damage(error):
+            raise
+        return error
+
+
+def explain(error: OSError | sqlite3.Error, folder: Path) -> str:
+    if is_damage(error):
+        return f"{folder / CHECKPOINT} is damaged. `pipeline run` keeps what can be read from it."
+    cause = getattr(error, "strerror", None) or str(error)
+    if "I/O error" in cause:
+        cause += " (is the disk full, or on a network?)"
+    return (
+        f"Cannot use {getattr(error, 'filename', None) or folder}: {cause}. "
+        "Finished rows are safe: put that right and run the same command again."
+    )
 
 
 class Salvaged(NamedTuple):

@@ -11,19 +11,17 @@ from pathlib import Path
 
 from pipeline.store import checks, copies, database
 from pipeline.store.answers import Answers
-from pipeline.store.digest import Digest
+from pipeline.store.checks import Digest
+from pipeline.store.database import CHECKPOINT, is_live
 from pipeline.store.facts import Facts, NoFacts
 from pipeline.store.history import History
 from pipeline.store.ledgers import Groups, Quotas
-from pipeline.store.lock import is_live
+from pipeline.store.moving import watched
 from pipeline.store.outcomes import Outcomes
-from pipeline.store.rescue import watched
 from pipeline.store.row_names import RowNames
 from pipeline.store.seen import Neighbours, Seen
 from pipeline.store.spool import Spool
 from pipeline.system.atomic import replace_file
-
-CHECKPOINT = "checkpoint.sqlite"
 
 
 class Store:

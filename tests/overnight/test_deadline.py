@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from pipeline.overnight.deadline import Deadline
+from pipeline.overnight.machine import Deadline
 
 HOUR = 3600
 SEVEN, SIX_HOURS = dt.time(7), dt.timedelta(hours=6)

@@ -8,19 +8,19 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from pipeline.overnight import awake, places, queue
-from pipeline.overnight.deadline import Deadline
+from pipeline.overnight import machine, places
+from pipeline.overnight.machine import Deadline
 from tests.workers.helpers import wait_for
 
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(queue, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(machine, "POLL_SECONDS", 0.01)
 
 
 def briefly():
-    deadline = Deadline(duration=dt.timedelta(seconds=queue.MARGIN_SECONDS + 0.2))
-    return queue.turn(deadline, lambda: None)
+    deadline = Deadline(duration=dt.timedelta(seconds=machine.MARGIN_SECONDS + 0.2))
+    return machine.turn(deadline, lambda: None)
 
 
 @pytest.mark.parametrize(
@@ -28,19 +28,19 @@ def briefly():
     [("darwin", "caffeinate", "-i -s -w {pid}"), ("linux", "systemd-inhibit", "--what=sleep")],
 )
 def test_sleep_is_held_off_for_the_run_alone(monkeypatch, tmp_path, stub, platform, name, flags):
-    monkeypatch.setattr(awake.sys, "platform", platform)
-    monkeypatch.setattr(awake, "SYSTEMD", tmp_path)
+    monkeypatch.setattr(machine.sys, "platform", platform)
+    monkeypatch.setattr(machine, "SYSTEMD", tmp_path)
     calls, before = stub(name, "exec cat"), set(psutil.Process().children())
-    with awake.keep_awake():
+    with machine.keep_awake():
         wait_for(lambda: calls.exists() and flags.format(pid=os.getpid()) in calls.read_text())
         (holder,) = set(psutil.Process().children()) - before
     assert not holder.is_running()
 
 
 def test_a_scheduled_run_waits_for_any_other_but_a_manual_one_never():
-    with briefly() as first, briefly() as second, queue.occupy():
+    with briefly() as first, briefly() as second, machine.occupy():
         assert (first, second) == (True, False)
-    with queue.occupy(), queue.occupy(), briefly() as behind_manual:
+    with machine.occupy(), machine.occupy(), briefly() as behind_manual:
         assert not behind_manual
 
 
@@ -48,7 +48,7 @@ def test_the_next_in_the_queue_starts_when_the_first_ends():
     order = []
 
     def second():
-        with queue.turn(Deadline(), lambda: order.append("second waits")) as granted:
+        with machine.turn(Deadline(), lambda: order.append("second waits")) as granted:
             order.append(("second", granted))
 
     with briefly():

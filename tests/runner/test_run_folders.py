@@ -112,7 +112,7 @@ def test_a_folder_far_from_the_project_is_found_even_on_another_disk(
         return old.replace(new)
 
     monkeypatch.setattr(Path, "rename", rename)
-    monkeypatch.setattr(run_folder.folder_search, "_roots", lambda job: {})
+    monkeypatch.setattr(run_folder, "_roots", lambda job: {})
     assert done.generated(output=str(tmp_path_factory.mktemp("far") / "x.jsonl"), system="X") == 3
     shutil.rmtree(done.folder / "out")
     assert done.generated(output="y.jsonl") == 0

@@ -12,9 +12,9 @@ import pytest
 from pipeline import RunError, store
 from pipeline.documents import extractions
 from pipeline.records import Model, keys
-from pipeline.store import database, digest, shared_file
+from pipeline.store import checks, database, shared
 from pipeline.store.answers import Answers
-from pipeline.store.shared_file import check_miss
+from pipeline.store.shared import check_miss
 from tests.helpers import run_benchmark
 
 FORMATS = Path(__file__).parent / "formats"
@@ -152,7 +152,7 @@ def test_salvage_takes_the_latest_version_of_a_record(tmp_path):
 
 
 def test_the_index_is_still_trusted_after_a_kill_at_any_point(tmp_path, monkeypatch):
-    monkeypatch.setattr(digest, "_LOG_FRAMES", 8)  # so that the log begins anew many times
+    monkeypatch.setattr(checks, "_LOG_FRAMES", 8)  # so that the log begins anew many times
     (folder := tmp_path / "run").mkdir()
     fill(folder)
     with store.writing(folder) as checkpoint:
@@ -197,20 +197,20 @@ def test_damage_during_a_run_is_not_vouched_for(tmp_path):
 def test_a_key_that_the_shared_index_has_lost_is_noticed(tmp_path):
     file = tmp_path / "answers.sqlite"
     key = keys.digest(SIZES[0])
-    with shared_file.connect(file) as db:
+    with shared.connect(file) as db:
         Answers(db, writable=True).add(list(RECORDS.items()))
         query = "SELECT rootpage FROM sqlite_master WHERE name = 'sqlite_autoindex_answers_1'"
         (page,) = db.execute(query).fetchone()
-    assert not shared_file.salvage_if_damaged(file)
+    assert not shared.salvage_if_damaged(file)
     flip(file, file.read_bytes().index(key.encode(), (page - 1) * 4096) + 31)
-    with shared_file.connect(file) as db:
+    with shared.connect(file) as db:
         check_miss(db, keys.digest("never stored"))
         with pytest.raises(database.Damaged):
             check_miss(db, key)
-        assert shared_file.salvage_if_damaged(file)[0].answers == len(RECORDS)
+        assert shared.salvage_if_damaged(file)[0].answers == len(RECORDS)
         # As another process would, which does not know that the file was set aside.
         Answers(db, writable=True).put(keys.digest("late"), {"text": "late"})
-    with shared_file.connect(file) as db:
+    with shared.connect(file) as db:
         assert len(Answers(db, writable=True)) == len(RECORDS) + 1
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import distributed
 
 from pipeline.feedback.errors import PipelineError
-from pipeline.overnight import awake, queue
+from pipeline.overnight.machine import keep_awake, occupy
 from pipeline.records import EngineSettings, Usage
 from pipeline.system import cores
 from pipeline.system.folders import cache_folder
@@ -44,8 +44,8 @@ class Session:
         self.token, self.heard = token, time.monotonic()
         self._models = {model: localize(model) for model in settings.models}
         self._stack = ExitStack()
-        self._stack.enter_context(awake.keep_awake())
-        self._stack.enter_context(queue.occupy())
+        self._stack.enter_context(keep_awake())
+        self._stack.enter_context(occupy())
         self._engine = Supervisor(
             replace(
                 settings,
