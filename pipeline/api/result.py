@@ -13,7 +13,7 @@ import pyarrow as pa
 from pipeline.api.rows import GivenRows
 from pipeline.feedback.summary import Summary
 from pipeline.outputs import DatasetInfo
-from pipeline.outputs.writers import TableBuilder
+from pipeline.outputs.arrow_types import TableBuilder
 from pipeline.records import values
 from pipeline.records.values import Columns, Value
 from pipeline.steps import Plan

@@ -1,8 +1,10 @@
-"""The `pipeline` command. Each subcommand is the function that its module is named for."""
+"""The `pipeline` command, and the arguments that its subcommands share."""
 
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
@@ -13,9 +15,31 @@ from pipeline.system import open_files
 from pipeline.system.gpu_errors import is_gpu_error
 from pipeline.version import VERSION
 
-COMMANDS = (
-    *("init", "check", "preview", "compare", "run", "status", "export", "report", "prune"),
-    *("schedule", "bench", "cache", "schema", "completion"),
+if TYPE_CHECKING:
+    from pipeline.job import Job
+
+# The module of each subcommand, in the order of `--help`.
+COMMANDS = {
+    "init": "starting",
+    "check": "checkpoint",
+    "preview": "preview",
+    "compare": "compare",
+    "run": "run",
+    "status": "checkpoint",
+    "export": "checkpoint",
+    "report": "checkpoint",
+    "prune": "checkpoint",
+    "schedule": "schedule",
+    "bench": "bench",
+    "cache": "cache",
+    "schema": "starting",
+    "completion": "starting",
+}
+
+F = TypeVar("F", bound=Callable[..., object])
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON object on stdout."
 )
 
 
@@ -28,7 +52,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name not in COMMANDS:
             return None
-        return getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        module = importlib.import_module(f"{__name__}.{COMMANDS[name]}")
+        return getattr(module, name)
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -56,3 +81,37 @@ def main() -> None:
     Start with `pipeline init demo`, then `pipeline run demo/job.yaml`.
     """
     open_files.raise_limit()
+
+
+def job_options(command: F) -> F:
+    """JOB, --set and --limit, as the parameters that `load` takes."""
+    command = click.option(
+        "--limit", type=click.IntRange(min=1), metavar="N", help="Use only the first N input rows."
+    )(command)
+    command = click.option(
+        "--set",
+        "overrides",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Override a key of the job, as in sampling.temperature=0.2. May be repeated.",
+    )(command)
+    return click.argument("file", metavar="JOB", type=click.Path(readable=False))(command)
+
+
+def load(file: str, overrides: tuple[str, ...], limit: int | None) -> Job:
+    from pipeline.job import load_job
+
+    return load_job(file, with_limit(overrides, limit))
+
+
+def with_limit(overrides: tuple[str, ...], limit: int | None) -> list[str]:
+    return [*overrides, *([f"input.limit={limit}"] if limit else [])]
+
+
+def is_limited(overrides: tuple[str, ...], limit: int | None) -> bool:
+    """Whether the command, and not the job, asks for only some rows."""
+    return bool(limit) or without_limit(overrides) != overrides
+
+
+def without_limit(overrides: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(each for each in overrides if each.partition("=")[0].strip() != "input.limit")

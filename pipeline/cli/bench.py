@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from pipeline.cli import job_options, json_option, load
 from pipeline.cli.bench_urls import servers_of, url_options
-from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
-from pipeline.cli.terminal import one_line, say
-from pipeline.feedback.wording import count, size
+from pipeline.cli.terminal import print_json, say, stdout_reserved
+from pipeline.feedback.wording import count, one_line, size
 
 if TYPE_CHECKING:
     from pipeline.commands.bench_timing import Result

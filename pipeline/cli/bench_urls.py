@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pipeline.cli.options import F
+from pipeline.cli import F
 from pipeline.feedback.errors import JobError
 
 if TYPE_CHECKING:

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 import click
 
-from pipeline.cli.options import job_options, json_option, print_json, stdout_reserved, with_limit
-from pipeline.cli.terminal import one_line, say, table
-from pipeline.feedback.comparison import Difference, VariantSummary
-from pipeline.feedback.summary import Metrics, statistics
-from pipeline.feedback.wording import NOTHING_COUNTED, count, figure, percent, span
+from pipeline.cli import job_options, json_option, with_limit
+from pipeline.cli.terminal import print_json, say, stdout_reserved
+from pipeline.feedback.summary import Difference, Metrics, VariantSummary, statistics
+from pipeline.feedback.wording import NOTHING_COUNTED, count, figure, one_line, percent, span, table
 
 _LONGEST_VALUE = 200
 

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, cast
 
 import click
 
-from pipeline.cli import summaries
-from pipeline.cli.options import job_options, json_option, load, print_json, stdout_reserved
-from pipeline.cli.terminal import say
-from pipeline.feedback.wording import file_line
+from pipeline.cli import job_options, json_option, load
+from pipeline.cli.terminal import print_json, say, stdout_reserved
+from pipeline.feedback.summary import served
+from pipeline.feedback.wording import count, duration, file_line, size
 
 if TYPE_CHECKING:
+    from pipeline.commands.estimate import Estimate
     from pipeline.commands.preview import PreviewRows
     from pipeline.records.values import Columns
 
@@ -52,7 +53,7 @@ def preview(
     elif not estimate.requests:
         say("Nothing else is left to generate.", out=True)
     else:
-        say(summaries.rest(estimate), bold=True, out=True)
+        say(_rest(estimate), bold=True, out=True)
     say("These answers are stored, and `pipeline run` will reuse them.", out=True)
 
 
@@ -129,3 +130,18 @@ def _field(name: str, value: object, longest: int | None) -> None:
     if longest and len(text) > longest:
         text = f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"
     say(f"  {name}: {textwrap.indent(text, '    ').lstrip(' ')}", out=True)
+
+
+def _rest(estimate: Estimate) -> str:
+    """What a preview expects of the work that is left."""
+    if estimate.seconds is None:
+        cost = "its time is unknown, since a server's answers were stored; try more --rows"
+    elif estimate.memory_bytes or not estimate.servers:
+        memory = f"at least {size(estimate.memory_bytes)} of memory"
+        cost = f"{duration(estimate.seconds)} once the model is loaded, and {memory}"
+    else:
+        cost = f"{duration(estimate.seconds)}, if the server keeps this pace at full concurrency"
+    lines = [f"The rest is about {count(estimate.requests, 'request')}: {cost}."]
+    for host, usage in estimate.servers.items():
+        lines.append(f"{host} would answer {served(usage)}.")
+    return "\n".join(lines)

@@ -6,18 +6,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pipeline.cli import summaries
-from pipeline.cli.options import (
-    is_limited,
-    job_options,
-    json_option,
-    load,
-    print_json,
-    stdout_reserved,
-)
-from pipeline.cli.terminal import near, say
+from pipeline.cli import is_limited, job_options, json_option, load
+from pipeline.cli.terminal import near, print_json, say, stdout_reserved
 from pipeline.feedback.errors import JobError, PipelineError
-from pipeline.feedback.summary import new_summary
+from pipeline.feedback.summary import details, new_summary, rows_line, work
 
 if TYPE_CHECKING:
     from pipeline.runner.run import Run
@@ -99,8 +91,8 @@ def _print_summary(job_run: Run) -> None:
     if state == "failed" and not rows["kept"]:
         return
     color = "green" if state == "complete" and not rows["failed"] else "yellow"
-    say(f"{state.capitalize()}: {summaries.rows_line(summary)}.", color=color, bold=True)
-    for line in (*summaries.details(summary), *summaries.work(summary)):
+    say(f"{state.capitalize()}: {rows_line(summary)}.", color=color, bold=True)
+    for line in (*details(summary), *work(summary)):
         say(line)
     if summary["output"]:
         if job_run.cause:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pipeline.cli.check import check
-from pipeline.cli.options import job_options, load, stdout_reserved
+from pipeline.cli import job_options, load
+from pipeline.cli.checkpoint import check
 from pipeline.cli.run import run
-from pipeline.cli.terminal import near, say
+from pipeline.cli.terminal import near, say, stdout_reserved
 from pipeline.feedback.errors import JobError
 
 if TYPE_CHECKING:

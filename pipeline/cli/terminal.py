@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 import click
@@ -34,21 +35,28 @@ def silence(descriptor: int) -> None:
         os.dup2(nowhere.fileno(), descriptor)
 
 
-def one_line(text: str, length: int) -> str:
-    """A row's text, which must not pass for lines of ours."""
-    text = text.replace("\n", "\\n").replace("\t", "\\t")
-    return text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"
-
-
-def table(rows: list[list[str]]) -> Iterator[str]:
-    """Names in the first column, and figures in the rest."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for name, *cells in rows:
-        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])
-
-
 def near(path: str | Path) -> str:
     """A path as short as it can be from here."""
     with suppress(ValueError, OSError):
         return str(Path(path).relative_to(Path.cwd()))
     return str(path)
+
+
+def print_json(value: object) -> None:
+    say(json.dumps(value), out=True)
+
+
+@contextmanager
+def stdout_reserved() -> Iterator[None]:
+    """Send whatever a library or a model's own code prints to stderr."""
+    saved = None
+    with suppress(OSError):
+        saved = os.dup(1)
+        os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        if saved is not None:
+            os.dup2(saved, 1)
+            os.close(saved)

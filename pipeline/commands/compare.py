@@ -9,10 +9,9 @@ from dataclasses import replace
 
 from pipeline import store
 from pipeline.commands.variants import Variant, blaming
-from pipeline.feedback.comparison import Cost, Difference, VariantSummary
 from pipeline.feedback.errors import RunError
 from pipeline.feedback.notices import once_each
-from pipeline.feedback.summary import new_summary
+from pipeline.feedback.summary import Cost, Difference, VariantSummary, new_summary
 from pipeline.metrics.predictions import Predictions
 from pipeline.overnight.machine import keep_awake, occupy
 from pipeline.records import Answer, EngineSettings, Model, Request

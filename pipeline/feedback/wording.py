@@ -1,6 +1,7 @@
 """Text for people: its safe form, and quantities in words."""
 
 import re
+from collections.abc import Iterator
 from pathlib import PureWindowsPath
 
 # Control characters, and those that reorder a line or have no encoding.
@@ -31,7 +32,9 @@ def span(shares: list[float] | None) -> str:
 
 
 def figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.3f}" if abs(value) < 100 else f"{value:,.6g}"
+    if value is None:
+        return "-"
+    return f"{value:,.3f}" if abs(value) < 100 else f"{value:,.6g}"
 
 
 def duration(seconds: float) -> str:
@@ -54,3 +57,16 @@ def public_name(name: str) -> str:
 def file_line(file: str, line: int) -> str:
     """A row that is a whole file has line 0."""
     return f"{file}:{line}" if line else file
+
+
+def one_line(text: str, length: int) -> str:
+    """A row's text, which must not pass for lines of ours."""
+    text = text.replace("\n", "\\n").replace("\t", "\\t")
+    return text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"
+
+
+def table(rows: list[list[str]]) -> Iterator[str]:
+    """Names in the first column, and figures in the rest."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)])

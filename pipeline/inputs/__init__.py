@@ -1,8 +1,8 @@
 """Rows from files, Hugging Face datasets and grids, and the requests that rows spell out."""
 
 from pipeline.inputs.conversations import conversation, tools_of
-from pipeline.inputs.file_names import with_public_sources
 from pipeline.inputs.file_rows import Guesses
+from pipeline.inputs.files import with_public_sources
 from pipeline.inputs.messages import Conversation, as_messages, as_tools, parsed, without_nulls
 from pipeline.inputs.sources import Source, open_input, read_table
 

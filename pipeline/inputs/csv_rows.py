@@ -15,9 +15,8 @@ from typing import NamedTuple, TextIO
 
 from pipeline.feedback.wording import count
 from pipeline.inputs import reading, table_rows
-from pipeline.inputs.csv_header import names_request
 from pipeline.inputs.reading import Entry, Guess, Options, Unreadable, lines, open_text
-from pipeline.inputs.table_rows import NumberedCells, TableHead
+from pipeline.inputs.table_rows import NumberedCells, TableHead, names_request
 from pipeline.records.values import Columns
 from pipeline.system.encoding import is_text
 

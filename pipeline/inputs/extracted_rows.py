@@ -9,8 +9,7 @@ from pathlib import Path
 
 from pipeline.documents.parts import NO_TEXT, Omission, Page, Part, Rejected, SheetRow, Task
 from pipeline.inputs import reading, table_rows
-from pipeline.inputs.file_names import as_text
-from pipeline.inputs.reading import Empty, Entry, Guess, Options, Unreadable
+from pipeline.inputs.reading import Empty, Entry, Guess, Options, Unreadable, path_as_text
 
 
 def read_document(path: Path, reader: str, name: str, options: Options) -> Iterator[Entry]:
@@ -91,4 +90,4 @@ def _parts(task: Task, options: Options) -> Iterator[Part]:
         if str(rejected) == NO_TEXT:
             raise Empty(NO_TEXT) from None
         # A library may name the file in its message.
-        raise Unreadable(as_text(str(rejected))) from None
+        raise Unreadable(path_as_text(str(rejected))) from None

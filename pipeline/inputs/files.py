@@ -1,11 +1,16 @@
-"""Which files a path, folder or glob stands for, and which reader takes each."""
+"""Which files a path, folder or glob stands for, which reader takes each, and what each is called.
+
+Rows get published, so they name no folder from outside the job's.
+"""
 
 from __future__ import annotations
 
 import glob
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,9 +18,10 @@ from typing import TYPE_CHECKING
 
 from pipeline.documents.formats import READERS
 from pipeline.feedback.errors import JobError
+from pipeline.feedback.wording import public_name
 from pipeline.inputs import csv_rows, extracted_rows, json_rows, reading
-from pipeline.inputs.file_names import as_text
-from pipeline.inputs.reading import COMPRESSED, Empty, Entry, Options, Unreadable
+from pipeline.inputs.reading import COMPRESSED, Empty, Entry, Options, Unreadable, path_as_text
+from pipeline.records.values import Value
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -74,7 +80,7 @@ class File:
 
     @property
     def name(self) -> str:
-        return as_text(self.path.relative_to(self.root))
+        return path_as_text(self.path.relative_to(self.root))
 
     @property
     def holds_records(self) -> bool:
@@ -210,7 +216,7 @@ def _walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
         try:
             children = [child for child in path.iterdir() if not _CLUTTER.fullmatch(child.name)]
         except OSError as error:
-            raise JobError(f"{as_text(path)}: {error.strerror}") from None
+            raise JobError(f"{path_as_text(path)}: {error.strerror}") from None
         for child in children:
             yield from _walk(child, above | {real})
 
@@ -242,3 +248,35 @@ def _nothing_found(pattern: Path, root: Path, wildcards: tuple[str, ...], found:
         return f"no file matches {pattern}"
     near = get_close_matches(wildcards[0], [path.name for path in root.glob("*")], 1)
     return f"{pattern} does not exist" + (f". Did you mean {near[0]}?" if near else "")
+
+
+def place_of(path: Path, base: Path) -> str:
+    """Where a file is, for a message: from `base`, unless that is a long way round."""
+    is_near = path.absolute().parts[:2] == base.absolute().parts[:2]
+    return path_as_text(os.path.relpath(path, base) if is_near else path)
+
+
+def names_of(paths: Iterable[Path], base: Path) -> dict[Path, str]:
+    """The path of a file within `base`, and the name alone of any other. A repeat is numbered."""
+    places = {path: place_of(path, base) for path in paths}
+    inside_first = sorted(places, key=lambda path: public_name(places[path]) != places[path])
+    counts: Counter[str] = Counter()
+    names = {}
+    for path in inside_first:
+        name = public_name(places[path])
+        counts[name] += 1
+        names[path] = name if counts[name] == 1 else f"{name} ({counts[name]})"
+    return names
+
+
+def with_public_sources(meta: Value) -> Value:
+    """The `_meta` of another job's row, which an earlier release wrote with a file's whole path."""
+    if not isinstance(meta, dict):
+        return meta
+    meta = dict(meta)
+    source = meta.get("source")
+    if isinstance(source, dict) and isinstance(file := source.get("file"), str):
+        meta["source"] = source | {"file": public_name(file)}
+    if "input" in meta:
+        meta["input"] = with_public_sources(meta["input"])
+    return meta

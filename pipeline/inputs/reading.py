@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import io
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TextIO
+from urllib.parse import quote
 
 from pipeline.documents.extractions import Extractions
 from pipeline.job.input import EXTRACTION_TIMEOUT
@@ -27,6 +29,7 @@ _SAMPLE = 1024  # bytes from which the encoding is detected
 _PROBED = 8 * 2**20  # of a compressed file, expanded before its first row is read
 
 COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
+_RAW_BYTE = re.compile(r"[\udc80-\udcff]")
 
 TOO_LONG = f"longer than the limit of {MAX_ROW_SIZE // 2**20} MiB for one row"
 TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
@@ -108,6 +111,12 @@ def open_text(path: Path, options: Options) -> Iterator[TextIO]:
         except UnicodeError as error:
             cause = getattr(error, "reason", error)
             raise Unreadable(f"not valid {encoding} ({cause}); check `input.encoding`") from None
+
+
+def path_as_text(path: Path | str) -> str:
+    """A byte of a name that is not UTF-8 is written as in a URL, so that names stay distinct."""
+    name = os.fsencode(path).decode(errors="surrogateescape")
+    return _RAW_BYTE.sub(lambda byte: quote(byte[0], errors="surrogateescape"), name)
 
 
 def not_text(encoding: str) -> str:

@@ -15,10 +15,9 @@ from pipeline.documents import formats
 from pipeline.documents.extractions import Extractions
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.inputs import files
-from pipeline.inputs.file_names import as_text, names_of, place_of
 from pipeline.inputs.file_rows import Guesses, failure_of, file_rows, row_of
 from pipeline.inputs.hub_dataset import HubDataset
-from pipeline.inputs.reading import Options
+from pipeline.inputs.reading import Options, path_as_text
 from pipeline.records import Row, values
 from pipeline.records.values import Columns, Value
 
@@ -49,7 +48,7 @@ def read_table(
     table, options = [], Options(encoding, in_tables=True, extractions=extractions or Extractions())
     found = files.find(path).files
     found.sort(key=lambda file: file.path)
-    listed = {as_text(file.path): file for file in found}
+    listed = {path_as_text(file.path): file for file in found}
     for row in file_rows(listed, options, guesses, {}):
         if row.error:
             raise JobError(failure_of(row, {}))
@@ -124,15 +123,15 @@ class _Files(Source):
         _check_encoding(spec.encoding)
         found = [files.find(pattern, spec.split) for pattern in patterns]
         by_path = {file.path: file for listing in found for file in listing.files}
-        names = names_of(sorted(by_path), base)
+        names = files.names_of(sorted(by_path), base)
         self._listed = {names[path]: by_path[path] for path in sorted(by_path)}
         self._stamps = {name: _stamp(file.path) for name, file in self._listed.items()}
-        places = {name: place_of(path, base) for path, name in names.items()}
+        places = {name: files.place_of(path, base) for path, name in names.items()}
         self._patterns = patterns
         self._options = Options(
             spec.encoding, spec.header, pages=spec.pages, sheet=spec.sheet, timeout=spec.timeout
         )
-        given = [place_of(pattern, base) for pattern in patterns]
+        given = [files.place_of(pattern, base) for pattern in patterns]
         identity: list[object] = [given, places, self._stamps, spec.encoding, spec.header]
         readers = {str(files.file_format(path)) for path in by_path if files.is_extracted(path)}
         if spec.pages or readers:
@@ -216,7 +215,7 @@ def _on_skipped(found: list[files.Listing], base: Path) -> Iterator[str]:
     if unknown := sorted(path for listing in found for path in listing.unknown):
         yield (
             f"Skipped {len(unknown):,} input file(s) of unknown format, "
-            f"such as {place_of(unknown[0], base)}."
+            f"such as {files.place_of(unknown[0], base)}."
         )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import dirichlet
 
-from pipeline.feedback.comparison import Difference
+from pipeline.feedback.summary import Difference
 from pipeline.metrics.predictions import Table
 
 DRAWS = 20_000

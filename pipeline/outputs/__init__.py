@@ -1,8 +1,7 @@
 """Finished rows as a dataset: shaped, split, sharded and written whole or not at all."""
 
-from pipeline.outputs.chat import find_examples
-from pipeline.outputs.contents import DatasetInfo, OutputRow
-from pipeline.outputs.dataset import Written, check_output, file_names_of, write_output
+from pipeline.outputs.card import public_job
+from pipeline.outputs.lines import DatasetInfo, OutputRow, find_examples
 from pipeline.outputs.manifest import (
     MANIFEST,
     note_versions,
@@ -10,9 +9,9 @@ from pipeline.outputs.manifest import (
     versions_by_name,
     written_outputs,
 )
-from pipeline.outputs.pairs import on_pairs_as_text
-from pipeline.outputs.public_job import public_job
-from pipeline.outputs.trainers import on_small_splits
+from pipeline.outputs.replacing import Written, check_output, write_output
+from pipeline.outputs.trainers import on_pairs_as_text, on_small_splits
+from pipeline.outputs.writers import file_names_of
 
 __all__ = [
     "MANIFEST",

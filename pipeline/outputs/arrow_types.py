@@ -7,6 +7,7 @@ change are JSON instead, because a chat template prints every field that it is g
 
 from __future__ import annotations
 
+from collections import defaultdict
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain
@@ -14,11 +15,13 @@ from typing import cast
 
 import pyarrow as pa
 
+from pipeline.outputs.lines import DatasetInfo
 from pipeline.records.values import Columns, Value, plain, to_json
 
 MAX_FIELDS = 1000  # an object with more keys than this is a mapping of data, not a record
 MAX_DEPTH = 24  # parquet readers refuse deep schemas, and a list counts twice
 
+_BATCH_BYTES = 2**20  # of the lines whose types are seen at once
 _SCALARS = {
     str: pa.string(),
     bool: pa.bool_(),
@@ -168,6 +171,74 @@ class Column:
             return pa.struct({key: column.type for key, column in self._fields.items()})
         kind = next(iter(kinds))
         return kind if len(kinds) == 1 and isinstance(kind, pa.DataType) else None
+
+
+class TableBuilder:
+    """The output's columns. One keeps the input's type for as long as its values fit that."""
+
+    def __init__(self, info: DatasetInfo) -> None:
+        self._schemas = info.step_schemas
+        self._declared = {name: kind for name, kind in info.input_types.items() if name != "_meta"}
+        self._columns: dict[str, Column] = defaultdict(Column)
+
+    def see(self, rows: list[Columns]) -> None:
+        for name in dict.fromkeys(name for row in rows for name in row):
+            if name not in self._columns:
+                self._columns[name].expect(self._schemas.get(name))
+            cells = [row.get(name) for row in rows]
+            self._columns[name].see(cells)
+            if name in self._declared and self._as_declared(name, cells) is None:
+                del self._declared[name]
+
+    def batch(self, rows: list[Columns]) -> pa.Table:
+        arrays = {}
+        for name in sorted(self._columns, key=lambda name: name == "_meta"):
+            cells = [row.get(name) for row in rows]
+            if name in self._declared:
+                arrays[name] = self._as_declared(name, cells)
+            else:
+                arrays[name] = self._columns[name].array(cells)
+        return pa.table(arrays)
+
+    def mixed(self) -> list[str]:
+        return [
+            n for n, column in self._columns.items() if n not in self._declared and column.mixed
+        ]
+
+    def _as_declared(self, name: str, cells: list[Value]) -> pa.Array | None:
+        try:
+            array = pa.array(cells, self._declared[name])
+        except (pa.ArrowException, ValueError, TypeError, OverflowError):
+            return None
+        return array if array.type == self._declared[name] else None
+
+
+class Features:
+    """The column types of a JSONL dataset, for its card.
+
+    Without them `datasets` guesses from the first rows, and fails on a column that appears later.
+    """
+
+    def __init__(self) -> None:
+        self._columns: dict[str, Column] = defaultdict(Column)
+        self._rows: list[Columns] = []
+        self._size = 0
+
+    def add(self, row: Columns, size: int) -> None:
+        self._rows.append(row)
+        self._size += size
+        if self._size >= _BATCH_BYTES:
+            self._see()
+
+    def declared(self) -> list[dict[str, Value]]:
+        self._see()
+        return [{"name": name, **column.feature()} for name, column in self._columns.items()]
+
+    def _see(self) -> None:
+        for name in dict.fromkeys(name for row in self._rows for name in row):
+            self._columns[name].see([row.get(name) for row in self._rows])
+        self._rows = []
+        self._size = 0
 
 
 def _storage(kind: pa.DataType) -> pa.DataType:

@@ -9,7 +9,7 @@ from itertools import accumulate, groupby
 from typing import TypedDict, cast
 
 from pipeline.feedback.wording import public_name
-from pipeline.outputs.contents import DatasetInfo, OutputRow
+from pipeline.outputs.lines import DatasetInfo, Line, OutputRow
 from pipeline.records.messages import ToolCall
 from pipeline.records.requests import TokenLogprob
 from pipeline.records.tools import function_of
@@ -42,8 +42,7 @@ class _Choice:
     completion_tokens: int
 
 
-def results(records: Iterable[OutputRow], info: DatasetInfo) -> Iterator[tuple[str, Columns]]:
-    """Each line, with its split."""
+def results(records: Iterable[OutputRow], info: DatasetInfo) -> Iterator[Line]:
     for identity, same_request in groupby(records, lambda record: _meta(record.columns)["id"]):
         samples = list(same_request)
         for line in _lines(str(identity), samples, info):

@@ -1,41 +1,72 @@
-"""What one line of each output format holds."""
+"""What a dataset is written from, and what one line of each format holds."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, cast
 
-from pipeline.outputs import batch_results, pairs
-from pipeline.outputs.chat import ChatLines
-from pipeline.outputs.contents import DatasetInfo, OutputRow
+from pipeline.records import Message, Model, values
 from pipeline.records.messages import as_objects
-from pipeline.records.rows import Parts
+from pipeline.records.rows import DuplicateCheck, Meta, Parts, Turn
 from pipeline.records.values import Columns, find_column
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from pipeline.job import Output
 
 
-def lines_of(
-    spec: Output, records: Iterable[OutputRow], info: DatasetInfo
-) -> Iterator[tuple[str, Columns]]:
-    """Each line of the dataset, with its split."""
-    if spec.format == "openai-batch":
-        yield from batch_results.results(records, info)
-        return
-    chat = ChatLines(spec, info.examples)
-    for record in (each for each in records if not each.error):
-        parts, columns = record.parts, _columns(record, spec)
+@dataclass(frozen=True, slots=True)
+class OutputRow:
+    """A finished row, or for `preference` a pair."""
+
+    columns: Columns  # with `_meta`
+    split: str = "train"
+    parts: Parts = field(default_factory=Parts)
+    error: str | None = None  # only `openai-batch` writes failed rows
+    computed: Columns = field(default_factory=dict)  # by a mapping in `output.columns`
+
+
+@dataclass(frozen=True, slots=True)
+class DatasetInfo:
+    """What is known about a dataset before its rows are written."""
+
+    job: Mapping[str, object] = field(default_factory=dict)
+    models: list[Model] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+    input_types: dict[str, pa.DataType] = field(default_factory=dict)
+    step_schemas: Mapping[str, object] = field(default_factory=dict)  # JSON Schemas
+    checks: Sequence[tuple[DuplicateCheck, int]] = ()  # with the rows that each dropped
+    answers: tuple[str, ...] = ("response",)  # the generating steps whose columns rows end with
+    created: float = 0.0
+    conversational: bool = False  # whether preference pairs are lists of messages
+    examples: frozenset[bytes] = frozenset()  # digests of the openings that get no line
+
+
+Line = tuple[str, Columns]  # with its split
+
+
+def lines_of(spec: Output, records: Iterable[OutputRow], info: DatasetInfo) -> Iterator[Line]:
+    """The lines of any format but `openai-batch`, which `batch_results.py` has."""
+    chat = _ChatLines(spec, info.examples)
+    for record in records:
+        if record.error:
+            continue
+        parts = record.parts
+        shaped: list[Columns]
         if spec.format == "chat":
-            shaped: list[Columns] = [
-                {"messages": as_objects(each), **_tools(parts)} for each in chat.of(parts)
-            ]
+            shaped = [{"messages": as_objects(each), **_tools(parts)} for each in chat.of(parts)]
         elif spec.format == "preference" and info.conversational:
-            shaped = [pairs.as_messages(parts) | _tools(parts)]
+            shaped = [_pair_as_messages(parts) | _tools(parts)]
         elif spec.format == "preference":
-            shaped = [pairs.as_texts(parts, spec)]
+            shaped = [_pair_as_texts(parts, spec)]
+        elif spec.columns is None:
+            shaped = [record.columns]
         else:
-            shaped = [record.columns if spec.columns is None else {}]
+            shaped = [{}]
+        columns = _columns(record, spec)
         for line in shaped:
             for name, value in columns.items():
                 line.setdefault(name, value)
@@ -51,3 +82,68 @@ def _columns(record: OutputRow, spec: Output) -> Columns:
 
 def _tools(parts: Parts) -> Columns:
     return {"tools": parts["tools"]} if parts.get("tools") else {}
+
+
+def find_examples(spec: Output, records: Iterable[OutputRow]) -> frozenset[bytes]:
+    """An exchange that several input rows begin with is a few-shot example, not their history."""
+    if not spec.each_turn:
+        return frozenset()
+    first_rows: dict[bytes, int] = {}
+    examples = set()
+    for record in records:
+        source = cast(Meta, record.columns["_meta"])["source"]
+        row = hash((source["file"], source["line"]))
+        for turn in record.parts["turns"]:
+            if turn["given"]:
+                opening = _digest(record.parts, turn)
+                if first_rows.setdefault(opening, row) != row:
+                    examples.add(opening)
+    return frozenset(examples)
+
+
+class _ChatLines:
+    """A conversation as lines: one for the whole, or one for each of the assistant's turns."""
+
+    def __init__(self, spec: Output, examples: Iterable[bytes]) -> None:
+        self._field = spec.reasoning_field
+        self._seen = set(examples)  # a row's samples all begin with its history; it is written once
+
+    def of(self, parts: Parts) -> Iterator[list[Message]]:
+        for turn in parts["turns"]:
+            if turn["given"]:
+                opening = _digest(parts, turn)
+                if opening in self._seen:
+                    continue
+                self._seen.add(opening)
+            *before, last = parts["messages"][: turn["at"] + 1]
+            yield [*before, self._with_reasoning(last, turn["reasoning"])]
+
+    def _with_reasoning(self, message: Message, reasoning: str | None) -> Message:
+        if not reasoning:
+            return message
+        if self._field == "inline":
+            return {**message, "content": f"<think>\n{reasoning}\n</think>\n\n{message['content']}"}
+        return cast(Message, {**message, self._field: reasoning})
+
+
+def _digest(parts: Parts, turn: Turn) -> bytes:
+    line = [parts["messages"][: turn["at"] + 1], parts.get("tools")]
+    return hashlib.blake2b(values.dumps(line), digest_size=16).digest()
+
+
+def _pair_as_messages(parts: Parts) -> Columns:
+    """The shape that TRL calls conversational."""
+    return {name: as_objects(parts[name]) for name in ("prompt", "chosen", "rejected")}
+
+
+def _pair_as_texts(parts: Parts, spec: Output) -> Columns:
+    """The shape that TRL calls standard."""
+    last = {each["role"]: each["content"] for each in (*parts["prompt"], *parts["chosen"])}
+    system: Columns = {}
+    if "system" in last or spec.system is not None:
+        system["system"] = last.get("system", "")
+    return system | {
+        "prompt": last.get("user", ""),
+        "chosen": last["assistant"],
+        "rejected": parts["rejected"][-1]["content"],
+    }

@@ -1,9 +1,14 @@
-"""The run folder's record of the datasets that it has written."""
+"""The run folder's record of the datasets that it has written, and of which job wrote each.
+
+A job file is named by its path from the output's folder, so the name holds when a project moves.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import os
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -14,6 +19,8 @@ from pipeline.system.atomic import atomic_file
 MANIFEST = "written.json"
 
 Section = Literal["outputs", "limited"]
+
+_PYTHON = ""  # the name of every job that has no file
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +40,9 @@ class Manifest:
     """The entry of one dataset."""
 
     def __init__(self, run_folder: Path, section: Section, name: str) -> None:
-        self._path, self._section, self._name = run_folder / MANIFEST, section, name
+        self._path = run_folder / MANIFEST
+        self._section = section
+        self._name = name
 
     def versions(self) -> list[Version]:
         """One, or after an interrupted write every one that may be on the disk."""
@@ -43,11 +52,9 @@ class Manifest:
         return {name for version in self.versions() for name in version.files}
 
     def add(self, version: Version) -> None:
-        if version not in (versions := self.versions()):
+        versions = self.versions()
+        if version not in versions:
             self.record([*versions, version])
-
-    def keep_only(self, version: Version) -> None:
-        self.record([version])
 
     def record(self, versions: list[Version]) -> None:
         if versions == self.versions():
@@ -112,3 +119,45 @@ def _from_names(names: list[str]) -> dict[str, list[Version]]:
         output, _, inside = name.partition("/")
         files.setdefault(output, {})[inside or "."] = ""
     return {output: [Version(None, each)] for output, each in files.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Author:
+    file: Path | None
+    output_folder: Path
+
+    @property
+    def name(self) -> str:
+        return os.path.relpath(self.file, self.output_folder) if self.file else _PYTHON
+
+    def another_among(self, names: Iterable[str]) -> str | None:
+        """Another job, in words. A file that is gone may be this one, by its earlier name."""
+        for name in names:
+            if name == self.name:
+                continue
+            if name == _PYTHON:
+                return "a job made in Python"
+            file = path_from(self.output_folder, name)
+            if is_there(file) and not (self.file and is_same_place(file, self.file)):
+                return str(file)
+        return None
+
+
+def path_from(folder: Path, relative: str) -> Path:
+    """The inverse of `relpath`: a `..` undoes a name, even one that is a link to another disk."""
+    return Path(os.path.normpath(folder / relative))
+
+
+def is_there(path: Path) -> bool:
+    """False in another user's private folder too, where `Path.exists` raises."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
+def is_same_place(one: Path, other: Path) -> bool:
+    """Links to one job file are different jobs, since each has its own folder and name."""
+    try:
+        if one.is_dir():
+            return one.samefile(other)
+        return one.parent.samefile(other.parent) and os.path.samestat(one.lstat(), other.lstat())
+    except OSError:
+        return False

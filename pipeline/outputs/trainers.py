@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from pipeline.feedback.wording import count
+from pipeline.outputs.lines import OutputRow
+from pipeline.records.rows import Parts
 
 if TYPE_CHECKING:
     from pipeline.job import Output
@@ -40,7 +43,39 @@ def on_small_splits(spec: Output, rows: Mapping[str, int], verb: str = "has") ->
     )
 
 
+def on_empty_splits(spec: Output, rows: Mapping[str, int]) -> Iterator[str]:
+    if not spec.split or not rows:
+        return
+    shares = {"train": 1.0, "valid": spec.split.valid, "test": spec.split.test}
+    for split, share in shares.items():
+        if share and not rows.get(split):
+            yield f"No row fell into the {split} split, so it has no file."
+
+
 def _is_for_lora(spec: Output) -> bool:
     columns = set(spec.columns or ())
     is_readable = columns & {"messages", "text"} or columns >= {"prompt", "completion"}
     return spec.format == "chat" or bool(spec.format == "jsonl" and spec.is_folder and is_readable)
+
+
+def on_pairs_as_text(spec: Output, records: Iterable[OutputRow]) -> Iterator[str]:
+    """Says what a job that asks for text loses by it."""
+    if spec.conversational is not False:
+        return
+    losses = Counter(loss for record in records for loss in _lost_as_text(record.parts))
+    lost = [f"{what} of {count(rows, 'pair')}" for what, rows in losses.items()]
+    if lost:
+        yield (
+            f"With output.conversational: false, a trainer does not get {', or '.join(lost)}. "
+            "Take that key out to keep them."
+        )
+
+
+def _lost_as_text(parts: Parts) -> Iterator[str]:
+    roles = [message["role"] for message in (*parts["prompt"], *parts["chosen"])]
+    if "system" in roles:  # it gets a column, which TRL does not read
+        yield "the system message"
+    if sum(role != "system" for role in roles) > 2:
+        yield "the earlier turns"
+    if parts.get("tools"):
+        yield "the tools"

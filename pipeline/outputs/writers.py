@@ -1,4 +1,8 @@
-"""Lines into JSONL or parquet files. A writer takes every split, so that they share one schema."""
+"""Lines into a dataset's JSONL or parquet files, in a folder where nothing else is yet.
+
+A writer takes every split, so that they share one schema. pyarrow is slow to import, and a lone
+JSONL file does not need it.
+"""
 
 from __future__ import annotations
 
@@ -7,29 +11,107 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from pipeline.outputs.contents import DatasetInfo
-from pipeline.outputs.features import Features
+from pipeline.outputs import batch_results, trainers
+from pipeline.outputs.card import CARD, card
+from pipeline.outputs.lines import DatasetInfo, Line, OutputRow, lines_of
 from pipeline.records import values
-from pipeline.records.values import Columns, Value
+from pipeline.records.values import Columns
 
 if TYPE_CHECKING:
     import pyarrow as pa
     import pyarrow.parquet as pq
+
+    from pipeline.job import Output
+    from pipeline.outputs.arrow_types import Features
 
 SHARD_ROWS = 100_000
 SHARD_BYTES = 256 * 2**20
 _GROUP_ROWS = 5_000
 _GROUP_BYTES = 16 * 2**20
 
-Lines = Iterable[tuple[str, Columns]]  # each with its split
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A dataset that is written, but not yet in its place."""
+
+    path: Path  # a file or a folder
+    rows: Counter[str]  # by split
+    notices: list[str]
+
+
+def file_names_of(spec: Output) -> list[str]:
+    """The names within the dataset that are known before its rows are. A lone file is "."."""
+    splits = ("train", "valid", "test") if spec.split else ("train",)
+    return [CARD, *(split + _suffix(spec) for split in splits)] if spec.is_folder else ["."]
+
+
+def write_draft(
+    spec: Output, records: Iterable[OutputRow], info: DatasetInfo, staging: Path
+) -> Draft:
+    # Trainers look for train.jsonl by that name.
+    numbered = spec.is_folder and spec.format not in ("chat", "preference")
+    shards = _Shards(staging / "dataset", _suffix(spec), numbered)
+    shards.folder.mkdir()
+    if spec.format == "openai-batch":
+        lines = batch_results.results(records, info)
+    else:
+        lines = lines_of(spec, records, info)
+
+    notices = []
+    features = None
+    if spec.format == "parquet":
+        names = list(spec.columns or [*info.input_types, *info.step_schemas, "_meta"])
+        mixed = _write_parquet(lines, shards, _renamed(info, spec.computed_columns), names)
+        if mixed:
+            notices.append(
+                f"Values with no common parquet type were written as text in: {', '.join(mixed)}."
+            )
+    elif spec.is_folder:
+        from pipeline.outputs.arrow_types import Features
+
+        seen = Features()
+        _write_jsonl(lines, shards, seen)
+        features = seen.declared()
+    else:
+        _write_jsonl(lines, shards, None)
+    patterns = shards.finalize_names()
+    notices += trainers.on_columns(spec)
+    notices += trainers.on_small_splits(spec, shards.rows)
+    notices += trainers.on_empty_splits(spec, shards.rows)
+
+    if spec.is_folder:
+        path = shards.folder
+        text = card(spec, info, patterns, shards.rows, features)
+        (path / CARD).write_bytes(text.encode(errors="replace"))
+    else:
+        path = shards.folder / f"train{shards.suffix}"
+        path.touch()
+    return Draft(path, shards.rows, notices)
+
+
+def _renamed(info: DatasetInfo, sources: dict[str, str]) -> DatasetInfo:
+    """A column that is only renamed keeps its type, and any other has its values' own."""
+    if not sources:
+        return info
+    types = info.input_types
+    schemas = info.step_schemas
+    return replace(
+        info,
+        input_types={name: types[old] for name, old in sources.items() if old in types},
+        step_schemas={name: schemas[old] for name, old in sources.items() if old in schemas},
+    )
+
+
+def _suffix(spec: Output) -> str:
+    return ".parquet" if spec.format == "parquet" else ".jsonl"
 
 
 @dataclass
-class Shards:
+class _Shards:
     """Names the files of each split in a folder, and starts a new one when the last is full."""
 
     folder: Path
@@ -49,17 +131,25 @@ class Shards:
         self.rows[split] += rows
         return files[-1]
 
-    def finalize_names(self) -> None:
-        """Give a lone file its split's name, and several a folder that pyarrow reads as a table."""
+    def finalize_names(self) -> dict[str, str]:
+        """Give a lone file its split's name, and several a folder that pyarrow reads as a table.
+
+        Returns a pattern for the files of each split.
+        """
+        patterns = {}
         for split, files in self.files.items():
             if len(files) == 1:
-                files[0] = files[0].rename(self.folder / f"{split}{self.suffix}")
+                patterns[split] = f"{split}{self.suffix}"
+                files[0].rename(self.folder / patterns[split])
             else:
+                patterns[split] = f"{split}/*{self.suffix}"
                 (self.folder / split).mkdir()
-                files[:] = [file.rename(self.folder / split / file.name) for file in files]
+                for file in files:
+                    file.rename(self.folder / split / file.name)
+        return patterns
 
 
-def write_jsonl(lines: Lines, shards: Shards, features: Features | None) -> None:
+def _write_jsonl(lines: Iterable[Line], shards: _Shards, features: Features | None) -> None:
     with ExitStack() as stack:
         current: dict[str, tuple[Path, BinaryIO]] = {}
         for split, line in lines:
@@ -74,8 +164,12 @@ def write_jsonl(lines: Lines, shards: Shards, features: Features | None) -> None
                 features.add(line, len(data))
 
 
-def write_parquet(lines: Lines, shards: Shards, info: DatasetInfo, names: list[str]) -> list[str]:
+def _write_parquet(
+    lines: Iterable[Line], shards: _Shards, info: DatasetInfo, names: list[str]
+) -> list[str]:
     """Returns the columns that had to become text. `names` are the columns if there is no row."""
+    from pipeline.outputs.arrow_types import TableBuilder
+
     table = TableBuilder(info)
     # The last row can change a type, so rows wait on disk until all have been seen.
     with tempfile.TemporaryFile(dir=shards.folder) as spool, ExitStack() as stack:
@@ -112,60 +206,15 @@ def _parquet_writer(path: Path, schema: pa.Schema) -> Iterator[pq.ParquetWriter]
         yield writer
 
 
-def _row_groups(lines: Lines) -> Iterator[tuple[str, list[Columns], bytes]]:
+def _row_groups(lines: Iterable[Line]) -> Iterator[tuple[str, list[Columns], bytes]]:
     waiting: dict[str, list[Columns]] = defaultdict(list)
     sizes: Counter[str] = Counter()
     for split, line in lines:
         waiting[split].append(line)
         sizes[split] += len(values.dumps(line))
         if len(waiting[split]) >= _GROUP_ROWS or sizes[split] >= _GROUP_BYTES:
-            rows, sizes[split] = waiting.pop(split), 0
+            rows = waiting.pop(split)
+            sizes[split] = 0
             yield split, rows, values.dumps(rows)
     for split, rows in waiting.items():
         yield split, rows, values.dumps(rows)
-
-
-class TableBuilder:
-    """The output's columns. One keeps the input's type for as long as its values fit that."""
-
-    def __init__(self, info: DatasetInfo) -> None:
-        from pipeline.outputs.arrow_types import Column
-
-        self._schemas = info.step_schemas
-        self._declared = {name: kind for name, kind in info.input_types.items() if name != "_meta"}
-        self._columns: dict[str, Column] = defaultdict(Column)
-
-    def see(self, rows: list[Columns]) -> None:
-        for name in dict.fromkeys(name for row in rows for name in row):
-            if name not in self._columns:
-                self._columns[name].expect(self._schemas.get(name))
-            cells = [row.get(name) for row in rows]
-            self._columns[name].see(cells)
-            if name in self._declared and self._as_declared(name, cells) is None:
-                del self._declared[name]
-
-    def batch(self, rows: list[Columns]) -> pa.Table:
-        import pyarrow as pa
-
-        arrays = {}
-        for name in sorted(self._columns, key=lambda name: name == "_meta"):
-            cells = [row.get(name) for row in rows]
-            declared = name in self._declared
-            arrays[name] = (
-                self._as_declared(name, cells) if declared else self._columns[name].array(cells)
-            )
-        return pa.table(arrays)
-
-    def mixed(self) -> list[str]:
-        return [
-            n for n, column in self._columns.items() if n not in self._declared and column.mixed
-        ]
-
-    def _as_declared(self, name: str, cells: list[Value]) -> pa.Array | None:
-        import pyarrow as pa
-
-        try:
-            array = pa.array(cells, self._declared[name])
-        except (pa.ArrowException, ValueError, TypeError, OverflowError):
-            return None
-        return array if array.type == self._declared[name] else None

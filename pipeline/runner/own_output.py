@@ -10,7 +10,7 @@ from pipeline import inputs, outputs
 from pipeline.feedback.errors import JobError
 from pipeline.job import Input, Job
 from pipeline.job.steps import DedupSpec
-from pipeline.outputs.backups import Backups
+from pipeline.outputs.replacing import Backups
 from pipeline.runner.run_folder import is_cached, locate, written_versions
 
 

@@ -23,8 +23,7 @@ from pathlib import Path
 from pipeline import outputs, store
 from pipeline.feedback.errors import RunError
 from pipeline.job import Job
-from pipeline.outputs.authors import is_same_place, is_there, path_from
-from pipeline.outputs.manifest import Version
+from pipeline.outputs.manifest import Version, is_same_place, is_there, path_from
 from pipeline.records import keys
 from pipeline.store.moving import LEFT_BEHIND
 from pipeline.system.atomic import atomic_file

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pipeline import Job, JobError
-from pipeline.cli.schema import job_schema
+from pipeline.cli.starting import job_schema
 from pipeline.job import load_job
 from pipeline.job.fields import parse_clock, parse_duration, parse_size
 

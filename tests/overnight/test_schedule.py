@@ -15,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 from pipeline.cli import main
-from pipeline.cli.check import check
+from pipeline.cli.checkpoint import check
 from pipeline.overnight import places, schedule, schedulers
 from pipeline.overnight.schedule import Schedule, closing_time
 from tests.conftest import ROOT

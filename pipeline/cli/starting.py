@@ -1,4 +1,4 @@
-"""`pipeline init`"""
+"""`pipeline init`, `schema` and `completion`, which set up a first job, an editor and a shell."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import shlex
 from pathlib import Path
 
 import click
+from click.shell_completion import get_completion_class
 
-from pipeline.cli.schema import job_schema
 from pipeline.cli.terminal import say
 from pipeline.feedback.errors import JobError
 
@@ -45,7 +45,8 @@ def init(folder: Path) -> None:
         folder / "topics.jsonl": "".join(json.dumps({"topic": each}) + "\n" for each in _TOPICS),
         folder / "job.schema.json": job_schema() + "\n",
     }
-    if taken := [file for file in files if os.path.lexists(file)]:
+    taken = [file for file in files if os.path.lexists(file)]
+    if taken:
         raise JobError(f"{taken[0]} exists, and was left as it is. Choose another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -55,3 +56,30 @@ def init(folder: Path) -> None:
         raise JobError(f"Cannot write in {folder}: {error.strerror}.") from None
     job = shlex.quote(str(folder / "job.yaml"))
     say(f"Wrote a starter job. Run it with:\n\n  pipeline run {job}", out=True)
+
+
+@click.command()
+def schema() -> None:
+    """Print the job file's JSON Schema, for editors."""
+    say(job_schema(), out=True)
+
+
+def job_schema() -> str:
+    from pipeline.job import Job
+
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(dialect | Job.model_json_schema(), indent=1)
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(ctx: click.Context, shell: str) -> None:
+    """Print the script that completes commands in a shell.
+
+    \b
+    In ~/.zshrc:  eval "$(pipeline completion zsh)"
+    """
+    completer = get_completion_class(shell)
+    assert completer
+    say(completer(ctx.find_root().command, {}, "pipeline", "_PIPELINE_COMPLETE").source(), out=True)
