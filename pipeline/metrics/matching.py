@@ -6,9 +6,10 @@ import json
 import re
 from contextlib import suppress
 
+from pipeline import templates
 from pipeline.records.values import Value, caseless
 
-_NUMBER = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.A | re.I)
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(?![\d,])[^,]*")
 _LARGEST = 1e150  # whose square is still a float
 _BRACKETS = 200  # text with more could nest deeper than Python recurses
 
@@ -34,10 +35,15 @@ def is_missing(gold: Value) -> bool:
 
 
 def as_number(value: Value) -> int | float | None:
-    """A whole number stays exact, since it may be a long id. A boolean is no number."""
-    if isinstance(value, str) and _NUMBER.fullmatch(text := value.strip()):
-        text = text.replace(",", "")
-        value = int(text) if len(text) < 100 and text.lstrip("+-").isdigit() else float(text)
+    """The number that a template would read, and one such as 1,200 too. A boolean is no number.
+
+    A whole number stays exact, since it may be a long id.
+    """
+    if isinstance(value, str):
+        text = value.strip()
+        if _THOUSANDS.fullmatch(text):
+            text = text.replace(",", "")
+        value = templates.as_number(text) if text.isascii() else None
     if isinstance(value, bool) or not isinstance(value, int | float) or abs(value) > _LARGEST:
         return None
     if isinstance(value, float) and not value.is_integer():

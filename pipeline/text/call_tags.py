@@ -64,7 +64,8 @@ class CallTags:
     def _schema(self, tool: Columns) -> Value:
         sorts = self._form.name == "gemma4"  # its template sorts arguments, so the model does too
         source = json.dumps(parameters_of(tool), sort_keys=sorts)
-        schema: Value = json.loads(source, object_hook=_without_max_length)
+        # A mask would cut an argument, and the tool would run on it. Too long a one fails instead.
+        schema: Value = support.without_max_length(json.loads(source))
         try:
             rewritten = support.rewrite(json.dumps(schema))
         except (support.Unsupported, Endless):
@@ -77,13 +78,6 @@ class CallTags:
         compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([]))
         grammar = compiler.compile_structural_tag(tags.StructuralTag(format=build(sample, False)))
         return xgrammar.GrammarMatcher(grammar).accept_string(self._form.sample)
-
-
-def _without_max_length(part: Columns) -> Columns:
-    """A mask would cut an argument, and the tool would run on it. Too long a one fails instead."""
-    if isinstance(part.get("maxLength"), int):
-        del part["maxLength"]
-    return part
 
 
 def _built_in(family: str, schemas: Schemas, required: bool) -> tags.Format:

@@ -17,6 +17,7 @@ from pipeline.engine.dry_run import DryRun
 from pipeline.feedback.errors import JobError
 from pipeline.records import Constraint, Request, Sampling
 from pipeline.steps.calls import calls_in
+from pipeline.text.schemas.support import without_max_length
 from pipeline.text.tokenizer import tokenizer_of
 from tests.conftest import ROOT
 from tests.engine.call_formats import FAMILIES, ScriptedEngine
@@ -209,6 +210,15 @@ def test_an_argument_that_is_too_long_is_refused_and_not_cut(model_of):
     answer = says(request, FAMILIES["qwen"].calls(("fare", "Tobermory", 2)))
     with pytest.raises(ValueError, match=r"breaks maxLength .* 'Tobermory'"):
         calls_in(answer, request)
+
+
+def test_only_the_keyword_max_length_is_taken_out_of_a_tools_schema():
+    def schema(**limit):
+        text = {"type": "string", **limit}
+        named = {"maxLength": text, "enum": {"allOf": [text]}, "rule": {"const": {"maxLength": 4}}}
+        return {"properties": named, "definitions": {"const": text}}
+
+    assert without_max_length(schema(maxLength=4)) == schema()
 
 
 def test_xml_values_take_their_types_from_a_union(model_of):

@@ -6,16 +6,18 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from copy import deepcopy
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar, cast
 
 from pipeline.records.formats import FORMATS
 from pipeline.records.json_schema import SchemaDocument, Unsupported
 from pipeline.text.schemas.writing import Plain, Writer, drop_name_patterns, subschemas
 
+Schema = TypeVar("Schema")
+
+_SCHEMAS_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # What llguidance may refuse, in the order in which it is given up.
 _DISPENSABLE = ("minProperties", "maxProperties", "multipleOf", "maxLength", "minLength", *_BOUNDS)
@@ -67,11 +69,21 @@ def rewrite(source: str) -> Rewritten:
     return Rewritten("llguidance", schema, sorted(unenforced), inferred)
 
 
-def without_max_length(schema: Plain) -> Plain:
-    relaxed = deepcopy(schema)
-    for part in subschemas(relaxed):
-        part.pop("maxLength", None)
-    return relaxed
+def without_max_length(schema: Schema) -> Schema:
+    """A copy of a schema, as it was written or as it is rewritten, with no `maxLength` in it."""
+    if isinstance(schema, list):
+        return cast(Schema, [without_max_length(each) for each in schema])
+    if not isinstance(schema, dict):
+        return schema
+    relaxed = {}
+    for keyword, given in schema.items():
+        if keyword in ("const", "enum"):  # values, which are no schemas
+            relaxed[keyword] = given
+        elif keyword in _SCHEMAS_BY_NAME and isinstance(given, dict):
+            relaxed[keyword] = {name: without_max_length(each) for name, each in given.items()}
+        elif keyword != "maxLength":
+            relaxed[keyword] = without_max_length(given)
+    return cast(Schema, relaxed)
 
 
 def _suits_xgrammar(part: Plain) -> bool:
