@@ -107,9 +107,6 @@ class Output(Section):
             if self.is_folder and suffix[1:].isalpha():
                 raise ValueError(f"cannot write {suffix} files; end the path in .jsonl or .parquet")
             self.format = _SUFFIXES.get(suffix, "jsonl")
-        if self.by and self.split and self.format != "preference":
-            self.split.by, self.by = self.by, None
-            self.model_fields_set.discard("by")
         self._check_format_keys()
         self._check_computed_columns()
         if not self.is_folder:

@@ -149,6 +149,7 @@ def test_a_wrong_file_names_its_line_and_cause(load, text, message):
         ("output=rows.csv", "cannot write .csv"),
         ("output.format=chat", "writes a folder"),
         ("output.score=x", "goes with format preference"),
+        ("output={path: d, split: {test: 0.1}, by: x}", "by goes with format preference"),
         ("output={path: d, format: preference}", "needs score"),
         ("input.grid.a=[1]", "only one of path and grid"),
         ("input.repeat=10_000_001", "more than the limit of 10,000,000 rows"),
