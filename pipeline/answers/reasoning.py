@@ -128,7 +128,8 @@ class Channels(Markers):
         return Phase.REASONING if tail.endswith(self.label + self.body) else Phase.ANSWER
 
     def split(self, text: str) -> tuple[str, str]:
-        thoughts, answers = [], []
+        thoughts = []
+        answers = []
         for message in text.split(self.close):
             header, found, content = message.partition(self.body)
             if not found:

@@ -101,7 +101,8 @@ class _RowsRun(Run):
 
     def _conclude(self, result: Generated) -> None:
         """Say why rows are missing from the result, unless the job's own filters dropped them."""
-        rows, tell = self.summary["rows"], self._watcher.notice
+        rows = self.summary["rows"]
+        tell = self._watcher.notice
         if rows["failed"]:
             tell(
                 f"{count(rows['failed'], 'row')} failed: see the result's .rejected, or "

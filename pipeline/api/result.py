@@ -44,7 +44,9 @@ class Generated(datasets.Dataset):
             if given.arrow_schema.field(name).type == table.schema.field(name).type:
                 features[name] = given[name]
         result = cls(table, datasets.DatasetInfo(features=features))
-        result.rejected, result.summary, result.report = rejected, summary, report
+        result.rejected = rejected
+        result.summary = summary
+        result.report = report
         return result
 
 

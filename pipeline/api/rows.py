@@ -46,8 +46,10 @@ class GivenRows(Source):
 
     def __init__(self, rows: Rows, spec: Input) -> None:
         self._table = _table(rows, spec.limit)
-        self.names, self.features = self._table.names, self._table.features
-        digest, self._is_empty = hashlib.blake2b(), True
+        self.names = self._table.names
+        self.features = self._table.features
+        digest = hashlib.blake2b()
+        self._is_empty = True
         first = ""
         number = 0
         for number, row in enumerate(islice(self._table.read(), spec.limit), 1):

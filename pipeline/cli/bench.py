@@ -65,7 +65,8 @@ def bench(
     runs = contest.compare(loader, rows, engines, served)
     while True:
         with stdout_reserved():
-            if (result := next(runs, None)) is None:
+            result = next(runs, None)
+            if result is None:
                 break
         results.append(result)
         result["speed_up"] = _gain(result, results[0])
@@ -107,7 +108,8 @@ def _setup(results: list[Result], ours: Result) -> None:
             + (f", in tiles of {model['tile']}" if model["tile"] > 1 else ""),
         ]
     for result in results:
-        if tried := ", ".join(map(str, result.get("batch_sizes_tried", []))):
+        tried = ", ".join(map(str, result.get("batch_sizes_tried", [])))
+        if tried:
             lines.append(f"mlx-lm:   batches of {result['batch_size']}, the fastest of {tried}")
         if "server" in result:
             lines += _server(result, ours)
@@ -143,7 +145,8 @@ def _gain(result: Result, base: Result) -> float:
 
 
 def _histogram(result: Result, gain: float) -> None:
-    if not (lengths := result["accepted_lengths"]):
+    lengths = result["accepted_lengths"]
+    if not lengths:
         say("\nSpeculation drafted nothing on this sample.", out=True)
         return
     say(

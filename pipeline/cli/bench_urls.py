@@ -88,7 +88,8 @@ def _by_address(flag: str, values: tuple[str, ...], addresses: list[str]) -> dic
             url, _, value = given.partition("=")
             url = _checked(flag, "url", url)
         elif len(addresses) == 1:
-            url, value = addresses[0], given
+            url = addresses[0]
+            value = given
         else:
             raise JobError(f"{flag}: say which server this is for, as in {addresses[0]}=NAME")
         if url not in found:

@@ -121,7 +121,8 @@ def report(file: str, overrides: tuple[str, ...], limit: int | None) -> None:
     with store.explained(folder), store.glancing(folder) as checkpoint:
         if not checkpoint.history.runs():
             raise RunError(f"There is nothing to report on {job.output.path}; run the job first.")
-        if damage := store.find_damage(folder / store.CHECKPOINT):
+        damage = store.find_damage(folder / store.CHECKPOINT)
+        if damage:
             say(f"The report may be wrong. {store.explain(damage, folder)}", color="yellow")
         path = write_report(job, folder, checkpoint, live=store.is_live(folder))
     say(f"Wrote {near(path)}", out=True)

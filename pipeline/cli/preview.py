@@ -73,7 +73,9 @@ def _show(shown: PreviewRows) -> None:
     source = None
     for outcome in shown.outcomes:
         meta = outcome.meta
-        above, source = above if source == meta["source"] else {}, meta["source"]
+        if source != meta["source"]:
+            above = {}
+        source = meta["source"]
         title = file_line(**meta["source"])
         title += f", id {meta['id']}" if "/" in meta["id"] else ""  # a piece of its input row
         title += f", sample {meta['sample']}" if meta["sample"] else ""
@@ -108,7 +110,8 @@ def _show(shown: PreviewRows) -> None:
 
 
 def _usage(meta: Mapping[str, object], step: str) -> Mapping[str, object]:
-    return usage if isinstance(usage := meta.get(step), dict) else {}
+    usage = meta.get(step)
+    return usage if isinstance(usage, dict) else {}
 
 
 def _calls(step: str, calls: list[Columns]) -> None:

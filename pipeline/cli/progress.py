@@ -50,7 +50,8 @@ class _Lines(Watcher):
             self._show(f"Reading the input: {count(progress, 'row')}")
 
     def variant(self, number: int, total: int) -> None:
-        self._variant, self._first = f"Variant {number} of {total}: ", None
+        self._variant = f"Variant {number} of {total}: "
+        self._first = None
 
     def writing(self) -> None:
         self._show("Writing the output")
@@ -59,7 +60,9 @@ class _Lines(Watcher):
         say(text, color="yellow")
 
     def progress(self, summary: Summary) -> None:
-        rows, tokens, seconds = summary["rows"], summary["tokens"], summary["seconds"]["generate"]
+        rows = summary["rows"]
+        tokens = summary["tokens"]
+        seconds = summary["seconds"]["generate"]
         total = summary["target"] or sum(rows.values())
         done = rows["kept"] if summary["target"] else total - rows["pending"]
         parts = [f"{done:,}/{total:,} rows"]
@@ -97,7 +100,8 @@ class _Lines(Watcher):
         # Often at first, and every few minutes through a night.
         now = time.monotonic()
         if text != self._text and now - self._shown > min(5 + (now - self._began) / 5, 300):
-            self._shown, self._text = now, text
+            self._shown = now
+            self._text = text
             say(text)
 
 

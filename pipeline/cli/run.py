@@ -49,7 +49,8 @@ def run(
 
     limited = is_limited(overrides, limit)
     flags = RunFlags(fresh, undo_fresh, retry_failed, redo, undo_redo, where, limited)
-    job_run, summary = None, new_summary("stopped")
+    job_run = None
+    summary = new_summary("stopped")
     try:
         job = load(file, (*overrides, *_deadline(until, duration)), limit)
         with stdout_reserved(), progress(quiet) as watcher:
@@ -86,8 +87,10 @@ def _deadline(until: str | None, duration: str | None) -> list[str]:
 
 
 def _print_summary(job_run: Run) -> None:
-    summary, folder = job_run.summary, job_run.folder
-    state, rows = summary["state"], summary["rows"]
+    summary = job_run.summary
+    folder = job_run.folder
+    state = summary["state"]
+    rows = summary["rows"]
     if state == "failed" and not rows["kept"]:
         return
     color = "green" if state == "complete" and not rows["failed"] else "yellow"

@@ -83,7 +83,8 @@ def add(
     from pipeline.overnight.schedulers import default_scheduler, scheduler_of
 
     folder = working_folder()
-    job, at = load(file, overrides, limit), at.replace(second=0)
+    job = load(file, overrides, limit)
+    at = at.replace(second=0)
     if until == at or (duration and duration >= dt.timedelta(days=1)):
         raise JobError("A scheduled run must end before the next one starts, 24 hours later.")
     with stdout_reserved():
@@ -119,10 +120,12 @@ def add(
         say(f"First run: {next_time(at, dt.datetime.now()):%A %H:%M}. Log: {new.log}")
     for line in scheduler_of(new).advice():
         say(line)
-    if program := scheduler_of(new).guarded_program():
+    program = scheduler_of(new).guarded_program()
+    if program:
         for warning in on_protected_folders(job, program):
             say(warning, color="yellow")
-    if withheld := environment()[1]:
+    withheld = environment()[1]
+    if withheld:
         say(f"Left out as secret: {', '.join(withheld)}. For a Hub token, run `hf auth login`.")
 
 

@@ -82,7 +82,8 @@ def entries(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Columns | 
                 rows = batch.to_pylist(maps_as_pydicts=maps)
             except (ValueError, OverflowError, KeyError):
                 rows = [_row(batch, index, maps) for index in range(batch.num_rows)]
-            if encoded := [field for field in batch.schema if _holds_json(field.type)]:
+            encoded = [field for field in batch.schema if _holds_json(field.type)]
+            if encoded:
                 rows = [row if isinstance(row, str) else _with_values(row, encoded) for row in rows]
             yield from enumerate(rows, number + 1)
             number += len(rows)
@@ -127,7 +128,8 @@ def _open(path: Path) -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch]]]:
         with pa.OSFile(os.fsencode(path)) as file:
             if kind == "parquet":
                 parquet = _parquet(file)
-                schema, batches = parquet.schema_arrow, _parquet_batches(parquet)
+                schema = parquet.schema_arrow
+                batches = _parquet_batches(parquet)
             else:
                 schema, batches = _ipc(path, magic)
             if len(set(schema.names)) < len(schema.names):

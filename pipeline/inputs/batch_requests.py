@@ -54,12 +54,14 @@ def batch_request(given: Columns, url: object) -> Conversation:
             "only /v1/chat/completions, /v1/responses and /v1/completions requests are "
             f"supported, not {url}"
         )
-    request.sampling, request.constraint = _sampling(body), _constraint(body)
+    request.sampling = _sampling(body)
+    request.constraint = _constraint(body)
     request.default_sampling = _OPENAI_SAMPLING
     if body.pop("continue_final_message", False):
         request.continues = True
         body.pop("add_generation_prompt", None)
-    if (effort := body.pop("reasoning_effort", body.pop("reasoning.effort", None))) is not None:
+    effort = body.pop("reasoning_effort", body.pop("reasoning.effort", None))
+    if effort is not None:
         request.reasoning_effort = as_text(effort, "`reasoning_effort`")
     tools = body.pop("tools", None)
     match parsed(body.get("tool_choice")):
@@ -102,7 +104,8 @@ def _flattened(given: Columns) -> Columns:
 def _completion(body: Columns) -> Conversation:
     prompt = body.pop("prompt", None)
     prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
-    if type(alternatives := body.get("logprobs")) is int:
+    alternatives = body.get("logprobs")
+    if type(alternatives) is int:
         body |= {"logprobs": True, "top_logprobs": alternatives}
     return Conversation([{"role": "user", "content": as_text(prompt, "`prompt`")}], raw=True)
 
@@ -112,17 +115,20 @@ def _response(body: Columns) -> Conversation:
     items = body.pop("input", None)
     if not isinstance(items, list) or not items:
         items = [{"role": "user", "content": as_text(items, "`input`")}]
-    if instructions := body.pop("instructions", None):
+    instructions = body.pop("instructions", None)
+    if instructions:
         items = [{"role": "system", "content": instructions}, *items]
     request = Conversation(as_messages(_as_chat(items)))
     functions: list[Value] = []
     for tool in as_tools(body.pop("tools", None)) or []:
-        if (kind := tool.pop("type", "function")) == "function":
+        kind = tool.pop("type", "function")
+        if kind == "function":
             functions.append({"type": kind, "function": tool})
         else:
             raise _unsupported(f"{kind} tool")
     body["tools"] = functions
-    if isinstance(form := body.pop("text.format", None), dict):
+    form = body.pop("text.format", None)
+    if isinstance(form, dict):
         body["response_format"] = {"type": form.get("type"), "json_schema": form}
     if "top_logprobs" in body:
         body["logprobs"] = True
@@ -167,7 +173,8 @@ def _sampling(body: Columns) -> Columns:
 
 def _constraint(body: Columns) -> Constraint | None:
     """The first that the body gives. Any other stays in it."""
-    if constraint := _response_format(body.pop("response_format", None)):
+    constraint = _response_format(body.pop("response_format", None))
+    if constraint:
         return constraint
     for name, kind in _GUIDED.items():
         for key in f"guided_{name}", f"structured_outputs.{name}":

@@ -16,17 +16,20 @@ REQUEST_COLUMNS = ("messages", "prompt", "turns", "conversations", "instruction"
 
 def conversation(columns: Mapping[str, Value]) -> Conversation:
     """Raises ValueError, with a message about the row, if it holds no usable request."""
-    if isinstance(body := _cell(columns, "body"), dict) and find_column(columns, "custom_id"):
+    body = _cell(columns, "body")
+    if isinstance(body, dict) and find_column(columns, "custom_id"):
         return batch_request(body, _cell(columns, "url"))
     for name in REQUEST_COLUMNS:
-        if (value := _cell(columns, name)) is not None:
+        value = _cell(columns, name)
+        if value is not None:
             break
     else:
         raise ValueError(_no_request(columns))
 
     turns: list[str] = []
     if name == "turns":
-        messages, turns = [], _turns(value)
+        messages = []
+        turns = _turns(value)
     elif name == "instruction":
         messages = [*_history(_cell(columns, "history")), _user(_alpaca(value, columns))]
     elif name == "prompt" and not isinstance(value, list):
@@ -78,7 +81,8 @@ def _alpaca(instruction: object, columns: Mapping[str, Value]) -> str:
     instances = _cell(columns, "instances")  # Self-Instruct keeps the input one level down
     if isinstance(instances, list) and instances and isinstance(instances[0], dict):
         columns = {**instances[0], **columns}
-    text, context = as_text(instruction, "`instruction`"), _cell(columns, "input")
+    text = as_text(instruction, "`instruction`")
+    context = _cell(columns, "input")
     return text if context is None else f"{text}\n\n{as_text(context, '`input`')}"
 
 

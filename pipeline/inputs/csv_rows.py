@@ -49,7 +49,8 @@ def read(path: Path, options: Options) -> Iterator[Entry]:
         sample = list(islice(source, 1))
         separators = "\t,;|" if ".tsv" in path.name.lower() else _SEPARATORS
         if sample and (declared := _DECLARATION.fullmatch(sample[0])):
-            separators, sample[0] = declared[1], "\n"
+            separators = declared[1]
+            sample[0] = "\n"
         # Lines above a given header are not parsed, since a title's quotes need not match.
         start = options.header or 1
         source = islice(chain(sample, source), min(start - 1, sys.maxsize), None)
@@ -59,28 +60,33 @@ def read(path: Path, options: Options) -> Iterator[Entry]:
         layouts = [found for each in separators if (found := _layout(sample, each, options))]
         records = partial(_records, chain(sample, source), start=start)
         if not layouts:
-            if first := next(records(separators[0]), None):
+            first = next(records(separators[0]), None)
+            if first:
                 cause = "no header is found near the start of the file; set `input.header`"
                 raise Unreadable(cause, first.line)
             return
         layout = max(layouts, key=lambda layout: layout.fit)
         head = layout.head
-        if damage := _damage("".join(head.cells), text.encoding):
+        damage = _damage("".join(head.cells), text.encoding)
+        if damage:
             raise Unreadable(damage, head.line)
         names = head.names()
         spaced = len(names) > 1 and all(cell.startswith(" ") for cell in head.cells[1:])
         spaced &= not head.cells[0].startswith(" ")
         if len(names) == 1:
             head = replace(head, is_ambiguous=any(each.head.is_ambiguous for each in layouts))
-        if doubt := head.doubt(options):
+        doubt = head.doubt(options)
+        if doubt:
             yield head.line, doubt
         for record in records(layout.separator):
             line, cells, _ = record
-            if doubt := _check_quotes(record, len(names), layout.separator):
+            doubt = _check_quotes(record, len(names), layout.separator)
+            if doubt:
                 yield line, doubt
             if line <= head.line:
                 continue
-            if damage := _damage("".join(record.lines), text.encoding):
+            damage = _damage("".join(record.lines), text.encoding)
+            if damage:
                 yield line, damage
             elif head.line and cells == head.cells:  # joined files repeat it
                 yield line, table_rows.REPEATED_HEADER
@@ -95,7 +101,8 @@ def _checked(text: TextIO) -> Iterator[str]:
     for number, line in lines(text):
         if line is None:  # its quotes are unread, so where the next record starts is not known
             raise Unreadable(reading.TOO_LONG, number)
-        if damage := _damage(line, text.encoding):
+        damage = _damage(line, text.encoding)
+        if damage:
             damaged += 1
             first_damage = first_damage or Unreadable(damage, number)
             if damaged > max(_MAX_DAMAGED_LINES, number * _MAX_DAMAGED_SHARE):
@@ -170,9 +177,11 @@ def _spaced(line: str, separator: str) -> list[str] | None:
     """The cells of a line typed as `a, "b, c"`, with spaces outside the quotes."""
     gap = re.escape(separator)
     cell = re.compile(rf' *"((?:[^"]|"")*+)" *(?:{gap}|\n?\Z)|(?! *")([^{gap}\n]*)(?:{gap}|\n?\Z)')
-    cells, at = [], 0
+    cells = []
+    at = 0
     while at < len(line):
-        if not (match := cell.match(line, at)):
+        match = cell.match(line, at)
+        if not match:
             return None
         cells.append(match[2] if match[1] is None else match[1].replace('""', '"'))
         at = match.end()

@@ -14,7 +14,8 @@ from pipeline.inputs.reading import Empty, Entry, Guess, Options, Unreadable, pa
 
 def read_document(path: Path, reader: str, name: str, options: Options) -> Iterator[Entry]:
     """`name` is the rows' `path`. A page's number stands for its line."""
-    texts, length = [], 0
+    texts = []
+    length = 0
     for part in _parts(Task(path, reader, options.encoding if reader == "web" else None), options):
         if isinstance(part, Omission) and part.number and reader == "pdf":  # a page that is lost
             yield part.number, part.text
@@ -57,7 +58,8 @@ def read_sheet(path: Path, options: Options) -> Iterator[Entry]:
     if head.line in faults:
         raise Unreadable(faults[head.line], head.line)
     names = head.names()
-    if doubt := head.doubt(options):
+    doubt = head.doubt(options)
+    if doubt:
         yield head.line, doubt
     for line, cells in chain(sample, rest):
         while warnings:
@@ -76,7 +78,9 @@ def read_sheet(path: Path, options: Options) -> Iterator[Entry]:
 def _head(sample: list[SheetRow], options: Options) -> table_rows.TableHead:
     """Guessed from the rectangle that holds the cells, since a table need not start at A1."""
     left = min(next(n for n, cell in enumerate(row.cells) if cell.strip()) for row in sample)
-    left, right = 0 if options.header is False else left, max(len(row.cells) for row in sample)
+    if options.header is False:
+        left = 0
+    right = max(len(row.cells) for row in sample)
     padded = [(line, cells[left:] + [""] * (right - len(cells))) for line, cells in sample]
     gaps = [at for at, (a, b) in enumerate(pairwise(sample), 1) if b.number > a.number + 1]
     head = table_rows.find_head(padded, gaps, options)

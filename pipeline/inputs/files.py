@@ -142,8 +142,10 @@ def find(pattern: Path, split: str | None = None) -> Listing:
             raise JobError(f"{pattern}: the name does not tell the format. Use one of {KNOWN}")
         return Listing([File(pattern, pattern.parent)])
     root, wildcards = _anchor(pattern)
-    if not wildcards and (saved := _saved_dataset(root, split)):
-        return Listing([File(path, root) for path in saved])
+    if not wildcards:
+        saved = _saved_dataset(root, split)
+        if saved:
+            return Listing([File(path, root) for path in saved])
     # A pattern such as `**/*` matches both a folder and the files in it.
     found = list({path: None for match in _matches(root, wildcards) for path in _walk(match)})
     found = [path for path in found if not _is_part_of_web_page(path, root)]
@@ -181,7 +183,8 @@ def _is_part_of_web_page(path: Path, root: Path) -> bool:
 def would_find(pattern: Path, path: Path) -> bool:
     """Whether `find` would list this file, or files in this folder, once it is written."""
     root, wildcards = _anchor(pattern)
-    root, path = root.resolve(), path.resolve()
+    root = root.resolve()
+    path = path.resolve()
     if not path.is_relative_to(root):
         return root.is_relative_to(path)
     inside = path.relative_to(root).parts
@@ -212,7 +215,9 @@ def _matches(root: Path, wildcards: tuple[str, ...]) -> list[Path]:
 def _walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     if not path.is_dir():
         yield path
-    elif (real := path.resolve()) not in above:  # links may form a loop
+        return
+    real = path.resolve()
+    if real not in above:  # links may form a loop
         try:
             children = [child for child in path.iterdir() if not _CLUTTER.fullmatch(child.name)]
         except OSError as error:
@@ -224,7 +229,8 @@ def _walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 def _saved_dataset(folder: Path, split: str | None) -> list[Path]:
     """The Arrow files of a folder that `save_to_disk` wrote, if it is one."""
     try:
-        if (index := folder / "dataset_dict.json").is_file():
+        index = folder / "dataset_dict.json"
+        if index.is_file():
             folder /= choose_split(json.loads(index.read_bytes())["splits"], split, str(folder))
         elif not (folder / "dataset_info.json").is_file() or not (folder / "state.json").is_file():
             return []
@@ -275,8 +281,8 @@ def with_public_sources(meta: Value) -> Value:
         return meta
     meta = dict(meta)
     source = meta.get("source")
-    if isinstance(source, dict) and isinstance(file := source.get("file"), str):
-        meta["source"] = source | {"file": public_name(file)}
+    if isinstance(source, dict) and isinstance(source.get("file"), str):
+        meta["source"] = source | {"file": public_name(source["file"])}
     if "input" in meta:
         meta["input"] = with_public_sources(meta["input"])
     return meta

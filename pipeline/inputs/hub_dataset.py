@@ -20,7 +20,9 @@ class HubDataset:
     def __init__(self, name: str, config: str | None, split: str | None) -> None:
         import huggingface_hub
 
-        self._name, self._config, self._split = name, config, split
+        self._name = name
+        self._config = config
+        self._split = split
         with self._explained():
             self.revision = huggingface_hub.dataset_info(name, timeout=30).sha
 

@@ -82,9 +82,11 @@ def _wrapper(cursor: _Cursor) -> str | None:
     """The key that holds the rows, in a document such as {"version": 1, "data": [...]}."""
     if cursor.peek() != "{":
         return None
-    lists, is_row = [], False
+    lists = []
+    is_row = False
     for key in cursor.fields():
-        token, name = cursor.peek(), key.strip().casefold()
+        token = cursor.peek()
+        name = key.strip().casefold()
         is_row |= (name in REQUEST_COLUMNS and token != "{") or (name, token) == ("text", '"')
         if token == "[":
             if {type(cursor.value()[0]) for _ in cursor.members("[", "]")} >= {dict}:
@@ -166,7 +168,8 @@ class _Cursor:
                     return value, source
 
     def _expect(self, token: str) -> None:
-        if (found := self.peek()) != token:
+        found = self.peek()
+        if found != token:
             cause = f"expected {token!r}, found {found!r}" if found else "the file is cut short"
             raise Unreadable(f"not valid JSON: {cause}", self.line)
         self._at += 1
@@ -181,7 +184,8 @@ class _Cursor:
             raise Unreadable(reading.TOO_LONG, self.line)
         more = self._text.read(max(held, 2**16))  # doubling keeps a long value's cost linear
         if more:
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
+            self._buffer = self._buffer[self._at :] + more
+            self._at = 0
         return bool(more)
 
 

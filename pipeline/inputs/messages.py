@@ -173,9 +173,11 @@ def _function_calls(value: object, what: str) -> list[Columns]:
 
 
 def _tool_call(value: object, what: str) -> Columns:
-    if not isinstance(given := _from_json(value, f"a call in {what}"), dict):
+    given = _from_json(value, f"a call in {what}")
+    if not isinstance(given, dict):
         raise ValueError(f"each of the `tool_calls` of {what} must be an object")
     call = _with_objects(given, f"a call in {what}")
-    if isinstance(function := call.get("function"), dict):
+    function = call.get("function")
+    if isinstance(function, dict):
         function.setdefault("arguments", {})
     return call

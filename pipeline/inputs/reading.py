@@ -146,7 +146,8 @@ def is_too_deep(value: Columns) -> bool:
     level: list[Columns | list[Value]] = [value]
     for _ in range(MAX_DEPTH):
         items = (i for each in level for i in (each.values() if isinstance(each, dict) else each))
-        if not (level := [item for item in items if isinstance(item, dict | list)]):
+        level = [item for item in items if isinstance(item, dict | list)]
+        if not level:
             return False
     return True
 

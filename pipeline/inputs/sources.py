@@ -45,7 +45,8 @@ def read_table(
 ) -> list[Columns]:
     """A small input, whole. Any broken row refuses it, since templates may draw any row."""
     _check_encoding(encoding)
-    table, options = [], Options(encoding, in_tables=True, extractions=extractions or Extractions())
+    table = []
+    options = Options(encoding, in_tables=True, extractions=extractions or Extractions())
     found = files.find(path).files
     found.sort(key=lambda file: file.path)
     listed = {path_as_text(file.path): file for file in found}
@@ -68,7 +69,9 @@ class Source(ABC):
         self.places: dict[str, str] = {}  # of the files that rows do not name by their path
         self._guesses = Guesses()
         self._remarks: list[str] = []
-        self._name, self._limit, self._repeat = name, spec.limit, spec.repeat
+        self._name = name
+        self._limit = spec.limit
+        self._repeat = spec.repeat
         self.fingerprint = hashlib.sha256(
             values.dumps([identity, self._limit, self._repeat])
         ).hexdigest()
@@ -107,9 +110,13 @@ class Source(ABC):
 
     def _rounds(self, extractions: Extractions) -> Iterator[Row]:
         # Whole rounds, so that a job stopped early has covered its input evenly.
-        readable, broken = False, None
+        readable = False
+        broken = None
         for row in self._read(extractions):
-            readable, broken = readable or not row.error, broken or (row if row.error else None)
+            if row.error:
+                broken = broken or row
+            else:
+                readable = True
             yield row
         if not readable:
             cause = f" that can be read. {failure_of(broken, self.places)}" if broken else ""
@@ -146,7 +153,8 @@ class _Files(Source):
     def schema(self) -> dict[str, pa.DataType]:
         declared: dict[str, list[pa.DataType]] = {}
         for file in self._listed.values():
-            if (types := file.types()) is None:
+            types = file.types()
+            if types is None:
                 return {}
             for name, kind in types.items():
                 declared.setdefault(name, []).append(kind)
@@ -158,7 +166,8 @@ class _Files(Source):
 
     def check_unchanged(self) -> None:
         for name, file in self._listed.items():
-            if (stamp := _stamp(file.path)) != self._stamps[name]:
+            stamp = _stamp(file.path)
+            if stamp != self._stamps[name]:
                 place = self.places.get(name, name)
                 raise RunError(
                     f"The input {place} {'changed' if stamp else 'vanished'} during the run. "
@@ -212,7 +221,8 @@ def _on_unused_keys(spec: Input, paths: list[Path]) -> Iterator[str]:
 
 
 def _on_skipped(found: list[files.Listing], base: Path) -> Iterator[str]:
-    if unknown := sorted(path for listing in found for path in listing.unknown):
+    unknown = sorted(path for listing in found for path in listing.unknown)
+    if unknown:
         yield (
             f"Skipped {len(unknown):,} input file(s) of unknown format, "
             f"such as {files.place_of(unknown[0], base)}."

@@ -129,7 +129,8 @@ def _of_one_column(cells: list[str], top: int, gaps: list[int]) -> Header:
     if later is not None:
         is_titled = later <= first + 1 or later in gaps or " " in cells[first].strip()
     elif gaps == [1] and top > 1:
-        later, is_titled = 1, not _like_prose(cells[1:2])
+        later = 1
+        is_titled = not _like_prose(cells[1:2])
     else:
         return Header(first)
     # A title is seldom spelled like `town`, and a header seldom like the values under it.

@@ -18,7 +18,8 @@ from pipeline.system.encoding import encoding_of
 Location = tuple[str | int, ...]  # the keys that lead to a value
 
 MAX_BYTES = 1024**2
-MAX_VALUES, MAX_CHARACTERS = 200_000, 16_000_000  # after aliases are expanded
+MAX_VALUES = 200_000  # this and the next count with aliases expanded
+MAX_CHARACTERS = 16_000_000
 MAX_DEPTH = 100
 
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -43,10 +44,12 @@ class Document:
 
     def __init__(self, text: str, name: str, *, numbered: bool = True) -> None:
         self.places: dict[Location, Origin] = {}
-        self._name, self._numbered = name, numbered
+        self._name = name
+        self._numbered = numbered
         self._text = text
         self._values = self._characters = 0
-        if deep := _BRACKETS.search(text):  # the scanner would take seconds to find that out
+        deep = _BRACKETS.search(text)  # the scanner would take seconds to find that out
+        if deep:
             line = text.count("\n", 0, deep.start())
             raise JobError(f"{self._origin(line)}: nested more than {MAX_DEPTH} deep")
         try:

@@ -120,14 +120,16 @@ class Output(Section):
     def _check_format_keys(self) -> None:
         foreign = self.model_fields_set - FORMAT_KEYS.get(self.format, set())
         for name, keys in FORMAT_KEYS.items():
-            if stray := sorted(foreign & keys):
+            stray = sorted(foreign & keys)
+            if stray:
                 raise ValueError(f"{stray[0]} goes with format {name}, not {self.format}")
         if self.messages and (self.prompt or self.completion):
             raise ValueError("give messages, or prompt and completion, not both")
         if self.chosen or self.rejected:
             if not (self.chosen and self.rejected):
                 raise ValueError("a pair needs both chosen and rejected")
-            if both := [key for key in RANKING_KEYS if getattr(self, key)]:
+            both = [key for key in RANKING_KEYS if getattr(self, key)]
+            if both:
                 raise ValueError(f"chosen and rejected make each row a pair, so take out {both[0]}")
         elif self.format == "preference" and not self.score:
             raise ValueError(
@@ -138,7 +140,8 @@ class Output(Section):
     def _check_computed_columns(self) -> None:
         if self.computed_columns and self.format == "openai-batch":
             raise ValueError("format openai-batch has fixed fields, so it takes no columns")
-        if taken := sorted(_OWN_COLUMNS.get(self.format, set()) & self.computed_columns.keys()):
+        taken = sorted(_OWN_COLUMNS.get(self.format, set()) & self.computed_columns.keys())
+        if taken:
             raise ValueError(
                 f"format {self.format} writes {taken[0]} itself; set it with output.{taken[0]}, "
                 "not under columns"

@@ -55,9 +55,11 @@ class Cluster(Section):
 
 
 def _prefix_cache(value: object, info: ValidationInfo) -> bool | int | list[Path]:
-    if isinstance(value := switch(value), bool):
+    value = switch(value)
+    if isinstance(value, bool):
         return value
-    if (size := parse_size(value)) is not None:
+    size = parse_size(value)
+    if size is not None:
         return size
     names = [name for name in listed(value) if isinstance(name, str | Path)]
     if len(names) < len(listed(value)):

@@ -60,7 +60,8 @@ def normal_form(value: Value) -> str:
         return repr(sorted(fields))
     if isinstance(value, list):
         return repr([normal_form(each) for each in value])
-    if (number := as_number(value)) is not None:
+    number = as_number(value)
+    if number is not None:
         return repr(number)
     return "" if value is None else caseless(str(value).strip())
 

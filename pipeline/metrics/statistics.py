@@ -18,7 +18,8 @@ from pipeline.store.spool import Spool
 STRAY_ANSWERS = 30  # that are no row's gold, and still have a name in `confusion`
 THRESHOLDS = 20
 _FEW_NUMBERS = 10  # so many different ones are labels, even if none recurs
-_SHOWN_COLUMNS, _SHOWN_LENGTH = 4, 200
+_SHOWN_COLUMNS = 4
+_SHOWN_LENGTH = 200
 
 
 def metrics_of(predictions: Predictions, spool: Spool) -> Metrics:
@@ -42,9 +43,11 @@ def metrics_of(predictions: Predictions, spool: Spool) -> Metrics:
     if predictions.labels and (not are_numbers or _are_classes(filled, len(golds))):
         metrics["macro_f1"], metrics["kappa"] = _agreement(table)
         metrics["confusion"] = _confusion(table, predictions.labels, predictions.answers)
-    if fields := {name: each for name, each in predictions.fields.items() if len(each.table)}:
+    fields = {name: each for name, each in predictions.fields.items() if len(each.table)}
+    if fields:
         metrics["fields"] = {str(name): metrics_of(each, spool) for name, each in fields.items()}
-    if thresholds := _thresholds(table):
+    thresholds = _thresholds(table)
+    if thresholds:
         metrics["thresholds"] = thresholds
     metrics["mistakes"] = [_mistake(each, spool) for each in predictions.mistakes]
     return metrics
@@ -59,7 +62,8 @@ def _errors(table: Table) -> tuple[float | None, float | None]:
     """The mean absolute error, and Spearman's correlation, which a constant does not have."""
     if not len(table):
         return None, None
-    golds, answers = table["gold_number"], table["answer_number"]
+    golds = table["gold_number"]
+    answers = table["answer_number"]
     varies = np.ptp(golds) and np.ptp(answers)
     spearman = float(spearmanr(golds, answers).statistic) if varies else None
     return float(mean_absolute_error(golds, answers)), spearman
@@ -67,7 +71,9 @@ def _errors(table: Table) -> tuple[float | None, float | None]:
 
 def _agreement(table: Table) -> tuple[float, float | None]:
     """Macro F1, and Cohen's kappa, which needs more than one label."""
-    golds, answers, weights = table["gold"], table["answer"], table["weight"]
+    golds = table["gold"]
+    answers = table["answer"]
+    weights = table["weight"]
     seen = np.union1d(golds, answers[answers != UNANSWERED])
     f1 = f1_score(golds, answers, labels=seen, average="macro", sample_weight=weights)
     # Answers that are no row's gold cannot agree by chance, so kappa may take them for one.
@@ -87,7 +93,8 @@ def _confusion(
     names[UNANSWERED] = NO_ANSWER
     confusion: dict[str, Counter[str]] = {}
     for gold, answer, weight in zip(table["gold"], table["answer"], table["weight"], strict=True):
-        if (row := confusion.get(labels[gold])) is None:
+        row = confusion.get(labels[gold])
+        if row is None:
             row = confusion[labels[gold]] = Counter()
         row[names.get(answer, OTHER_ANSWERS)] += int(weight)
     return {gold: dict(row.most_common()) for gold, row in confusion.items()}
@@ -95,10 +102,12 @@ def _confusion(
 
 def _thresholds(table: Table) -> list[Threshold]:
     """What `keep: confidence >= threshold` would leave, at thresholds spread over the rows."""
-    rated, rows = table[~np.isnan(table["confidence"])], int(table["weight"].sum())
+    rated = table[~np.isnan(table["confidence"])]
+    rows = int(table["weight"].sum())
     if not len(rated):
         return []
-    confidences, shares = rated["confidence"], np.arange(THRESHOLDS) / THRESHOLDS
+    confidences = rated["confidence"]
+    shares = np.arange(THRESHOLDS) / THRESHOLDS
     points: dict[int, Threshold] = {}
     for threshold in map(_typeable, np.quantile(confidences, shares, method="higher")):
         kept = rated["right"][confidences >= threshold]

@@ -58,7 +58,8 @@ class Column:
             if kind is int:
                 self._kinds.add(int)
                 numbers = cast(list[int], same)
-                self._low, self._high = min(self._low, *numbers), max(self._high, *numbers)
+                self._low = min(self._low, *numbers)
+                self._high = max(self._high, *numbers)
             elif kind is Decimal:
                 self._see_decimals(cast(list[Decimal], same))
             elif issubclass(kind, datetime):
@@ -102,7 +103,8 @@ class Column:
 
     def array(self, values: list[Value]) -> pa.Array:
         kind = self.type
-        if (storage := _storage(kind)) != kind:  # Arrow builds no nested extension type directly
+        storage = _storage(kind)
+        if storage != kind:  # Arrow builds no nested extension type directly
             return pa.array([_fitted(value, kind) for value in values], storage).cast(kind)
         try:
             if not self.mixed:
@@ -142,7 +144,8 @@ class Column:
         for order in set(map(tuple, objects)):
             self._keys = order if self._keys is None else self._keys
             self._orders_differ |= order != self._keys
-            self._keys_differ |= (names := set(order)) != set(self._keys)
+            names = set(order)
+            self._keys_differ |= names != set(self._keys)
             self._has_messages |= any(names >= each for each in _MESSAGE_KEYS)
             self._has_functions |= any(names >= each for each in _FUNCTION_KEYS)
         keys = dict.fromkeys(chain(self._fields, *objects))
@@ -255,7 +258,8 @@ def _fitted(value: Value, kind: pa.DataType) -> Value:
     if isinstance(kind, pa.JsonType):
         return to_json(value)
     if pa.types.is_string(kind):
-        text = value if isinstance(value := plain(value), str) else to_json(value)
+        value = plain(value)
+        text = value if isinstance(value, str) else to_json(value)
         return text.encode(errors="replace")
     if pa.types.is_list(kind) and isinstance(value, list | tuple):
         return [_fitted(item, kind.value_type) for item in value]
@@ -268,7 +272,8 @@ def _example(schema: object, root: object, depth: int, open_references: set[str]
     """A value with every field that the schema names, or None where its type is not settled."""
     if not isinstance(schema, dict) or not depth:
         return None
-    if isinstance(reference := schema.get("$ref"), str):
+    reference = schema.get("$ref")
+    if isinstance(reference, str):
         if reference in open_references:
             return None
         target = root
@@ -281,7 +286,8 @@ def _example(schema: object, root: object, depth: int, open_references: set[str]
         options = options or [{**schema, "type": each} for each in kind or ()]
         options = [option for option in options if option != {**option, "type": "null"}]
         return _example(options[0], root, depth - 1, open_references) if len(options) == 1 else None
-    if properties := schema.get("properties"):
+    properties = schema.get("properties")
+    if properties:
         return {k: _example(v, root, depth - 1, open_references) for k, v in properties.items()}
     if kind == "array":
         return [_example(schema.get("items"), root, depth - 1, open_references)]

@@ -66,7 +66,8 @@ def _lines(identity: str, samples: list[OutputRow], info: DatasetInfo) -> Iterat
 
     rows = [sample.columns for sample in samples if not sample.error]
     choices = [_choice(row, step) for row in rows if (step := _last_answered(row, info.answers))]
-    (url, request), digest = _request(columns), _digest(identity)
+    url, request = _request(columns)
+    digest = _digest(identity)
     if not choices:
         yield line(digest, None)
     elif url.endswith("/responses"):  # which has no `choices`, so each sample is a line
@@ -205,13 +206,16 @@ def _last_answered(row: Columns, steps: tuple[str, ...]) -> str | None:
 
 
 def _choice(row: Columns, step: str) -> _Choice:
-    meta, answer = cast(_StepMeta, _meta(row).get(step, {})), row.get(step)
+    meta = cast(_StepMeta, _meta(row).get(step, {}))
+    answer = row.get(step)
     # Under `turns` there is a list of tokens for each reply.
     parts = cast(list[TokenLogprob | list[TokenLogprob]], meta.get("logprobs") or [])
-    text, calls = answer if isinstance(answer, str) else to_json(answer), []
+    text = answer if isinstance(answer, str) else to_json(answer)
+    calls = []
     match row.get(f"{step}_messages"):
         case [*_, {"content": str(content), "tool_calls": list(made)}] if f"{step}_calls" in row:
-            text, calls = content, list(map(_with_text_arguments, made))
+            text = content
+            calls = list(map(_with_text_arguments, made))
     finish_reason = meta.get("finish_reason", "stop").replace("repetition", "length")
     return _Choice(
         text,

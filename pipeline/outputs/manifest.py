@@ -56,6 +56,9 @@ class Manifest:
         if version not in versions:
             self.record([*versions, version])
 
+    def keep_only(self, version: Version) -> None:
+        self.record([version])
+
     def record(self, versions: list[Version]) -> None:
         if versions == self.versions():
             return

@@ -202,7 +202,7 @@ class Destination:
             self._clear_old()
         else:
             replace_file(dataset, self._real)
-        self._manifest.record([version])
+        self._manifest.keep_only(version)
 
     def _clear_old(self) -> None:
         """Delete the previous dataset, and bring along whatever else was in its folder."""

@@ -24,7 +24,8 @@ def on_protected_folders(job: Job, program: Path) -> Iterator[str]:
     """What macOS would keep from a run that this program starts in the background."""
     needed = _needed_by(job)
     for folder in _PROTECTED:
-        if held := [what for what, paths in needed.items() if _holds(folder, *paths)]:
+        held = [what for what, paths in needed.items() if _holds(folder, *paths)]
+        if held:
             yield (
                 f"macOS keeps background programs out of {folder}, which holds "
                 f"{' and '.join(held)}. Use another folder, or give Full Disk Access to {program} "
@@ -33,7 +34,8 @@ def on_protected_folders(job: Job, program: Path) -> Iterator[str]:
 
 
 def on_synced_checkpoint(run_folder: Path) -> Iterator[str]:
-    if folder := _synced_folder(run_folder.resolve()):
+    folder = _synced_folder(run_folder.resolve())
+    if folder:
         yield (
             f"The checkpoint is in {folder}, which is synced. A sync service uploads it again and "
             "again, and can damage it or take it off the disk. Set output to a place that is not "

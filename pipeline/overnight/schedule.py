@@ -150,7 +150,8 @@ def schedules() -> list[Schedule]:
 
 def environment() -> tuple[dict[str, str], list[str]]:
     """The variables that a run needs from this shell, and the names of those that are secret."""
-    carried, withheld = {}, []
+    carried = {}
+    withheld = []
     for name, value in sorted(os.environ.items()):
         if not CARRIED.fullmatch(name) or not value:
             continue

@@ -52,7 +52,9 @@ def write_report(
 
     steps = [step for _, step in job.all_steps()]
     names = list(dict.fromkeys(step.name for step in steps if step.name))
-    profile, failed, filtered = Profile(names), Causes(names), Causes(names)
+    profile = Profile(names)
+    failed = Causes(names)
+    filtered = Causes(names)
     for outcome in outcomes("kept", 0.6):
         profile.add(outcome.brief_columns)
     labels = store.facts.steps

@@ -95,7 +95,8 @@ class Profile:
         meta = _object(columns, "_meta")
         for step in self.steps:  # first, so that a wide input does not crowd them out
             self._add(step, columns.get(step), True, 0)
-            if isinstance(usage := meta.get(step), dict) and "completion_tokens" in usage:
+            usage = meta.get(step)
+            if isinstance(usage, dict) and "completion_tokens" in usage:
                 tokens = usage["completion_tokens"]
                 if 0 <= tokens <= MAX_TOKEN_COUNT:  # release 0.2.0 stored whatever a server said
                     self.tokens.setdefault(step, array("I")).append(tokens)
@@ -171,7 +172,8 @@ class Causes:
 
 
 def _object(parent: Columns, name: str) -> Columns:
-    return value if isinstance(value := parent.get(name), dict) else {}
+    value = parent.get(name)
+    return value if isinstance(value, dict) else {}
 
 
 def cell(value: Value, length: int = _CELL_LENGTH) -> str:
@@ -183,7 +185,8 @@ def shown(columns: Columns, steps: list[str]) -> Shown:
     inputs = [name for name in columns if name != "_meta" and name not in steps]
     cells = [(name, columns[name], False) for name in inputs[:8]]
     for step in filter(columns.__contains__, steps):
-        if isinstance(value := columns[step], dict) and value:
+        value = columns[step]
+        if isinstance(value, dict) and value:
             cells += [(f"{step}.{key}", item, True) for key, item in value.items()]
         else:
             cells.append((step, value, True))

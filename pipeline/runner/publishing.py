@@ -85,7 +85,8 @@ def rejection(outcome: Outcome, steps: Sequence[str]) -> dict[str, object]:
 
 def _is_conversational(plan: Plan) -> bool:
     """TRL applies a chat template only to messages, so only raw prompts make pairs of text."""
-    if (asked := plan.context.job.output.conversational) is not None:
+    asked = plan.context.job.output.conversational
+    if asked is not None:
         return asked
     return not plan.generating or any(s.model.chat_template is not False for s in plan.generating)
 
@@ -96,5 +97,6 @@ def _records(job: Job, index: Store) -> Iterator[outputs.OutputRow]:
         index.outcomes.read("kept", "failed") if with_errors else index.outcomes.read("kept")
     ):
         split = each.export.get("split", "train")
-        parts, computed = each.export.get("parts", {}), each.export.get("columns", {})
+        parts = each.export.get("parts", {})
+        computed = each.export.get("columns", {})
         yield outputs.OutputRow(each.columns, split, parts, each.reason, computed)

@@ -52,7 +52,8 @@ class Answers:
     author = ""  # tells apart the jobs that share them, where several do
 
     def __init__(self, db: sqlite3.Connection, writable: bool) -> None:
-        self._db, self.writable = db, writable
+        self._db = db
+        self.writable = writable
         self._cursor = db.cursor()  # for the query that every call makes
         self._noting = False
         self._unsaved_notes: dict[str, StoredRecord] = {}
@@ -107,7 +108,8 @@ class Answers:
     def merge(self, other: Answers) -> None:
         """Take over all of another checkpoint's answers, and its models' revisions."""
         for key, record in other._db.execute("SELECT * FROM answers"):
-            if (ours := self.get(key)) and seal(key, values.to_json(ours)) != record:
+            ours = self.get(key)
+            if ours and seal(key, values.to_json(ours)) != record:
                 self.put(keys.digest([key, "displaced", ours]), ours)
             self._db.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", (key, record))
         self.restore_pins(other._db.execute("SELECT * FROM models"))

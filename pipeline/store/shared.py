@@ -46,7 +46,8 @@ class SharedAnswers(Answers):
         return any(self.get(key) is not None for key in wanted)
 
     def redos_of_format_2(self) -> tuple[dict[str, int], bool]:
-        if (own := self.get(self._job)) is not None:
+        own = self.get(self._job)
+        if own is not None:
             return own, True
         found = {label: self.get(key) for label, key in self._steps.items()}
         return {label: record["count"] for label, record in found.items() if record}, False

@@ -62,6 +62,7 @@ def _expression(name: str, fields: str, columns: Collection[str]) -> str | None:
         return name + fields
     # A column such as "user.name" looks like a name with a field.
     for column, rest in (name, fields), (name + fields, ""):
-        if found := find_column(columns, column):
+        found = find_column(columns, column)
+        if found:
             return (found if found.isidentifier() else f'row["{found}"]') + rest
     return None

@@ -156,10 +156,12 @@ class Template(Compiled):
         if self._constant:
             return self._constant
         spans: Spans = []
-        chunks, end = [], 0
+        chunks = []
+        end = 0
         try:
             for chunk in self._chunks(scope):
-                start, end = end, end + len(chunk)
+                start = end
+                end += len(chunk)
                 check_length(end)
                 chunks.append(chunk)
                 if type(chunk) is Literal:

@@ -21,7 +21,8 @@ Use = Literal["score"]
 _Names = Mapping[str, Schema]
 
 _UNKNOWN = Schema()
-_NUMBER, _BOOLEAN = Schema.of({"type": "number"}), Schema.of({"type": "boolean"})
+_NUMBER = Schema.of({"type": "number"})
+_BOOLEAN = Schema.of({"type": "boolean"})
 _NOUNS = {"string": "text", "number": "a number", "boolean": "true or false", "array": "a list"}
 _CLASSES = {"object": dict, "array": list, "string": str, "number": float, "boolean": int}
 _COMPARING_TESTS = {"eq", "equalto", "ne", "lt", "lessthan", "le", "gt", "greaterthan", "ge"}
@@ -110,7 +111,8 @@ class _Inference:
     def _test_text(self, node: nodes.Node, value: Schema) -> None:
         """Note text that is tested for truth, if that cannot tell its answers apart."""
         choices = [*value.choices, ""] if "null" in value.types else value.choices
-        if misread := _misread_choice(choices, self._is_condition):
+        misread = _misread_choice(choices, self._is_condition)
+        if misread:
             self._note(node, f"{_source(node)} is text, so {misread}")
         elif value.is_always_true and len(value.choices) < 2:
             exception = " but no, false and 0" if self._is_condition else ""
@@ -137,7 +139,8 @@ class _Inference:
                 is_optional = id(node) in self._optional
                 return self._field(node, _source(node.node), owner, name, is_optional)
             case nodes.Getitem():
-                value, index = self.visit(node.node, names), self.visit(node.arg, names)
+                value = self.visit(node.node, names)
+                index = self.visit(node.arg, names)
                 is_slice = isinstance(node.arg, nodes.Slice) and value.type == "array"
                 return value if is_slice else value.item if index.type == "number" else _UNKNOWN
             case nodes.Call(node=nodes.Getattr(node=subject, attr=method)):
@@ -222,7 +225,8 @@ class _Inference:
             picked = _UNKNOWN
             if isinstance(path, nodes.Const) and isinstance(path.value, str):
                 for dotted in path.value.split(","):  # `sort` takes several
-                    picked, owner = value.item, f"an item of {_source(subject)}"
+                    picked = value.item
+                    owner = f"an item of {_source(subject)}"
                     for name in dotted.split("."):
                         if name.isdigit():
                             picked = picked.item

@@ -108,7 +108,8 @@ def path_of(node: nodes.Node | None) -> str | None:
 
 
 def _paths(node: nodes.Node) -> Iterator[str]:
-    if path := path_of(node):
+    path = path_of(node)
+    if path:
         yield path
         return
     for child in node.iter_child_nodes():

@@ -105,7 +105,8 @@ class Schema:
                 return []
             if id(node) in parts:
                 continue
-            parts[id(node)], is_typed = node, is_typed or bool(_types(node))
+            parts[id(node)] = node
+            is_typed = is_typed or bool(_types(node))
             if not (is_typed or _branches(node)):
                 return []
             pending += [(self._resolved(each), is_typed) for each in _branches(node)]
@@ -133,7 +134,8 @@ def _branches(node: Columns) -> list[Value]:
 
 
 def _types(node: Columns) -> list[str]:
-    if values := _values(node):
+    values = _values(node)
+    if values:
         return [_TYPES.get(type(v), "array" if isinstance(v, list) else "object") for v in values]
     if "type" in node:
         return list(map(str, _list(node, "type")))
