@@ -28,9 +28,8 @@ def results(function: CFuncPtr, *arguments: Argument) -> Indices:
 
 def outputs(function: CFuncPtr, *arguments: Argument) -> Floats:
     """A row for each call, of what it writes through the pointers that follow these arguments."""
-    kinds: list[type[ctypes._SimpleCData]] = [
-        pointer._type_ for pointer in function.argtypes[len(arguments) :]
-    ]  # type: ignore
+    pointers = function.argtypes[len(arguments) :]
+    kinds: list[type[ctypes._SimpleCData]] = [each._type_ for each in pointers]  # type: ignore
     count = max(len(each) for each in arguments if not isinstance(each, int))
     size = ctypes.sizeof(kinds[0])
     # PDFium's structures, for a box and a matrix, are made of floats.
