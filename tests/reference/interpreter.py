@@ -1,0 +1,573 @@
+"""The job language, as the docs define it.
+
+Each step takes the list of all rows, in input order, and returns the next list. There is no store,
+window or batch, so nothing here can depend on timing. Only templates and the cutting of a text
+are the product's own.
+
+A rejected row stays in the list, since it still counts as a member of its groups. No step
+changes it.
+"""
+
+import json
+import pkgutil
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import jsonschema
+
+from pipeline.steps.chunking import chunks
+from pipeline.templates import Condition, Expression, RenderError, Template, as_number
+
+KINDS = "while keep dedup cap set python explode chunk best vote collect".split()
+FILTERED = "filtered"
+FAILED = "failed"
+
+
+class Failure(Exception):
+    """Fails one row."""
+
+
+@dataclass(frozen=True)
+class Row:
+    columns: dict
+    meta: dict
+    place: tuple  # its input row's number, then its number in each split that it has been through
+    splits: tuple = ()  # the open ones, the latest last
+    status: str | None = None  # of a rejected row
+    round: int | None = None  # of the innermost loop
+    written: frozenset = frozenset()  # the columns that this round has set
+    is_best_sample: bool = False  # whether a `best` closed its `n`, and it is not split since
+
+    identity = None  # would seed a template's random draws, which the docs do not spell out
+
+    def lookup(self, name):
+        return self.as_seen()[name]
+
+    def as_seen(self):
+        """What a template or a function sees."""
+        rounds = {"round": self.round} if self.round else {}
+        return self.columns | rounds | {"_meta": self.meta}
+
+    def as_written(self):
+        return self.columns | {"_meta": self.meta}
+
+    def with_column(self, name, value, meta=None, **companions):
+        """A column that is replaced takes its `_meta` and its companions with it."""
+        stale = {f"{name}_{suffix}": None for suffix in ("messages", "calls")}
+        stale = {key: None for key in stale if key in self.columns}
+        new = {name: value} | {f"{name}_{suffix}": each for suffix, each in companions.items()}
+        metas = {key: each for key, each in self.meta.items() if key != name}
+        if meta:
+            metas[name] = meta
+        columns = self.columns | stale | new
+        return replace(self, columns=columns, meta=metas, written=self.written | set(new))
+
+    def with_nulls(self, names):
+        missing = {name: None for name in names if name not in self.columns}
+        return replace(self, columns=self.columns | missing)
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """One row's division into samples or pieces."""
+
+    parent: Row
+    is_samples: bool
+
+
+@dataclass
+class Result:
+    kept: list = field(default_factory=list)
+    rejected: list = field(default_factory=list)  # of (label, row)
+    funnel: dict = field(default_factory=lambda: defaultdict(Counter))
+    last: Row | None = None  # the row that reached the target
+
+
+def interpret(job, inputs, model):
+    """`model.ask(messages, step)` gives a reply. Each input row has an `id` of its own."""
+    inputs = inputs[: job["input"].get("limit")]
+    rows = []
+    for line, columns in enumerate(inputs, 1):
+        source = {"file": job["input"]["path"], "line": line}
+        rows.append(Row(columns, {"id": columns["id"], "sample": 0, "source": source}, (line,)))
+
+    interpreter = Interpreter(model)
+    rows = interpreter.run_steps(labelled(job["steps"], set()), rows)
+
+    result = interpreter.result
+    result.kept = [row for row in rows if not row.status][: job.get("target")]
+    if len(result.kept) == job.get("target"):
+        result.last = result.kept[-1]
+    return result
+
+
+class Interpreter:
+    def __init__(self, model):
+        self.model = model
+        self.result = Result()
+
+    def run_steps(self, steps, rows):
+        for step in steps:
+            counts = self.result.funnel[step["label"]]
+            counts["in"] += len(live(rows))
+            rows = getattr(self, f"run_{kind_of(step)}")(step, rows)
+            counts["out"] += len(live(rows))
+        return rows
+
+    def reject(self, step, row, status):
+        row = replace(row, status=status)
+        self.result.rejected.append((step["label"], row))
+        self.result.funnel[step["label"]][status] += 1
+        return row
+
+    def applies(self, step, row):
+        if "when" not in step or is_true(step["when"], row):
+            return True
+        self.result.funnel[step["label"]]["skipped"] += 1
+        return False
+
+    def each(self, step, rows, change):
+        """Change each row that is not rejected, and for which the step's `when` holds."""
+        changed = []
+        for row in rows:
+            try:
+                if not row.status:
+                    applies = self.applies(step, row)
+                    row = change(row) if applies else row.with_nulls(columns_of(step))
+            except Failure:
+                row = self.reject(step, row, FAILED)
+            changed.append(row)
+        return changed
+
+    # Steps that add a column
+
+    def run_set(self, step, rows):
+        return self.each(
+            step, rows, lambda row: row.with_column(step["name"], value(step["set"], row))
+        )
+
+    def run_python(self, step, rows):
+        function = pkgutil.resolve_name(step["python"])
+
+        def call(row):
+            try:
+                return row.with_column(step["name"], function(row.as_seen()))
+            except Exception as error:
+                raise Failure from error
+
+        return self.each(step, rows, call)
+
+    def run_generate(self, step, rows):
+        n = step.get("sampling", {}).get("n", 1)
+        if n == 1:
+            return self.each(step, rows, lambda row: self.converse(step, row))
+
+        def renumbered(row, number):
+            return replace(row, meta=row.meta | {"sample": row.meta["sample"] * n + number})
+
+        def sample(row):
+            samples = [renumbered(row, number) for number in range(n)]
+            return self.each(without_when(step), samples, lambda row: self.converse(step, row))
+
+        return self.split(step, rows, sample, is_samples=True)
+
+    def converse(self, step, row):
+        messages = []
+        replies = []
+        calls = []
+        meta = Counter()
+        for template in step.get("turns") or [step["prompt"]]:
+            messages.append({"role": "user", "content": text(template, row)})
+            replies.append(self.take_turn(step, messages, calls, meta))
+
+        companions = {}
+        if "tools" in step:
+            companions["calls"] = calls
+            meta["tool_errors"] += 0
+        if "tools" in step or "turns" in step:
+            companions["messages"] = messages
+        answer = replies if "turns" in step else replies[0]
+        return row.with_column(step["name"], answer, {"finish_reason": "stop", **meta}, **companions)
+
+    def take_turn(self, step, messages, calls, meta):
+        """Answer the last message, after any rounds of tool calls."""
+        for _ in range(step.get("tool_rounds", 5) + 1):
+            reply, answer = self.ask(step, messages)
+            meta.update(prompt_tokens=reply.prompt_tokens, completion_tokens=reply.tokens)
+            messages.append({"role": "assistant", "content": reply.text})
+            if not reply.calls:
+                return answer
+            tools = {name.partition(":")[2]: pkgutil.resolve_name(name) for name in step["tools"]}
+            for name, arguments in reply.calls:
+                try:
+                    result = tools[name](**arguments)
+                except Exception as error:
+                    result = str(error)
+                    meta["tool_errors"] += 1
+                calls.append({"name": name, "arguments": arguments, "result": result})
+                content = result if isinstance(result, str) else json.dumps(result)
+                messages.append({"role": "tool", "content": content})
+        raise Failure
+
+    def ask(self, step, messages):
+        """An empty or invalid answer is tried again, if it was sampled."""
+        is_sampled = step.get("sampling", {}).get("temperature", 0) > 0
+        retries = step.get("retries", 2) if is_sampled else 0
+        for _ in range(1 + retries):
+            reply = self.model.ask(messages, step)
+            if reply.error:
+                break
+            if reply.calls:
+                return reply, None
+            if is_valid(step, reply.text):
+                return reply, json.loads(reply.text) if "schema" in step else reply.text
+        raise Failure
+
+    # Filters
+
+    def filter(self, step, rows, passes):
+        return self.each(
+            step, rows, lambda row: row if passes(row) else self.reject(step, row, FILTERED)
+        )
+
+    def run_keep(self, step, rows):
+        return self.filter(step, rows, lambda row: is_true(step["keep"], row))
+
+    def run_dedup(self, step, rows):
+        return self.keep_first(step, rows, 1, lambda row: text(step["dedup"], row))
+
+    def run_cap(self, step, rows):
+        return self.keep_first(step, rows, step["cap"], lambda row: key(value(step["by"], row)))
+
+    def keep_first(self, step, rows, most, key_of):
+        seen = Counter()
+
+        def has_room(row):
+            seen[key_of(row)] += 1
+            return seen[key_of(row)] <= most
+
+        return self.filter(step, rows, has_room)
+
+    # Loops
+
+    def run_while(self, step, rows):
+        return self.each(step, rows, lambda row: self.loop(step, row))
+
+    def loop(self, step, row):
+        """The rounds see one row alone, with none of the splits that are open around the loop."""
+        outer = row
+        row = replace(row, splits=()).with_nulls(columns_of_round(step["steps"]))
+        history = []
+        if "name" in step:
+            row = row.with_column(step["name"], [])
+        for number in range(1, step["rounds"] + 1):
+            row = replace(row, round=number, written=frozenset())
+            try:
+                if not is_true(step["while"], row):
+                    break
+            except Failure:
+                row = self.reject(step, row, FAILED)
+                break
+            self.result.funnel[step["label"]][number] += 1
+            [row] = self.run_steps(step["steps"], [row])
+            if row.status:
+                break
+            history.append({name: each for name, each in row.columns.items() if name in row.written})
+            if "name" in step:
+                row = row.with_column(step["name"], list(history))
+
+        written = outer.written.union(*history, [step.get("name")])
+        return replace(row, splits=outer.splits, round=outer.round, written=written)
+
+    # Splits
+
+    def run_explode(self, step, rows):
+        def items(row):
+            found = value(step["explode"], row)
+            if not isinstance(found, list):
+                raise Failure
+            return found
+
+        return self.split_into_pieces(step, rows, items)
+
+    def run_chunk(self, step, rows):
+        def pieces(row):
+            found = value(step["chunk"], row)
+            if not isinstance(found, str):
+                raise Failure
+            return list(chunks(found, step["size"], step.get("overlap", 0)))
+
+        return self.split_into_pieces(step, rows, pieces)
+
+    def split_into_pieces(self, step, rows, values_of):
+        def pieces(row):
+            made = []
+            for number, each in enumerate(values_of(row)):
+                piece = replace(row, meta=row.meta | {"id": f"{row.meta['id']}/{number}"})
+                made.append(piece.with_column(step["name"], each))
+            return made
+
+        return self.split(step, rows, pieces, is_samples=False)
+
+    def split(self, step, rows, members_of, is_samples):
+        """A row that is rejected or skipped is the only member of its split."""
+        made = []
+        for parent in rows:
+            members = [parent]
+            try:
+                if not parent.status and self.applies(step, parent):
+                    members = members_of(parent)
+                elif not parent.status:
+                    members = [parent.with_nulls(columns_of(step))]
+                if not members:
+                    parent = self.reject(step, parent, FILTERED)
+            except Failure:
+                parent = self.reject(step, parent, FAILED)
+            if parent.status:
+                members = [parent]
+            splits = (*parent.splits, Split(parent, is_samples))
+            for number, member in enumerate(members):
+                place = (*parent.place, number)
+                made.append(replace(member, place=place, splits=splits, is_best_sample=False))
+        return made
+
+    # Groups
+
+    def run_best(self, step, rows):
+        def score(row):
+            found = value(step["best"], row)
+            if (number := as_number(found)) is None:
+                raise Failure
+            return number
+
+        def choose(scores, group):
+            ranked = sorted(scores, key=lambda place: -scores[place].value)
+            return {place: scores[place].row for place in ranked[: step.get("top", 1)]}
+
+        return self.decide(step, rows, score, choose, reach_of_best)
+
+    def run_vote(self, step, rows):
+        def choose(ballots, group):
+            cast = [each for each in ballots.values() if each.value is not None]
+            if not cast:
+                return {}
+            [(commonest, votes)] = Counter(key(each.value) for each in cast).most_common(1)
+            winner = next(each.row for each in cast if key(each.value) == commonest)
+            if "name" in step:
+                winner = winner.with_column(step["name"], votes / len(group))
+            return {winner.place: winner}
+
+        return self.decide(step, rows, lambda row: value(step["vote"], row), choose, latest_split)
+
+    def decide(self, step, rows, value_of, choose, reach):
+        """`choose` is given a group's entries and all its members, and returns the winners."""
+        entries = {}
+
+        def enter(row):
+            group = key(value(step["by"], row)) if "by" in step else None
+            entries[row.place] = Entry(row, value_of(row), group)
+            return row
+
+        rows = self.each(step, rows, enter)
+        members = [row for row in rows if row.status or row.place in entries]
+        winners = {}
+        for group in groups(step, members, reach):
+            winners |= choose({row.place: entries[row.place] for row in live(group)}, group)
+
+        decided = []
+        for row in rows:
+            if row.place in entries:
+                row = winners.get(row.place) or self.reject(step, row, FILTERED)
+            decided.append(row)
+        if "by" in step or "top" in step:
+            return decided
+        return [row for group in groups(step, decided, reach) for row in closed(group, reach)]
+
+    def run_collect(self, step, rows):
+        values = {}
+
+        def enter(row):
+            if "by" in step:
+                value(step["by"], row)
+            values[row.place] = value(step["collect"], row)
+            return row
+
+        rows = self.each(step, rows, enter)
+        merged = []
+        for group in groups(step, rows, latest_split):
+            if "by" in step:
+                row = next(iter(live(group)), None)
+            else:
+                row = group[0].splits[-1].parent
+            if row and not row.status and any(each.status == FAILED for each in group):
+                row = self.reject(step, row, FAILED)
+            elif row and not row.status:
+                row = row.with_column(step["name"], [values[each.place] for each in live(group)])
+            if row:
+                merged.append(row)
+        if "by" in step:
+            merged += [row for row in rows if row.status]
+        return sorted(merged, key=lambda row: row.place)
+
+
+@dataclass
+class Entry:
+    """A row's score or vote."""
+
+    row: Row
+    value: object
+    group: object
+
+
+def groups(step, rows, reach):
+    found = defaultdict(list)
+    for row in rows:
+        if "by" in step:
+            try:
+                found[key(value(step["by"], row))].append(row)
+            except Failure:  # a rejected row that lacks the columns
+                continue
+        elif row.splits:
+            found[row.splits[reach(row)]].append(row)
+        else:
+            found[row.place].append(row)
+    return list(found.values())
+
+
+def latest_split(row):
+    return len(row.splits) - 1
+
+
+def reach_of_best(row):
+    """The earliest split that a `best` spans."""
+    for depth, split in reversed(list(enumerate(row.splits))):
+        if split.is_samples or split.parent.is_best_sample:
+            return depth
+    return 0
+
+
+def closed(group, reach):
+    """What stands for a group once its splits are closed: its winner, or else one rejected row."""
+    if not group[0].splits:
+        return group
+    depth = reach(group[0])
+    split = group[0].splits[depth]
+    if live(group):
+        is_best_sample = reach is reach_of_best and split.is_samples
+        splits = split.parent.splits
+        return [replace(row, splits=splits, is_best_sample=is_best_sample) for row in live(group)]
+    status = FAILED if any(row.status == FAILED for row in group) else FILTERED
+    is_best_sample = reach is reach_of_best and split.is_samples
+    return [replace(split.parent, status=status, is_best_sample=is_best_sample)]
+
+
+# What a job says
+
+
+def kind_of(step):
+    return next((kind for kind in KINDS if kind in step), "generate")
+
+
+def without_when(step):
+    return {key: each for key, each in step.items() if key != "when"}
+
+
+def labelled(steps, taken):
+    """A step is called by its name, or else its kind. A later one of that name is `NAME 2`."""
+    result = []
+    for step in steps:
+        label = name = step.get("name", kind_of(step))
+        number = 1
+        while label in taken:
+            number += 1
+            label = f"{name} {number}"
+        taken.add(label)
+        step = step | {"label": label}
+        if "steps" in step:
+            step["steps"] = labelled(step["steps"], taken)
+        result.append(step)
+    return result
+
+
+def columns_of(step):
+    """The columns that a step adds."""
+    names = columns_of_round(step.get("steps", []))
+    if step.get("name") and kind_of(step) not in ("keep", "dedup", "cap", "best"):
+        names.append(step["name"])
+    if "tools" in step:
+        names.append(f"{step['name']}_calls")
+    if "tools" in step or "turns" in step:
+        names.append(f"{step['name']}_messages")
+    return names
+
+
+def columns_of_round(steps):
+    """Those that are left at its end. A `collect` takes away what was made since its split."""
+    names = []
+    splits = []  # for each open one: the names before it, and whether a `best` stops at it
+    is_best_sample = False
+    for step in steps:
+        kind = kind_of(step)
+        is_samples = step.get("sampling", {}).get("n", 1) > 1
+        if is_samples or kind in ("explode", "chunk"):
+            splits.append((names, is_samples or is_best_sample))
+            is_best_sample = False
+        elif kind == "collect":
+            names, _ = splits.pop()
+        elif kind == "vote":
+            splits.pop()
+        elif kind == "best" and "top" not in step:
+            while splits and not is_best_sample:
+                _, is_best_sample = splits.pop()
+        names = names + columns_of(step)
+    return names
+
+
+# Values
+
+
+def live(rows):
+    return [row for row in rows if not row.status]
+
+
+def key(found):
+    """Equal for equal values, where 18 is 18.0."""
+    if isinstance(found, float) and found.is_integer():
+        found = int(found)
+    return json.dumps(found, sort_keys=True)
+
+
+def is_valid(step, answer):
+    if "choices" in step:
+        return answer in step["choices"]
+    if "schema" in step:
+        try:
+            return jsonschema.Draft202012Validator(step["schema"]).is_valid(json.loads(answer))
+        except ValueError:
+            return False
+    return bool(answer.strip())
+
+
+def value(source, row):
+    return evaluated(Expression, source, row)
+
+
+def text(source, row):
+    return evaluated(Template, source, row)
+
+
+def is_true(source, row):
+    return evaluated(Condition, source, row)
+
+
+def evaluated(kind, source, row):
+    try:
+        return compiled(kind, source).evaluate(row)
+    except RenderError as error:
+        raise Failure from error
+
+
+@cache
+def compiled(kind, source):
+    return kind(source, "the reference")
