@@ -22,6 +22,7 @@ from pipeline.templates import Condition, Expression, RenderError, Template, as_
 KINDS = "while keep dedup cap set python explode chunk best vote collect".split()
 FILTERED = "filtered"
 FAILED = "failed"
+COLLECTED = "collected"
 
 
 class Failure(Exception):
@@ -54,14 +55,16 @@ class Row:
 
     def with_column(self, name, value, meta=None, **companions):
         """A column that is replaced takes its `_meta` and its companions with it."""
-        stale = {f"{name}_{suffix}": None for suffix in ("messages", "calls")}
-        stale = {key: None for key in stale if key in self.columns}
+        stale = (f"{name}_messages", f"{name}_calls")
+        columns = {key: each for key, each in self.columns.items() if key not in stale}
         new = {name: value} | {f"{name}_{suffix}": each for suffix, each in companions.items()}
         metas = {key: each for key, each in self.meta.items() if key != name}
         if meta:
             metas[name] = meta
-        columns = self.columns | stale | new
-        return replace(self, columns=columns, meta=metas, written=self.written | set(new))
+        return replace(self, columns=columns | new, meta=metas, written=self.written | set(new))
+
+    def with_meta(self, **fields):
+        return replace(self, meta=self.meta | fields)
 
     def with_nulls(self, names):
         missing = {name: None for name in names if name not in self.columns}
@@ -137,7 +140,7 @@ class Interpreter:
                     row = change(row) if applies else row.with_nulls(columns_of(step))
             except Failure:
                 row = self.reject(step, row, FAILED)
-            changed.append(row)
+            changed += row if isinstance(row, list) else [row]
         return changed
 
     # Steps that add a column
@@ -163,11 +166,8 @@ class Interpreter:
         if n == 1:
             return self.each(step, rows, lambda row: self.converse(step, row))
 
-        def renumbered(row, number):
-            return replace(row, meta=row.meta | {"sample": row.meta["sample"] * n + number})
-
         def sample(row):
-            samples = [renumbered(row, number) for number in range(n)]
+            samples = [row.with_meta(sample=row.meta["sample"] * n + number) for number in range(n)]
             return self.each(without_when(step), samples, lambda row: self.converse(step, row))
 
         return self.split(step, rows, sample, is_samples=True)
@@ -188,7 +188,9 @@ class Interpreter:
         if "tools" in step or "turns" in step:
             companions["messages"] = messages
         answer = replies if "turns" in step else replies[0]
-        return row.with_column(step["name"], answer, {"finish_reason": "stop", **meta}, **companions)
+        return row.with_column(
+            step["name"], answer, {"finish_reason": "stop", **meta}, **companions
+        )
 
     def take_turn(self, step, messages, calls, meta):
         """Answer the last message, after any rounds of tool calls."""
@@ -254,31 +256,43 @@ class Interpreter:
     def run_while(self, step, rows):
         return self.each(step, rows, lambda row: self.loop(step, row))
 
-    def loop(self, step, row):
-        """The rounds see one row alone, with none of the splits that are open around the loop."""
-        outer = row
-        row = replace(row, splits=()).with_nulls(columns_of_round(step["steps"]))
-        history = []
+    def loop(self, step, outer):
+        """The rounds see none of the splits that are open around the loop."""
+        first = replace(outer, splits=(), is_best_sample=False)
+        first = first.with_nulls(columns_of_round(step["steps"]))
         if "name" in step:
-            row = row.with_column(step["name"], [])
-        for number in range(1, step["rounds"] + 1):
-            row = replace(row, round=number, written=frozenset())
-            try:
-                if not is_true(step["while"], row):
-                    break
-            except Failure:
-                row = self.reject(step, row, FAILED)
-                break
-            self.result.funnel[step["label"]][number] += 1
-            [row] = self.run_steps(step["steps"], [row])
-            if row.status:
-                break
-            history.append({name: each for name, each in row.columns.items() if name in row.written})
-            if "name" in step:
-                row = row.with_column(step["name"], list(history))
+            first = first.with_column(step["name"], [])
 
-        written = outer.written.union(*history, [step.get("name")])
-        return replace(row, splits=outer.splits, round=outer.round, written=written)
+        going = [first]
+        ended = []
+        for number in range(1, step["rounds"] + 1):
+            tested, going = going, []
+            for row in tested:
+                row = replace(row, round=number)
+                try:
+                    goes_on = not row.status and is_true(step["while"], row)
+                except Failure:
+                    row = self.reject(step, row, FAILED)
+                    goes_on = False
+                if goes_on:
+                    going += self.run_round(step, row, outer.meta["sample"])
+                else:
+                    ended.append(row)
+
+        around = {name: getattr(outer, name) for name in ("splits", "round", "is_best_sample")}
+        return [replace(row, **around) for row in in_order(ended + going)]
+
+    def run_round(self, step, row, sample):
+        """One row comes out, unless a `when` lets more pass the step that closes their split."""
+        self.result.funnel[step["label"]][row.round] += 1
+        start = replace(row.with_meta(sample=sample), written=frozenset())
+        results = []
+        for each in self.run_steps(step["steps"], [start]):
+            if "name" in step and not each.status:
+                made = {name: each.columns[name] for name in each.columns if name in each.written}
+                each = each.with_column(step["name"], [*row.columns[step["name"]], made])
+            results.append(replace(each, written=row.written | each.written))
+        return results
 
     # Splits
 
@@ -304,7 +318,7 @@ class Interpreter:
         def pieces(row):
             made = []
             for number, each in enumerate(values_of(row)):
-                piece = replace(row, meta=row.meta | {"id": f"{row.meta['id']}/{number}"})
+                piece = row.with_meta(id=f"{row.meta['id']}/{number}")
                 made.append(piece.with_column(step["name"], each))
             return made
 
@@ -407,8 +421,10 @@ class Interpreter:
             if row:
                 merged.append(row)
         if "by" in step:
-            merged += [row for row in rows if row.status]
-        return sorted(merged, key=lambda row: row.place)
+            places = {row.place for row in merged}
+            rest = [row for row in rows if row.place not in places]
+            merged += [replace(row, status=row.status or COLLECTED) for row in rest]
+        return in_order(merged)
 
 
 @dataclass
@@ -529,6 +545,10 @@ def columns_of_round(steps):
 
 def live(rows):
     return [row for row in rows if not row.status]
+
+
+def in_order(rows):
+    return sorted(rows, key=lambda row: row.place)
 
 
 def key(found):

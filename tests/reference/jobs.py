@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, field, replace
 
-from tests.reference.model import SHAKY, WORDS
+from tests.reference.model import SHAKY, UNIQUE, WORDS
 
 FUNCTIONS = "tests.reference.functions"
 SCHEMA = {
@@ -104,6 +104,9 @@ class Writer:
     def __init__(self, rng):
         self.rng = rng
         self.count = 0
+        self.branches = self.chance(0.2)  # whether several rows may come out of a loop's round
+        self.has_twins = self.branches  # whether two rows may have one id and sample number
+        self.is_conditional = False  # whether the step that is being written has a `when`
 
     def chance(self, share):
         return self.rng.random() < share
@@ -119,7 +122,11 @@ class Writer:
     def step(self, kind, scope):
         """None where that kind of step cannot stand."""
         self.count += 1
-        when = {"when": self.condition(scope)} if kind != "collect" and self.chance(0.2) else {}
+        share = 0.2
+        if kind == "collect" or (kind in ("best", "vote") and scope.loops and not self.branches):
+            share = 0
+        when = {"when": self.condition(scope)} if self.chance(share) else {}
+        self.is_conditional = bool(when)
         step = getattr(self, f"write_{kind}")(scope, bool(when or scope.loops))
         return step and step | when
 
@@ -178,6 +185,9 @@ class Writer:
             if self.chance(0.6) and scope.growth * 2 <= MOST_GROWTH:
                 step["sampling"]["n"] = self.rng.randint(2, 3)
                 scope.open(step["sampling"]["n"], is_samples=True)
+                self.has_twins |= self.is_conditional
+            if not self.has_twins:
+                prompt += f" {UNIQUE}"
             if self.chance(0.3):
                 step["retries"] = self.rng.randint(0, 1)
         kind, keys = self.rng.choice(

@@ -17,6 +17,7 @@ from tests import fakes
 
 WORDS = ["ash", "birch", "cedar", "elm"]
 SHAKY = "(shaky)"  # in a prompt: some answers are empty, invalid or errors
+UNIQUE = "(unique)"  # no two rows ask it side by side, so the times that it is asked can be counted
 WORDY = "(wordy)"  # some are cut at max_tokens
 
 
@@ -64,7 +65,7 @@ class Model:
     def ask(self, messages, step):
         prompt = transcript(messages)
         draw = self.asked[prompt]
-        if step.get("sampling", {}).get("temperature"):
+        if step.get("sampling", {}).get("temperature") and UNIQUE in prompt:
             self.asked[prompt] += 1
         constraint = next((kind for kind in ("choices", "schema") if kind in step), None)
         return reply(prompt, draw, constraint, "tools" in step)
@@ -118,7 +119,9 @@ class Engine(fakes.FakeEngine):
             answer = replace(answer, reasoning=f"thinking of {made.text}")
         if not made.calls:
             return answer
-        calls = [{"id": "", "name": name, "arguments": json.dumps(each)} for name, each in made.calls]
+        calls = [
+            {"id": "", "name": name, "arguments": json.dumps(each)} for name, each in made.calls
+        ]
         return replace(answer, text=json.dumps(calls), tool_calls=calls, content="")
 
     def draw(self, prompt, request):
@@ -126,6 +129,8 @@ class Engine(fakes.FakeEngine):
             return 0
         if self.script.by_seed:
             return request.seed
+        if UNIQUE not in prompt:
+            return 0
         seeds = self.script.seeds[prompt]
         if request.seed not in seeds:
             seeds.append(request.seed)

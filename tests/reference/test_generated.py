@@ -1,0 +1,21 @@
+"""A run gives what the reference gives. `python -m benchmarks.reference` tries many more jobs."""
+
+import pytest
+
+from tests.reference import runs
+from tests.reference.compare import describe, disagreement, shrink
+from tests.reference.jobs import Case, make_case
+
+
+@pytest.mark.parametrize("first", range(0, 100, 25))
+def test_a_run_agrees_with_the_reference(first):
+    for seed in range(first, first + 25):
+        case = make_case(seed)
+        assert not disagreement(case), f"seed {seed}: {describe(*shrink(case))}"
+
+
+def test_a_small_window_holds_rows_back():
+    steps = [{"name": "answer", "prompt": "{{ id }}"}]
+    rows = [{"id": f"r{number}"} for number in range(40)]
+    with runs.scratch() as folder:
+        assert runs.run(Case(steps, rows, window=2), folder)["most_pending"] < 10
