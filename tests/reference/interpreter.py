@@ -56,7 +56,7 @@ class Row:
     def with_column(self, name, value, meta=None, **companions):
         """A column that is replaced takes its `_meta` and its companions with it."""
         stale = (f"{name}_messages", f"{name}_calls")
-        columns = {key: each for key, each in self.columns.items() if key not in stale}
+        columns = self.columns | {key: None for key in stale if key in self.columns}
         new = {name: value} | {f"{name}_{suffix}": each for suffix, each in companions.items()}
         metas = {key: each for key, each in self.meta.items() if key != name}
         if meta:
@@ -384,7 +384,7 @@ class Interpreter:
             return row
 
         rows = self.each(step, rows, enter)
-        members = [row for row in rows if row.status or row.place in entries]
+        members = [row for row in rows if row.status in (FILTERED, FAILED) or row.place in entries]
         winners = {}
         for group in groups(step, members, reach):
             winners |= choose({row.place: entries[row.place] for row in live(group)}, group)
@@ -473,7 +473,8 @@ def closed(group, reach):
         is_best_sample = reach is reach_of_best and split.is_samples
         splits = split.parent.splits
         return [replace(row, splits=splits, is_best_sample=is_best_sample) for row in live(group)]
-    status = FAILED if any(row.status == FAILED for row in group) else FILTERED
+    statuses = {row.status for row in group}
+    status = next(each for each in (FAILED, FILTERED, COLLECTED) if each in statuses)
     is_best_sample = reach is reach_of_best and split.is_samples
     return [replace(split.parent, status=status, is_best_sample=is_best_sample)]
 
