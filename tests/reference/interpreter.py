@@ -1,8 +1,7 @@
 """The job language, as the docs define it.
 
 Each step takes the list of all rows, in input order, and returns the next list. There is no store,
-window or batch, so nothing here can depend on timing. Only templates and the cutting of a text
-are the product's own.
+window or batch, so nothing here can depend on timing. Only templates are the product's own.
 
 A rejected row stays in the list, since it still counts as a member of its groups. No step
 changes it.
@@ -10,16 +9,28 @@ changes it.
 
 import json
 import pkgutil
+import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 import jsonschema
 
-from pipeline.steps.chunking import chunks
 from pipeline.templates import Condition, Expression, RenderError, Template, as_number
 
-KINDS = "while keep dedup cap set python explode chunk best vote collect".split()
+KINDS = (
+    "while",
+    "keep",
+    "dedup",
+    "cap",
+    "set",
+    "python",
+    "explode",
+    "chunk",
+    "best",
+    "vote",
+    "collect",
+)
 FILTERED = "filtered"
 FAILED = "failed"
 COLLECTED = "collected"
@@ -310,7 +321,7 @@ class Interpreter:
             found = value(step["chunk"], row)
             if not isinstance(found, str):
                 raise Failure
-            return list(chunks(found, step["size"], step.get("overlap", 0)))
+            return textwrap.wrap(found, step["size"])  # the texts here have no break but words
 
         return self.split_into_pieces(step, rows, pieces)
 
@@ -410,10 +421,7 @@ class Interpreter:
         rows = self.each(step, rows, enter)
         merged = []
         for group in groups(step, rows, latest_split):
-            if "by" in step:
-                row = next(iter(live(group)), None)
-            else:
-                row = group[0].splits[-1].parent
+            row = next(iter(live(group)), None) if "by" in step else group[0].splits[-1].parent
             if row and not row.status and any(each.status == FAILED for each in group):
                 row = self.reject(step, row, FAILED)
             elif row and not row.status:

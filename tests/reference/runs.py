@@ -8,12 +8,14 @@ import shutil
 import sys
 import tempfile
 from contextlib import ExitStack, chdir, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import pipeline
 from tests import fakes
 from tests.reference import functions  # noqa: F401  once imported, they run in threads
+from tests.reference.jobs import Case
 from tests.reference.model import Engine, Script
 
 MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
@@ -71,7 +73,25 @@ def _surroundings(folder, script, window):
         stack.enter_context(mock.patch.object(Engine, "script", script))
         stack.enter_context(mock.patch.object(logging.getLogger("pipeline"), "disabled", True))
         if window:
-            # A run opens as many rows as its engine can use, and assumes so many until it has one.
-            stack.enter_context(mock.patch("pipeline.workers.inline.InlineWorker.capacity", window))
-            stack.enter_context(mock.patch("pipeline.executor.model.ENGINE_CAPACITY", window))
+            for owner, name in _capacities():
+                stack.enter_context(mock.patch.object(owner, name, window))
         yield
+
+
+@cache
+def _capacities():
+    """Where the package says how many requests an engine wants, and so how many rows to open.
+
+    No key of a job makes the window small, so this is all that is known here of the package's
+    inside. `test_a_small_window_holds_rows_back` fails if it stops working.
+    """
+    with scratch() as folder:  # a run imports what it needs
+        run(Case([{"prompt": "Hello"}], [{"id": "r0"}]), folder)
+    places = []
+    for name, module in list(sys.modules.items()):
+        if name.startswith("pipeline.") and "ENGINE_CAPACITY" in vars(module):
+            places.append((module, "ENGINE_CAPACITY"))
+            for each in vars(module).values():
+                if isinstance(each, type) and type(vars(each).get("capacity")) is int:
+                    places.append((each, "capacity"))
+    return places
