@@ -50,7 +50,7 @@ from pathlib import Path
 
 from pipeline.feedback.errors import JobError
 from pipeline.records import Answer, Score, Usage
-from pipeline.records.invocations import Returned
+from pipeline.records.calls import Returned
 from pipeline.system import hub
 from tests import gpu_errors
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from pipeline import inputs, store
 from pipeline.api.rows import GivenRows
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import Tell
 from pipeline.job import Job
 from pipeline.job.fields import Reference
 from pipeline.records import keys

@@ -19,13 +19,12 @@ from pipeline.commands.bench_timing import (
 )
 from pipeline.executor import Served
 from pipeline.executor.server import ServerBackend
-from pipeline.feedback.errors import JobError, RunError
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import JobError, RunError, Tell
 from pipeline.feedback.wording import count, public_name
 from pipeline.job import Job, served
 from pipeline.job.generation import ModelSpec
 from pipeline.records import Answer, Message, Model, Request, Sampling
-from pipeline.records.model import TimedModel
+from pipeline.records.requests import TimedModel
 from pipeline.runner.walk import Walk
 from pipeline.servers import meeting
 from pipeline.servers.keys import check_keys

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from pipeline import store
 from pipeline.executor import Served
-from pipeline.feedback.errors import JobError, RunError
-from pipeline.feedback.notices import once_each
+from pipeline.feedback.errors import JobError, RunError, once_each
 from pipeline.feedback.summary import Summary, new_summary
 from pipeline.job import Job
 from pipeline.job.steps import Simulation

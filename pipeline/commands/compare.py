@@ -9,8 +9,7 @@ from dataclasses import replace
 
 from pipeline import store
 from pipeline.commands.variants import Variant, blaming
-from pipeline.feedback.errors import RunError
-from pipeline.feedback.notices import once_each
+from pipeline.feedback.errors import RunError, once_each
 from pipeline.feedback.summary import Cost, Difference, VariantSummary, new_summary
 from pipeline.metrics.predictions import Predictions
 from pipeline.overnight.machine import keep_awake, occupy

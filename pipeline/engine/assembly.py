@@ -27,7 +27,7 @@ from pipeline.engine.runner import Runner
 from pipeline.engine.schedule.costs import Curve, StepCosts
 from pipeline.engine.schedule.prefix_cache import PrefixCache
 from pipeline.engine.schedule.scheduler import Limits, Scheduler
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import Tell
 from pipeline.records import EngineSettings, Model, Usage
 from pipeline.system.measurements import measure_once
 from pipeline.text.tokenizer import tokenizer_of

@@ -5,7 +5,7 @@ from functools import cache
 from itertools import groupby, islice
 
 from pipeline.engine.scoring.spellings import trie_of
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import Tell
 from pipeline.records import Constraint, Model, Request, Score
 from pipeline.text import cautions
 from pipeline.text.grammar import check_constraint, without_weights

@@ -17,7 +17,7 @@ from pipeline.engine.runner import PendingStep, Runner
 from pipeline.engine.schedule.scheduler import Scheduler
 from pipeline.engine.schedule.scored import ScoredSequence
 from pipeline.engine.schedule.sequence import Sequence
-from pipeline.feedback.notices import Tell, once_each
+from pipeline.feedback.errors import Tell, once_each
 from pipeline.records import Answer, Request, Score
 from pipeline.records.engine import Setup
 from pipeline.text import cautions

@@ -21,8 +21,7 @@ from pipeline.engine.layout_check import (
 )
 from pipeline.engine.model.network import Decoder, Forward, Network
 from pipeline.engine.model.specs import LayerSpec, map_attention_specs, with_options
-from pipeline.feedback.errors import JobError
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import JobError, Tell
 from pipeline.records import Model
 from pipeline.system.gpu_errors import raise_if_passing
 

@@ -19,8 +19,7 @@ from pipeline.engine.drafts.dflash import DFlashModel
 from pipeline.engine.drafts.loading import open_draft
 from pipeline.engine.generator import Generator
 from pipeline.engine.model import weights
-from pipeline.feedback.errors import JobError
-from pipeline.feedback.notices import once_each
+from pipeline.feedback.errors import JobError, once_each
 from pipeline.feedback.wording import size
 from pipeline.records import Answer, Constraint, EngineSettings, Model, Request, Usage
 from pipeline.records.engine import Setup

@@ -15,8 +15,7 @@ from pipeline.engine.kv.layout import Feed
 from pipeline.engine.layout_choice import working_layouts
 from pipeline.engine.model import weights
 from pipeline.engine.model.specs import Quantization, is_quantized
-from pipeline.feedback.errors import JobError, RunError
-from pipeline.feedback.notices import once_each, waiting
+from pipeline.feedback.errors import JobError, RunError, once_each, waiting
 from pipeline.records import Model, Request
 from pipeline.text.tokenizer import tokenizer_of
 

@@ -10,8 +10,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar, cast
 from pipeline.executor.stored_answers import StoredAnswers
 from pipeline.executor.stored_returns import StoredReturns
 from pipeline.records import Answer, Request
-from pipeline.records.calls import Call, Lookup, Result, Unavailable
-from pipeline.records.invocations import Invocation, Returned
+from pipeline.records.calls import Call, Invocation, Lookup, Result, Returned, Unavailable
 from pipeline.store import Answers, Store
 
 W = TypeVar("W")  # whoever waits for a result

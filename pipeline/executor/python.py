@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable
 from queue import SimpleQueue
 
-from pipeline.records.invocations import (
+from pipeline.records.calls import (
     Code,
     Invocation,
     Returned,

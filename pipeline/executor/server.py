@@ -10,8 +10,7 @@ from functools import partial
 from queue import Empty, PriorityQueue, SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
 
-from pipeline.feedback.errors import RunError
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import RunError, Tell
 from pipeline.feedback.summary import ServerUsage
 from pipeline.records import Answer, Model, Request
 from pipeline.servers.bodies import inexpressible

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import cast
 
 from pipeline.records import keys, values
-from pipeline.records.invocations import Embed, FileNews, Invocation, Returned
+from pipeline.records.calls import Embed, FileNews, Invocation, Returned
 from pipeline.records.rows import Meta
 from pipeline.store import Answers, Facts, StoredRecord
 from pipeline.usercode.file_versions import is_unchanged

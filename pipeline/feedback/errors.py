@@ -1,4 +1,19 @@
-"""The failures that reach a user as a message instead of a traceback."""
+"""What the user is told of trouble: errors, which end a command, and warnings, which do not.
+
+An error reaches the user as a message instead of a traceback. Many rows may give rise to one
+warning, and the user should read it once.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+Tell = Callable[[str], None]
+
+# What the engine is doing during a long wait. Unlike a warning, it reaches the user before the wait
+# ends, and tells the supervisor that the wait is no hang.
+waiting = logging.getLogger("pipeline.notice")
 
 
 class PipelineError(Exception):
@@ -11,3 +26,17 @@ class JobError(PipelineError):
 
 class RunError(PipelineError):
     """The run could not go on. Finished rows are safe. Exit code 1."""
+
+
+def once_each(tell: Tell, most: int | None = 100) -> Tell:
+    """Drops repeats. `most` bounds the different texts, in case each quotes its row."""
+    told: set[str] = set()
+
+    def once(text: str) -> None:
+        if text not in told and len(told) != most:
+            told.add(text)
+            tell(text)
+            if len(told) == most:
+                tell("Further warnings about rows are not shown.")
+
+    return once

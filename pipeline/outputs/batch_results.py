@@ -10,9 +10,8 @@ from typing import TypedDict, cast
 
 from pipeline.feedback.wording import public_name
 from pipeline.outputs.lines import DatasetInfo, Line, OutputRow
-from pipeline.records.messages import ToolCall
+from pipeline.records.messages import ToolCall, function_of
 from pipeline.records.requests import TokenLogprob
-from pipeline.records.tools import function_of
 from pipeline.records.values import Columns, Value, find_column, to_json
 
 # A response repeats these fields of its request. The values stand where the request has none.

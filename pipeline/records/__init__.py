@@ -2,8 +2,7 @@
 
 from pipeline.records.engine import Engine, EngineSettings, Usage
 from pipeline.records.messages import Message
-from pipeline.records.model import Model
-from pipeline.records.requests import Answer, Constraint, Request, Sampling, Score
+from pipeline.records.requests import Answer, Constraint, Model, Request, Sampling, Score
 from pipeline.records.rows import Row
 
 __all__ = [

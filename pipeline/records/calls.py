@@ -1,11 +1,94 @@
-"""All that a step can yield, and all that it can be sent back."""
+"""All that a step can yield, and all that it can be sent back.
+
+A call is a request to a model, which `requests.py` has, or an invocation of the user's own Python.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypedDict
 
-from pipeline.records.invocations import Invocation, Returned
 from pipeline.records.requests import Answer, Request, Score
+from pipeline.records.values import Columns, Value
+
+# A row's columns, in parts. The pieces of a text begin with the very same objects, which need then
+# be hashed and sent only once.
+Layers = Sequence[Columns]
+# The version of each file that the code has newly read, or None for one that it has written.
+FileNews = dict[str, str | None]
+
+
+def common_layers(one: Layers, other: Layers) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a is not b), min(len(one), len(other)))
+
+
+def merged(layers: Layers) -> Columns:
+    return {name: value for layer in layers for name, value in layer.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """A step's function, tool or pydantic class, and how it is to be run."""
+
+    reference: str  # module:attribute
+    folder: Path
+    version: str  # part of each result's key
+    source: bytes | None = None  # of a module beside the job, as it was when `version` was made
+    live: object = None  # the thing itself, if it exists only in this process
+    live_version: str | None = None  # kept beside each result, which holds while this does
+    timeout: float | None = None  # seconds; None lets the calls so far decide
+    concurrency: int = 1
+    toolset: Hashable = None  # equal for one step's tools, which share a queue and processes
+    output: Path | None = None  # the job's, on which no result rests
+
+    @property
+    def step(self) -> Hashable:
+        return self.toolset or self
+
+
+@dataclass(frozen=True, slots=True)
+class Invocation:
+    """Calls a function with a row."""
+
+    key: str
+    code: Code
+    layers: Layers = ()
+    block: int = 0  # the lowest goes first
+    row: str = ""  # the id of the input row that asks
+    tracks_reads: bool = False  # whether the result should say which columns were read
+    former_keys: tuple[str, ...] = ()  # under which an earlier format stored its result
+
+
+class Validation(Invocation):
+    """Has a pydantic class read the column `answer`."""
+
+
+class ToolInvocation(Invocation):
+    """Calls a function with the columns as its arguments. The value is a `ToolResult`."""
+
+
+class Embed(Invocation):
+    """Calls the embedding model, which runs in a worker process as the user's code does."""
+
+
+class ToolResult(TypedDict):
+    result: Value  # or the message of an exception
+    raised: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Returned:
+    key: str
+    value: Value = None
+    error: str | None = None
+    transient: bool = False  # whether the error is the machine's, so that another run should retry
+    timed_out: float | None = None  # the seconds that it was given, if it needed more
+    files: FileNews = field(default_factory=dict)  # since the last result from its interpreter
+    reads: list[str] | None = None  # the columns that the function read, if that is known
+
 
 Call = Request | Score | Invocation
 

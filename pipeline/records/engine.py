@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypedDict
 
-from pipeline.records.model import Model
-from pipeline.records.requests import Answer, Constraint, Request
+from pipeline.records.requests import Answer, Constraint, Model, Request
 
 
 @dataclass(slots=True)

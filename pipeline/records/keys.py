@@ -10,10 +10,9 @@ from typing import NamedTuple
 import msgpack
 
 from pipeline.records import values
-from pipeline.records.invocations import Layers, common_layers
+from pipeline.records.calls import Layers, common_layers
 from pipeline.records.messages import Message
-from pipeline.records.model import Model
-from pipeline.records.requests import Answer, Constraint, Sampling
+from pipeline.records.requests import Answer, Constraint, Model, Sampling
 from pipeline.records.values import Columns, Value
 
 # Where a model is kept does not change what it says; its fingerprint covers the files.

@@ -1,10 +1,12 @@
-"""A conversation's messages, in OpenAI's shape, which chat templates take too."""
+"""A conversation's messages and tools, in OpenAI's shape, which chat templates take too."""
 
 from __future__ import annotations
 
 from typing import NotRequired, TypedDict, cast
 
-from pipeline.records.values import Columns
+from pipeline.records.values import Columns, Value
+
+_NO_PARAMETERS: Columns = {"type": "object", "properties": {}}
 
 
 class FunctionCall(TypedDict):
@@ -34,3 +36,31 @@ class Message(TypedDict):
 def as_objects(messages: list[Message]) -> list[Columns]:
     """The same list, typed as a column's value. A type checker takes no TypedDict for a dict."""
     return cast(list[Columns], messages)
+
+
+def function_of(each: Columns | ToolCall) -> Columns:
+    """Datasets give a tool or a call with or without a `function` around it. This takes it off."""
+    function = each.get("function")
+    return cast(Columns, function if isinstance(function, dict) else each)
+
+
+def name_of(tool: Columns) -> str:
+    return str(function_of(tool).get("name"))
+
+
+def parameters_of(tool: Columns) -> Value:
+    """Return the JSON Schema of a tool's arguments."""
+    return _without_nullable(function_of(tool).get("parameters") or _NO_PARAMETERS)
+
+
+def _without_nullable(schema: Value) -> Value:
+    """`nullable: true` is how OpenAPI and transformers allow null, and JSON Schema ignores it."""
+    if isinstance(schema, list):
+        return [_without_nullable(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    plain = {key: _without_nullable(value) for key, value in schema.items()}
+    if plain.get("nullable") is not True:
+        return plain
+    del plain["nullable"]
+    return {"anyOf": [plain, {"type": "null"}]}

@@ -1,4 +1,4 @@
-"""A request to a model, and its answer."""
+"""A model, a request to it, and its answer."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import json
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Literal, NotRequired, TypedDict
+from urllib.parse import urlsplit
 
 from pipeline.records.messages import Message
-from pipeline.records.model import Model
 from pipeline.records.values import Columns, Value
 
 IMPOSSIBLE = -1e30  # stands for the logarithm of zero, which JSON cannot hold
@@ -20,6 +20,49 @@ MAX_TOKEN_COUNT = 10**8  # a server that reports more, or fewer than 0, has not 
 FinishReason = Literal["stop", "length", "repetition", "error", "unfinished"]
 TRUNCATED = ("length", "repetition")  # the finish reasons of an answer that is not whole
 FieldPath = list[str | int]  # the keys that lead to one place in a JSON value
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """A job's model with every reference resolved, so that any machine loads the same one."""
+
+    name: str  # a hub id, an absolute folder, or what its server calls it
+    revision: str | None = None  # the commit, for a hub id
+    fingerprint: str = ""  # of the weights and the adapter, wherever they are kept
+    adapter_path: str | None = None
+    trust_remote_code: bool = False
+    dtype: str | None = None
+    chat_template: str | Literal[False] | None = None  # Jinja source; None is the model's own
+    template_args: str = "{}"  # JSON, which keeps the record hashable
+    eos_tokens: tuple[str | int, ...] = ()
+    kv_bits: int | None = None
+    kv_group_size: int = 64
+    quantized_kv_start: int = 0
+    max_kv_size: int | None = None
+    # A model on a server has its name and these, and none of the above.
+    url: str | None = None
+    key_env: str | None = None  # the variable that holds the API key; no record holds the key
+    key_origin: str = field(default="", compare=False)  # where a job names that, for messages
+    concurrency: int = 8
+    timeout: float = 600.0  # seconds
+    may_vary: bool = False  # whether its replies may name different models
+
+    @property
+    def host(self) -> str:
+        """Its server's host, with the port."""
+        return urlsplit(self.url or "").netloc
+
+
+@dataclass(frozen=True, slots=True)
+class TimedModel(Model):
+    """A served model that `pipeline bench --url` times. No job names it, and no answer is kept."""
+
+    cache_salt: str = ""  # new for each timing, which then finds none of the last one's prompts
+
+
+@dataclass(frozen=True, slots=True)
+class Embedder(Model):
+    """A sentence-transformers model. It has a name, a revision and `trust_remote_code`."""
 
 
 class TokenLogprob(TypedDict):
@@ -144,7 +187,8 @@ class Score(Request):
     @classmethod
     def of(cls, request: Request, choices: tuple[str, ...] = (), text: str = "") -> Score:
         score = cls(*_FIELDS[Request](request))
-        score.choices, score.text = choices, text
+        score.choices = choices
+        score.text = text
         return score
 
 

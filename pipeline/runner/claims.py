@@ -16,8 +16,7 @@ from filelock import FileLock
 
 from pipeline import outputs, store
 from pipeline.documents.extractions import EXTRACTED
-from pipeline.feedback.errors import JobError, RunError
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import JobError, RunError, Tell
 from pipeline.job import Job
 from pipeline.runner.run_folder import (
     LABEL,

@@ -9,8 +9,7 @@ from itertools import chain
 from pipeline import inputs
 from pipeline.documents.extractions import EXTRACTED, Extractions
 from pipeline.documents.parts import Extracting
-from pipeline.feedback.errors import JobError, RunError
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import JobError, RunError, Tell
 from pipeline.job import Job
 from pipeline.records import Row, keys, values
 from pipeline.runner import fingerprint

@@ -13,7 +13,7 @@ from pipeline.job import Job, generation
 from pipeline.job.document import read_text
 from pipeline.job.run import Draft
 from pipeline.records import EngineSettings, Model, keys
-from pipeline.records.model import Embedder
+from pipeline.records.requests import Embedder
 from pipeline.runner.claims import PREFIXES
 from pipeline.runner.run_folder import run_folder
 from pipeline.servers.names import ServedStep

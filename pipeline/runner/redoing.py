@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline import store
-from pipeline.feedback.errors import JobError
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import JobError, Tell
 from pipeline.feedback.wording import count
 from pipeline.job import Job
 from pipeline.steps import Plan

@@ -14,15 +14,14 @@ from functools import partial
 from pipeline import inputs, store
 from pipeline.documents.parts import Extracting
 from pipeline.executor.python import PythonBackend
-from pipeline.feedback.errors import PipelineError, RunError
-from pipeline.feedback.notices import once_each
+from pipeline.feedback.errors import PipelineError, RunError, once_each
 from pipeline.feedback.summary import Summary, new_summary
 from pipeline.job import Job
 from pipeline.job.signatures import signatures
 from pipeline.overnight.machine import Deadline, is_on_battery, keep_awake, occupy
 from pipeline.overnight.places import on_synced_checkpoint
 from pipeline.records import EngineSettings
-from pipeline.records.invocations import Embed, Invocation, ToolInvocation, Validation
+from pipeline.records.calls import Embed, Invocation, ToolInvocation, Validation
 from pipeline.report import write_report
 from pipeline.runner import advice, indexing, redoing
 from pipeline.runner.backends import ModelBackends

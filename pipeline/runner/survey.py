@@ -7,12 +7,18 @@ from contextlib import closing, contextmanager
 
 from pipeline import inputs, store
 from pipeline.executor.python import PythonBackend
-from pipeline.feedback.notices import Tell, once_each
+from pipeline.feedback.errors import Tell, once_each
 from pipeline.feedback.summary import Summary, new_summary
 from pipeline.job import Job
 from pipeline.records import Request
-from pipeline.records.calls import Result, Unavailable
-from pipeline.records.invocations import Embed, Invocation, ToolInvocation, Validation
+from pipeline.records.calls import (
+    Embed,
+    Invocation,
+    Result,
+    ToolInvocation,
+    Unavailable,
+    Validation,
+)
 from pipeline.runner import indexing
 from pipeline.runner.counts import count_rows
 from pipeline.runner.models import Pins

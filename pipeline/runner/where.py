@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from pipeline.feedback.errors import JobError
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import JobError, Tell
 from pipeline.feedback.wording import count
 from pipeline.runner.survey import survey
 from pipeline.runner.walk import Walk

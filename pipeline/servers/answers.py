@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pipeline.answers.reasoning import split_reasoning
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import Tell
 from pipeline.records import Answer, Constraint, Request, Sampling, Score
 from pipeline.records.requests import ServedCall, TokenLogprob
 from pipeline.records.values import abridged, to_json

@@ -8,10 +8,8 @@ from typing import cast
 
 from pipeline.job import served
 from pipeline.records import Constraint, Request, Sampling, Score
-from pipeline.records.messages import ToolCall
-from pipeline.records.model import TimedModel
-from pipeline.records.requests import ServedCall
-from pipeline.records.tools import function_of
+from pipeline.records.messages import ToolCall, function_of
+from pipeline.records.requests import ServedCall, TimedModel
 from pipeline.records.values import Columns, Value, to_json
 from pipeline.servers.differences import ReasoningField, rows
 

@@ -16,7 +16,7 @@ from pydantic_core import from_json
 
 from pipeline.feedback.wording import duration, size
 from pipeline.records import Model
-from pipeline.records.model import TimedModel
+from pipeline.records.requests import TimedModel
 from pipeline.records.values import Columns, Value, abridged, plain, to_json
 from pipeline.servers import failures
 from pipeline.servers.completions import ChatCompletion, ModelList

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import Tell
 from pipeline.records import Request
 from pipeline.records.values import Columns, to_json
 from pipeline.servers import failures

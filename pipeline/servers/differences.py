@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from pipeline.records import Request
-from pipeline.records.model import TimedModel
+from pipeline.records.requests import TimedModel
 from pipeline.records.values import Columns, Value
 from pipeline.servers import failures, rewordings
 

@@ -6,7 +6,7 @@ import re
 
 from pipeline.feedback.errors import RunError
 from pipeline.records import Model
-from pipeline.records.model import TimedModel
+from pipeline.records.requests import TimedModel
 
 
 class Failure(Exception):

@@ -8,7 +8,7 @@ from functools import partial
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.wording import public_name
 from pipeline.records import Request
-from pipeline.records.model import TimedModel
+from pipeline.records.requests import TimedModel
 from pipeline.servers import failures
 from pipeline.servers.bodies import body_of
 from pipeline.servers.client import Client

@@ -11,7 +11,7 @@ from time import monotonic
 import tenacity
 from tenacity.stop import stop_base
 
-from pipeline.feedback.notices import Tell, once_each
+from pipeline.feedback.errors import Tell, once_each
 from pipeline.feedback.wording import duration
 from pipeline.records import Answer, Model, Request, Score
 from pipeline.records.values import Columns, abridged

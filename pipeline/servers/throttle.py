@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import Tell
 from pipeline.servers.failures import Crowded, Refusal
 
 T = TypeVar("T")

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar, cast, overload
 
 from pipeline.documents.extractions import Extractions
-from pipeline.feedback.errors import JobError
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import JobError, Tell
 from pipeline.inputs import without_nulls
 from pipeline.job import Job
 from pipeline.job.generation import AnyModel
@@ -16,8 +15,7 @@ from pipeline.job.job import Location
 from pipeline.job.signatures import signatures
 from pipeline.job.steps import CallsCode
 from pipeline.records import Answer, Model, Request, keys, values
-from pipeline.records.calls import Call, Lookup
-from pipeline.records.invocations import Code, Invocation, Returned
+from pipeline.records.calls import Call, Code, Invocation, Lookup, Returned
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.item import Cuts, Item
 from pipeline.store import Answers, Status, Store, names

@@ -7,10 +7,9 @@ from contextlib import suppress
 from typing import cast
 
 from pipeline.records import Answer, Message, Request, keys
-from pipeline.records.invocations import Code, ToolInvocation, ToolResult
-from pipeline.records.messages import FunctionCall, ToolCall
+from pipeline.records.calls import Code, ToolInvocation, ToolResult
+from pipeline.records.messages import FunctionCall, ToolCall, function_of, parameters_of
 from pipeline.records.requests import ServedCall
-from pipeline.records.tools import function_of, parameters_of
 from pipeline.records.values import Columns, Value, to_json
 from pipeline.steps import constraints
 from pipeline.steps.base import Coroutine, Failed, Step, brief, result_of, salt_of

@@ -15,7 +15,7 @@ from pipeline.feedback.errors import JobError
 from pipeline.job.document import MAX_BYTES, MAX_DEPTH, Document, read_text
 from pipeline.job.steps import REFERENCE, GenerateSpec
 from pipeline.records import Answer, Constraint, keys, values
-from pipeline.records.invocations import Code, Validation
+from pipeline.records.calls import Code, Validation
 from pipeline.records.requests import FieldPath
 from pipeline.records.values import Columns, Value
 from pipeline.steps import max_lengths

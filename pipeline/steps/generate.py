@@ -13,8 +13,7 @@ from pipeline.feedback.wording import count
 from pipeline.job.job import Location
 from pipeline.job.steps import GenerateSpec, Simulation
 from pipeline.records import Constraint, Message, Request
-from pipeline.records.messages import ToolCall, as_objects
-from pipeline.records.tools import function_of
+from pipeline.records.messages import ToolCall, as_objects, function_of
 from pipeline.records.values import Columns, Value
 from pipeline.steps import calls, constraints
 from pipeline.steps.base import Context, Coroutine, Failed

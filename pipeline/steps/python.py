@@ -8,7 +8,7 @@ from pipeline.feedback.errors import JobError
 from pipeline.job.job import Location
 from pipeline.job.steps import PythonSpec
 from pipeline.records import keys
-from pipeline.records.invocations import Invocation, Returned
+from pipeline.records.calls import Invocation, Returned
 from pipeline.records.values import Columns, Value
 from pipeline.steps.base import Context, Coroutine, Failed, Step, result_of
 from pipeline.steps.item import Cuts, Item, Place

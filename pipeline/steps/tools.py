@@ -16,8 +16,8 @@ from pipeline.job.document import Document, read_text
 from pipeline.job.job import Location
 from pipeline.job.steps import REFERENCE, TOOL_CHOICES, GenerateSpec, ToolEntry
 from pipeline.records import Constraint
-from pipeline.records.invocations import Code
-from pipeline.records.tools import function_of, name_of, parameters_of
+from pipeline.records.calls import Code
+from pipeline.records.messages import function_of, name_of, parameters_of
 from pipeline.records.values import Columns, Value, to_json
 from pipeline.steps import constraints
 from pipeline.steps.base import Failed, Step, brief

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pipeline.records import Model, Row, keys, values
-from pipeline.records.model import Embedder
+from pipeline.records.requests import Embedder
 from pipeline.records.values import Columns
 from pipeline.store.database import Damaged, decode, format_of
 from pipeline.store.spool import row_name

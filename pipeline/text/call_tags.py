@@ -8,7 +8,7 @@ from typing import cast
 import xgrammar
 from xgrammar import structural_tag as tags
 
-from pipeline.records.tools import name_of, parameters_of
+from pipeline.records.messages import name_of, parameters_of
 from pipeline.records.values import Columns, Value
 from pipeline.text.calls import SAMPLE_TOOL, CallFormat, Harmony
 from pipeline.text.schemas import support

@@ -13,9 +13,8 @@ from typing import NamedTuple, cast
 from mlx_lm import tool_parsers
 
 from pipeline.records import Message, Model, Request
-from pipeline.records.messages import FunctionCall, ToolCall
+from pipeline.records.messages import FunctionCall, ToolCall, function_of
 from pipeline.records.requests import ServedCall
-from pipeline.records.tools import function_of
 from pipeline.records.values import Columns, Value
 
 Parser = Callable[[str, list[Columns]], Value]

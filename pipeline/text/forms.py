@@ -5,8 +5,7 @@ from itertools import product
 from typing import TypeVar, cast
 
 from pipeline.records import Message, Request
-from pipeline.records.messages import FunctionCall, ToolCall
-from pipeline.records.tools import function_of
+from pipeline.records.messages import FunctionCall, ToolCall, function_of
 from pipeline.records.values import Columns, Value, to_json
 
 T = TypeVar("T", Columns, ToolCall)  # a tool, or a call to one

@@ -17,8 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pipeline.feedback.errors import JobError
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import JobError, Tell
 from pipeline.records import Constraint, Model, Request
 from pipeline.text.matchers import (
     LLGuidanceMatcher,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import Tell
 
 if TYPE_CHECKING:
     import llguidance

@@ -9,8 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from pipeline.records import Request
-from pipeline.records.messages import ToolCall
-from pipeline.records.tools import function_of
+from pipeline.records.messages import ToolCall, function_of
 from pipeline.records.values import Columns
 from pipeline.text.chat_template import ChatTemplate
 from pipeline.text.forms import AS_GIVEN, FORMS, Form, with_function

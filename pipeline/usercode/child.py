@@ -12,7 +12,7 @@ from types import CodeType
 
 from pipeline.feedback.errors import JobError
 from pipeline.records import values
-from pipeline.records.invocations import merged
+from pipeline.records.calls import merged
 from pipeline.system.children import connect_to_parent
 from pipeline.usercode import modules
 from pipeline.usercode.calling import CallReply, perform

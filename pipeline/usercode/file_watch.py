@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from types import CodeType
 
-from pipeline.records.invocations import FileNews
+from pipeline.records.calls import FileNews
 from pipeline.usercode.file_versions import MADE_FOLDERS, stamp_of, version_of
 from pipeline.usercode.modules import is_users
 

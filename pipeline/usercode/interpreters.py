@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import Protocol
 
 from pipeline.records import values
-from pipeline.records.invocations import Code, FileNews, Layers, common_layers, merged
+from pipeline.records.calls import Code, FileNews, Layers, common_layers, merged
 from pipeline.records.values import Columns
 from pipeline.system.children import ConnectedChild, describe_exit, was_killed
 from pipeline.usercode.calling import Action, CallReply, perform

@@ -11,7 +11,7 @@ from dataclasses import replace
 from queue import Empty, PriorityQueue
 
 from pipeline.feedback.wording import duration
-from pipeline.records.invocations import (
+from pipeline.records.calls import (
     Code,
     Embed,
     Invocation,

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError, validate_call
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema, to_jsonable_python
 
-from pipeline.records.invocations import ToolResult
+from pipeline.records.calls import ToolResult
 from pipeline.records.values import Columns
 
 

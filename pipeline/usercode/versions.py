@@ -20,7 +20,7 @@ from types import CodeType, FunctionType, ModuleType
 from pipeline.job import Job
 from pipeline.job.fields import Reference
 from pipeline.records import keys
-from pipeline.records.invocations import Code
+from pipeline.records.calls import Code
 from pipeline.usercode import modules, notebooks, reach
 
 

@@ -13,8 +13,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import NoReturn
 
-from pipeline.feedback.errors import PipelineError
-from pipeline.feedback.notices import waiting
+from pipeline.feedback.errors import PipelineError, waiting
 from pipeline.feedback.wording import size
 from pipeline.records import Answer, Engine, EngineSettings, Model
 from pipeline.system import hub

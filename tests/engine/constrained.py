@@ -7,7 +7,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from pipeline.feedback.notices import once_each
+from pipeline.feedback.errors import once_each
 from pipeline.records import Model
 from pipeline.steps.constraints import of_schema
 from pipeline.text.grammar import without_weights

@@ -7,7 +7,7 @@ import pytest
 
 import pipeline
 from pipeline import RunError
-from pipeline.feedback.notices import once_each
+from pipeline.feedback.errors import once_each
 from tests import fakes
 
 CALL = {"name": "result", "python": "tools:step"}

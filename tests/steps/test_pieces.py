@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.records import keys, values
-from pipeline.records.invocations import merged
+from pipeline.records.calls import merged
 from pipeline.usercode.row_copy import copy_of
 
 BOOK = "The red fox lives by the lake. " * 10_000

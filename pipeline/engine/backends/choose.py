@@ -7,7 +7,7 @@ import sys
 from pipeline.engine.backends.base import Backend
 from pipeline.engine.backends.metal.backend import MetalBackend
 from pipeline.engine.device import on_cpu, on_metal
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import Tell
 
 
 def backend_for(free_bytes: int, warn: Tell, gpu_fault: bool = False) -> Backend:

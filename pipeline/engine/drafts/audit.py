@@ -7,7 +7,7 @@ import mlx.core as mx
 from pipeline.engine.kv.layout import Feed, Layout
 from pipeline.engine.schedule.costs import StepCosts
 from pipeline.engine.schedule.sequence import Sequence
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import Tell
 
 _LOSING = 0.95
 

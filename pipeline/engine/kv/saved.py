@@ -15,7 +15,7 @@ from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
 from safetensors import SafetensorError, safe_open
 
 from pipeline.engine.model.specs import MlxLmCache
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import Tell
 from pipeline.records import Model
 from pipeline.system.atomic import atomic_file
 from pipeline.system.gpu_errors import raise_if_passing

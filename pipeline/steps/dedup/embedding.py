@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.feedback.errors import RunError
 from pipeline.job.generation import EmbedderSpec
 from pipeline.records import keys
-from pipeline.records.invocations import Code, Embed
+from pipeline.records.calls import Code, Embed
 from pipeline.records.values import Columns, composed
 from pipeline.steps.base import Coroutine, Step, result_of
 from pipeline.steps.dedup.cosine import CosineIndex, windows_from

@@ -15,7 +15,7 @@ from numba.core.base import BaseContext
 from numba.core.registry import cpu_target
 from numba.core.typing import Signature
 
-from pipeline.feedback import notices
+from pipeline.feedback import errors
 
 Compiled: TypeAlias = Callable[..., Any]  # numba works out a function's types when it is called
 Decorator: TypeAlias = Callable[[Compiled], Compiled]
@@ -60,7 +60,7 @@ class _Announcer(event.Listener):
     def on_start(self, started: event.Event) -> None:
         if not self._said and started.data["dispatcher"].__module__.startswith(__package__):
             self._said = True
-            notices.waiting.warning(
+            errors.waiting.warning(
                 "Compiling CPU kernels, which takes up to a minute. They are kept for next time."
             )
 

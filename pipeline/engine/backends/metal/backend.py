@@ -14,7 +14,7 @@ from pipeline.engine.kv.pages import LayerPages
 from pipeline.engine.model.hooks import Function
 from pipeline.engine.model.specs import AttentionSpec
 from pipeline.engine.schedule.costs import TILE
-from pipeline.feedback.notices import Tell, waiting
+from pipeline.feedback.errors import Tell, waiting
 from pipeline.system.measurements import folder, measure_once
 
 
