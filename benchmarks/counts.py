@@ -17,15 +17,15 @@ from unittest.mock import patch
 
 from benchmarks import harness, mac
 from pipeline.engine import tuning
-from pipeline.engine.backends.metal import kernels as metal
-from pipeline.engine.backends.metal import products as prefix_products
-from pipeline.engine.backends.metal.backend import MetalBackend
 from pipeline.engine.baseline import MlxLm
+from pipeline.engine.devices.metal import kernels as metal
+from pipeline.engine.devices.metal import products as prefix_products
+from pipeline.engine.devices.metal.device import MetalDevice
+from pipeline.engine.engine import Engine
 from pipeline.engine.kv.buffer import buffers, token_bytes
 from pipeline.engine.kv.page_plan import PagePlan, Span
 from pipeline.engine.kv.page_table import PAGE, PagePool, PageTable
 from pipeline.engine.model.specs import AttentionSpec
-from pipeline.engine.pool import Pool
 from pipeline.engine.schedule.costs import TILE, StepCosts
 from pipeline.records import Constraint, EngineSettings, Model, Request
 from pipeline.text.tokenizer import tokenizer_of
@@ -66,18 +66,18 @@ def model_of(family: str, precision: str, depth: int = 1, **changes: Any) -> Mod
 
 def _ours(
     model: Model, sampling: dict[str, Any], **settings: Any
-) -> tuple[Pool, Callable[[], Any]]:
+) -> tuple[Engine, Callable[[], Any]]:
     """An engine whose rows share a prefix and are all decoding, and its step."""
     settings = {"batch_size": ROWS, "prefill_step": 512, "speculate": "off", **settings}
-    pool = oracle.start(model, attention="shared", **settings)
-    assert pool.generators[model].runner.layout.name == "shared"
+    engine = oracle.start(model, attention="shared", **settings)
+    assert engine.step_loops[model].layout.name == "shared"
     stops = tuple((token, -100.0) for token in tokenizer_of(model).stop_tokens if sampling)
     options = {"max_tokens": 400, "logprobs": None, "logit_bias": stops, **sampling}
     system = oracle.text(70)
-    pool.submit(
+    engine.submit(
         [oracle.ask(model, i, oracle.text(9 + i, i), system, i, **options) for i in range(ROWS)]
     )
-    return pool, _warmed(pool.step)
+    return engine, _warmed(engine.step)
 
 
 def _theirs(model: Model) -> Callable[[], Any]:
@@ -133,15 +133,15 @@ def waits_in(family: str, precision: str, kind: str) -> list[int | None]:
     }
     found: dict[bool, list[int]] = {False: [], True: []}
     with mac.as_on_a_mac() as device:
-        pool, step = _ours(
+        engine, step = _ours(
             model, sampling, **settings | {"draft": drafts.get(settings.get("draft"))}
         )
         for _ in range(10):
-            drafted, steps = pool.usage.drafted, pool.usage.steps
+            drafted, steps = engine.usage.drafted, engine.usage.steps
             device.reset()
             step()
-            if pool.usage.steps > steps:
-                found[pool.usage.drafted > drafted].append(device.waits)
+            if engine.usage.steps > steps:
+                found[engine.usage.drafted > drafted].append(device.waits)
     return [max(counts, default=None) for counts in found.values()]
 
 
@@ -152,7 +152,7 @@ def temporaries(family: str, precision: str, context: int = 32_000) -> dict[str,
     sinks = mx.zeros(heads, spec.dtype) if family == "gpt_oss" else None
     with mac.as_on_a_mac():
         pages, pool, prefix = (
-            MetalBackend(0, print, False).make_pages(spec, 0),
+            MetalDevice(0, print, False).make_pages(spec, 0),
             PagePool(None),
             PageTable([], [0]),
         )
@@ -236,10 +236,10 @@ def products(family: str, precision: str) -> dict[str, list[int]]:
                 step()
             result[name] = [device.nodes["Tan"], device.nodes["Tan"] + device.nodes["Sinh"]]
 
-        pool = oracle.start(model, attention="shared", prefill_step=512, speculate="off")
+        engine = oracle.start(model, attention="shared", prefill_step=512, speculate="off")
         for name in "alone", "beside a decoding row":
-            pool.submit([oracle.ask(model, name, name + oracle.text(80))])
-            count(name, pool.step, 1)
+            engine.submit([oracle.ask(model, name, name + oracle.text(80))])
+            count(name, engine.step, 1)
         generator = BatchGenerator(load(model.name)[0])
         generator.insert([[1] * 100])
         count("mlx_lm", generator.next, 2)
@@ -262,12 +262,13 @@ def tiles(requests: list[Request], batch_size: int, peer: bool) -> dict[str, flo
     with (
         patch.object(tuning, "decode_curve", lambda *_: STEPPED),
         patch("pipeline.engine.assembly.measure_once", lambda _, measure: measure()),
-        patch("pipeline.engine.generator.perf_counter", clock),
+        patch("pipeline.engine.step_loop.perf_counter", clock),
     ):
-        runner = (pool := Pool(settings)).generators[model].runner
-        launch, runner.backend.is_async = runner.launch, True
-        runner.launch = lambda plan, x: sizes.append(sum(e.size for e in plan)) or launch(plan, x)
-        result = {"tiles": ratio(pool)}
+        ours = Engine(settings)
+        loop = ours.step_loops[model]
+        launch, loop.device.is_async = loop.launch, True
+        loop.launch = lambda plan, x: sizes.append(sum(e.size for e in plan)) or launch(plan, x)
+        result = {"tiles": ratio(ours)}
     if peer:
         kind = type((engine := MlxLm(settings, batched=True))._network(model))
         call = kind.__call__

@@ -18,12 +18,12 @@ import numpy as np
 from scipy.special import log_softmax
 
 from benchmarks import harness
-from pipeline.engine import device
+from pipeline.engine import hardware
 from pipeline.engine.baseline import MlxLm
+from pipeline.engine.engine import Engine
 from pipeline.engine.kv.layout import Feed
 from pipeline.engine.layout_choice import working_layouts
 from pipeline.engine.model import weights
-from pipeline.engine.pool import Pool
 from pipeline.records import EngineSettings, Model
 from pipeline.system import hub
 from pipeline.text.tokenizer import tokenizer_of
@@ -31,7 +31,7 @@ from pipeline.text.tokenizer import tokenizer_of
 if sys.platform != "linux":
     raise SystemExit("The CPU kernels run only on Linux.")
 
-from pipeline.engine.backends.cpu.backend import CpuBackend
+from pipeline.engine.devices.cpu.device import CpuDevice
 
 _ROOM = 4 << 30
 _SIZES = {"hidden_size": 1024, "intermediate_size": 512, "moe_intermediate_size": 512}
@@ -41,9 +41,9 @@ _SIZES |= {"num_experts_per_tok": 4, "top_k_experts": 4, "enable_moe_block": Tru
 
 def _logprobs(model: Model, texts: list[list[int]]) -> list[np.ndarray]:
     """At every position, through the layout that a job would use."""
-    backend, found = CpuBackend(_ROOM), []
-    network = backend.load(weights.open_lazily(model), model)
-    layout = next(working_layouts(network, backend, model, _ROOM, print))[1](network, _ROOM)
+    device, found = CpuDevice(_ROOM), []
+    network = device.load(weights.open_lazily(model), model)
+    layout = next(working_layouts(network, device, model, _ROOM, print))[1](network, _ROOM)
     for tokens in texts:
         kv = layout.open(None, 0, len(tokens))
         found.append(log_softmax(np.array(layout.forward([Feed(kv, 0, tokens, len(tokens))])), 1))
@@ -79,14 +79,14 @@ def rounding(options: argparse.Namespace) -> None:
 def weight_memory(options: argparse.Namespace) -> None:
     """The growth of this process, once it has the kernels."""
     (name,) = options.names
-    model, backend = hub.pin(Model(name)), CpuBackend(_ROOM)
-    backend.prepare(weights.open_lazily(model).layers[0], model)
+    model, device = hub.pin(Model(name)), CpuDevice(_ROOM)
+    device.prepare(weights.open_lazily(model).layers[0], model)
     ctypes.CDLL(None).malloc_trim(0)
-    module, before = weights.open_lazily(model), device.used()
+    module, before = weights.open_lazily(model), hardware.memory_used()
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    backend.prepare(module, model)
+    device.prepare(module, model)
     files = sum(file.stat().st_size for file in hub.folder(model).glob("*.safetensors"))
-    held, peak = ((x - before) / files for x in (device.used(), device.peak()))
+    held, peak = ((x - before) / files for x in (hardware.memory_used(), hardware.peak_memory()))
     harness.report(model=name, files_mb=files >> 20, held=held, peak=peak)
 
 
@@ -97,7 +97,7 @@ def families(options: argparse.Namespace) -> None:
         settings = EngineSettings((model,), memory=0.4)
         for name in options.names or ["chat"]:
             batch = [replace(request, model=model) for request in harness.requests(options, name)]
-            ours = Pool(replace(settings, speculate="off"))  # a random model repeats itself
+            ours = Engine(replace(settings, speculate="off"))  # a random model repeats itself
             theirs = MlxLm(replace(settings, batch_size=64), batched=True)
             seconds, texts = harness.in_turns([ours, theirs], batch)
             ratio, agree = seconds[1] / seconds[0], harness.agreeing(*texts)
@@ -110,7 +110,7 @@ def layouts(options: argparse.Namespace) -> None:
     for name in options.names or ["chat", "docqa"]:
         batch = harness.requests(options, name)
         settings = EngineSettings((batch[0].model,), memory=0.4)
-        engines = [Pool(replace(settings, attention=layout)) for layout in ("shared", "fused")]
+        engines = [Engine(replace(settings, attention=layout)) for layout in ("shared", "fused")]
         (shared, fused), texts = harness.in_turns(engines, batch)
         agree = harness.agreeing(*texts)
         harness.report(workload=name, shared=shared, fused=fused, ratio=fused / shared, agree=agree)

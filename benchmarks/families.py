@@ -34,10 +34,10 @@ def verdict(family: str) -> str:
     layouts = []
     for attention in "shared", "fused":
         try:
-            pool = oracle.start(model, attention=attention)
-            layout = pool.generators[model].runner.layout
+            engine = oracle.start(model, attention=attention)
+            layout = engine.step_loops[model].layout
             if layout.name not in layouts:
-                oracle.check_exact(requests, oracle.drain(pool, requests))
+                oracle.check_exact(requests, oracle.drain(engine, requests))
                 layouts.append(layout.name)
         except Exception as error:
             print(f"{family}: {error!r:.200}", file=sys.stderr)

@@ -14,7 +14,7 @@ from itertools import product
 from unittest.mock import patch
 
 from benchmarks import harness
-from pipeline.engine.backends.metal.backend import MetalBackend
+from pipeline.engine.devices.metal.device import MetalDevice
 from pipeline.engine.kv.layout import Feed
 from pipeline.engine.kv.shared import SharedLayout
 from pipeline.engine.model.network import Network
@@ -42,10 +42,10 @@ def _stock(family: str, rows: int) -> Callable[[int], object]:
 
 
 def _ours(family: str, rows: int) -> Callable[[int], object]:
-    backend = MetalBackend(0, print, False)
+    device = MetalDevice(0, print, False)
     model = tiny.build(family, **MODELS[family])[0].eval()
-    network = Network(model, backend.stand_ins(), backend.logit_rows)
-    layout = SharedLayout(network, network.specs, 1 << 50, backend.make_pages, narrows=True)
+    network = Network(model, device.stand_ins(), device.logit_rows)
+    layout = SharedLayout(network, network.specs, 1 << 50, device.make_pages, narrows=True)
     kvs = [layout.open(None, 0, CONTEXT + STEPS) for _ in range(rows)]
     return lambda step: layout.forward([Feed(kv, CONTEXT + step, [1], 1) for kv in kvs])
 
@@ -67,7 +67,7 @@ def milliseconds(family: str, rows: int) -> list[float]:
 
     swaps = [(mx, name, lambda *_: None) for name in ("eval", "async_eval")]
     swaps += [(gated_delta, "gated_delta_ops", gated_delta.gated_delta_kernel)]
-    swaps += [(MetalBackend, "_passes", lambda *_: True)]
+    swaps += [(MetalDevice, "_passes", lambda *_: True)]
     with ExitStack() as stack:
         for swap in swaps:
             stack.enter_context(patch.object(*swap))

@@ -16,7 +16,7 @@ from typing import Any
 from unittest.mock import patch
 
 from pipeline.engine import tuning
-from pipeline.engine.backends.metal import kernels, trial
+from pipeline.engine.devices.metal import kernels, trial
 from tests.engine.fake_model import STEPPED
 
 import mlx.core as mx  # isort: skip  (after the engine, which loads the BLAS)
@@ -32,7 +32,7 @@ _evaluate, _attention = mx.eval, mx.fast.scaled_dot_product_attention
 
 
 @dataclass
-class Device:
+class CountingQueue:
     """A queue that runs nothing until the host waits for it, so that every wait is seen."""
 
     nodes: Counter[str] = field(default_factory=Counter)
@@ -112,9 +112,9 @@ def _metal_attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> m
 
 
 @contextmanager
-def as_on_a_mac() -> Iterator[Device]:
+def as_on_a_mac() -> Iterator[CountingQueue]:
     """Our kernels have passed their trials, and a step costs what `STEPPED` says."""
-    device = Device()
+    device = CountingQueue()
 
     def reading(read: Callable[..., Any]) -> Callable[..., Any]:
         def call(x: Any, *args: Any, **options: Any) -> Any:
@@ -153,12 +153,12 @@ def as_on_a_mac() -> Iterator[Device]:
     with ExitStack() as stack:
         # On a Mac too, the graphs are counted on its CPU, and no trial or measurement is kept.
         stack.enter_context(mx.stream(mx.cpu))
-        stack.enter_context(patch("pipeline.engine.backends.metal.backend.waiting"))
+        stack.enter_context(patch("pipeline.engine.devices.metal.device.waiting"))
         for swap in swaps:
             stack.enter_context(patch.object(*swap))
-        for module in "backends.choose", "kv.attention":
+        for module in "devices.choose", "kv.attention":
             stack.enter_context(patch(f"pipeline.engine.{module}.on_metal", lambda: True))
-        for module in "assembly", "backends.metal.backend":  # nothing here may be remembered
+        for module in "assembly", "devices.metal.device":  # nothing here may be remembered
             stack.enter_context(patch(f"pipeline.engine.{module}.measure_once", lambda _, f: f()))
         # Zeros would fail the check at load.
         stack.enter_context(patch("pipeline.engine.layout_check.LayoutCheck.verify"))

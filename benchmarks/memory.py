@@ -17,7 +17,7 @@ from statistics import median
 import psutil
 
 from benchmarks import harness, workloads
-from pipeline.engine.pool import Pool
+from pipeline.engine.engine import Engine
 from pipeline.records import EngineSettings, Model
 from tests.engine import oracle, tiny
 
@@ -43,18 +43,18 @@ def steady(options: argparse.Namespace) -> None:
     for family in options.families or tiny.FAMILIES:
         model = Model(str(tiny.checkpoint(harness.scratch(), family, num_hidden_layers=2)))
         attention = "shared" if family in tiny.SHARED else "fused"
-        pool, marks, rows = oracle.start(model, batch_size=2, attention=attention), {}, 0
+        engine, marks, rows = oracle.start(model, batch_size=2, attention=attention), {}, 0
         for mark in 2000, 20_000:
-            while pool.usage.steps < mark:
-                if pool.pending < 2:
+            while engine.usage.steps < mark:
+                if engine.pending < 2:
                     rows += 1
-                    pool.submit(
+                    engine.submit(
                         [oracle.ask(model, rows, f"{rows:05}", max_tokens=200, logprobs=None)]
                     )
-                pool.step()
+                engine.step()
             gc.collect()
             mx.synchronize()
-            layout, graph = pool.generators[model].runner.layout, io.StringIO()
+            layout, graph = engine.step_loops[model].layout, io.StringIO()
             arrays = [x for x in gc.get_referents(*gc.get_objects()) if type(x) is mx.array]
             mx.export_to_dot(graph, *arrays)
             marks[mark] = {
@@ -72,8 +72,10 @@ def quantized(options: argparse.Namespace) -> None:
     exact: list[str] = []
     for bits in None, 8, 4:
         model = replace(batch[0].model, kv_bits=bits)
-        pool = Pool(EngineSettings((model,), batch_size=16, prefill_step=256, attention="fused"))
-        _, texts = harness.drain(pool, [replace(request, model=model) for request in batch])
+        engine = Engine(
+            EngineSettings((model,), batch_size=16, prefill_step=256, attention="fused")
+        )
+        _, texts = harness.drain(engine, [replace(request, model=model) for request in batch])
         exact = exact or texts
         same = [len(os.path.commonprefix(pair)) for pair in zip(exact, texts, strict=True)]  # noqa: RUF071
         harness.report(

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from benchmarks import harness
 from pipeline.engine.baseline import MlxLm
-from pipeline.engine.pool import Pool
+from pipeline.engine.engine import Engine
 from pipeline.records import EngineSettings, Model
 
 if __name__ == "__main__":
@@ -28,12 +28,12 @@ if __name__ == "__main__":
                 model = Model(harness.family_model(family, options.model))
                 batch = [replace(request, model=model) for request in batch]
             settings = EngineSettings((model,), ((model, constraint),) if constraint else ())
-            ours, theirs = Pool(settings), MlxLm(replace(settings, batch_size=64), batched=True)
+            ours, theirs = Engine(settings), MlxLm(replace(settings, batch_size=64), batched=True)
             seconds, texts = harness.in_turns([ours, theirs], batch)
             harness.report(
                 model=family or options.model,
                 workload=name,
-                layout=ours.generators[model].runner.layout.name,
+                layout=ours.step_loops[model].layout.name,
                 seconds=seconds[0],
                 mlx_lm=seconds[1],
                 ratio=seconds[1] / seconds[0],

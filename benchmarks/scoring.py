@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import mean, median
 
 from benchmarks import harness
-from pipeline.engine.pool import Pool
+from pipeline.engine.engine import Engine
 from pipeline.records import Constraint, EngineSettings, Model, Request, Score
 from pipeline.system import hub
 
@@ -56,16 +56,16 @@ def measure(name: str, case: Case, model: Model, settings: dict[str, object]) ->
         [Score.of(each, tuple(choices)) for each in plain],
     ]
     base = EngineSettings((model,), ((model, constraint),), memory=0.3)
-    pools = [Pool(replace(base, **settings)) for _ in batches]  # type: ignore[arg-type]
-    seconds, (written, scored) = harness.answers_in_turns(pools, batches)
+    engines = [Engine(replace(base, **settings)) for _ in batches]  # type: ignore[arg-type]
+    seconds, (written, scored) = harness.answers_in_turns(engines, batches)
     likelihoods = [answer.likelihoods or [] for answer in scored]
     answers = {
         "choices": [answer.text for answer in written],
         "probabilities": [choices[each.index(max(each))] for each in likelihoods],
     }
     masses = [sum(map(math.exp, each)) for each in likelihoods]
-    for (how, given), pool, taken in zip(answers.items(), pools, seconds, strict=True):
-        usage = pool.usage
+    for (how, given), engine, taken in zip(answers.items(), engines, seconds, strict=True):
+        usage = engine.usage
         harness.report(
             case=name,
             how=how,

@@ -11,7 +11,7 @@ import json
 from dataclasses import replace
 
 from benchmarks import harness
-from pipeline.engine.pool import Pool
+from pipeline.engine.engine import Engine
 from pipeline.records import EngineSettings, Model
 from pipeline.system import hub
 
@@ -25,18 +25,18 @@ if __name__ == "__main__":
     batch = harness.requests(options, options.name, **sampling)
     model, constraint = batch[0].model, batch[0].constraint
     base = EngineSettings((model,), ((model, constraint),) if constraint else (), memory=0.9)
-    pools = [
-        Pool(replace(base, **s | ({"draft": hub.pin(Model(s["draft"]))} if "draft" in s else {})))
+    engines = [
+        Engine(replace(base, **s | ({"draft": hub.pin(Model(s["draft"]))} if "draft" in s else {})))
         for s in options.settings
     ]
-    seconds, texts = harness.in_turns(pools, batch)
-    for index, (pool, settings) in enumerate(zip(pools, options.settings, strict=True)):
-        usage, limits = pool.usage, pool.generators[model].scheduler.limits
+    seconds, texts = harness.in_turns(engines, batch)
+    for index, (engine, settings) in enumerate(zip(engines, options.settings, strict=True)):
+        usage, limits = engine.usage, engine.step_loops[model].scheduler.limits
         harness.report(
             workload=options.name,
             settings=settings,
             chosen=[
-                pool.generators[model].runner.layout.name,
+                engine.step_loops[model].layout.name,
                 limits.batch_size,
                 limits.prefill_step,
             ],

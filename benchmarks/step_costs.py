@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 
 from benchmarks import harness
-from pipeline.engine.backends.base import Backend
-from pipeline.engine.backends.metal import kernels
 from pipeline.engine.decode.draws import Draws
+from pipeline.engine.devices.base import Device
+from pipeline.engine.devices.metal import kernels
+from pipeline.engine.engine import Engine
 from pipeline.engine.kv.layout import Feed
 from pipeline.engine.kv.page_table import PAGE
 from pipeline.engine.kv.shared import SharedLayout
 from pipeline.engine.model import weights
 from pipeline.engine.model.specs import AttentionSpec
-from pipeline.engine.pool import Pool
 from pipeline.records import EngineSettings, Request
 from tests.engine import fake_model
 
@@ -48,20 +48,20 @@ def interleaved(cases: dict[str, Callable[[], Any]], rounds: int = 9) -> dict[st
 
 
 def decoding(batch: list[Request], tokens: int) -> tuple[Any, list[Any]]:
-    """A generator whose rows are all some way into their answers."""
+    """A step loop whose rows are all some way into their answers."""
     model = batch[0].model
     settings = EngineSettings((model,), batch_size=len(batch), prefill_step=2048, speculate="off")
-    generator = Pool(settings).generators[model]
-    generator.runner.backend.is_async = False
-    generator.submit(batch)
-    while any(len(row.tokens) - row.prompt_length < tokens for row in generator.scheduler.admit()):
-        generator.step()
-    return generator, generator.scheduler.admit()
+    step_loop = Engine(settings).step_loops[model]
+    step_loop.device.is_async = False
+    step_loop.submit(batch)
+    while any(len(row.tokens) - row.prompt_length < tokens for row in step_loop.scheduler.admit()):
+        step_loop.step()
+    return step_loop, step_loop.scheduler.admit()
 
 
-def forward(generator: Any, rows: list[Any]) -> Any:
+def forward(step_loop: Any, rows: list[Any]) -> Any:
     """The rows' next pass, which can be repeated."""
-    layout = generator.runner.layout
+    layout = step_loop.layout
     assert all(layout.reserve(row.kv, row.computed, row.length) for row in rows)
     return layout.forward([Feed(row.kv, row.computed, [row.tokens[-1]], 1, 1) for row in rows])
 
@@ -77,21 +77,21 @@ def sampling(options: argparse.Namespace) -> None:
         table.weight = mx.concatenate([table.weight, 0 * table.weight[: 4480 * (copies > 1)]])
         return module
 
-    def step(generator: Any, rows: list[Any], **settings: Any) -> None:
+    def step(step_loop: Any, rows: list[Any], **settings: Any) -> None:
         for row in rows:
             row.sampling = replace(row.request.sampling, **settings)
         draws = Draws.of((row, []) for row in rows)
-        mx.eval(generator.runner.backend.sample(forward(generator, rows), draws))
+        mx.eval(step_loop.device.sample(forward(step_loop, rows), draws))
 
     for copies in 1, 3:
         weights.open_lazily = partial(widened, copies=copies)  # type: ignore[assignment]
-        generator, rows = decoding(harness.requests(options, "chat")[:64], 16)
-        run = partial(step, generator, rows)
+        step_loop, rows = decoding(harness.requests(options, "chat")[:64], 16)
+        run = partial(step, step_loop, rows)
         cases = {"greedy": run, "top_p": partial(run, temperature=1, top_p=0.9)}
         ms = interleaved({**cases, "everything": partial(run, **EVERYTHING)}, 21)
         extra = {f"{name}_extra": ms[name] / ms["greedy"] - 1 for name in ("top_p", "everything")}
         harness.report(
-            vocabulary=generator._vocab_size, rows=len(rows), greedy_ms=ms["greedy"], **extra
+            vocabulary=step_loop._vocab_size, rows=len(rows), greedy_ms=ms["greedy"], **extra
         )
     weights.open_lazily = real
 
@@ -99,8 +99,8 @@ def sampling(options: argparse.Namespace) -> None:
 def masks(options: argparse.Namespace) -> None:
     import xgrammar
 
-    generator, everyone = decoding(harness.requests(options, "extract")[:64], 12)
-    words, together = -(-generator._vocab_size // 32), xgrammar.BatchGrammarMatcher()
+    step_loop, everyone = decoding(harness.requests(options, "extract")[:64], 12)
+    words, together = -(-step_loop._vocab_size // 32), xgrammar.BatchGrammarMatcher()
     buffer = np.empty((64, words), np.int32)
 
     def per_request(rows: list[Any]) -> None:
@@ -117,7 +117,7 @@ def masks(options: argparse.Namespace) -> None:
         together.batch_fill_next_token_bitmask([row.matcher._matcher for row in rows], buffer)
 
     def step(fill: Callable[[list[Any]], Any], rows: list[Any], overlap: bool) -> None:
-        logits = forward(generator, rows)
+        logits = forward(step_loop, rows)
         mx.eval([] if overlap else logits)
         fill(rows)
         mx.eval(logits)
@@ -144,12 +144,12 @@ def host(options: argparse.Namespace) -> None:
 
     for name, drafts in ("chat", False), ("chat", "auto"), ("fewshot", "auto"):
         batch = harness.requests(options, name)[:64]
-        layout = SharedLayout(nothing, [spec], 1 << 22, Backend(0).make_pages, narrows=False)
-        engine = fake_model.generator(
+        layout = SharedLayout(nothing, [spec], 1 << 22, Device(0).make_pages, narrows=False)
+        engine = fake_model.step_loop(
             batch[0].model, batch=64, step=1 << 20, drafts=drafts, layout=layout
         )
-        engine.runner.backend.sample = lambda logits, _: rng.integers(20, 9000, len(logits))
-        engine.runner.backend.peaks = lambda logits: np.zeros(len(logits))
+        engine.device.sample = lambda logits, _: rng.integers(20, 9000, len(logits))
+        engine.device.peaks = lambda logits: np.zeros(len(logits))
         engine.submit(batch)
         times = []
         while engine.pending:
@@ -170,9 +170,9 @@ def profile(options: argparse.Namespace) -> None:
     for name in harness.FOUR:
         batch = harness.requests(options, name)
         constraints = ((batch[0].model, batch[0].constraint),) if batch[0].constraint else ()
-        pool = Pool(EngineSettings((batch[0].model,), constraints))
+        ours = Engine(EngineSettings((batch[0].model,), constraints))
         with cProfile.Profile() as profiler:
-            seconds, _ = harness.drain(pool, batch)
+            seconds, _ = harness.drain(ours, batch)
         calls = pstats.Stats(profiler).stats.items()  # type: ignore[attr-defined]
         shares = {
             part: sum(t[2] for (file, _, f), t in calls if f in names and "/cpu/" in file) / seconds

@@ -26,7 +26,7 @@ import numpy as np
 
 from benchmarks import harness
 from pipeline.engine.baseline import MlxLm
-from pipeline.engine.device import on_cpu
+from pipeline.engine.hardware import on_cpu
 from pipeline.records import EngineSettings, Request
 from pipeline.system import hub
 from pipeline.text.tokenizer import tokenizer_of

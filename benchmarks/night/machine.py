@@ -14,17 +14,17 @@ from unittest.mock import patch
 from benchmarks import harness, mac
 from benchmarks.night.allocator import Allocator, Buffer
 from benchmarks.night.shapes import MACS, MODELS, WORKLOADS, Shape, Workload
-from pipeline.engine import device
+from pipeline.engine import hardware
 from pipeline.engine.arrays import pad_indices
-from pipeline.engine.backends.metal.backend import MetalBackend
 from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
+from pipeline.engine.devices.metal.device import MetalDevice
+from pipeline.engine.engine import Engine
 from pipeline.engine.kv.buffer import token_bytes
 from pipeline.engine.kv.page_table import PAGE
 from pipeline.engine.kv.recurrent import PackedState
 from pipeline.engine.kv.shared import SharedLayout
 from pipeline.engine.model.specs import AttentionSpec, RecurrentSpec
-from pipeline.engine.pool import Pool
 from pipeline.records import EngineSettings, Model, Request
 from tests.engine import fake_model, oracle
 
@@ -152,7 +152,7 @@ class Network:
         return None, StateArray(self._night, state.shape[0])
 
 
-class Backend(MetalBackend):
+class SimulatedDevice(MetalDevice):
     def __init__(self, night: Night) -> None:
         super().__init__(0, print, False)
         self._night = night
@@ -196,7 +196,7 @@ def _simulated(night: Night) -> Iterator[None]:
     def evaluate(x: Any = None, *_: Any) -> None:
         if isinstance(x, SimpleNamespace) and not x.buffer:
             x.buffer = Buffer(allocator, x.nbytes)
-        elif any(x is array for array in device._ballast):
+        elif any(x is array for array in hardware._ballast):
             ballast.append(Buffer(allocator, x.nbytes))
 
     def layouts(*_: Any) -> Iterator[Any]:
@@ -224,13 +224,13 @@ def _simulated(night: Night) -> Iterator[None]:
     swaps = {f"mlx.core.{name}": function for name, function in allocator.as_mlx().items()}
     swaps |= {"mlx.core.eval": evaluate, "mlx.core.async_eval": lambda *_: None}
     engine = {
-        "device.on_cpu": lambda: False,
-        "device.on_metal": lambda: True,
-        "device._most_held": 0,
-        "device._ballast": [],
+        "hardware.on_cpu": lambda: False,
+        "hardware.on_metal": lambda: True,
+        "hardware._most_held": 0,
+        "hardware._ballast": [],
         "model.weights.open_lazily": cache(lambda _: _weights(night.shape)),
         "model.weights.arrays": list,
-        "pool.backend_for": lambda *_: Backend(night),
+        "engine.device_for": lambda *_: SimulatedDevice(night),
         "assembly.working_layouts": layouts,
         "assembly.measure_once": lambda _, measure: measure(),
         "tuning._seconds": seconds,
@@ -277,18 +277,18 @@ def simulate(
     requests = _requests(named, WORKLOADS[workload])
     with _simulated(night):
         settings = EngineSettings((named,), batch_size=batch, attention="shared", speculate="off")
-        pool = Pool(settings)
+        engine = Engine(settings)
         night.tokens.clear()
         night.resizes = night.copied = night.advanced = night.most_states = 0
         allocator.fresh = allocator.wirings = allocator.most_held = 0
         for first in range(0, len(requests), SUBMISSION):
-            pool.submit(requests[first : first + SUBMISSION])
-        scheduler, most_running, fresh = pool.generators[named].scheduler, 0, []
-        while pool.pending:
-            assert not any(answer.error for answer in pool.step())
+            engine.submit(requests[first : first + SUBMISSION])
+        scheduler, most_running, fresh = engine.step_loops[named].scheduler, 0, []
+        while engine.pending:
+            assert not any(answer.error for answer in engine.step())
             most_running = max(most_running, len(scheduler._running))
             fresh += [allocator.fresh] * (len(night.tokens) - len(fresh))
-        usage = pool.usage
+        usage = engine.usage
 
     tokens = night.tokens
     first, last = len(tokens) // 5, len(tokens) * 3 // 4  # between these the batch is full

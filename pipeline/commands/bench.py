@@ -22,7 +22,7 @@ from pipeline.workers.inline import InlineWorker
 
 if TYPE_CHECKING:
     from pipeline.engine.baseline import MlxLm
-    from pipeline.engine.pool import Pool
+    from pipeline.engine.engine import Engine
 
 SINGLE, BATCHED, PLAIN, OURS = "mlx-lm", "mlx-lm batched", "pipeline, no speculation", "pipeline"
 
@@ -85,14 +85,14 @@ def _in_own_process(
         return process.submit(_measure, load, rows, name, batch_size).result()
 
 
-def _engine(name: str, settings: EngineSettings, batch_size: int | None) -> MlxLm | Pool:
+def _engine(name: str, settings: EngineSettings, batch_size: int | None) -> MlxLm | Engine:
     from pipeline.engine.baseline import MlxLm
-    from pipeline.engine.pool import Pool
+    from pipeline.engine.engine import Engine
 
     if name in (SINGLE, BATCHED):
         return MlxLm(replace(settings, batch_size=batch_size), batched=name == BATCHED)
     settings = replace(settings, prefix_folder=None, prefix_files=())
-    return Pool(replace(settings, speculate="off", draft=None) if name == PLAIN else settings)
+    return Engine(replace(settings, speculate="off", draft=None) if name == PLAIN else settings)
 
 
 def _measure(

@@ -1,7 +1,7 @@
 """The two kinds of array that a pass may hold.
 
 The CPU kernels take NumPy arrays, and converting at every layer would cost more than some kernels
-do. So on that backend a model's own code runs on NumPy arrays, wherever it works with them.
+do. So on that device a model's own code runs on NumPy arrays, wherever it works with them.
 """
 
 from typing import TypeAlias, cast

@@ -1,4 +1,4 @@
-"""Builds a model's generator: picks its layout, sizes its batches, and attaches its drafts."""
+"""Builds a model's step loop: picks its layout, sizes its batches, and attaches its drafts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 
 import mlx.core as mx
 
-from pipeline.engine import device, tuning
-from pipeline.engine.backends.base import Backend
+from pipeline.engine import hardware, tuning
+from pipeline.engine.devices.base import Device
 from pipeline.engine.drafts.audit import DraftAudit
 from pipeline.engine.drafts.dflash import DFlashModel, DFlashNetwork, DFlashProposer
 from pipeline.engine.drafts.governor import Governor
@@ -17,22 +17,21 @@ from pipeline.engine.drafts.jump import JumpForward
 from pipeline.engine.drafts.model import ModelProposer
 from pipeline.engine.drafts.ngram import NgramProposer
 from pipeline.engine.drafts.speculator import Proposer, Speculator
-from pipeline.engine.generator import Generator
 from pipeline.engine.kv import saved
 from pipeline.engine.kv.layout import LONGEST_DRAFT, Layout
 from pipeline.engine.layout_choice import Builder, working_layouts
 from pipeline.engine.model.network import Network
 from pipeline.engine.model.specs import is_quantized
-from pipeline.engine.runner import Runner
 from pipeline.engine.schedule.costs import Curve, StepCosts
 from pipeline.engine.schedule.prefix_cache import PrefixCache
 from pipeline.engine.schedule.scheduler import Limits, Scheduler
+from pipeline.engine.step_loop import StepLoop
 from pipeline.feedback.notices import Tell
 from pipeline.records import EngineSettings, Model, Usage
 from pipeline.system.measurements import measure_once
 from pipeline.text.tokenizer import tokenizer_of
 
-_SCRATCH = 0.3  # of a generator's memory: a third each for activations, attention and logits
+_SCRATCH = 0.3  # of a step loop's memory: a third each for activations, attention and logits
 _MOST_SCRATCH = 6 << 30  # enough for the logits of 512 rows at a vocabulary of 262,144
 _MOST_CONVERSATIONS = 512  # whose KV is kept. Each has buffers, and Metal limits their number
 _TRIAL_ROWS, _TRIAL_CONTEXT = 16, 1024
@@ -42,21 +41,21 @@ T = TypeVar("T")
 
 class Loaded(NamedTuple):
     network: Network
-    backend: Backend
+    device: Device
 
 
 @dataclass
 class Assembly:
     model: Model
     network: Network
-    backend: Backend
+    device: Device
     settings: EngineSettings
     memory: int  # for KV and for the work of a step
     usage: Usage
     warn: Tell
     draft: Loaded | DFlashModel | None = None
 
-    def generator(self) -> Generator:
+    def step_loop(self) -> StepLoop:
         settings, tokenizer, network = self.settings, tokenizer_of(self.model), self.network
         scratch = min(int(self.memory * _SCRATCH), _MOST_SCRATCH) // 3
         budget = self.memory - 3 * scratch
@@ -66,10 +65,10 @@ class Assembly:
         token_bytes = layout.snapshot_bytes(1024) // 1024
         self.usage.kv_bytes_per_token = max(self.usage.kv_bytes_per_token, token_bytes)
         positions = max(scratch // (16 * network.vocab_size), 1)  # a few copies of the logits
-        decode_curve = partial(tuning.decode_curve, layout, self.backend.tiled, positions)
+        decode_curve = partial(tuning.decode_curve, layout, self.device.tiled, positions)
         curve = self._measured("decode", layout.name, decode_curve)
         limits = self._limits(layout, curve, scratch, positions)
-        costs = StepCosts(curve, few_sizes=self.backend.tiled)
+        costs = StepCosts(curve, few_sizes=self.device.tiled)
 
         speculator = self._speculator(layout, build, budget, limits, costs)
         layout = speculator.layout  # which a draft model takes a share of
@@ -83,8 +82,9 @@ class Assembly:
         )
         prefixes = PrefixCache(layout, min(8 * limits.batch_size, _MOST_CONVERSATIONS), disk)
         scheduler = Scheduler(layout, prefixes, limits, costs, self.usage)
-        runner = Runner(layout, self.backend)
-        return Generator(tokenizer, network.vocab_size, scheduler, runner, speculator, self.warn)
+        return StepLoop(
+            tokenizer, network.vocab_size, scheduler, layout, self.device, speculator, self.warn
+        )
 
     def _speculator(
         self, layout: Layout, build: Builder, budget: int, limits: Limits, costs: StepCosts
@@ -93,7 +93,7 @@ class Assembly:
         governor, speculates = Governor(costs), self._speculates(layout)
         proposer: Proposer | None = None
         if speculates and isinstance(self.draft, DFlashModel):
-            drafted = DFlashNetwork(self.network, self.draft, self.backend.stand_ins())
+            drafted = DFlashNetwork(self.network, self.draft, self.device.stand_ins())
             layout = build(drafted, budget)
             size = min(settings.block_size or self.draft.args.block_size, LONGEST_DRAFT + 1)
             proposer = DFlashProposer(size, drafted, layout)
@@ -115,15 +115,15 @@ class Assembly:
         )
 
     def _measured(self, what: str, layout: str, measure: Callable[[], T]) -> T:
-        setup = [version("mlx"), str(mx.default_device()), self.backend.kernel_names()]
+        setup = [version("mlx"), str(mx.default_device()), self.device.kernel_names()]
         magnitude = self.memory.bit_length()  # a small budget cuts a measurement short
         return measure_once([what, layout, saved.identity(self.model), setup, magnitude], measure)
 
     def _choose_layout(self, budget: int) -> Builder:
         asked = self.settings.attention
-        working = working_layouts(self.network, self.backend, self.model, budget, self.warn, asked)
+        working = working_layouts(self.network, self.device, self.model, budget, self.warn, asked)
         name, build = next(working)
-        if asked == "auto" and name == "shared" and self.backend.may_favour_fused(self.model):
+        if asked == "auto" and name == "shared" and self.device.may_favour_fused(self.model):
             # The verdict is kept under the kernels that passed their trial, so the probe is first.
             shared, find_fused = build, cache(lambda: dict(working).get("fused"))
             faster = self._measured(
@@ -137,7 +137,7 @@ class Assembly:
         if not fused:
             return "shared"
         context = min(_TRIAL_CONTEXT, tokenizer_of(self.model).context - 8)
-        for _ in range(1 if device.on_cpu() else 2):  # a GPU compiles its kernels in the first
+        for _ in range(1 if hardware.on_cpu() else 2):  # a GPU compiles its kernels in the first
             shared_seconds, fused_seconds = (
                 tuning.typical_seconds(build(self.network, budget), _TRIAL_ROWS, context)
                 for build in (shared, fused)
@@ -181,7 +181,7 @@ class Assembly:
             return None
         size = min((self.settings.block_size or 4) - 1, LONGEST_DRAFT)
         vocab_size = min(draft.network.vocab_size, self.network.vocab_size)
-        return ModelProposer(size, layout, draft.backend, vocab_size)
+        return ModelProposer(size, layout, draft.device, vocab_size)
 
     def _report_unquantized(self, layout: Layout) -> None:
         skipped = [

@@ -12,9 +12,9 @@ from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
-from pipeline.engine import device
-from pipeline.engine.backends.base import Backend
+from pipeline.engine import hardware
 from pipeline.engine.decode.draws import grammar_masks
+from pipeline.engine.devices.base import Device
 from pipeline.engine.model import weights
 from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.records import Answer, Constraint, EngineSettings, Model, Request, Usage
@@ -63,7 +63,7 @@ class MlxLm:
 
     def __init__(self, settings: EngineSettings, batched: bool) -> None:
         self._batch_size = (settings.batch_size or 32) if batched else None
-        self._usage, self._budget = Usage(), device.claim(settings.memory)
+        self._usage, self._budget = Usage(), hardware.claim_memory(settings.memory)
         self._queue: deque[list[Request]] = deque()
         self._answers: Iterator[Answer | None] = iter(())  # None after a step that ends no row
         self.pending = 0
@@ -78,7 +78,7 @@ class MlxLm:
 
     def _load(self, model: Model) -> nn.Module:
         module = weights.open_lazily(model)
-        Backend(self._budget).prepare(module, model)
+        Device(self._budget).prepare(module, model)
         return module
 
     def _make_grammars(self, model: Model) -> Grammars:
@@ -87,7 +87,7 @@ class MlxLm:
 
     @property
     def usage(self) -> Usage:
-        self._usage.peak_memory_bytes = device.peak()
+        self._usage.peak_memory_bytes = hardware.peak_memory()
         return self._usage
 
     def setups(self) -> list[Setup]:
@@ -177,7 +177,7 @@ class MlxLm:
             prefill_batch_size=min(8, size),
             stream=mx.default_stream(mx.default_device()),
         )
-        if device.on_metal():  # it has just wired all that it may, which can panic a Mac
+        if hardware.on_metal():  # it has just wired all that it may, which can panic a Mac
             mx.set_wired_limit(weights.stored_size(network))
         prompts, samplers, processors = map(list, zip(*map(self._options, rows), strict=True))
         shared = min(common_length(rows[0].tokens, row.tokens[:-1]) for row in rows)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from pipeline.engine import device
-from pipeline.engine.backends.base import Backend
-from pipeline.engine.backends.metal.backend import MetalBackend
+from pipeline.engine import hardware
+from pipeline.engine.devices.base import Device
+from pipeline.engine.devices.metal.device import MetalDevice
 from pipeline.engine.kv import saved
 from pipeline.engine.kv.checked import CheckedPages, tolerance
 from pipeline.engine.kv.layout import Layout
@@ -50,21 +50,21 @@ class OptionRefused(Exception):
 
 
 class LayoutCheck:
-    def __init__(self, network: Network, backend: Backend, model: Model, budget: int) -> None:
-        self._network, self._backend, self._budget = network, backend, budget
+    def __init__(self, network: Network, device: Device, model: Model, budget: int) -> None:
+        self._network, self._device, self._budget = network, device, budget
         self._as_run = model
         # The stock model has nothing to compare these two options with.
         self._model = replace(model, quantized_kv_start=0, max_kv_size=None)
         # Eight bits stay near the exact logits. With fewer, only attention can be compared.
         self._comparable = replace(self._model, kv_bits=model.kv_bits and 8)
-        rounds = network.dtype != mx.float32 or backend.reduces_precision
+        rounds = network.dtype != mx.float32 or device.reduces_precision
         self._is_exact = not rounds and not model.kv_bits
         self._context = tokenizer_of(model).context
         self._probe = cache(partial(Probe, network))
 
     def verify(self, variant: str, make: Make) -> None:
         """Raises unless the layout is right. Only a pass is remembered, under `variant`."""
-        pages = self._backend.make_pages
+        pages = self._device.make_pages
         empty = make(self._comparable, pages, self._network, 0)
         try:
             make(self._as_run, pages, self._network, 0)  # after which the kernels are known
@@ -80,11 +80,11 @@ class LayoutCheck:
 
     def _reach(self, layout: Layout) -> int:
         """The most positions that it takes to reach a path which the near scene does not."""
-        widest = _WIDEST_ON_CPU if device.on_cpu() else _WIDEST_WINDOW
+        widest = _WIDEST_ON_CPU if hardware.on_cpu() else _WIDEST_WINDOW
         specs = flat_specs(self._network.specs)
         windows = [spec.window or 0 for spec in specs if isinstance(spec, AttentionSpec)]
         reaches = [window for window in windows if SHORT_FEED < window <= widest]
-        if windows and layout.name == "shared" and isinstance(self._backend, MetalBackend):
+        if windows and layout.name == "shared" and isinstance(self._device, MetalDevice):
             reaches.append(_SHARED_ON_METAL)
         return max(reaches, default=0)
 
@@ -94,7 +94,7 @@ class LayoutCheck:
         is_small = sum(file.stat().st_size for file in files) < _LEAST_REMEMBERED_BYTES
         if is_small or not self._model.fingerprint:
             return check()
-        setup = [str(mx.default_device()), self._backend.kernel_names(), self._network.dtype]
+        setup = [str(mx.default_device()), self._device.kernel_names(), self._network.dtype]
         subject = ["check", variant, scene, saved.identity(self._model), setup, _code()]
         return measure_once(subject, check)
 
@@ -114,7 +114,7 @@ class LayoutCheck:
         return probe.error(self._play(make, probe, budget, self._comparable))
 
     def _play(self, make: Make, probe: Probe, budget: int, model: Model) -> list[Result]:
-        watch = _Watch(self._backend.make_pages)
+        watch = _Watch(self._device.make_pages)
         layout = make(model, watch.make_pages, self._network, budget)
         # Past a window, the stock model's caches hold more than a saved prefix does.
         is_near = probe.scene == near_scene(self._context)
@@ -126,7 +126,7 @@ class LayoutCheck:
     def _logit_tolerance(self) -> float:
         if not self._is_exact:
             return 0.15
-        return 2e-3 if device.on_cpu() else 2e-2  # a GPU may multiply in TF32
+        return 2e-3 if hardware.on_cpu() else 2e-2  # a GPU may multiply in TF32
 
 
 class _Watch:

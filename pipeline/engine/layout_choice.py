@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from pipeline.engine.backends.base import Backend
+from pipeline.engine.devices.base import Device
 from pipeline.engine.kv.fused import FusedLayout
 from pipeline.engine.kv.layout import Layout
 from pipeline.engine.kv.micro_batches import Form
@@ -42,13 +42,13 @@ class _Failure(NamedTuple):
 
 
 def working_layouts(
-    network: Network, backend: Backend, model: Model, budget: int, warn: Tell, asked: str = "auto"
+    network: Network, device: Device, model: Model, budget: int, warn: Tell, asked: str = "auto"
 ) -> Iterator[tuple[str, Builder]]:
     """Each layout that gives the model's own logits, in its fastest variant.
 
     Lazy, since a check costs several passes. The layout that is `asked` for is tried first.
     """
-    check, variants = LayoutCheck(network, backend, model, budget), _variants(backend, model)
+    check, variants = LayoutCheck(network, device, model, budget), _variants(device, model)
     causes: list[str] = []  # why layouts were passed over
     found = False
     for name in sorted(variants, key=lambda name: name != asked):
@@ -60,7 +60,7 @@ def working_layouts(
             if causes and not found:
                 warn(" ".join([f"{model.name} runs in the {name} layout.", *causes]))
             found = True
-            yield name, partial(_build, variant, model, backend.make_pages)
+            yield name, partial(_build, variant, model, device.make_pages)
             continue
         failure = bugs[0] if bugs else failures[-1]
         # A job whose options leave one layout, and which asks for no other, has what it wants.
@@ -111,13 +111,13 @@ def _origin(error: Exception) -> tuple[str, int]:
     return next(x for x in reversed(places) if x[0].partition(".")[0] not in _LIBRARIES)
 
 
-def _variants(backend: Backend, model: Model) -> dict[str, list[_Variant]]:
+def _variants(device: Device, model: Model) -> dict[str, list[_Variant]]:
     """The last of each asks least of a model."""
 
     def shared(
         network: Forward, specs: list[LayerSpec], budget: int, pages: MakePages, **options: bool
     ) -> Layout:
-        stored = [map_attention_specs(spec, backend.page_spec) for spec in specs]
+        stored = [map_attention_specs(spec, device.page_spec) for spec in specs]
         return SharedLayout(network, stored, budget, pages, **options)
 
     def fused(
@@ -128,10 +128,10 @@ def _variants(backend: Backend, model: Model) -> dict[str, list[_Variant]]:
         form: Form,
         **options: bool,
     ) -> Layout:
-        flash, attention = backend.has_flash_attention, backend.attention()
+        flash, attention = device.has_flash_attention, device.attention()
         return FusedLayout(network, specs, budget, flash, attention, form, **options)
 
-    numpy_choices = (True, False) if backend.takes_numpy else (False,)
+    numpy_choices = (True, False) if device.takes_numpy else (False,)
     # A model that takes keys and values as arrays makes quantized ones be unpacked.
     arrays = (False, True) if model.kv_bits else (True,)
     return {

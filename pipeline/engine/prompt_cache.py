@@ -7,8 +7,8 @@ from pathlib import Path
 import mlx.core as mx
 from mlx_lm.models.cache import CacheList, KVCache
 
-from pipeline.engine import device
-from pipeline.engine.backends.choose import backend_for
+from pipeline.engine import hardware
+from pipeline.engine.devices.choose import device_for
 from pipeline.engine.kv import saved
 from pipeline.engine.kv.buffer import Encoded
 from pipeline.engine.kv.layout import Feed
@@ -35,14 +35,14 @@ def write(
     (tokens,) = tokenizer_of(model).prompts([request], unfinished=True)
     if isinstance(tokens, ValueError):
         raise JobError(f"The prompt cannot be cached: {tokens}.")
-    budget = device.claim(None)
+    budget = hardware.claim_memory(None)
     module = weights.open_lazily(model)
-    backend = backend_for(budget, once_each(waiting.warning))
-    network = backend.load(module, model)
+    device = device_for(budget, once_each(waiting.warning))
+    network = device.load(module, model)
     _, build = next(
-        working_layouts(network, backend, model, budget - device.used(), waiting.warning)
+        working_layouts(network, device, model, budget - hardware.memory_used(), waiting.warning)
     )
-    layout = build(network, budget - device.used())
+    layout = build(network, budget - hardware.memory_used())
     too_large = RunError(f"The prompt's {len(tokens)} tokens do not fit in memory.")
     if not (kv := layout.open(None, 0, len(tokens))):
         raise too_large
@@ -65,7 +65,7 @@ def write(
         saved.write(path, caches, tokens, owner, **metadata)
     except (OSError, RuntimeError) as error:
         raise RunError(f"{path} could not be written: {error}") from error
-    return device.peak()
+    return hardware.peak_memory()
 
 
 def _whole(cache: CacheList) -> KVCache:

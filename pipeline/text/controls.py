@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from tokenizers import AddedToken
-from tokenizers import Tokenizer as Backend
+from tokenizers import Tokenizer as FastTokenizer
 from transformers import PreTrainedTokenizerBase
 
 from pipeline.records.values import Value
@@ -59,9 +59,9 @@ class Controls:
     def encode(self, text: str) -> list[int]:
         """In one piece where it can be, since a token may take the spaces beside it."""
         if hasattr(self._hf, "backend_tokenizer"):
-            backend, originals = self._renamed
+            fast, originals = self._renamed
             text = self._reveal(self._any.sub(lambda found: self._alias(found[0]), text))
-            tokens = backend.encode(text, add_special_tokens=False).ids
+            tokens = fast.encode(text, add_special_tokens=False).ids
             return [originals.get(token, token) for token in tokens]
         return [
             token
@@ -83,20 +83,20 @@ class Controls:
         return f"<{self._secret[::-1]}{control.encode().hex()}>"
 
     @cached_property
-    def _renamed(self) -> tuple[Backend, dict[int, int]]:
+    def _renamed(self) -> tuple[FastTokenizer, dict[int, int]]:
         """A tokenizer that knows each control token only by an alias, and the aliases' ids."""
-        backend = Backend.from_str(self._hf.backend_tokenizer.to_str())
-        backend.add_special_tokens([token.content for token in self.tokens.values()])
-        backend.encode_special_tokens = True
+        fast = FastTokenizer.from_str(self._hf.backend_tokenizer.to_str())
+        fast.add_special_tokens([token.content for token in self.tokens.values()])
+        fast.encode_special_tokens = True
         aliases = {
             number: AddedToken(
                 self._alias(t.content), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
             )
             for number, t in self.tokens.items()
         }
-        backend.add_tokens(list(aliases.values()))
-        vocab = backend.get_vocab()
-        return backend, {vocab[alias.content]: number for number, alias in aliases.items()}
+        fast.add_tokens(list(aliases.values()))
+        vocab = fast.get_vocab()
+        return fast, {vocab[alias.content]: number for number, alias in aliases.items()}
 
 
 def _either(texts: Iterable[str]) -> re.Pattern[str]:

@@ -64,7 +64,7 @@ def refusals(engine: Engine, model: Model, constraint: Constraint) -> list[Refus
 
 def load_engine(settings: EngineSettings) -> Engine:
     """Build the engine. The variable lets tests put a fake one behind the real boundary."""
-    name = os.environ.get("_PIPELINE_ENGINE", "pipeline.engine.pool:Pool")
+    name = os.environ.get("_PIPELINE_ENGINE", "pipeline.engine.engine:Engine")
     return pkgutil.resolve_name(name)(settings)
 
 

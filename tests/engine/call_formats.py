@@ -33,12 +33,12 @@ class Family:
     def save(self, folder, template=None):
         """A model's folder, with a tokenizer of bytes and this family's control tokens."""
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        backend.decoder = decoders.ByteLevel()
-        backend.add_special_tokens(tokens := self.tokens.split())
+        device = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
+        device.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        device.decoder = decoders.ByteLevel()
+        device.add_special_tokens(tokens := self.tokens.split())
         fast = PreTrainedTokenizerFast(
-            tokenizer_object=backend, eos_token=tokens[0], bos_token="<s>"
+            tokenizer_object=device, eos_token=tokens[0], bos_token="<s>"
         )
         fast.chat_template = template or self.template
         fast.save_pretrained(folder)
@@ -192,12 +192,12 @@ class ScriptedEngine:
         with open(f"{model.name}/script.json") as file:  # noqa: PTH123
             self._lines = iter(json.load(file))
         self.tokenizer, self.prompts = tokenizer_of(model), []
-        self._generator = fake_model.generator(model, lambda tokens: self._say(tokens), step=4096)
-        self.usage, self.step = self._generator.usage, self._generator.step
+        self._step_loop = fake_model.step_loop(model, lambda tokens: self._say(tokens), step=4096)
+        self.usage, self.step = self._step_loop.usage, self._step_loop.step
 
     @property
     def pending(self):
-        return self._generator.pending
+        return self._step_loop.pending
 
     def submit(self, requests):
         (request,) = requests
@@ -206,7 +206,7 @@ class ScriptedEngine:
         if self.tokenizer.decode(self.prompts[-1]).rstrip().endswith(markers.open):
             line = line.removeprefix(markers.open)  # the template has opened the reasoning
         self._say = fake_model.scripted(request, line)
-        self._generator.submit(requests)
+        self._step_loop.submit(requests)
 
     def running(self):
         return []

@@ -5,8 +5,8 @@ from functools import cache, partial
 import mlx.core as mx
 import pytest
 
-from pipeline.engine import device, tuning
-from pipeline.engine.backends.metal import kernels
+from pipeline.engine import hardware, tuning
+from pipeline.engine.devices.metal import kernels
 from pipeline.records import Model
 from pipeline.system import hub
 from tests.engine import constrained, metal_shim, tiny
@@ -37,7 +37,7 @@ def pure_mlx(request, monkeypatch):
     asks for the `gpu`.
     """
     monkeypatch.setenv("PIPELINE_CPU_KERNELS", "0")
-    monkeypatch.setattr("pipeline.engine.backends.choose.on_metal", lambda: False)
+    monkeypatch.setattr("pipeline.engine.devices.choose.on_metal", lambda: False)
     with mx.stream(mx.default_device() if "gpu" in request.fixturenames else mx.cpu):
         if mx.default_device() == mx.cpu:
             mx.disable_compile()  # each new function would wait seconds for g++
@@ -83,7 +83,7 @@ def steady_costs(request, monkeypatch):
 @pytest.fixture
 def metal(monkeypatch, gpu):
     """Metal kernels run: on the GPU where there is one, and else under the shim."""
-    if not device.on_metal():
+    if not hardware.on_metal():
         if not shutil.which("c++"):
             pytest.skip("the shim needs a C++ compiler")
         pools = metal_shim.Pools(kernels.beginning)
@@ -97,7 +97,7 @@ def metal(monkeypatch, gpu):
 @pytest.fixture
 def mac(monkeypatch, tmp_path, pure_mlx):
     """The engine takes itself to be on a Mac, and has measured nothing there."""
-    monkeypatch.setattr("pipeline.engine.backends.choose.on_metal", lambda: True)
+    monkeypatch.setattr("pipeline.engine.devices.choose.on_metal", lambda: True)
     monkeypatch.setattr("pipeline.system.measurements.cache_folder", lambda: tmp_path / "cache")
 
 

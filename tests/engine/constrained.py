@@ -16,10 +16,10 @@ from pipeline.text.grammar import without_weights
 def save_byte_model(folder):
     """Unlike the tiny models' tokenizer, this one can spell any text."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
+    device = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
+    device.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    device.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=device, eos_token="<end>").save_pretrained(folder)
     (folder / "config.json").write_text("{}")
     return Model(str(folder))
 

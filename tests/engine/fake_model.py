@@ -1,4 +1,4 @@
-"""A generator over a model with no weights, whose logits are any function of a row's tokens."""
+"""A step loop over a model with no weights, whose logits are any function of a row's tokens."""
 
 import zlib
 from array import array
@@ -7,18 +7,17 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.backends.base import Backend
+from pipeline.engine.devices.base import Device
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
 from pipeline.engine.drafts.ngram import NgramProposer
 from pipeline.engine.drafts.speculator import Speculator
-from pipeline.engine.generator import Generator
 from pipeline.engine.kv.layout import model_input
-from pipeline.engine.runner import Runner
 from pipeline.engine.schedule.costs import StepCosts
 from pipeline.engine.schedule.prefix_cache import PrefixCache
 from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.engine.schedule.scheduler import Limits, Scheduler
+from pipeline.engine.step_loop import StepLoop
 from pipeline.records import Model, Usage
 from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import tiny
@@ -125,7 +124,7 @@ def scripted(request, script):
     return logits
 
 
-def generator(
+def step_loop(
     model,
     logits=hashed,
     batch=4,
@@ -140,20 +139,19 @@ def generator(
 ):
     """`drafts` may also be "auto"."""
     tokenizer, layout = tokenizer_of(model), layout or FakeLayout(logits, budget, can_truncate)
-    costs, usage, backend = StepCosts(curve), Usage(), Backend(0)
-    backend.is_async, auto = is_async, drafts == "auto"
+    costs, usage, device = StepCosts(curve), Usage(), Device(0)
+    device.is_async, auto = is_async, drafts == "auto"
     limits = Limits(batch, step, scored_positions=scored)
     scheduler = Scheduler(layout, PrefixCache(layout, 8), limits, costs, usage)
     speculator = Speculator(layout, tokenizer.stop_tokens, 256, governor := Governor(costs), auto)
     if drafts:
         speculator.jump = JumpForward(tokenizer)
         speculator.proposer = NgramProposer(governor, 8, forced=not auto)
-    runner = Runner(layout, backend)
     notices = []
-    result = Generator(
-        tokenizer, len(tokenizer.vocab), scheduler, runner, speculator, notices.append
+    result = StepLoop(
+        tokenizer, len(tokenizer.vocab), scheduler, layout, device, speculator, notices.append
     )
-    result.usage, result.layout, result.notices = usage, layout, notices
+    result.usage, result.notices = usage, notices
     return result
 
 
@@ -169,4 +167,4 @@ def rendered(request):
 
 def say(model, script, drafts=False, **options):
     request = ask(model, 0, "Hi", **{"max_tokens": 80, **options})
-    return drain(generator(model, scripted(request, script), drafts=drafts), [request])[0]
+    return drain(step_loop(model, scripted(request, script), drafts=drafts), [request])[0]

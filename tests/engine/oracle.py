@@ -9,7 +9,7 @@ import numpy as np
 from mlx_lm import load
 from mlx_lm.generate import generate_step
 
-from pipeline.engine.pool import Pool
+from pipeline.engine.engine import Engine
 from pipeline.records import Constraint, EngineSettings, Request, Sampling
 
 
@@ -26,16 +26,16 @@ def ask(model, key, prompt, system=None, seed=0, constraint=None, options=None, 
 
 def start(model, **settings):
     settings = {"batch_size": 4, "prefill_step": 24, "attention": "shared", **settings}
-    return Pool(EngineSettings((model,), **settings))
+    return Engine(EngineSettings((model,), **settings))
 
 
-def drain(pool, requests):
-    pool.submit(requests)
+def drain(engine, requests):
+    engine.submit(requests)
     answers = {}
     for _ in range(20_000):
-        if not pool.pending:
+        if not engine.pending:
             return [answers[request.key] for request in requests]
-        answers |= {answer.key: answer for answer in pool.step()}
+        answers |= {answer.key: answer for answer in engine.step()}
     raise AssertionError("the engine made no progress")
 
 

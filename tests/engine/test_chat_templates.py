@@ -12,7 +12,7 @@ from pipeline.records import Answer, Constraint, Request
 from pipeline.text.corrections import would_change
 from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import tiny
-from tests.engine.fake_model import generator, rendered, say, with_tokens
+from tests.engine.fake_model import rendered, say, step_loop, with_tokens
 from tests.engine.oracle import drain
 
 USER, SYSTEM = {"role": "user", "content": "Tide?"}, {"role": "system", "content": "Be brief."}
@@ -32,7 +32,7 @@ def each_message(body="{{ m.content }}", call="", where="true"):
 
 def cautions(request):
     """Those of `check`, which must be those of a run."""
-    notices, engine = [], generator(request.model)
+    notices, engine = [], step_loop(request.model)
     list(DryRun(notices.append).requests([request]))
     engine.submit([request])
     assert engine.notices == notices
@@ -62,7 +62,7 @@ def test_a_row_fails_if_its_template_leaves_out_a_part(tmp_path, template, messa
         assert checked == len(rendered(request))
         return
     assert f"leaves out {' and '.join(omitted)}." in checked
-    assert drain(generator(request.model), [request])[0].error == checked
+    assert drain(step_loop(request.model), [request])[0].error == checked
     assert would_change(request, Answer("k", "At six."))
 
 

@@ -48,9 +48,9 @@ def test_mlx_lm_and_a_job_both_continue_from_the_file(
     prompt = tokenizer.apply_chat_template(request.messages, add_generation_prompt=True)
     expected = mlx_lm_generate(network, tokenizer, prompt, max_tokens=12)
     assert continued(file, monkeypatch, capsys) == expected
-    pool = start(model, prefix_files=(str(file),))
-    assert texts(drain(pool, [request])) == [expected]
-    assert pool.usage.prompt_computed <= len("Why?_\n_assistant\n")
+    engine = start(model, prefix_files=(str(file),))
+    assert texts(drain(engine, [request])) == [expected]
+    assert engine.usage.prompt_computed <= len("Why?_\n_assistant\n")
 
 
 @pytest.mark.parametrize(
@@ -65,10 +65,10 @@ def test_kv_flags_reach_the_file(tiny_model, tmp_path, monkeypatch, capsys, opti
     model = replace(tiny_model(chat_template=False), **options)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     file = cache(model, tmp_path / "doc.safetensors", "--ignore-chat-template", *flags)
-    request, pool = ask(model, 0, DOCUMENT + "Why?"), start(model, prefix_files=(str(file),))
+    request, engine = ask(model, 0, DOCUMENT + "Why?"), start(model, prefix_files=(str(file),))
     (expected,) = texts(drain(start(model), [request]))
-    assert texts(drain(pool, [request])) == [expected]
-    assert (pool.usage.prompt_computed == 4) is ("quantized_kv_start" not in options)
+    assert texts(drain(engine, [request])) == [expected]
+    assert (engine.usage.prompt_computed == 4) is ("quantized_kv_start" not in options)
     theirs = continued(file, monkeypatch, capsys, "--ignore-chat-template", "--kv-group-size=32")
     assert len(theirs) > 0
     (layer, *_) = load_prompt_cache(str(file))

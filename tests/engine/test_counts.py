@@ -38,7 +38,7 @@ def test_the_device_runs_dry_only_after_a_draft(family, precision, kind):
 
 
 def test_the_count_of_waits_sees_a_step_that_is_not_pipelined(monkeypatch):
-    monkeypatch.setattr("pipeline.engine.backends.base.Backend.is_async", False)
+    monkeypatch.setattr("pipeline.engine.devices.base.Device.is_async", False)
     assert counts.waits_in("llama", "bfloat16", "greedy") == [1, None]
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from mlx_lm.models import activations, gated_delta, gemma4_text, rope_utils
 
-from pipeline.engine import device, tuning
+from pipeline.engine import hardware, tuning
 from pipeline.engine.kv.page_plan import PagePlan, Span
 from pipeline.engine.kv.page_table import PagePool, PageTable
 from pipeline.engine.model.specs import AttentionSpec
 from tests.engine import tiny
 from tests.engine.oracle import ask, drain, hard_requests, start, text, texts
-from tests.engine.test_pool import save_adapter
+from tests.engine.test_engine import save_adapter
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
@@ -29,14 +29,14 @@ WITH_EXPERTS = {
 
 @pytest.fixture
 def layers():
-    from pipeline.engine.backends.cpu import layers
+    from pipeline.engine.devices.cpu import layers
 
     return layers
 
 
 @pytest.fixture
 def functions():
-    from pipeline.engine.backends.cpu import functions
+    from pipeline.engine.devices.cpu import functions
 
     mx.random.seed(0)
     return functions
@@ -118,7 +118,7 @@ def test_attention_over_arrays(functions, tokens, length):
 
 @pytest.mark.parametrize("window", [None, 70])
 def test_attention_is_the_same_to_the_bit_however_pages_are_cut(window):
-    from pipeline.engine.backends.cpu.pages import HostPages
+    from pipeline.engine.devices.cpu.pages import HostPages
 
     rng = np.random.default_rng(0)
     queries, keys, values = (rng.normal(size=(200, n, 64)).astype("f") for n in (6, 2, 2))
@@ -140,7 +140,7 @@ def test_attention_is_the_same_to_the_bit_however_pages_are_cut(window):
 
 
 def test_keys_past_half_precisions_range_stay_finite():
-    from pipeline.engine.backends.cpu.pages import HostPages
+    from pipeline.engine.devices.cpu.pages import HostPages
 
     pages = HostPages(AttentionSpec(1, 1, 16, 16, mx.float16), 1)
     places = PagePlan([Span(PageTable([0], [0, 64]), 0, 1)], None).places
@@ -151,9 +151,9 @@ def test_keys_past_half_precisions_range_stay_finite():
     ]
 
 
-def multiplies_integers(pool):
-    (generator,) = pool.generators.values()
-    return generator.runner.backend.kernel_names()[0] != "CPU products"
+def multiplies_integers(engine):
+    (step_loop,) = engine.step_loops.values()
+    return step_loop.device.kernel_names()[0] != "CPU products"
 
 
 @pytest.mark.parametrize("family", [*WITH_EXPERTS, "phi", "with an adapter"])
@@ -181,13 +181,13 @@ def test_a_noisy_timing_chooses_fused_only_for_quantized_kv(
 
 
 def test_a_pool_that_shrinks_frees_its_memory_and_keeps_the_rest():
-    from pipeline.engine.backends.cpu.pages import HostPages
+    from pipeline.engine.devices.cpu.pages import HostPages
 
     pages = HostPages(AttentionSpec(8, 8, 128, 128, mx.float32), 128)  # 64 MiB
     pages.keys[:] = pages.values[:] = 1
-    before = device.used()
+    before = hardware.memory_used()
     pages.resize(3)
-    assert before - device.used() > 56 << 20
+    assert before - hardware.memory_used() > 56 << 20
     assert pages.keys[:3].all() and pages.values[:3].all()
 
 
@@ -198,13 +198,13 @@ def test_a_model_with_products_of_its_own_is_not_rounded(tiny_model, family):
 
 @pytest.mark.parametrize("family", [*WITH_EXPERTS, "deepseek_v3"])
 def test_no_product_is_left_to_mlx(tiny_model, monkeypatch, family):
-    from pipeline.engine.backends.cpu import arrays
+    from pipeline.engine.devices.cpu import arrays
 
     model = tiny_model(family, "4bit", WITH_EXPERTS.get(family))
-    pool = start(model, attention="shared")
+    engine = start(model, attention="shared")
     monkeypatch.setattr(mx, "async_eval", lambda *_: None)  # it would hide what it computes
     with arrays.watching() as graph:
-        texts(drain(pool, [ask(model, i, text(40, i), max_tokens=3) for i in range(2)]))
+        texts(drain(engine, [ask(model, i, text(40, i), max_tokens=3) for i in range(2)]))
     left = re.findall(r'label ="(\w*(?:Matmul|MM|Convolution|Attention))', graph.getvalue())
     assert bool(left) == (family == "deepseek_v3")  # which does its own attention
 
@@ -212,11 +212,11 @@ def test_no_product_is_left_to_mlx(tiny_model, monkeypatch, family):
 @pytest.mark.parametrize("precision", ["bfloat16", "4bit"])
 def test_float32_on_request_is_exact_and_doubles_the_kv(tiny_model, monkeypatch, precision):
     def run(model):
-        pool = start(model, attention="shared")
-        answers = drain(pool, hard_requests(model)[:5])
+        engine = start(model, attention="shared")
+        answers = drain(engine, hard_requests(model)[:5])
         return np.array(
             [answer.logprobs[0]["logprob"] for answer in answers]
-        ), pool.usage.kv_bytes_per_token
+        ), engine.usage.kv_bytes_per_token
 
     model = tiny_model("qwen3", precision)
     exact, wide = run(replace(model, dtype="float32"))

@@ -20,7 +20,7 @@ OTHERS = [(64, bits, "affine") for bits in (2, 3, 5, 6)] + [(32, 8, "mxfp8"), (1
 
 @pytest.fixture
 def layers():
-    from pipeline.engine.backends.cpu import layers
+    from pipeline.engine.devices.cpu import layers
 
     mx.random.seed(0)
     return layers
@@ -44,7 +44,7 @@ def unpacked(layer):
 
 
 def rounded(x, group, bits):
-    from pipeline.engine.backends.cpu import dots
+    from pipeline.engine.devices.cpu import dots
 
     if bits not in dots.ACTIVATIONS:
         return x
@@ -158,7 +158,7 @@ def test_weights_stay_near_their_stored_size(layers):
 _COMPILE = """
 import numpy as np
 from numba import typeof
-from pipeline.engine.backends.cpu import dots, quantized, simd
+from pipeline.engine.devices.cpu import dots, quantized, simd
 floats, numbers = np.ones((1, 1), "f"), np.ones((1, 1), int)
 given = numbers[0], floats, numbers, floats[None, None], floats, np.ones(0, np.int8), 64, True
 quantized.multiply.compile(signature := tuple(map(typeof, given)))

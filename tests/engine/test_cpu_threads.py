@@ -39,7 +39,7 @@ _MULTIPLY = """
 import os, sys, threading
 if sys.argv[1] == "pinned":
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-from pipeline.engine.backends.cpu import matmul, threads
+from pipeline.engine.devices.cpu import matmul, threads
 import numpy as np
 
 def right():
@@ -66,16 +66,16 @@ def test_threads_follow_affinity_or_the_users_word(how, asked, count):
 
 
 def test_two_engines_in_one_process_take_turns_with_the_team():
-    from pipeline.engine.backends.cpu import layers
+    from pipeline.engine.devices.cpu import layers
 
     layer = layers.Linear(nn.Linear(256, 256))
     inputs = np.random.default_rng(0).random((400, 9, 256), np.float32)
-    with ThreadPoolExecutor(3) as pool:
-        assert (np.stack(list(pool.map(layer, inputs))) == layer(inputs)).all()
+    with ThreadPoolExecutor(3) as engine:
+        assert (np.stack(list(engine.map(layer, inputs))) == layer(inputs)).all()
 
 
 _COMPILE = """
-from pipeline.engine.backends.cpu import threads
+from pipeline.engine.devices.cpu import threads
 threads.team()
 """
 

@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.records import Constraint
 from pipeline.text.tokenizer import tokenizer_of
-from tests.engine.fake_model import generator, say, with_tokens
+from tests.engine.fake_model import say, step_loop, with_tokens
 from tests.engine.oracle import ask, drain, start
 
 SHORT = {"type": "string", "maxLength": 5}
@@ -37,7 +37,7 @@ def wanting(model, schema, value, drafts=False, **options):
         result[tokenizer.vocab[rest[0]]] = 20
         return result
 
-    return drain(generator(model, logits, drafts=drafts), [request])[0]
+    return drain(step_loop(model, logits, drafts=drafts), [request])[0]
 
 
 NESTED = having(a=SHORT, b={"type": "array", "items": having(**{"c,[": SHORT})}, d=SHORT)
@@ -87,7 +87,7 @@ def test_a_word_that_does_not_fit_cuts_a_string_short_of_its_limit(smol):
         result[said[min(len(tokens) - start, 2)]] = 20
         return result
 
-    (answer,) = drain(generator(smol, logits), [request])
+    (answer,) = drain(step_loop(smol, logits), [request])
     assert (answer.text, answer.cut_strings) == ('"A"', [[]])
 
 
@@ -97,7 +97,7 @@ def test_reasoning_is_no_part_of_the_json(tmp_path):
     assert say(model, script, constraint=constraint(SHORT)).cut_strings == [[]]
 
 
-def test_each_backend_reports_the_likeliest_token(tiny_model, either_path):
+def test_each_device_reports_the_likeliest_token(tiny_model, either_path):
     model = tiny_model()
     quote = tokenizer_of(model).vocab['"']
     request = ask(model, 0, "Hi", constraint=constraint(SHORT), logit_bias=((quote, -99),))

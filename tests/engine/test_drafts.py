@@ -57,67 +57,67 @@ def test_drafts_change_no_answer(tiny_model, tmp_path, family, attention, method
         "dflash": dflash_draft(tmp_path)[0],
     }
     settings = {"speculate": "draft", "draft": drafts[method]} if method in drafts else {}
-    pool = start(model, attention=attention, **{"speculate": "ngram", **settings})
-    plain, answers = undrafted(model, attention), drain(pool, requests_for(model))
+    engine = start(model, attention=attention, **{"speculate": "ngram", **settings})
+    plain, answers = undrafted(model, attention), drain(engine, requests_for(model))
     assert [replace(a, logprobs=None, scores=None) for a in answers] == [
         replace(a, logprobs=None, scores=None) for a in plain
     ]
-    assert pool.usage.draft_accepted
-    assert pool.usage.completion == sum(answer.completion_tokens for answer in answers)
+    assert engine.usage.draft_accepted
+    assert engine.usage.completion == sum(answer.completion_tokens for answer in answers)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma4_text", "qwen3_5", "lfm2", "mamba2"])
 def test_a_model_that_drafts_for_itself_is_always_right(tiny_model, either_path, family):
     model = tiny_model(family)
-    pool = start(model, attention="shared", speculate="draft", draft=model)
+    engine = start(model, attention="shared", speculate="draft", draft=model)
     options = {"logit_bias": ((127, -100),), "max_tokens": 30, "frequency_penalty": 0.5}
-    drain(pool, [ask(model, i, text(9 * i), temperature=i % 2, **options) for i in range(3)])
-    assert pool.usage.draft_accepted == pool.usage.drafted > 50
+    drain(engine, [ask(model, i, text(9 * i), temperature=i % 2, **options) for i in range(3)])
+    assert engine.usage.draft_accepted == engine.usage.drafted > 50
 
 
 def test_drafted_tokens_count_towards_the_repetition_penalty(tiny_model):
     model = tiny_model()
     requests = [ask(model, i, text(9, i), max_tokens=30, repetition_penalty=3.0) for i in range(3)]
-    pool = start(model, speculate="draft", draft=model)
-    assert texts(drain(pool, requests)) == texts(drain(start(model, speculate="off"), requests))
-    assert pool.usage.draft_accepted
+    engine = start(model, speculate="draft", draft=model)
+    assert texts(drain(engine, requests)) == texts(drain(start(model, speculate="off"), requests))
+    assert engine.usage.draft_accepted
 
 
 @pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5", "lfm2"])
 def test_a_draft_model_of_any_shared_family_takes_tokens_back(tiny_model, family):
     model, rule = tiny_model(family), Constraint("regex", "[a-z]{3}[0-9][a-zA-Z]{60}")
-    pool = start(model, attention="shared", speculate="draft", draft=model)
+    engine = start(model, attention="shared", speculate="draft", draft=model)
     # The draft knows nothing of the grammar, so it errs early, and later only if it rewinds badly.
     letters = tuple((token, 50.0) for token in range(52))
     drain(
-        pool,
+        engine,
         [
             ask(model, i, text(i), constraint=rule, logit_bias=letters, max_tokens=64)
             for i in range(3)
         ],
     )
-    assert 0.75 * pool.usage.drafted < pool.usage.draft_accepted < pool.usage.drafted
+    assert 0.75 * engine.usage.drafted < engine.usage.draft_accepted < engine.usage.drafted
 
 
 def test_padded_passes_take_drafts_too(tiny_model):
     model = tiny_model("deepseek_v3")
-    pool, requests = start(model, speculate="ngram"), requests_for(model)
-    assert texts(drain(pool, requests)) == texts(drain(start(model, speculate="off"), requests))
-    assert pool.usage.draft_accepted
+    engine, requests = start(model, speculate="ngram"), requests_for(model)
+    assert texts(drain(engine, requests)) == texts(drain(start(model, speculate="off"), requests))
+    assert engine.usage.draft_accepted
 
 
 @pytest.mark.parametrize("attention", ["shared", "fused"])
 def test_dflash_logits_follow_the_published_recipe(tiny_model, either_path, tmp_path, attention):
     model = tiny_model("qwen3")
     draft, module = dflash_draft(tmp_path)
-    pool = start(model, attention=attention, speculate="draft", draft=draft)
-    pool.submit([ask(model, i, text(3 + 9 * i, i), text(30), max_tokens=99) for i in range(3)])
+    engine = start(model, attention=attention, speculate="draft", draft=draft)
+    engine.submit([ask(model, i, text(3 + 9 * i, i), text(30), max_tokens=99) for i in range(3)])
     for _ in range(12):
-        pool.step()
-    generator = pool.generators[model]
-    rows = generator.scheduler.admit()
-    assert all(generator.runner.layout.reserve(s.kv, s.computed, s.length + 4) for s in rows)
-    got = np.array(generator._speculator.proposer.logits(rows)).reshape(len(rows), 4, -1)
+        engine.step()
+    step_loop = engine.step_loops[model]
+    rows = step_loop.scheduler.admit()
+    assert all(step_loop.layout.reserve(s.kv, s.computed, s.length + 4) for s in rows)
+    got = np.array(step_loop._speculator.proposer.logits(rows)).reshape(len(rows), 4, -1)
 
     target, _ = stock(model.name)
     for row, logits in zip(rows, got, strict=True):
@@ -132,11 +132,11 @@ def test_dflash_logits_follow_the_published_recipe(tiny_model, either_path, tmp_
 
 def test_a_dflash_draft_takes_its_targets_type(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "pipeline.engine.backends.base.Backend._widens", lambda *_: False
+        "pipeline.engine.devices.base.Device._widens", lambda *_: False
     )  # as on a GPU
     model = tiny_model("qwen3", "bfloat16")
-    pool = start(model, speculate="draft", draft=dflash_draft(tmp_path)[0])
-    specs = pool.generators[model].runner.layout._network.specs
+    engine = start(model, speculate="draft", draft=dflash_draft(tmp_path)[0])
+    specs = engine.step_loops[model].layout._network.specs
     assert {spec.dtype for spec in specs} == {mx.bfloat16}
 
 
@@ -153,9 +153,9 @@ def test_a_draft_for_another_model_is_refused(tiny_model, tmp_path):
 
 def test_recurrent_state_in_slots_turns_speculation_off_and_says_so(tiny_model):
     model = tiny_model("lfm2")
-    pool = start(model, attention="fused", speculate="ngram")
-    texts(drain(pool, requests_for(model)[-1:]))
-    assert not pool.usage.drafted and "Speculation is off" in " ".join(pool.notices())
+    engine = start(model, attention="fused", speculate="ngram")
+    texts(drain(engine, requests_for(model)[-1:]))
+    assert not engine.usage.drafted and "Speculation is off" in " ".join(engine.notices())
 
 
 def test_lookup_finds_the_longest_latest_match():
@@ -174,10 +174,10 @@ def test_lookup_finds_the_longest_latest_match():
 @pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5", "lfm2"])
 def test_forced_text_is_jumped_over_on_hybrids_and_gemma(tiny_model, either_path, family):
     model, rule = tiny_model(family), Constraint("regex", "([a-z] is a long fixed text; ){2}")
-    pool = start(model, attention="shared", speculate="ngram")
+    engine = start(model, attention="shared", speculate="ngram")
     requests = [ask(model, i, text(i), constraint=rule, max_tokens=60) for i in range(3)]
-    check_exact(requests, drain(pool, requests))
-    assert pool.usage.steps < 20
+    check_exact(requests, drain(engine, requests))
+    assert engine.usage.steps < 20
 
 
 @pytest.mark.parametrize(("draft_seconds", "told"), [(0.1, False), (9.0, True)])
@@ -185,18 +185,18 @@ def test_a_named_draft_always_drafts_and_is_reported_if_it_loses(
     tiny_model, monkeypatch, draft_seconds, told
 ):
     model, now = tiny_model(), [0.0]
-    pool = start(model, attention="shared", speculate="draft", draft=model, block_size=2)
-    generator = pool.generators[model]
+    engine = start(model, attention="shared", speculate="draft", draft=model, block_size=2)
+    step_loop = engine.step_loops[model]
 
     def charge(layout, seconds):
         forward = layout.forward
         layout.forward = lambda *args: now.append(now[-1] + seconds) or forward(*args)
 
-    charge(generator.runner.layout, 1.0)
-    charge(generator._speculator.proposer._layout, draft_seconds)
-    for module in "generator", "drafts.audit":
+    charge(step_loop.layout, 1.0)
+    charge(step_loop._speculator.proposer._layout, draft_seconds)
+    for module in "step_loop", "drafts.audit":
         monkeypatch.setattr(f"pipeline.engine.{module}.perf_counter", lambda: now[-1])
     requests = [ask(model, 0, "x", max_tokens=101, logit_bias=((127, -100),))]
-    answers = drain(pool, requests)
-    assert pool.usage.rounds == {2: 50} and logprob_errors(requests[0], answers[0]).max() < 2e-3
-    assert ["about 0.20x the speed" in notice for notice in pool.notices()] == [True] * told
+    answers = drain(engine, requests)
+    assert engine.usage.rounds == {2: 50} and logprob_errors(requests[0], answers[0]).max() < 2e-3
+    assert ["about 0.20x the speed" in notice for notice in engine.notices()] == [True] * told

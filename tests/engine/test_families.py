@@ -34,10 +34,10 @@ pytestmark = pytest.mark.usefixtures("gpu")
 
 
 def run(model, attention):
-    pool, requests = start(model, attention=attention), hard_requests(model)
-    answers = drain(pool, requests)
-    assert pool.generators[model].runner.layout.name == attention
-    assert pool.usage.prompt_computed < 0.6 * pool.usage.prompt
+    engine, requests = start(model, attention=attention), hard_requests(model)
+    answers = drain(engine, requests)
+    assert engine.step_loops[model].layout.name == attention
+    assert engine.usage.prompt_computed < 0.6 * engine.usage.prompt
     return requests, answers
 
 
@@ -84,7 +84,7 @@ def test_a_prompt_that_ends_where_a_cached_prefix_does(tiny_model, family):
 @pytest.mark.parametrize("logits", [(49, 1), (1, 49), (40, 5, 0, 33)])
 def test_long_feeds_that_want_many_logits_and_few_share_a_pass(tiny_model, family, logits):
     model = tiny_model(family)
-    layout = start(model).generators[model].runner.layout
+    layout = start(model).step_loops[model].layout
     texts = np.random.default_rng(0).integers(100, size=(len(logits), 50)).tolist()
     feeds = [Feed(layout.open(None, 0, 50), 0, *pair) for pair in zip(texts, logits, strict=True)]
     assert all(layout.reserve(feed.kv, 0, 50) for feed in feeds)
@@ -106,11 +106,11 @@ def test_a_model_that_misreads_batch_masks_runs_alone_and_says_so(tiny_model, mo
         llama, "scaled_dot_product_attention", lambda *a, **k: _stock_attention(*a, **k)
     )
     model = tiny_model()
-    pool, requests = start(model), hard_requests(model)
-    check_exact(requests, drain(pool, requests))
-    assert pool.generators[model].runner.layout.name == "single"
-    assert "a row at a time" in " ".join(pool.notices())
-    assert pool.usage.prompt_computed < 0.6 * pool.usage.prompt
+    engine, requests = start(model), hard_requests(model)
+    check_exact(requests, drain(engine, requests))
+    assert engine.step_loops[model].layout.name == "single"
+    assert "a row at a time" in " ".join(engine.notices())
+    assert engine.usage.prompt_computed < 0.6 * engine.usage.prompt
 
 
 def _stock_attention(*args, **kwargs):
@@ -122,17 +122,17 @@ def _stock_attention(*args, **kwargs):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5"])
 def test_a_next_turn_computes_only_what_is_new(tiny_model, family):
     model = tiny_model(family)
-    pool = start(model)
+    engine = start(model)
     first = ask(model, 1, text(100), options={"continues": True})
-    (reply,) = drain(pool, [first])
-    before = pool.usage.prompt_computed
+    (reply,) = drain(engine, [first])
+    before = engine.usage.prompt_computed
     for key, said in enumerate([reply.text, "rewritten by the template"]):
         turn = [{"role": "assistant", "content": said}, {"role": "user", "content": "more"}]
         second = replace(first, key=f"turn{key}", messages=first.messages + turn)
         trusted = ((1, 0, len(said)),)
-        check_exact([second], drain(pool, [replace(second, trusted=trusted)]))
-        assert pool.usage.prompt_computed - before < 70
-        before = pool.usage.prompt_computed
+        check_exact([second], drain(engine, [replace(second, trusted=trusted)]))
+        assert engine.usage.prompt_computed - before < 70
+        before = engine.usage.prompt_computed
 
 
 def test_real_gpt2_takes_raw_prompts(either_path):

@@ -13,7 +13,7 @@ from pipeline.feedback.errors import JobError
 from pipeline.records import Constraint
 from pipeline.text import grammar
 from pipeline.text.tokenizer import tokenizer_of
-from tests.engine.fake_model import generator, say
+from tests.engine.fake_model import say, step_loop
 from tests.engine.oracle import ask, drain
 
 SCHEMA = {
@@ -44,7 +44,7 @@ def test_every_kind_of_constraint_binds_with_and_without_jumps(tiny_model, const
         ask(model, seed, "x", seed=seed, constraint=constraint, temperature=2, max_tokens=60)
         for seed in range(6)
     ]
-    plain, jumping = generator(model), generator(model, drafts=True)
+    plain, jumping = step_loop(model), step_loop(model, drafts=True)
     answers = drain(plain, requests)
     assert all(re.fullmatch(pattern, a.text) and a.finish_reason == "stop" for a in answers)
     assert drain(jumping, requests) == answers
@@ -69,7 +69,7 @@ def test_a_length_does_not_steer_an_answer_away_from_escapes(tiny_model, drafts)
 def test_the_engine_names_an_unenforced_keyword_once(tiny_model):
     model, schema = tiny_model(), {"type": "array", "contains": {"const": 0}}
     rules = [Constraint("schema", json.dumps(schema | {"maxItems": most})) for most in (2, 3)]
-    engine = generator(model)
+    engine = step_loop(model)
     drain(engine, [ask(model, key, "x", constraint=rule) for key, rule in enumerate(rules)])
     (notice,) = engine.notices
     assert notice.startswith("the schema of a row: contains is checked only after generating")
@@ -80,7 +80,7 @@ def test_an_answer_that_llguidance_gives_up_on_is_cut_and_not_finished(tiny_mode
     limited.validate_grammar_with_warnings = llguidance.LLMatcher.validate_grammar_with_warnings
     monkeypatch.setattr(llguidance, "LLMatcher", limited)
     digits = Constraint("schema", '{"type": "string", "pattern": "^1{50}$"}')
-    engine = generator(model := tiny_model())
+    engine = step_loop(model := tiny_model())
     (answer,) = drain(engine, [ask(model, 0, "x", constraint=digits, max_tokens=80)])
     assert answer.finish_reason == "length" and answer.text.startswith('"1')
     assert "too complex" in engine.notices[0]
@@ -104,7 +104,7 @@ def test_a_wrong_constraint_is_explained(tiny_model):
     model, broken = tiny_model(), Constraint("regex", "(a")
     with pytest.raises(JobError, match=r"^the regex cannot be compiled: Regex"):
         DryRun(print).constraint(model, broken)
-    bad, good = drain(generator(model), [ask(model, 0, "x", constraint=broken), ask(model, 1, "x")])
+    bad, good = drain(step_loop(model), [ask(model, 0, "x", constraint=broken), ask(model, 1, "x")])
     assert "cannot be compiled" in bad.error and not good.error
 
 

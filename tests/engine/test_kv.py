@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from mlx_lm.models.cache import RotatingKVCache
 
-from pipeline.engine import pool as pools
+from pipeline.engine import engine as engine_module
 from pipeline.engine.kv.buffer import buffers
 from pipeline.engine.model.specs import AttentionSpec
 from pipeline.feedback.errors import JobError
@@ -51,9 +51,9 @@ def logprobs(answers):
 def test_kv_options_do_not_depend_on_batching_or_chunking(tiny_model, family, attention, options):
     model = tiny_model(family, **options)
     requests = hard_requests(model)[2:8]
-    pool = start(model, attention=attention, prefill_step=7)
-    together = drain(pool, requests)
-    assert pool.generators[model].runner.layout.name == attention
+    engine = start(model, attention=attention, prefill_step=7)
+    together = drain(engine, requests)
+    assert engine.step_loops[model].layout.name == attention
     single = start(model, batch_size=1, prefill_step=512, speculate="off")
     alone = [drain(single, [request])[0] for request in requests]
     # Rounding can move a value to the next quantization level, so a rare row may differ.
@@ -74,7 +74,7 @@ def test_positions_before_quantized_kv_start_are_exact(tiny_model):
 def test_eight_bits_take_at_most_sixty_percent_and_skipped_layers_are_named(tiny_model):
     def row_bytes(**options):
         model = tiny_model("llama", "bfloat16", {"head_dim": 64}, dtype="bfloat16", **options)
-        return start(model).generators[model].runner.layout.snapshot_bytes(1024)
+        return start(model).step_loops[model].layout.snapshot_bytes(1024)
 
     assert row_bytes(kv_bits=8) <= 0.6 * row_bytes()
     assert "skips layers 0, 2 " in " ".join(start(tiny_model("gpt_oss", **QUANTIZED)).notices())
@@ -82,14 +82,14 @@ def test_eight_bits_take_at_most_sixty_percent_and_skipped_layers_are_named(tiny
 
 def test_max_kv_size_keeps_the_first_four_and_the_latest(tiny_model):
     model = tiny_model(chat_template=False, **ROTATING)
-    pool = start(model)
-    (answer,) = drain(pool, [ask(model, 0, text(70), max_tokens=60)])
+    engine = start(model)
+    (answer,) = drain(engine, [ask(model, 0, text(70), max_tokens=60)])
     network, tokenizer = stock(model.name)
     caches = [RotatingKVCache(20, keep=4) for _ in network.layers]
     tokens = tokenizer.encode(text(70) + answer.text)
     best = [network(mx.array([[token]]), cache=caches).argmax().item() for token in tokens[:-1]]
     assert best[69:] == tokens[70:]
-    layout = pool.generators[model].runner.layout
+    layout = engine.step_loops[model].layout
     assert layout.snapshot_bytes(256) == layout.snapshot_bytes(100_000)
 
 
@@ -100,11 +100,11 @@ def test_max_kv_size_keeps_the_first_four_and_the_latest(tiny_model):
 def test_a_small_budget_changes_no_answer(tiny_model, monkeypatch, family, attention):
     model = tiny_model(family)
     requests = [ask(model, i, text(9 + 50 * i, i), text(40), max_tokens=20) for i in range(5)]
-    real = pools.Assembly
-    monkeypatch.setattr(pools, "Assembly", lambda *a: real(*a[:4], 800_000, *a[5:]))
-    pool = start(model, attention=attention)
-    check_exact(requests, drain(pool, requests))
-    assert "do not fit" in drain(pool, [ask(model, "huge", text(2000))])[0].error
+    real = engine_module.Assembly
+    monkeypatch.setattr(engine_module, "Assembly", lambda *a: real(*a[:4], 800_000, *a[5:]))
+    engine = start(model, attention=attention)
+    check_exact(requests, drain(engine, requests))
+    assert "do not fit" in drain(engine, [ask(model, "huge", text(2000))])[0].error
 
 
 def test_a_model_that_cannot_fit_is_refused_with_both_figures(tiny_model):
@@ -120,15 +120,15 @@ def test_nothing_accumulates_between_steps_or_between_rows(tiny_model, family, a
         return mx.get_active_memory(), len(gc.get_objects())
 
     model, endless = tiny_model(family), {"max_tokens": 220, "logit_bias": ((127, -100),)}
-    pool = start(model, attention=attention, speculate="off")
-    pool.submit([ask(model, i, f"long {i}", **endless) for i in range(2)])
+    engine = start(model, attention=attention, speculate="off")
+    engine.submit([ask(model, i, f"long {i}", **endless) for i in range(2)])
     levels = []
     for steps in 20, 180:
-        assert not any(pool.step() for _ in range(steps))
+        assert not any(engine.step() for _ in range(steps))
         levels.append(held())
-    drain(pool, [])
+    drain(engine, [])
     for lap in range(2):  # of more rows than the prefix tree remembers
-        drain(pool, [ask(model, f"{lap}{i}", f"{lap}{i:02}", max_tokens=2) for i in range(64)])
+        drain(engine, [ask(model, f"{lap}{i}", f"{lap}{i:02}", max_tokens=2) for i in range(64)])
         levels.append(held())
     for (memory, objects), (later_memory, later_objects) in levels[:2], levels[2:]:
         assert later_memory <= 1.01 * memory and later_objects <= objects + 40
@@ -155,9 +155,9 @@ def test_a_saved_prefix_serves_the_next_run(
     model = tiny_model(family)
     requests = long_requests(model)
     drain(start(model, attention=before, prefill_step=256, prefix_folder=str(tmp_path)), requests)
-    pool = start(model, attention=after, prefix_folder=str(tmp_path))
-    check_exact(requests[:1], drain(pool, requests[:1]))
-    assert pool.usage.prompt_computed < 30
+    engine = start(model, attention=after, prefix_folder=str(tmp_path))
+    check_exact(requests[:1], drain(engine, requests[:1]))
+    assert engine.usage.prompt_computed < 30
 
 
 @pytest.mark.parametrize("kernels", ["01", "10"])
@@ -167,10 +167,10 @@ def test_a_prefix_passes_between_wide_and_narrow_kv(
     requests, found = long_requests(model := tiny_model(precision="bfloat16")), []
     for setting in kernels:
         monkeypatch.setenv("PIPELINE_CPU_KERNELS", setting)
-        pool = start(model, attention="shared", prefill_step=256, prefix_folder=str(tmp_path))
-        found.append(logprobs(drain(pool, requests)[:1])[0])
+        engine = start(model, attention="shared", prefill_step=256, prefix_folder=str(tmp_path))
+        found.append(logprobs(drain(engine, requests)[:1])[0])
     assert found[0] == pytest.approx(found[1], abs=5e-3)
-    assert pool.usage.prompt_computed < 30 * len(requests)
+    assert engine.usage.prompt_computed < 30 * len(requests)
 
 
 @pytest.mark.parametrize("fault", ["model", "kv", "dtype", "flipped", "cut", "header", "empty"])
@@ -189,59 +189,61 @@ def test_a_foreign_or_damaged_prefix_is_never_used(tiny_model, tmp_path, fault):
         "dtype": replace(model, dtype="float16"),
     }
     model = others.get(fault, model)
-    pool = start(model, prefill_step=256, prefix_files=(str(file),))
-    texts(drain(pool, long_requests(model)))
-    assert pool.usage.prompt_computed > 300
-    assert "is not used" in " ".join(pool.notices())
+    engine = start(model, prefill_step=256, prefix_files=(str(file),))
+    texts(drain(engine, long_requests(model)))
+    assert engine.usage.prompt_computed > 300
+    assert "is not used" in " ".join(engine.notices())
     assert file.read_bytes() == data
 
 
 def test_saved_prefixes_stay_within_their_size(tiny_model, tmp_path):
     model = tiny_model()
-    pool = start(model, prefill_step=256, prefix_folder=str(tmp_path), prefix_folder_bytes=800_000)
-    drain(pool, [ask(model, i, f"{i}?", text(300, i // 2)) for i in range(8)])
+    engine = start(
+        model, prefill_step=256, prefix_folder=str(tmp_path), prefix_folder_bytes=800_000
+    )
+    drain(engine, [ask(model, i, f"{i}?", text(300, i // 2)) for i in range(8)])
     sizes = [file.stat().st_size for file in tmp_path.iterdir()]
     assert len(sizes) == 2 and sum(sizes) <= 800_000
 
 
 def test_a_layers_slots_stay_within_what_metal_can_index(tiny_model, monkeypatch):
     model = tiny_model()
-    pool, requests = start(model, attention="fused"), hard_requests(model)
-    layout = pool.generators[model].runner.layout
+    engine, requests = start(model, attention="fused"), hard_requests(model)
+    layout = engine.step_loops[model].layout
     monkeypatch.setattr("pipeline.engine.kv.fused._LAYER_BYTES", 2 * 256 * 2 * 32 * 4)
-    check_exact(requests, drain(pool, requests))
+    check_exact(requests, drain(engine, requests))
     assert layout._slot_count == 2
 
 
 @pytest.mark.parametrize(("family", "late"), [("llama", 0), ("llama", 20), ("qwen3_5", 0)])
 def test_fused_decodes_without_unpacking_its_cache(tiny_model, monkeypatch, family, late):
     model = tiny_model(family, **QUANTIZED, quantized_kv_start=late)
-    pool = start(model, attention="fused", prefill_step=256)
-    pool.submit([ask(model, 0, text(60), logit_bias=((127, -100),))])
-    pool.step()
+    engine = start(model, attention="fused", prefill_step=256)
+    engine.submit([ask(model, 0, text(60), logit_bias=((127, -100),))])
+    engine.step()
     monkeypatch.setattr(mx, "dequantize", None)
-    assert [answer.completion_tokens for _ in range(20) for answer in pool.step()] == [12]
+    assert [answer.completion_tokens for _ in range(20) for answer in engine.step()] == [12]
 
 
 def test_a_sliding_windows_memory_does_not_grow_with_the_answer(tiny_model):
     model = tiny_model("gpt_oss", config={"num_hidden_layers": 2, "layer_types": None})
-    pool, used = start(model, attention="shared", speculate="off"), []
-    full, window = pool.generators[model].runner.layout._pools
-    pool.submit([ask(model, 0, text(600), max_tokens=150, logit_bias=((127, -100),))])
-    while pool.pending:
+    engine, used = start(model, attention="shared", speculate="off"), []
+    full, window = engine.step_loops[model].layout._pools
+    engine.submit([ask(model, 0, text(600), max_tokens=150, logit_bias=((127, -100),))])
+    while engine.pending:
         used.append([pages.size - pages.free for pages in (full, window)])
-        pool.step()
+        engine.step()
     assert np.max(used, axis=0).tolist() == [13, 2]
 
 
 def test_pools_give_back_memory_that_another_needs(tiny_model, monkeypatch):
-    model, real = tiny_model("gpt_oss"), pools.Assembly
-    monkeypatch.setattr(pools, "Assembly", lambda *a: real(*a[:4], 800_000, *a[5:]))
-    pool, long = start(model, attention="shared"), [ask(model, "long", text(720))]
-    drain(pool, [ask(model, i, text(90, i)) for i in range(4)])
-    window = pool.generators[model].runner.layout._pools[1]
+    model, real = tiny_model("gpt_oss"), engine_module.Assembly
+    monkeypatch.setattr(engine_module, "Assembly", lambda *a: real(*a[:4], 800_000, *a[5:]))
+    engine, long = start(model, attention="shared"), [ask(model, "long", text(720))]
+    drain(engine, [ask(model, i, text(90, i)) for i in range(4)])
+    window = engine.step_loops[model].layout._pools[1]
     before = window.size
-    check_exact(long, drain(pool, long))
+    check_exact(long, drain(engine, long))
     assert window.size < before
 
 
@@ -263,20 +265,22 @@ def test_a_prefix_saved_by_the_first_release_still_loads(
     model = tiny_model(family, chat_template=False)
     file = Path(__file__).parent / "release-0.1.0" / f"{family}.safetensors"
     with patch("pipeline.engine.kv.saved.identity", lambda *_: '{"weights": "tiny"}'):
-        pool = start(model, attention=attention, prefix_files=(str(file),))
+        engine = start(model, attention=attention, prefix_files=(str(file),))
     requests = [ask(model, 0, text(20) + "Why?")]
-    (answer,), (fresh,) = drain(pool, requests), drain(start(model), requests)
+    (answer,), (fresh,) = drain(engine, requests), drain(start(model), requests)
     assert answer.text == fresh.text
     assert logprobs([answer]) == pytest.approx(logprobs([fresh]), abs=2e-3)
-    assert pool.usage.prompt_computed == 4
+    assert engine.usage.prompt_computed == 4
 
 
 def test_a_row_that_fits_alone_is_not_refused_for_where_its_pages_lie(tiny_model, monkeypatch):
-    model, real, page = tiny_model("gpt_oss"), pools.Assembly, 2 * 2 * 32 * 4 * 64
-    monkeypatch.setattr(pools, "Assembly", lambda *a: real(*a[:4], int(6.5 * page / 0.7), *a[5:]))
-    pool, endless = start(model, attention="shared", speculate="off"), ((127, -100),)
-    drain(pool, [ask(model, i, "x", max_tokens=1) for i in range(24)])
+    model, real, page = tiny_model("gpt_oss"), engine_module.Assembly, 2 * 2 * 32 * 4 * 64
+    monkeypatch.setattr(
+        engine_module, "Assembly", lambda *a: real(*a[:4], int(6.5 * page / 0.7), *a[5:])
+    )
+    engine, endless = start(model, attention="shared", speculate="off"), ((127, -100),)
+    drain(engine, [ask(model, i, "x", max_tokens=1) for i in range(24)])
     first = {"max_tokens": 8, "options": {"priority": 1}, "logit_bias": endless}
     requests = [ask(model, i, text(3, i), **first) for i in range(2)]
     requests.append(ask(model, "long", "hi", max_tokens=230, logit_bias=endless))
-    assert drain(pool, requests)[-1].completion_tokens == 230
+    assert drain(engine, requests)[-1].completion_tokens == 230

@@ -18,7 +18,7 @@ from pipeline.text.context import context_length
 from pipeline.text.repetition import LoopWatch
 from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import tiny
-from tests.engine.fake_model import STEPPED, FakeLayout, generator, say, scripted, with_tokens
+from tests.engine.fake_model import STEPPED, FakeLayout, say, scripted, step_loop, with_tokens
 from tests.engine.oracle import ask, drain, start, text
 
 THINK = ["<think>", "</think>"]
@@ -86,7 +86,7 @@ def test_a_higher_limit_changes_no_step(tiny_model, budget):
 
     def passes(limit):
         options = {"budget": budget, "curve": STEPPED, "batch": 32, "step": 256}
-        engine = generator(model, _ends_by_itself(model), **options)
+        engine = step_loop(model, _ends_by_itself(model), **options)
         prompts = (text(2 + key % 7 * 5, key) for key in range(40))
         drain(engine, [ask(model, *each, max_tokens=limit) for each in enumerate(prompts)])
         return engine.layout.passes
@@ -99,7 +99,7 @@ def test_one_long_answer_does_not_shrink_later_batches(tiny_model):
 
     def batch(limit):
         layout = FakeLayout(lambda tokens: np.eye(128)[0], 6000, True)
-        engine = generator(model, layout=layout, batch=32, step=999)
+        engine = step_loop(model, layout=layout, batch=32, step=999)
         engine.submit([ask(model, "long", "Hi", max_tokens=limit, stop_repetition=False)])
         while engine.pending:
             engine.step()
@@ -116,24 +116,24 @@ def test_one_long_answer_does_not_shrink_later_batches(tiny_model):
 )
 def test_no_layout_reserves_memory_for_the_limit(tiny_model, monkeypatch, family, layout):
     model = tiny_model(family)
-    monkeypatch.setattr("pipeline.engine.pool._LEAST_WORKING_BYTES", 6 << 20)
-    monkeypatch.setattr("pipeline.engine.pool.Pool._plan_memory", _with_no_spare_memory)
+    monkeypatch.setattr("pipeline.engine.engine._LEAST_WORKING_BYTES", 6 << 20)
+    monkeypatch.setattr("pipeline.engine.engine.Engine._plan_memory", _with_no_spare_memory)
 
     def running(limit):
-        pool = start(model, attention=layout.replace("single", "auto"), batch_size=32)
-        pool.submit([ask(model, key, str(key), max_tokens=limit) for key in range(32)])
+        engine = start(model, attention=layout.replace("single", "auto"), batch_size=32)
+        engine.submit([ask(model, key, str(key), max_tokens=limit) for key in range(32)])
         for _ in range(12):
-            pool.step()
-        assert pool.setups()[0]["layout"] == layout
-        return sum(bool(each.kv) for each in pool.generators[model].scheduler)
+            engine.step()
+        assert engine.setups()[0]["layout"] == layout
+        return sum(bool(each.kv) for each in engine.step_loops[model].scheduler)
 
     assert 0 < running(512) == running(2048) == running(8192) < 32
 
 
-def _with_no_spare_memory(pool):
-    pool._free_bytes = 0
-    pool._sizes = {weights.identity(pool._settings.models[0]): 0}
-    pool._all_fit = True
+def _with_no_spare_memory(engine):
+    engine._free_bytes = 0
+    engine._sizes = {weights.identity(engine._settings.models[0]): 0}
+    engine._all_fit = True
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_a_loop_stops_at_the_same_token_however_it_is_run(tmp_path, opening, con
 
     request = ask(model, 0, "Hi", **keys)
     batch = [replace(request, key=key) for key in "ab"] + [request]
-    engine = generator(model, scripted(request, script), drafts="auto", is_async=False)
+    engine = step_loop(model, scripted(request, script), drafts="auto", is_async=False)
     assert drain(engine, batch)[-1] == stopped
 
     # The second was stored by a run that did not look for loops.

@@ -1,4 +1,4 @@
-"""The Mac's backend: whole jobs through its kernels, and the trial that stands before each."""
+"""The Mac's device: whole jobs through its kernels, and the trial that stands before each."""
 
 import sys
 from dataclasses import replace
@@ -8,9 +8,9 @@ import mlx.core as mx
 import pytest
 from tenacity import stop_after_attempt
 
-from pipeline.engine import device
-from pipeline.engine.backends.metal import delta, kernels, products, scenes, trial
-from pipeline.engine.backends.metal.backend import MetalBackend
+from pipeline.engine import hardware
+from pipeline.engine.devices.metal import delta, kernels, products, scenes, trial
+from pipeline.engine.devices.metal.device import MetalDevice
 from pipeline.engine.kv import attention, pages
 from pipeline.engine.model.specs import AttentionSpec, Quantization
 from tests.engine.oracle import ask, check_exact, drain, hard_requests, start, text, texts
@@ -47,46 +47,46 @@ def float32_attention(monkeypatch):
         return real(*(x.astype(mx.float32) for x in arrays), **options).astype(arrays[0].dtype)
 
     real = mx.fast.scaled_dot_product_attention
-    if not device.on_metal():
+    if not hardware.on_metal():
         monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", fused)
 
 
-def names(backend):
-    return [name.removeprefix("Metal ") for name in backend.kernel_names()]
+def names(device):
+    return [name.removeprefix("Metal ") for name in device.kernel_names()]
 
 
 def run(model, **settings):
     """The kernels that a correct small job used, and what the user was told."""
-    pool, requests = (
+    engine, requests = (
         start(model, attention="shared", **settings),
         [ask(model, 0, "a", max_tokens=2)],
     )
-    check_exact(requests, drain(pool, requests))
-    return names(pool.generators[model].runner.backend), " ".join(pool.notices())
+    check_exact(requests, drain(engine, requests))
+    return names(engine.step_loops[model].device), " ".join(engine.notices())
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4_text", "gpt_oss", "qwen3_5"])
 def test_a_job_through_the_kernels_matches_mlx_lm(tiny_model, passing, family):
     model = tiny_model(family, config={"head_dim": 64})
-    pool, requests = (
+    engine, requests = (
         start(model, attention="shared", prefill_step=48, speculate="ngram"),
         hard_requests(model),
     )
-    check_exact(requests, drain(pool, requests))
+    check_exact(requests, drain(engine, requests))
     used = {"flash", *OPTIONS, *[delta.OPTION] * (family == "qwen3_5")}
-    assert set(names(pool.generators[model].runner.backend)) == used
-    assert pool.usage.drafted
+    assert set(names(engine.step_loops[model].device)) == used
+    assert engine.usage.drafted
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_so_does_one_whose_rows_share_a_long_prefix(tiny_model, passing, monkeypatch, family):
     model = tiny_model(family)
-    pool = start(model, batch_size=20, prefill_step=128, speculate="off")
+    engine = start(model, batch_size=20, prefill_step=128, speculate="off")
     paths = [(products, "attend"), (pages, "masked_attention")]
     paths += [(delta, "chunked")] * (family == "qwen3_5")
     calls = [counted(monkeypatch, *path) for path in paths]
     requests = [ask(model, i, text(25 + i, i), text(530), max_tokens=9) for i in range(18)]
-    answers = drain(pool, requests)
+    answers = drain(engine, requests)
     assert all(calls)
     check_exact(requests[::6], answers[::6])
 
@@ -145,9 +145,9 @@ def trials_run(monkeypatch, tmp_path):
 
 def options_of_a_new_engine():
     notices = []
-    backend = MetalBackend(0, notices.append, gpu_fault=False)
-    backend.make_pages(SPEC, 0)
-    return names(backend), " ".join(notices)
+    device = MetalDevice(0, notices.append, gpu_fault=False)
+    device.make_pages(SPEC, 0)
+    return names(device), " ".join(notices)
 
 
 @pytest.mark.parametrize("ending", ["sys.exit(1)", "os.kill(os.getpid(), 9)"])
@@ -185,7 +185,7 @@ def test_a_gpu_fault_sets_the_kernels_aside_for_that_run_only(tiny_model, passin
 def test_the_trial_runs_in_a_process_of_its_own():
     spec = AttentionSpec(2, 1, 32, 32, mx.bfloat16, 50, 0, Quantization(32, 4))
     once = trial.verdict.retry_with(stop=stop_after_attempt(1))
-    if device.on_metal():
+    if hardware.on_metal():
         assert once("attention", spec, []) in (trial.PASSED, trial.SLOWER)
     else:
         with pytest.raises(trial.Undecided, match="No Metal"):

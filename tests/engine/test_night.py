@@ -6,7 +6,6 @@ import pytest
 
 from benchmarks.night import machine
 from benchmarks.night.allocator import Allocator
-from pipeline.engine import device
 
 DENSE, HYBRID, GEMMA, EXPERTS = machine.MODELS
 simulate = cache(machine.simulate)
@@ -28,7 +27,7 @@ def test_a_batch_of_64_holds_little_more_than_it_uses(model, gigabytes):
 
 
 def test_the_simulation_sees_freed_buffers_that_are_kept(monkeypatch):
-    monkeypatch.setattr(device, "limit_freed_buffers", lambda _: None)
+    monkeypatch.setattr(hardware, "limit_freed_buffers", lambda _: None)
     assert machine.simulate(GEMMA, 64, "short", 64)["held_over_used"] > 1.25
 
 

@@ -9,7 +9,7 @@ from pipeline.records import Constraint, Model, Score
 from pipeline.system import hub
 from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import tiny
-from tests.engine.fake_model import generator, hashed
+from tests.engine.fake_model import hashed, step_loop
 from tests.engine.oracle import ask, drain, start, text, texts
 
 
@@ -38,9 +38,9 @@ def test_a_row_fails_from_the_token_at_which_its_logits_do(tiny_model, drafts, w
         return values
 
     good, bad = kinds(model, "a"), kinds(model, "#")
-    answers = drain(generator(model, logits, drafts=drafts), [*bad, *good])
+    answers = drain(step_loop(model, logits, drafts=drafts), [*bad, *good])
     assert all("not numbers" in answer.error for answer in answers[: len(bad)])
-    assert answers[len(bad) :] == drain(generator(model, logits), good)
+    assert answers[len(bad) :] == drain(step_loop(model, logits), good)
 
 
 def spoiled(folder, name, place, precision="float32"):
@@ -68,9 +68,9 @@ def test_what_a_failed_row_leaves_in_memory_spoils_no_other(tmp_path, either_pat
     options = {"max_tokens": 4, "logprobs": None, "logit_bias": ((spoiler, -99),)}
     good = [ask(model, key, text(key, key), text(30), **options) for key in range(8)]
     bad = ask(model, "bad", letter + text(40), text(30), **options)
-    pool = start(model, attention=layout, prefill_step=999)
+    engine = start(model, attention=layout, prefill_step=999)
     expected = drain(start(model, attention=layout), good)
-    failed, *answers = drain(pool, [bad, *good])
-    assert pool.setups()[0]["layout"] == layout
+    failed, *answers = drain(engine, [bad, *good])
+    assert engine.setups()[0]["layout"] == layout
     assert "not numbers" in failed.error
     assert texts(answers) == texts(expected)

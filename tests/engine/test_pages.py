@@ -7,9 +7,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from pipeline.engine import device
-from pipeline.engine.backends.metal import kernels, products
-from pipeline.engine.backends.metal.pages import InPlacePages, options_for
+from pipeline.engine import hardware
+from pipeline.engine.devices.metal import kernels, products
+from pipeline.engine.devices.metal.pages import InPlacePages, options_for
 from pipeline.engine.kv import attention
 from pipeline.engine.kv.buffer import Buffer, Encoded
 from pipeline.engine.kv.page_plan import SHORT_FEED, PagePlan, Span
@@ -106,7 +106,7 @@ def make(request):
 
 
 def host_pages(spec):
-    from pipeline.engine.backends.cpu.pages import HostPages
+    from pipeline.engine.devices.cpu.pages import HostPages
 
     if spec.quantization:
         pytest.skip("the CPU kernels leave quantized pages to MLX")
@@ -199,7 +199,7 @@ def test_a_shared_page_is_read_once_for_many_rows():
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);  // "
 
 
-@pytest.mark.skipif(device.on_metal(), reason="it is the shim that notices these")
+@pytest.mark.skipif(hardware.on_metal(), reason="it is the shim that notices these")
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "symptom"),
     [

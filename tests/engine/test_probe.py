@@ -12,9 +12,9 @@ from mlx_lm.models.gated_delta import gated_delta_update
 
 from pipeline.cli import main
 from pipeline.engine import layout_check
-from pipeline.engine.backends.base import Backend
-from pipeline.engine.backends.choose import backend_for
-from pipeline.engine.backends.metal.backend import MetalBackend
+from pipeline.engine.devices.base import Device
+from pipeline.engine.devices.choose import device_for
+from pipeline.engine.devices.metal.device import MetalDevice
 from pipeline.engine.kv import probe, saved
 from pipeline.engine.kv.checked import CheckedPages, tolerance
 from pipeline.engine.kv.page_plan import SHORT_FEED
@@ -59,7 +59,7 @@ def test_a_kernel_that_is_one_percent_off_is_beyond_the_tolerance(plant, dtype):
     assert checked_error(test_pages.with_kernels, spec) > 1.3 * tolerance(spec)
 
 
-class Given(Backend):
+class Given(Device):
     """Stores KV in whatever `make` gives for a layer."""
 
     def __init__(self, make=test_pages.plain):
@@ -73,7 +73,7 @@ class Given(Backend):
         return []
 
 
-class GivenOnMetal(Given, MetalBackend):
+class GivenOnMetal(Given, MetalDevice):
     def __init__(self, make=test_pages.plain):
         self._free_bytes, self._make = 0, make
 
@@ -81,11 +81,11 @@ class GivenOnMetal(Given, MetalBackend):
         return {}
 
 
-def choose(model, backend=None, asked="auto", budget=1 << 30):
+def choose(model, device=None, asked="auto", budget=1 << 30):
     """The layout that the model gets, and what the user is told."""
-    backend, told = backend or Given(), []
-    network = backend.load(weights.open_lazily(model), model)
-    name, _ = next(working_layouts(network, backend, model, budget, told.append, asked))
+    device, told = device or Given(), []
+    network = device.load(weights.open_lazily(model), model)
+    name, _ = next(working_layouts(network, device, model, budget, told.append, asked))
     return name, told
 
 
@@ -202,8 +202,8 @@ class WrongRestore(Pages):
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_5"])
 @pytest.mark.parametrize("kind", [LosesAtResize, WrongExport, WrongRestore])
 def test_a_fault_in_moving_kv_is_found(tiny_model, kind, family):
-    backend = Given(lambda spec: kind(spec, flash=False))
-    assert_falls_for_attention(choose(tiny_model(family, dtype="bfloat16"), backend))
+    device = Given(lambda spec: kind(spec, flash=False))
+    assert_falls_for_attention(choose(tiny_model(family, dtype="bfloat16"), device))
 
 
 def test_no_result_is_read_until_the_last_step_is_queued(tiny_model, monkeypatch):
@@ -217,14 +217,14 @@ def test_no_result_is_read_until_the_last_step_is_queued(tiny_model, monkeypatch
     assert "pass" not in events[events.index("read") :]
 
 
-def test_a_backends_recurrence_for_prompts_is_not_compared_with_itself(tiny_model):
+def test_a_devices_recurrence_for_prompts_is_not_compared_with_itself(tiny_model):
     def wrong_when_long(q, *inputs, **options):
         out, state = gated_delta_update(q, *inputs, **options)
         return out, state * 2 if q.shape[1] > SHORT_FEED else state
 
-    backend = Given()
-    backend.stand_ins = lambda: {gated_delta_update: wrong_when_long}
-    assert "In shared, its logits are off" in choose(tiny_model("qwen3_5"), backend)[1][0]
+    device = Given()
+    device.stand_ins = lambda: {gated_delta_update: wrong_when_long}
+    assert "In shared, its logits are off" in choose(tiny_model("qwen3_5"), device)[1][0]
 
 
 def swapping_rows(when):
@@ -276,7 +276,7 @@ def test_logits_that_rounding_spoiled_once_cost_no_layout(tiny_model, monkeypatc
 def test_a_real_model_passes_with_a_margin(smol, cpu_kernels, monkeypatch):
     monkeypatch.setattr(layout_check, "tolerance", lambda spec: tolerance(spec) / 10)
     monkeypatch.setattr(layout_check, "measure_once", lambda _, check: check())
-    assert choose(smol, backend_for(1 << 32, print)) == ("shared", [])
+    assert choose(smol, device_for(1 << 32, print)) == ("shared", [])
 
 
 def test_an_exception_of_the_models_own_is_told_once_with_its_cause(tiny_model):
@@ -312,12 +312,12 @@ def failing(text):
 
 
 def test_no_error_of_the_machine_picks_another_layout(tiny_model, monkeypatch):
-    model, backend = tiny_model(), Given()
-    network = backend.load(weights.open_lazily(model), model)
+    model, device = tiny_model(), Given()
+    network = device.load(weights.open_lazily(model), model)
     for text in gpu_errors.PASSING:
         monkeypatch.setattr(llama.MLP, "__call__", failing(text))
         with pytest.raises(RuntimeError) as raised:
-            next(working_layouts(network, backend, model, 1 << 30, pytest.fail))
+            next(working_layouts(network, device, model, 1 << 30, pytest.fail))
         assert str(raised.value) == text
 
 

@@ -10,9 +10,9 @@ import pytest
 from mlx_lm.sample_utils import make_repetition_penalty
 
 from benchmarks import mac
-from pipeline.engine.backends.choose import backend_for
 from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
+from pipeline.engine.devices.choose import device_for
 from pipeline.records import Sampling
 
 
@@ -31,7 +31,7 @@ def rows(count, prompt=(), answer=(), **options):
 
 @pytest.fixture
 def sample(either_path, gpu):
-    return backend_for(1 << 30, []).sample
+    return device_for(1 << 30, []).sample
 
 
 def choose(sample, logits, batch, masks=None):
@@ -95,7 +95,7 @@ def test_both_samplers_choose_the_same_tokens(cpu_kernels):
     batch += rows(100, temperature=0.7, min_p=0.05) + rows(5)
     batch += rows(50, temperature=2, top_p=0.3) + rows(50, temperature=3, top_k=300)
     masks = rng.integers(-(2**31), 2**31, (len(batch), 32), np.int32)
-    fast = backend_for(1 << 30, []).sample
+    fast = device_for(1 << 30, []).sample
     chosen = choose(fast, logits, batch, masks)
     assert chosen == choose(sampler.sample, logits, batch, masks)
     assert all(masks[row, token // 32] >> token % 32 & 1 for row, token in enumerate(chosen))

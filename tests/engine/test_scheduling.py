@@ -8,7 +8,7 @@ import pytest
 from pipeline.engine.schedule.prefix_tree import PrefixTree
 from pipeline.records import Constraint
 from pipeline.text.tokenizer import tokenizer_of
-from tests.engine.fake_model import FLAT, STEPPED, generator
+from tests.engine.fake_model import FLAT, STEPPED, step_loop
 from tests.engine.oracle import ask, drain, text, texts
 
 
@@ -42,8 +42,8 @@ def random_requests(model, rng):
 def test_no_setting_arrival_order_or_shortage_changes_an_answer(model, seed):
     rng = random.Random(seed)
     requests = random_requests(model, rng)
-    alone = [drain(generator(model, batch=1, step=999), [request])[0] for request in requests]
-    engine = generator(
+    alone = [drain(step_loop(model, batch=1, step=999), [request])[0] for request in requests]
+    engine = step_loop(
         model,
         batch=rng.choice([2, 5, 32]),
         step=rng.choice([3, 40, 999]),
@@ -80,7 +80,7 @@ def test_nested_prefixes_and_samples_are_computed_once(model):
         for d, document in enumerate(documents)
         for n in range(2)
     ]
-    engine = generator(model)
+    engine = step_loop(model)
     drain(engine, requests)
     prompts = tokenizer_of(model).prompts(requests)
     distinct = len({tuple(prompt[: i + 1]) for prompt in prompts for i in range(len(prompt))})
@@ -89,7 +89,7 @@ def test_nested_prefixes_and_samples_are_computed_once(model):
 
 
 def test_rows_that_arrive_one_by_one_still_share(model):
-    engine = generator(model)
+    engine = step_loop(model)
     for key in range(6):
         drain(engine, [ask(model, key, str(key), text(300))])
     assert engine.usage.prompt_computed < 3 * 300
@@ -98,7 +98,7 @@ def test_rows_that_arrive_one_by_one_still_share(model):
 @pytest.mark.parametrize(("can_truncate", "computed"), [(True, 3), (False, 203)])
 def test_part_of_a_snapshot_is_used_only_where_kv_can_be_cut(tiny_model, can_truncate, computed):
     model = tiny_model(chat_template=False)
-    engine = generator(model, can_truncate=can_truncate)
+    engine = step_loop(model, can_truncate=can_truncate)
     drain(engine, [ask(model, i, text(300) + str(i)) for i in range(2)])
     before = engine.usage.prompt_computed
     drain(engine, [ask(model, "part", text(300)[:200] + "!!!")])
@@ -107,7 +107,7 @@ def test_part_of_a_snapshot_is_used_only_where_kv_can_be_cut(tiny_model, can_tru
 
 def test_a_finished_row_gives_its_place_at_once_and_prefill_is_chunked(model):
     stop = min(tokenizer_of(model).stop_tokens)
-    engine = generator(model, batch=2, step=16)
+    engine = step_loop(model, batch=2, step=16)
     options = {"logit_bias": ((stop, -100),)}
     short = [ask(model, key, text(5, key), max_tokens=3, **options) for key in range(4)]
     engine.submit([ask(model, "long", text(50), max_tokens=60, **options), *short])
@@ -120,7 +120,7 @@ def test_a_finished_row_gives_its_place_at_once_and_prefill_is_chunked(model):
 
 
 def test_later_steps_go_first(model):
-    engine = generator(model, batch=1)
+    engine = step_loop(model, batch=1)
     engine.submit([ask(model, "early", "a")])
     engine.submit([ask(model, "late", "b", options={"priority": 1})])
     assert [row.request.key for row in engine.scheduler.admit()] == ["late"]
@@ -128,7 +128,7 @@ def test_later_steps_go_first(model):
 
 @pytest.mark.parametrize("at_once", [1, 5, 18])
 def test_a_row_waits_beside_those_with_its_prefix_whenever_they_came(model, at_once):
-    engine, order = generator(model, batch=1), []
+    engine, order = step_loop(model, batch=1), []
     requests = [ask(model, i, text(40, i % 6) + str(i), text(30), max_tokens=1) for i in range(18)]
     for first in range(0, 18, at_once):
         engine.submit(requests[first : first + at_once])
@@ -138,7 +138,7 @@ def test_a_row_waits_beside_those_with_its_prefix_whenever_they_came(model, at_o
 
 
 def test_rows_that_share_only_a_system_prompt_keep_their_order_of_arrival(model):
-    engine, order = generator(model, batch=1), []
+    engine, order = step_loop(model, batch=1), []
     for key in range(8):
         engine.submit([ask(model, key, str(key) * (1 + 5 * key), text(50), max_tokens=1)])
     while engine.pending:
@@ -148,10 +148,10 @@ def test_rows_that_share_only_a_system_prompt_keep_their_order_of_arrival(model)
 
 def test_a_row_too_large_for_the_budget_fails_alone(model):
     requests = [ask(model, 0, text(400)), ask(model, 1, "small"), ask(model, 2, text(5000))]
-    large, small, overlong = drain(generator(model, budget=200), requests)
+    large, small, overlong = drain(step_loop(model, budget=200), requests)
     assert "do not fit in run.memory" in large.error
     assert "context is 4096" in overlong.error
-    assert texts([small]) == texts(drain(generator(model), [requests[1]]))
+    assert texts([small]) == texts(drain(step_loop(model), [requests[1]]))
 
 
 def test_the_tree_keeps_each_insertions_tokens_and_empties():
@@ -167,7 +167,7 @@ def test_the_tree_keeps_each_insertions_tokens_and_empties():
 
 
 def test_kept_kv_waits_for_the_request_that_continues_it(model):
-    engine, system, document = generator(model), text(30), text(200, 1)
+    engine, system, document = step_loop(model), text(30), text(200, 1)
     drain(engine, [ask(model, 0, document + "Ask.", system, options={"continues": True})])
     drain(engine, [ask(model, 1, "Only the system prompt is the same.", system)])
     before = engine.usage.prompt_computed

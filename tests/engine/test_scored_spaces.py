@@ -9,7 +9,7 @@ from pipeline.executor.stored_answers import StoredAnswers
 from pipeline.records import Answer, Model, Score
 from pipeline.text.tokenizer import Tokenizer
 from tests.engine import tiny
-from tests.engine.fake_model import generator, rendered, with_tokens
+from tests.engine.fake_model import rendered, step_loop, with_tokens
 from tests.engine.oracle import drain
 
 TRIMMING = tiny.TEMPLATE.replace("m.content", "m.content | trim")
@@ -27,7 +27,7 @@ def prefilled(model, prompt, **fields):
 
 
 def scored(request):
-    (answer,) = drain(generator(request.model), [request])
+    (answer,) = drain(step_loop(request.model), [request])
     assert answer.likelihoods
     return answer.likelihoods, answer.scored_tokens
 
@@ -80,7 +80,7 @@ def test_the_authors_control_tokens_move_with_the_text(tmp_path):
 
 def test_an_empty_text_is_refused_after_a_space_too(tmp_path):
     model = with_tokens(tmp_path, [], None)
-    assert "is empty" in drain(generator(model), [raw(model, "Hi ")])[0].error
+    assert "is empty" in drain(step_loop(model), [raw(model, "Hi ")])[0].error
 
 
 @pytest.mark.parametrize(

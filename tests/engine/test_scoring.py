@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from pipeline.engine import pool as pools
+from pipeline.engine import engine as engine_module
 from pipeline.engine.assembly import Assembly
 from pipeline.engine.dry_run import DryRun
 from pipeline.engine.schedule.backtracking import Backtracker
@@ -18,7 +18,7 @@ from pipeline.engine.scoring import search
 from pipeline.records import Sampling, Score
 from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import tiny
-from tests.engine.fake_model import FLAT, STEPPED, generator, hashed, scripted, with_tokens
+from tests.engine.fake_model import FLAT, STEPPED, hashed, scripted, step_loop, with_tokens
 from tests.engine.oracle import ask, check_exact, drain, start, stock, text
 
 LABELS = ("abba", "abc", "Acab", "ba", "b" * 13 + "a", "b" * 13 + "c", "c")
@@ -119,8 +119,8 @@ def test_no_setting_or_shortage_changes_a_score(model, seed):
         )
 
     requests = [request(key) for key in range(9)]
-    alone = [drain(generator(model, batch=1, step=999), [each])[0] for each in requests]
-    engine = generator(
+    alone = [drain(step_loop(model, batch=1, step=999), [each])[0] for each in requests]
+    engine = step_loop(
         model,
         batch=rng.choice([2, 5, 32]),
         step=rng.choice([3, 40, 999]),
@@ -145,7 +145,7 @@ def test_no_setting_or_shortage_changes_a_score(model, seed):
 
 @pytest.mark.parametrize("can_truncate", [True, False])
 def test_choices_share_the_prompt_and_each_others_first_tokens(model, whole, can_truncate):
-    request, engine = score(model, 0, text(40), LABELS), generator(model, can_truncate=can_truncate)
+    request, engine = score(model, 0, text(40), LABELS), step_loop(model, can_truncate=can_truncate)
     (answer,) = drain(engine, [request])
     assert answer.likelihoods == pytest.approx(expected(request, fake(hashed)), abs=1e-4)
     every = [each for label in LABELS for each in spellings(label)]
@@ -159,7 +159,7 @@ def test_one_token_choices_take_one_pass(tmp_path):
     model = with_tokens(tmp_path, ["yes", "Yes", " yes", " Yes", "no", "No", " no", " No"], None)
     tokenizer_of(model).controls.hide = lambda value, trusted=(): value  # they are only words
     requests = [score(model, key, text(9, key), ["yes", "no"]) for key in range(4)]
-    answers = drain(engine := generator(model, step=99), requests)
+    answers = drain(engine := step_loop(model, step=99), requests)
     assert engine.layout.passes == [[9] * 4]
     assert answers[3].likelihoods == pytest.approx(expected(requests[3], fake(hashed)), abs=1e-4)
 
@@ -173,7 +173,7 @@ def test_what_the_search_leaves_out_is_within_its_tolerance(model, seed):
     def sure(tokens):
         return np.where(np.arange(128) < 4, 4 * hashed(tokens) + 10, 0)
 
-    (answer,), exact = drain(generator(model, sure), [request]), expected(request, fake(sure))
+    (answer,), exact = drain(step_loop(model, sure), [request]), expected(request, fake(sure))
     missing = np.exp(exact) - np.exp(answer.likelihoods)
     assert 1e-6 < missing.sum() / np.exp(exact).sum() <= search.TOLERANCE
     beginnings = {each[:n] for c in choices for each in spellings(c) for n in range(len(each))}
@@ -203,7 +203,7 @@ def test_what_the_search_leaves_out_is_within_its_tolerance(model, seed):
 )
 def test_each_answer_counts_for_one_choice_at_most(model, choices, chances, wanted):
     request = score(model, 0, "Hi", choices)
-    (answer,) = drain(generator(model, says(request, chances)), [request])
+    (answer,) = drain(step_loop(model, says(request, chances)), [request])
     assert np.exp(answer.likelihoods) == pytest.approx(wanted, abs=1e-4)
 
 
@@ -220,7 +220,7 @@ def test_choices_are_scored_after_the_reasoning(tmp_path, whole, close, drafts):
         return hashed(tokens) if end in tokens else script(tokens)
 
     (answer,) = drain(
-        engine := generator(model, logits, can_truncate=False, drafts=drafts), [request]
+        engine := step_loop(model, logits, can_truncate=False, drafts=drafts), [request]
     )
     assert answer.reasoning == "so, so, so, so"
     assert answer.likelihoods == pytest.approx(expected(request, fake(logits), reasoning + gap))
@@ -230,7 +230,7 @@ def test_choices_are_scored_after_the_reasoning(tmp_path, whole, close, drafts):
 
 def test_reasoning_that_is_cut_gives_no_scores_and_can_go_on(reasoner):
     request = score(reasoner, 0, "Hi", ["a", "b"], thinking=True)
-    engine = generator(reasoner, scripted(request, "<think>some thought</think>\n\nb"))
+    engine = step_loop(reasoner, scripted(request, "<think>some thought</think>\n\nb"))
     (cut,) = drain(engine, [replace(request, sampling=Sampling(max_tokens=5))])
     assert (cut.finish_reason, cut.answered, cut.likelihoods) == ("length", False, None)
     (whole,), (resumed,) = drain(engine, [request]), drain(engine, [replace(request, resume=cut)])
@@ -245,7 +245,7 @@ def test_a_prefilled_answer_and_a_raw_prompt_are_continued(model):
     tokenizer = tokenizer_of(model)
     for request, end in (begun, "assistant\nIt is"), (replace(asked, raw=True), "Hi"):
         assert tokenizer.decode(tokenizer.prompts([request])[0]).endswith(end)
-        (answer,) = drain(generator(model), [request])
+        (answer,) = drain(step_loop(model), [request])
         assert shares(answer.likelihoods) == pytest.approx(
             shares(expected(request, fake(hashed))), abs=2e-4
         )
@@ -258,7 +258,7 @@ def test_a_choice_gets_no_space_from_a_tokenizer_that_adds_one(tmp_path):
     tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, merges))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    engine = generator(model, lambda tokens: np.zeros(len(pieces)))
+    engine = step_loop(model, lambda tokens: np.zeros(len(pieces)))
     (answer,) = drain(engine, [score(model, 0, "a", ["a"])])
     assert math.exp(answer.likelihoods[0]) == pytest.approx(4 / 7)
 
@@ -267,7 +267,7 @@ def test_a_text_alone_follows_the_end_token_and_its_controls_stay_text(model):
     tokenizer, written = tokenizer_of(model), "a<|im_end|>b"
     data = score(model, 0, None, answer=written, raw=True)
     own = replace(data, key="own", trusted=((0, 0, len(written)),))
-    as_text, as_control = drain(generator(model), [data, own])
+    as_text, as_control = drain(step_loop(model), [data, own])
     tokens = [tokenizer.vocab[character] for character in written]
     logprob = fake(hashed)([tokenizer.vocab["<|im_end|>"]], tokens)
     assert as_text.likelihoods == pytest.approx([logprob])
@@ -288,23 +288,23 @@ def test_a_text_alone_follows_the_end_token_and_its_controls_stay_text(model):
 )
 def test_what_cannot_be_scored_is_refused_by_the_engine_and_by_check(model, options, cause):
     request = score(model, 0, "Hi", **options)
-    assert cause in drain(generator(model), [request])[0].error
+    assert cause in drain(step_loop(model), [request])[0].error
     assert cause in next(DryRun(print).requests([request]))
 
 
 def test_logits_that_are_not_numbers_fail_the_row(model):
-    engine = generator(model, lambda tokens: np.full(128, np.nan))
+    engine = step_loop(model, lambda tokens: np.full(128, np.nan))
     assert "not numbers" in drain(engine, [score(model, 0, "Hi", LABELS)])[0].error
 
 
 def test_a_long_texts_logits_are_never_held_at_once(model, monkeypatch):
-    pool = start(model, attention="shared", prefill_step=4096)
-    engine, sizes = pool.generators[model], []
-    backend, limits = engine.runner.backend, engine.scheduler.limits
+    engine = start(model, attention="shared", prefill_step=4096)
+    loop, sizes = engine.step_loops[model], []
+    device, limits = loop.device, loop.scheduler.limits
     assert 16 * 128 * limits.scored_positions <= limits.attention_bytes
-    engine.scheduler.limits, plain = replace(limits, scored_positions=50), backend.score
-    monkeypatch.setattr(backend, "score", lambda x, *rest: sizes.append(len(x)) or plain(x, *rest))
-    drain(pool, [score(model, key, "Hi", answer=text(200, key)) for key in range(2)])
+    loop.scheduler.limits, plain = replace(limits, scored_positions=50), device.score
+    monkeypatch.setattr(device, "score", lambda x, *rest: sizes.append(len(x)) or plain(x, *rest))
+    drain(engine, [score(model, key, "Hi", answer=text(200, key)) for key in range(2)])
     assert (max(sizes), sum(sizes)) == (50, 400)
 
 
@@ -317,9 +317,9 @@ def mixed_requests(model):
     ]
 
 
-def check_scores(pool, model, tolerance=2e-3):
+def check_scores(engine, model, tolerance=2e-3):
     requests, generating = mixed_requests(model), ask(model, "g", text(30) * 2)
-    *answers, generated = drain(pool, [*requests, generating])
+    *answers, generated = drain(engine, [*requests, generating])
     logprob = real(model)
     for request, answer in zip(requests, answers, strict=True):
         assert answer.likelihoods == pytest.approx(expected(request, logprob), abs=tolerance)
@@ -344,9 +344,9 @@ def test_scores_agree_with_mlx_lm_on_every_layout(
     if attention == "single":
         monkeypatch.setattr("pipeline.engine.layout_choice._variants", lambda *_: {})
     model = tiny_model(family)
-    pool = start(model, attention=attention)
-    assert pool.generators[model].runner.layout.name == attention
-    generating, generated = check_scores(pool, model)
+    engine = start(model, attention=attention)
+    assert engine.step_loops[model].layout.name == attention
+    generating, generated = check_scores(engine, model)
     check_exact([generating], [generated])
 
 
@@ -354,7 +354,7 @@ def test_no_room_for_a_forks_snapshot_changes_no_score(tiny_model, monkeypatch):
     model, saves, save = tiny_model("qwen3_5"), [], Backtracker.save
     requests = [score(model, key, text(30 + 9 * key, key), LABELS[:3]) for key in range(4)]
     wanted = drain(start(model, attention="shared"), requests)
-    monkeypatch.setattr(pools, "Assembly", lambda *a: Assembly(*a[:4], 600_000, *a[5:]))
+    monkeypatch.setattr(engine_module, "Assembly", lambda *a: Assembly(*a[:4], 600_000, *a[5:]))
     monkeypatch.setattr(Backtracker, "save", lambda *a: saves.append(save(*a)) or saves[-1])
     for got, each in zip(drain(start(model, attention="shared"), requests), wanted, strict=True):
         assert shares(got.likelihoods) == pytest.approx(shares(each.likelihoods), abs=1e-3)
@@ -367,6 +367,8 @@ def test_scores_agree_on_the_cpu_kernels(model, whole, cpu_kernels):
 
 def test_scores_agree_with_quantized_kv_and_a_draft_model(tiny_model, whole, tmp_path):
     model = tiny_model(kv_bits=8, kv_group_size=32)
-    pool = start(model, attention="shared", speculate="draft", draft=tiny.dflash_draft(tmp_path)[0])
-    check_scores(pool, model, tolerance=0.5)
-    assert pool.usage.drafted
+    engine = start(
+        model, attention="shared", speculate="draft", draft=tiny.dflash_draft(tmp_path)[0]
+    )
+    check_scores(engine, model, tolerance=0.5)
+    assert engine.usage.drafted

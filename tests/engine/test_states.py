@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from pipeline.engine.backends.base import Backend
+from pipeline.engine.devices.base import Device
 from pipeline.engine.kv import states
 from pipeline.engine.kv.layout import Feed
 from pipeline.engine.kv.shared import SharedLayout
@@ -28,7 +28,7 @@ def small_blocks(monkeypatch):
 
 def shared(family, budget=1 << 30, **sizes):
     network = Network(tiny.randomize(tiny.build(family, **sizes)[0]).eval(), {})
-    return network, SharedLayout(network, network.specs, budget, Backend(0).make_pages, False)
+    return network, SharedLayout(network, network.specs, budget, Device(0).make_pages, False)
 
 
 @dataclass(eq=False)
@@ -80,11 +80,11 @@ def test_only_a_row_that_joins_or_leaves_is_copied(tiny_model, monkeypatch):
     monkeypatch.setattr(states, "_write", lambda *seats: copied.append(1) or write(*seats))
     monkeypatch.setattr(states, "_copy", lambda seats: copied.append(len(seats)) or copy(seats))
     model, endless = tiny_model("lfm2"), ((127, -100),)
-    pool = start(model, batch_size=64, prefill_step=512, speculate="off")
+    engine = start(model, batch_size=64, prefill_step=512, speculate="off")
     copied.clear()
     lengths = random.Random(0).choices(range(10, 30), k=300)
     drain(
-        pool,
+        engine,
         [
             ask(model, i, text(5, i), max_tokens=n, logit_bias=endless)
             for i, n in enumerate(lengths)
@@ -141,7 +141,7 @@ def test_a_resting_row_does_not_keep_an_outgrown_block_alive():
 
 def test_a_prompt_is_not_kept_waiting_by_rows_that_fill_their_tiles(tiny_model):
     model, endless = tiny_model(), {"max_tokens": 90, "logit_bias": ((127, -100),)}
-    engine = fake_model.generator(model, batch=64, step=999, curve=fake_model.STEPPED)
+    engine = fake_model.step_loop(model, batch=64, step=999, curve=fake_model.STEPPED)
     engine.layout.rests_freely = False
     engine.submit([ask(model, i, str(i), **endless) for i in range(32)])
     while engine.layout.passes[-1:] != [[1] * 32]:
@@ -154,8 +154,8 @@ def test_a_snapshot_with_much_state_must_spare_more_tokens(tiny_model):
     def computed(size):
         sizes = {"linear_key_head_dim": size, "linear_value_head_dim": size}
         model = tiny_model("qwen3_5", config=sizes | {"linear_num_value_heads": 8})
-        pool = start(model)
-        drain(pool, [ask(model, i, text(12) + str(i), max_tokens=1) for i in range(2)])
-        return pool.usage.prompt - pool.usage.prompt_computed
+        engine = start(model)
+        drain(engine, [ask(model, i, text(12) + str(i), max_tokens=1) for i in range(2)])
+        return engine.usage.prompt - engine.usage.prompt_computed
 
     assert (computed(32), computed(256)) == (17, 0)

@@ -11,7 +11,7 @@ import pytest
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.schedule.costs import TILE, StepCosts
 from pipeline.records import Constraint
-from tests.engine.fake_model import STEPPED, generator
+from tests.engine.fake_model import STEPPED, step_loop
 from tests.engine.oracle import ask, drain, text
 
 LINEAR = [(1, 1.0), (4, 4.0), (256, 256.0)]
@@ -34,19 +34,19 @@ def timed(tiny_model, monkeypatch):
     def run(requests, logits, curve, stall=0.0, **options):
         """The engine, and its seconds. A step with drafts costs `stall` beside its tokens."""
         engine, costs, now = (
-            generator(requests[0].model, logits, curve=curve, **options),
+            step_loop(requests[0].model, logits, curve=curve, **options),
             StepCosts(curve),
             [0.0],
         )
-        launch = engine.runner.launch
+        launch = engine.launch
 
         def charged(plan, unread):
             now[0] += float(costs.seconds(sum(entry.size for entry in plan)))
             now[0] += stall * any(entry.draft for entry in plan)
             return launch(plan, unread)
 
-        engine.runner.launch = charged
-        monkeypatch.setattr("pipeline.engine.generator.perf_counter", lambda: now[0])
+        engine.launch = charged
+        monkeypatch.setattr("pipeline.engine.step_loop.perf_counter", lambda: now[0])
         engine.answers = drain(engine, requests)
         return engine, now[0]
 
@@ -75,10 +75,10 @@ def test_tiles_are_within_five_percent_of_the_least(tiny_model, timed, rows, con
 def test_runs_too_short_to_prefill_every_saved_answer_still_finish_them(tiny_model):
     options = {"max_tokens": 100, "logprobs": None, "logit_bias": ((127, -100),)}
     requests = [ask(tiny_model(), i, text(30, i), **options) for i in range(16)]
-    whole = drain(generator(requests[0].model, looping(0)), requests)
+    whole = drain(step_loop(requests[0].model, looping(0)), requests)
     saved, finished, costs = {}, {}, StepCosts(CPU)
     for _ in range(20):
-        engine = generator(requests[0].model, looping(0), batch=16, step=128, curve=CPU)
+        engine = step_loop(requests[0].model, looping(0), batch=16, step=128, curve=CPU)
         left = [request for request in requests if request.key not in finished]
         engine.submit([replace(request, resume=saved.get(request.key)) for request in left])
         seconds = 120  # enough to prefill 1,000 tokens, of the 2,400 that the rows come to
@@ -91,12 +91,10 @@ def test_runs_too_short_to_prefill_every_saved_answer_still_finish_them(tiny_mod
 
 def test_taking_turns_changes_no_answer_and_seldom_the_batch(tiny_model):
     requests = chat(tiny_model(), 40, 40, temperature=1)
-    alone = drain(generator(requests[0].model, looping(0.5), 1, 999), requests)
-    engine, batches = generator(requests[0].model, looping(0.5), 32, 9999, curve=STEPPED), []
-    launch = engine.runner.launch
-    engine.runner.launch = lambda plan, x: (
-        batches.append({e.sequence for e in plan}) or launch(plan, x)
-    )
+    alone = drain(step_loop(requests[0].model, looping(0.5), 1, 999), requests)
+    engine, batches = step_loop(requests[0].model, looping(0.5), 32, 9999, curve=STEPPED), []
+    launch = engine.launch
+    engine.launch = lambda plan, x: batches.append({e.sequence for e in plan}) or launch(plan, x)
     assert drain(engine, requests) == alone
     assert max(map(len, batches[3:])) == 32
     assert sum(a != b for a, b in pairwise(batches)) < len(batches) / 2
@@ -131,16 +129,16 @@ def test_drafts_fill_the_last_tile_and_begin_no_other():
 def test_the_rows_that_end_the_job_get_the_drafts(tiny_model):
     model = tiny_model()
     requests = [ask(model, i, text(30, i), max_tokens=400 if i == 0 else 100) for i in range(8)]
-    engine, drafted = generator(model, looping(0.85), 8, 999, drafts="auto", curve=CPU), np.zeros(8)
+    engine, drafted = step_loop(model, looping(0.85), 8, 999, drafts="auto", curve=CPU), np.zeros(8)
     engine._speculator.observe = lambda *_: None
-    launch = engine.runner.launch
+    launch = engine.launch
 
     def counted(plan, unread):
         for entry in plan if len(plan) == 8 else []:
             drafted[int(entry.sequence.request.key)] += len(entry.draft)
         return launch(plan, unread)
 
-    engine.runner.launch = counted
+    engine.launch = counted
     drain(engine, requests)
     assert drafted[0] > 3 * drafted[1:].mean() and drafted[0] > 50
 

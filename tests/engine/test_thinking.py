@@ -9,7 +9,7 @@ from pipeline.answers.whole import fault
 from pipeline.engine.dry_run import DryRun
 from pipeline.records import Constraint
 from tests.engine import tiny
-from tests.engine.fake_model import generator, rendered, say, scripted, with_tokens
+from tests.engine.fake_model import rendered, say, scripted, step_loop, with_tokens
 from tests.engine.oracle import ask, drain
 
 THINK = ["<think>", "</think>"]
@@ -92,7 +92,7 @@ def test_thinking_false_reaches_the_template_and_overrules_the_model(tmp_path):
 def test_text_written_for_the_model_can_use_up_max_tokens(tmp_path):
     model = with_tokens(tmp_path, ["<think>", "</think>"], tiny.TEMPLATE + "<think>")
     requests = [ask(model, i, "Hi", options={"thinking_budget": 0}, max_tokens=3) for i in range(2)]
-    answers = drain(generator(model), requests)
+    answers = drain(step_loop(model), requests)
     assert [(a.finish_reason, a.completion_tokens) for a in answers] == [("length", 3)] * 2
 
 
@@ -142,7 +142,7 @@ def test_an_open_ended_constraint_can_end_at_the_answers_tag(tmp_path):
 
 def test_a_marker_that_the_row_spells_is_only_quoted(tmp_path):
     request = ask(with_tokens(tmp_path, THINK), 0, "Say </think>", max_tokens=40)
-    engine = generator(request.model, scripted(request, "So: </think> it is"))
+    engine = step_loop(request.model, scripted(request, "So: </think> it is"))
     (answer,) = drain(engine, [request])
     assert (answer.text, answer.stray_token) == ("So: </think> it is", None)
 
@@ -175,7 +175,7 @@ def test_prefilled_reasoning_goes_on(tmp_path, opening):
     request = ask(with_tokens(tmp_path, THINK, template + opening), 0, "Hi", max_tokens=40)
     request.messages.append({"role": "assistant", "content": "<think>Hm."})
     assert rendered(request).endswith("assistant\n<think>Hm.")
-    (answer,) = drain(generator(request.model, scripted(request, " So.</think>5")), [request])
+    (answer,) = drain(step_loop(request.model, scripted(request, " So.</think>5")), [request])
     assert (answer.reasoning, answer.text) == ("Hm. So.", "5")
 
 

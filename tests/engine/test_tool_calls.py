@@ -20,7 +20,7 @@ from pipeline.steps.calls import calls_in
 from pipeline.text.tokenizer import tokenizer_of
 from tests.conftest import ROOT
 from tests.engine.call_formats import FAMILIES, ScriptedEngine
-from tests.engine.fake_model import generator, rendered, scripted
+from tests.engine.fake_model import rendered, scripted, step_loop
 from tests.engine.oracle import drain
 
 CONSTRAINED = [name for name, family in FAMILIES.items() if family.is_constrained]
@@ -62,7 +62,7 @@ def asking(model, choice="auto", tools=TOOLS, **options):
 
 def says(request, script, **options):
     return drain(
-        generator(request.model, scripted(request, script), step=999, **options), [request]
+        step_loop(request.model, scripted(request, script), step=999, **options), [request]
     )[0]
 
 
@@ -136,7 +136,7 @@ def test_a_model_that_knows_nothing_makes_only_valid_calls(model_of, name):
     choices = ["required", "book", "fare"]
     requests = [replace(base, key=str(n), seed=n, tool_choice=c) for n, c in enumerate(choices)]
     for request, answer in zip(
-        requests, drain(generator(model, logits, step=999), requests), strict=True
+        requests, drain(step_loop(model, logits, step=999), requests), strict=True
     ):
         assert calls_in(answer, request)
 
@@ -159,7 +159,7 @@ def test_a_turn_that_must_call_has_no_text(model_of, name, choice, count):
     request, calls = asking(model_of(name), choice), [("fare", "Oban", 2), ("fare", "Leith", 3)]
     answer = says(request, FAMILIES[name].calls(*calls))
     assert (answer.content, functions(answer, request)) == ("", calls[:count])
-    matcher = generator(request.model).grammars.of(request)
+    matcher = step_loop(request.model).grammars.of(request)
     for token in (tokenizer := tokenizer_of(request.model)).encode(answer.text):
         matcher.accept(token)
     assert matcher.completed and not matcher.accept(tokenizer.vocab["A"])

@@ -20,8 +20,8 @@ def test_auto_settings_are_measured_once(tiny_model, monkeypatch):
     first, requests = start(model, **auto), hard_requests(model)
     check_exact(requests, drain(first, requests))
     monkeypatch.setattr(tuning, "_seconds", None)
-    generators = [pool.generators[model] for pool in (first, start(model, **auto))]
-    assert len({(g.runner.layout.name, g.scheduler.limits.batch_size) for g in generators}) == 1
+    step_loops = [engine.step_loops[model] for engine in (first, start(model, **auto))]
+    assert len({(g.layout.name, g.scheduler.limits.batch_size) for g in step_loops}) == 1
 
 
 def test_the_batch_grows_with_the_cost_of_a_pass():
@@ -55,7 +55,7 @@ def test_auto_takes_the_layout_that_is_faster_at_a_long_context(
     monkeypatch.setattr(tuning, "_seconds", seconds)
     model = tiny_model(family)
     for _ in "measured", "remembered":
-        assert start(model, attention="auto").generators[model].runner.layout.name == fast
+        assert start(model, attention="auto").step_loops[model].layout.name == fast
 
 
 @pytest.mark.parametrize("room", [3, 64], ids=["few rows fit", "many rows fit"])

@@ -115,7 +115,7 @@ def _gumbel_argmax(weights: mx.array, sums: mx.array, noise: mx.array) -> mx.arr
 
 
 def _exponential_noise(keys: mx.array, attempts: int, count: int) -> mx.array:
-    """A hash of key, attempt and index, so that every backend draws the same numbers."""
+    """A hash of key, attempt and index, so that every device draws the same numbers."""
     x = mx.array((np.arange(attempts)[:, None] << 16) + np.arange(count), mx.uint32)
     x = x + keys[:, None, :1]
     x = (x ^ x >> 16) * mx.array(0x7FEB352D, mx.uint32)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from pipeline.engine.arrays import Array, read_tokens
-from pipeline.engine.backends.base import Backend
 from pipeline.engine.decode.draws import Draws
+from pipeline.engine.devices.base import Device
 from pipeline.engine.drafts.speculator import Proposal
 from pipeline.engine.kv.layout import Feed, KVHandle, Layout, SnapshotHandle, placeholder
 from pipeline.engine.schedule.prefix_tree import common_length
@@ -23,9 +23,9 @@ class _DraftKV:
 
 
 class ModelProposer:
-    def __init__(self, size: int, layout: Layout, backend: Backend, vocab_size: int) -> None:
+    def __init__(self, size: int, layout: Layout, device: Device, vocab_size: int) -> None:
         """`vocab_size` is the lesser of the two models', since either may be padded further."""
-        self._size, self._layout, self._backend, self._width = size, layout, backend, vocab_size
+        self._size, self._layout, self._device, self._width = size, layout, device, vocab_size
         self._held: dict[Sequence, _DraftKV] = {}
         self._latest: _DraftKV | None = None  # a snapshot of the last prompt, for its neighbours
 
@@ -46,7 +46,7 @@ class ModelProposer:
             )
             # The target's own random numbers, so that the two agree whenever they can.
             draws = Draws.of(zip(ready, drafts, strict=True))
-            drawn.append(self._backend.sample(logits[:, : self._width], draws))
+            drawn.append(self._device.sample(logits[:, : self._width], draws))
             feeds = [
                 Feed(own.kv, len(own.tokens), [placeholder(i)], 1, 1) for i, own in enumerate(held)
             ]

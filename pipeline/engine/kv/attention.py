@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from pipeline.engine.device import on_metal
+from pipeline.engine.hardware import on_metal
 from pipeline.engine.kv.buffer import Encoded
 
 HIDDEN = -1e30  # a score that gets no weight

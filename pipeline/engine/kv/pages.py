@@ -22,7 +22,7 @@ _GATHER_BYTES = 64 << 20  # of keys and values at once, unless one head has more
 
 
 class LayerPages(Protocol):
-    """What each backend stores a layer's KV in. Arrays are (tokens, heads, size)."""
+    """What each device stores a layer's KV in. Arrays are (tokens, heads, size)."""
 
     def attention_bytes(self, tokens: int) -> int: ...
 

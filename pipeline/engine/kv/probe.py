@@ -161,7 +161,7 @@ class Probe:
         found = []
         for text in self._texts:
             own, caches = text[self.scene.prefix :], deepcopy(self._stock_prefix)
-            # In short feeds, since a backend may replace the model's recurrence for long ones.
+            # In short feeds, since a device may replace the model's recurrence for long ones.
             head, tail = own[:-SHORT_FEED], own[-SHORT_FEED:]
             if head:
                 self._network(mx.array([head]), caches, [])

@@ -136,7 +136,7 @@ def _recurrence(names: list[str], plain: Function, *args: object, **options: obj
     return cache.scan(scan, list(inputs.values())), cache
 
 
-# Each takes what to call with plain arrays: the helper itself, or a backend's stand-in for it.
+# Each takes what to call with plain arrays: the helper itself, or a device's stand-in for it.
 _HOOKS: dict[Function, Function] = {
     base.scaled_dot_product_attention: _attention,
     **{

@@ -1,0 +1,114 @@
+"""Any device, through MLX's own operations. Metal and the CPU each replace some of them."""
+
+from collections.abc import Mapping
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from pipeline.engine import hardware
+from pipeline.engine.arrays import Array, pad_rows
+from pipeline.engine.decode import sampler
+from pipeline.engine.decode.draws import Draws
+from pipeline.engine.kv.pages import LayerPages, Pages
+from pipeline.engine.model import weights
+from pipeline.engine.model.hooks import Function
+from pipeline.engine.model.network import Network
+from pipeline.engine.model.specs import AttentionSpec
+from pipeline.feedback.errors import JobError
+from pipeline.records import Model
+from pipeline.system.gpu_errors import raise_if_passing
+
+
+class Device:
+    is_async = True  # the device works through a queue while the host goes on
+    tiled = False  # a product may cost by whole tiles of tokens
+    logit_rows = 1  # logits come in multiples of this many rows, so that their buffers are reused
+    takes_numpy = False  # a model's own code may run on NumPy arrays
+    reduces_precision = False  # it keeps fewer bits than the model's dtype has
+
+    def __init__(self, free_bytes: int) -> None:
+        """`free_bytes` is what the memory budget has left for models."""
+        self._free_bytes = free_bytes
+
+    def kernel_names(self, layout: str = "shared") -> list[str]:
+        """The custom kernels that this layout uses."""
+        return []
+
+    def stand_ins(self) -> Mapping[Function, Function]:
+        """Replacements for mlx-lm's helpers."""
+        return {}
+
+    def weight_bytes(self, module: nn.Module, model: Model) -> int:
+        """What `prepare` will leave the weights taking."""
+        return weights.stored_size(module) * (2 if self._widens(module, model) else 1)
+
+    def prepare(self, module: nn.Module, model: Model, dtype: mx.Dtype | None = None) -> None:
+        """Read the weights, in the fastest form that fits. `dtype` is that of their inputs."""
+        if dtype:  # two kinds of half precision would meet in float32
+            module.set_dtype(dtype)
+        elif self._widens(module, model):
+            module.set_dtype(mx.float32)
+        hardware.wire(weights.arrays(module))
+        for array in weights.arrays(module):
+            mx.eval(array)
+        mx.clear_cache()
+
+    def _widens(self, module: nn.Module, model: Model) -> bool:
+        """On a CPU, only float32 reaches the BLAS."""
+        narrow = any(array.itemsize == 2 for array in weights.arrays(module))
+        fits = 2 * weights.stored_size(module) <= 0.8 * self._free_bytes
+        return hardware.on_cpu() and not model.dtype and narrow and fits
+
+    def load(self, module: nn.Module, model: Model) -> Network:
+        self.prepare(module, model)
+        try:
+            return Network(module, self.stand_ins(), self.logit_rows)
+        except (ValueError, RuntimeError) as error:
+            raise_if_passing(error)
+            raise JobError(f"The model {model.name} does not run: {error}") from error
+
+    def has_flash_attention(self, spec: AttentionSpec) -> bool:
+        """Whether MLX's attention over a prompt is one kernel, which stores no scores."""
+        return False
+
+    def attention(self) -> Function:
+        """The attention function of the `fused` layout."""
+        return mx.fast.scaled_dot_product_attention
+
+    def page_spec(self, spec: AttentionSpec) -> AttentionSpec:
+        """A layer as `make_pages` will store it."""
+        return spec
+
+    def may_favour_fused(self, model: Model) -> bool:
+        """Whether `auto` should time both layouts."""
+        return True
+
+    def make_pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
+        """Storage for one layer's KV, of at most `limit` pages."""
+        return Pages(spec, self.has_flash_attention(spec))
+
+    def sample(self, logits: Array, draws: Draws) -> Array:
+        assert isinstance(logits, mx.array)
+        mx.async_eval(tokens := sampler.sample(logits, draws, self.logit_rows))
+        return tokens
+
+    def peaks(self, logits: Array) -> Array:
+        """Each row's largest logit, in float32. It is NaN if any logit is."""
+        assert isinstance(logits, mx.array)
+        mx.async_eval(peaks := logits.max(-1).astype(mx.float32))
+        return peaks
+
+    def likeliest(self, logits: Array) -> Array:
+        assert isinstance(logits, mx.array)
+        mx.async_eval(tokens := logits.argmax(-1))
+        return tokens
+
+    def score(self, logits: Array, rows: np.ndarray, tokens: np.ndarray) -> Array:
+        """The log probability of each token in its row, in float32."""
+        assert isinstance(logits, mx.array)
+        values = pad_rows(logits, self.logit_rows).astype(mx.float32)
+        index = mx.array(rows)
+        logprobs = values[index, mx.array(tokens)] - mx.logsumexp(values, axis=-1)[index]
+        mx.async_eval(logprobs)
+        return logprobs
