@@ -156,7 +156,7 @@ def as_on_a_mac() -> Iterator[CountingQueue]:
         stack.enter_context(patch("pipeline.engine.devices.metal.device.waiting"))
         for swap in swaps:
             stack.enter_context(patch.object(*swap))
-        for module in "devices.choose", "kv.attention":
+        for module in "assembly", "kv.attention":
             stack.enter_context(patch(f"pipeline.engine.{module}.on_metal", lambda: True))
         for module in "assembly", "devices.metal.device":  # nothing here may be remembered
             stack.enter_context(patch(f"pipeline.engine.{module}.measure_once", lambda _, f: f()))

@@ -15,7 +15,6 @@ from benchmarks import harness, mac
 from benchmarks.night.allocator import Allocator, Buffer
 from benchmarks.night.shapes import MACS, MODELS, WORKLOADS, Shape, Workload
 from pipeline.engine import hardware
-from pipeline.engine.arrays import pad_indices
 from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
 from pipeline.engine.devices.metal.device import MetalDevice
@@ -24,6 +23,7 @@ from pipeline.engine.kv.buffer import token_bytes
 from pipeline.engine.kv.page_table import PAGE
 from pipeline.engine.kv.recurrent import PackedState
 from pipeline.engine.kv.shared import SharedLayout
+from pipeline.engine.model.network import pad_indices
 from pipeline.engine.model.specs import AttentionSpec, RecurrentSpec
 from pipeline.records import EngineSettings, Model, Request
 from tests.engine import fake_model, oracle

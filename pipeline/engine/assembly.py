@@ -1,5 +1,8 @@
-"""Builds a model's step loop: picks its layout, sizes its batches, and attaches its drafts."""
+"""Builds a model's step loop: picks its device and layout, sizes its batches, and adds drafts."""
 
+import importlib.util
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -8,8 +11,9 @@ from typing import NamedTuple, TypeVar
 
 import mlx.core as mx
 
-from pipeline.engine import hardware, tuning
+from pipeline.engine import tuning
 from pipeline.engine.devices.base import Device
+from pipeline.engine.devices.metal.device import MetalDevice
 from pipeline.engine.drafts.audit import DraftAudit
 from pipeline.engine.drafts.dflash import DFlashModel, DFlashNetwork, DFlashProposer
 from pipeline.engine.drafts.governor import Governor
@@ -17,6 +21,7 @@ from pipeline.engine.drafts.jump import JumpForward
 from pipeline.engine.drafts.model import ModelProposer
 from pipeline.engine.drafts.ngram import NgramProposer
 from pipeline.engine.drafts.speculator import Proposer, Speculator
+from pipeline.engine.hardware import on_cpu, on_metal
 from pipeline.engine.kv import saved
 from pipeline.engine.kv.layout import LONGEST_DRAFT, Layout
 from pipeline.engine.layout_choice import Builder, working_layouts
@@ -37,6 +42,17 @@ _MOST_CONVERSATIONS = 512  # whose KV is kept. Each has buffers, and Metal limit
 _TRIAL_ROWS, _TRIAL_CONTEXT = 16, 1024
 
 T = TypeVar("T")
+
+
+def device_for(free_bytes: int, warn: Tell, gpu_fault: bool = False) -> Device:
+    if on_metal():
+        return MetalDevice(free_bytes, warn, gpu_fault)
+    wanted = on_cpu() and os.environ.get("PIPELINE_CPU_KERNELS") != "0"
+    if wanted and sys.platform == "linux" and importlib.util.find_spec("numba"):
+        from pipeline.engine.devices.cpu.device import CpuDevice  # numba is slow to import
+
+        return CpuDevice(free_bytes)
+    return Device(free_bytes)
 
 
 class Loaded(NamedTuple):
@@ -137,7 +153,7 @@ class Assembly:
         if not fused:
             return "shared"
         context = min(_TRIAL_CONTEXT, tokenizer_of(self.model).context - 8)
-        for _ in range(1 if hardware.on_cpu() else 2):  # a GPU compiles its kernels in the first
+        for _ in range(1 if on_cpu() else 2):  # a GPU compiles its kernels in the first
             shared_seconds, fused_seconds = (
                 tuning.typical_seconds(build(self.network, budget), _TRIAL_ROWS, context)
                 for build in (shared, fused)

@@ -12,9 +12,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from pipeline.engine import hardware
-from pipeline.engine.assembly import Assembly, Loaded
+from pipeline.engine.assembly import Assembly, Loaded, device_for
 from pipeline.engine.devices.base import Device
-from pipeline.engine.devices.choose import device_for
 from pipeline.engine.drafts.dflash import DFlashModel
 from pipeline.engine.drafts.loading import open_draft
 from pipeline.engine.model import weights

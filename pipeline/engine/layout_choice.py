@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from pipeline.engine.devices.base import Device
+from pipeline.engine.devices.base import Device, PassWrapper
 from pipeline.engine.kv.fused import FusedLayout
 from pipeline.engine.kv.layout import Layout
 from pipeline.engine.kv.micro_batches import Form
@@ -115,10 +115,15 @@ def _variants(device: Device, model: Model) -> dict[str, list[_Variant]]:
     """The last of each asks least of a model."""
 
     def shared(
-        network: Forward, specs: list[LayerSpec], budget: int, pages: MakePages, **options: bool
+        network: Forward,
+        specs: list[LayerSpec],
+        budget: int,
+        pages: MakePages,
+        wrapper: PassWrapper,
+        narrows: bool,
     ) -> Layout:
         stored = [map_attention_specs(spec, device.page_spec) for spec in specs]
-        return SharedLayout(network, stored, budget, pages, **options)
+        return SharedLayout(wrapper(network), stored, budget, pages, narrows)
 
     def fused(
         network: Forward,
@@ -131,12 +136,13 @@ def _variants(device: Device, model: Model) -> dict[str, list[_Variant]]:
         flash, attention = device.has_flash_attention, device.attention()
         return FusedLayout(network, specs, budget, flash, attention, form, **options)
 
-    numpy_choices = (True, False) if device.takes_numpy else (False,)
     # A model that takes keys and values as arrays makes quantized ones be unpacked.
     arrays = (False, True) if model.kv_bits else (True,)
     return {
         "shared": [
-            partial(shared, narrows=n, numpy_inputs=h) for h in numpy_choices for n in (True, False)
+            partial(shared, wrapper=wrapper, narrows=narrows)
+            for wrapper in device.pass_wrappers()
+            for narrows in (True, False)
         ],
         "fused": [
             *(partial(fused, form="packed", narrows=n) for n in (True, False)),

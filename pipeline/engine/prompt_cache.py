@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import CacheList, KVCache
 
 from pipeline.engine import hardware
-from pipeline.engine.devices.choose import device_for
+from pipeline.engine.assembly import device_for
 from pipeline.engine.kv import saved
 from pipeline.engine.kv.buffer import Encoded
 from pipeline.engine.kv.layout import Feed

@@ -9,21 +9,17 @@ Scheduling overlaps the device's work: a step is queued before the last one's to
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
 from time import perf_counter
 
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.arrays import Array, pad_rows, read_tokens, take, to_mlx
-from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
 from pipeline.engine.devices.base import Device
 from pipeline.engine.drafts.speculator import Speculator
-from pipeline.engine.kv.layout import Layout
-from pipeline.engine.schedule.output import Scores, StepOutput
-from pipeline.engine.schedule.scheduler import Scheduler
+from pipeline.engine.kv.layout import Layout, read_tokens
+from pipeline.engine.schedule.scheduler import Logprobs, Scheduler, Scores, StepOutput
 from pipeline.engine.schedule.scored import ScoredSequence
 from pipeline.engine.schedule.sequence import Scheduled, Sequence
 from pipeline.feedback.notices import Tell, once_each
@@ -37,31 +33,9 @@ from pipeline.text.tokenizer import Prompt, Tokenizer
 _LOGPROB_BYTES_PER_STEP = 64 << 10
 
 
-@dataclass
-class PendingStep:
-    """A step's result, which the device may still be computing."""
-
-    plan: list[Scheduled]
-    peaks: Array  # the largest logit at each position, which is NaN if any is
-    tokens: Array | None = None
-    likeliest: Array | None = None
-    logprobs: tuple[mx.array, mx.array] | None = None
-    scores: Array | None = None
-    # Each sequence that has some of the scores, its number of positions, and which scores.
-    scored: list[tuple[ScoredSequence, int, slice]] = field(default_factory=list)
-
-    def read(self) -> StepOutput:
-        ids, values = (np.array(x).tolist() for x in self.logprobs) if self.logprobs else ([], [])
-        pairs = [list(zip(*row, strict=True)) for row in zip(ids, values, strict=True)]
-        flat = np.array([] if self.scores is None else self.scores).astype(np.float64)
-        scores = [Scores(sequence, count, flat[own]) for sequence, count, own in self.scored]
-        tokens = [] if self.tokens is None else read_tokens(self.tokens)
-        likeliest = [] if self.likeliest is None else read_tokens(self.likeliest)
-        is_sound = np.isfinite(np.array(self.peaks)).tolist()
-        return StepOutput(tokens, pairs, scores, likeliest, is_sound)
-
-
 class StepLoop:
+    """Turns one model's requests into answers, a step at a time."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -75,9 +49,10 @@ class StepLoop:
         self.scheduler = scheduler
         self.layout = layout
         self.device = device
-        self._speculator = speculator
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self.warn = once_each(warn)
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._speculator = speculator
         self._last: PendingStep | None = None  # the step whose tokens have not been read
         self._finished: deque[Sequence] = deque()
         self._refusals: list[Answer] = []
@@ -90,101 +65,76 @@ class StepLoop:
             self._speculator.forget(sequence)
             cause = f"its {len(sequence.tokens)} tokens do not fit in run.memory"
             self._refuse(sequence.request, cause, transient=True)
-        answers, self._refusals, unpacked = self._refusals, [], 0
-        while self._finished and unpacked < _LOGPROB_BYTES_PER_STEP:
-            unpacked += len(self._finished[0].packed_logprobs)
-            answers.append(self._finished.popleft().answer())
-        return answers
-
-    def unfinished(self) -> Iterator[Answer]:
-        begun = (s.unfinished() for s in (*self.scheduler, *self._finished) if s.started)
-        return (answer for answer in begun if answer.tokens)
+        return self._take_answers()
 
     def _step(self) -> None:
         started = perf_counter()
-        if not (plan := self.scheduler.schedule(self._speculator.propose)):
-            return self._apply()
+        plan = self.scheduler.schedule(self._speculator.propose)
+        if not plan:
+            self._apply()
+            return
+
         # Placeholders stand for the last step's tokens or for a draft model's. Never for both,
         # because with a draft model each step is read at once.
         unread = self._last.tokens if self._last else self._speculator.device_drafts
         logits = self.launch(plan, unread)
         self.scheduler.advance(plan)
+
         # The device is busy with this pass while the host reads what went into it.
         self._apply()
         self._speculator.read_drafts(plan)
         if logits is not None:
-            self._last = self.sample(plan, logits)
+            self._last = PendingStep(plan, logits, self.device)
+
         # After a draft, nobody knows where the next step starts until this one is verified.
         overlaps = self.device.is_async and not self.scheduler.quarantine
         if self._speculator.needs_result(plan) or not overlaps:
             self._apply()
         self._speculator.observe(plan, perf_counter() - started)
 
-    def launch(self, plan: list[Scheduled], unread: Array | None) -> Array | None:
+    def launch(self, plan: list[Scheduled], unread: mx.array | None) -> mx.array | None:
         """Queue the model's pass. `unread` holds its inputs that the host has not seen yet."""
-        return self.layout.forward([entry.feed() for entry in plan], unread)
-
-    def sample(self, plan: list[Scheduled], logits: Array) -> PendingStep:
-        """Queue the scores and the draws. Both need every token so far to have been read."""
-        result = PendingStep(plan, self.device.peaks(logits))
-        if any(isinstance(entry.sequence, ScoredSequence) for entry in plan):
-            self._score(result, logits)
-            is_drawn = np.repeat([e.samples for e in plan], [e.num_logits for e in plan])
-            if not is_drawn.any():
-                return result
-            logits = take(logits, np.flatnonzero(is_drawn))
-        self._draw(result, logits)
-        return result
-
-    def _score(self, result: PendingStep, logits: Array) -> None:
-        rows, tokens, first, count = [], [], 0, 0
-        for entry in result.plan:
-            sequence = entry.sequence
-            if isinstance(sequence, ScoredSequence) and (own := sequence.unscored(entry)):
-                positions, targets = sequence.search.targets(len(own))
-                rows.append(first + own.start + positions)
-                tokens.append(targets)
-                scores = slice(count, count := count + len(targets))
-                result.scored.append((sequence, len(own), scores))
-            first += entry.num_logits
-        if rows:
-            result.scores = self.device.score(logits, np.concatenate(rows), np.concatenate(tokens))
-
-    def _draw(self, result: PendingStep, logits: Array) -> None:
-        drafted = [(entry.sequence, entry.draft) for entry in result.plan if entry.samples]
-        draws = Draws.verifying(drafted, logits.shape[1])
-        if any(sequence.cut_strings for sequence, _ in drafted):
-            result.likeliest = self.device.likeliest(logits)
-        tops = [s.sampling.logprobs for s, _ in drafted if s.sampling.logprobs is not None]
-        if not tops:
-            result.tokens = self.device.sample(logits, draws)
-            return
-        multiple = self.device.logit_rows
-        raw = pad_rows(to_mlx(logits), multiple)  # before sampling may overwrite a NumPy array
-        result.tokens = self.device.sample(logits, draws)
-        chosen = pad_rows(to_mlx(result.tokens), multiple)
-        result.logprobs = sampler.logprobs(raw, chosen, min(max(tops), logits.shape[1]))
-        mx.async_eval(result.logprobs)
+        feeds = [entry.feed() for entry in plan]
+        return self.layout.forward(feeds, unread)
 
     def _apply(self) -> None:
-        if last := self._last:
-            self._last = None
-            for sequence in self.scheduler.apply(last.plan, last.read()):
-                self._finished.append(sequence)
-                self._speculator.forget(sequence)
+        """Wait for the last step, if it is unread, and give the sequences their tokens."""
+        last = self._last
+        if last is None:
+            return
+        self._last = None
+        for sequence in self.scheduler.apply(last.plan, last.read()):
+            self._finished.append(sequence)
+            self._speculator.forget(sequence)
+
+    def _take_answers(self) -> list[Answer]:
+        answers = self._refusals
+        self._refusals = []
+        unpacked_bytes = 0
+        while self._finished and unpacked_bytes < _LOGPROB_BYTES_PER_STEP:
+            sequence = self._finished.popleft()
+            unpacked_bytes += len(sequence.packed_logprobs)
+            answers.append(sequence.answer())
+        return answers
+
+    def unfinished(self) -> Iterator[Answer]:
+        for sequence in [*self.scheduler, *self._finished]:
+            if sequence.started:
+                answer = sequence.unfinished()
+                if answer.tokens:
+                    yield answer
 
     @cached_property
     def grammars(self) -> Grammars:
         return Grammars(self._tokenizer, self._vocab_size, self.warn)
 
     def setup(self, name: str) -> Setup:
-        layout, limits = self.layout, self.scheduler.limits
         return {
             "model": name,
-            "layout": layout.name,
-            "kernels": self.device.kernel_names(layout.name),
-            "batch_size": limits.batch_size,
-            "prefill_step": limits.prefill_step,
+            "layout": self.layout.name,
+            "kernels": self.device.kernel_names(self.layout.name),
+            "batch_size": self.scheduler.limits.batch_size,
+            "prefill_step": self.scheduler.limits.prefill_step,
             "tile": self.scheduler.costs.tile,
         }
 
@@ -194,16 +144,18 @@ class StepLoop:
 
     def submit(self, requests: list[Request]) -> None:
         sequences = {}
-        for request, prompt in zip(requests, self._tokenizer.prompts(requests), strict=True):
+        prompts = self._tokenizer.prompts(requests)
+        for request, prompt in zip(requests, prompts, strict=True):
+            if self.scheduler.find(request.key):
+                continue
             try:
-                if not self.scheduler.find(request.key):
-                    sequences[request.key] = self._sequence(request, prompt)
+                sequences[request.key] = self._new_sequence(request, prompt)
             except ValueError as error:
                 self._refuse(request, str(error))
         self._finished += [s for s in sequences.values() if s.finish_reason]
         self.scheduler.add([s for s in sequences.values() if not s.finish_reason])
 
-    def _sequence(self, request: Request, prompt: Prompt) -> Sequence:
+    def _new_sequence(self, request: Request, prompt: Prompt) -> Sequence:
         if isinstance(prompt, ValueError):
             raise prompt
         self._tokenizer.check_nothing_is_lost(request)
@@ -216,7 +168,9 @@ class StepLoop:
             self.warn(caution)
         if isinstance(request, Score):
             return ScoredSequence(request, prompt, self._tokenizer)
-        matcher = self.grammars.of(request) if request.constraint or request.tool_choice else None
+        matcher = None
+        if request.constraint or request.tool_choice:
+            matcher = self.grammars.of(request)
         return Sequence(request, prompt, self._tokenizer, matcher)
 
     def _refuse(self, request: Request, reason: str, transient: bool = False) -> None:
@@ -230,3 +184,82 @@ class StepLoop:
         gone = set(keys)
         self._refusals = [answer for answer in self._refusals if answer.key not in gone]
         self._finished = deque(s for s in self._finished if s.request.key not in gone)
+
+
+class PendingStep:
+    """A step's draws and scores, which the device may still be computing. Only `read` waits."""
+
+    def __init__(self, plan: list[Scheduled], logits: mx.array, device: Device) -> None:
+        """Queue them. Masks and penalties need every earlier token to have been read."""
+        self.plan = plan
+        self.tokens: mx.array | None = None
+        self._device = device
+        self._likeliest: mx.array | None = None
+        self._logprobs: tuple[mx.array, mx.array] | None = None
+        self._scores: mx.array | None = None
+        # Each sequence that has some of the scores, its number of positions, and which scores.
+        self._scored: list[tuple[ScoredSequence, int, slice]] = []
+
+        self._peaks = device.peaks(logits)
+        if any(isinstance(entry.sequence, ScoredSequence) for entry in plan):
+            self._queue_scores(logits)
+            is_drawn = np.repeat([e.samples for e in plan], [e.num_logits for e in plan])
+            if not is_drawn.any():
+                return
+            logits = logits[mx.array(np.flatnonzero(is_drawn))]
+        self._queue_draws(logits)
+
+    def _queue_scores(self, logits: mx.array) -> None:
+        rows = []
+        tokens = []
+        first_row = 0
+        first_score = 0
+        for entry in self.plan:
+            sequence = entry.sequence
+            if isinstance(sequence, ScoredSequence):
+                unscored = sequence.unscored(entry)
+                if unscored:
+                    positions, targets = sequence.search.targets(len(unscored))
+                    rows.append(first_row + unscored.start + positions)
+                    tokens.append(targets)
+                    scores = slice(first_score, first_score + len(targets))
+                    self._scored.append((sequence, len(unscored), scores))
+                    first_score = scores.stop
+            first_row += entry.num_logits
+        if rows:
+            self._scores = self._device.score(logits, np.concatenate(rows), np.concatenate(tokens))
+
+    def _queue_draws(self, logits: mx.array) -> None:
+        vocab_size = logits.shape[1]
+        drafts = [(entry.sequence, entry.draft) for entry in self.plan if entry.samples]
+        draws = Draws.verifying(drafts, vocab_size)
+        if any(sequence.cut_strings for sequence, _ in drafts):
+            self._likeliest = self._device.likeliest(logits)
+        wanted = [s.sampling.logprobs for s, _ in drafts if s.sampling.logprobs is not None]
+        if wanted:
+            top = min(max(wanted), vocab_size)
+            self.tokens, self._logprobs = self._device.sample_with_logprobs(logits, draws, top)
+        else:
+            self.tokens = self._device.sample(logits, draws)
+
+    def read(self) -> StepOutput:
+        return StepOutput(
+            logprobs=self._read_logprobs(),
+            scores=self._read_scores(),
+            tokens=read_tokens(self.tokens),
+            likeliest=read_tokens(self._likeliest),
+            is_sound=np.isfinite(np.array(self._peaks)).tolist(),
+        )
+
+    def _read_logprobs(self) -> Logprobs:
+        if self._logprobs is None:
+            return []
+        tokens, values = self._logprobs
+        rows = zip(np.array(tokens).tolist(), np.array(values).tolist(), strict=True)
+        return [list(zip(*row, strict=True)) for row in rows]
+
+    def _read_scores(self) -> list[Scores]:
+        if self._scores is None:
+            return []
+        logprobs = np.array(self._scores).astype(np.float64)
+        return [Scores(sequence, count, logprobs[own]) for sequence, count, own in self._scored]

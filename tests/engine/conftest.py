@@ -37,7 +37,7 @@ def pure_mlx(request, monkeypatch):
     asks for the `gpu`.
     """
     monkeypatch.setenv("PIPELINE_CPU_KERNELS", "0")
-    monkeypatch.setattr("pipeline.engine.devices.choose.on_metal", lambda: False)
+    monkeypatch.setattr("pipeline.engine.assembly.on_metal", lambda: False)
     with mx.stream(mx.default_device() if "gpu" in request.fixturenames else mx.cpu):
         if mx.default_device() == mx.cpu:
             mx.disable_compile()  # each new function would wait seconds for g++
@@ -97,7 +97,7 @@ def metal(monkeypatch, gpu):
 @pytest.fixture
 def mac(monkeypatch, tmp_path, pure_mlx):
     """The engine takes itself to be on a Mac, and has measured nothing there."""
-    monkeypatch.setattr("pipeline.engine.devices.choose.on_metal", lambda: True)
+    monkeypatch.setattr("pipeline.engine.assembly.on_metal", lambda: True)
     monkeypatch.setattr("pipeline.system.measurements.cache_folder", lambda: tmp_path / "cache")
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.night import machine
 from benchmarks.night.allocator import Allocator
+from pipeline.engine import hardware
 
 DENSE, HYBRID, GEMMA, EXPERTS = machine.MODELS
 simulate = cache(machine.simulate)

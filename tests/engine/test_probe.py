@@ -12,8 +12,8 @@ from mlx_lm.models.gated_delta import gated_delta_update
 
 from pipeline.cli import main
 from pipeline.engine import layout_check
+from pipeline.engine.assembly import device_for
 from pipeline.engine.devices.base import Device
-from pipeline.engine.devices.choose import device_for
 from pipeline.engine.devices.metal.device import MetalDevice
 from pipeline.engine.kv import probe, saved
 from pipeline.engine.kv.checked import CheckedPages, tolerance

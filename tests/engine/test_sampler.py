@@ -10,9 +10,9 @@ import pytest
 from mlx_lm.sample_utils import make_repetition_penalty
 
 from benchmarks import mac
+from pipeline.engine.assembly import device_for
 from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
-from pipeline.engine.devices.choose import device_for
 from pipeline.records import Sampling
 
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from pipeline.engine import engine as engine_module
 from pipeline.engine.assembly import Assembly
 from pipeline.engine.dry_run import DryRun
-from pipeline.engine.schedule.backtracking import Backtracker
+from pipeline.engine.schedule.scored import Backtracker
 from pipeline.engine.scoring import search
 from pipeline.records import Sampling, Score
 from pipeline.text.tokenizer import tokenizer_of

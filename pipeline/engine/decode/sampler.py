@@ -14,8 +14,8 @@ import math
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.arrays import pad_indices, pad_rows
 from pipeline.engine.decode.draws import BLOCK, SORTED_TOP_K, Draws
+from pipeline.engine.model.network import pad_indices
 
 _SORTED_BLOCK = 32
 _ROWS_AT_ONCE = 128
@@ -46,6 +46,13 @@ def sample(logits: mx.array, draws: Draws, row_multiple: int = 1) -> mx.array:
         index = mx.array(rows)
         chosen[index] = _draw(logits[index], chosen[index], draws, rows)
     return chosen[:count]
+
+
+def pad_rows(x: mx.array, multiple: int) -> mx.array:
+    rows = pad_indices(np.arange(len(x)), multiple)
+    if len(rows) == len(x):
+        return x
+    return x[mx.array(rows)]
 
 
 def _draw(logits: mx.array, greedy: mx.array, draws: Draws, rows: np.ndarray) -> mx.array:

@@ -1,30 +1,30 @@
 """Any device, through MLX's own operations. Metal and the CPU each replace some of them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
 from pipeline.engine import hardware
-from pipeline.engine.arrays import Array, pad_rows
 from pipeline.engine.decode import sampler
 from pipeline.engine.decode.draws import Draws
 from pipeline.engine.kv.pages import LayerPages, Pages
 from pipeline.engine.model import weights
 from pipeline.engine.model.hooks import Function
-from pipeline.engine.model.network import Network
+from pipeline.engine.model.network import Forward, Network
 from pipeline.engine.model.specs import AttentionSpec
 from pipeline.feedback.errors import JobError
 from pipeline.records import Model
 from pipeline.system.gpu_errors import raise_if_passing
+
+PassWrapper = Callable[[Forward], Forward]  # one way to run a model's code
 
 
 class Device:
     is_async = True  # the device works through a queue while the host goes on
     tiled = False  # a product may cost by whole tiles of tokens
     logit_rows = 1  # logits come in multiples of this many rows, so that their buffers are reused
-    takes_numpy = False  # a model's own code may run on NumPy arrays
     reduces_precision = False  # it keeps fewer bits than the model's dtype has
 
     def __init__(self, free_bytes: int) -> None:
@@ -38,6 +38,14 @@ class Device:
     def stand_ins(self) -> Mapping[Function, Function]:
         """Replacements for mlx-lm's helpers."""
         return {}
+
+    def pass_wrappers(self) -> list[PassWrapper]:
+        """The ways to run a model's code in the `shared` layout, fastest first.
+
+        One may put the device's own arrays in place of MLX's, for a pass and its logits. The rest
+        of the engine only indexes and reshapes those, and hands them back to the device.
+        """
+        return [lambda forward: forward]
 
     def weight_bytes(self, module: nn.Module, model: Model) -> int:
         """What `prepare` will leave the weights taking."""
@@ -88,26 +96,36 @@ class Device:
         """Storage for one layer's KV, of at most `limit` pages."""
         return Pages(spec, self.has_flash_attention(spec))
 
-    def sample(self, logits: Array, draws: Draws) -> Array:
-        assert isinstance(logits, mx.array)
-        mx.async_eval(tokens := sampler.sample(logits, draws, self.logit_rows))
+    def sample(self, logits: mx.array, draws: Draws) -> mx.array:
+        """Queue the draw of a token for each row. The logits may be overwritten."""
+        tokens = sampler.sample(logits, draws, self.logit_rows)
+        mx.async_eval(tokens)
         return tokens
 
-    def peaks(self, logits: Array) -> Array:
+    def sample_with_logprobs(
+        self, logits: mx.array, draws: Draws, top: int
+    ) -> tuple[mx.array, tuple[mx.array, mx.array]]:
+        """Queue `sample`, and the log probabilities of its tokens and of the `top` likeliest."""
+        raw = sampler.pad_rows(mx.array(logits), self.logit_rows)  # a copy, for `sample` to spare
+        tokens = self.sample(logits, draws)
+        logprobs = sampler.logprobs(raw, sampler.pad_rows(tokens, self.logit_rows), top)
+        mx.async_eval(logprobs)
+        return tokens, logprobs
+
+    def peaks(self, logits: mx.array) -> mx.array:
         """Each row's largest logit, in float32. It is NaN if any logit is."""
-        assert isinstance(logits, mx.array)
-        mx.async_eval(peaks := logits.max(-1).astype(mx.float32))
+        peaks = logits.max(-1).astype(mx.float32)
+        mx.async_eval(peaks)
         return peaks
 
-    def likeliest(self, logits: Array) -> Array:
-        assert isinstance(logits, mx.array)
-        mx.async_eval(tokens := logits.argmax(-1))
+    def likeliest(self, logits: mx.array) -> mx.array:
+        tokens = logits.argmax(-1)
+        mx.async_eval(tokens)
         return tokens
 
-    def score(self, logits: Array, rows: np.ndarray, tokens: np.ndarray) -> Array:
+    def score(self, logits: mx.array, rows: np.ndarray, tokens: np.ndarray) -> mx.array:
         """The log probability of each token in its row, in float32."""
-        assert isinstance(logits, mx.array)
-        values = pad_rows(logits, self.logit_rows).astype(mx.float32)
+        values = sampler.pad_rows(logits, self.logit_rows).astype(mx.float32)
         index = mx.array(rows)
         logprobs = values[index, mx.array(tokens)] - mx.logsumexp(values, axis=-1)[index]
         mx.async_eval(logprobs)

@@ -6,15 +6,13 @@ target's layout as extra layers, so it is shared, rewound and budgeted with the 
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from mlx_lm.models import qwen3
 from mlx_lm.models.cache import KVCache
 
-from pipeline.engine.arrays import Array, take
 from pipeline.engine.drafts.speculator import Proposal
 from pipeline.engine.kv.layout import Feed, Layout
 from pipeline.engine.model.hooks import Function, Hooks
@@ -48,12 +46,10 @@ class DFlashModel(nn.Module):
         self.layers = [qwen3.TransformerBlock(args) for _ in range(args.num_hidden_layers)]
         self.norm = nn.RMSNorm(args.hidden_size, eps=args.rms_norm_eps)
 
-    def remember(self, hidden: list[Array], caches: list[MlxLmCache]) -> None:
+    def remember(self, hidden: list[mx.array], caches: list[MlxLmCache]) -> None:
         """Add the target's hidden states to the context."""
-        join: Function = mx.concatenate
-        if isinstance(hidden[0], np.ndarray):
-            join = np.concatenate
-        context = self.hidden_norm(self.fc(join(hidden, axis=-1)))
+        arrays: Any = hidden[0].__array_namespace__()  # the device's own, which need not be MLX
+        context = self.hidden_norm(self.fc(arrays.concat(hidden, axis=-1)))
         for layer, cache in zip(self.layers, caches, strict=True):
             attention = layer.self_attn
             shape = (*context.shape[:2], attention.n_kv_heads, -1)
@@ -87,20 +83,20 @@ class DFlashNetwork:
         self._split = len(target.specs)
 
     def __call__(
-        self, tokens: Array, caches: list[MlxLmCache], picks: list[int], narrows: bool = False
-    ) -> Array | None:
-        taps: dict[int, Array | None] = dict.fromkeys(self.draft.taps)
+        self, tokens: mx.array, caches: list[MlxLmCache], picks: list[int], narrows: bool = False
+    ) -> mx.array | None:
+        taps: dict[int, mx.array | None] = dict.fromkeys(self.draft.taps)
         logits = self._target(tokens, caches[: self._split], picks, narrows, taps)
         self.draft.remember([x for x in taps.values() if x is not None], caches[self._split :])
         return logits
 
     def block(
-        self, tokens: Array, caches: list[MlxLmCache], picks: list[int], narrows: bool = False
-    ) -> Array:
+        self, tokens: mx.array, caches: list[MlxLmCache], picks: list[int], narrows: bool = False
+    ) -> mx.array:
         """The draft's logits for a packed block."""
         with self._hooks.installed():
             out = self.draft(self._embed(tokens) * self._scale, caches[self._split :])
-        return self._head(take(out, np.array(picks, np.int32)))[:, 0]
+        return self._head(out[mx.array(picks, mx.int32)])[:, 0]
 
 
 class DFlashProposer:
@@ -116,7 +112,7 @@ class DFlashProposer:
         mx.async_eval(tokens := self.logits(ready).argmax(-1))
         return Proposal.on_device(sequences, ready, tokens)
 
-    def logits(self, sequences: list[Sequence]) -> Array:
+    def logits(self, sequences: list[Sequence]) -> mx.array:
         masks = [self._network.draft.mask_token] * self._size
         feeds = [Feed(s.kv, s.computed, [s.tokens[-1], *masks], self._size) for s in sequences]
         logits = self._layout.forward(feeds, draft_forward=self._network.block)

@@ -5,11 +5,17 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from pipeline.engine.arrays import Array, read_tokens
 from pipeline.engine.decode.draws import Draws
 from pipeline.engine.devices.base import Device
 from pipeline.engine.drafts.speculator import Proposal
-from pipeline.engine.kv.layout import Feed, KVHandle, Layout, SnapshotHandle, placeholder
+from pipeline.engine.kv.layout import (
+    Feed,
+    KVHandle,
+    Layout,
+    SnapshotHandle,
+    placeholder,
+    read_tokens,
+)
 from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.engine.schedule.sequence import Sequence
 
@@ -34,7 +40,7 @@ class ModelProposer:
             return Proposal([[] for _ in sequences])
         held = [self._held[sequence] for sequence in ready]
         feeds = [self._feed(own, s.tokens, 1) for own, s in zip(held, ready, strict=True)]
-        drawn: list[Array] = []
+        drawn: list[mx.array] = []
         for _ in range(self._size):
             logits = self._layout.forward(feeds, drawn[-1] if drawn else None)
             assert logits is not None
@@ -50,7 +56,7 @@ class ModelProposer:
             feeds = [
                 Feed(own.kv, len(own.tokens), [placeholder(i)], 1, 1) for i, own in enumerate(held)
             ]
-        unread = mx.stack([mx.array(tokens) for tokens in drawn], axis=1).flatten()
+        unread = mx.stack(drawn, axis=1).flatten()
         mx.async_eval(unread)
         return Proposal.on_device(sequences, ready, unread)
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import mlx.core as mx
 import numpy as np
 
 from pipeline.answers.reasoning import Phase
-from pipeline.engine.arrays import Array, read_tokens
 from pipeline.engine.drafts.audit import DraftAudit
 from pipeline.engine.drafts.governor import Governor
 from pipeline.engine.drafts.jump import JumpForward
-from pipeline.engine.kv.layout import LONGEST_DRAFT, Layout, placeholder
+from pipeline.engine.kv.layout import LONGEST_DRAFT, Layout, placeholder, read_tokens
 from pipeline.engine.schedule.sequence import Scheduled, Sequence
 
 _DRAFTED = Phase.ANSWER, Phase.REASONING  # the others last only a few tokens
@@ -20,10 +20,12 @@ class Proposal(NamedTuple):
     """Each sequence's draft. It may be placeholders for the tokens of `unread`."""
 
     tokens: list[list[int]]
-    unread: Array | None = None
+    unread: mx.array | None = None
 
     @classmethod
-    def on_device(cls, asked: list[Sequence], drafted: list[Sequence], unread: Array) -> "Proposal":
+    def on_device(
+        cls, asked: list[Sequence], drafted: list[Sequence], unread: mx.array
+    ) -> "Proposal":
         """`unread` has as many tokens for each of `drafted`, one sequence after another."""
         size = len(unread) // len(drafted)
         own = {
@@ -49,7 +51,7 @@ class Speculator:
     jump: JumpForward | None = None
     proposer: Proposer | None = None
     auditor: DraftAudit | None = None  # for a draft model
-    device_drafts: Array | None = None  # a draft model's, for this step
+    device_drafts: mx.array | None = None  # a draft model's, for this step
     _ending: bool = False
     _prefill: bool = False  # whether this step has some, which decides its account
 

@@ -95,7 +95,7 @@ class CheckedPages:
     def attend(
         self, plan: PagePlan, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
-        # Copies, since a model may go on to change NumPy arrays in place.
+        # These are copied, since a model may go on to change its arrays in place.
         attention = _Attention(mx.array(queries), scale, sinks, plan.window)
         out = self._pages.attend(plan, queries, scale, sinks)
         self._checks.append(partial(attention.errors, list(self._feeds(plan)), mx.array(out)))
@@ -160,7 +160,7 @@ class _Attention(NamedTuple):
         return np.stack(results, axis=1)
 
 
-def floats(x: mx.array | np.ndarray) -> np.ndarray:
+def floats(x: mx.array) -> np.ndarray:
     """Waits until the device has them."""
     return np.array(mx.array(x).astype(mx.float32))
 

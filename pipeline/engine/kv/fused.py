@@ -11,8 +11,14 @@ from itertools import accumulate
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.arrays import Array
-from pipeline.engine.kv.layout import UNLIMITED, Feed, logit_indices, model_input
+from pipeline.engine.kv.layout import (
+    UNLIMITED,
+    CopyingLayout,
+    Feed,
+    Snapshot,
+    logit_indices,
+    model_input,
+)
 from pipeline.engine.kv.micro_batches import (
     ArrayCache,
     Form,
@@ -32,7 +38,6 @@ from pipeline.engine.kv.slots import (
     copy_slot,
     slots_for,
 )
-from pipeline.engine.kv.snapshots import Snapshot, Snapshots
 from pipeline.engine.model.hooks import Function
 from pipeline.engine.model.network import Forward
 from pipeline.engine.model.specs import (
@@ -48,7 +53,7 @@ _GROWTH = 256  # cells added to every slot at once
 _LAYER_BYTES = 1 << 32  # Metal gathers from a slice of a larger buffer with 32-bit offsets
 
 
-class FusedLayout(Snapshots[Slot]):
+class FusedLayout(CopyingLayout[Slot]):
     name = "fused"
     rests_freely = True
 
@@ -173,9 +178,9 @@ class FusedLayout(Snapshots[Slot]):
     def forward(
         self,
         feeds: list[Feed[Slot]],
-        unread: Array | None = None,
+        unread: mx.array | None = None,
         draft_forward: Forward | None = None,
-    ) -> Array | None:
+    ) -> mx.array | None:
         self._compact()
         if self.packed:
             unpacking = Unpacking(feeds, causal=draft_forward is None)
@@ -192,8 +197,8 @@ class FusedLayout(Snapshots[Slot]):
         mx.async_eval(self._pending())
         return logits
 
-    def _padded_passes(self, feeds: list[Feed[Slot]], unread: Array | None) -> mx.array | None:
-        parts: list[Array | None] = []
+    def _padded_passes(self, feeds: list[Feed[Slot]], unread: mx.array | None) -> mx.array | None:
+        parts: list[mx.array | None] = []
         order = []
         for group in by_length(feeds, self.form):
             if parts:
@@ -206,7 +211,7 @@ class FusedLayout(Snapshots[Slot]):
         back = mx.array(np.argsort([rank[row] for row in order], kind="stable"))
         return mx.concatenate([part for part in parts if isinstance(part, mx.array)])[back]
 
-    def _padded_pass(self, feeds: list[Feed[Slot]], unread: Array | None) -> Array | None:
+    def _padded_pass(self, feeds: list[Feed[Slot]], unread: mx.array | None) -> mx.array | None:
         batch = micro_batch(feeds, causal=True)
         tokens = np.zeros(batch.real.shape, np.int32)
         tokens[batch.real] = [token for feed in feeds for token in feed.tokens]

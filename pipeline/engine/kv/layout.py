@@ -4,13 +4,14 @@ A layout holds no lengths. Each feed says where it starts, so to take back the e
 the next one earlier.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.arrays import Array, to_mlx
 from pipeline.engine.model.network import Forward
 from pipeline.engine.model.specs import MlxLmCache
 
@@ -57,13 +58,22 @@ def placeholder(index: int) -> int:
     return ~index
 
 
-def model_input(tokens: np.ndarray, unread: Array | None) -> mx.array:
+def model_input(tokens: np.ndarray, unread: mx.array | None) -> mx.array:
     """The tokens on the device, with each placeholder replaced by its token of `unread`."""
     known = mx.array(tokens, mx.int32)
     if unread is None or tokens.min() >= 0:
         return known
-    sampled = to_mlx(unread)[mx.array(np.maximum(~tokens, 0), mx.int32)]
-    return sampled if tokens.max() < 0 else mx.where(known < 0, sampled, known)
+    sampled = unread[mx.array(np.maximum(~tokens, 0), mx.int32)]
+    if tokens.max() < 0:
+        return sampled
+    return mx.where(known < 0, sampled, known)
+
+
+def read_tokens(tokens: mx.array | None) -> list[int]:
+    """Wait until the device has these tokens, and bring them to the host."""
+    if tokens is None:
+        return []
+    return cast(list[int], tokens.tolist())
 
 
 class Layout(Protocol[KV, Prefix]):
@@ -97,9 +107,9 @@ class Layout(Protocol[KV, Prefix]):
     def forward(
         self,
         feeds: list[Feed[KV]],
-        unread: Array | None = None,
+        unread: mx.array | None = None,
         draft_forward: Forward | None = None,
-    ) -> Array | None:
+    ) -> mx.array | None:
         """Queue a pass, and return the logits that the feeds ask for, in their order.
 
         `unread` holds the tokens that placeholders stand for. A DFlash draft gives `draft_forward`
@@ -120,3 +130,46 @@ class Layout(Protocol[KV, Prefix]):
         """The snapshot as mlx-lm's own caches."""
 
     def restore(self, caches: list[MlxLmCache], length: int) -> Prefix | None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Snapshot:
+    caches: list[MlxLmCache]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(cache.nbytes for cache in self.caches)
+
+
+class CopyingLayout(ABC, Generic[KV]):
+    """The base of `fused` and `single`, whose snapshots are copies, held as mlx-lm's caches."""
+
+    _held_bytes = 0
+
+    @abstractmethod
+    def _spare(self) -> int:
+        """The bytes of the budget that nothing uses."""
+
+    @abstractmethod
+    def snapshot_bytes(self, length: int) -> int: ...
+
+    @abstractmethod
+    def _copy(self, kv: KV, length: int) -> list[MlxLmCache]: ...
+
+    def snapshot(self, kv: KV, length: int) -> Snapshot | None:
+        if self.snapshot_bytes(length) > self._spare():
+            return None
+        return self.restore(self._copy(kv, length), length)
+
+    def restore(self, caches: list[MlxLmCache], length: int) -> Snapshot | None:
+        snapshot = Snapshot(caches)
+        if snapshot.nbytes > self._spare():
+            return None
+        self._held_bytes += snapshot.nbytes
+        return snapshot
+
+    def drop(self, snapshot: Snapshot) -> None:
+        self._held_bytes -= snapshot.nbytes
+
+    def export(self, snapshot: Snapshot, length: int) -> list[MlxLmCache]:
+        return snapshot.caches

@@ -11,7 +11,6 @@ from functools import cached_property
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.arrays import Array
 from pipeline.engine.kv import recurrent
 from pipeline.engine.kv.buffer import SlotMapping, from_cache, to_cache, token_bytes
 from pipeline.engine.kv.layout import UNLIMITED, Feed, logit_indices, model_input, positions
@@ -56,17 +55,16 @@ class _PackedFeeds:
 
     feeds: list[Feed[PagedKV]]
     causal: bool
-    numpy_inputs: bool
     _plans: dict[tuple[PagePool, int | None], PagePlan] = field(default_factory=dict)
 
     @cached_property
-    def offset(self) -> Array:
-        return positions(self.feeds) if self.numpy_inputs else mx.array(positions(self.feeds))
+    def offset(self) -> mx.array:
+        return mx.array(positions(self.feeds))
 
     @cached_property
     def narrowed(self) -> "_PackedFeeds":
         feeds = [feed.narrowed() for feed in self.feeds if feed.logits]
-        return _PackedFeeds(feeds, self.causal, self.numpy_inputs)
+        return _PackedFeeds(feeds, self.causal)
 
     def plan(self, pool: PagePool, window: int | None = None) -> PagePlan:
         if window == pool.window:
@@ -83,7 +81,7 @@ class _PagedCache(PackedCache):
         self._layer, self._feeds = layer, feeds
 
     @property
-    def offset(self) -> Array:
+    def offset(self) -> mx.array:
         return (self._feeds.narrowed if self.narrowed else self._feeds).offset
 
     def write(self, keys: mx.array, values: mx.array) -> None:
@@ -96,7 +94,8 @@ class _PagedCache(PackedCache):
         feeds = self._feeds.narrowed if self.narrowed else self._feeds
         plan = feeds.plan(self._layer.pool, window)
         out = self._layer.pages.attend(plan, queries.squeeze(2), scale, sinks)
-        return mx.expand_dims(out, 2) if type(out) is mx.array else out[:, :, None]
+        tokens, heads, size = out.shape
+        return out.reshape(tokens, heads, 1, size)
 
 
 def _rank(feed: Feed[PagedKV]) -> tuple[bool, bool, list[list[int]]]:
@@ -117,11 +116,10 @@ class SharedLayout:
         budget: int,
         make_pages: Callable[[AttentionSpec, int], LayerPages],
         narrows: bool,
-        numpy_inputs: bool = False,
     ) -> None:
         """`make_pages` is given the most pages that fit."""
         self._network, self._specs, self._budget = network, specs, budget
-        self._narrows, self._numpy_inputs = narrows, numpy_inputs
+        self._narrows = narrows
         flat = dict(enumerate(flat_specs(specs)))
         attention = {i: spec for i, spec in flat.items() if isinstance(spec, AttentionSpec)}
         if any(spec.keep or spec.quantized_from for spec in attention.values()):
@@ -258,14 +256,12 @@ class SharedLayout:
     def forward(
         self,
         feeds: list[Feed[PagedKV]],
-        unread: Array | None = None,
+        unread: mx.array | None = None,
         draft_forward: Forward | None = None,
-    ) -> Array | None:
+    ) -> mx.array | None:
         ranks = list(map(_rank, feeds))
         order = sorted(range(len(feeds)), key=ranks.__getitem__)
-        packed = _PackedFeeds(
-            [feeds[index] for index in order], draft_forward is None, self._numpy_inputs
-        )
+        packed = _PackedFeeds([feeds[index] for index in order], draft_forward is None)
         ends = np.empty(len(feeds), int)
         ends[order] = np.cumsum([len(feed.tokens) for feed in packed.feeds])
 
@@ -279,7 +275,7 @@ class SharedLayout:
         tokens = np.array([token for feed in packed.feeds for token in feed.tokens], np.int32)
         inputs = model_input(tokens[:, None], unread)
         logits = (draft_forward or self._network)(
-            np.array(inputs) if self._numpy_inputs else inputs,
+            inputs,
             nested_caches(self._specs, map(caches.get, range(self._count))),
             logit_indices(feeds, ends.tolist()),
             self._narrows,

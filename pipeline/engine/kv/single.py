@@ -6,14 +6,19 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from pipeline.engine.arrays import Array
-from pipeline.engine.kv.layout import UNLIMITED, Feed, logit_indices, model_input
-from pipeline.engine.kv.snapshots import Snapshot, Snapshots
+from pipeline.engine.kv.layout import (
+    UNLIMITED,
+    CopyingLayout,
+    Feed,
+    Snapshot,
+    logit_indices,
+    model_input,
+)
 from pipeline.engine.model.network import Forward, Network
 from pipeline.engine.model.specs import MlxLmCache
 
 
-class SingleLayout(Snapshots[Snapshot]):
+class SingleLayout(CopyingLayout[Snapshot]):
     name = "single"
     packed = can_undo_drafts = can_truncate = False
     rests_freely = True
@@ -63,9 +68,9 @@ class SingleLayout(Snapshots[Snapshot]):
     def forward(
         self,
         feeds: list[Feed[Snapshot]],
-        unread: Array | None = None,
+        unread: mx.array | None = None,
         draft_forward: Forward | None = None,
-    ) -> Array | None:
+    ) -> mx.array | None:
         parts = []
         for feed in feeds:
             tokens = model_input(np.array([feed.tokens]), unread)

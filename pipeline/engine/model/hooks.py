@@ -16,8 +16,6 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import base, gated_delta, ssm
 
-from pipeline.engine.arrays import Array
-
 Function: TypeAlias = Callable[..., Any]  # one of mlx-lm's, whose signatures differ
 # Takes the per-token inputs, each (rows, length, ...), and a state. Returns outputs and a state.
 Scan: TypeAlias = Callable[[list[mx.array], mx.array], tuple[mx.array, mx.array]]
@@ -76,7 +74,7 @@ class PackedCache(AttentionCache):
 
     @property
     @abstractmethod
-    def offset(self) -> Array:
+    def offset(self) -> mx.array:
         """Each token's position."""
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Protocol, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,7 +11,6 @@ import numpy as np
 from mlx_lm.models import base
 from mlx_lm.models.cache import CacheList, make_prompt_cache
 
-from pipeline.engine.arrays import Array, pad_indices, take
 from pipeline.engine.model.hooks import Function, Hooks, PackedCache, RecurrentCache, wrap
 from pipeline.engine.model.specs import LayerSpec, MlxLmCache, spec_of
 
@@ -20,8 +19,8 @@ _LAYERS_PER_FLUSH = 4
 
 class Forward(Protocol):
     def __call__(
-        self, tokens: Array, caches: list[MlxLmCache], picks: list[int], narrows: bool = False
-    ) -> Array | None:
+        self, tokens: mx.array, caches: list[MlxLmCache], picks: list[int], narrows: bool = False
+    ) -> mx.array | None:
         """The logits of the picked tokens, counted through the whole batch, or None for none.
 
         With `narrows`, a packed pass drops its other tokens once their KV is stored.
@@ -34,6 +33,14 @@ class Decoder(Forward, Protocol):
     specs: list[LayerSpec]
 
 
+def pad_indices(rows: np.ndarray, multiple: int) -> np.ndarray:
+    """Repeat the last row up to a multiple, unless there are so few that each one costs."""
+    spare = -len(rows) % multiple
+    if not spare or 2 * len(rows) <= multiple:
+        return rows
+    return np.pad(rows, (0, spare), "edge")
+
+
 class _NoLogitsWanted(Exception):
     pass
 
@@ -44,7 +51,7 @@ class _Pass:
     picks: np.ndarray
     caches: list[MlxLmCache]
     last: PackedCache | None  # after this one is written, only picked tokens matter
-    taps: dict[int, Array | None]
+    taps: dict[int, mx.array | None]
     kept: np.ndarray | None = None  # those tokens, once the others are dropped
     recurrent: RecurrentCache | None = None  # of the layer that is running
 
@@ -90,12 +97,12 @@ class Network:
 
     def __call__(
         self,
-        tokens: Array,
+        tokens: mx.array,
         caches: list[MlxLmCache],
         picks: list[int],
         narrows: bool = False,
-        taps: dict[int, Array | None] | None = None,
-    ) -> Array | None:
+        taps: dict[int, mx.array | None] | None = None,
+    ) -> mx.array | None:
         """`taps` maps layer indices to None, and each is filled with that layer's output."""
         last = caches[-1] if narrows and len(picks) < len(tokens) else None
         last = last if isinstance(last, PackedCache) else None
@@ -108,8 +115,7 @@ class Network:
             return None
         finally:
             self._pass = None
-        if isinstance(logits, mx.array):
-            mx.async_eval(logits)
+        mx.async_eval(logits)
         return logits[: len(picks)] if rows > len(picks) else logits
 
     def _layer(self, index: int, call: Function, *args: object, **options: object) -> object:
@@ -150,14 +156,14 @@ class Network:
         cache = self._pass and self._pass.recurrent
         return cache.convolve(call, x) if cache else call(x)
 
-    def _pick(self, call: Callable[..., Array], *args: object, **options: object) -> Array:
+    def _pick(self, call: Callable[..., mx.array], *args: object, **options: object) -> mx.array:
         hidden = call(*args, **options)
         if not self._pass:
             return hidden
         if not len(self._pass.picks):
             raise _NoLogitsWanted
         picks = pad_indices(self._pass.picks, self._logit_rows)
-        return take(hidden.reshape(-1, 1, hidden.shape[-1]), picks)
+        return hidden.reshape(-1, 1, hidden.shape[-1])[mx.array(picks)]
 
 
 def _flatten_cache_lists(values: list[object]) -> list[object]:
@@ -168,7 +174,9 @@ def _flatten_cache_lists(values: list[object]) -> list[object]:
 
 def _rows(x: object, size: int, kept: np.ndarray) -> object:
     """A layer's argument, cut down to the kept tokens if it still has a row for every token."""
-    return take(x, kept) if isinstance(x, mx.array | np.ndarray) and x.shape[:1] == (size,) else x
+    if getattr(x, "shape", ())[:1] != (size,):
+        return x
+    return cast(mx.array, x)[mx.array(kept)]
 
 
 def _trunk(model: nn.Module) -> nn.Module:

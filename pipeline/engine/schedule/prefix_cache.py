@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Callable
 
 from pipeline.engine.kv.layout import KVHandle, Layout, SnapshotHandle
 from pipeline.engine.kv.saved import SavedPrefixes
@@ -17,17 +18,20 @@ _RECENT = 32  # finished prompts that stay in the tree, for rows that arrive one
 class PrefixCache:
     def __init__(self, layout: Layout, turns: int, disk: SavedPrefixes | None = None) -> None:
         """`turns` is how many conversations may keep their KV while they wait for a next turn."""
-        self._layout, self._disk, self._turns = layout, disk, turns
+        self._layout = layout
+        self._disk = disk
+        self._turns = turns
         # Pages are shared, but each snapshot has recurrent state of its own, in a row's place.
         self._price = _WORTH_SHARING + layout.snapshot_bytes(0) // _BYTES_PER_TOKEN
         self.tree = PrefixTree()
         self._lru: dict[Node, None] = {}  # nodes with a snapshot, least recently used first
         self._conversations: dict[Node, None] = {}  # that wait for a next turn, oldest first
         self._recent: deque[Node] = deque()
-        for tokens, path in disk.index() if disk else []:
-            node = self.tree.insert(array("i", tokens), live=False)
-            node.saved = path
-            node.offer_to_ancestors()
+        if disk:
+            for tokens, path in disk.index():
+                node = self.tree.insert(array("i", tokens), live=False)
+                node.saved = path
+                node.offer_to_ancestors()
 
     def ranks(self, leaf: Node, arrival: int) -> list[Rank]:
         """A prompt's place in the queue: that of each prefix that it shares, and then its own.
@@ -35,7 +39,8 @@ class PrefixCache:
         A prefix keeps the place of the first row that had it. So a row that arrives later joins
         that one, and a snapshot is held only while its rows start.
         """
-        path, own = leaf.path(), Rank(arrival, -leaf.depth, leaf.serial)
+        path = leaf.path()
+        own = Rank(arrival, -leaf.depth, leaf.serial)
         ranks = []
         for node in _shared_nodes(path, 0, _WORTH_SHARING):
             node.rank = node.rank or Rank(arrival, -node.depth, node.serial)
@@ -52,42 +57,51 @@ class PrefixCache:
         """The node whose KV gives most of the path, and how many tokens it gives."""
         exact = next((node for node in reversed(path) if node.has_kv), None)
         depth = exact.depth if exact else 0
-        for node in reversed(path) if self._layout.can_truncate else ():
-            if (
-                node.depth >= depth + _WORTH_SHARING
-                and node.descendant_with_kv
-                and node.descendant_with_kv.has_kv
-            ):
-                return node.descendant_with_kv, node.depth
+        if self._layout.can_truncate:
+            for node in reversed(path):
+                longer = node.descendant_with_kv
+                if longer and longer.has_kv and node.depth >= depth + _WORTH_SHARING:
+                    return longer, node.depth
         return exact, depth
 
     def fetch(self, node: Node) -> SnapshotHandle | None:
-        if node.snapshot is None and node.saved and self._disk:
-            if caches := self._disk.load(node.saved):
-                while not (snapshot := self._layout.restore(caches, node.depth)) and self.evict():
-                    pass
-                node.snapshot = snapshot
-            if node.snapshot is None:
-                node.saved = None
-                return None
+        """The node's snapshot, read from disk if need be. None if its file is of no use."""
+        if node.snapshot is None:
+            node.snapshot = self._load(node)
+        if node.snapshot is None:
+            node.saved = None
+            return None
         self._lru.pop(node, None)
         self._lru[node] = None
         return node.snapshot
 
+    def _load(self, node: Node) -> SnapshotHandle | None:
+        assert self._disk and node.saved
+        caches = self._disk.load(node.saved)
+        if not caches:
+            return None
+        return self._with_room(lambda: self._layout.restore(caches, node.depth))
+
+    def _with_room(self, make: Callable[[], SnapshotHandle | None]) -> SnapshotHandle | None:
+        """Make a snapshot, evicting others until it fits or none can go."""
+        snapshot = make()
+        while snapshot is None and self.evict():
+            snapshot = make()
+        return snapshot
+
     def store_snapshot(self, node: Node, kv: KVHandle, tokens: "array[int]") -> None:
         if node.snapshot is not None:
             return
-        while not (snapshot := self._layout.snapshot(kv, node.depth)):
-            if not self.evict():
-                return
-        node.snapshot, self._lru[node] = snapshot, None
+        node.snapshot = self._with_room(lambda: self._layout.snapshot(kv, node.depth))
+        if node.snapshot is None:
+            return
+        self._lru[node] = None
         node.offer_to_ancestors()
         if self._disk and self._disk.writable and node.live > 1:
             on_disk = max((n.depth for n in node.ancestry() if n.saved), default=0)
             if node.depth - on_disk >= _WORTH_SAVING:
-                node.saved = self._disk.save(
-                    self._layout.export(snapshot, node.depth), tokens[: node.depth]
-                )
+                caches = self._layout.export(node.snapshot, node.depth)
+                node.saved = self._disk.save(caches, tokens[: node.depth])
 
     def keep_conversation(self, kv: KVHandle, tokens: "array[int]") -> None:
         """Hold a conversation's KV for its next turn."""
@@ -138,13 +152,17 @@ class PrefixCache:
         One that an unfinished sequence could start from is dropped only `even_if_needed`.
         """
         nodes = [n for n in self._lru if n is not protect and (even_if_needed or not n.live)]
-        if nodes:
-            self._drop(min(nodes, key=self._worth))
-        return bool(nodes)
+        if not nodes:
+            return False
+        self._drop(min(nodes, key=self._worth))
+        return True
 
     def _worth(self, node: Node) -> float:
         """The tokens of prefill that a snapshot is known to save, for each of its bytes."""
-        if not (uses := node.live + (node in self._conversations)):
+        uses = node.live
+        if node in self._conversations:
+            uses += 1
+        if not uses:
             return 0.0
         above = next((n.depth for n in node.ancestry() if n is not node and n.has_kv), 0)
         return uses * (node.depth - above) / self._layout.snapshot_bytes(node.depth)
@@ -153,9 +171,12 @@ class PrefixCache:
 def _shared_nodes(path: list[Node], start: int, least: int) -> list[Node]:
     """The nodes past `start` that each spare the rows that branch off there `least` tokens."""
     nodes = []
-    for node, below in zip(path, [*(node.ref_count for node in path[1:]), 1], strict=False):
+    # How many rows go on along the path past each node. At its end, that is this row alone.
+    going_on = [node.ref_count for node in path[1:]] + [1]
+    for node, staying in zip(path, going_on, strict=False):
         gain = node.depth - start
-        if gain >= _SHORTEST_SHARED and gain * (node.ref_count - below) >= least:
+        branching = node.ref_count - staying
+        if gain >= _SHORTEST_SHARED and gain * branching >= least:
             nodes.append(node)
             start = node.depth
     return nodes

@@ -53,7 +53,21 @@ class Node:
     def path(self) -> list[Node]:
         return list(self.ancestry())[::-1]
 
+    def split(self, length: int) -> Node:
+        """Move its first `length` tokens to a new node above it, and return that one."""
+        depth = self.depth - len(self.tokens) + length
+        upper = Node(self.tokens[:length], depth, self.parent)
+        upper.ref_count = self.ref_count
+        upper.live = self.live
+        upper.rank = self.rank
+        upper.descendant_with_kv = self.descendant_with_kv
+        self.tokens = self.tokens[length:]
+        self.parent = upper
+        upper.children[self.tokens[0]] = self
+        return upper
+
     def offer_to_ancestors(self) -> None:
+        """Tell the nodes above that this one's KV, truncated, would serve them."""
         for node in self.ancestry():
             if node.descendant_with_kv is None or not node.descendant_with_kv.has_kv:
                 node.descendant_with_kv = self
@@ -75,16 +89,11 @@ class PrefixTree:
         while node.depth < len(tokens):
             rest = tokens[node.depth :]
             child = node.children.get(rest[0]) or Node(rest, len(tokens), node)
-            if (shared := common_length(child.tokens, rest)) < len(child.tokens):
-                upper = Node(rest[:shared], node.depth + shared, node)
-                upper.ref_count = child.ref_count
-                upper.live = child.live
-                upper.rank = child.rank
-                upper.descendant_with_kv = child.descendant_with_kv
-                child.tokens, child.parent = child.tokens[shared:], upper
-                upper.children[child.tokens[0]] = child
-                child = upper
-            node.children[rest[0]] = node = child
+            shared = common_length(child.tokens, rest)
+            if shared < len(child.tokens):
+                child = child.split(shared)
+            node.children[rest[0]] = child
+            node = child
             node.ref_count += 1
             node.live += live
         return node

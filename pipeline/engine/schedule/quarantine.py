@@ -5,7 +5,10 @@ leaves in a page or a slot can spoil another. A sequence therefore fails only if
 still not numbers when it runs alone, in memory that has been cleared.
 """
 
-from pipeline.engine.schedule.sequence import Sequence
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from pipeline.engine.schedule.sequence import Scheduled, Sequence
 
 
 class Quarantine:
@@ -28,18 +31,29 @@ class Quarantine:
     def lets_start(self, sequence: Sequence) -> bool:
         return not self._suspects or sequence is self._alone
 
-    def note_unsound(self, sequence: Sequence) -> bool:
-        """Returns whether the fault must be its own."""
-        self._suspects[sequence] = None
-        self.needs_clearing = True
-        return sequence is self._alone
-
-    def note_sound(self, sequence: Sequence) -> None:
-        if sequence is self._alone:
-            self.release(sequence)
+    def at_fault(
+        self, plan: list[Scheduled], is_sound: list[bool], is_active: Callable[[Sequence], bool]
+    ) -> Iterator[Sequence]:
+        """Set apart the sequences whose logits are not numbers, and yield any that ran alone."""
+        if all(is_sound) and not self._suspects:
+            return
+        positions = iter(is_sound)
+        for entry in plan:
+            sequence = entry.sequence
+            own = list(islice(positions, entry.num_logits))
+            if not own or not is_active(sequence):
+                continue
+            if not all(own):
+                self._suspects[sequence] = None
+                self.needs_clearing = True
+                if sequence is self._alone:
+                    yield sequence
+            elif sequence is self._alone:
+                self.release(sequence)
 
     def release(self, sequence: Sequence) -> None:
         self._suspects.pop(sequence, None)
         if sequence is self._alone:
             self._alone = None
-            self.needs_clearing |= bool(self._suspects)
+            if self._suspects:
+                self.needs_clearing = True

@@ -9,24 +9,24 @@ import heapq
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.engine.kv.layout import UNLIMITED, Layout
-from pipeline.engine.schedule.backtracking import Backtracker
-from pipeline.engine.schedule.costs import TILE, StepCosts
-from pipeline.engine.schedule.output import StepOutput
+from pipeline.engine.schedule.costs import TILE, SlowStart, StepCosts, fit_to_tiles
 from pipeline.engine.schedule.prefix_cache import PrefixCache
+from pipeline.engine.schedule.prefix_tree import Node
 from pipeline.engine.schedule.quarantine import Quarantine
-from pipeline.engine.schedule.scored import ScoredSequence
+from pipeline.engine.schedule.scored import Backtracker, ScoredSequence
 from pipeline.engine.schedule.sequence import USUAL_LENGTH, QueueKey, Scheduled, Sequence
-from pipeline.engine.schedule.slow_start import SlowStart
-from pipeline.engine.schedule.tiles import fit_to_tiles
 from pipeline.records import Usage
 
 # Adds drafts. It takes the decoding entries, the step's tokens so far, and whether none is waiting.
 Propose = Callable[[list[Scheduled], int, bool], None]
+# For each sampled token, (token, log probability): its own, and then the likeliest tokens'.
+Logprobs = list[list[tuple[int, float]]]
 
 _TURN_MARGIN = 8  # tokens at a prompt's end that the next turn's template may write differently
 _LENGTH_MARGIN = 16  # tokens added to the moving average of the answers' lengths
@@ -42,12 +42,35 @@ class Limits:
     scored_positions: int = UNLIMITED  # in a step, since each has logits
 
 
+class Scores(NamedTuple):
+    """The log probabilities of what a sequence's search asked for at its next positions."""
+
+    sequence: ScoredSequence
+    positions: int
+    logprobs: np.ndarray
+
+
+class StepOutput(NamedTuple):
+    """What a step gave, once the host has read it."""
+
+    tokens: list[int]  # in the order of the plan
+    logprobs: Logprobs  # empty unless a request asks for them
+    scores: list[Scores]
+    likeliest: list[int]  # before any mask or penalty; empty unless a sequence needs them
+    is_sound: list[bool]  # for each position that has logits, whether they are numbers
+
+
 class Scheduler:
+    """Each step calls `schedule`, then `advance` once its pass is queued, and later `apply`."""
+
     def __init__(
         self, layout: Layout, prefixes: PrefixCache, limits: Limits, costs: StepCosts, usage: Usage
     ) -> None:
-        self._layout, self._prefixes, self.limits = layout, prefixes, limits
-        self.costs, self._usage = costs, usage
+        self.limits = limits
+        self.costs = costs
+        self._layout = layout
+        self._prefixes = prefixes
+        self._usage = usage
         self._slow_start = SlowStart(costs, limits.batch_size)
         self._backtracker = Backtracker(layout)
         self.quarantine = Quarantine()
@@ -55,7 +78,8 @@ class Scheduler:
         self._waiting: list[tuple[QueueKey, Sequence]] = []  # a heap
         self._admitted: list[Sequence] = []  # in the batch, but with no KV yet
         self._running: dict[Sequence, None] = {}  # oldest first
-        self._arrivals, self._steps = count(), count()
+        self._arrivals = count()
+        self._steps = count()
         self._mean_answer_length = 256.0
         # While this is set none may start, or they would preempt each other in turn.
         self._out_of_memory = False
@@ -80,26 +104,24 @@ class Scheduler:
         arrival = next(self._arrivals)
         for index, sequence in enumerate(sequences):
             request = sequence.request
-            ranks = self._prefixes.ranks(sequence.leaf, arrival)
             sequence.queue_key = QueueKey(
-                -request.priority, not request.resume, request.block, ranks, index
+                minus_priority=-request.priority,
+                is_new=not request.resume,
+                block=request.block,
+                prefixes=self._prefixes.ranks(sequence.leaf, arrival),
+                number=index,
             )
             self._sequences[request.key] = sequence
             heapq.heappush(self._waiting, (sequence.queue_key, sequence))
         # Those that have not begun give way, so that a row's next step precedes a new row.
-        for sequence in [s for s in self._admitted if not s.started and s not in self.quarantine]:
+        not_begun = [s for s in self._admitted if not s.started and s not in self.quarantine]
+        for sequence in not_begun:
             self._admitted.remove(sequence)
             heapq.heappush(self._waiting, (sequence.queue_key, sequence))
 
     def admit(self) -> list[Sequence]:
         """Fill the batch. Returns the sequences that the next step may touch."""
-        size, rests_freely = self.limits.batch_size, self._layout.rests_freely
-        busy = sum(s.length < s.limit or s.needs_prefill for s in self._running)
-        free = size - len(self._admitted) - busy
-        if not self._layout.packed:  # prefill needs a pass of its own, so several enter at a time
-            free = free if free >= min(size // 8, len(self._waiting)) else 0
-        elif size >= TILE and len(self) < size + min(size, _MOST_RESTING) and rests_freely:
-            free = len(self)  # the last few take turns with the rest, or they would run on alone
+        free = self._free_places()
         while free > 0 and self._waiting:
             _, sequence = heapq.heappop(self._waiting)
             if self._is_active(sequence):
@@ -107,15 +129,33 @@ class Scheduler:
                 free -= 1
         return [*self._running, *self._admitted]
 
+    def _free_places(self) -> int:
+        batch_size = self.limits.batch_size
+        busy = sum(s.length < s.limit or s.needs_prefill for s in self._running)
+        free = batch_size - len(self._admitted) - busy
+        if not self._layout.packed:
+            # Prefill needs a pass of its own, so several enter at a time.
+            fewest = min(batch_size // 8, len(self._waiting))
+            return free if free >= fewest else 0
+        few_are_left = len(self) < batch_size + min(batch_size, _MOST_RESTING)
+        if few_are_left and batch_size >= TILE and self._layout.rests_freely:
+            # The last few take turns with the rest, or they would run on alone.
+            return len(self)
+        return free
+
     def schedule(self, propose: Propose) -> list[Scheduled]:
+        """Plan the next step: a token and a draft for those that decode, then chunks of prompts."""
         if self.quarantine.needs_clearing:
             self._clear_memory()
         self.admit()
-        decoding = self._decode()
+        decoding = self._schedule_decode()
         self._slow_start.note_decoding(len(decoding))
-        prefilling, more_prefill = self._prefill()
+        prefilling, more_prefill = self._schedule_prefill()
+
         # Making room for one sequence may have preempted another.
-        decoding, prefilling = ([e for e in x if e.sequence.kv] for x in (decoding, prefilling))
+        decoding = [entry for entry in decoding if entry.sequence.kv]
+        prefilling = [entry for entry in prefilling if entry.sequence.kv]
+
         step_tokens = len(decoding) + sum(entry.size for entry in prefilling)
         if more_prefill:  # it will fill the last tile, so no draft is free
             step_tokens = self.costs.whole_tiles(step_tokens)
@@ -132,50 +172,61 @@ class Scheduler:
         self._out_of_memory = False
         self.quarantine.note_cleared()
 
-    def _decode(self) -> list[Scheduled]:
+    def _schedule_decode(self) -> list[Scheduled]:
         if next(self._steps) % _STEPS_PER_RANKING == 0:
             for sequence in self._running:
                 sequence.decode_rank = _decode_rank(sequence)
         ready = [s for s in self._running if not s.needs_prefill and s.length < s.limit]
-        ready = sorted(ready, key=lambda s: s.decode_rank)[: self.limits.batch_size]
-        ready = [sequence for sequence in ready if self._reserve(sequence, 1)]
-        return [Scheduled(s, s.computed, s.computed + 1, True) for s in ready if s.kv]
+        ready.sort(key=lambda s: s.decode_rank)
+        batch = ready[: self.limits.batch_size]
+        reserved = [sequence for sequence in batch if self._reserve(sequence, 1)]
+        return [Scheduled(s, s.computed, s.computed + 1, samples=True) for s in reserved if s.kv]
 
-    def _prefill(self) -> tuple[list[Scheduled], bool]:
-        """The chunks, and whether the step's limit is what ended them."""
-        chunks, token_budget = [], self.limits.prefill_step
-        attention_budget, logit_budget = self.limits.attention_bytes, self.limits.scored_positions
-        for sequence in [s for s in (*self._running, *self._admitted) if s.needs_prefill]:
+    def _schedule_prefill(self) -> tuple[list[Scheduled], bool]:
+        """Returns the chunks, and whether the step's limit is what ended them."""
+        chunks = []
+        token_budget = self.limits.prefill_step
+        attention_budget = self.limits.attention_bytes
+        logit_budget = self.limits.scored_positions
+        prefilling = [s for s in (*self._running, *self._admitted) if s.needs_prefill]
+        for sequence in prefilling:
             if min(token_budget, attention_budget, logit_budget) <= 0:
                 break
-            if not (
-                (sequence.kv or self._start(sequence)) and self._save_backtrack_point(sequence)
-            ):
+            if not sequence.kv and not self._start(sequence):
                 continue
+            if not self._save_backtrack_point(sequence):
+                continue
+
             start = sequence.computed
             size = min(self._next_boundary(sequence) - start, token_budget, self._layout.max_feed)
-            if query_bytes := self._layout.attention_bytes(size) * (start + size):
-                size = min(size, max(attention_budget // query_bytes, 1))
-            if size := self._reserve(sequence, size):
-                chunks.append(chunk := sequence.chunk(start, start + size))
-                if not chunk.samples:
-                    chunk.end -= max(chunk.num_logits - logit_budget, 0)
-                token_budget -= chunk.size
-                attention_budget -= chunk.size * query_bytes
-                logit_budget -= chunk.num_logits - chunk.num_samples
-        return chunks, min(token_budget, logit_budget) <= 0
+            query_bytes = self._layout.attention_bytes(size) * (start + size)
+            if query_bytes:
+                most_queries = max(attention_budget // query_bytes, 1)
+                size = min(size, most_queries)
+            size = self._reserve(sequence, size)
+            if not size:
+                continue
+
+            chunk = sequence.chunk(start, start + size)
+            if not chunk.samples and chunk.num_logits > logit_budget:
+                chunk.end -= chunk.num_logits - logit_budget
+            chunks.append(chunk)
+            token_budget -= chunk.size
+            attention_budget -= chunk.size * query_bytes
+            logit_budget -= chunk.num_logits - chunk.num_samples
+        more_prefill = token_budget <= 0 or logit_budget <= 0
+        return chunks, more_prefill
 
     def _turn_boundary(self, sequence: Sequence) -> int:
         """Where to snapshot a conversation for its next turn, if KV cannot be truncated; else 0."""
-        keeps = sequence.request.continues and not self._layout.can_truncate
-        return sequence.prompt_length - _TURN_MARGIN if keeps else 0
+        if sequence.request.continues and not self._layout.can_truncate:
+            return sequence.prompt_length - _TURN_MARGIN
+        return 0
 
     def _next_boundary(self, sequence: Sequence) -> int:
-        boundaries = [
-            *(n.depth for n in sequence.snapshot_nodes),
-            self._turn_boundary(sequence),
-            sequence.length,
-        ]
+        """Where a chunk must end: at the next snapshot, or else at the last token."""
+        boundaries = [sequence.length, self._turn_boundary(sequence)]
+        boundaries += [node.depth for node in sequence.snapshot_nodes]
         boundaries += self._backtracker.wanted(sequence)
         return min(boundary for boundary in boundaries if boundary > sequence.computed)
 
@@ -188,9 +239,10 @@ class Scheduler:
             if alone:  # it will compute its prompt again instead
                 break
             self._out_of_memory = True
-            if sequence is not next(iter(self._running)):
+            oldest = next(iter(self._running))
+            if sequence is not oldest:
                 return False
-            self._preempt(next(reversed(self._running)))
+            self._preempt_newest()
         return True
 
     def _start(self, sequence: Sequence) -> bool:
@@ -199,65 +251,85 @@ class Scheduler:
             return False
         if self._running and self._slow_start.is_pausing:
             return False
-        path, size = sequence.leaf.path(), len(sequence.tokens)
-        source, length = self._prefixes.match_prefix(path)
-        if self._out_of_memory or any(node.pending and node.depth > length for node in path):
+        if self._out_of_memory:
             return False
-        contexts = sum(len(other.tokens) for other in self._running)
-        if (
-            contexts
-            and (contexts + size) * self._layout.attention_bytes(1) > self.limits.attention_bytes
-        ):
+        path = sequence.leaf.path()
+        source, cached = self._prefixes.match_prefix(path)
+        longer_prefix_is_coming = any(node.pending and node.depth > cached for node in path)
+        if longer_prefix_is_coming or not self._attention_has_room(sequence):
             return False
-        prefix = self._prefixes.fetch(source) if source else None
-        if source and prefix is None:  # its file was damaged
+        if source and self._prefixes.fetch(source) is None:  # its file was damaged
             return self._start(sequence)
-        capacity = sequence.capacity(int(self._mean_answer_length))
-        while not (kv := self._layout.open(prefix, length, capacity, len(self._admitted) - 1)):
-            is_crowded = self._prefixes.crowds_out(len(self._running))
-            if self._prefixes.evict(even_if_needed=is_crowded, protect=source):
-                continue
-            if self._running:
-                self._out_of_memory = True
-                return False
-            if capacity > size:
-                capacity = size
-            elif source:
-                source, prefix, length = None, None, 0
-            else:
-                self._refuse(sequence)
-                return False
-        sequence.kv, sequence.computed, sequence.decode_rank = kv, length, _decode_rank(sequence)
-        sequence.snapshot_nodes = self._prefixes.snapshot_nodes(path, length)
+        if not self._open_kv(sequence, source, cached):
+            return False
+
+        sequence.decode_rank = _decode_rank(sequence)
+        sequence.snapshot_nodes = self._prefixes.snapshot_nodes(path, sequence.computed)
         for node in sequence.snapshot_nodes:
             node.pending = True
         # A prompt that reuses most of a kept conversation is that conversation's next turn.
-        if source and 2 * length > source.depth:
+        if source and 2 * sequence.computed > source.depth:
             self._prefixes.release_conversation(source)
-        self._slow_start.note_start(size - length if sequence.request.resume else 0)
+        uncached = len(sequence.tokens) - sequence.computed
+        self._slow_start.note_start(uncached if sequence.request.resume else 0)
         self._admitted.remove(sequence)
         self._running[sequence] = None
         return True
+
+    def _attention_has_room(self, sequence: Sequence) -> bool:
+        """Whether a decoding step could hold the scores of one more sequence. One always fits."""
+        contexts = sum(len(other.tokens) for other in self._running)
+        if not contexts:
+            return True
+        needed = (contexts + len(sequence.tokens)) * self._layout.attention_bytes(1)
+        return needed <= self.limits.attention_bytes
+
+    def _open_kv(self, sequence: Sequence, source: Node | None, cached: int) -> bool:
+        """Begin its KV with `cached` tokens of the source's snapshot, making room if need be."""
+        capacity = sequence.capacity(int(self._mean_answer_length))
+        others_to_open = len(self._admitted) - 1
+        while True:
+            prefix = source.snapshot if source else None
+            kv = self._layout.open(prefix, cached, capacity, others_to_open)
+            if kv:
+                sequence.kv = kv
+                sequence.computed = cached
+                return True
+            is_crowded = self._prefixes.crowds_out(len(self._running))
+            if self._prefixes.evict(even_if_needed=is_crowded, protect=source):
+                continue
+            if self._running:  # one of them will finish
+                self._out_of_memory = True
+                return False
+            if capacity > len(sequence.tokens):  # the answer may be shorter than most
+                capacity = len(sequence.tokens)
+            elif source:  # without its prefix, that snapshot can be evicted too
+                source = None
+                cached = 0
+            else:
+                self._refuse(sequence)
+                return False
 
     def _reserve(self, sequence: Sequence, size: int) -> int:
         """Reserve KV for up to `size` more tokens, and return for how many."""
         start = sequence.computed
         while sequence.kv and not self._layout.reserve(sequence.kv, start, start + size):
             alone = len(self._running) == 1
-            if self._prefixes.evict(even_if_needed=alone) or (
-                alone and self._backtracker.drop(sequence)
-            ):
+            if self._prefixes.evict(even_if_needed=alone):
+                continue
+            if alone and self._backtracker.drop(sequence):
                 continue
             if size > 1:
                 size //= 2
-            elif not alone:  # the newest has the least to lose, and keeps its tokens
-                self._preempt(next(reversed(self._running)))
+            elif not alone:
+                self._preempt_newest()
                 self._out_of_memory = True
             elif sequence.has_unread_token:  # that token may yet end it
                 return 0
             elif sequence.restarted_at < len(sequence.tokens):
                 # Its pages lie where the batch left them. From an empty pool it may well fit.
-                sequence.restarted_at, self._out_of_memory = len(sequence.tokens), False
+                sequence.restarted_at = len(sequence.tokens)
+                self._out_of_memory = False
                 self._preempt(sequence)
             else:
                 self._refuse(sequence)
@@ -269,11 +341,11 @@ class Scheduler:
         sampled = 0
         for entry in plan:
             sequence = entry.sequence
-            sequence.computed, sequence.sampled_at = entry.end, sampled
+            sequence.computed = entry.end
+            sequence.sampled_at = sampled
             sampled += entry.num_samples
-            self._usage.prompt_computed += max(
-                min(entry.end, sequence.prompt_length) - entry.start, 0
-            )
+            if entry.start < sequence.prompt_length:
+                self._usage.prompt_computed += min(entry.end, sequence.prompt_length) - entry.start
             if sequence.snapshot_nodes and sequence.snapshot_nodes[0].depth == entry.end:
                 node = sequence.snapshot_nodes.pop(0)
                 node.pending = False
@@ -283,7 +355,12 @@ class Scheduler:
 
     def apply(self, plan: list[Scheduled], output: StepOutput) -> list[Sequence]:
         """Give each sequence the tokens sampled or scored for it. Returns those that finished."""
-        finished = self._check_soundness(plan, output.is_sound)
+        finished = []
+        for sequence in self.quarantine.at_fault(plan, output.is_sound, self._is_active):
+            sequence.finish_reason = "error"
+            self.remove(sequence)
+            finished.append(sequence)
+
         first = 0
         for entry in plan:
             sequence = entry.sequence
@@ -299,32 +376,16 @@ class Scheduler:
                     # A stop token may be in the KV already.
                     self._finish(sequence, sequence.tokens + array("i", [last]))
                     finished.append(sequence)
-        for each in output.scores:
-            if self._is_trusted(each.sequence) and self._score(*each):
-                finished.append(each.sequence)
+
+        for scores in output.scores:
+            if self._is_trusted(scores.sequence):
+                self._accept_scores(scores)
+                if scores.sequence.finish_reason:
+                    finished.append(scores.sequence)
         return finished
 
     def _is_trusted(self, sequence: Sequence) -> bool:
         return self._is_active(sequence) and sequence not in self.quarantine
-
-    def _check_soundness(self, plan: list[Scheduled], is_sound: list[bool]) -> list[Sequence]:
-        """Set apart the sequences whose logits are not numbers. Returns those that have failed."""
-        failed: list[Sequence] = []
-        if all(is_sound) and not self.quarantine:
-            return failed
-        positions = iter(is_sound)
-        for entry in plan:
-            sequence = entry.sequence
-            own = list(islice(positions, entry.num_logits))
-            if not (own and self._is_active(sequence)):
-                continue
-            if all(own):
-                self.quarantine.note_sound(sequence)
-            elif self.quarantine.note_unsound(sequence):
-                sequence.finish_reason = "error"
-                self.remove(sequence)
-                failed.append(sequence)
-        return failed
 
     def _note_answer_length(self, written: int) -> None:
         """One answer that runs on to a high limit must not make each later row reserve more."""
@@ -332,28 +393,38 @@ class Scheduler:
         counted = min(written, max(2 * mean, USUAL_LENGTH)) + _LENGTH_MARGIN
         self._mean_answer_length += (counted - mean) / 8
 
-    def _score(self, sequence: ScoredSequence, positions: int, logprobs: np.ndarray) -> bool:
-        """Move on to its next branch, if this one is scored. Returns whether it has finished."""
-        read = positions - (not sequence.search.positions)  # the first is the prompt's last
-        self._usage.prompt += read + (0 if sequence.started else sequence.prompt_length)
-        self._usage.prompt_computed += read
-        sequence.started = True
-        kept = sequence.take(positions, logprobs)
+    def _note_started(self, sequence: Sequence) -> None:
+        if not sequence.started:
+            sequence.started = True
+            self._usage.prompt += sequence.prompt_length
+
+    def _accept_scores(self, scores: Scores) -> None:
+        """Give a sequence's search its scores, and move on to the branch that it wants next."""
+        sequence = scores.sequence
+        self._note_started(sequence)
+        fed = scores.positions
+        if not sequence.search.positions:  # the first position is the prompt's last
+            fed -= 1
+        self._usage.prompt += fed
+        self._usage.prompt_computed += fed
+
+        kept = sequence.take(scores.positions, scores.logprobs)
         if sequence.finish_reason:
             self._finish(sequence, sequence.tokens)
         elif sequence.kv:
-            if (length := self._backtracker.rewind(sequence, kept)) is None:
+            length = self._backtracker.rewind(sequence, kept)
+            if length is None:
                 self._preempt(sequence)
                 self._out_of_memory = False
             else:
-                sequence.computed, sequence.restarted_at = length, 0
-        return bool(sequence.finish_reason)
+                sequence.computed = length
+                sequence.restarted_at = 0
 
     def _accept(self, entry: Scheduled, output: StepOutput, samples: slice) -> int:
         """Append tokens up to the first that differs from the draft, and return that one."""
-        sequence, usage = entry.sequence, self._usage
-        usage.prompt += 0 if sequence.started else sequence.prompt_length
-        sequence.started = True
+        sequence = entry.sequence
+        usage = self._usage
+        self._note_started(sequence)
         logprobs = output.logprobs[samples]
         likeliest = output.likeliest[samples]
         for accepted, token in enumerate(output.tokens[samples]):
@@ -361,7 +432,9 @@ class Scheduler:
                 sequence.note_likeliest(likeliest[accepted])
             if logprobs:
                 sequence.note_logprobs(logprobs[accepted])
-            if not sequence.append(token) or [token] != entry.draft[accepted : accepted + 1]:
+            goes_on = sequence.append(token)
+            was_drafted = accepted < len(entry.draft) and token == entry.draft[accepted]
+            if not (goes_on and was_drafted):
                 break
         usage.completion += len(sequence.tokens) - entry.end + sequence.ended_on_stop_token
         if entry.draft:
@@ -392,11 +465,17 @@ class Scheduler:
         self._backtracker.drop(sequence)
         if sequence.kv:  # none if it found no room to go back to a fork
             self._layout.close(sequence.kv)
-        sequence.kv, sequence.computed = None, 0
+        sequence.kv = None
+        sequence.computed = 0
         for node in sequence.snapshot_nodes:
             node.pending = False
 
+    def _preempt_newest(self) -> None:
+        """The newest has the least to lose."""
+        self._preempt(next(reversed(self._running)))
+
     def _preempt(self, sequence: Sequence) -> None:
+        """Take its KV. It keeps its tokens, and is the first to start again."""
         self._free(sequence)
         self._admitted.insert(0, sequence)
 

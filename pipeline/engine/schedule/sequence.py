@@ -91,11 +91,14 @@ class Scheduled:
 
     @property
     def num_logits(self) -> int:
-        return self.num_samples or max(self.end - max(self.start, self.scored_from), 0)
+        if self.samples:
+            return self.num_samples
+        first_scored = max(self.start, self.scored_from)
+        return max(self.end - first_scored, 0)
 
     def feed(self) -> Feed:
         sequence = self.sequence
-        tokens = sequence.tokens[self.start : self.end].tolist() or [
-            placeholder(sequence.sampled_at)
-        ]
+        tokens = sequence.tokens[self.start : self.end].tolist()
+        if not tokens:  # its newest is still on the device
+            tokens = [placeholder(sequence.sampled_at)]
         return Feed(sequence.kv, self.start, tokens + self.draft, self.num_logits, len(self.draft))

@@ -1,15 +1,21 @@
-"""Between MLX's arrays and NumPy's, which the kernels take."""
+"""Between MLX's arrays and NumPy's, which the kernels take.
+
+Converting at every layer would cost more than some kernels do. So a model's own code runs on NumPy
+arrays, wherever it works with them.
+"""
 
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.arrays import Array
+from pipeline.engine.model.network import Forward
+from pipeline.engine.model.specs import MlxLmCache
 
+Array: TypeAlias = mx.array | np.ndarray
 X = TypeVar("X", bound=Array)
 
 
@@ -24,6 +30,17 @@ def watching() -> Iterator[io.StringIO]:
         yield graph
     finally:
         _graphs.remove(graph)
+
+
+def on_numpy(forward: Forward) -> Forward:
+    """Feed a model NumPy tokens. Each stand-in returns the kind of array that it was given."""
+
+    def run(
+        tokens: mx.array, caches: list[MlxLmCache], picks: list[int], narrows: bool = False
+    ) -> mx.array | None:
+        return forward(cast(mx.array, np.array(tokens)), caches, picks, narrows)
+
+    return run
 
 
 def view(x: Array) -> np.ndarray:

@@ -9,11 +9,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from pipeline.engine.arrays import Array
 from pipeline.engine.decode.draws import BLOCK, Draws
-from pipeline.engine.devices.base import Device
+from pipeline.engine.devices.base import Device, PassWrapper
 from pipeline.engine.devices.cpu import dots, functions, layers, sampler
-from pipeline.engine.devices.cpu.arrays import host, watching
+from pipeline.engine.devices.cpu.arrays import Array, host, on_numpy, watching
 from pipeline.engine.devices.cpu.pages import HostPages
 from pipeline.engine.kv.pages import LayerPages
 from pipeline.engine.model import weights
@@ -30,7 +29,6 @@ _PRODUCT = re.compile(r'label ="\w*(Matmul|MM|Convolution|Attention)')
 
 class CpuDevice(Device):
     is_async = False  # a kernel has finished when it returns
-    takes_numpy = True
     _integers = False
 
     def kernel_names(self, layout: str = "shared") -> list[str]:
@@ -39,6 +37,9 @@ class CpuDevice(Device):
 
     def stand_ins(self) -> Mapping[Function, Function]:
         return functions.STAND_INS
+
+    def pass_wrappers(self) -> list[PassWrapper]:
+        return [on_numpy, *super().pass_wrappers()]
 
     def weight_bytes(self, module: nn.Module, model: Model) -> int:
         return layers.size(module)
@@ -85,20 +86,22 @@ class CpuDevice(Device):
     def make_pages(self, spec: AttentionSpec, limit: int) -> LayerPages:
         return super().make_pages(spec, limit) if spec.quantization else HostPages(spec, limit)
 
-    def sample(self, logits: Array, draws: Draws) -> Array:
-        return sampler.sample(logits, draws)
+    def sample(self, logits: Array, draws: Draws) -> mx.array:
+        return mx.array(sampler.sample(logits, draws))
 
-    def peaks(self, logits: Array) -> Array:
-        return host(logits).max(-1)
+    def peaks(self, logits: Array) -> mx.array:
+        return mx.array(host(logits).max(-1))
 
-    def likeliest(self, logits: Array) -> Array:
-        return host(logits).argmax(-1)
+    def likeliest(self, logits: Array) -> mx.array:
+        return mx.array(host(logits).argmax(-1))
 
-    def score(self, logits: Array, rows: np.ndarray, tokens: np.ndarray) -> Array:
+    def score(self, logits: Array, rows: np.ndarray, tokens: np.ndarray) -> mx.array:
         values = host(logits)
-        # A row at a time stays in the processor's cache.
-        totals = [np.log(np.exp(row - (top := row.max())).sum()) + top for row in values]
-        return values[rows, tokens] - np.array(totals, np.float32)[rows]
+        totals = []
+        for row in values:  # a row at a time stays in the processor's cache
+            top = row.max()
+            totals.append(np.log(np.exp(row - top).sum()) + top)
+        return mx.array(values[rows, tokens] - np.array(totals, np.float32)[rows])
 
 
 def _multiply_exactly(module: nn.Module) -> None:

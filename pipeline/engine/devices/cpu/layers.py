@@ -14,9 +14,8 @@ from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from mlx_lm.tuner.lora import LoRALinear
 
-from pipeline.engine.arrays import Array
 from pipeline.engine.devices.cpu import elementwise, recurrent
-from pipeline.engine.devices.cpu.arrays import X, host, like, view
+from pipeline.engine.devices.cpu.arrays import Array, X, host, like, view
 from pipeline.engine.devices.cpu.threads import team
 from pipeline.engine.devices.cpu.weights import QuantizedWeights, Weights, packed
 

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from pipeline.engine.arrays import Array
 from pipeline.engine.decode.draws import BLOCK, SORTED_TOP_K, Draws
-from pipeline.engine.devices.cpu.arrays import host
+from pipeline.engine.devices.cpu.arrays import Array, host
 from pipeline.engine.devices.cpu.jit import allocating, kernel, loose, routine
 from pipeline.engine.devices.cpu.simd import (
     LANES,
