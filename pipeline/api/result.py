@@ -13,7 +13,7 @@ import pyarrow as pa
 from pipeline.api.rows import GivenRows
 from pipeline.feedback.summary import Summary
 from pipeline.outputs import DatasetInfo
-from pipeline.outputs.writers import TableBuilder
+from pipeline.outputs.arrow_types import TableBuilder
 from pipeline.records import values
 from pipeline.records.values import Columns, Value
 from pipeline.steps import Plan
@@ -44,7 +44,9 @@ class Generated(datasets.Dataset):
             if given.arrow_schema.field(name).type == table.schema.field(name).type:
                 features[name] = given[name]
         result = cls(table, datasets.DatasetInfo(features=features))
-        result.rejected, result.summary, result.report = rejected, summary, report
+        result.rejected = rejected
+        result.summary = summary
+        result.report = report
         return result
 
 

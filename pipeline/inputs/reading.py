@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import io
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TextIO
+from urllib.parse import quote
 
 from pipeline.documents.extractions import Extractions
 from pipeline.job.input import EXTRACTION_TIMEOUT
@@ -27,6 +29,7 @@ _SAMPLE = 1024  # bytes from which the encoding is detected
 _PROBED = 8 * 2**20  # of a compressed file, expanded before its first row is read
 
 COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
+_RAW_BYTE = re.compile(r"[\udc80-\udcff]")
 
 TOO_LONG = f"longer than the limit of {MAX_ROW_SIZE // 2**20} MiB for one row"
 TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
@@ -110,6 +113,12 @@ def open_text(path: Path, options: Options) -> Iterator[TextIO]:
             raise Unreadable(f"not valid {encoding} ({cause}); check `input.encoding`") from None
 
 
+def path_as_text(path: Path | str) -> str:
+    """A byte of a name that is not UTF-8 is written as in a URL, so that names stay distinct."""
+    name = os.fsencode(path).decode(errors="surrogateescape")
+    return _RAW_BYTE.sub(lambda byte: quote(byte[0], errors="surrogateescape"), name)
+
+
 def not_text(encoding: str) -> str:
     """The cause to give for bytes that the encoding does not have."""
     if encoding.startswith("utf-8"):
@@ -137,7 +146,8 @@ def is_too_deep(value: Columns) -> bool:
     level: list[Columns | list[Value]] = [value]
     for _ in range(MAX_DEPTH):
         items = (i for each in level for i in (each.values() if isinstance(each, dict) else each))
-        if not (level := [item for item in items if isinstance(item, dict | list)]):
+        level = [item for item in items if isinstance(item, dict | list)]
+        if not level:
             return False
     return True
 

@@ -7,6 +7,7 @@ change are JSON instead, because a chat template prints every field that it is g
 
 from __future__ import annotations
 
+from collections import defaultdict
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain
@@ -14,11 +15,13 @@ from typing import cast
 
 import pyarrow as pa
 
+from pipeline.outputs.lines import DatasetInfo
 from pipeline.records.values import Columns, Value, plain, to_json
 
 MAX_FIELDS = 1000  # an object with more keys than this is a mapping of data, not a record
 MAX_DEPTH = 24  # parquet readers refuse deep schemas, and a list counts twice
 
+_BATCH_BYTES = 2**20  # of the lines whose types are seen at once
 _SCALARS = {
     str: pa.string(),
     bool: pa.bool_(),
@@ -55,7 +58,8 @@ class Column:
             if kind is int:
                 self._kinds.add(int)
                 numbers = cast(list[int], same)
-                self._low, self._high = min(self._low, *numbers), max(self._high, *numbers)
+                self._low = min(self._low, *numbers)
+                self._high = max(self._high, *numbers)
             elif kind is Decimal:
                 self._see_decimals(cast(list[Decimal], same))
             elif issubclass(kind, datetime):
@@ -99,7 +103,8 @@ class Column:
 
     def array(self, values: list[Value]) -> pa.Array:
         kind = self.type
-        if (storage := _storage(kind)) != kind:  # Arrow builds no nested extension type directly
+        storage = _storage(kind)
+        if storage != kind:  # Arrow builds no nested extension type directly
             return pa.array([_fitted(value, kind) for value in values], storage).cast(kind)
         try:
             if not self.mixed:
@@ -139,7 +144,8 @@ class Column:
         for order in set(map(tuple, objects)):
             self._keys = order if self._keys is None else self._keys
             self._orders_differ |= order != self._keys
-            self._keys_differ |= (names := set(order)) != set(self._keys)
+            names = set(order)
+            self._keys_differ |= names != set(self._keys)
             self._has_messages |= any(names >= each for each in _MESSAGE_KEYS)
             self._has_functions |= any(names >= each for each in _FUNCTION_KEYS)
         keys = dict.fromkeys(chain(self._fields, *objects))
@@ -170,6 +176,74 @@ class Column:
         return kind if len(kinds) == 1 and isinstance(kind, pa.DataType) else None
 
 
+class TableBuilder:
+    """The output's columns. One keeps the input's type for as long as its values fit that."""
+
+    def __init__(self, info: DatasetInfo) -> None:
+        self._schemas = info.step_schemas
+        self._declared = {name: kind for name, kind in info.input_types.items() if name != "_meta"}
+        self._columns: dict[str, Column] = defaultdict(Column)
+
+    def see(self, rows: list[Columns]) -> None:
+        for name in dict.fromkeys(name for row in rows for name in row):
+            if name not in self._columns:
+                self._columns[name].expect(self._schemas.get(name))
+            cells = [row.get(name) for row in rows]
+            self._columns[name].see(cells)
+            if name in self._declared and self._as_declared(name, cells) is None:
+                del self._declared[name]
+
+    def batch(self, rows: list[Columns]) -> pa.Table:
+        arrays = {}
+        for name in sorted(self._columns, key=lambda name: name == "_meta"):
+            cells = [row.get(name) for row in rows]
+            if name in self._declared:
+                arrays[name] = self._as_declared(name, cells)
+            else:
+                arrays[name] = self._columns[name].array(cells)
+        return pa.table(arrays)
+
+    def mixed(self) -> list[str]:
+        return [
+            n for n, column in self._columns.items() if n not in self._declared and column.mixed
+        ]
+
+    def _as_declared(self, name: str, cells: list[Value]) -> pa.Array | None:
+        try:
+            array = pa.array(cells, self._declared[name])
+        except (pa.ArrowException, ValueError, TypeError, OverflowError):
+            return None
+        return array if array.type == self._declared[name] else None
+
+
+class Features:
+    """The column types of a JSONL dataset, for its card.
+
+    Without them `datasets` guesses from the first rows, and fails on a column that appears later.
+    """
+
+    def __init__(self) -> None:
+        self._columns: dict[str, Column] = defaultdict(Column)
+        self._rows: list[Columns] = []
+        self._size = 0
+
+    def add(self, row: Columns, size: int) -> None:
+        self._rows.append(row)
+        self._size += size
+        if self._size >= _BATCH_BYTES:
+            self._see()
+
+    def declared(self) -> list[dict[str, Value]]:
+        self._see()
+        return [{"name": name, **column.feature()} for name, column in self._columns.items()]
+
+    def _see(self) -> None:
+        for name in dict.fromkeys(name for row in self._rows for name in row):
+            self._columns[name].see([row.get(name) for row in self._rows])
+        self._rows = []
+        self._size = 0
+
+
 def _storage(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_list(kind):
         return pa.list_(_storage(kind.value_type))
@@ -184,7 +258,8 @@ def _fitted(value: Value, kind: pa.DataType) -> Value:
     if isinstance(kind, pa.JsonType):
         return to_json(value)
     if pa.types.is_string(kind):
-        text = value if isinstance(value := plain(value), str) else to_json(value)
+        value = plain(value)
+        text = value if isinstance(value, str) else to_json(value)
         return text.encode(errors="replace")
     if pa.types.is_list(kind) and isinstance(value, list | tuple):
         return [_fitted(item, kind.value_type) for item in value]
@@ -197,7 +272,8 @@ def _example(schema: object, root: object, depth: int, open_references: set[str]
     """A value with every field that the schema names, or None where its type is not settled."""
     if not isinstance(schema, dict) or not depth:
         return None
-    if isinstance(reference := schema.get("$ref"), str):
+    reference = schema.get("$ref")
+    if isinstance(reference, str):
         if reference in open_references:
             return None
         target = root
@@ -210,7 +286,8 @@ def _example(schema: object, root: object, depth: int, open_references: set[str]
         options = options or [{**schema, "type": each} for each in kind or ()]
         options = [option for option in options if option != {**option, "type": "null"}]
         return _example(options[0], root, depth - 1, open_references) if len(options) == 1 else None
-    if properties := schema.get("properties"):
+    properties = schema.get("properties")
+    if properties:
         return {k: _example(v, root, depth - 1, open_references) for k, v in properties.items()}
     if kind == "array":
         return [_example(schema.get("items"), root, depth - 1, open_references)]

@@ -9,7 +9,7 @@ from itertools import accumulate, groupby
 from typing import TypedDict, cast
 
 from pipeline.feedback.wording import public_name
-from pipeline.outputs.contents import DatasetInfo, OutputRow
+from pipeline.outputs.lines import DatasetInfo, Line, OutputRow
 from pipeline.records.messages import ToolCall
 from pipeline.records.requests import TokenLogprob
 from pipeline.records.tools import function_of
@@ -42,8 +42,7 @@ class _Choice:
     completion_tokens: int
 
 
-def results(records: Iterable[OutputRow], info: DatasetInfo) -> Iterator[tuple[str, Columns]]:
-    """Each line, with its split."""
+def results(records: Iterable[OutputRow], info: DatasetInfo) -> Iterator[Line]:
     for identity, same_request in groupby(records, lambda record: _meta(record.columns)["id"]):
         samples = list(same_request)
         for line in _lines(str(identity), samples, info):
@@ -67,7 +66,8 @@ def _lines(identity: str, samples: list[OutputRow], info: DatasetInfo) -> Iterat
 
     rows = [sample.columns for sample in samples if not sample.error]
     choices = [_choice(row, step) for row in rows if (step := _last_answered(row, info.answers))]
-    (url, request), digest = _request(columns), _digest(identity)
+    url, request = _request(columns)
+    digest = _digest(identity)
     if not choices:
         yield line(digest, None)
     elif url.endswith("/responses"):  # which has no `choices`, so each sample is a line
@@ -206,13 +206,16 @@ def _last_answered(row: Columns, steps: tuple[str, ...]) -> str | None:
 
 
 def _choice(row: Columns, step: str) -> _Choice:
-    meta, answer = cast(_StepMeta, _meta(row).get(step, {})), row.get(step)
+    meta = cast(_StepMeta, _meta(row).get(step, {}))
+    answer = row.get(step)
     # Under `turns` there is a list of tokens for each reply.
     parts = cast(list[TokenLogprob | list[TokenLogprob]], meta.get("logprobs") or [])
-    text, calls = answer if isinstance(answer, str) else to_json(answer), []
+    text = answer if isinstance(answer, str) else to_json(answer)
+    calls = []
     match row.get(f"{step}_messages"):
         case [*_, {"content": str(content), "tool_calls": list(made)}] if f"{step}_calls" in row:
-            text, calls = content, list(map(_with_text_arguments, made))
+            text = content
+            calls = list(map(_with_text_arguments, made))
     finish_reason = meta.get("finish_reason", "stop").replace("repetition", "length")
     return _Choice(
         text,

@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo
 from pydantic import BaseModel
 
 from pipeline.feedback.errors import JobError, RunError
-from pipeline.overnight.deadline import next_time
+from pipeline.overnight.machine import next_time
 from pipeline.system.folders import state_folder
 
 SchedulerName = Literal["launchd", "systemd", "cron"]
@@ -150,7 +150,8 @@ def schedules() -> list[Schedule]:
 
 def environment() -> tuple[dict[str, str], list[str]]:
     """The variables that a run needs from this shell, and the names of those that are secret."""
-    carried, withheld = {}, []
+    carried = {}
+    withheld = []
     for name, value in sorted(os.environ.items()):
         if not CARRIED.fullmatch(name) or not value:
             continue
