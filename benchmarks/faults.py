@@ -65,8 +65,8 @@ def shout(row):
     return voice.loud(row["qa"]["q"])
 """
 # The command, saving its unfinished answers often enough for kills to fall among the saves.
-PROGRAM = """import pipeline.cli, pipeline.executor.model
-pipeline.executor.model.SAVE_SECONDS = 0.2
+PROGRAM = """import pipeline.cli, pipeline.executor.engine
+pipeline.executor.engine.SAVE_SECONDS = 0.2
 pipeline.cli.main()"""
 CHILDREN = {"engine": "pipeline.workers.child", "python step": "pipeline.usercode.child"}
 

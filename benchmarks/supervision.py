@@ -17,8 +17,8 @@ from contextlib import closing
 
 from pipeline.records import Answer, EngineSettings, Model, Request, Sampling
 from pipeline.system import hub
-from pipeline.workers.base import Worker, load_engine
-from pipeline.workers.inline import InlineWorker
+from pipeline.workers import Submit, Worker
+from pipeline.workers.inline import InlineWorker, load_engine
 from pipeline.workers.supervisor import Supervisor
 from tests import fakes
 
@@ -35,7 +35,7 @@ def generate(worker: Worker, model: Model, rows: range) -> tuple[float, float]:
         for i in rows
     ]
     began, used, answers = time.perf_counter(), time.process_time(), 0
-    worker.submit(requests)
+    worker.send(Submit(requests))
     while answers < len(requests):
         answers += sum(isinstance(event, Answer) for event in worker.poll(0.2))
     return time.perf_counter() - began, time.process_time() - used

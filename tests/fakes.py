@@ -136,7 +136,7 @@ class FakeEngine:
             self.waiting.setdefault(request.priority, {})[request.key] = request
         self._admit()
 
-    def cancel(self, keys):
+    def withdraw(self, keys):
         for queue in (self.batch, *self.waiting.values()):
             for key in keys:
                 queue.pop(key, None)

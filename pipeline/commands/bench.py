@@ -10,7 +10,7 @@ from multiprocessing import get_context
 from typing import TYPE_CHECKING
 
 from pipeline.commands.bench_timing import Result, Texts, sample_walk, time_walk
-from pipeline.executor.model import ModelBackend
+from pipeline.executor.engine import EngineBackend
 from pipeline.feedback.errors import RunError
 from pipeline.job import Job
 from pipeline.records import EngineSettings, Message, Request, Sampling
@@ -114,7 +114,7 @@ def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]
         engine.step()
     before = replace(engine.usage, rounds=dict(engine.usage.rounds))
     events: list[Notice | Restart] = []
-    walk.executor.attach(ModelBackend(lambda: InlineWorker(engine), events.append), Request)
+    walk.executor.attach(EngineBackend(lambda: InlineWorker(engine), events.append), Request)
     result, texts = time_walk(walk)
     usage = engine.usage
     rounds = {kept: n - before.rounds.get(kept, 0) for kept, n in sorted(usage.rounds.items())}

@@ -17,7 +17,7 @@ from itertools import pairwise
 from pipeline.executor.server import ServerBackend
 from pipeline.feedback.summary import ServerUsage
 from pipeline.records import Answer, Message, Request, Sampling, Score
-from pipeline.workers import Worker
+from pipeline.workers import Submit, Worker
 
 BATCH = 64  # of the decoding probe, unless the job sets one
 PROBE_CHARACTERS = 4000
@@ -159,7 +159,7 @@ def _measure(worker: Worker, probes: list[Request], count: int, tokens: int) -> 
         for n in range(count)
     ]
     before, waiting = replace(worker.usage), {request.key for request in requests}
-    worker.submit(requests)
+    worker.send(Submit(requests))
     while waiting:
         waiting -= {event.key for event in worker.poll(0.25) if isinstance(event, Answer)}
     after = worker.usage

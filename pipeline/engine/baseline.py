@@ -97,7 +97,7 @@ class MlxLm:
         self._queue.append(requests)
         self.pending += len(requests)
 
-    def cancel(self, keys: list[str]) -> None:
+    def withdraw(self, keys: list[str]) -> None:
         """A script around mlx-lm would finish them."""
 
     def unfinished(self) -> list[Answer]:

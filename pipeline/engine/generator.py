@@ -140,7 +140,7 @@ class Generator:
         refusal = Answer(request.key, finish_reason="error", error=reason, transient=transient)
         self._refusals.append(refusal)
 
-    def cancel(self, keys: list[str]) -> None:
+    def withdraw(self, keys: list[str]) -> None:
         for sequence in filter(None, map(self.scheduler.find, keys)):
             self.scheduler.remove(sequence)
             self._speculator.forget(sequence)

@@ -152,12 +152,12 @@ class Pool:
             else:
                 self._awaiting_load[model].append(batch)
 
-    def cancel(self, keys: list[str]) -> None:
+    def withdraw(self, keys: list[str]) -> None:
         gone = set(keys)
         for batches in self._awaiting_load.values():
             batches[:] = [[r for r in batch if r.key not in gone] for batch in batches]
         for generator in self.generators.values():
-            generator.cancel(keys)
+            generator.withdraw(keys)
 
     def _next(self) -> Generator | None:
         """The generator to step. One that has a full batch goes first, the last in the job before

@@ -11,7 +11,7 @@ from pipeline.records.invocations import (
     Invocation,
     Returned,
 )
-from pipeline.system.queues import drain
+from pipeline.system.threads import drain
 from pipeline.usercode import interpreters
 from pipeline.usercode.pool import POLL_SECONDS, Inspection, StepPool, ToolInspection
 

@@ -17,8 +17,7 @@ from pipeline.records import Answer, Model, Request
 from pipeline.servers.bodies import inexpressible
 from pipeline.servers.keys import check_keys
 from pipeline.servers.names import ServedNames
-from pipeline.system.queues import drain
-from pipeline.workers.background import Closed
+from pipeline.system.threads import Closed, drain
 
 if TYPE_CHECKING:
     from pipeline.servers.model import ServedModel

@@ -77,7 +77,8 @@ class Engine(Protocol):
     def submit(self, requests: list[Request]) -> None:
         """Queue requests. Those given together are sorted and grouped by prefix together."""
 
-    def cancel(self, keys: list[str]) -> None: ...
+    def withdraw(self, keys: list[str]) -> None:
+        """Drop requests, running or queued. A key may be unknown, and may be submitted again."""
 
     def step(self) -> list[Answer]:
         """Do one bounded piece of work, and return the answers that it finished."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pipeline.executor import Served
-from pipeline.executor.model import ModelBackend
+from pipeline.executor.engine import EngineBackend
 from pipeline.executor.server import ServerBackend
 from pipeline.feedback.summary import Summary
 from pipeline.records import Model, Request, Score
@@ -27,7 +27,7 @@ class ModelBackends:
             check_keys(served)  # now, and not hours later at the step that needs one
             return start()
 
-        self.engine = ModelBackend(start_with_keys, on_event)
+        self.engine = EngineBackend(start_with_keys, on_event)
         self.servers = ServerBackend(served, lambda text: on_event(Notice(text)))
 
     @property

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from pipeline.feedback.errors import JobError
@@ -9,6 +10,12 @@ from pipeline.feedback.errors import JobError
 
 class MissingExtra(JobError):
     """Its message ends with the command."""
+
+
+def require(extra: str, module: str, user: str) -> None:
+    """Raises `MissingExtra` unless a module of the extra is installed. Nothing is imported."""
+    if not find_spec(module):
+        raise MissingExtra(f"{user} needs the `{extra}` extra. Run: {install_command(extra)}")
 
 
 def install_command(extra: str) -> str:

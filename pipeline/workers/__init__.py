@@ -1,31 +1,45 @@
-"""Where the engine runs: a supervised child process, or the machines of a Dask cluster."""
+"""A worker holds an engine for a run: in a supervised child process, or on a cluster's machines.
+
+`base.py` has the interface, and `messages.py` what passes through it.
+"""
 
 from __future__ import annotations
 
-from importlib.util import find_spec
+import os
 from typing import TYPE_CHECKING
 
-from pipeline.feedback.errors import JobError
 from pipeline.records import EngineSettings
+from pipeline.system import extras
 from pipeline.workers.base import Worker
-from pipeline.workers.local import start_local
-from pipeline.workers.messages import Event, Notice, Ready, Restart, Saved
+from pipeline.workers.inline import InlineWorker, load_engine
+from pipeline.workers.messages import Event, Notice, Ready, Restart, Save, Saved, Submit, Withdraw
 
 if TYPE_CHECKING:
     from pipeline.job import Cluster
 
-__all__ = ["Event", "Notice", "Ready", "Restart", "Saved", "Worker", "start_worker"]
+__all__ = [
+    "Event",
+    "Notice",
+    "Ready",
+    "Restart",
+    "Save",
+    "Saved",
+    "Submit",
+    "Withdraw",
+    "Worker",
+    "start_worker",
+]
 
 
 def start_worker(settings: EngineSettings, cluster: Cluster | None = None) -> Worker:
     """Begin to load the model, and return without waiting for it."""
     if cluster:
-        if not find_spec("distributed"):
-            raise JobError(
-                "run.cluster needs Dask. Install this package's `cluster` extra, "
-                "or run `pip install distributed`."
-            )
+        extras.require("cluster", "distributed", "run.cluster")
         from pipeline.workers.cluster.coordinator import Coordinator
 
         return Coordinator(settings, cluster)
-    return start_local(settings)
+    if os.environ.get("_PIPELINE_INLINE"):
+        return InlineWorker(load_engine(settings))
+    from pipeline.workers.supervisor import Supervisor
+
+    return Supervisor(settings)

@@ -1,24 +1,26 @@
-"""The boundary between a run and the place where its engine is."""
+"""The interface of a worker, and what the workers that have a thread of their own share."""
 
 from __future__ import annotations
 
-import os
-import pkgutil
+import threading
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from queue import SimpleQueue
 from typing import Protocol
 
-from pipeline.feedback.errors import JobError
-from pipeline.records import Constraint, Engine, EngineSettings, Model, Request, Usage
-from pipeline.workers.messages import Event, Refused
+from pipeline.records import Usage
+from pipeline.system.threads import Closed, drain
+from pipeline.workers.messages import Command, Event
 
 ENGINE_CAPACITY = 4096  # the requests that one engine should have to choose from
+CLOSING_SECONDS = 1.0
 _COUNTS = ("prompt", "prompt_computed", "completion", "drafted", "draft_accepted", "steps")
 
 
 class Worker(Protocol):
-    """Answers each submitted request once, unless it is cancelled."""
+    """Holds an engine, and answers each submitted request once, unless it is withdrawn."""
 
     @property
     def usage(self) -> Usage:
@@ -28,14 +30,8 @@ class Worker(Protocol):
     def capacity(self) -> int:
         """How many unanswered requests keep it busy. It may change during a run."""
 
-    def submit(self, requests: list[Request]) -> None:
-        """Queue requests without waiting, before `Ready` too."""
-
-    def cancel(self, keys: list[str]) -> None:
-        """Drop requests. An answer that is already on its way may still arrive."""
-
-    def save(self) -> None:
-        """Ask for what is written so far. It comes as unfinished answers, and then `Saved`."""
+    def send(self, command: Command) -> None:
+        """Never waits, and may come before `Ready`. Commands take effect in order."""
 
     def poll(self, timeout: float) -> list[Event]:
         """What has happened, waiting up to `timeout` seconds for something to.
@@ -47,25 +43,61 @@ class Worker(Protocol):
         """Stop at once, dropping what is unanswered."""
 
 
-class LocalWorker(Worker, Protocol):
-    """One on this machine, which can serve one run after another."""
+class BackgroundWorker(ABC):
+    """Keeps its engines fed and alive while the run is busy with a commit or a slow step.
 
-    def check(self, model: Model, constraint: Constraint) -> None:
-        """Compile a constraint, before any request that is submitted later. May be `Refused`."""
+    Its state belongs to one thread of its own, which is reached through two queues.
+    """
 
+    def __init__(self) -> None:
+        self.usage = Usage()
+        self.capacity = ENGINE_CAPACITY
+        self._inbox: SimpleQueue[object] = SimpleQueue()
+        self._events: SimpleQueue[list[Event]] = SimpleQueue()
+        self._failure: Exception | None = None
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._main, daemon=True)
+        self._thread.start()
 
-def refusals(engine: Engine, model: Model, constraint: Constraint) -> list[Refused]:
-    try:
-        engine.check(model, constraint)
-    except JobError as error:
-        return [Refused(constraint, str(error))]
-    return []
+    def send(self, command: Command) -> None:
+        self._inbox.put(command)
 
+    def poll(self, timeout: float) -> list[Event]:
+        if self._failure and self._events.empty():
+            raise self._failure
+        return [event for events in drain(self._events, max(timeout, 0)) for event in events]
 
-def load_engine(settings: EngineSettings) -> Engine:
-    """Build the engine. The variable lets tests put a fake one behind the real boundary."""
-    name = os.environ.get("_PIPELINE_ENGINE", "pipeline.engine.pool:Pool")
-    return pkgutil.resolve_name(name)(settings)
+    def close(self) -> None:
+        self._closed.set()
+        self._inbox.put(None)
+        self._thread.join(CLOSING_SECONDS)
+
+    @abstractmethod
+    def _work(self) -> None:
+        """Serve the inbox until `Closed` is raised. Any other exception reaches `poll`."""
+
+    def _main(self) -> None:
+        try:
+            self._work()
+        except Closed:
+            pass
+        except Exception as error:
+            self._failure = error
+            self._events.put([])  # which ends a `poll` that is waiting
+
+    def _emit(self, *events: Event) -> None:
+        if events:
+            self._events.put(list(events))
+
+    def _receive(self, timeout: float) -> list[object]:
+        messages = drain(self._inbox, timeout)
+        if self._closed.is_set():
+            raise Closed
+        return messages
+
+    def _sleep(self, seconds: float) -> None:
+        if self._closed.wait(seconds):
+            raise Closed
 
 
 def since(earlier: Usage, now: Usage) -> Usage:

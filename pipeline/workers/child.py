@@ -19,17 +19,8 @@ from pipeline.feedback.wording import size
 from pipeline.records import Answer, Engine, EngineSettings, Model
 from pipeline.system import hub
 from pipeline.system.children import connect_to_parent
-from pipeline.workers.base import load_engine, refusals
-from pipeline.workers.messages import (
-    Cancel,
-    Check,
-    Crash,
-    Notice,
-    Save,
-    Saved,
-    Submit,
-    encode_progress,
-)
+from pipeline.workers.inline import load_engine, obey
+from pipeline.workers.messages import Crash, Notice, Submit, encode_progress
 
 HEARTBEAT_SECONDS = 0.25
 DOWNLOAD_NOTICE_SECONDS = 30
@@ -99,19 +90,13 @@ def _serve(engine: Engine, connection: Connection, commands: SimpleQueue[bytes])
     report([], [])
     while True:
         while not (commands.empty() and engine.pending):
-            match pickle.loads(commands.get()):
-                case Submit(requests):
-                    report([], [request.key for request in requests])
-                    engine.submit(requests)
-                case Cancel(keys):
-                    engine.cancel(keys)
-                case Check(model, constraint):
-                    for refusal in refusals(engine, model, constraint):
-                        connection.send(refusal)
-                case Save():
-                    running = engine.running()
-                    for answer in engine.unfinished():  # one by one, since each may be large
-                        report([answer], running)
-                    connection.send(Saved())
+            command = pickle.loads(commands.get())
+            if isinstance(command, Submit):  # reading a request can kill the engine too
+                report([], [request.key for request in command.requests])
+            for event in obey(engine, command):
+                if isinstance(event, Answer):  # one by one, since each may be large
+                    report([event], reported or [])
+                else:
+                    connection.send(event)
             report([], engine.running())
         report(engine.step(), engine.running())

@@ -1,16 +1,57 @@
-"""An engine in the caller's own thread, for tests, debuggers and profilers."""
+"""An engine in this process: how it is loaded, and how it obeys a worker's commands."""
 
 from __future__ import annotations
 
+import os
+import pkgutil
 import time
+from collections.abc import Iterator
 
-from pipeline.records import Constraint, Engine, Model, Request, Usage
-from pipeline.workers.base import ENGINE_CAPACITY, refusals
-from pipeline.workers.messages import Event, Notice, Ready, Saved
+from pipeline.feedback.errors import JobError
+from pipeline.records import Engine, EngineSettings, Usage
+from pipeline.workers.base import ENGINE_CAPACITY
+from pipeline.workers.messages import (
+    Check,
+    Command,
+    Event,
+    Notice,
+    Ready,
+    Refused,
+    Save,
+    Saved,
+    Submit,
+    Withdraw,
+)
+
+
+def load_engine(settings: EngineSettings) -> Engine:
+    """Build the engine. The variable lets tests put a fake one behind the real boundary."""
+    name = os.environ.get("_PIPELINE_ENGINE", "pipeline.engine.pool:Pool")
+    return pkgutil.resolve_name(name)(settings)
+
+
+def obey(engine: Engine, command: Command) -> Iterator[Event]:
+    """Carry a command out, and yield the events that reply to it."""
+    match command:
+        case Submit(requests):
+            engine.submit(requests)
+        case Withdraw(keys):
+            engine.withdraw(keys)
+        case Save():
+            yield from engine.unfinished()
+            yield Saved()
+        case Check(model, constraint):
+            try:
+                engine.check(model, constraint)
+            except JobError as error:
+                yield Refused(constraint, str(error))
 
 
 class InlineWorker:
-    """Generates only while it is polled, and shares its engine's fate."""
+    """Steps the engine in the caller's own thread, for benchmarks, tests and debuggers.
+
+    It generates only while it is polled, and shares its engine's fate.
+    """
 
     capacity = ENGINE_CAPACITY
 
@@ -22,20 +63,12 @@ class InlineWorker:
     def usage(self) -> Usage:
         return self._engine.usage
 
-    def check(self, model: Model, constraint: Constraint) -> None:
-        self._events += refusals(self._engine, model, constraint)
-
-    def submit(self, requests: list[Request]) -> None:
-        self._engine.submit(requests)
-
-    def cancel(self, keys: list[str]) -> None:
-        self._engine.cancel(keys)
-
-    def save(self) -> None:
-        self._events += [*self._engine.unfinished(), Saved()]
+    def send(self, command: Command) -> None:
+        self._events += obey(self._engine, command)
 
     def poll(self, timeout: float) -> list[Event]:
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         end = time.monotonic() + timeout
         while not events and self._engine.pending:
             events += self._engine.step()

@@ -15,26 +15,32 @@ _ANSWER, _USAGE = (attrgetter(*(f.name for f in fields(kind))) for kind in (Answ
 
 @dataclass(frozen=True, slots=True)
 class Submit:
+    """Queues requests. Those that come together are grouped by their prefixes together."""
+
     requests: list[Request]
 
 
 @dataclass(frozen=True, slots=True)
-class Cancel:
+class Withdraw:
+    """Drops requests, running or queued. An answer that is already on its way may still arrive."""
+
     keys: list[str]
 
 
 @dataclass(frozen=True, slots=True)
 class Save:
-    """Asks for the unfinished answers."""
+    """Asks for what is written so far. It comes as unfinished answers, and then `Saved`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Check:
+    """Compiles a constraint for the next run of a resident engine. It may be `Refused`."""
+
     model: Model
     constraint: Constraint
 
 
-Command = Submit | Cancel | Save | Check
+Command = Submit | Withdraw | Save | Check
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,12 +64,12 @@ class Restart:
 
 @dataclass(frozen=True, slots=True)
 class Saved:
-    """The unfinished answers that `save` asked for have all been sent."""
+    """The unfinished answers that `Save` asked for have all been sent."""
 
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """A constraint that `check` was given cannot be compiled. The engine goes on."""
+    """A constraint that `Check` was given cannot be compiled. The engine goes on."""
 
     constraint: Constraint
     reason: str

@@ -11,12 +11,10 @@ from tenacity.wait import wait_base
 
 from pipeline.feedback.errors import PipelineError, RunError
 from pipeline.feedback.wording import size
-from pipeline.records import Answer, Constraint, EngineSettings, Model, Usage
-from pipeline.workers.background import BackgroundWorker
+from pipeline.records import Answer, EngineSettings, Usage
 from pipeline.workers.backlog import Backlog, Death
-from pipeline.workers.base import total
+from pipeline.workers.base import BackgroundWorker, total
 from pipeline.workers.messages import (
-    Cancel,
     Check,
     Crash,
     Exited,
@@ -28,6 +26,7 @@ from pipeline.workers.messages import (
     Save,
     Saved,
     Submit,
+    Withdraw,
 )
 from pipeline.workers.precautions import Precautions
 from pipeline.workers.process import EngineProcess, ExitCause
@@ -73,9 +72,6 @@ class Supervisor(BackgroundWorker):
         self._ready = False
         self.running: list[str] = []  # the keys that the engine's next step may touch
         super().__init__()
-
-    def check(self, model: Model, constraint: Constraint) -> None:
-        self._inbox.put(Check(model, constraint))
 
     def _work(self) -> None:
         through_crashes = self._retrying(NoProgress, ATTEMPTS, BACKOFF)
@@ -138,7 +134,7 @@ class Supervisor(BackgroundWorker):
         match message:
             case Submit(requests):
                 self._backlog.add(requests)
-            case Cancel(keys):
+            case Withdraw(keys):
                 self._backlog.remove(keys)
                 process.send(message)
             case Check():

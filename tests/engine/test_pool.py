@@ -37,7 +37,7 @@ def test_running_names_every_row_that_the_next_step_finishes(tiny_model):
     model = tiny_model()
     pool = start(model, batch_size=2)
     pool.submit([ask(model, i, "x", max_tokens=1) for i in range(6)])
-    pool.cancel(["5"])
+    pool.withdraw(["5"])
     done = []
     while pool.pending:
         suspects = pool.running()

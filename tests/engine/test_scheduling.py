@@ -54,15 +54,15 @@ def test_no_setting_arrival_order_or_shortage_changes_an_answer(model, seed):
         is_async=seed % 4 < 3,
     )
     waiting, answers = rng.sample(requests, len(requests)), []
-    cancelled = replace(requests[0], key="cancelled")
-    engine.submit([cancelled])
-    answers += [answer for answer in engine.step() if answer.key != "cancelled"]
+    withdrawn = replace(requests[0], key="withdrawn")
+    engine.submit([withdrawn])
+    answers += [answer for answer in engine.step() if answer.key != "withdrawn"]
     for step in range(5000):
         if waiting and rng.random() < 0.3:
             size = rng.randrange(1, 6)
             engine.submit(waiting[:size])
             del waiting[:size]
-        engine.cancel(["cancelled"] if step == 0 else [])
+        engine.withdraw(["withdrawn"] if step == 0 else [])
         answers += engine.step()
         if not waiting and not engine.pending:
             break

@@ -131,10 +131,10 @@ def test_no_setting_or_shortage_changes_a_score(model, seed):
         is_async=seed % 6 < 4,
         scored=rng.choice([2, 999]),
     )
-    engine.submit([replace(requests[0], key="cancelled")])
+    engine.submit([replace(requests[0], key="withdrawn")])
     for _ in range(rng.randrange(9)):
         engine.step()
-    engine.cancel(["cancelled"])
+    engine.withdraw(["withdrawn"])
     for got, wanted in zip(drain(engine, requests), alone, strict=True):
         assert replace(got, likelihoods=None) == replace(wanted, likelihoods=None)
         assert got.likelihoods == pytest.approx(wanted.likelihoods, abs=1e-4)

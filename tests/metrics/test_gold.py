@@ -189,7 +189,7 @@ def interrupt_once(monkeypatch, when):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Walk, "_advance", interrupting)
-    monkeypatch.setattr("pipeline.executor.model.STOP_SECONDS", 0)
+    monkeypatch.setattr("pipeline.executor.engine.STOP_SECONDS", 0)
 
 
 def test_a_stopped_run_counts_finished_rows_and_a_resumed_one_all(project, monkeypatch):

@@ -42,8 +42,8 @@ def test_short_nights_add_up_to_long_answers(project, monkeypatch):
 
 
 def test_unfinished_answers_are_saved_as_the_run_goes(project, monkeypatch):
-    monkeypatch.setattr("pipeline.executor.model.SAVE_SECONDS", 0.1)
-    monkeypatch.setattr("pipeline.executor.model.ModelBackend.stop", lambda self: [])
+    monkeypatch.setattr("pipeline.executor.engine.SAVE_SECONDS", 0.1)
+    monkeypatch.setattr("pipeline.executor.engine.EngineBackend.stop", lambda self: [])
     monkeypatch.setenv("FAKE_STEP_SECONDS", "0.02")
     project.input(["[[slow]]"])
     project.job(sampling={"max_tokens": 60})

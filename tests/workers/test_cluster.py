@@ -3,6 +3,7 @@ import shutil
 import socket
 import ssl
 import subprocess
+import sys
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -11,12 +12,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pipeline import workers
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Cluster, Tls
 from pipeline.records import EngineSettings, Model
 from pipeline.system import hub
-from pipeline.workers import Notice, Ready, Restart, start_worker
+from pipeline.workers import Notice, Ready, Restart, Submit, start_worker
 from pipeline.workers.cluster import connection, coordinator, shipping
 from tests.fakes import answer, fake_model, read_log
 from tests.workers.clusters import ROOT, Dask
@@ -61,7 +61,7 @@ def test_local_workers_share_a_job_with_no_port_and_leave_nothing(monkeypatch, l
     before, batch = set(psutil.Process().children()), requests(400, {7: "[[crash]]"})
     with closing(start_worker(settings(batch_size=8, memory=0.5), Cluster(workers=2))) as worker:
         events = until_notice(worker, "has joined")
-        worker.submit(batch)
+        worker.send(Submit(batch))
         answers = by_key(events + collect(worker, 400))
         family = set(psutil.Process().children(recursive=True)) - before
         ports = [each for process in family for each in process.net_connections("inet")]
@@ -84,7 +84,7 @@ def test_workers_come_and_go_and_a_lost_scheduler_ends_the_run(tmp_path, monkeyp
     with Dask(tmp_path) as dask:
         dask.add("first")
         with closing(start_worker(settings(batch_size=4), Cluster(address=dask.address))) as worker:
-            worker.submit(batch)
+            worker.send(Submit(batch))
             events = collect(worker, 1)
             (engine,) = dask.engines("first")
             dask.kill("first")
@@ -120,7 +120,7 @@ def test_tls_admits_only_its_own_certificates(tmp_path, monkeypatch):
         assert is_greeted(address, tls.ca, tls.cert, tls.key)
         monkeypatch.setattr(connection, "CONNECT_SECONDS", 10)
         with closing(start_worker(settings(), Cluster(address=address, tls=tls))) as worker:
-            worker.submit(requests(20))
+            worker.send(Submit(requests(20)))
             assert by_key(collect(worker, 20)) == expected(requests(20))
 
 
@@ -158,7 +158,7 @@ def test_a_wrong_address_is_refused(address):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(workers, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(JobError, match="`cluster` extra"):
         start_worker(settings(), Cluster(workers=2))
 

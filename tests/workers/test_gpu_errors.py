@@ -9,7 +9,15 @@ from pipeline.feedback.errors import RunError
 from pipeline.job import Cluster
 from pipeline.records import Answer
 from pipeline.system import gpu_errors as errors
-from pipeline.workers import Restart, Saved, precautions, start_worker, supervisor
+from pipeline.workers import (
+    Restart,
+    Save,
+    Saved,
+    Submit,
+    precautions,
+    start_worker,
+    supervisor,
+)
 from pipeline.workers.backlog import DEATHS_ALONE, Death
 from pipeline.workers.precautions import CALM_SECONDS, Precautions
 from pipeline.workers.resident import Resident
@@ -26,7 +34,7 @@ def spell(monkeypatch, tmp_path):
 
 def answers_all(worker, batch):
     """The restarts that it took."""
-    worker.submit(batch)
+    worker.send(Submit(batch))
     events = collect(worker, len(batch), seconds=120)
     assert by_key(events) == {request.key: answer(request) for request in batch}
     return [restart.reason for restart in of(Restart, events)]
@@ -78,7 +86,7 @@ def test_a_gpu_that_never_recovers_ends_the_run_and_fails_no_row(start, spell, m
     monkeypatch.setattr(supervisor, "GPU_ATTEMPTS", 8)
     spell([("step", "raise", texts.UNKNOWN)] * 8)
     worker, events = start(batch_size=1), []
-    worker.submit(requests(3))
+    worker.send(Submit(requests(3)))
     with pytest.raises(RunError, match=r"GPU failed 8 times.*later macOS"):
         for _ in range(600):
             events += worker.poll(0.1)
@@ -88,7 +96,7 @@ def test_a_gpu_that_never_recovers_ends_the_run_and_fails_no_row(start, spell, m
 def test_a_row_that_always_fails_on_the_gpu_is_left_for_the_next_run(start, monkeypatch):
     monkeypatch.setitem(DEATHS_ALONE, Death.SPELL, 4)
     worker, batch = start(batch_size=2, prefill_step=32), requests(6, {1: "[[watchdog 0]]"})
-    worker.submit(batch)
+    worker.send(Submit(batch))
     answers = by_key(collect(worker, 6))
     failed = answers.pop("k1")
     assert failed.transient and "Interactivity" in failed.error
@@ -107,10 +115,10 @@ def test_the_step_grows_back_at_a_save_which_loses_no_token(start, spell, log, m
     monkeypatch.setenv("FAKE_STEP_SECONDS", "0.05")
     spell([("load", "raise", texts.INTERACTIVITY)])
     worker = start()
-    worker.submit(requests(1, {0: "[[slow]]"}))
+    worker.send(Submit(requests(1, {0: "[[slow]]"})))
     wait_for(lambda: worker.usage.steps)
     monkeypatch.setattr(precautions, "CALM_SECONDS", 0)
-    worker.save()
+    worker.send(Save())
     (saved,) = of(Answer, collect(worker, 1, Saved))
     wait_for(lambda: len(read_log(log)) == 2)
     assert read_log(log)[1]["resumed"] == len(saved.tokens)

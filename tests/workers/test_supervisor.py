@@ -12,7 +12,17 @@ import pytest
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Cluster
 from pipeline.records import Answer, Usage
-from pipeline.workers import Ready, Restart, Saved, start_worker, supervisor, watchdog
+from pipeline.workers import (
+    Ready,
+    Restart,
+    Save,
+    Saved,
+    Submit,
+    Withdraw,
+    start_worker,
+    supervisor,
+    watchdog,
+)
 from pipeline.workers.base import total
 from tests.fakes import BUDGET, answer, read_log
 from tests.workers.helpers import by_key, collect, of, requests, settings, wait_for
@@ -43,11 +53,11 @@ def test_no_figure_of_an_engine_is_lost_in_the_totals():
 
 
 @pytest.mark.parametrize("inline", ["", "1"])
-def test_answers_each_request_once_but_for_cancelled_ones(start, monkeypatch, inline):
+def test_answers_each_request_once_but_for_withdrawn_ones(start, monkeypatch, inline):
     monkeypatch.setenv("_PIPELINE_INLINE", inline)
     worker, batch = start(), requests(300)
-    worker.submit(batch)
-    worker.cancel(["k299"])
+    worker.send(Submit(batch))
+    worker.send(Withdraw(["k299"]))
     events = collect(worker, 299) + worker.poll(0.05)
     assert events[0] == Ready()
     assert by_key(events) == {request.key: answer(request) for request in batch[:-1]}
@@ -58,7 +68,7 @@ def test_answers_each_request_once_but_for_cancelled_ones(start, monkeypatch, in
 def test_a_killed_child_is_replaced_and_usage_adds_up(start, monkeypatch, log, number):
     monkeypatch.setenv("FAKE_STEP_SECONDS", "0.01")
     worker, batch = start(batch_size=4), requests(60)
-    worker.submit(batch)
+    worker.send(Submit(batch))
     events = collect(worker, 5)
     os.kill(read_log(log, "load")[0]["pid"], number)
     events += collect(worker, 60 - len(by_key(events)))
@@ -73,7 +83,7 @@ def test_a_killed_child_is_replaced_and_usage_adds_up(start, monkeypatch, log, n
 )
 def test_a_killer_row_is_rejected_alone(start, log, cue, reason):
     worker, batch = start(batch_size=4), requests(20, {5: f"[[{cue}]]"})
-    worker.submit(batch)
+    worker.send(Submit(batch))
     answers = by_key(collect(worker, 20))
     assert reason in answers.pop("k5").error
     assert answers == {request.key: answer(request) for request in batch if request.key != "k5"}
@@ -82,7 +92,7 @@ def test_a_killer_row_is_rejected_alone(start, log, cue, reason):
 
 def test_the_budget_shrinks_until_memory_suffices(start, log):
     worker = start()
-    worker.submit(requests(8, {3: f"[[oom {BUDGET / 2}]]"}))
+    worker.send(Submit(requests(8, {3: f"[[oom {BUDGET / 2}]]"})))
     events = collect(worker, 8)
     first, second, third = (load["memory"] for load in read_log(log, "load"))
     assert first is None and BUDGET > second > BUDGET / 2 > third
@@ -95,11 +105,11 @@ def test_a_hung_child_is_replaced_and_a_slow_one_is_not(start, impatient, log, c
     worker = start()
     collect(worker, 1, Ready)
     impatient()
-    worker.submit(requests(1, {0: f"[[{cue}]]"}))
+    worker.send(Submit(requests(1, {0: f"[[{cue}]]"})))
     assert "hung" in of(Restart, collect(worker, 1, Restart))[0].reason
     assert is_gone(read_log(log, "load")[0]["pid"])
-    worker.cancel(["k0"])
-    worker.submit(requests(2, {1: "[[work 0.8]]"})[1:])
+    worker.send(Withdraw(["k0"]))
+    worker.send(Submit(requests(2, {1: "[[work 0.8]]"})[1:]))
     assert not of(Restart, collect(worker, 1))
 
 
@@ -108,14 +118,14 @@ def test_an_engine_that_waits_for_a_busy_child_is_not_hung(start, impatient, mon
     collect(worker, 1, Ready)
     impatient()
     monkeypatch.setattr(watchdog, "BUSY_FACTOR", 100)
-    worker.submit(requests(1, {0: "[[child 1]]"}))
+    worker.send(Submit(requests(1, {0: "[[child 1]]"})))
     assert not of(Restart, collect(worker, 1))
 
 
 def test_an_engine_that_dies_of_everything_fails_the_run_and_no_row(start, monkeypatch):
     monkeypatch.setattr(supervisor, "ATTEMPTS", 6)
     worker, events = start(batch_size=1), []
-    worker.submit(requests(40, dict.fromkeys(range(40), "[[raise]]")))
+    worker.send(Submit(requests(40, dict.fromkeys(range(40), "[[raise]]"))))
     with pytest.raises(RunError, match=r"answered nothing.*IndexError"):
         for _ in range(600):
             events += worker.poll(0.1)
@@ -135,9 +145,9 @@ def test_a_model_that_cannot_load_is_not_tried_again(start, monkeypatch, log):
 def test_close_ends_a_busy_child(start, log):
     before = set(psutil.Process().children())
     worker = start()
-    worker.submit(requests(1, {0: "[[spin]]"}))
+    worker.send(Submit(requests(1, {0: "[[spin]]"})))
     wait_for(lambda: read_log(log))
-    worker.submit(requests(20_000))  # more than the pipe holds
+    worker.send(Submit(requests(20_000)))  # more than the pipe holds
     worker.close()
     assert wait_for(lambda: set(psutil.Process().children()) <= before)
 
@@ -145,11 +155,11 @@ def test_close_ends_a_busy_child(start, log):
 def test_a_script_needs_no_main_guard_and_leaves_no_orphan(tmp_path, log):
     script = tmp_path / "script.py"
     script.write_text(
-        "from pipeline.workers import start_worker\n"
+        "from pipeline.workers import Submit, start_worker\n"
         "from tests.workers.helpers import *\n"
         "print('started', flush=True)\n"
         "worker = start_worker(settings())\n"
-        "worker.submit(requests(1, {0: '[[spin]]'}))\n"
+        "worker.send(Submit(requests(1, {0: '[[spin]]'})))\n"
         "collect(worker, 1)\n"
     )
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
@@ -170,9 +180,9 @@ def test_a_script_needs_no_main_guard_and_leaves_no_orphan(tmp_path, log):
 def test_unfinished_answers_are_saved_on_request_and_outlive_the_engine(monkeypatch, log, cluster):
     monkeypatch.setenv("FAKE_STEP_SECONDS", "0.05")
     with closing(start_worker(settings(), cluster)) as worker:
-        worker.submit(requests(1, {0: "[[slow]]"}))
+        worker.send(Submit(requests(1, {0: "[[slow]]"})))
         wait_for(lambda: worker.usage.steps)
-        worker.save()
+        worker.send(Save())
         (saved,) = of(Answer, collect(worker, 1, Saved))
         assert saved.finish_reason == "unfinished" and saved.tokens
         os.kill(read_log(log)[0]["pid"], signal.SIGKILL)

@@ -10,13 +10,12 @@ from distributed import Client
 from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.job import Cluster
 from pipeline.records import Answer, EngineSettings, Usage
-from pipeline.workers.background import BackgroundWorker
-from pipeline.workers.base import ENGINE_CAPACITY, total
+from pipeline.workers.base import ENGINE_CAPACITY, BackgroundWorker, total
 from pipeline.workers.cluster.connection import connect
 from pipeline.workers.cluster.dispatch import Dispatcher
 from pipeline.workers.cluster.host import Report
 from pipeline.workers.cluster.link import Link, News
-from pipeline.workers.messages import Cancel, Event, Notice, Ready, Restart, Save, Saved, Submit
+from pipeline.workers.messages import Event, Notice, Ready, Restart, Save, Saved, Submit, Withdraw
 
 ROLL_CALL_SECONDS = 0.5
 SILENCE_SECONDS = 60.0  # after which a worker or the scheduler counts as lost
@@ -101,14 +100,14 @@ class Coordinator(BackgroundWorker):
         match message:
             case Submit(requests):
                 self._dispatcher.add(requests)
-            case Cancel(keys):
+            case Withdraw(keys):
                 by_owner = defaultdict(list)
                 for key in keys:
                     by_owner[self._dispatcher.owner(key)].append(key)
                     self._dispatcher.remove(key)
                 for address, link in self._links.items():
                     if address in by_owner:
-                        link.send(Cancel(by_owner[address]))
+                        link.send(Withdraw(by_owner[address]))
             case Save():
                 self._saving = {link for link in self._links.values() if link.ready}
                 for link in self._saving:
@@ -174,5 +173,5 @@ class Coordinator(BackgroundWorker):
     def _relieve(self, busy: Link, idle: Link) -> None:
         """Keep a slow worker's queue from being the whole tail of the job."""
         if busy.running and (keys := self._dispatcher.recall(busy.address, busy.running)):
-            busy.send(Cancel(keys))
+            busy.send(Withdraw(keys))
             idle.send(Submit(self._dispatcher.take(idle.address, len(keys))))

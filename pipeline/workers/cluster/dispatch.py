@@ -54,7 +54,7 @@ class Dispatcher:
         self._enqueue(new, next(self._arrivals))
 
     def remove(self, key: str) -> bool:
-        """Forget an answered or cancelled request. False if it was forgotten already."""
+        """Forget an answered or withdrawn request. False if it was forgotten already."""
         self._release([key])
         return self._requests.pop(key, None) is not None
 

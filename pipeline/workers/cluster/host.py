@@ -14,11 +14,11 @@ import distributed
 
 from pipeline.feedback.errors import PipelineError
 from pipeline.overnight import awake, queue
-from pipeline.records import EngineSettings, Usage
+from pipeline.records import EngineSettings, Request, Usage
 from pipeline.system import cores
 from pipeline.system.folders import cache_folder
 from pipeline.workers.cluster.shipping import localize
-from pipeline.workers.messages import Cancel, Command, Event, Submit
+from pipeline.workers.messages import Command, Event, Submit
 from pipeline.workers.supervisor import Supervisor
 
 LEASE_SECONDS = 60.0  # of silence from the run, after which its engine is closed
@@ -46,7 +46,7 @@ class Session:
         self._stack = ExitStack()
         self._stack.enter_context(awake.keep_awake())
         self._stack.enter_context(queue.occupy())
-        self._engine = Supervisor(
+        self._worker = Supervisor(
             replace(
                 settings,
                 models=tuple(self._models.values()),
@@ -56,26 +56,23 @@ class Session:
                 prefix_files=tuple(file for file in settings.prefix_files if Path(file).exists()),
             )
         )
-        self._stack.callback(self._engine.close)
+        self._stack.callback(self._worker.close)
 
     def exchange(self, commands: list[Command]) -> Report:
         for command in commands:
-            if isinstance(command, Cancel):
-                self._engine.cancel(command.keys)
-            elif isinstance(command, Submit):
-                models = self._models
-                self._engine.submit(
-                    [replace(r, model=models.get(r.model, r.model)) for r in command.requests]
-                )
-            else:
-                self._engine.save()
+            if isinstance(command, Submit):
+                command = Submit([self._localized(request) for request in command.requests])
+            self._worker.send(command)
         try:
-            return Report(self._engine.poll(WAIT_SECONDS), self._engine.usage, self._engine.running)
+            return Report(self._worker.poll(WAIT_SECONDS), self._worker.usage, self._worker.running)
         except PipelineError as error:
-            return Report([], self._engine.usage, [], error)
+            return Report([], self._worker.usage, [], error)
 
     def close(self) -> None:
         self._stack.close()
+
+    def _localized(self, request: Request) -> Request:
+        return replace(request, model=self._models.get(request.model, request.model))
 
 
 def begin(

@@ -16,7 +16,7 @@ from distributed import Client
 
 from pipeline.feedback.errors import JobError, PipelineError
 from pipeline.records import EngineSettings, Usage
-from pipeline.system.queues import drain
+from pipeline.system.threads import drain
 from pipeline.workers.cluster import host, shipping
 from pipeline.workers.messages import Command, Notice
 

@@ -1,9 +1,13 @@
-"""Between threads."""
+"""Work on other threads: a pool that takes the most urgent task first, and queues to reach them."""
 
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+class Closed(BaseException):
+    """Unwinds a thread whose owner has closed, past every `except Exception`."""
 
 
 def drain(queue: SimpleQueue[T], timeout: float) -> list[T]:

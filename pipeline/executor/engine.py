@@ -1,4 +1,4 @@
-"""The backend for requests: an engine, behind a worker."""
+"""The backend for requests to local models, which a worker's engine answers."""
 
 from __future__ import annotations
 
@@ -8,25 +8,28 @@ from contextlib import suppress
 
 from pipeline.feedback.errors import PipelineError
 from pipeline.records import Answer, Request, Usage
-from pipeline.workers import Notice, Ready, Restart, Saved, Worker
+from pipeline.workers import Notice, Ready, Restart, Save, Saved, Submit, Withdraw, Worker
 from pipeline.workers.base import ENGINE_CAPACITY
 
 SAVE_SECONDS = 30.0  # between saves of the unfinished answers
 STOP_SECONDS = 2.5  # to wait for them at a stop; the engine first ends its step
 
 
-class ModelBackend:
+class EngineBackend:
     """The worker is started at the first request, so a finished job loads no model."""
 
     def __init__(
         self, start: Callable[[], Worker], on_event: Callable[[Notice | Restart], None]
     ) -> None:
-        self._start, self._on_event = start, on_event
+        self.generated = 0
+        self._start = start
+        self._on_event = on_event
         self._worker: Worker | None = None
-        self.generated = self._saves_owed = 0
-        self._started: float | None = None
-        self._ready: float | None = None
-        self._saved = time.monotonic()
+        self._unanswered: set[str] = set()
+        self._saves_owed = 0
+        self._started_at: float | None = None
+        self._ready_at: float | None = None
+        self._saved_at = time.monotonic()
 
     @property
     def capacity(self) -> int:
@@ -39,27 +42,39 @@ class ModelBackend:
     def seconds(self) -> tuple[float, float]:
         """Seconds spent loading the model, and seconds since it loaded."""
         now = time.monotonic()
-        ready = self._ready or now
-        return ready - (self._started or ready), now - ready
+        ready = self._ready_at or now
+        started = self._started_at or ready
+        return ready - started, now - ready
 
     def submit(self, calls: list[Request]) -> None:
         if self._worker is None:
-            self._started = time.monotonic()
+            self._started_at = time.monotonic()
             self._worker = self._start()
-        self._worker.submit(calls)
+        self._unanswered.update(call.key for call in calls)
+        self._worker.send(Submit(list(calls)))
+
+    def withdraw(self, keys: list[str]) -> None:
+        if self._worker:
+            self._unanswered.difference_update(keys)
+            self._worker.send(Withdraw(list(keys)))
 
     def poll(self, timeout: float) -> list[Answer]:
         assert self._worker
-        if time.monotonic() > self._saved + SAVE_SECONDS:
+        if time.monotonic() > self._saved_at + SAVE_SECONDS:
             self._save()
         answers = []
         for event in self._worker.poll(timeout):
             match event:
+                case Answer() if event.key not in self._unanswered:
+                    pass  # it was on its way when this run, or an earlier one, withdrew it
+                case Answer(finish_reason="unfinished"):
+                    answers.append(event)
                 case Answer():
                     answers.append(event)
-                    self.generated += event.finish_reason != "unfinished"
+                    self._unanswered.remove(event.key)
+                    self.generated += 1
                 case Ready():
-                    self._ready = self._ready or time.monotonic()
+                    self._ready_at = self._ready_at or time.monotonic()
                 case Saved():
                     self._saves_owed = max(self._saves_owed - 1, 0)
                 case Restart():
@@ -71,17 +86,20 @@ class ModelBackend:
 
     def stop(self) -> list[Answer]:
         self._save()
-        answers, end = list[Answer](), time.monotonic() + STOP_SECONDS
+        answers = []
+        end = time.monotonic() + STOP_SECONDS
         with suppress(PipelineError):  # the engine's failure may be why the run is ending
-            while self._saves_owed and (left := end - time.monotonic()) > 0:
-                answers += self.poll(left)
+            while self._saves_owed and time.monotonic() < end:
+                answers += self.poll(end - time.monotonic())
         return answers
 
     def close(self) -> None:
         if self._worker:
+            self.withdraw(list(self._unanswered))  # a resident engine outlives the run
             self._worker.close()
 
     def _save(self) -> None:
         assert self._worker
-        self._saved, self._saves_owed = time.monotonic(), self._saves_owed + 1
-        self._worker.save()
+        self._saved_at = time.monotonic()
+        self._saves_owed += 1
+        self._worker.send(Save())
