@@ -26,6 +26,9 @@ class CallBackend(Protocol[C]):
     def submit(self, calls: list[C]) -> None:
         """Queue calls, of the kinds that it was attached for, without waiting."""
 
+    def withdraw(self, keys: list[str]) -> None:
+        """Nobody waits for these submitted calls any more. A key may be submitted again."""
+
     def poll(self, timeout: float) -> Sequence[Result]:
         """The results that are ready, waiting up to `timeout` seconds for one."""
 

@@ -1,33 +1,34 @@
-"""The backend for the user's code, with a pool for each step."""
+"""The backend for the user's code, with a pool of threads for each step."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Hashable
-from queue import SimpleQueue
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 
-from pipeline.records.invocations import (
-    Code,
-    Invocation,
-    Returned,
-)
-from pipeline.system.threads import drain
+from pipeline.executor.threaded import POLL_SECONDS, ThreadedBackend
+from pipeline.records.invocations import Code, FileNews, Invocation, Returned
 from pipeline.usercode import interpreters
-from pipeline.usercode.pool import POLL_SECONDS, Inspection, StepPool, ToolInspection
+from pipeline.usercode.interpreters import Caller, Inspection, ToolInspection
+
+SLOW_FACTOR = 10  # with no `timeout`, a call also gets this many times its step's slowest so far
 
 
-class PythonBackend:
+class PythonBackend(ThreadedBackend[Invocation, Returned]):
+    """A withdrawn call that has begun runs to its end, since the code may be writing a file."""
+
     def __init__(
         self,
         interrupted: Callable[[], bool] = lambda: False,
         waiting: Callable[[], object] = lambda: None,
     ) -> None:
         """`waiting` is called now and then during a slow import, and may raise."""
-        self._interrupted, self._waiting = interrupted, waiting
-        self._pools: dict[Hashable, StepPool] = {}
-        self._results: SimpleQueue[Returned | BaseException] = SimpleQueue()
+        super().__init__()
+        self._interrupted = interrupted
+        self._waiting = waiting
         self._inspected: dict[Hashable, Returned] = {}
-        self._closed = False
+        self._slowest: dict[Hashable, float] = {}  # in seconds, by step
+        self._unreported: dict[Hashable, FileNews] = {}  # what withdrawn calls read, by step
 
     def inspect(self, code: Code) -> Returned:
         """Load the code, before any row. The value is an `Inspected`."""
@@ -40,30 +41,43 @@ class PythonBackend:
             self._inspected[subject] = results[0]
         return self._inspected[subject]
 
-    def submit(self, calls: list[Invocation]) -> None:
-        for call in calls:
-            if (step := call.code.step) not in self._pools:
-                self._pools[step] = StepPool(self._results.put, self._is_ending)
-            self._pools[step].put(call)
-
-    def poll(self, timeout: float) -> list[Returned]:
-        results = drain(self._results, timeout)
-        returned = [each for each in results if isinstance(each, Returned)]
-        for error in (each for each in results if not isinstance(each, Returned)):
-            if not returned:
-                raise error
-            self._results.put(error)  # for the next poll, once these are stored
-        return returned
-
     def stop(self) -> list[Returned]:
-        self._closed = True
-        return [each for each in drain(self._results, 0) if isinstance(each, Returned)]
+        self._end(0)
+        return self._receive(0)
 
     def close(self) -> None:
-        self._closed = True
-        end = time.monotonic() + interpreters.EXIT_SECONDS + 0.5
-        for thread in (thread for pool in self._pools.values() for thread in pool.threads):
-            thread.join(max(end - time.monotonic(), 0))
+        self._end(interpreters.EXIT_SECONDS + 0.5)
+
+    def _pool_for(self, call: Invocation) -> tuple[Hashable, int]:
+        return call.code.step, call.code.concurrency
+
+    @contextmanager
+    def _caller(self) -> Iterator[Callable[[Invocation], Returned]]:
+        # One step may have tools in a module, and tools that exist only in this process.
+        in_child = Caller(self._is_ending)
+        in_thread = Caller(self._is_ending)
+
+        def make_call(call: Invocation) -> Returned:
+            caller = in_child if call.code.live is None else in_thread
+            step = call.code.step
+            patience = max(interpreters.DEFAULT_TIMEOUT, SLOW_FACTOR * self._slowest.get(step, 0))
+            result = caller.call(call, call.code.timeout or patience)
+            self._slowest[step] = max(self._slowest.get(step, 0), caller.slowest)
+            return result
+
+        with closing(in_child), closing(in_thread):
+            yield make_call
+
+    def _finish(self, call: Invocation, result: Returned, is_wanted: bool) -> Returned | None:
+        """Code may keep what it read, and each file is reported once. So the files that a
+        withdrawn call read go with the step's next result that is stored."""
+        step = call.code.step
+        if not is_wanted:
+            self._unreported[step] = result.files | self._unreported.get(step, {})
+            return None
+        if step in self._unreported and not result.transient:
+            return replace(result, files=result.files | self._unreported.pop(step))
+        return result
 
     def _is_ending(self) -> bool:
-        return self._closed or self._interrupted()
+        return super()._is_ending() or self._interrupted()

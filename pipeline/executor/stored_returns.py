@@ -20,7 +20,7 @@ from pipeline.records.invocations import Embed, FileNews, Invocation, Returned
 from pipeline.records.rows import Meta
 from pipeline.store import Answers, Facts, StoredRecord
 from pipeline.usercode.file_versions import is_unchanged
-from pipeline.usercode.pool import DEFAULT_TIMEOUT
+from pipeline.usercode.interpreters import DEFAULT_TIMEOUT
 
 _MOST_VERSIONS = 16  # of one result that are looked at
 

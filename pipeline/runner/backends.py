@@ -45,7 +45,7 @@ class ModelBackends:
         generate = max(generate, self.servers.seconds())
         summary["requests"]["generated"] = self.generated
         summary["tokens"] = {name: getattr(usage, name) for name in summary["tokens"]}
-        summary["servers"] = {host: each.copy() for host, each in self.servers.usage.items()}
+        summary["servers"] = self.servers.usage
         summary["peak_memory_bytes"] = usage.peak_memory_bytes
         summary["seconds"] |= {"load": round(load, 3), "generate": round(generate, 3)}
 

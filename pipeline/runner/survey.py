@@ -65,6 +65,9 @@ class Inspector:
         answered = {result.key: result for result in self._inspect(calls)}
         self._results += [answered.get(call.key) or Unavailable(call.key) for call in calls]
 
+    def withdraw(self, keys: list[str]) -> None:
+        """They were answered as they came."""
+
     def poll(self, timeout: float) -> list[Result]:
         results, self._results = self._results, []
         return results

@@ -1,4 +1,4 @@
-"""Work on other threads: a pool that takes the most urgent task first, and queues to reach them."""
+"""How a thread is ended, and how its messages are read."""
 
 from queue import Empty, SimpleQueue
 from typing import TypeVar

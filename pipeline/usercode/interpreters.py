@@ -1,24 +1,138 @@
-"""The two places where a call can run: a worker process, or a thread for what exists only here."""
+"""Calls the user's code within a time limit: in a child, or in a thread if it exists only here."""
 
 from __future__ import annotations
 
+import json
 import signal
 import subprocess
 import sys
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from types import FunctionType
 from typing import Protocol
 
+from pipeline.feedback.wording import duration
 from pipeline.records import values
-from pipeline.records.invocations import Code, FileNews, Layers, common_layers, merged
+from pipeline.records.invocations import (
+    Code,
+    Embed,
+    FileNews,
+    Invocation,
+    Layers,
+    Returned,
+    ToolInvocation,
+    Validation,
+    common_layers,
+    merged,
+)
 from pipeline.records.values import Columns
 from pipeline.system.children import ConnectedChild, describe_exit, was_killed
+from pipeline.system.threads import Closed
 from pipeline.usercode.calling import Action, CallReply, perform
 from pipeline.usercode.file_watch import FileWatch
 
 EXIT_SECONDS = 1.0  # for an idle process to flush its files
+DEFAULT_TIMEOUT = 600.0
+MOST_ATTEMPTS = 3  # at a call whose process is killed from outside
+_POLL_SECONDS = 0.05
+
+
+class _Loading(Invocation):
+    """Imports the code."""
+
+
+class Inspection(Invocation):
+    """Asks what the code is."""
+
+
+class ToolInspection(Invocation):
+    """Asks how a model would call it."""
+
+
+_ACTIONS: dict[type[Invocation], Action] = {
+    Invocation: "call",
+    Embed: "call",
+    Validation: "validate",
+    ToolInvocation: "call tool",
+    _Loading: "load",
+    Inspection: "inspect",
+    ToolInspection: "inspect tool",
+}
+
+
+class Caller:
+    """Makes one call at a time, in an interpreter that it replaces when that is lost or hung."""
+
+    def __init__(self, is_ending: Callable[[], bool]) -> None:
+        self.slowest = 0.0  # seconds, among the calls that ended by themselves
+        self._is_ending = is_ending
+        self._interpreter: _Interpreter | None = None
+        self._loaded: set[Code] = set()
+        self._is_idle = True
+
+    def call(self, call: Invocation, timeout: float) -> Returned:
+        """Raises `Closed` once the run is ending."""
+        for _ in range(MOST_ATTEMPTS):
+            result = self._attempt(call, timeout)
+            if not result.transient:
+                break
+        return result
+
+    def close(self) -> None:
+        if self._interpreter:
+            self._interpreter.close(self._is_idle)
+        self._interpreter = None
+        self._loaded = set()
+
+    def _attempt(self, call: Invocation, timeout: float) -> Returned:
+        interpreter = self._interpreter or _start(call.code)
+        self._interpreter = interpreter
+        if call.code not in self._loaded:
+            self._loaded.add(call.code)
+            # Importing is not part of a call's time.
+            loaded = self._exchange(interpreter, _Loading(call.key, call.code), DEFAULT_TIMEOUT)
+            if loaded.error is not None:
+                self.close()
+                # Only the inspection before a run has no key. If that loaded it, a later run may.
+                return replace(loaded, transient=loaded.transient or bool(call.key))
+        began = time.monotonic()
+        result = self._exchange(interpreter, call, timeout)
+        if call.key:  # an inspection is not stored, so what it read goes with the first result
+            result = replace(result, files=interpreter.files)
+            interpreter.files = {}
+        if self._is_idle:
+            self.slowest = max(self.slowest, time.monotonic() - began)
+        else:
+            self.close()
+        return result
+
+    def _exchange(self, interpreter: _Interpreter, call: Invocation, timeout: float) -> Returned:
+        action = "call and track" if call.tracks_reads else _ACTIONS[type(call)]
+        interpreter.send(action, call.code, call.layers)
+        self._is_idle = False
+        end = time.monotonic() + timeout
+        reference = call.code.reference
+        result = None
+        while result is None:
+            try:
+                reply = interpreter.receive(_POLL_SECONDS)
+            except Died as died:
+                result = Returned(call.key, error=f"{reference}: {died}", transient=died.was_killed)
+            else:
+                if reply:
+                    self._is_idle = True
+                    value = json.loads(reply.json)
+                    result = Returned(call.key, value, reply.error, reads=reply.reads)
+                elif time.monotonic() > end:
+                    error = f"{reference} took more than its timeout of {duration(timeout)}"
+                    result = Returned(call.key, error=error, timed_out=timeout)
+            if self._is_ending():  # what the call returned may be the work of the same signal
+                raise Closed
+        return result
 
 
 class Died(Exception):
@@ -29,7 +143,7 @@ class Died(Exception):
         self.was_killed = was_killed(code)
 
 
-class Interpreter(Protocol):
+class _Interpreter(Protocol):
     """Makes one call at a time."""
 
     files: FileNews  # gathered until they are taken
@@ -43,11 +157,11 @@ class Interpreter(Protocol):
     def close(self, idle: bool) -> None: ...
 
 
-def start(code: Code) -> Interpreter:
-    return _WorkerProcess(code) if code.live is None else _WorkerThread(code)
+def _start(code: Code) -> _Interpreter:
+    return _ChildInterpreter(code) if code.live is None else _ThreadInterpreter(code)
 
 
-class _WorkerProcess:
+class _ChildInterpreter:
     def __init__(self, code: Code) -> None:
         self.files: FileNews = {}
         self._sent: Layers = ()
@@ -97,7 +211,7 @@ class _WorkerProcess:
                     sys.stderr.write(line.decode(errors="replace"))
 
 
-class _WorkerThread:
+class _ThreadInterpreter:
     """A call that is given up on cannot be stopped. It runs on, and its result is dropped."""
 
     def __init__(self, code: Code) -> None:

@@ -72,6 +72,26 @@ def test_no_setting_arrival_order_or_shortage_changes_an_answer(model, seed):
     assert not engine.layout.held
 
 
+@pytest.mark.parametrize("steps", range(8))
+@pytest.mark.parametrize("is_async", [False, True])
+def test_withdrawn_requests_cost_nothing_more_and_may_come_again(model, steps, is_async):
+    requests = [ask(model, key, text(30, key), max_tokens=40) for key in range(6)]
+    alone = drain(generator(model), requests)
+    engine = generator(model, batch=2, is_async=is_async)
+    engine.submit(requests)
+    for _ in range(steps):
+        engine.step()
+    engine.withdraw([request.key for request in requests])
+    usage = replace(engine.usage)
+    assert not engine.pending and not list(engine.unfinished())
+    if steps % 2:  # or else they come again while a step that fed them is still unread
+        assert engine.step() == [] and engine.usage == usage
+    assert drain(engine, requests) == alone
+    while engine.scheduler._prefixes.evict():
+        pass
+    assert not engine.layout.held
+
+
 def test_nested_prefixes_and_samples_are_computed_once(model):
     system, documents = text(80), [text(100, seed) for seed in (1, 2, 3)]
     requests = [

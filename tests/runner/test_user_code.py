@@ -84,7 +84,7 @@ def test_a_longer_timeout_tries_a_slow_call_again(coded):
 
 
 def test_with_no_timeout_a_call_gets_ten_times_the_slowest(coded, monkeypatch):
-    monkeypatch.setattr("pipeline.usercode.pool.DEFAULT_TIMEOUT", 2)
+    monkeypatch.setattr("pipeline.usercode.interpreters.DEFAULT_TIMEOUT", 2)
     coded.step("time.sleep([0.35, 2.3, 0, 0][row['id']])")
     assert coded.run()["rows"]["kept"] == 4
     coded.step("time.sleep(999 * (row['id'] == 0))")
