@@ -18,6 +18,7 @@ from pipeline.runner.claims import PREFIXES
 from pipeline.runner.run_folder import run_folder
 from pipeline.servers.names import ServedStep
 from pipeline.store import Answers
+from pipeline.system import extras
 
 if TYPE_CHECKING:
     from pipeline.steps import Plan
@@ -42,6 +43,8 @@ class Pins:
             check_addresses(self._served, self._job.where())
             named_at = self._job.key_variables().get(model.key_env or "", ())
             return replace(model, key_origin=self._job.where(*named_at))
+        if isinstance(model, Embedder) and not self._trusting:
+            extras.require("embeddings", "sentence_transformers", "dedup's `embedding`")
         if model not in self._found:
             self._found[model] = self._pin(model)
         return self._found[model]

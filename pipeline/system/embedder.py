@@ -1,4 +1,4 @@
-"""Runs a sentence-transformers model. A worker process calls it as it would a `python` step."""
+"""Runs a sentence-transformers model. A child process calls it as it would a `python` step."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import os
 from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
+
+from pipeline.system import extras
 
 if TYPE_CHECKING:
     from sentence_transformers import SentenceTransformer
@@ -65,6 +67,7 @@ def _in_base64(vectors: np.ndarray) -> str:
 
 @functools.cache
 def _load(name: str, revision: str | None, trust_remote_code: bool) -> SentenceTransformer:
+    extras.require("embeddings", "sentence_transformers", "dedup's `embedding`")
     # Before torch is imported. Beside a busy engine, threads that spin make it many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     from huggingface_hub.utils import disable_progress_bars
