@@ -6,18 +6,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pipeline.cli import summaries
-from pipeline.cli.options import (
-    is_limited,
-    job_options,
-    json_option,
-    load,
-    print_json,
-    stdout_reserved,
-)
-from pipeline.cli.terminal import near, say
+from pipeline.cli import is_limited, job_options, json_option, load
+from pipeline.cli.terminal import near, print_json, say, stdout_reserved
 from pipeline.feedback.errors import JobError, PipelineError
-from pipeline.feedback.summary import new_summary
+from pipeline.feedback.summary import details, new_summary, rows_line, work
 
 if TYPE_CHECKING:
     from pipeline.runner.run import Run
@@ -57,7 +49,8 @@ def run(
 
     limited = is_limited(overrides, limit)
     flags = RunFlags(fresh, undo_fresh, retry_failed, redo, undo_redo, where, limited)
-    job_run, summary = None, new_summary("stopped")
+    job_run = None
+    summary = new_summary("stopped")
     try:
         job = load(file, (*overrides, *_deadline(until, duration)), limit)
         with stdout_reserved(), progress(quiet) as watcher:
@@ -94,13 +87,15 @@ def _deadline(until: str | None, duration: str | None) -> list[str]:
 
 
 def _print_summary(job_run: Run) -> None:
-    summary, folder = job_run.summary, job_run.folder
-    state, rows = summary["state"], summary["rows"]
+    summary = job_run.summary
+    folder = job_run.folder
+    state = summary["state"]
+    rows = summary["rows"]
     if state == "failed" and not rows["kept"]:
         return
     color = "green" if state == "complete" and not rows["failed"] else "yellow"
-    say(f"{state.capitalize()}: {summaries.rows_line(summary)}.", color=color, bold=True)
-    for line in (*summaries.details(summary), *summaries.work(summary)):
+    say(f"{state.capitalize()}: {rows_line(summary)}.", color=color, bold=True)
+    for line in (*details(summary), *work(summary)):
         say(line)
     if summary["output"]:
         if job_run.cause:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pipeline.cli.check import check
-from pipeline.cli.options import job_options, load, stdout_reserved
+from pipeline.cli import job_options, load
+from pipeline.cli.checkpoint import check
 from pipeline.cli.run import run
-from pipeline.cli.terminal import near, say
+from pipeline.cli.terminal import near, say, stdout_reserved
 from pipeline.feedback.errors import JobError
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def add(
     only_print: bool,
 ) -> None:
     """Check a job and schedule it, in place of any schedule that it had."""
-    from pipeline.overnight.deadline import next_time
+    from pipeline.overnight.machine import next_time
     from pipeline.overnight.places import on_protected_folders
     from pipeline.overnight.schedule import (
         Schedule,
@@ -83,7 +83,8 @@ def add(
     from pipeline.overnight.schedulers import default_scheduler, scheduler_of
 
     folder = working_folder()
-    job, at = load(file, overrides, limit), at.replace(second=0)
+    job = load(file, overrides, limit)
+    at = at.replace(second=0)
     if until == at or (duration and duration >= dt.timedelta(days=1)):
         raise JobError("A scheduled run must end before the next one starts, 24 hours later.")
     with stdout_reserved():
@@ -119,10 +120,12 @@ def add(
         say(f"First run: {next_time(at, dt.datetime.now()):%A %H:%M}. Log: {new.log}")
     for line in scheduler_of(new).advice():
         say(line)
-    if program := scheduler_of(new).guarded_program():
+    program = scheduler_of(new).guarded_program()
+    if program:
         for warning in on_protected_folders(job, program):
             say(warning, color="yellow")
-    if withheld := environment()[1]:
+    withheld = environment()[1]
+    if withheld:
         say(f"Left out as secret: {', '.join(withheld)}. For a Hub token, run `hf auth login`.")
 
 
@@ -163,8 +166,7 @@ def remove(name: str) -> None:
 @click.pass_context
 def start(ctx: click.Context, file: str, limit: int | None, **options: object) -> None:
     """What the scheduler runs: wait for the machine, then run for what is left of the hours."""
-    from pipeline.overnight import queue
-    from pipeline.overnight.deadline import Deadline
+    from pipeline.overnight.machine import Deadline, turn
     from pipeline.overnight.schedule import Schedule, schedules
     from pipeline.overnight.schedulers import scheduler_of
 
@@ -174,7 +176,7 @@ def start(ctx: click.Context, file: str, limit: int | None, **options: object) -
         _log("That is outside its hours, so nothing is run.")
         return
     due.enter()
-    with queue.turn(Deadline(due.until), lambda: _log("Waiting for another run to end.")) as free:
+    with turn(Deadline(due.until), lambda: _log("Waiting for another run to end.")) as free:
         if not free:
             _log("Its hours ended while it waited.")
             return

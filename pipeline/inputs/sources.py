@@ -15,10 +15,9 @@ from pipeline.documents import formats
 from pipeline.documents.extractions import Extractions
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.inputs import files
-from pipeline.inputs.file_names import as_text, names_of, place_of
 from pipeline.inputs.file_rows import Guesses, failure_of, file_rows, row_of
 from pipeline.inputs.hub_dataset import HubDataset
-from pipeline.inputs.reading import Options
+from pipeline.inputs.reading import Options, path_as_text
 from pipeline.records import Row, values
 from pipeline.records.values import Columns, Value
 
@@ -46,10 +45,11 @@ def read_table(
 ) -> list[Columns]:
     """A small input, whole. Any broken row refuses it, since templates may draw any row."""
     _check_encoding(encoding)
-    table, options = [], Options(encoding, in_tables=True, extractions=extractions or Extractions())
+    table = []
+    options = Options(encoding, in_tables=True, extractions=extractions or Extractions())
     found = files.find(path).files
     found.sort(key=lambda file: file.path)
-    listed = {as_text(file.path): file for file in found}
+    listed = {path_as_text(file.path): file for file in found}
     for row in file_rows(listed, options, guesses, {}):
         if row.error:
             raise JobError(failure_of(row, {}))
@@ -69,7 +69,9 @@ class Source(ABC):
         self.places: dict[str, str] = {}  # of the files that rows do not name by their path
         self._guesses = Guesses()
         self._remarks: list[str] = []
-        self._name, self._limit, self._repeat = name, spec.limit, spec.repeat
+        self._name = name
+        self._limit = spec.limit
+        self._repeat = spec.repeat
         self.fingerprint = hashlib.sha256(
             values.dumps([identity, self._limit, self._repeat])
         ).hexdigest()
@@ -108,9 +110,13 @@ class Source(ABC):
 
     def _rounds(self, extractions: Extractions) -> Iterator[Row]:
         # Whole rounds, so that a job stopped early has covered its input evenly.
-        readable, broken = False, None
+        readable = False
+        broken = None
         for row in self._read(extractions):
-            readable, broken = readable or not row.error, broken or (row if row.error else None)
+            if row.error:
+                broken = broken or row
+            else:
+                readable = True
             yield row
         if not readable:
             cause = f" that can be read. {failure_of(broken, self.places)}" if broken else ""
@@ -124,15 +130,15 @@ class _Files(Source):
         _check_encoding(spec.encoding)
         found = [files.find(pattern, spec.split) for pattern in patterns]
         by_path = {file.path: file for listing in found for file in listing.files}
-        names = names_of(sorted(by_path), base)
+        names = files.names_of(sorted(by_path), base)
         self._listed = {names[path]: by_path[path] for path in sorted(by_path)}
         self._stamps = {name: _stamp(file.path) for name, file in self._listed.items()}
-        places = {name: place_of(path, base) for path, name in names.items()}
+        places = {name: files.place_of(path, base) for path, name in names.items()}
         self._patterns = patterns
         self._options = Options(
             spec.encoding, spec.header, pages=spec.pages, sheet=spec.sheet, timeout=spec.timeout
         )
-        given = [place_of(pattern, base) for pattern in patterns]
+        given = [files.place_of(pattern, base) for pattern in patterns]
         identity: list[object] = [given, places, self._stamps, spec.encoding, spec.header]
         readers = {str(files.file_format(path)) for path in by_path if files.is_extracted(path)}
         if spec.pages or readers:
@@ -147,7 +153,8 @@ class _Files(Source):
     def schema(self) -> dict[str, pa.DataType]:
         declared: dict[str, list[pa.DataType]] = {}
         for file in self._listed.values():
-            if (types := file.types()) is None:
+            types = file.types()
+            if types is None:
                 return {}
             for name, kind in types.items():
                 declared.setdefault(name, []).append(kind)
@@ -159,7 +166,8 @@ class _Files(Source):
 
     def check_unchanged(self) -> None:
         for name, file in self._listed.items():
-            if (stamp := _stamp(file.path)) != self._stamps[name]:
+            stamp = _stamp(file.path)
+            if stamp != self._stamps[name]:
                 place = self.places.get(name, name)
                 raise RunError(
                     f"The input {place} {'changed' if stamp else 'vanished'} during the run. "
@@ -213,10 +221,11 @@ def _on_unused_keys(spec: Input, paths: list[Path]) -> Iterator[str]:
 
 
 def _on_skipped(found: list[files.Listing], base: Path) -> Iterator[str]:
-    if unknown := sorted(path for listing in found for path in listing.unknown):
+    unknown = sorted(path for listing in found for path in listing.unknown)
+    if unknown:
         yield (
             f"Skipped {len(unknown):,} input file(s) of unknown format, "
-            f"such as {place_of(unknown[0], base)}."
+            f"such as {files.place_of(unknown[0], base)}."
         )
 
 
