@@ -153,12 +153,12 @@ class Engine:
             else:
                 self._awaiting_load[model].append(batch)
 
-    def cancel(self, keys: list[str]) -> None:
+    def withdraw(self, keys: list[str]) -> None:
         gone = set(keys)
         for batches in self._awaiting_load.values():
             batches[:] = [[r for r in batch if r.key not in gone] for batch in batches]
         for step_loop in self.step_loops.values():
-            step_loop.cancel(keys)
+            step_loop.withdraw(keys)
 
     def _next(self) -> StepLoop | None:
         """The step loop to step. One that has a full batch goes first, the last in the job before

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pipeline.executor import Served
-from pipeline.executor.model import ModelBackend
+from pipeline.executor.engine import EngineBackend
 from pipeline.executor.server import ServerBackend
 from pipeline.feedback.summary import Summary
 from pipeline.records import Model, Request, Score
@@ -27,7 +27,7 @@ class ModelBackends:
             check_keys(served)  # now, and not hours later at the step that needs one
             return start()
 
-        self.engine = ModelBackend(start_with_keys, on_event)
+        self.engine = EngineBackend(start_with_keys, on_event)
         self.servers = ServerBackend(served, lambda text: on_event(Notice(text)))
 
     @property
@@ -45,7 +45,7 @@ class ModelBackends:
         generate = max(generate, self.servers.seconds())
         summary["requests"]["generated"] = self.generated
         summary["tokens"] = {name: getattr(usage, name) for name in summary["tokens"]}
-        summary["servers"] = {host: each.copy() for host, each in self.servers.usage.items()}
+        summary["servers"] = self.servers.usage
         summary["peak_memory_bytes"] = usage.peak_memory_bytes
         summary["seconds"] |= {"load": round(load, 3), "generate": round(generate, 3)}
 

@@ -39,7 +39,7 @@ def test_running_names_every_row_that_the_next_step_finishes(tiny_model):
     model = tiny_model()
     engine = start(model, batch_size=2)
     engine.submit([ask(model, i, "x", max_tokens=1) for i in range(6)])
-    engine.cancel(["5"])
+    engine.withdraw(["5"])
     done = []
     while engine.pending:
         suspects = engine.running()

@@ -54,19 +54,39 @@ def test_no_setting_arrival_order_or_shortage_changes_an_answer(model, seed):
         is_async=seed % 4 < 3,
     )
     waiting, answers = rng.sample(requests, len(requests)), []
-    cancelled = replace(requests[0], key="cancelled")
-    engine.submit([cancelled])
-    answers += [answer for answer in engine.step() if answer.key != "cancelled"]
+    withdrawn = replace(requests[0], key="withdrawn")
+    engine.submit([withdrawn])
+    answers += [answer for answer in engine.step() if answer.key != "withdrawn"]
     for step in range(5000):
         if waiting and rng.random() < 0.3:
             size = rng.randrange(1, 6)
             engine.submit(waiting[:size])
             del waiting[:size]
-        engine.cancel(["cancelled"] if step == 0 else [])
+        engine.withdraw(["withdrawn"] if step == 0 else [])
         answers += engine.step()
         if not waiting and not engine.pending:
             break
     assert sorted(answers, key=lambda answer: int(answer.key)) == alone
+    while engine.scheduler._prefixes.evict():
+        pass
+    assert not engine.layout.held
+
+
+@pytest.mark.parametrize("steps", range(8))
+@pytest.mark.parametrize("is_async", [False, True])
+def test_withdrawn_requests_cost_nothing_more_and_may_come_again(model, steps, is_async):
+    requests = [ask(model, key, text(30, key), max_tokens=40) for key in range(6)]
+    alone = drain(step_loop(model), requests)
+    engine = step_loop(model, batch=2, is_async=is_async)
+    engine.submit(requests)
+    for _ in range(steps):
+        engine.step()
+    engine.withdraw([request.key for request in requests])
+    usage = replace(engine.usage)
+    assert not engine.pending and not list(engine.unfinished())
+    if steps % 2:  # or else they come again while a step that fed them is still unread
+        assert engine.step() == [] and engine.usage == usage
+    assert drain(engine, requests) == alone
     while engine.scheduler._prefixes.evict():
         pass
     assert not engine.layout.held

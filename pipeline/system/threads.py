@@ -1,9 +1,13 @@
-"""Between threads."""
+"""How a thread is ended, and how its messages are read."""
 
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+class Closed(BaseException):
+    """Unwinds a thread whose owner has closed, past every `except Exception`."""
 
 
 def drain(queue: SimpleQueue[T], timeout: float) -> list[T]:
