@@ -21,12 +21,13 @@ from functools import cached_property
 from pathlib import Path
 
 from pipeline import store
+from pipeline.documents.child import Killed, ReaderProcess, TimedOut
 from pipeline.documents.formats import READERS, revision_of
 from pipeline.documents.parts import Extracting, Omission, Page, Part, Rejected, SheetRow, Task
-from pipeline.documents.worker import Killed, ReaderProcess, TimedOut
 from pipeline.feedback.errors import RunError
 from pipeline.records import keys
 from pipeline.system.atomic import atomic_file
+from pipeline.system.children import MOST_ATTEMPTS
 
 EXTRACTED = "extracted"  # the folder, in a run folder
 
@@ -34,7 +35,6 @@ _KINDS: dict[str, Callable[..., Part]] = {
     kind.__name__: kind for kind in (Page, SheetRow, Omission)
 }
 _PARTS, _REJECTION = ".jsonl.gz", ".rejected"
-_KILLS = 3  # a worker that is killed from outside is started again, this often in all
 
 
 class Extractions:
@@ -53,12 +53,12 @@ class Extractions:
 
     @contextmanager
     def one_pass(self, files: int) -> Iterator[None]:
-        """Around the reading of so many files, which share one worker."""
+        """Around the reading of so many files, which share one process."""
         self._file, self._files = 0, files
         try:
             yield
         finally:
-            self._end_worker()
+            self._end_process()
 
     def parts(self, task: Task, timeout: float) -> Iterator[Part]:
         """Raises `Rejected` before the first part, if at all."""
@@ -105,7 +105,9 @@ class Extractions:
         from tenacity import Retrying, retry_if_exception_type, stop_after_attempt  # slow
 
         again = Retrying(
-            retry=retry_if_exception_type(Killed), stop=stop_after_attempt(_KILLS), reraise=True
+            retry=retry_if_exception_type(Killed),
+            stop=stop_after_attempt(MOST_ATTEMPTS),
+            reraise=True,
         )
         path = self._destination / f"{key}{_PARTS}"
         with store.explained(self._destination):
@@ -132,9 +134,9 @@ class Extractions:
                     raise RunError(f"{task.path} changed while it was read. Run the job again.")
         finally:
             if process.is_busy:
-                self._end_worker()
+                self._end_process()
 
-    def _end_worker(self) -> None:
+    def _end_process(self) -> None:
         if self._process:
             self._process.close()
         self._process = None

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from pipeline.executor.threaded import POLL_SECONDS, ThreadedBackend
 from pipeline.records.calls import Code, FileNews, Invocation, Returned
+from pipeline.system.children import EXIT_SECONDS
 from pipeline.usercode import interpreters
 from pipeline.usercode.interpreters import Caller, Inspection, ToolInspection
 
@@ -46,7 +47,7 @@ class PythonBackend(ThreadedBackend[Invocation, Returned]):
         return self._receive(0)
 
     def close(self) -> None:
-        self._end(interpreters.EXIT_SECONDS + 0.5)
+        self._end(EXIT_SECONDS + 0.5)
 
     def _pool_for(self, call: Invocation) -> tuple[Hashable, int]:
         return call.code.step, call.code.concurrency

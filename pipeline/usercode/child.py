@@ -31,7 +31,7 @@ def main() -> None:
     layers: list[values.Columns] = []
     with suppress(EOFError):
         while True:
-            action, reference, source, same, others = values.loads(connection.recv_bytes())
+            action, reference, source, same, others = values.loads(connection.recv())
             layers[same:] = others
             try:
                 if action == "load":

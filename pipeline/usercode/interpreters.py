@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -30,14 +29,12 @@ from pipeline.records.calls import (
     merged,
 )
 from pipeline.records.values import Columns
-from pipeline.system.children import ConnectedChild, describe_exit, was_killed
+from pipeline.system.children import MOST_ATTEMPTS, ConnectedChild, Died, Stopwatch
 from pipeline.system.threads import Closed
 from pipeline.usercode.calling import Action, CallReply, perform
 from pipeline.usercode.file_watch import FileWatch
 
-EXIT_SECONDS = 1.0  # for an idle process to flush its files
 DEFAULT_TIMEOUT = 600.0
-MOST_ATTEMPTS = 3  # at a call whose process is killed from outside
 _POLL_SECONDS = 0.05
 
 
@@ -99,14 +96,11 @@ class Caller:
                 self.close()
                 # Only the inspection before a run has no key. If that loaded it, a later run may.
                 return replace(loaded, transient=loaded.transient or bool(call.key))
-        began = time.monotonic()
         result = self._exchange(interpreter, call, timeout)
         if call.key:  # an inspection is not stored, so what it read goes with the first result
             result = replace(result, files=interpreter.files)
             interpreter.files = {}
-        if self._is_idle:
-            self.slowest = max(self.slowest, time.monotonic() - began)
-        else:
+        if not self._is_idle:
             self.close()
         return result
 
@@ -114,33 +108,28 @@ class Caller:
         action = "call and track" if call.tracks_reads else _ACTIONS[type(call)]
         interpreter.send(action, call.code, call.layers)
         self._is_idle = False
-        end = time.monotonic() + timeout
+        stopwatch = Stopwatch(_POLL_SECONDS)
         reference = call.code.reference
         result = None
         while result is None:
             try:
                 reply = interpreter.receive(_POLL_SECONDS)
             except Died as died:
-                result = Returned(call.key, error=f"{reference}: {died}", transient=died.was_killed)
+                error = f"{reference}: its process ended ({died})"
+                result = Returned(call.key, error=error, transient=died.was_killed)
             else:
                 if reply:
                     self._is_idle = True
+                    if action != "load":
+                        self.slowest = max(self.slowest, stopwatch.read())
                     value = json.loads(reply.json)
                     result = Returned(call.key, value, reply.error, reads=reply.reads)
-                elif time.monotonic() > end:
+                elif stopwatch.read() > timeout:
                     error = f"{reference} took more than its timeout of {duration(timeout)}"
                     result = Returned(call.key, error=error, timed_out=timeout)
             if self._is_ending():  # what the call returned may be the work of the same signal
                 raise Closed
         return result
-
-
-class Died(Exception):
-    """The process ended during a call."""
-
-    def __init__(self, code: int) -> None:
-        super().__init__(f"its process ended ({describe_exit(code)})")
-        self.was_killed = was_killed(code)
 
 
 class _Interpreter(Protocol):
@@ -165,50 +154,32 @@ class _ChildInterpreter:
     def __init__(self, code: Code) -> None:
         self.files: FileNews = {}
         self._sent: Layers = ()
-        self._child = ConnectedChild("pipeline.usercode.child", subprocess.PIPE, "-u")
-        self._connection = self._child.connection
-        self._relay = threading.Thread(target=self._relay_output, daemon=True)
-        self._relay.start()
-        with suppress(OSError):  # `receive` says why
-            self._connection.send((code.folder, code.output, sys.path, sys.argv))
+        self._child = ConnectedChild("pipeline.usercode.child", _print)
+        self._child.send((code.folder, code.output, sys.path, sys.argv))
 
     def send(self, action: Action, code: Code, layers: Layers) -> None:
-        same, self._sent = common_layers(self._sent, layers), layers
-        named = code.reference, code.source if action == "load" else None
-        with suppress(OSError):
-            self._connection.send_bytes(values.dumps([action, *named, same, layers[same:]]))
+        same = common_layers(self._sent, layers)
+        self._sent = layers
+        source = code.source if action == "load" else None
+        self._child.send(values.dumps([action, code.reference, source, same, layers[same:]]))
 
     def receive(self, timeout: float) -> CallReply | None:
-        process = self._child.process
-        try:
-            if self._connection.poll(timeout):
-                reply, files = self._connection.recv()
-                self.files |= files
-                return CallReply(*reply)
-            if process.poll() is None:
-                return None
-        except (EOFError, OSError):
-            self._wait()
-        raise Died(process.returncode or 0)
+        if not self._child.poll(timeout):
+            return None
+        reply, files = self._child.receive()
+        self.files |= files
+        return CallReply(*reply)
 
     def close(self, idle: bool) -> None:
-        self._connection.close()
         if idle:
-            self._wait()
+            self._child.dismiss()
         self._child.close()
-        self._relay.join(0.2)
 
-    def _wait(self) -> None:
-        with suppress(subprocess.TimeoutExpired):
-            self._child.process.wait(EXIT_SECONDS)
 
-    def _relay_output(self) -> None:
-        """Through here, a `print` cannot spoil `--json`, or fail because the terminal closed."""
-        assert self._child.process.stdout
-        with self._child.process.stdout as output:
-            while line := output.readline(65536):
-                with suppress(OSError, ValueError, AttributeError):
-                    sys.stderr.write(line.decode(errors="replace"))
+def _print(line: bytes) -> None:
+    """Through here, a child's `print` cannot spoil `--json`, or fail when the terminal closes."""
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(line.decode(errors="replace"))
 
 
 class _ThreadInterpreter:

@@ -6,6 +6,7 @@ import pickle
 from dataclasses import dataclass, fields
 from itertools import starmap
 from operator import attrgetter
+from typing import Any
 
 from pipeline.feedback.errors import PipelineError
 from pipeline.records import Answer, Constraint, Model, Request, Usage
@@ -110,8 +111,7 @@ def encode_progress(
     return pickle.dumps((list(map(_ANSWER, answers)), notices, _USAGE(usage), running))
 
 
-def decode(data: bytes) -> ChildMessage:
-    message = pickle.loads(data)
+def decode(message: ChildMessage | tuple[Any, ...]) -> ChildMessage:
     if not isinstance(message, tuple):
         return message
     answers, notices, usage, running = message

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
-from functools import partial
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 from tenacity.wait import wait_base
@@ -29,8 +28,7 @@ from pipeline.workers.messages import (
     Withdraw,
 )
 from pipeline.workers.precautions import Precautions
-from pipeline.workers.process import EngineProcess, ExitCause
-from pipeline.workers.watchdog import TICK, Watchdog, cpu_seconds
+from pipeline.workers.process import TICK, EngineProcess, ExitCause, Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +97,8 @@ class Supervisor(BackgroundWorker):
 
     def _run_child(self) -> None:
         """Start a child, and see it through to its end."""
-        child, self.running = ChildState(), []
+        child = ChildState()
+        self.running = []
         try:
             process = EngineProcess(self._inbox.put)
         except OSError as error:
@@ -115,7 +114,7 @@ class Supervisor(BackgroundWorker):
             self._recover(child, child.cause or process.exit_cause(child.crash))
 
     def _serve(self, process: EngineProcess, child: ChildState) -> None:
-        watchdog = Watchdog(partial(cpu_seconds, process.pid))
+        watchdog = Watchdog(process.cpu_seconds)
         process.send(self._precautions.applied(self._settings))
         while not child.ended:
             if child.loaded and (requests := self._backlog.take()):

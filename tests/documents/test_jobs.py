@@ -3,11 +3,14 @@
 import os
 import shlex
 import sys
+import time
+from contextlib import closing
+from itertools import chain
 
 import psutil
 import pytest
 
-from pipeline.documents import worker
+from pipeline.documents import child
 from pipeline.documents.extractions import Extractions
 from pipeline.documents.parts import Page, Rejected, Task
 from pipeline.documents.readers import web
@@ -82,6 +85,18 @@ def test_a_file_that_ran_out_of_time_is_tried_again_only_with_more(tmp_path):
         assert list(stored.parts(task, timeout=60)) == [Page(None, "Alpha")]
 
 
+def test_time_for_which_the_run_stood_still_is_not_an_extractions(tmp_path):
+    (tmp_path / "a.html").write_text("<p>Alpha")
+    task = Task(tmp_path / "a.html", "web")
+    with closing(child.ReaderProcess()) as process:
+        list(process.read(task, timeout=60))  # the imports
+        batches = process.read(task, timeout=2)
+        parts = next(batches)
+        time.sleep(2.1)
+        parts += chain.from_iterable(batches)
+    assert parts == [Page(None, "Alpha")]
+
+
 @pytest.mark.parametrize(
     ("code", "cause"),
     [
@@ -95,7 +110,7 @@ def test_a_library_that_crashes_or_swells_rejects_its_file(tmp_path, monkeypatch
     (tmp_path / "a.html").write_text("<p>Alpha")
     (tmp_path / "b.pdf").write_bytes(pdf("Sound."))
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(worker, "MAX_MEMORY", 100 * 2**20)
+    monkeypatch.setattr(child, "MAX_MEMORY", 100 * 2**20)
     bad, good = source(tmp_path, path=tmp_path).rows()
     assert cause in bad.error and good.columns["text"] == "Sound."
 

@@ -83,6 +83,20 @@ def test_a_longer_timeout_tries_a_slow_call_again(coded):
     assert coded.calls() == 5
 
 
+def test_time_for_which_the_run_was_stopped_is_not_a_calls(coded):
+    coded.step("while not os.path.exists(__file__ + '.go'): time.sleep(0.02)")
+    coded.job(steps=[CALL | {"timeout": "3s"}])
+    run = coded.start()
+    wait_until(coded.calls)
+    run.send_signal(signal.SIGSTOP)
+    time.sleep(3.2)
+    run.send_signal(signal.SIGCONT)
+    time.sleep(0.3)
+    coded.write("tools.py.go", "")
+    run.communicate(timeout=60)
+    assert len(coded.rows()) == 4
+
+
 def test_with_no_timeout_a_call_gets_ten_times_the_slowest(coded, monkeypatch):
     monkeypatch.setattr("pipeline.usercode.interpreters.DEFAULT_TIMEOUT", 2)
     coded.step("time.sleep([0.35, 2.3, 0, 0][row['id']])")

@@ -19,9 +19,9 @@ from pipeline.workers import (
     Saved,
     Submit,
     Withdraw,
+    process,
     start_worker,
     supervisor,
-    watchdog,
 )
 from pipeline.workers.base import total
 from tests.fakes import BUDGET, answer, read_log
@@ -31,10 +31,10 @@ from tests.workers.helpers import by_key, collect, of, requests, settings, wait_
 @pytest.fixture
 def impatient(monkeypatch):
     def set_patience():
-        monkeypatch.setattr(watchdog, "PATIENCE", 0.4)
-        monkeypatch.setattr(watchdog, "BUSY_FACTOR", 4)
+        monkeypatch.setattr(process, "PATIENCE", 0.4)
+        monkeypatch.setattr(process, "BUSY_FACTOR", 4)
 
-    for module in watchdog, supervisor:
+    for module in process, supervisor:
         monkeypatch.setattr(module, "TICK", 0.05)
     return set_patience
 
@@ -117,7 +117,7 @@ def test_an_engine_that_waits_for_a_busy_child_is_not_hung(start, impatient, mon
     worker = start()
     collect(worker, 1, Ready)
     impatient()
-    monkeypatch.setattr(watchdog, "BUSY_FACTOR", 100)
+    monkeypatch.setattr(process, "BUSY_FACTOR", 100)
     worker.send(Submit(requests(1, {0: "[[child 1]]"})))
     assert not of(Restart, collect(worker, 1))
 
@@ -173,7 +173,7 @@ def test_a_script_needs_no_main_guard_and_leaves_no_orphan(tmp_path, log):
             run.kill()
         assert run.stdout.read() == b"started\n"
     assert child in family
-    wait_for(lambda: all(is_gone(process.pid) for process in family))
+    wait_for(lambda: all(is_gone(member.pid) for member in family))
 
 
 @pytest.mark.parametrize("cluster", [None, Cluster(workers=1)])

@@ -1,4 +1,4 @@
-from pipeline.workers.watchdog import BUSY_FACTOR, PATIENCE, Watchdog
+from pipeline.workers.process import BUSY_FACTOR, PATIENCE, Watchdog
 
 
 class Machine:
