@@ -81,7 +81,7 @@ def time_walk(
 ) -> tuple[Result, Texts]:
     """A row that fails adds its time, but no row and no tokens."""
     ledger = _Ledger()
-    walk.plan.context.on_answer = ledger.add
+    walk.on_answer = ledger.add
     started = time.perf_counter()
     ended = survey(walk)["rows"]
     seconds = time.perf_counter() - started

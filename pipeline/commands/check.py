@@ -119,10 +119,9 @@ def _served_later(walk: Walk) -> Counter[str]:
     """The requests that pending rows have yet to make of each host, at one for each turn."""
     plan, later = walk.plan, defaultdict[str, float](float)
     for waiting in (each for each in walk.index.outcomes.tally() if each.status == "pending"):
-        start = max(waiting.step, waiting.first_step)  # a row that collects is past its `collect`
         requests = [
             (speaker.model, rows * waiting.rows)
-            for step, rows in plan.ahead(start)
+            for step, rows in plan.ahead(waiting.step)
             for speaker in [each for each in (step.user, step) if each] * _turns(step)
         ]
         is_asking = isinstance(plan.steps[waiting.step], ModelStep)  # and so counted already

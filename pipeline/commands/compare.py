@@ -98,7 +98,7 @@ class Comparison:
         self, variant: Variant, walk: Walk, models: ModelBackends
     ) -> tuple[VariantSummary, dict[str, Predictions]]:
         progress, bill, before = new_summary("running"), _Bill(), models.generated
-        walk.plan.context.on_answer, walk.plan.context.date = bill.add, self._store.pin_date()
+        walk.on_answer, walk.plan.context.date = bill.add, self._store.pin_date()
         models.attach(walk)
 
         def attend() -> None:

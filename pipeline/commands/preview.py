@@ -85,7 +85,7 @@ def _drive(
         asked.append((request, answer))
         prompts.setdefault(step, request)
 
-    plan.context.on_answer, plan.context.date = note, checkpoint.pin_date()
+    walk.on_answer, plan.context.date = note, checkpoint.pin_date()
     models.attach(walk)
     while not walk.done:
         walk.tick(checkpoint.commit)

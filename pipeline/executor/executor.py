@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Generic, NamedTuple, Protocol, TypeVar, cast
 
 from pipeline.executor.stored_answers import StoredAnswers
 from pipeline.executor.stored_returns import StoredReturns
 from pipeline.records import Answer, Request
-from pipeline.records.calls import Call, Invocation, Lookup, Result, Returned, Unavailable
+from pipeline.records.calls import Call, Invocation, Result, Returned, Unavailable
 from pipeline.store import Answers, Store
 
 W = TypeVar("W")  # whoever waits for a result
@@ -41,7 +41,6 @@ class Served(Request):
 
 class Delivery(NamedTuple, Generic[W]):
     waiter: W
-    call: Call
     result: Result
     was_sent: bool  # of the calls that ask the same, only the first is
 
@@ -57,19 +56,21 @@ class Executor(Generic[W]):
         self._outbox: defaultdict[CallBackend[Call], list[Call]] = defaultdict(list)
         self._open: Counter[CallBackend[Call]] = Counter()
         self._calls: dict[str, Call] = {}
-        self._waiters: dict[Hashable, list[W]] = {}
+        self._waiters: dict[Hashable, tuple[Call, list[W]]] = {}  # with the call that was sent
 
     def attach(self, backend: CallBackend[C], *kinds: type[C]) -> None:
         self._backends |= dict.fromkeys(kinds, cast(CallBackend[Call], backend))
 
-    def ask(self, call: Call | Lookup, waiter: W) -> Result | None:
+    def look_up(self, request: Request) -> Answer:
+        """The stored answer, or else one that `is_missing`."""
+        return self._answers.find(request) or Answer(request.key, finish_reason="unfinished")
+
+    def ask(self, call: Call, waiter: W) -> Result | None:
         """The result, or None if `poll` will deliver it."""
         found: Answer | Returned | None
-        if isinstance(call, Lookup):
-            key = call.request.key
-            return self._answers.find(call.request) or Answer(key, finish_reason="unfinished")
-        if waiters := self._waiters.get(shared_key := _coalescing_key(call)):
-            waiters.append(waiter)
+        shared_key = _coalescing_key(call)
+        if under_way := self._waiters.get(shared_key):
+            under_way[1].append(waiter)
             return None
         if isinstance(call, Invocation):
             found = self._returns.find(call)
@@ -79,10 +80,31 @@ class Executor(Generic[W]):
             return found
         if not (backend := self._backends.get(kind_of(call))):
             return Unavailable(call.key)
-        self._calls[call.key], self._waiters[shared_key] = call, [waiter]
+        self._calls[call.key] = call
+        self._waiters[shared_key] = call, [waiter]
         self._outbox[backend].append(call)
         self.sent += 1
         return None
+
+    def withdraw(self, asked: Iterable[tuple[Call, W]]) -> None:
+        """These no longer wait. A call that nobody else waits for is dropped by its backend."""
+        unwanted = defaultdict[CallBackend[Call], set[str]](set)
+        for call, waiter in asked:
+            shared_key = _coalescing_key(call)
+            sent, waiters = self._waiters.get(shared_key, (call, []))
+            if waiter in waiters:
+                waiters.remove(waiter)
+                if not waiters:
+                    del self._waiters[shared_key]
+                    del self._calls[sent.key]
+                    unwanted[self._backends[kind_of(sent)]].add(sent.key)
+        for backend, keys in unwanted.items():
+            unsent = self._outbox.pop(backend, [])
+            if wanted := [call for call in unsent if call.key not in keys]:
+                self._outbox[backend] = wanted
+            if submitted := keys - {call.key for call in unsent}:
+                backend.withdraw(sorted(submitted))
+                self._open[backend] -= len(submitted)
 
     def poll(self, timeout: float) -> list[Delivery[W]]:
         """Send the calls gathered so far, and wait up to `timeout` seconds for a result."""
@@ -116,8 +138,9 @@ class Executor(Generic[W]):
                 continue
             del self._calls[call.key]
             self._open[backend] -= 1
-            for number, waiter in enumerate(self._waiters.pop(_coalescing_key(call))):
-                deliveries.append(Delivery(waiter, call, result, not number))
+            _, waiters = self._waiters.pop(_coalescing_key(call))
+            for number, waiter in enumerate(waiters):
+                deliveries.append(Delivery(waiter, result, not number))
         return deliveries
 
     def _store(self, pairs: list[tuple[Call, Result]]) -> None:

@@ -51,7 +51,7 @@ def counted_marks(
     """Each with its input row's position, from a `share` of rows."""
     # Until a step with `by` has seen every row, only failures have a mark from there on.
     waiting = [count.step for count in index.outcomes.tally() if count.status == "pending"]
-    horizon = min(waiting, default=math.inf) - 1
+    horizon = min(waiting, default=math.inf)
     of_groups: _Best = {}  # under `by`, whose members may be anywhere in the input
     for position, exports in groupby(index.outcomes.exports(share), itemgetter(0)):
         if position in unfinished:
@@ -78,8 +78,8 @@ def _enter(best: _Best, position: int, mark: Mark) -> None:
         held.append((position, mark))
 
 
-def _rank(mark: Mark) -> tuple[int, bool]:
-    return mark["at"], not mark["is_proxy"]
+def _rank(mark: Mark) -> tuple[list[int], bool]:
+    return mark["rounds"], not mark["is_proxy"]
 
 
 class WrongAnswer(NamedTuple):

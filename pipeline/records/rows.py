@@ -56,7 +56,8 @@ class Mark(TypedDict):
 
     step: str
     unit: bytes  # what it is about: the row or sample, or the group that votes
-    at: int  # the step's number, which is higher in a loop's later rounds
+    at: int  # the step's number
+    rounds: list[int]  # of the loops that the step is in; only the last counts
     weight: int  # the samples that it stands for, if its row failed before they were made
     gold: Value
     is_proxy: bool  # of a row that failed earlier or lost a vote, so counted only if no other is

@@ -22,7 +22,7 @@ def check_error_rate(walk: Walk) -> None:
     least = 1 if "max_error_rate" in run.model_fields_set else LEAST_ROWS
     total_is_known = walk.plan.final_weights or not rows["pending"]
     if not total_is_known or total < least or failed <= rate * total:
-        total = walk.recorder.attempted + sum(item.attempted for item in walk.window.items)
+        total = walk.recorder.attempted + sum(item.attempted for item in walk.window.items())
         failed = walk.recorder.attempted_failures
         three_sigma = 3 * math.sqrt(total * rate * (1 - rate))
         if walk.done or total < LEAST_ROWS or failed <= rate * total + three_sigma:

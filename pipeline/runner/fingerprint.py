@@ -37,7 +37,8 @@ def of_job(job: Job, source: inputs.Source, pin: Pin, answers: Answers) -> str:
     output["is_folder"] = job.output.is_folder  # a file has no splits
     if output["format"] in ("jsonl", "parquet"):  # the same rows, written another way
         del output["format"]
-    parts = [of_input(job, source), steps, of_tables(job), job.sampling.seed, job.target, output]
+    labelled = [steps, list(job.labels().values())]  # the index knows a step by its number in these
+    parts = [of_input(job, source), labelled, of_tables(job), job.sampling.seed, job.target, output]
     return keys.digest([*parts, Redos(answers, signatures(job)).version()])
 
 

@@ -1,186 +1,100 @@
-"""Where items wait for each other. Answers come in any order; decisions must not depend on it."""
+"""Where rows wait for earlier ones. Answers come in any order; decisions must not depend on it."""
 
 from __future__ import annotations
 
 import heapq
-from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
+import math
 
-from pipeline.steps import GroupStep, Item, OrderedStep, Pending, Plan
-from pipeline.store import OTHERS, UNDECIDED, Member, Store
-from pipeline.system.time_limit import TooSlow
-from pipeline.templates import RenderError
+from pipeline.runner.window import OpenRow, Task
+from pipeline.steps.base import OrderedStep
+from pipeline.steps.groups import GroupStep
+from pipeline.steps.plan import Plan
+from pipeline.store import Event, NewOutcome
+
+MOST_RELEASED = 256  # at once
 
 
-class Gate:
-    """Stands before one step. It hears of every item that is yet to reach it."""
+class Line:
+    """The tasks that have yet to get past one step, in input order."""
 
     def __init__(self, step: int) -> None:
         self.step = step
+        self._keys: list[bytes] = []  # a heap, which may hold those of tasks that have left
+        self._tasks: dict[bytes, Task] = {}
 
-    def expect(self, item: Item) -> None:
-        """The item has been made."""
+    def join(self, task: Task) -> None:
+        heapq.heappush(self._keys, task.key)
+        self._tasks[task.key] = task
 
-    def forget(self, item: Item) -> None:
-        """The item will not arrive: it has ended, or forked."""
+    def leave(self, task: Task) -> None:
+        self._tasks.pop(task.key, None)
 
-    def hold(self, item: Item) -> None:
-        """The item has arrived. Raises what a step may."""
-        raise NotImplementedError
-
-    def release(self) -> Iterator[Item]:
-        """The items that the step may now see, in the order that it must."""
-        raise NotImplementedError
-
-    def flush(self) -> None:
-        """No more items are coming for the moment."""
-
-
-class OrderGate(Gate):
-    """Lets an item through once every earlier one has gone through or ended."""
-
-    def __init__(self, step: int) -> None:
-        super().__init__(step)
-        self._heap: list[bytes] = []
-        self._expected: dict[bytes, Item | None] = {}  # by sort key; the item once it is here
-
-    def expect(self, item: Item) -> None:
-        heapq.heappush(self._heap, item.sort_key)
-        self._expected[item.sort_key] = None
-
-    def forget(self, item: Item) -> None:
-        self._expected.pop(item.sort_key, None)
-
-    def hold(self, item: Item) -> None:
-        self._expected[item.sort_key] = item
-
-    def release(self) -> Iterator[Item]:
-        while self._heap and not self._is_awaited(self._heap[0]):
-            if item := self._expected.pop(heapq.heappop(self._heap), None):
-                yield item
-
-    def _is_awaited(self, sort_key: bytes) -> bool:
-        return sort_key in self._expected and self._expected[sort_key] is None
+    def first(self) -> Task | None:
+        while self._keys:
+            task = self._tasks.get(self._keys[0])
+            if task and task.step <= self.step:
+                return task
+            self._tasks.pop(heapq.heappop(self._keys), None)
+        return None
 
 
-class BatchingGate(OrderGate):
-    """Gathers the items whose turn has come, for a step that is faster with many at once."""
+class Gate(Line):
+    """Gives tasks their turns at an `OrderedStep`."""
 
-    def __init__(self, step: int, decider: OrderedStep) -> None:
-        super().__init__(step)
-        self._decider, self._due, self._flushed = decider, list[Item](), 0
+    def __init__(self, step: OrderedStep) -> None:
+        super().__init__(step.number)
+        self._ordered = step
+        self._due: list[Task] = []
 
-    def flush(self) -> None:
-        self._due += super().release()
-        self._flushed = len(self._due)
-
-    def release(self) -> Iterator[Item]:
-        self._due += super().release()
-        if self._flushed > 0 or len(self._due) >= self._decider.batch_size:
-            batch, self._due = (
-                self._due[: self._decider.batch_size],
-                self._due[self._decider.batch_size :],
-            )
-            self._flushed -= len(batch)
-            self._decider.look_ahead(batch)
-            yield from batch
-
-
-class _Grouping(Gate):
-    def __init__(self, step: int, decider: GroupStep) -> None:
-        super().__init__(step)
-        self._decider = decider
-        self._ready: deque[Item] = deque()
-
-    def release(self) -> Iterator[Item]:
-        while self._ready:
-            yield self._ready.popleft()
-
-    def _is_loss(self, item: Item) -> bool:
-        """Whether it has ended in a way that the step wants to know of."""
-        return self._decider.counts_losses and item.status not in (None, "pending")
+    def release(self, flush: bool) -> list[Task]:
+        """The tasks that must go on next. Only a `flush` releases less than the step's batch."""
+        while (task := self.first()) and task.turn and task.step == self.step:
+            self.leave(task)
+            self._due.append(task)
+        if not self._due or (len(self._due) < self._ordered.batch_size and not flush):
+            return []
+        batch = self._due[:MOST_RELEASED]
+        del self._due[:MOST_RELEASED]
+        self._ordered.look_ahead([task.turn for task in batch if task.turn])
+        for task in batch:
+            task.turn = None
+        return batch
 
 
-@dataclass(slots=True)
-class _Group:
-    expected: set[Item] = field(default_factory=set)
-    here: list[Item] = field(default_factory=list)
-    members: list[Member] = field(default_factory=list)
-    is_whole: bool = True
+Ending = tuple[NewOutcome, list[Event], OpenRow]
 
 
-class SiblingGate(_Grouping):
-    """Holds the items that came from one row until the last of them is here."""
+class Target(Line):
+    """A job's `target`. It takes outcomes in input order, so that the same rows always count."""
 
-    def __init__(self, step: int, decider: GroupStep) -> None:
-        super().__init__(step, decider)
-        self._start = -1 if decider.reach is None else step - decider.reach
-        self._groups: dict[bytes, _Group] = {}
+    def __init__(self, plan: Plan, wanted: int, kept: int) -> None:
+        super().__init__(len(plan.steps))
+        self._wanted = wanted
+        self.kept = kept
+        self.held: list[tuple[bytes, Ending]] = []  # a heap
+        chooses = any(isinstance(step, GroupStep) for step in plan.steps)
+        self._best_yield = 1 if chooses else plan.weights[0]
+        self._most_kept = plan.weights[0] if plan.final_weights else math.inf  # of an input row
 
-    def expect(self, item: Item) -> None:
-        if item.step > self._start:
-            self._groups.setdefault(item.ancestor(self._start), _Group()).expected.add(item)
+    @property
+    def is_reached(self) -> bool:
+        return self.kept >= self._wanted
 
-    def hold(self, item: Item) -> None:
-        group = self._groups[item.ancestor(self._start)]
-        group.members.append(self._decider.member(item, self.step))
-        group.here.append(item)
-        self.forget(item)
+    def has_room_for(self, rows: int) -> bool:
+        """Whether so many input rows fit even if all are kept, so that their order is moot."""
+        return self.kept + rows * self._most_kept <= self._wanted
 
-    def forget(self, item: Item) -> None:
-        group = self._groups.get(key := item.ancestor(self._start)) if self._groups else None
-        if group is None or item not in group.expected:
-            return
-        group.expected.remove(item)
-        group.is_whole &= item.status != "pending"
-        if self._is_loss(item):
-            group.members.append(self._decider.member(item, self.step))
-        if not group.expected:
-            del self._groups[key]
-            self._decide(group)
+    def rows_wanted(self, closed: int) -> float:
+        """As many input rows as should reach it, and few until their yield is known."""
+        row_yield = (self.kept + self._best_yield) / (closed + 1)
+        return min((self._wanted - self.kept) / row_yield, 64 + 2 * closed)
 
-    def _decide(self, group: _Group) -> None:
-        verdicts = {OTHERS: UNDECIDED}
-        if group.is_whole and group.here:
-            verdicts = self._decider.decide(sorted(group.members, key=lambda each: each.sort_key))
-        for item in group.here:
-            item.verdict = verdicts.get(item.sort_key, verdicts[OTHERS])
-        self._ready.extend(group.here)
+    def hold(self, ending: Ending) -> None:
+        heapq.heappush(self.held, (ending[0].sort_key, ending))
 
-
-class GroupByGate(_Grouping):
-    """For groups under `by`, whose members may be anywhere in the input. They are noted in one
-    pass over it and decided in the next, which finds their answers stored."""
-
-    def __init__(self, step: int, decider: GroupStep, index: Store) -> None:
-        super().__init__(step, decider)
-        self._groups = index.groups
-        self.has_all_members = step <= index.facts.scored
-
-    def hold(self, item: Item) -> None:
-        name, member = self._decider.group(item), self._decider.member(item, self.step)
-        if not self.has_all_members:
-            self._groups.add(self.step, name, member)
-            raise Pending
-        item.verdict = self._groups.verdict(self.step, name, item.sort_key, self._decider.decide)
-        self._ready.append(item)
-
-    def forget(self, item: Item) -> None:
-        if not self.has_all_members and item.step <= self.step and self._is_loss(item):
-            with suppress(RenderError, TooSlow):  # without what `by` reads, it is of no group
-                member = self._decider.member(item, self.step)
-                self._groups.add(self.step, self._decider.group(item), member)
-
-
-def gates_of(plan: Plan, index: Store) -> dict[int, Gate]:
-    gates: dict[int, Gate] = {}
-    for number, step in enumerate(plan.steps):
-        if isinstance(step, GroupStep):
-            gates[number] = (
-                GroupByGate(number, step, index) if step.by else SiblingGate(number, step)
-            )
-        elif isinstance(step, OrderedStep):
-            gates[number] = BatchingGate(number, step) if step.batch_size > 1 else OrderGate(number)
-    return gates
+    def release(self) -> Ending | None:
+        """The earliest outcome, if no task can have an earlier one."""
+        first = self.first()
+        if not self.held or (first and first.item.sort_key <= self.held[0][0]):
+            return None
+        return heapq.heappop(self.held)[1]

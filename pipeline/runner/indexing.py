@@ -112,7 +112,7 @@ def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tel
 def _collected_pieces(plan: Plan) -> Iterator[Piece]:
     """The index has no text of a collected piece, so the last run's rows are split again."""
     split = next(step for step in plan.steps if isinstance(step, Pieces) or step.may_replace)
-    if not isinstance(split, Pieces) or not split.to_collect:
+    if not isinstance(split, Pieces) or not split.is_collected:
         return
     for position, (name, row) in enumerate(plan.context.answers.rows_in_index()):
         item = plan.first_item(Queued(0, position, name, 0, None, row, 0))

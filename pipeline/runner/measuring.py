@@ -7,14 +7,13 @@ import math
 from pipeline.feedback.summary import Metrics, Summary
 from pipeline.metrics.predictions import Predictions, counted_marks
 from pipeline.runner.walk import Walk
-from pipeline.steps.gold import Gold
 
 
 def gather(walk: Walk, share: float = 1) -> dict[str, Predictions]:
     """For each step with a `gold`, from that share of the finished input rows."""
-    found = {step.label: Predictions() for step in walk.plan.steps if isinstance(step, Gold)}
+    found = {gold.step.label: Predictions() for gold in walk.plan.golds}
     if found:
-        unfinished = {item.position for item in walk.window.items}
+        unfinished = walk.window.rows
         for position, mark in counted_marks(walk.index, unfinished, share):
             found[mark["step"]].add(position, mark)
     return found

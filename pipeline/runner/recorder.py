@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterable
 
-from pipeline.steps import Item
-from pipeline.store import NewOutcome, Parent, Store
+from pipeline.runner.window import OpenRow
+from pipeline.store import Event, NewOutcome, Parent, Store
 
 
 class Recorder:
@@ -13,11 +14,12 @@ class Recorder:
         self._index = index
         self.answers_used = 0  # by the rows of this pass, and by those that were finished before
         self.answers_generated = 0  # of those
-        self.attempted = self.attempted_failures = 0  # among the items that have ended
-        self.on_end: Callable[[Item], None] | None = None
-        self._parents: list[Parent] = []
-        self._ended: list[NewOutcome] = []
+        self.attempted = 0  # among the items that have ended
+        self.attempted_failures = 0
+        self.parents: list[Parent] = []
+        self.outcomes: list[NewOutcome] = []
         self._closed: list[int] = []
+        self._events = Counter[Event]()
 
     @property
     def reused(self) -> int:
@@ -26,26 +28,28 @@ class Recorder:
     def begin_pass(self) -> int:
         """Returns how many rows are kept already."""
         self._index.outcomes.forget_unfinished()
+        self._events = self._index.outcomes.events()
         tally = self._index.outcomes.tally()
         self.answers_used = sum(count.requests for count in tally)
         return sum(count.rows for count in tally if count.status == "kept")
 
-    def split(self, parent: Parent) -> None:
-        self._parents.append(parent)
+    def close(self, row: OpenRow) -> None:
+        self._events.update(row.events)
+        self._closed.append(row.rank)
 
-    def ended(self, item: Item) -> None:
-        if self.on_end:
-            self.on_end(item)
-        self._ended.append(item.outcome())
-        self.attempted += item.attempted
-        self.attempted_failures += item.attempted and item.status == "failed"
-
-    def closed(self, rank: int) -> None:
-        self._closed.append(rank)
+    def events(self, open_rows: Iterable[OpenRow]) -> Counter[Event]:
+        """Those of every outcome so far."""
+        events = self._events.copy()
+        events.update(event for row in open_rows for event in row.events)
+        return events
 
     def save(self) -> None:
         """In an order that leaves the index true wherever this is cut short."""
-        self._index.outcomes.add_parents(self._parents)
-        self._index.outcomes.add(self._ended)
-        self._index.spool.finish(self._closed)
-        self._parents, self._ended, self._closed = [], [], []
+        self._index.outcomes.add_parents(self.parents)
+        self._index.outcomes.add(self.outcomes)
+        if self._closed:
+            self._index.spool.finish(self._closed)
+            self._index.outcomes.set_events(self._events)
+        self.parents = []
+        self.outcomes = []
+        self._closed = []

@@ -1,45 +1,38 @@
-"""Moves a window of rows through the steps, as far as the executor's results take them."""
+"""Runs the coroutines of a window of rows, as far as the executor's results take them.
+
+A task yields one of four things: a call, a `Turn`, a `Fork` or an `End`. `Walk._resume` is where
+each is handled, and the rest is about which task goes next.
+"""
 
 from __future__ import annotations
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from pipeline.executor import Delivery, Executor, Served, kind_of
 from pipeline.records import Answer, Request
-from pipeline.records.calls import Result, Unavailable
-from pipeline.runner import passes
-from pipeline.runner.gates import gates_of
+from pipeline.records.calls import Call, Invocation, Lookup, Result, Returned, Unavailable
+from pipeline.runner.gates import Ending, Gate, Line, Target
 from pipeline.runner.recorder import Recorder
-from pipeline.runner.target import Target
-from pipeline.runner.window import Window
-from pipeline.steps import Coroutine, Ended, Item, Pending, Plan
-from pipeline.store import Answers, Status, Store
-from pipeline.system.time_limit import TooSlow, time_limits
-from pipeline.templates import RenderError
+from pipeline.runner.window import ITEM_BYTES, Children, OpenRow, Task, Window
+from pipeline.steps.base import End, Fork, OrderedStep, Pending, Response, Turn
+from pipeline.steps.flow import run_steps
+from pipeline.steps.groups import GroupStep
+from pipeline.steps.item import Item, extended
+from pipeline.steps.plan import Plan
+from pipeline.store import Answers, Store
+from pipeline.system.time_limit import time_limits
+from pipeline.templates.sizes import size_of
 from pipeline.workers.base import ENGINE_CAPACITY
 
 SUBMIT_BATCH = 1024  # calls that are sent together, for the engine to sort and group
 # A row that is decided in input order waits for the slowest of its block. So that few rows are
 # waiting whenever the run stops, such a block is a small share of the calls so far.
-ORDERED_BLOCK, ORDERED_SHARE = 256, 1 / 16
+ORDERED_BLOCK = 256
+ORDERED_SHARE = 1 / 16
 SLICE_SECONDS = 0.25  # the longest that the caller waits to commit and to look at the clock
-
-
-class _Ready(NamedTuple):
-    """An item that can go on: into its next step, or back into one with the result of a call."""
-
-    item: Item
-    coroutine: Coroutine[None] | None = None
-    result: Result | None = None
-    released: bool = False  # by the gate before its step
-
-
-Waiter = tuple[Item, Coroutine[None]]
 
 
 class Walk:
@@ -50,212 +43,322 @@ class Walk:
     """
 
     def __init__(self, plan: Plan, answers: Answers, index: Store) -> None:
-        self.plan, self.index, self.recorder = plan, index, Recorder(index)
+        self.plan = plan
         self.answers = answers
-        self.executor = Executor[Waiter](answers, index, plan.context.retry_failed)
-        self._in_order, self._block, self._block_end = plan.in_order, 0, 0.0
+        self.index = index
+        self.recorder = Recorder(index)
+        self.executor = Executor[Task](answers, index, plan.context.retry_failed)
+        # Hears of each answer, stored ones too, with the label of its step and the row that asked.
+        self.on_answer: Callable[[str, Item, Request, Answer], None] | None = None
+        self.on_end: Callable[[Item], None] | None = None
+        self._capacity = ENGINE_CAPACITY
+        self._in_order = plan.in_order
+        self._block = 0
+        self._block_end = 0.0
+        self._gates: list[Gate] = []
+        self._target: Target | None = None
         self._begin_pass()
-
-    def _begin_pass(self) -> None:
-        kept, wanted = self.recorder.begin_pass(), self.plan.context.job.target
-        self.window = Window(self.plan, self.index.spool)
-        self._gates = gates_of(self.plan, self.index)
-        self._last_step_of_pass = passes.first_incomplete_step(self._gates.values()) or len(
-            self.plan.steps
-        )
-        self._target = Target(self.plan, wanted, kept) if wanted else None
-        self._ready: deque[_Ready] = deque()
-        self._stop_at_target()
 
     @property
     def done(self) -> bool:
         return self.window.is_empty and self._step_for_next_pass() is None
 
-    def tick(
-        self, attend: Callable[[], object] = lambda: None, capacity: int = ENGINE_CAPACITY
-    ) -> None:
-        """Work or wait for a fraction of a second, with about `capacity` items open at most.
+    @property
+    def unfinished(self) -> int:
+        """How many rows have no outcome yet."""
+        held = len(self._target.held) if self._target else 0
+        return self.window.unfinished(self.plan.weights) + held
 
-        Only a slow template can make it longer. `attend` is then called often, and may raise.
+    def tick(
+        self, check_in: Callable[[], object] = lambda: None, capacity: int = ENGINE_CAPACITY
+    ) -> None:
+        """Work or wait for a fraction of a second, with about `capacity` tasks open.
+
+        Only a slow template can make it longer. `check_in` is then called often, and may raise.
         """
-        attend()
+        check_in()
+        self._capacity = capacity
 
         def meanwhile() -> None:
             self._receive(self.executor.poll(0))
-            attend()
+            check_in()
 
         with time_limits(meanwhile):
-            self._advance(capacity, time.monotonic() + SLICE_SECONDS)
+            self._advance(time.monotonic() + SLICE_SECONDS)
+        has_work = self._has_ready(flush=True) or self._may_admit(capacity - SUBMIT_BATCH)
         self.recorder.save()
         if not self.done:
-            is_busy = (
-                self._ready or not self.window.items or self._has_room(capacity - SUBMIT_BATCH)
-            )
-            self._receive(self.executor.poll(0 if is_busy else SLICE_SECONDS))
+            is_idle = self.window.rows and not has_work
+            self._receive(self.executor.poll(SLICE_SECONDS if is_idle else 0))
 
     def stop(self) -> None:
         """Save what is under way, and finish the rows that need nothing more."""
         self._receive(self.executor.stop())
-        end = time.monotonic() + SLICE_SECONDS
 
         def hurry() -> None:
             raise TimeoutError
 
         with suppress(TimeoutError), time_limits(hurry):
-            self._drain(end)
-            self._flush(end)
+            self._run_ready(time.monotonic() + SLICE_SECONDS, flush=True)
 
-    def _advance(self, capacity: int, end: float) -> None:
-        if self.window.is_empty and (step := self._step_for_next_pass()) is not None:
-            self.plan.context.retry_failed = self.executor.retry_failed = False  # once is enough
-            passes.queue_again(self.index, step)
-            self._begin_pass()
-        self._drain(end)
-        if self._has_room(capacity - SUBMIT_BATCH):
-            full = self.executor.sent + SUBMIT_BATCH
-            while self.executor.sent < full and self._has_room(capacity) and time.monotonic() < end:
-                self._add(self.window.admit())
-                self._drain(end)
-        self._flush(end)
+    # One task
 
-    def _flush(self, end: float) -> None:
-        for gate in self._gates.values():
-            gate.flush()
-        if self._ready or self._release():
-            self._drain(end)
+    def _resume(self, task: Task, response: Response | Unavailable) -> None:
+        """Run a task until it waits or returns."""
+        while True:
+            try:
+                if isinstance(response, Unavailable):
+                    effect = task.routine.throw(Pending())
+                else:
+                    effect = task.routine.send(response)
+            except StopIteration as stop:
+                return self._finish(task, stop.value)
+            response = None
+            if isinstance(effect, End):
+                self._end(effect.item, task.row)
+                continue
+            if isinstance(effect, Turn):
+                task.turn = effect
+            elif isinstance(effect, Fork):
+                self._fork(task, effect)
+            elif isinstance(effect, Lookup):
+                response = self.executor.look_up(effect.request)
+            elif isinstance(effect, Invocation) and not self.window.may_go_on(task, self._capacity):
+                task.call = effect
+                self.window.park(task)
+            else:
+                response = self._ask(task, effect)
+            if response is None:
+                return self.window.measure(task)
 
-    def _step_for_next_pass(self) -> int | None:
-        return passes.step_for_next_pass(self._gates.values(), len(self.plan.steps) - 1, self.index)
+    def _ask(self, task: Task, call: Call) -> Result | None:
+        """The stored result, or None if the task must wait for one."""
+        if isinstance(call, Request):
+            task.item.size += sum(len(message["content"]) for message in call.messages)
+        result = self.executor.ask(call, task)
+        if result is None:
+            task.call = call
+            self.window.sent(call)
+        else:
+            task.call = None
+            self._count(task.item, call, result)
+        return result
 
-    def _has_room(self, capacity: int) -> bool:
-        rows = self._target.rows_wanted(self.window.closed) if self._target else math.inf
-        return self.window.has_room(capacity, rows)
-
-    def _receive(self, deliveries: list[Delivery[Waiter]]) -> None:
-        for (item, coroutine), call, result, was_sent in deliveries:
+    def _receive(self, deliveries: list[Delivery[Task]]) -> None:
+        for task, result, was_sent in deliveries:
+            call = task.call
+            assert call
+            task.call = None
+            self.window.answered(call, size_of(result.value) if isinstance(result, Returned) else 0)
             if isinstance(result, Answer):
                 # A server that refuses everything should not be sent half the job to show it.
                 was_refused = result.transient and kind_of(call) is Served
-                item.attempted |= result.finish_reason != "error" or was_refused
+                task.item.attempted |= result.finish_reason != "error" or was_refused
                 self.recorder.answers_generated += was_sent
-            elif not isinstance(result, Unavailable):
-                item.attempted |= result.transient or result.timed_out is not None
-            self._ready.append(_Ready(item, coroutine, result))
+            elif isinstance(result, Returned):
+                task.item.attempted |= result.transient or result.timed_out is not None
+            self._count(task.item, call, result)
+            self._ready.append((task, result))
 
-    def _add(self, item: Item) -> None:
-        self.window.add(item)
-        for gate in self._gates.values():
-            if gate.step >= item.step:
-                gate.expect(item)
+    def _count(self, item: Item, call: Call, result: Result) -> None:
+        if isinstance(call, Request) and isinstance(result, Answer):
+            item.account.requests += 1
+            self.recorder.answers_used += 1
+            if self.on_answer:
+                self.on_answer(self.plan.steps[item.step].label, item, call, result)
+
+    # A task's children
+
+    def _fork(self, task: Task, fork: Fork) -> None:
+        task.children = Children(fork)
+        if fork.stored:
+            self.recorder.parents.append(fork.stored)
+        self._make_child(task)
+
+    def _make_child(self, parent: Task) -> None:
+        """Only the next child waits for room, so that a split of any size takes little memory."""
+        children = parent.children
+        assert children
+        number = children.made
+        if number == children.fork.children:
+            return
+        children.made += 1
+        item, routine = children.fork.start(number)
+        child = Task(extended(parent.key, number), parent.row, item, routine, parent, number)
+        self._open(child, children.fork.until)
+        self.window.park(child)
+
+    def _open(self, task: Task, until: int) -> None:
+        self.window.tasks.add(task)
+        for line in self._lines:
+            if task.step <= line.step <= until:
+                line.join(task)
+
+    def _finish(self, task: Task, results: list[Item]) -> None:
+        self.window.remove(task)
+        for line in self._lines:
+            line.leave(task)
+        parent = task.parent
+        if not parent or not parent.children:
+            return self._let_go(task.row)
+        children = parent.children
+        children.finished += 1
+        if children.fork.until < len(self.plan.steps):  # or else no step is left to want them
+            children.results[task.number] = results
+            self.window.hold(parent, sum(ITEM_BYTES + item.size for item in results))
+        if children.finished == children.fork.children:
+            in_order = (items for _, items in sorted(children.results.items()))
+            self._ready.append((parent, [item for items in in_order for item in items]))
+        return None
+
+    # Outcomes
+
+    def _end(self, item: Item, row: OpenRow) -> None:
+        if item.status == "failed":
+            self.plan.note_failure(item)
+        if self.on_end:
+            self.on_end(item)
+        self.recorder.attempted += item.attempted
+        self.recorder.attempted_failures += item.attempted and item.status == "failed"
+        ending = item.outcome(), item.account.events, row
+        if self._target and not self._target.has_room_for(len(self.window.rows)):
+            row.holds += 1
+            self._target.hold(ending)
+        else:
+            self._record(ending)
+
+    def _record(self, ending: Ending) -> None:
+        outcome, events, row = ending
+        self.recorder.outcomes.append(outcome)
+        row.events += events
         if self._target:
-            self._target.expect(item)
-        self._ready.append(_Ready(item))
+            self._target.kept += outcome.status == "kept"
 
-    def _drain(self, end: float) -> None:
-        while (self._ready or self._release()) and time.monotonic() < end:
-            self._move(*self._ready.popleft())
+    def _let_go(self, row: OpenRow) -> None:
+        row.holds -= 1
+        if not row.holds:
+            self.window.close(row)
+            self.recorder.close(row)
 
-    def _release(self) -> bool:
-        """Let through whatever no longer has to wait for another item."""
-        for item in self._target.release() if self._target else ():
-            self._record(item)
-        for gate in self._gates.values():
-            for item in gate.release():
-                self._ready.append(_Ready(item, released=True))
+    def _fill_target(self, target: Target) -> None:
+        while not target.is_reached and (ending := target.release()):
+            self._record(ending)
+            self._let_go(ending[2])
+        if target.is_reached and not self.window.is_empty:
+            self._drop_the_rest()
+
+    def _drop_the_rest(self) -> None:
+        for row in self.window.rows.values():
+            self.recorder.close(row)
+        self.recorder.save()
+        self.index.spool.finish_all()
+        self.executor.withdraw([(task.call, task) for task in self.window.tasks if task.call])
+        self.window.clear()
+        self._ready.clear()
+        self._gates.clear()
+        self._target = None
+
+    # Which task goes next
+
+    def _advance(self, end: float) -> None:
+        if self.window.is_empty and (step := self._step_for_next_pass()) is not None:
+            self._queue_again(step)
+        self._run_ready(end)
+        if self._may_admit(self._capacity - SUBMIT_BATCH):
+            full = self.executor.sent + SUBMIT_BATCH
+            while self.executor.sent < full and self._may_admit(self._capacity):
+                if time.monotonic() > end:
+                    break
+                self._admit()
+                self._run_ready(end)
+        self._run_ready(end, flush=True)
+
+    def _run_ready(self, end: float, flush: bool = False) -> None:
+        while self._has_ready(flush) and time.monotonic() < end:
+            task, response = self._ready.popleft()
+            if task.children:
+                self.window.release(task)
+            self._resume(task, response)
+
+    def _has_ready(self, flush: bool) -> bool:
+        """If no task is ready, let some go on that wait for their turn or for room."""
+        if self._target:
+            self._fill_target(self._target)
+        for gate in self._gates:
+            if not self._ready:
+                self._ready.extend((task, None) for task in gate.release(flush))
+        while not self._ready and self.window.may_unpark(self._capacity):
+            self._unpark(self.window.unpark())
         return bool(self._ready)
 
-    def _move(
-        self, item: Item, coroutine: Coroutine[None] | None, result: Result | None, released: bool
-    ) -> None:
-        """Take an item through steps until it waits, forks or ends."""
-        steps, used = self.plan.steps, item.requests
-        if item.block is None and self._in_order:
-            item.block = self._current_block()
-        try:
-            while item.step < len(steps):
-                if coroutine is None:
-                    # A `when` took it past a `by` step that is still gathering its members. It
-                    # waits for the next pass, as the other rows do.
-                    if item.step > self._last_step_of_pass:
-                        raise Pending
-                    if not released and (gate := self._gates.get(item.step)):
-                        self.plan.screen(item)
-                        return gate.hold(item)
-                    applied = steps[item.step].apply(item)
-                    if isinstance(applied, list):
-                        return self._fork(item, applied)
-                    coroutine = applied
-                if coroutine and not self._resume(item, coroutine, result):
-                    return None
-                item.step, coroutine, result, released = item.step + 1, None, None, False
-            self._end(item, "kept", None)
-        except Ended as ended:
-            self._end(item, ended.status, str(ended))
-        except (RenderError, TooSlow) as error:
-            item.attempted |= isinstance(error, TooSlow)
-            self._end(item, "failed", str(error))
-        finally:
-            self.recorder.answers_used += item.requests - used
+    def _unpark(self, task: Task) -> None:
+        if task.call:
+            if result := self._ask(task, task.call):
+                self._ready.append((task, result))
+        elif task.parent:
+            self._make_child(task.parent)
+            self._start(task)
 
-    def _current_block(self) -> int:
-        if (sent := self.executor.sent) > self._block_end:
-            self._block += 1
-            self._block_end = sent + min(sent * ORDERED_SHARE, ORDERED_BLOCK)
-        return self._block
+    def _may_admit(self, capacity: int) -> bool:
+        if self._target and len(self.window.rows) >= self._target.rows_wanted(self.window.closed):
+            return False
+        return self.window.may_admit(capacity)
 
-    def _resume(self, item: Item, coroutine: Coroutine[None], result: Result | None) -> bool:
-        """Run a step until it ends (True), or makes a call whose result is not stored."""
-        try:
-            while not isinstance(result, Unavailable):
-                call = coroutine.send(result) if result else next(coroutine)
-                if (result := self.executor.ask(call, (item, coroutine))) is None:
-                    if isinstance(call, Request):
-                        self.window.charge(item, sum(len(m["content"]) for m in call.messages))
-                    return False
-        except StopIteration:
-            return True
-        raise Pending
+    def _admit(self) -> None:
+        row, queued = self.window.admit()
+        item = self.plan.first_item(queued)
+        task = Task(row.rank.to_bytes(8), row, item, run_steps(self.plan.tree, item))
+        self._open(task, len(self.plan.steps))
+        self._start(task)
 
-    def _fork(self, item: Item, children: list[Item]) -> None:
-        if children[0].parents is not item.parents:
-            self.recorder.split(children[0].parents[-1])
-        for child in children:
-            self._add(child)
-        if item.status:
-            return self._end(item, item.status, None)
-        for gate in (*self._gates.values(), *([self._target] if self._target else ())):
-            gate.forget(item)
-        return self._remove(item)
+    def _start(self, task: Task) -> None:
+        if self._in_order:
+            sent = self.executor.sent
+            if sent > self._block_end:
+                self._block += 1
+                self._block_end = sent + min(sent * ORDERED_SHARE, ORDERED_BLOCK)
+            task.item.block = self._block
+        self._ready.append((task, None))
 
-    def _end(self, item: Item, status: Status, reason: str | None) -> None:
-        item.status, item.reason = status, reason
-        if status == "failed":
-            self.plan.mark_failure(item)
-        for gate in self._gates.values():
-            gate.forget(item)
-        if self._target and not self._target.has_room_for(self.window.open_rows):
-            self._target.hold(item)
-        else:
-            self._record(item)
+    # Passes. A step with `by` decides nothing until all rows have reached it, which takes a pass.
+    # The output needs another if a line turns up in two splits, and its later row is kept already.
 
-    def _record(self, item: Item) -> None:
-        if item not in self.window.items:  # the target was reached before it
-            return
-        self.recorder.ended(item)
-        self._remove(item)
+    def _begin_pass(self) -> None:
+        kept = self.recorder.begin_pass()
+        wanted = self.plan.context.job.target
+        steps = self.plan.steps
+        self.window = Window(self.index.spool)
+        self._ready: deque[tuple[Task, Response | Unavailable]] = deque()
+        self._gates = [Gate(step) for step in steps if isinstance(step, OrderedStep)]
+        self._lines: list[Line] = [*self._gates]
+        self._incomplete: list[int] = []  # the `by` steps that have yet to see all rows
+        for step in steps:
+            if isinstance(step, GroupStep) and step.by:
+                step.has_all_members = step.number <= self.index.facts.scored
+                if not step.has_all_members:
+                    self._incomplete.append(step.number)
+        self._target = Target(self.plan, wanted, kept) if wanted else None
         if self._target:
-            self._target.forget(item)
-            self._target.kept += item.status == "kept"
-            self._stop_at_target()
+            self._lines.append(self._target)
+            self._fill_target(self._target)
 
-    def _remove(self, item: Item) -> None:
-        if (rank := self.window.remove(item)) is not None:
-            self.recorder.closed(rank)
+    def _step_for_next_pass(self) -> int | None:
+        """At the end of a pass, the step that another would get past, if one is needed and can."""
+        tally = self.index.outcomes.tally()
+        waiting_at = [count.step for count in tally if count.status == "pending"]
+        if self._incomplete:
+            step = self._incomplete[0]
+            return step if waiting_at and min(waiting_at) >= step else None
+        output = len(self.plan.steps) - 1
+        have_all_arrived = min(waiting_at, default=output) == output
+        return output if self.index.facts.walk_again and have_all_arrived else None
 
-    def _stop_at_target(self) -> None:
-        if self._target and self._target.is_reached:
-            self.recorder.save()
-            self.index.spool.finish_all()
-            self._gates = {}
-            self.window.clear()
-            self._ready.clear()
+    def _queue_again(self, step: int) -> None:
+        self.plan.context.retry_failed = False  # once is enough
+        self.executor.retry_failed = False
+        with self.index.transaction():
+            self.index.facts.scored = step
+            self.index.facts.walk_again = False
+            self.index.outcomes.clear()
+            self.index.spool.enqueue()
+        self._begin_pass()

@@ -1,80 +1,175 @@
-"""Admission: which input rows are open, and whether there is room for another."""
+"""What is open at one time: which rows, their tasks, and whether there is room for more."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from pipeline.steps import Item, Plan
+from pipeline.records.calls import Call, Invocation
+from pipeline.steps.base import Fork, Routine, Turn
+from pipeline.steps.item import Item
+from pipeline.store import Event, Queued
 from pipeline.store.spool import Spool
 
 WINDOW_BYTES = 128 * 1024**2
+ITEM_BYTES = 1024  # what any item takes, beside its columns
+# Rows that are open may go on to this many times the limits at which new ones are admitted.
+SLACK_TASKS = 2
+SLACK_BYTES = 1.5
+LEAST_CALLS = 256  # which the earliest row may have under way in a full window, so that it ends
+FIRST_GUESS_BYTES = 512 * 1024  # for a result of the user's code, until some have come
 
 
 @dataclass(slots=True)
-class _OpenRow:
-    rank: int
+class OpenRow:
+    """An input row, until all that came of it is recorded."""
+
+    position: int
+    rank: int  # in the queue
     size: int
-    items: int = 0
+    holds: int = 1  # its task, and its outcomes that wait for a `target`
+    events: list[Event] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """An item and its coroutine. It waits for a call, for its turn, or for its children."""
+
+    key: bytes  # in the order that the rows were admitted, and then in input order
+    row: OpenRow
+    item: Item
+    routine: Routine[list[Item]]
+    parent: Task | None = None
+    number: int = 0  # among its parent's children
+    size: int = 0  # the bytes that the window counts for it
+    call: Call | None = None
+    turn: Turn | None = None
+    children: Children | None = None
+
+    @property
+    def step(self) -> int:
+        """The first that it may yet have to take itself."""
+        return self.children.fork.until + 1 if self.children else self.item.step
+
+
+@dataclass(slots=True)
+class Children:
+    """How far a task's `Fork` has got."""
+
+    fork: Fork
+    made: int = 0
+    finished: int = 0
+    size: int = 0  # of their results
+    results: dict[int, list[Item]] = field(default_factory=dict)  # by the child's number
 
 
 class Window:
-    def __init__(self, plan: Plan, spool: Spool) -> None:
-        self._plan, self._queue = plan, spool.queued()
+    def __init__(self, spool: Spool) -> None:
+        self._queue = spool.queued()
         self.queued = spool.count_queued()
         self.closed = len(spool) - self.queued
-        self.items: set[Item] = set()
-        self._rows: dict[int, _OpenRow] = {}
+        self.rows: dict[int, OpenRow] = {}  # by position, the earliest admitted first
+        self.tasks: set[Task] = set()
+        self._parked: list[tuple[bytes, Task]] = []  # a heap of those that wait for room
         self._bytes = 0
+        self._calls = 0  # under way
+        self._invocations = 0  # among those
+        self._result_bytes: float = FIRST_GUESS_BYTES
 
     @property
     def is_empty(self) -> bool:
-        return not self.items and not self.queued
+        return not self.rows and not self.queued
 
-    @property
-    def open_rows(self) -> int:
-        return len(self._rows)
+    def items(self) -> Iterator[Item]:
+        """Those that are made, and have yet to end."""
+        for task in self.tasks:
+            if task.children:
+                gathered = (item for items in task.children.results.values() for item in items)
+                yield from (item for item in gathered if not item.status)
+            elif not task.item.status:
+                yield task.item
 
-    @property
-    def unfinished(self) -> int:
-        """Rows with no outcome yet, counting each that `n` is going to make."""
-        weights = self._plan.weights
-        under_way = sum(1 if item.status else weights[item.step] for item in self.items)
-        return self.queued * weights[0] + under_way
+    def unfinished(self, weights: list[int]) -> int:
+        """How many rows have yet to end, counting each that `n` is going to make."""
+        rows = self.queued * weights[0]
+        rows += sum(weights[item.step] for item in self.items())
+        for task in self.tasks:
+            if children := task.children:
+                rows += (children.fork.children - children.made) * weights[task.item.step]
+        return rows
 
-    def has_room(self, items: int, rows: float) -> bool:
-        """Under these limits on open items and open input rows."""
-        if not self.queued or (self.items and len(self.items) > items):
+    def may_admit(self, capacity: int) -> bool:
+        if not self.queued or self._parked:
             return False
-        return self._bytes < WINDOW_BYTES and self.open_rows < rows
+        return not self.rows or (len(self.tasks) <= capacity and self._used < WINDOW_BYTES)
 
-    def admit(self) -> Item:
-        """Open the next input row. Its item is yet to be added."""
+    def admit(self) -> tuple[OpenRow, Queued]:
         queued = next(self._queue)
         self.queued -= 1
-        self._rows[queued.position] = _OpenRow(queued.rank, queued.size)
-        self._bytes += queued.size
-        return self._plan.first_item(queued)
+        row = self.rows[queued.position] = OpenRow(queued.position, queued.rank, queued.size)
+        self._bytes += row.size
+        return row, queued
 
-    def add(self, item: Item) -> None:
-        self.items.add(item)
-        self._rows[item.position].items += 1
+    def close(self, row: OpenRow) -> None:
+        del self.rows[row.position]
+        self._bytes -= row.size
+        self.closed += 1
 
-    def charge(self, item: Item, size: int) -> None:
-        """The item's row holds so many more bytes, until it closes."""
-        self._rows[item.position].size += size
+    def may_go_on(self, task: Task, capacity: int) -> bool:
+        """Whether a task may start, or call the user's code. Either can take much memory."""
+        running = len(self.tasks) - len(self._parked)
+        if running <= SLACK_TASKS * capacity and self._used < SLACK_BYTES * WINDOW_BYTES:
+            return True
+        is_earliest = task.row is next(iter(self.rows.values()))
+        return is_earliest and self._calls < min(capacity, LEAST_CALLS)
+
+    def park(self, task: Task) -> None:
+        heapq.heappush(self._parked, (task.key, task))
+
+    def may_unpark(self, capacity: int) -> bool:
+        return bool(self._parked) and self.may_go_on(self._parked[0][1], capacity)
+
+    def unpark(self) -> Task:
+        return heapq.heappop(self._parked)[1]
+
+    def sent(self, call: Call) -> None:
+        self._calls += 1
+        self._invocations += isinstance(call, Invocation)
+
+    def answered(self, call: Call, size: int) -> None:
+        self._calls -= 1
+        if isinstance(call, Invocation):
+            self._invocations -= 1
+            self._result_bytes = max(size, 0.9 * self._result_bytes)
+
+    def measure(self, task: Task) -> None:
+        """Count what its item has grown by."""
+        self._bytes += task.item.size - task.size
+        task.size = task.item.size
+
+    def hold(self, parent: Task, size: int) -> None:
+        """Count what a child has returned, until its parent goes on."""
+        assert parent.children
+        parent.children.size += size
         self._bytes += size
 
-    def remove(self, item: Item) -> int | None:
-        """If that closes its input row, the row's rank in the queue."""
-        self.items.remove(item)
-        row = self._rows[item.position]
-        row.items -= 1
-        if row.items:
-            return None
-        self._bytes -= self._rows.pop(item.position).size
-        self.closed += 1
-        return row.rank
+    def release(self, parent: Task) -> None:
+        """Its children have all returned, and it goes on."""
+        assert parent.children
+        self._bytes -= parent.children.size
+        parent.children = None
+
+    def remove(self, task: Task) -> None:
+        self.tasks.remove(task)
+        self._bytes -= task.size
 
     def clear(self) -> None:
         self.queued = 0
-        self.items.clear()
+        self.rows.clear()
+        self.tasks.clear()
+        self._parked.clear()
+
+    @property
+    def _used(self) -> float:
+        return self._bytes + self._invocations * self._result_bytes

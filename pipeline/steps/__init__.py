@@ -1,13 +1,12 @@
 """What happens to a row between the input and the output."""
 
-from pipeline.steps.base import Context, Coroutine, Ended, Failed, OrderedStep, Pending, Step
+from pipeline.steps.base import Context, Ended, Failed, OrderedStep, Pending, Routine, Step
 from pipeline.steps.groups import GroupStep
 from pipeline.steps.item import Item
 from pipeline.steps.plan import Plan
 
 __all__ = [
     "Context",
-    "Coroutine",
     "Ended",
     "Failed",
     "GroupStep",
@@ -15,5 +14,6 @@ __all__ = [
     "OrderedStep",
     "Pending",
     "Plan",
+    "Routine",
     "Step",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, TypeVar, cast, overload
+from typing import ClassVar, NamedTuple, TypeVar, cast, overload
 
 from pipeline.documents.extractions import Extractions
 from pipeline.feedback.errors import JobError, Tell
@@ -18,9 +18,9 @@ from pipeline.records import Answer, Model, Request, keys, values
 from pipeline.records.calls import Call, Code, Invocation, Lookup, Returned
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.item import Cuts, Item
-from pipeline.store import Answers, Status, Store, names
-from pipeline.store.redos import Redo, Redos
-from pipeline.templates import Compiled, Condition, Expression, Template
+from pipeline.store import Answers, Parent, Status, Store, names
+from pipeline.store.redos import AskedCall, Redo, Redos
+from pipeline.templates import Compiled, Condition, Expression, Template, sizes
 from pipeline.templates.inference import Use
 from pipeline.usercode import versions
 from pipeline.usercode.calling import Inspected
@@ -29,15 +29,52 @@ C = TypeVar("C", bound=Compiled)
 T = TypeVar("T")
 V = TypeVar("V", bound=Value)
 
-# A generator that yields calls through `result_of`, and is sent the result of each.
-Coroutine = Generator[Call | Lookup, Answer | Returned, T]
+
+class Turn(NamedTuple):
+    """Waits until every earlier row has gone past this step, or ended."""
+
+    preview: object = None  # for the step's `look_ahead`
+
+
+class Fork(NamedTuple):
+    """Runs children side by side. They are made one by one, as there is room for them."""
+
+    children: int
+    start: Callable[[int], tuple[Item, Routine[list[Item]]]]
+    until: int  # the number of the last step that they take
+    stored: Parent | None = None
+
+
+class End(NamedTuple):
+    """Records what has become of an item."""
+
+    item: Item
+
+
+Effect = Call | Lookup | Turn | Fork | End
+Response = Answer | Returned | list[Item] | None
+
+# A generator that yields effects, and is sent the response to each. `runner/walk.py` runs them.
+Routine = Generator[Effect, Response, T]
+
+
+class Split(NamedTuple):
+    """The items that go on in place of one."""
+
+    size: int
+    child: Callable[[int], Item]
+    stored: Parent | None = None  # if they are pieces
+    # What is left of the step for each of them to do.
+    then: Callable[[Item], Routine[Split | None]] | None = None
 
 
 @overload
-def result_of(call: Request | Lookup) -> Coroutine[Answer]: ...
+def result_of(call: Request | Lookup) -> Routine[Answer]: ...
 @overload
-def result_of(call: Invocation) -> Coroutine[Returned]: ...
-def result_of(call: Call | Lookup) -> Coroutine[Answer | Returned]:
+def result_of(call: Invocation) -> Routine[Returned]: ...
+@overload
+def result_of(call: Fork) -> Routine[list[Item]]: ...
+def result_of(call: Effect) -> Routine[Response]:
     return (yield call)
 
 
@@ -45,6 +82,10 @@ class Ended(Exception):
     """Raised by a step for an item that goes no further, with the reason."""
 
     status: ClassVar[Status]
+
+
+class Kept(Ended):
+    status = "kept"
 
 
 class Filtered(Ended):
@@ -81,9 +122,7 @@ class Context:
     extractions: Extractions = field(default_factory=Extractions)  # of the documents that it reads
     date: str = ""  # of the first run, for the chat templates that print it
     retry_failed: bool = False
-    # Hears of each answer, stored ones too, with the name of its step and the row that asked.
-    on_answer: Callable[[str, Item, Request, Answer], None] | None = None
-    on_call: Callable[[str, Item, str], None] | None = None  # hears of what a redo could mark
+    traces_calls: bool = False  # whether items remember the calls that a redo could mark
     labels: dict[Location, str] = field(init=False)
     lasting_names: dict[str, str] = field(init=False)  # of the steps, by their labels
     redos: Redos = field(init=False)
@@ -110,13 +149,14 @@ class Context:
 class Step:
     """Sees each item alone, unless it is an `OrderedStep` or a `GroupStep`."""
 
-    calls: ClassVar[bool] = False  # whether it makes calls, whose results are stored
+    calls = False  # whether it makes calls, whose results are stored
     fan_out: int | None = 1  # how many rows one becomes, if that is known beforehand
     may_replace = False  # whether its column may be one that the row has already
 
     def __init__(self, context: Context, location: Location, name: str) -> None:
         self.context, self.location, self.name = context, location, name
         self.label = context.labels.get(location, name)  # `name 2`, if it is the second so named
+        self.number = 0  # in the plan's list of steps, once it is there
         self.columns: dict[str, Value] = {}  # that it adds to every item, with their JSON Schemas
         self.optional_columns: list[str] = []
         self.spare_columns: list[str] = []  # for calls to a row's own tools, if the names are free
@@ -124,15 +164,22 @@ class Step:
         self.uses: dict[Compiled, Use] = {}  # what some of their values are taken for
         self.seed = context.job.sampling.seed
 
-    def apply(self, item: Item) -> list[Item] | Coroutine[None] | None:
-        """Change the item, replace it with others, or start making calls. Raises `Ended`."""
+    def apply(self, item: Item) -> Routine[Split | None] | Split | None:
+        """Change the item, or split it. A step that must wait is a generator. Raises `Ended`."""
         raise NotImplementedError
+
+    def skip(self, item: Item) -> None:
+        """Called instead of `apply` where `when` is false."""
+
+    def miss(self, item: Item) -> None:
+        """Called instead of `apply` for an item that has ended at an earlier step."""
 
     def put(self, item: Item, value: Value, cuts: Cuts | None = None) -> None:
         """Set this step's column. Whatever else it adds to the item must come after."""
         if self.may_replace:
             item.clear(self.name)
         item.added[self.name] = value
+        item.size += sizes.size_of(value)
         if cuts:
             item.mark_truncated(self.name, cuts)
 
@@ -157,16 +204,16 @@ class Step:
         """The redo under which a call is made. `keys_under` says where each would store its result,
         and `identity` tells the call from others that would share it."""
         context = self.context
-        if not context.redos and not context.on_call:
+        if not context.redos and not context.traces_calls:
             return None
         call = keys.digest([keys_under(None)[0], identity])
-        if context.on_call:
-            context.on_call(self.label, item, call)
+        if context.traces_calls:
+            item.calls += (AskedCall(self.label, item.origin.name, call),)
 
         def is_stored(redo: Redo | None) -> bool:
             return context.answers.has_any(*keys_under(redo))
 
-        return context.redos.of_call(self.label, item.row_name, call, is_stored)
+        return context.redos.of_call(self.label, item.origin.name, call, is_stored)
 
     def load(
         self, reference: str, spec: CallsCode, *keys: str | int, is_tool: bool = False
@@ -201,12 +248,12 @@ class Step:
 
 
 class OrderedStep(Step):
-    """Sees items in input order."""
+    """Compares an item with earlier ones, and so yields a `Turn` before it decides."""
 
-    batch_size = 1  # how many items it would rather be shown at once, by `look_ahead`
+    batch_size = 1  # how many turns it would rather be shown at once, by `look_ahead`
 
-    def look_ahead(self, items: list[Item]) -> None:
-        """These will be applied next."""
+    def look_ahead(self, turns: list[Turn]) -> None:
+        """These will be taken next."""
 
 
 def salt_of(redo: Redo | None) -> list[int | str]:

@@ -12,7 +12,7 @@ from pipeline.records.messages import FunctionCall, ToolCall, function_of, param
 from pipeline.records.requests import ServedCall
 from pipeline.records.values import Columns, Value, to_json
 from pipeline.steps import constraints
-from pipeline.steps.base import Coroutine, Failed, Step, brief, result_of, salt_of
+from pipeline.steps.base import Failed, Routine, Step, brief, result_of, salt_of
 from pipeline.steps.item import Item
 from pipeline.store.redos import Redo
 
@@ -59,7 +59,7 @@ def as_text(answer: Answer) -> str:
 
 def run(
     call: ToolCall, code: Code, step: Step, item: Item, identity: list[Value]
-) -> Coroutine[ToolResult]:
+) -> Routine[ToolResult]:
     """A tool may act on the world, so the key has the `identity` of the row and sample."""
     arguments = call["function"]["arguments"]
 
@@ -68,7 +68,7 @@ def run(
         return [keys.digest(["tool", code.version, call["id"], arguments, asker])]
 
     (key,) = keys_under(step.redo_of(item, None, keys_under))
-    invocation = ToolInvocation(key, code, [arguments], item.block or 0, item.row_name)
+    invocation = ToolInvocation(key, code, [arguments], item.block, item.origin.name)
     if (returned := (yield from result_of(invocation))).error is not None:
         raise Failed(returned.error)
     return cast(ToolResult, returned.value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pipeline.job.job import Location
 from pipeline.job.steps import CapSpec
-from pipeline.steps.base import Context, Filtered, OrderedStep, brief
+from pipeline.steps.base import Context, Filtered, OrderedStep, Routine, Turn, brief
 from pipeline.steps.groups import value_key
 from pipeline.steps.item import Item
 from pipeline.templates import expression_or_template
@@ -13,10 +13,12 @@ from pipeline.templates import expression_or_template
 class Cap(OrderedStep):
     def __init__(self, context: Context, location: Location, name: str, spec: CapSpec) -> None:
         super().__init__(context, location, name)
-        self._most, self._by = spec.cap, self.compile(expression_or_template, spec.by, "by")
+        self._most = spec.cap
+        self._by = self.compile(expression_or_template, spec.by, "by")
 
-    def apply(self, item: Item) -> None:
+    def apply(self, item: Item) -> Routine[None]:
         value = self._by.evaluate(item)
+        yield Turn()
         name = f"{item.step} {value_key(value)}"
         if not self.context.index.quotas.claim(name, item.sort_key, self._most):
             raise Filtered(f"over the cap of {self._most:,}: {brief(value)}")

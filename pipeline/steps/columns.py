@@ -14,8 +14,8 @@ class Read(Step):
     """Every job's first step, at which a row that could not be read fails."""
 
     def apply(self, item: Item) -> None:
-        if item.error:
-            raise Failed(item.error)
+        if item.origin.error:
+            raise Failed(item.origin.error)
 
 
 class Keep(Step):

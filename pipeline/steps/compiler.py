@@ -1,4 +1,4 @@
-"""From a job's steps as they are written to the flat list that rows walk.
+"""From a job's steps as they are written to the tree that rows go through.
 
 It follows what a row has at each step, its columns and its open splits, and so can refuse a step
 whose group could not be meant.
@@ -8,30 +8,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import cast
+from dataclasses import dataclass, field, replace
 
 from pipeline.feedback.errors import JobError
 from pipeline.job.job import Location, body
-from pipeline.job.steps import BestSpec, GenerateSpec, LoopSpec, may_replace
+from pipeline.job.steps import GenerateSpec, LoopSpec, may_replace
 from pipeline.job.steps import Step as StepSpec
-from pipeline.steps.base import Context, Step
+from pipeline.steps.base import Context, OrderedStep, Step
 from pipeline.steps.cap import Cap
 from pipeline.steps.columns import Keep, Read, Set
-from pipeline.steps.dedup import Dedup, EmbedStep, dedup_step
-from pipeline.steps.exports import ADDED_META_KEYS, Chat, RankedPair, export_step
-from pipeline.steps.flow import Loop, LoopEnd, RoundEnd, RoundStart, When
+from pipeline.steps.dedup import dedup_step
+from pipeline.steps.exports import ADDED_META_KEYS, Chat, export_step
+from pipeline.steps.flow import Action, Loop, Node, Stage, keep
 from pipeline.steps.generate import Generate
-from pipeline.steps.gold import Gold, Grade
-from pipeline.steps.groups import Best, Collect, GroupStep, Vote
+from pipeline.steps.gold import Gold
+from pipeline.steps.groups import Best, Collect, Group, GroupStep, Ranking, Vote
 from pipeline.steps.model_step import ModelStep
-from pipeline.steps.nesting import Level, Nesting
 from pipeline.steps.python import Python
-from pipeline.steps.samples import Samples
 from pipeline.steps.scoring import Likelihood, Probabilities
-from pipeline.steps.splits import Chunk, Explode, Pieces, Splitting
+from pipeline.steps.splits import Chunk, Explode, Pieces, Samples, Splitting
 
-MAX_STEPS = 10_000  # with each loop written out
+MAX_STEPS = 10_000  # over all rounds
 
 _KINDS: dict[str, Callable[..., Step]] = {
     "keep": Keep,
@@ -49,146 +46,181 @@ _KINDS: dict[str, Callable[..., Step]] = {
 _META_KEYS = ("id", "sample", "source", *ADDED_META_KEYS)
 
 
+@dataclass(frozen=True)
+class _Level:
+    """A split that rows are in."""
+
+    split: Splitting
+    sources: list[Step]  # of the columns that the row had before it
+    is_open: bool = True  # an `n` that a `best` has closed still bounds its winner's pieces
+
+
 @dataclass
 class _Scope:
     """The job's own steps, or those of a loop's round."""
 
     outer: _Scope | None
-    makers: list[Step]  # the steps whose columns a row has by now
-    steps: list[Step] = field(default_factory=list)
-    nesting: Nesting = field(default_factory=Nesting)
+    sources: list[Step]  # the steps whose columns a row has by now
+    nodes: list[Node] = field(default_factory=list)
+    levels: list[_Level] = field(default_factory=list)
+    size: int = 0  # in steps, over all rounds
+
+    @property
+    def open_levels(self) -> list[_Level]:
+        return [level for level in self.levels if level.is_open]
 
     @property
     def open_splits(self) -> list[Splitting]:
-        own = [level.split for level in self.nesting.open]
+        """Those around the loop too."""
+        own = [level.split for level in self.open_levels]
         return self.outer.open_splits + own if self.outer else own
+
+    def ranked_levels(self) -> list[_Level]:
+        """Those that `best` and `preference` span: from the latest `n`, or else all."""
+        if not self.open_levels:
+            return []
+        levels = self.levels[: self.levels.index(self.open_levels[-1]) + 1]
+        starts = [at for at, level in enumerate(levels) if isinstance(level.split, Samples)]
+        return levels[max(starts, default=0) :]
+
+    def close(self, level: _Level) -> None:
+        del self.levels[self.levels.index(level) :]
+
+    def gather(self, decider: Stage, start: int, closes: bool) -> None:
+        """Put the nodes from step `start` on into a group."""
+        first = next(at for at, node in enumerate(self.nodes) if node.last >= start)
+        self.nodes[first:] = [Group(self.nodes[first:], decider, start, closes)]
 
 
 class Compiler:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self.stages: list[Stage] = []  # by the numbers of their steps
         self.generating: list[ModelStep] = []
         self.visible: dict[Step, list[str]] = {}  # what each can read, beside the input and tables
-        self.inside: dict[Step, list[Splitting]] = {}  # the splits that are open at each
-        self._open_splits: dict[GroupStep | Gold, list[Splitting]] = {}
-        scope = _Scope(None, [], [Read(context, ("input",), "input")])
+        self.inside: dict[Step, list[Splitting]] = {}  # the splits that are open after each
+        scope = _Scope(None, [])
+        self._place(scope, Stage(Read(context, ("input",), "input")))
         for location, spec in context.job.resolved_steps():
             self._add(scope, location, spec)
-        generating = [
-            step for step in scope.makers if isinstance(step, ModelStep) and step.converses
-        ]
-        sampled = scope.nesting.sampled(by=bool(context.job.output.by))
-        self.export = export_step(context, generating, sampled)
-        self._append(scope, self.export)
-        if isinstance(self.export, RankedPair):
-            self._rank(scope, self.export, None)
-        if isinstance(self.export, Chat) and self.export.default_step:
-            _check_own_conversation(scope, self.export, self.export.default_step)
-        self.steps, self.makers = scope.steps, scope.makers
-        for step, splits in self._open_splits.items():
-            step.open_splits = {n for n, each in enumerate(self.steps) if each in splits}
-
-    def _append(self, scope: _Scope, step: Step) -> None:
-        scope.steps.append(step)
-        self.visible[step] = _columns(scope.makers, optional=True)
-        self.inside[step] = scope.open_splits
-        if step.columns:
-            scope.makers = [*scope.makers, step]
+        self._add_export(scope)
+        self._screen_before_decisions()
+        self.tree = [*scope.nodes, Action(keep, len(self.stages))]
+        self.sources = scope.sources
 
     def _add(self, scope: _Scope, location: Location, spec: StepSpec) -> None:
-        context, start, before, when = self._context, len(scope.steps), scope.makers, None
-        name = spec.name or context.labels[location]
-        if scope.outer and (key := _needs_all_rows(spec)):
+        context = self._context
+        if scope.outer and (key := _key_for_all_rows(spec)):
             raise JobError(
                 f"{context.job.where(*location, key)}: {key} cannot be inside while, since it "
                 "compares rows that are in different rounds; put it after the loop"
             )
-        if test := getattr(spec, "when", None):
-            self._append(scope, when := When(context, location, name, test))
         if isinstance(spec, GenerateSpec):
             step: Step = self._generate(location, spec)
         else:
+            name = spec.name or context.labels[location]
             step = _KINDS[spec.kind](context, location, name, spec)
         step.may_replace = may_replace(spec, in_loop=bool(scope.outer))
-        self._split(scope, step, start, is_certain=not when and not scope.outer)
-        gold = Gold(step, source, when) if (source := getattr(spec, "gold", None)) else None
-        if gold:
-            self._append(scope, gold)
-        if isinstance(step, Dedup) and step.spec.embedding:
-            self._append(scope, EmbedStep(step, step.spec.embedding))
-        self._append(scope, step)
-        if isinstance(spec, LoopSpec):
-            self._repeat(scope, cast(Loop, step), spec)
-        elif isinstance(spec, BestSpec):
-            self._rank(scope, cast(Best, step), spec)
-        elif isinstance(step, GroupStep):
-            self._join(scope, step, spec.kind)
-        if gold:
-            self._open_splits[gold] = scope.open_splits
-            self._append(scope, Grade(step))
-        if when:
-            when.guarded = scope.steps[start + 1 :]
-            when.new_columns = _columns(scope.makers[len(before) :])
 
-    def _split(self, scope: _Scope, step: Step, start: int, is_certain: bool) -> None:
-        """Open the split that the step is, or that its `n` needs before it."""
-        at = len(scope.steps)
-        if isinstance(step, Splitting):
-            scope.nesting.add(Level(step, at, start, scope.makers))
-        elif isinstance(step, ModelStep) and (step.spec.sampling.n > 1 or step.prompter.from_row):
-            self._append(scope, samples := Samples(step))
-            if step.spec.sampling.n > 1:
-                scope.nesting.add(Level(samples, at, start, scope.makers))
-                samples.fan_out = samples.fan_out if is_certain else None
+        stage = Stage(step)
+        if test := getattr(spec, "when", None):
+            stage.when = step.condition(test, "when")
+        if source := getattr(spec, "gold", None):
+            stage.gold = Gold(step, source, stage.when)
+        if isinstance(step, ModelStep) and (step.spec.sampling.n > 1 or step.prompter.from_row):
+            stage.samples = Samples(step)
+            step.fan_out = step.spec.sampling.n
+            if step.fan_out > 1 and (stage.when or scope.outer):
+                step.fan_out = None
 
-    def _rank(self, scope: _Scope, step: GroupStep, spec: BestSpec | None) -> None:
-        """Find the group of the last step, which is a `best` or else a `preference`."""
-        if step.by:
-            return
-        spanned, has_top = scope.nesting.ranked(), spec is not None and spec.top is not None
-        if not spanned and (has_top or scope.outer):
-            raise _one_row_groups(scope, step, "top" if has_top else "best")
-        if scope.outer or (spanned and isinstance(spanned[0].split, Samples)):
-            step.reach = len(scope.steps) - 1 - spanned[0].start
-        if not has_top:
-            scope.nesting.close_ranked()
+        known = len(scope.sources)
+        self._place(scope, stage)
+        if isinstance(step, Loop) and isinstance(spec, LoopSpec):
+            self._add_body(scope, step, spec)
+            stage.last = len(self.stages) - 1
+        stage.new_columns = _columns(scope.sources[known:])
 
-    def _join(self, scope: _Scope, step: GroupStep, kind: str) -> None:
-        """Find the group of the last step, which is a `vote` or a `collect`."""
-        self._open_splits[step] = scope.open_splits
-        if step.by:
-            return
-        if not scope.nesting.open:
-            raise _one_row_groups(scope, step, kind)
-        level, at = scope.nesting.close_latest(), len(scope.steps) - 1
-        step.reach = at - level.start
-        if isinstance(step, Collect):
-            level.split.to_collect, level.split.fan_out = at - level.at, None
-            scope.makers = [*level.makers, step]
+    def _add_export(self, scope: _Scope) -> None:
+        generating = [s for s in scope.sources if isinstance(s, ModelStep) and s.converses]
+        # A `preference` compares the samples of an open `n`. Under `by`, a `best`'s winners too.
+        levels = scope.levels if self._context.job.output.by else scope.open_levels
+        sampled: list[Step] = [e.split.step for e in levels if isinstance(e.split, Samples)]
+        self.export = export_step(self._context, generating, sampled)
+        self._place(scope, Stage(self.export))
+        if isinstance(self.export, Chat) and self.export.default_step:
+            _check_own_conversation(scope, self.export, self.export.default_step)
 
-    def _repeat(self, scope: _Scope, loop: Loop, spec: LoopSpec) -> None:
-        """Add every round of the loop, which is the last step."""
-        inner = _Scope(scope, scope.makers)
+    def _place(self, scope: _Scope, stage: Stage) -> None:
+        """Number a step, and open or close the split that it does."""
+        step = stage.step
+        step.number = stage.last = len(self.stages)
+        self.stages.append(stage)
+        self.visible[step] = _columns(scope.sources, optional=True)
+        scope.nodes.append(stage)
+        scope.size += 1
+
+        split = stage.samples or step
+        if isinstance(split, Pieces) or (isinstance(split, Samples) and split.n > 1):
+            split.number = step.number
+            stage.opens_split = True
+            scope.levels.append(_Level(split, scope.sources))
+        elif isinstance(step, Ranking) and not step.by:
+            _rank(scope, stage, step)
+        elif isinstance(step, GroupStep) and not step.by:
+            self._join(scope, stage)
+
+        self.inside[step] = scope.open_splits
+        if step.columns:
+            scope.sources = [*scope.sources, step]
+        if stage.gold:
+            stage.gold.open_splits = {split.number: split.n for split in scope.open_splits}
+            if isinstance(step, GroupStep):
+                stage.gold.is_for_group = True
+                stage.gold.group_of = step.group_of if step.by else None
+
+    def _join(self, scope: _Scope, stage: Stage) -> None:
+        """A `vote` or a `collect` closes the latest split."""
+        is_collect = isinstance(stage.step, Collect)
+        if not scope.open_levels:
+            raise _one_row_groups(scope, stage.step, "collect" if is_collect else "vote")
+        level = scope.open_levels[-1]
+        scope.close(level)
+        scope.gather(stage, level.split.number, closes=True)
+        if is_collect:
+            level.split.is_collected = True
+            self.stages[level.split.number].step.fan_out = None
+            scope.sources = level.sources
+
+    def _add_body(self, scope: _Scope, loop: Loop, spec: LoopSpec) -> None:
+        inner = _Scope(scope, scope.sources)
         for location, each in body(loop.location, spec):
             self._add(inner, location, each)
-        if levels := inner.nesting.open:
+        if levels := inner.open_levels:
             raise JobError(
                 f"{levels[0].split.where()}: this splits the row, and a split inside while must "
                 "close within its round; add best, vote or collect after it"
             )
-        loop.new_columns = _columns(inner.makers[len(scope.makers) :])
-        for step in {loop, *inner.steps} & self.visible.keys():  # from the round before, or null
-            self.visible[step] = [*self.visible[step], *loop.new_columns, "round"]
-        steps = [*inner.steps, RoundEnd(loop)]
-        size = spec.rounds * (1 + len(steps))
-        if len(scope.steps) + size > MAX_STEPS:
+        scope.size += spec.rounds * inner.size
+        if scope.size > MAX_STEPS:
             raise JobError(
                 f"{loop.where('rounds')}: all rounds together come to over {MAX_STEPS:,} steps"
             )
-        for done in range(spec.rounds):
-            scope.steps += [RoundStart(loop, done + 1, size - done * (1 + len(steps)) - 1), *steps]
-        scope.steps.append(LoopEnd(loop))
-        scope.makers = inner.makers
+        loop.body = inner.nodes
+        loop.new_columns = _columns(inner.sources[len(scope.sources) :])
+        for stage in self.stages[loop.number :]:  # they are from the round before, or null
+            self.visible[stage.step] += [*loop.new_columns, "round"]
+        scope.sources = inner.sources
+
+    def _screen_before_decisions(self) -> None:
+        """Fail a row that the output is sure to refuse, before it can take another row's place."""
+        templates = self.export.templates
+        optional = {name for each in templates for name in {*each.reads} - {*each.needs}}
+        for stage in reversed(self.stages):
+            step = stage.step
+            if step.may_replace or isinstance(step, Collect) or optional & step.columns.keys():
+                return  # it may replace the text that the output would have refused
+            if isinstance(step, OrderedStep | GroupStep):
+                stage.screen = self.export.refuse_truncated
 
     def _generate(self, location: Location, spec: GenerateSpec) -> ModelStep:
         if spec.name in _META_KEYS:
@@ -213,13 +245,31 @@ def _begin_alike(first: ModelStep, second: ModelStep) -> bool:
     return first.model == second.model and "}}" in os.path.commonprefix(texts)  # noqa: RUF071
 
 
-def _columns(makers: list[Step], optional: bool = False) -> list[str]:
-    names = (name for step in makers for name in (*step.columns, *step.optional_columns * optional))
+def _rank(scope: _Scope, stage: Stage, step: Ranking) -> None:
+    """Find the group of a `best` or a `preference`."""
+    spanned = scope.ranked_levels()
+    if not spanned and (step.top or scope.outer):
+        raise _one_row_groups(scope, step, "top" if step.top else "best")
+    has_samples = bool(spanned) and isinstance(spanned[0].split, Samples)
+    start = spanned[0].split.number if has_samples or scope.outer else 0
+    scope.gather(stage, start, closes=not step.top)
+    if spanned and not step.top:
+        scope.close(spanned[0])
+        if has_samples:
+            scope.levels.append(replace(spanned[0], is_open=False))
+
+
+def _columns(sources: list[Step], optional: bool = False) -> list[str]:
+    names: list[str] = []
+    for step in sources:
+        names += step.columns
+        if optional:
+            names += step.optional_columns
     return list(dict.fromkeys(names))
 
 
-def _needs_all_rows(spec: StepSpec) -> str | None:
-    """The key that makes it so."""
+def _key_for_all_rows(spec: StepSpec) -> str | None:
+    """The key that makes a step compare rows from all over the input, if it has one."""
     if spec.kind in ("dedup", "cap"):
         return spec.kind
     return "by" if getattr(spec, "by", None) else None
@@ -227,9 +277,9 @@ def _needs_all_rows(spec: StepSpec) -> str | None:
 
 def _check_own_conversation(scope: _Scope, export: Step, name: str) -> None:
     """Pieces that are made after a step has answered would all write its one conversation."""
-    answering = [step for step in scope.makers if step.name == name]
-    for level in scope.nesting.open:
-        if isinstance(level.split, Pieces) and all(step in level.makers for step in answering):
+    answering = [step for step in scope.sources if step.name == name]
+    for level in scope.open_levels:
+        if isinstance(level.split, Pieces) and all(step in level.sources for step in answering):
             raise JobError(
                 f"{export.where()}: every piece that {level.split.label} makes would write the "
                 f"same conversation, that of {name}; give prompt and completion, or messages"

@@ -19,7 +19,7 @@ from pipeline.records.calls import Code, Validation
 from pipeline.records.requests import FieldPath
 from pipeline.records.values import Columns, Value
 from pipeline.steps import max_lengths
-from pipeline.steps.base import Coroutine, Failed, Step, brief, result_of
+from pipeline.steps.base import Failed, Routine, Step, brief, result_of
 from pipeline.steps.item import Item, View
 from pipeline.system.time_limit import time_limited
 from pipeline.usercode.calling import Inspected
@@ -38,12 +38,12 @@ class AnswerFormat:
     schema: Columns  # of the column
     check: Callable[[str], Value] | Code  # a pydantic class is the user's code
 
-    def parse(self, answer: str, item: Item) -> Coroutine[Value]:
+    def parse(self, answer: str, item: Item) -> Routine[Value]:
         """The column's value. Raises ValueError with the reason."""
         if not isinstance(code := self.check, Code):
             return code(answer)
         key = keys.digest(["validation", code.version, answer])
-        call = Validation(key, code, [{"answer": answer}], item.block or 0, item.row_name)
+        call = Validation(key, code, [{"answer": answer}], item.block, item.origin.name)
         if (returned := (yield from result_of(call))).error is not None:
             raise ValueError(returned.error)
         return returned.value

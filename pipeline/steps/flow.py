@@ -1,99 +1,200 @@
-"""`when` and `while`. A plan is a flat list, in which a loop's steps stand once for each round, so
-both come down to a test that may skip some steps."""
+"""How a row goes through a job: the steps are a tree, and each row is a coroutine over it.
+
+`when` is an `if`, `while` is a loop, and a split runs its children side by side. `groups.py` has
+the other kind of node, which gathers them again.
+"""
 
 from __future__ import annotations
 
-from typing import cast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, cast
 
 from pipeline.job.job import Location
 from pipeline.job.steps import LoopSpec
 from pipeline.records.values import Value
-from pipeline.steps.base import Context, Step
-from pipeline.steps.item import COMPANIONS, Item, Round
-from pipeline.steps.splits import Splitting
+from pipeline.steps.base import Context, End, Ended, Fork, Kept, Routine, Split, Step, result_of
+from pipeline.steps.gold import Gold
+from pipeline.steps.item import COMPANIONS, Item, Round, extended
 from pipeline.steps.truncation import under
+from pipeline.system.time_limit import TooSlow
+from pipeline.templates import Condition, RenderError
 
 
-class When(Step):
-    def __init__(self, context: Context, location: Location, name: str, test: str) -> None:
-        super().__init__(context, location, name)
-        self.test = self.condition(test, "when")
-        self.guarded: list[Step] = []  # the steps that follow it, and that it may skip
-        self.new_columns: list[str] = []  # theirs
+class Node(Protocol):
+    @property
+    def last(self) -> int:
+        """The number of the last step that it holds."""
 
-    def apply(self, item: Item) -> list[Item] | None:
-        if self.test.evaluate(item):
+    def run(self, item: Item) -> Routine[Split | None]:
+        """Raises `Ended`."""
+
+    def miss(self, item: Item) -> None:
+        """The item ended before it came here."""
+
+
+def run_steps(nodes: Sequence[Node], item: Item) -> Routine[list[Item]]:
+    """Take an item through the nodes, and return what it has become.
+
+    One that has ended is among those, since it still counts as a member of its groups.
+    """
+    for at, node in enumerate(nodes):
+        if item.status:
+            node.miss(item)
+            continue
+        try:
+            split = yield from node.run(item)
+        except (Ended, RenderError, TooSlow) as ending:
+            yield _ended(item, ending)
+            continue
+        if split:
+            return (yield from _fork(split, node, nodes[at + 1 :]))
+    return [item]
+
+
+def _fork(split: Split, node: Node, rest: Sequence[Node]) -> Routine[list[Item]]:
+    """Each child goes through the rest of the nodes."""
+    until = rest[-1].last if rest else node.last
+    if split.then:
+        rest = [Action(split.then, node.last), *rest]
+
+    def start(number: int) -> tuple[Item, Routine[list[Item]]]:
+        child = split.child(number)
+        return child, run_steps(rest, child)
+
+    return result_of(Fork(split.size, start, until, split.stored))
+
+
+def keep(item: Item) -> Routine[None]:
+    """What comes after a job's last step."""
+    raise Kept
+
+
+def _ended(item: Item, ending: BaseException) -> End:
+    item.status = ending.status if isinstance(ending, Ended) else "failed"
+    item.reason = str(ending) or None
+    item.attempted |= isinstance(ending, TooSlow)
+    item.note(item.status)
+    return End(item)
+
+
+@dataclass(slots=True)
+class Action:
+    """A node that is only a function, such as what is left of a step."""
+
+    run: Callable[[Item], Routine[Split | None]]
+    last: int
+
+    def miss(self, item: Item) -> None:
+        pass
+
+
+@dataclass(slots=True)
+class Stage:
+    """The node for one step of the job, with its `when`, its `n` and its `gold`."""
+
+    step: Step
+    last: int = 0
+    when: Condition | None = None
+    new_columns: list[str] = field(default_factory=list)  # which are null where it is skipped
+    samples: Step | None = None
+    opens_split: bool = False
+    gold: Gold | None = None
+    screen: Callable[[Item], None] | None = None  # may fail the item before the step sees it
+
+    def run(self, item: Item) -> Routine[Split | None]:
+        item.step = self.step.number
+        item.note("in")
+        if self.when and not self.when.evaluate(item):
+            return self._skip(item)
+        if self.samples and isinstance(split := self.samples.apply(item), Split):
+            return split._replace(then=self._apply)
+        return (yield from self._apply(item))
+
+    def miss(self, item: Item) -> None:
+        self.step.miss(item)
+
+    def _apply(self, item: Item) -> Routine[Split | None]:
+        if self.gold:
+            self.gold.note(item)
+        if self.screen:
+            self.screen(item)
+        applied = self.step.apply(item)
+        if applied is not None and not isinstance(applied, Split):
+            applied = yield from applied
+        if self.gold and not item.ballot:  # or else its group has yet to decide
+            self.gold.grade(item)
+        return applied
+
+    def _skip(self, item: Item) -> Split | None:
+        self.step.skip(item)
+        item.note("skipped")
+        if not self.opens_split:
+            item.add_nulls(self.new_columns)
             return None
-        copy = _skip(item, len(self.guarded))
-        _add_nulls(copy, self.new_columns)
-        if isinstance(first := self.guarded[0], Splitting):
-            return first.with_whole(item, [copy], item.step + 1)
-        return [copy]
+        whole = item.child(0)  # which is the only member of the split
+        whole.add_nulls(self.new_columns)
+        return Split(1, lambda _: whole)
 
 
 class Loop(Step):
-    """Stands before the first round."""
+    """The `while` step."""
 
     def __init__(self, context: Context, location: Location, name: str, spec: LoopSpec) -> None:
         super().__init__(context, location, name)
-        self.test = self.condition(spec.while_, "while")
+        self._test = self.condition(spec.while_, "while")
+        self.most_rounds = spec.rounds
+        self.body: Sequence[Node] = ()
         self.new_columns: list[str] = []  # its steps', which are null until a round sets them
         if spec.name:
             self.columns[name] = {"type": "array"}
 
-    def apply(self, item: Item) -> None:
-        _add_nulls(item, self.new_columns)
+    def apply(self, item: Item) -> Routine[Split | None]:
+        item.add_nulls(self.new_columns)
         if self.columns:
             self.put(item, [])
         item.rounds += (Round(0, item.sample),)
+        return self._repeat(item)
 
-
-class _PartOfLoop(Step):
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(loop.context, loop.location, loop.name)
-        self._loop = loop
-
-
-class RoundStart(_PartOfLoop):
-    def __init__(self, loop: Loop, number: int, remaining: int) -> None:
-        super().__init__(loop)
-        self.number = number
-        self._remaining = remaining  # steps, in this round and the later ones
-
-    def apply(self, item: Item) -> list[Item] | None:
-        *outer, last = item.rounds
-        item.rounds = (*outer, Round(self.number, last.sample))
-        if not self._loop.test.evaluate(item):
-            return [_skip(item, self._remaining)]
-        item.meta["sample"] = last.sample  # or else each round's `n` would multiply it
+    def _repeat(self, item: Item) -> Routine[Split | None]:
+        sort_key = item.sort_key
+        while self._begin_round(item):
+            item.sort_key = extended(sort_key, item.rounds[-1].number)
+            results = yield from run_steps(self.body, item)
+            if results != [item]:  # a `when` let several pass the step that closes their split
+                return Split(len(results), results.__getitem__, then=self._go_on)
+            if item.status:
+                return None
+            self._end_round(item)
+        item.rounds = item.rounds[:-1]
         return None
 
+    def _go_on(self, item: Item) -> Routine[Split | None]:
+        self._end_round(item)
+        return self._repeat(item)
 
-class RoundEnd(_PartOfLoop):
-    def apply(self, item: Item) -> None:
-        if self._loop.columns:
-            written = item.rounds[-1].columns_set
-            own = [name for name in self._loop.new_columns if name in written]
-            names = [*own, *(f"{name}_{each}" for name in own for each in COMPANIONS)]
-            columns = item.inherited | item.added
-            record: Value = {name: columns[name] for name in names if name in columns}
-            records = cast(list[Value], columns[self.name])
-            item.added[self.name] = [*records, record]
-            cuts = {place: why for place, why in item.cuts.items() if place[0] in names}
-            item.mark_truncated(self.name, under((len(records),), cuts))
+    def _begin_round(self, item: Item) -> bool:
+        *outer, last = item.rounds
+        if last.number == self.most_rounds:
+            return False
+        item.step = self.number
+        item.rounds = (*outer, Round(last.number + 1, last.sample))
+        if not self._test.evaluate(item):
+            return False
+        item.meta["sample"] = last.sample  # or else each round's `n` would multiply it
+        item.note(last.number + 1)
+        return True
 
-
-class LoopEnd(_PartOfLoop):
-    def apply(self, item: Item) -> None:
-        item.rounds = item.rounds[:-1]
-
-
-def _skip(item: Item, steps: int) -> Item:
-    """The item ends here, so that the funnel can count it, and a copy goes on."""
-    copy = item.jump(0, item.step + 1 + steps)
-    item.status, item.attempted = "skipped", False
-    return copy
-
-
-def _add_nulls(item: Item, columns: list[str]) -> None:
-    item.added |= {name: None for name in columns if not item.has(name)}
+    def _end_round(self, item: Item) -> None:
+        """Add the columns that the round set to the loop's own."""
+        if not self.columns:
+            return
+        written = item.rounds[-1].columns_set
+        own = [name for name in self.new_columns if name in written]
+        names = [*own, *(f"{name}_{each}" for name in own for each in COMPANIONS)]
+        columns = item.inherited | item.added
+        record: Value = {name: columns[name] for name in names if name in columns}
+        records = cast(list[Value], columns[self.name])
+        item.added[self.name] = [*records, record]
+        cuts = {place: why for place, why in item.cuts.items() if place[0] in names}
+        item.mark_truncated(self.name, under((len(records),), cuts))

@@ -16,7 +16,7 @@ from pipeline.records import Constraint, Message, Request
 from pipeline.records.messages import ToolCall, as_objects, function_of
 from pipeline.records.values import Columns, Value
 from pipeline.steps import calls, constraints
-from pipeline.steps.base import Context, Coroutine, Failed
+from pipeline.steps.base import Context, Failed, Routine
 from pipeline.steps.constraints import AnswerFormat
 from pipeline.steps.item import Item, View
 from pipeline.steps.model_step import Decoding, ModelStep, Reply, finish_reason, read_answer
@@ -80,7 +80,7 @@ class Generate(ModelStep):
     def constraints(self) -> list[Constraint]:
         return super().constraints + ([self._tools.constraint] if self._tools else [])
 
-    def apply(self, item: Item) -> Coroutine[None]:
+    def apply(self, item: Item) -> Routine[None]:
         scope = self._scope(item)
         conversation = _Conversation(scope, prompt := self.prompter.build(scope))
         if self._tools:
@@ -91,7 +91,7 @@ class Generate(ModelStep):
         yield from self._converse(conversation, turns)
         self._finish(conversation, has_turns=bool(turns))
 
-    def _converse(self, conversation: _Conversation, turns: int) -> Coroutine[None]:
+    def _converse(self, conversation: _Conversation, turns: int) -> Routine[None]:
         item, prompt = conversation.scope.item, conversation.prompt
         for turn in range(turns or 1):
             if self.user:
@@ -136,7 +136,7 @@ class Generate(ModelStep):
 
     def write_user_turn(
         self, item: Item, messages: list[RenderedMessage], turn: int
-    ) -> Coroutine[Reply]:
+    ) -> Routine[Reply]:
         """As a simulated user, write the next message."""
         history = Transcript(
             each.message
@@ -148,7 +148,7 @@ class Generate(ModelStep):
         answer_format = self._format_of(scope, prompt)
         return (yield from self._ask(item, prompt, answer_format, turn, continues=False))
 
-    def _reply(self, conversation: _Conversation, turn: int, is_last: bool) -> Coroutine[Reply]:
+    def _reply(self, conversation: _Conversation, turn: int, is_last: bool) -> Routine[Reply]:
         """Answer the user's latest message, and add to the conversation all that this takes."""
         prompt = conversation.prompt
         answer_format = self._format_of(conversation.scope, prompt)
@@ -176,7 +176,7 @@ class Generate(ModelStep):
         answer_format: AnswerFormat,
         turn: int,
         is_last: bool,
-    ) -> Coroutine[Reply]:
+    ) -> Routine[Reply]:
         item, messages = conversation.scope.item, conversation.prompt.messages
         continues = not is_last or any(tool.code for tool in toolset.tools.values())
         ask = partial(self._ask, item, conversation.prompt, turn=turn, continues=continues)
@@ -203,7 +203,7 @@ class Generate(ModelStep):
 
     def _run_calls(
         self, conversation: _Conversation, toolset: Toolset, made: list[ToolCall]
-    ) -> Coroutine[bool]:
+    ) -> Routine[bool]:
         """Run one turn's calls in their order, unless any is to a tool that is only defined."""
         item = conversation.scope.item
         codes = [code for call in made if (code := toolset.tools[call["function"]["name"]].code)]
@@ -236,7 +236,7 @@ class Generate(ModelStep):
         turn: int,
         continues: bool,
         choice: str | None = None,
-    ) -> Coroutine[Reply]:
+    ) -> Routine[Reply]:
         def request_for(decoding: Decoding, attempt: int) -> Request:
             return self._request(
                 item,
@@ -255,7 +255,7 @@ class Generate(ModelStep):
 
 def _if_meets_constraint(
     reply: Reply, answer_format: AnswerFormat, item: Item
-) -> Coroutine[Reply | None]:
+) -> Routine[Reply | None]:
     """A reply that was written freely, if it happens to meet the constraint."""
     assert reply.request
     constraint = answer_format.constraint

@@ -1,11 +1,17 @@
-"""Steps that make one decision for a group of rows: `best`, `vote` and `collect`."""
+"""Steps that make one decision for a group of rows: `best`, `vote` and `collect`.
+
+A group is the children of a split, which a `Group` node gathers. Under `by`, its members may be
+anywhere in the input. They are then noted in one pass over it and decided in the next, which finds
+their answers stored.
+"""
 
 from __future__ import annotations
 
 import heapq
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
 from typing import ClassVar, cast
 
@@ -20,32 +26,49 @@ from pipeline.steps.base import (
     Filtered,
     Merged,
     Pending,
+    Routine,
+    Split,
     Step,
     brief,
     storable,
 )
-from pipeline.steps.item import Cuts, Item, Place
+from pipeline.steps.flow import Action, Node, Stage, run_steps
+from pipeline.steps.item import Branch, Calls, Cuts, Item, Place, extended
 from pipeline.steps.truncation import trace
 from pipeline.store import OTHERS, Member, Verdict, Verdicts
-from pipeline.templates import Expression, Template, as_number, expression_or_template, sizes
+from pipeline.system.time_limit import TooSlow
+from pipeline.templates import (
+    Expression,
+    RenderError,
+    Template,
+    as_number,
+    expression_or_template,
+    sizes,
+)
 
 _ENDINGS: dict[str, type[Ended]] = {
     ending.status: ending for ending in (Filtered, Failed, Merged, Pending)
 }
+_LOSSES = ("filtered", "failed")
+_AFTER_ALL_CHILDREN = 2**32 - 1
 
 
 class GroupStep(Step):
-    """A gate takes each member's `value`, has the step `decide`, and sets `item.verdict`."""
+    """Takes each member's `value`, then makes one decision, which each member `accept`s."""
 
-    counts_losses: ClassVar[bool] = False  # whether members that ended earlier matter to it
-    by: Expression | Template | None = None
-    reach: int | None = None  # how many steps back its group was one row; None: the input row
-    open_splits: Collection[int] = ()  # the indices of the splitting steps that are open here
+    # Whether the row that goes on stands for its whole group, members that were lost included.
+    speaks_for_all: ClassVar[bool] = False
+
+    def __init__(self, context: Context, location: Location, name: str) -> None:
+        super().__init__(context, location, name)
+        self.by: Expression | Template | None = None
+        self.has_all_members = False  # under `by`: whether an earlier pass has noted them
+        self._calls = defaultdict[str, list[Calls]](list)  # of each such group's members
 
     def group_by(self, by: str | None) -> None:
         self.by = self.compile(expression_or_template, by, "by") if by else None
 
-    def group(self, item: Item) -> str:
+    def group_of(self, item: Item) -> str:
         assert self.by
         return value_key(self.by.evaluate(item))
 
@@ -56,23 +79,142 @@ class GroupStep(Step):
         """Members come in input order, and can be read only once."""
         raise NotImplementedError
 
-    def apply(self, item: Item) -> None:
-        if self.counts_losses and self.context.on_call:  # one row will stand for the whole group
-            start = -1 if self.reach is None else item.step - self.reach
-            group = self.group(item) if self.by else item.ancestor(start)
-            item.decided += ((item.step, group),)
-        if item.verdict.status:
-            raise _ENDINGS[item.verdict.status](item.verdict.value)
+    def accept(self, item: Item, verdict: Verdict) -> None:
+        if verdict.status:
+            raise _ENDINGS[verdict.status](verdict.value or "")
+        item.verdict = verdict.value
 
-    def member(self, item: Item, at: int) -> Member:
-        """Of an item that has ended, or has reached this step, whose number is `at`."""
-        if item.is_collecting and item.step == at:
-            return Member(item.sort_key, item.sort_key, at, None, None)
-        value = item.reason if item.status else self.value(item)
-        return Member(item.sort_key, item.lineage(self.open_splits), item.step, item.status, value)
+    def apply(self, item: Item) -> None:
+        if not self.by:
+            item.ballot = Member(item.sort_key, None, self.value(item))
+            return
+        name = self.group_of(item)
+        member = Member(item.sort_key, None, self.value(item))
+        ledger = self.context.index.groups
+        if not self.has_all_members:
+            ledger.add(self.number, name, member)
+            raise Pending
+        verdict = ledger.verdict(self.number, name, item.sort_key, self.decide)
+        if self.speaks_for_all and self.context.traces_calls:
+            self._calls[name].append(item.calls)
+            if not verdict.status:
+                item.calls = (self._calls[name],)
+        self.accept(item, verdict)
+
+    def skip(self, item: Item) -> None:
+        if self.by and not self.has_all_members:  # no row passes until all have arrived
+            raise Pending
+
+    def miss(self, item: Item) -> None:
+        is_noting = self.by and not self.has_all_members
+        if is_noting and self.speaks_for_all and item.status in _LOSSES:
+            with suppress(RenderError, TooSlow):  # without what `by` reads, it is of no group
+                self.context.index.groups.add(self.number, self.group_of(item), _lost(item))
+
+
+@dataclass(slots=True)
+class Group:
+    """The node for the steps from a split to the one that decides among its children."""
+
+    body: Sequence[Node]  # which ends in `decider`
+    decider: Stage
+    start: int  # the number of the first step whose splits it spans
+    closes: bool  # whether it ends those splits
+
+    @property
+    def last(self) -> int:
+        return self.decider.last
+
+    @property
+    def _step(self) -> GroupStep:
+        return cast(GroupStep, self.decider.step)
+
+    def run(self, item: Item) -> Routine[Split | None]:
+        depth = len(item.route)
+
+        def outer_route(member: Item) -> list[Branch]:
+            return [branch for branch in member.route[depth:] if branch.split < self.start]
+
+        # There are several groups if the body begins before the split, as it does after a `top`.
+        members = yield from run_steps(self.body, item)
+        results: list[Item] = []
+        for outer, group in groupby(members, outer_route):
+            results += yield from self._decide(list(group), depth + len(outer))
+        if len(results) > 1 or len(results[0].route) > depth:
+            return Split(len(results), results.__getitem__)
+        if results[0] is not item:
+            item.become(results[0])
+        return None
+
+    def miss(self, item: Item) -> None:
+        for node in self.body:
+            node.miss(item)
+
+    def _decide(self, group: list[Item], depth: int) -> Routine[list[Item]]:
+        """Return the items that stand for the group from here on. Its splits begin at `depth`."""
+        members = [each.ballot or _lost(each) for each in group if self._is_member(each)]
+        is_whole = all(each.status != "pending" for each in group)
+        calls: Calls = ([each.calls for each in group],) if self._step.context.traces_calls else ()
+        waiting = [each for each in group if each.ballot]
+
+        if isinstance(self._step, Collect) and len(group[0].route) > depth:
+            whole = self._resume(group[0].route[depth].parent)
+            verdict = self._step.join(members) if is_whole else Verdict("pending")
+            verdicts = {whole.sort_key: verdict, OTHERS: Verdict("merged")}
+            waiting.append(whole)
+            group = [whole]
+        elif is_whole and waiting:
+            verdicts = self._step.decide(members)
+        else:
+            verdicts = {OTHERS: Verdict("pending")}
+
+        for item in waiting:
+            verdict = verdicts.get(item.sort_key, verdicts[OTHERS])
+            if self._step.speaks_for_all and verdict.status in (None, "failed"):
+                item.calls = calls
+            yield from self._deliver(verdict, item)
+        return _closed(group, depth) if self.closes else group
+
+    def _is_member(self, item: Item) -> bool:
+        return bool(item.ballot) or (self._step.speaks_for_all and item.status in _LOSSES)
+
+    def _resume(self, parent: Item) -> Item:
+        """The row that was split goes on from here."""
+        parent.step = self.last
+        parent.sort_key = extended(parent.sort_key, _AFTER_ALL_CHILDREN)
+        parent.note("born")
+        return parent
+
+    def _deliver(self, verdict: Verdict, item: Item) -> Routine[list[Item]]:
+        def accept(item: Item) -> Routine[None]:
+            self._step.accept(item, verdict)
+            if self.decider.gold:
+                self.decider.gold.grade(item)
+            yield from ()
+
+        item.ballot = None
+        return run_steps([Action(accept, self.last)], item)
+
+
+def _closed(group: list[Item], depth: int) -> list[Item]:
+    """A split that is closed leaves its winner, or else the member that got furthest."""
+    going_on = [each for each in group if not each.status]
+    undecided = [each for each in group if each.status == "pending"]
+    results = going_on + undecided[:1]
+    if len(results) > 1:  # a `when` let them pass, so they are still told apart by their routes
+        return sorted(results, key=lambda each: each.sort_key)
+    result = results[0] if results else max(group, key=lambda each: each.step)
+    result.route = result.route[:depth]
+    return [result]
+
+
+def _lost(item: Item) -> Member:
+    return Member(item.sort_key, item.status, item.reason)
 
 
 class Ranking(GroupStep):
+    top: int | None = None
+
     def rank_by(self, score: str, key: str) -> None:
         self._score = self.expression(score, key)
         self.uses[self._score] = "score"
@@ -90,20 +232,21 @@ class Best(Ranking):
         super().__init__(context, location, name)
         self.rank_by(spec.best, "best")
         self.group_by(spec.by)
-        self._top = spec.top or 1
+        self.top = spec.top
 
     def value(self, item: Item) -> float:
         return self.score(item)
 
     def decide(self, members: Iterable[Member]) -> Verdicts:
-        best = heapq.nlargest(self._top, members, key=lambda each: cast(float, each.value))
-        rank = f"among the best {self._top:,}" if self._top > 1 else "the best"
+        top = self.top or 1
+        best = heapq.nlargest(top, members, key=lambda each: cast(float, each.value))
+        rank = f"among the best {top:,}" if top > 1 else "the best"
         others = {OTHERS: Verdict("filtered", f"not {rank} of its group")}
         return others | {member.sort_key: Verdict(None) for member in best}
 
 
 class Vote(GroupStep):
-    counts_losses = True
+    speaks_for_all = True
 
     def __init__(self, context: Context, location: Location, name: str, spec: VoteSpec) -> None:
         super().__init__(context, location, name)
@@ -119,7 +262,7 @@ class Vote(GroupStep):
         size = 0
         votes = Counter[str]()
         firsts: dict[str, Member] = {}
-        for member in _fates(members):
+        for member in members:
             size += 1
             if not member.status and member.value is not None:
                 key = value_key(member.value)
@@ -133,20 +276,22 @@ class Vote(GroupStep):
             OTHERS: Verdict("filtered", "not the first with its group's commonest value"),
         }
 
-    def apply(self, item: Item) -> None:
-        super().apply(item)
+    def accept(self, item: Item, verdict: Verdict) -> None:
+        super().accept(item, verdict)
         if self.columns:
-            self.put(item, self.prediction(item)[1])
+            _, share = self.prediction(item)
+            self.put(item, share)
 
     def prediction(self, item: Item) -> tuple[Value, float]:
-        winner, share = cast(tuple[Value, float], item.verdict.value)
+        winner, share = cast(tuple[Value, float], item.verdict)
         return winner, share
 
 
 class Collect(GroupStep):
     """The row that goes on is the one that was split, or under `by` the group's first."""
 
-    counts_losses, fan_out = True, None
+    speaks_for_all = True
+    fan_out = None
 
     def __init__(self, context: Context, location: Location, name: str, spec: CollectSpec) -> None:
         super().__init__(context, location, name)
@@ -159,22 +304,23 @@ class Collect(GroupStep):
         return [storable(value), list(trace(item, value, self._value.evaluate).items())]
 
     def decide(self, members: Iterable[Member]) -> Verdicts:
-        fates, others = list(_fates(members)), {OTHERS: Verdict("merged")}
-        if not (here := [member for member in fates if not member.status]):
-            return others
-        row = here[0] if self.by else here.pop()
-        if failures := [member.value for member in fates if member.status == "failed"]:
-            reason = f"part of it failed: {failures[0]}"
-            return others | {row.sort_key: Verdict("failed", reason)}
-        collected = [member.value for member in here]
-        if excess := sizes.excess_of([value for value, _ in cast(list[list[Value]], collected)]):
-            return others | {row.sort_key: Verdict("failed", excess)}
-        return others | {row.sort_key: Verdict(None, collected)}
+        members = list(members)
+        first = next(member for member in members if not member.status)
+        return {first.sort_key: self.join(members), OTHERS: Verdict("merged")}
 
-    def apply(self, item: Item) -> None:
-        item.is_collecting = False
-        super().apply(item)
-        collected = cast(list[tuple[Value, list[tuple[Place, str]]]], item.verdict.value)
+    def join(self, members: list[Member]) -> Verdict:
+        """The verdict for the row that takes the list."""
+        for member in members:
+            if member.status == "failed":
+                return Verdict("failed", f"part of it failed: {member.value}")
+        collected = [cast(list[Value], member.value) for member in members if not member.status]
+        if excess := sizes.excess_of([value for value, _ in collected]):
+            return Verdict("failed", excess)
+        return Verdict(None, collected)
+
+    def accept(self, item: Item, verdict: Verdict) -> None:
+        super().accept(item, verdict)
+        collected = cast(list[tuple[Value, list[tuple[Place, str]]]], verdict.value)
         cuts: Cuts = {
             (number, *place): reason
             for number, (_, places) in enumerate(collected)
@@ -186,17 +332,3 @@ class Collect(GroupStep):
 def value_key(value: Value) -> str:
     """Equal for values that are, such as 18 and 18.0."""
     return keys.digest(values.canonical(values.comparable(value)))
-
-
-def _fates(members: Iterable[Member]) -> Iterator[Member]:
-    """What became of each sample or piece: its items that are here, or else the one that got
-    furthest. One that skipped the step, or that an earlier `collect` took in, is no member."""
-    for _, same in groupby(members, lambda member: member.lineage):
-        items = list(same)
-        if here := [item for item in items if not item.status]:
-            yield from here
-            continue
-        # A row that fails at its `collect` ends at the same step as its pieces.
-        last = max(items, key=lambda item: (item.step, item.status != "merged"))
-        if last.status not in ("skipped", "merged"):
-            yield last

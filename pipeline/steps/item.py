@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple, cast
-
-import numpy as np
 
 from pipeline.records import Message, values
 from pipeline.records.rows import Exported, FileLine, Mark
 from pipeline.records.values import Columns, Value, find_column
-from pipeline.store import LARGE_BYTES, UNDECIDED, NewOutcome, Parent, Status, Verdict
+from pipeline.store import LARGE_BYTES, Event, Member, NewOutcome, Parent, Status
+from pipeline.store.redos import AskedCall
 
 COMPANIONS = ("reasoning", "messages", "calls")  # a step may add `NAME_reasoning` beside `NAME`
-_POSITION_BYTES, _FORK_BYTES = 8, 4
 
 Place = tuple[str | int, ...]  # the keys that lead to a part of a value; none, for all of it
 Cuts = dict[Place, str]  # where a value holds truncated text, with the cause and its remedy
-Route = tuple[tuple[int, int], ...]  # each splitting step, with the sample or piece taken there
+Calls = tuple["AskedCall | list[Calls]", ...]  # a list has those of each member of a group
+
+
+class Origin(NamedTuple):
+    """The input row that an item came from."""
+
+    position: int
+    name: str  # under which it keeps its answers; see `store/names.py`
+    columns: Columns
+    tables: Mapping[str, Value]
+    group: str  # the rows of one group go to the same split of the dataset
+    error: str | None = None  # why it could not be read
+
+
+class Branch(NamedTuple):
+    """Which sample or piece an item is, in a split that is still open."""
+
+    parent: Item
+    split: int  # the number of the step that made it
+    number: int
+    stored: Parent | None  # what the index holds of the parent, if these are its pieces
 
 
 class Round(NamedTuple):
@@ -28,6 +45,15 @@ class Round(NamedTuple):
     number: int
     sample: int  # `_meta.sample` before the loop
     columns_set: frozenset[str] = frozenset()
+
+
+@dataclass(slots=True)
+class Account:
+    """What is counted when an item ends. In a split, the first child takes it over."""
+
+    requests: int = 0
+    events: list[Event] = field(default_factory=list)  # for the funnel
+    marks: list[Mark] = field(default_factory=list)  # for `gold`
 
 
 @dataclass(slots=True)
@@ -53,40 +79,37 @@ class _Columns(Columns):
 class Item:
     """One row on its way through the steps.
 
-    An input row starts as one item. `n`, `explode` and `chunk` replace it with several.
+    An input row starts as one item. `n`, `explode` and `chunk` give it children.
     """
 
-    position: int  # of its input row
-    sort_key: bytes  # for input order: the position, then a number for each fork
-    row_name: str  # under which its input row keeps its answers; see `store/names.py`
-    name: str  # its own, which for a piece is longer
-    input_columns: Columns  # never changed
-    inherited: Columns  # those, and what steps added to its parents
-    meta: Columns
-    tables: Mapping[str, Value]
-    group: str  # the items of one group share a split
-    error: str | None = None  # why its input row could not be read
-    added: Columns = field(default_factory=dict)
-    parents: tuple[Parent, ...] = ()  # the rows that it is a piece of, outermost first
-    samples: tuple[tuple[str, int], ...] = ()  # which sample of each step, where not the first
-    forks: tuple[int, ...] = ()  # the step at which each number in `sort_key` was added
-    route: Route = ()
-    decided: tuple[tuple[int, object], ...] = ()  # each step that joined a group of it, and which
-    rounds: tuple[Round, ...] = ()  # of the loops that it is in, outermost first
-    exchanges: dict[str, Exchange] = field(default_factory=dict)
-    export: Exported = field(default_factory=Exported)
-    verdict: Verdict = UNDECIDED  # of the group step that it is at
-    embedded: tuple[str, np.ndarray] | None = None  # its text and vector, for the `dedup` ahead
-    is_collecting: bool = False  # whether it is a row that waits for its own pieces
+    origin: Origin
+    sort_key: bytes  # for input order: the position, then a number for each split and round
+    name: str  # its input row's, which for a piece is longer
 
-    step: int = 0  # the one it is at
-    block: int | None = None  # orders its calls among those of other items
+    # What it holds.
+    inherited: Columns  # the input's columns, under those of `layers`
+    meta: Columns
+    added: Columns = field(default_factory=dict)
+    layers: tuple[Columns, ...] = ()  # what steps had added before each split into pieces
+    exchanges: dict[str, Exchange] = field(default_factory=dict)
+    cuts: Cuts = field(default_factory=dict)  # in its columns; replaced, and never changed
+    export: Exported = field(default_factory=Exported)
+
+    # Where it is.
+    step: int = 0
+    route: tuple[Branch, ...] = ()  # through the open splits, outermost first
+    rounds: tuple[Round, ...] = ()  # of the loops that it is in, outermost first
+    samples: tuple[tuple[str, int], ...] = ()  # which sample of each step, where not the first
+    ballot: Member | None = None  # while it waits for its group's verdict
+    verdict: Value = None  # what its latest group decided, if it went on
     status: Status | None = None  # once it has ended
     reason: str | None = None
-    first_step: int = 0  # at which the funnel counts it
-    requests: int = 0
-    marks: tuple[Mark, ...] = ()
-    cuts: Cuts = field(default_factory=dict)  # in its columns; replaced, and never changed
+
+    # What the run keeps track of.
+    account: Account = field(default_factory=Account)
+    size: int = 0  # about how many bytes its steps have made
+    block: int = 0  # orders its calls among those of other items
+    calls: Calls = ()  # that led to it, if `--where` wants to know
     # Whether it counts towards the error rate: this run made a call for it, or waited out a limit.
     attempted: bool = False
 
@@ -137,7 +160,8 @@ class Item:
             return self.added[name]
         if name in self.inherited:
             return self.inherited[name]
-        return self.tables[name] if name in self.tables else self.columns[name]
+        tables = self.origin.tables
+        return tables[name] if name in tables else self.columns[name]
 
     def has(self, column: str) -> bool:
         return column in self.added or column in self.inherited
@@ -161,81 +185,98 @@ class Item:
         if cuts:
             self.cuts = self.cuts | {(column, *place): why for place, why in cuts.items()}
 
-    def ancestor(self, step: int) -> bytes:
-        """The sort key of the item that reached that step, and became this one."""
-        return self.sort_key[: _POSITION_BYTES + _FORK_BYTES * bisect_left(self.forks, step)]
+    def add_nulls(self, columns: list[str]) -> None:
+        self.added |= {name: None for name in columns if not self.has(name)}
+
+    def note(self, event: str | int) -> None:
+        """Count something that happens to it at this step."""
+        self.account.events.append((self.step, event))
+
+    def child(self, number: int, stored: Parent | None = None) -> Item:
+        """A copy, as one of those that this step splits it into."""
+        child = Item(
+            self.origin,
+            extended(self.sort_key, number),
+            self.name,
+            self.inherited,
+            dict(self.meta),
+            added=dict(self.added),
+            layers=self.layers,
+            exchanges=dict(self.exchanges),
+            cuts=self.cuts,
+            step=self.step,
+            route=(*self.route, Branch(self, self.step, number, stored)),
+            rounds=self.rounds,
+            samples=self.samples,
+            block=self.block,
+            calls=self.calls,
+            attempted=self.attempted,
+        )
+        if number == 0:
+            child.account = self.account
+            self.account = Account()
+        else:
+            child.note("born")
+        return child
+
+    def become(self, other: Item) -> None:
+        """Go on as one of its descendants, such as the winner of a vote."""
+        size = self.size + other.size
+        for each in fields(self):
+            setattr(self, each.name, getattr(other, each.name))
+        self.size = size
 
     def lineage(self, splits: Collection[int]) -> bytes:
-        """Its sort key, as if it had forked only at those steps."""
-        starts = range(_POSITION_BYTES, len(self.sort_key), _FORK_BYTES)
-        forks = zip(self.forks, starts, strict=True)
-        numbers = (self.sort_key[at : at + _FORK_BYTES] for step, at in forks if step in splits)
-        return self.sort_key[:_POSITION_BYTES] + b"".join(numbers)
+        """Which row it is, counting only the splits that those steps made."""
+        key = self.origin.position.to_bytes(8)
+        for branch in self.route:
+            if branch.split in splits:
+                key = extended(key, branch.number)
+        return key
+
+    def as_parent(self, pieces: int, replacing: str) -> Parent:
+        """What the index keeps of an item that is split into pieces, which share its columns."""
+        parents = self._stored_parents()
+        own = self._own_columns()
+        sizes = dict(parents[-1].large) if parents else {}
+        unmeasured = own if parents else self.inherited | self.added
+        for name, value in unmeasured.items():
+            sizes[name] = len(values.dumps(value))
+        sizes.pop(replacing, None)
+        large = {name: size for name, size in sizes.items() if size >= LARGE_BYTES}
+        return Parent(self.sort_key, pieces, large, own)
 
     def outcome(self) -> NewOutcome:
         """What the index keeps of an item that has ended."""
         assert self.status
-        counts = (self.status, self.first_step, self.step, self.requests, bool(self.cuts))
-        is_row = self.status not in ("skipped", "merged")
-        added = (self.added if is_row else {}) | {"_meta": self.meta}
-        export = self.export | {"marks": list(self.marks)} if self.marks else self.export
-        parents = tuple([parent.sort_key for parent in self.parents])
+        own = {} if self.status == "merged" else self._own_columns()
+        marks = self.account.marks
         return NewOutcome(
-            self.position, self.sort_key, *counts, self.reason, added, export, parents
+            self.origin.position,
+            self.sort_key,
+            self.status,
+            self.step,
+            self.account.requests,
+            bool(self.cuts),
+            self.reason,
+            own | {"_meta": self.meta},
+            self.export | {"marks": marks} if marks else self.export,
+            tuple([parent.sort_key for parent in self._stored_parents()]),
         )
 
-    def jump(self, number: int, step: int) -> Item:
-        """A copy for a later step, from which the funnel counts it."""
-        return Item(
-            self.position,
-            self.sort_key + number.to_bytes(_FORK_BYTES),
-            self.row_name,
-            self.name,
-            self.input_columns,
-            self.inherited,
-            dict(self.meta),
-            self.tables,
-            self.group,
-            added=dict(self.added),
-            parents=self.parents,
-            samples=self.samples,
-            forks=(*self.forks, self.step),
-            route=self.route,
-            decided=self.decided,
-            rounds=self.rounds,
-            exchanges=dict(self.exchanges),
-            step=step,
-            first_step=step,
-            cuts=self.cuts,
-            attempted=self.attempted,
-        )
+    def _stored_parents(self) -> list[Parent]:
+        return [branch.stored for branch in self.route if branch.stored]
 
-    def fork(self, number: int) -> Item:
-        """A copy for the next step. The first takes this item's place in the counts."""
-        child = self.jump(number, self.step + 1)
-        child.route += ((self.step, number),)
-        if not number:
-            child.first_step, child.requests = self.first_step, self.requests
-            child.marks = self.marks
-        return child
-
-    def split(self, names: list[str], replacing: str) -> list[Item]:
-        """Forks that each have an id of their own, and that share this item's other columns."""
-        count = len(names)
-        inherited, known = (
-            self.inherited | self.added,
-            self.parents[-1].large if self.parents else {},
-        )
-        unmeasured = self.added if self.parents else inherited
-        sizes = known | {name: len(values.dumps(value)) for name, value in unmeasured.items()}
-        large = {n: size for n, size in sizes.items() if size >= LARGE_BYTES and n != replacing}
-        parents = (*self.parents, Parent(self.sort_key, count, large, self.added))
-        pieces = [self.fork(number) for number in range(count)]
-        for number, piece in enumerate(pieces):
-            piece.inherited, piece.added, piece.parents = inherited, {}, parents
-            piece.meta["id"] = f"{self.id}/{number}"
-            piece.name = f"{self.name}/{names[number]}"
-        return pieces
+    def _own_columns(self) -> Columns:
+        """What steps have added since the latest split into pieces that is still open."""
+        shared = 0
+        for branch in self.route:
+            if branch.stored:
+                shared = len(branch.parent.layers) + 1
+        own: Columns = {}
+        for layer in (*self.layers[shared:], self.added):
+            own |= layer
+        return own
 
 
 @dataclass(slots=True)
@@ -248,3 +289,8 @@ class View:
 
     def lookup(self, name: str) -> Value:
         return self.extra[name] if name in self.extra else self.item.lookup(name)
+
+
+def extended(sort_key: bytes, number: int) -> bytes:
+    """The key of a row's child or round, which sorts after that row and before the next."""
+    return sort_key + number.to_bytes(4)

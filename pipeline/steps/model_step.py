@@ -21,7 +21,7 @@ from pipeline.records.calls import Lookup
 from pipeline.records.messages import ToolCall
 from pipeline.records.values import Columns, Value
 from pipeline.steps import calls, constraints, truncation
-from pipeline.steps.base import Context, Coroutine, Failed, Step, result_of
+from pipeline.steps.base import Context, Failed, Routine, Step, result_of
 from pipeline.steps.constraints import AnswerFormat, FormatSource
 from pipeline.steps.item import Cuts, Item, View
 from pipeline.steps.prompts import Prompt, Prompter
@@ -89,7 +89,7 @@ class _Budget:
     may_renew: bool
     first: int = 0  # the attempt from which they are counted
 
-    def allows(self, request: Request, attempt: int, tries: int) -> Coroutine[bool]:
+    def allows(self, request: Request, attempt: int, tries: int) -> Routine[bool]:
         if attempt < self.first + tries:
             return True
         if not (yield from result_of(Lookup(request))).is_missing:
@@ -178,6 +178,7 @@ class ModelStep(Step):
         messages = [each.sent for each in prompt.messages]
         raw = prompt.row_request.raw if prompt.row_request else not messages
         has_begun = attempt or self.user or any(each.answer for each in prompt.messages)
+        has_begun = has_begun or any(each.number > 1 for each in item.rounds)
         redo = decoding.redo
         key, text_key, seed = keys.of_request(
             messages,
@@ -214,10 +215,10 @@ class ModelStep(Step):
             trusted=tuple(spans),
             # Rows that are nearer their end go first, so that a stopped job holds whole rows.
             priority=2 * item.step + bool(turn or has_begun),
-            block=item.block or 0,
+            block=item.block,
             continues=continues or self.is_continued,
             text_key=text_key,
-            row=item.row_name,
+            row=item.origin.name,
             reasoning_effort=decoding.reasoning_effort,
             raw=raw,
             date=self.context.date,
@@ -240,7 +241,7 @@ class ModelStep(Step):
         decoding: Decoding,
         answer_format: AnswerFormat,
         retries_cut: bool,
-    ) -> Coroutine[Reply]:
+    ) -> Routine[Reply]:
         """Go through the stored attempts, and make new ones while that can help.
 
         Free text that is cut is not tried again, which would only favour short answers. If every
@@ -259,7 +260,7 @@ class ModelStep(Step):
         budget = _Budget(may_renew=self.context.retry_failed)
         for attempt in itertools.count(first):
             request = request_for(decoding, attempt)
-            answer = whole.examined((yield from self._answer(item, request)), request)
+            answer = whole.examined((yield from _answer(request)), request)
             outcome = yield from _outcome(answer, request, answer_format, item)
             if answer.finish_reason == "repetition":
                 decoding = decoding.after_loop(self.model)
@@ -273,15 +274,6 @@ class ModelStep(Step):
         if isinstance(outcome, Failed):
             raise outcome
         return outcome
-
-    def _answer(self, item: Item, request: Request) -> Coroutine[Answer]:
-        answer = yield from result_of(request)
-        item.requests += 1
-        if self.context.on_answer:
-            self.context.on_answer(self.label, item, request, answer)
-        if answer.finish_reason == "error":
-            raise Failed(answer.error)
-        return answer
 
     def _set_columns(
         self, item: Item, replies: list[Reply], listed: bool = False, answers: Sequence[Answer] = ()
@@ -347,9 +339,16 @@ def _sampling(spec: generation.SamplingSpec) -> Sampling:
     return Sampling(**options)
 
 
+def _answer(request: Request) -> Routine[Answer]:
+    answer = yield from result_of(request)
+    if answer.finish_reason == "error":
+        raise Failed(answer.error)
+    return answer
+
+
 def _first_attempt(
     request_for: Callable[[int], Request], answer_format: AnswerFormat, item: Item
-) -> Coroutine[int]:
+) -> Routine[int]:
     """A row that succeeded on a retry keeps that answer, though with a higher `max_tokens` the
     attempt that was cut before it could now be finished."""
     cut = False
@@ -370,7 +369,7 @@ def _first_attempt(
 
 def _outcome(
     answer: Answer, request: Request, answer_format: AnswerFormat, item: Item
-) -> Coroutine[Reply | Failed]:
+) -> Routine[Reply | Failed]:
     """If the row fails, rejected.jsonl shows what the model wrote."""
     try:
         reply = yield from read_answer(answer, request, answer_format, item)
@@ -383,7 +382,7 @@ def _outcome(
 
 def read_answer(
     answer: Answer, request: Request, answer_format: AnswerFormat, item: Item
-) -> Coroutine[Reply]:
+) -> Routine[Reply]:
     """Read an examined answer, and mark what is truncated. Raises ValueError if it is unusable."""
     may_call = request.tools or answer.tool_calls
     if answer.answered and may_call and (made := calls.calls_in(answer, request)):

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import difflib
 import math
-import operator
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from itertools import accumulate
 
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
@@ -16,12 +14,9 @@ from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.base import Context, OrderedStep, Step
 from pipeline.steps.compiler import Compiler
 from pipeline.steps.exports.splits import group_by_prompt, group_of
-from pipeline.steps.gold import Gold
-from pipeline.steps.groups import Collect
-from pipeline.steps.item import Cuts, Item
+from pipeline.steps.item import Cuts, Item, Origin
 from pipeline.steps.lint import lint, templates_of_user
 from pipeline.steps.model_step import ModelStep
-from pipeline.steps.samples import Samples
 from pipeline.steps.truncation import of_earlier_job
 from pipeline.store import Queued, row_name
 from pipeline.templates import Compiled
@@ -39,17 +34,17 @@ class Plan:
             for name, path in job.tables.items()
         }
         compiled = Compiler(context)
-        self.steps, self.generating = compiled.steps, compiled.generating
-        self._visible, self._makers = compiled.visible, compiled.makers
+        self.tree = compiled.tree
+        self.stages = compiled.stages
+        self.steps = [stage.step for stage in compiled.stages]  # by their numbers
+        self.golds = [stage.gold for stage in compiled.stages if stage.gold]
+        self.generating = compiled.generating
+        self._visible = compiled.visible
+        self._sources = compiled.sources
         self._inside = compiled.inside
-        self._export = compiled.export
-        self._last_change = self._find_last_change()
-        # How many rows an item at each step stands for, as far as is known.
-        fan_outs = [step.fan_out or 1 for step in reversed(self.steps)]
-        self.weights = list(accumulate(fan_outs, operator.mul, initial=1))[::-1]
-        self._golds = {
-            step: self.steps.index(step) for step in self._visible if isinstance(step, Gold)
-        }
+        # How many rows an item that is at each step will come to, as far as is known.
+        fan_outs = [step.fan_out or 1 for step in self.steps]
+        self.weights = [math.prod(fan_outs[at + 1 :]) for at in range(len(fan_outs))]
 
     @property
     def model_steps(self) -> list[ModelStep]:
@@ -77,15 +72,15 @@ class Plan:
         A piece counts as one row. What follows a `collect` is left to the row that waits there.
         """
         first = self.steps[start]
-        collected = {split for split in self._inside.get(first, ()) if split.to_collect}
+        collected = {split for split in self._inside[first] if split.is_collected}
         for step in self.steps[start:]:
-            if not collected.issubset(self._inside.get(step, collected)):
+            if not collected.issubset(self._inside[step]):
                 return
             if isinstance(step, ModelStep):
                 yield step, self._samples(step) / self._samples(first)
 
     def _samples(self, step: Step) -> int:
-        return math.prod(s.n for s in self._inside.get(step, ()) if isinstance(s, Samples))
+        return math.prod(split.n for split in self._inside[step])
 
     @cached_property
     def _job_outputs(self) -> set[str]:
@@ -108,28 +103,8 @@ class Plan:
                 cuts = of_earlier_job(columns, earlier)
         elif row.file in self._job_outputs:
             group = group_by_prompt(columns) or group
-        sort_key = queued.position.to_bytes(8)
-        item = Item(
-            queued.position, sort_key, name, name, columns, columns, meta, self.tables, group
-        )
-        item.error = row.error
-        item.cuts = cuts
-        return item
-
-    def screen(self, item: Item) -> None:
-        """Fail a row that the output is sure to refuse, before it can take another row's place."""
-        if item.step > self._last_change:
-            self._export.refuse_truncated(item)
-
-    def _find_last_change(self) -> int:
-        """The last step that may replace text that the output would have written before it."""
-        optional = {n for each in self._export.templates for n in {*each.reads} - {*each.needs}}
-        changing = (
-            number
-            for number, step in enumerate(self.steps)
-            if step.may_replace or isinstance(step, Collect) or optional & step.columns.keys()
-        )
-        return max(changing, default=0)
+        origin = Origin(queued.position, name, columns, self.tables, group, row.error)
+        return Item(origin, queued.position.to_bytes(8), name, columns, meta, cuts=cuts)
 
     def check_columns(self, columns: Collection[str]) -> None:
         """Refuse a name that is given twice, that no row could have, or that is misread."""
@@ -172,17 +147,16 @@ class Plan:
     def schemas(self, input_columns: Collection[str]) -> Columns:
         """The JSON Schema of each column that the steps leave. A replaced one may be anything."""
         found: dict[str, list[Value]] = {}
-        for step in self._makers:
+        for step in self._sources:
             for name, schema in step.columns.items():
                 found.setdefault(name, [{}] if name in input_columns else []).append(schema)
         return {name: _common(schemas) for name, schemas in found.items()}
 
-    def mark_failure(self, item: Item) -> None:
-        """A row that fails is wrong for each later step that has a `gold`."""
-        for gold, at in self._golds.items():
-            if at > item.step:
-                ahead = [self.steps[n] for n in gold.open_splits if item.step <= n < at]
-                gold.mark_failure(item, at, math.prod(s.n for s in ahead if isinstance(s, Samples)))
+    def note_failure(self, item: Item) -> None:
+        """A row that fails is wrong for each step with a `gold` that it has yet to get through."""
+        for gold in self.golds:
+            if gold.step.number >= item.step:
+                gold.note_failure(item)
 
 
 def _common(schemas: list[Value]) -> Value:

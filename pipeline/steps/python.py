@@ -10,7 +10,7 @@ from pipeline.job.steps import PythonSpec
 from pipeline.records import keys
 from pipeline.records.calls import Invocation, Returned
 from pipeline.records.values import Columns, Value
-from pipeline.steps.base import Context, Coroutine, Failed, Step, result_of
+from pipeline.steps.base import Context, Failed, Routine, Step, result_of
 from pipeline.steps.item import Cuts, Item, Place
 from pipeline.store.redos import Redo
 
@@ -27,12 +27,8 @@ class Python(Step):
         self._row_keys: dict[Redo | None, keys.RowKeys] = {}
         self.columns[name] = {}
 
-    def apply(self, item: Item) -> Coroutine[None]:
-        layers: list[Columns] = [
-            item.input_columns,
-            *(parent.added for parent in item.parents),
-            dict(item.added),
-        ]
+    def apply(self, item: Item) -> Routine[None]:
+        layers: list[Columns] = [item.origin.columns, *item.layers, dict(item.added)]
         metas = [self._in_key(item)]
         if "input" in item.meta and "input" not in metas[0]:  # format 2 had it in every key
             metas.append(item.meta | {"id": metas[0]["id"], "source": None})
@@ -44,7 +40,7 @@ class Python(Step):
         key, *former = keys_under(self.redo_of(item, None, keys_under))
         row: list[Columns] = [*layers, item.variables]
         call = Invocation(
-            key, self._code, row, item.block or 0, item.row_name, bool(item.cuts), tuple(former)
+            key, self._code, row, item.block, item.origin.name, bool(item.cuts), tuple(former)
         )
         if (returned := (yield from result_of(call))).error is not None:
             raise Failed(returned.error)

@@ -14,7 +14,7 @@ from pipeline.records import Answer, Constraint, Sampling, Score
 from pipeline.records.requests import IMPOSSIBLE
 from pipeline.records.values import Columns, Value
 from pipeline.steps import constraints
-from pipeline.steps.base import Context, Coroutine, Failed
+from pipeline.steps.base import Context, Failed, Routine
 from pipeline.steps.item import Item
 from pipeline.steps.model_step import Decoding, ModelStep, Reply
 from pipeline.steps.prompts import Prompt, add_reply
@@ -56,7 +56,7 @@ class Scoring(ModelStep):
         choices: tuple[str, ...] = (),
         text: str = "",
         trusted: list[tuple[int, int]] | None = None,
-    ) -> Coroutine[tuple[Answer, list[float]]]:
+    ) -> Routine[tuple[Answer, list[float]]]:
         def score_for(decoding: Decoding, attempt: int) -> Score:
             request = self._request(item, prompt, decoding, attempt, scored=choices or text)
             request.trusted += tuple((len(prompt.messages), *span) for span in trusted or ())
@@ -84,7 +84,7 @@ class Probabilities(Scoring):
         self._declare(self.formats.fixed.schema if self.formats.fixed else {})
         self.rows = self.low_mass_rows = 0
 
-    def apply(self, item: Item) -> Coroutine[None]:
+    def apply(self, item: Item) -> Routine[None]:
         scope = self._scope(item)
         prompt = self.prompter.build(scope)
         if prompt.turns:
@@ -117,7 +117,7 @@ class Likelihood(Scoring):
         self._text = self.template(spec.likelihood or "", "likelihood")
         self._declare(_LIKELIHOOD)
 
-    def apply(self, item: Item) -> Coroutine[None]:
+    def apply(self, item: Item) -> Routine[None]:
         scope = self._scope(item)
         prompt = self.prompter.build(scope) if self.spec.has_prompt else Prompt([])
         text, trusted = self._text.render_spans(scope)

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pipeline.feedback.errors import JobError
 from pipeline.job.job import Location
 from pipeline.job.steps import ChunkSpec, ExplodeSpec, makes_pieces
-from pipeline.records.values import Value
+from pipeline.records.values import Value, find_column
 from pipeline.steps import truncation
-from pipeline.steps.base import Context, Failed, Filtered, Step, brief, storable
+from pipeline.steps.base import Context, Failed, Filtered, Split, Step, brief, storable
 from pipeline.steps.chunking import Characters, Tokens, chunks
 from pipeline.steps.item import Item
+from pipeline.steps.model_step import ModelStep, row_sampling
 from pipeline.store import names
 from pipeline.templates import expression_or_template
 
@@ -19,21 +20,36 @@ from pipeline.templates import expression_or_template
 class Splitting(Step):
     """Replaces a row with several."""
 
-    to_collect = 0  # how many steps ahead the `collect` is that closes this split, if one does
+    n = 1  # how many samples it makes
+    is_collected = False  # whether a `collect` closes its split
 
-    def children(self, item: Item) -> list[Item]:
-        raise NotImplementedError
 
-    def apply(self, item: Item) -> list[Item]:
-        return self.with_whole(item, self.children(item), item.step)
+class Samples(Splitting):
+    """Makes the `n` copies of a row that a generating step then answers one by one."""
 
-    def with_whole(self, item: Item, children: list[Item], at: int) -> list[Item]:
-        """The row itself goes ahead to its `collect`, and waits there for its children."""
-        if not self.to_collect:
-            return children
-        whole = item.jump(len(children), at + self.to_collect)
-        whole.is_collecting, whole.first_step = True, whole.step + 1
-        return [*children, whole]
+    def __init__(self, step: ModelStep) -> None:
+        super().__init__(step.context, step.location, step.name)
+        self.step = step
+        self.n = step.spec.sampling.n
+
+    def apply(self, item: Item) -> Split | None:
+        n = self.n
+        if self.step.prompter.from_row and find_column(item.inherited, "body"):
+            own = row_sampling(self.step.spec, self.step.prompter.conversation(item))
+            n = own.n
+            if n > 1 and not own.temperature:
+                raise Failed("n above 1 at temperature 0 would give the same answer n times")
+        if n == self.n == 1:
+            return None
+
+        def sample(number: int) -> Item:
+            child = item.child(number)
+            child.meta["sample"] = item.sample * n + number
+            if number:
+                child.samples += ((self.step.lasting_name, number),)
+            return child
+
+        return Split(n, sample)
 
 
 class Pieces(Splitting):
@@ -45,23 +61,38 @@ class Pieces(Splitting):
         super().__init__(context, location, name)
         # After a `collect`, the same row may be split again.
         splits = [at for at, step in context.job.all_steps() if makes_pieces(step)]
-        self._number = splits.index(location)
+        self._ordinal = splits.index(location)
 
     def pieces(self, item: Item) -> Sequence[Value]:
         raise NotImplementedError
 
-    def children(self, item: Item) -> list[Item]:
-        if not (pieces := self.pieces(item)):
+    def apply(self, item: Item) -> Split:
+        pieces = self.pieces(item)
+        if not pieces:
             raise Filtered("empty")
         cuts = truncation.of_items(truncation.trace(item, pieces, self.pieces), len(pieces))
-        split = [item.identity, self._number]
+        own_names = self._names(item, pieces)
+        stored = item.as_parent(len(pieces), replacing=self.name)
+        inherited = item.inherited | item.added
+        layers = (*item.layers, dict(item.added))
+
+        def piece(number: int) -> Item:
+            child = item.child(number, stored)
+            child.inherited = inherited
+            child.layers = layers
+            child.added = {}
+            child.meta["id"] = f"{item.id}/{number}"
+            child.name = f"{item.name}/{own_names[number]}"
+            self.put(child, pieces[number], cuts[number])
+            return child
+
+        return Split(len(pieces), piece, stored)
+
+    def _names(self, item: Item, pieces: Sequence[Value]) -> list[str]:
+        split = [item.identity, self._ordinal]
         # An older index does not say which sample or round a piece was of.
         origin = None if item.samples or item.rounds else (item.name, self.name)
-        own_names = names.of_pieces(self.context.answers, split, item.row_name, pieces, origin)
-        children = item.split(own_names, replacing=self.name)
-        for child, piece, cuts_of_piece in zip(children, pieces, cuts, strict=True):
-            self.put(child, piece, cuts_of_piece)
-        return children
+        return names.of_pieces(self.context.answers, split, item.origin.name, pieces, origin)
 
 
 class Explode(Pieces):

@@ -3,8 +3,8 @@
 from pipeline.store.answers import Answers, StoredRecord
 from pipeline.store.database import CHECKPOINT, is_damage, is_live, locked
 from pipeline.store.facts import Facts
-from pipeline.store.ledgers import OTHERS, UNDECIDED, Member, Verdict, Verdicts
-from pipeline.store.outcomes import LARGE_BYTES, Count, NewOutcome, Outcome, Parent, Status
+from pipeline.store.ledgers import OTHERS, Member, Verdict, Verdicts
+from pipeline.store.outcomes import LARGE_BYTES, Count, Event, NewOutcome, Outcome, Parent, Status
 from pipeline.store.salvage import Salvaged, explain, explained, find_damage, salvage
 from pipeline.store.seen import NearPair
 from pipeline.store.spool import Queued, row_name
@@ -21,9 +21,9 @@ __all__ = [
     "CHECKPOINT",
     "LARGE_BYTES",
     "OTHERS",
-    "UNDECIDED",
     "Answers",
     "Count",
+    "Event",
     "Facts",
     "Member",
     "NearPair",

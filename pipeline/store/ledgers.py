@@ -37,8 +37,6 @@ class Member(NamedTuple):
     """An item of a group: one that has reached the group's step, or one that ended before it."""
 
     sort_key: bytes
-    lineage: bytes  # the same for the items of one sample or piece, if that was split again
-    step: int
     status: Status | None  # if it has ended
     value: Value  # what the step compares, or why the item ended
 
@@ -48,7 +46,6 @@ class Verdict(NamedTuple):
     value: Value = None  # for the step, or why the item ends
 
 
-UNDECIDED = Verdict("pending")
 OTHERS = b""  # in place of a sort key, for the members that have no verdict of their own
 Verdicts = dict[bytes, Verdict]
 

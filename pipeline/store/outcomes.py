@@ -14,19 +14,21 @@ from pipeline.records import values
 from pipeline.records.rows import Exported, Meta
 from pipeline.records.values import Columns
 from pipeline.store.database import decode
+from pipeline.store.facts import Facts
 from pipeline.store.spool import row_name
 
-# `skipped` and `merged` appear only in the funnel: the row goes on as a copy, or in a `collect`.
-Status = Literal["kept", "filtered", "failed", "pending", "skipped", "merged"]
+# A row that is `merged` goes on only as a value in a `collect`.
+Status = Literal["kept", "filtered", "failed", "pending", "merged"]
+# A step's number, and what happened to a row there: `in`, `born`, `skipped`, a status, or a round.
+Event = tuple[int, str | int]
 
 LARGE_BYTES = 8192  # of a column that is worth not repeating
 
 
 class Count(NamedTuple):
-    """The rows that began at `first_step` and ended alike at `step`."""
+    """The rows that ended alike at one step."""
 
     status: Status
-    first_step: int
     step: int
     rows: int
     requests: int
@@ -39,7 +41,6 @@ class NewOutcome(NamedTuple):
     position: int
     sort_key: bytes
     status: Status
-    first_step: int
     step: int
     requests: int
     truncated: int
@@ -83,17 +84,17 @@ class Outcome:
 class Outcomes:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
+        self._facts = Facts(db)
 
     def add(self, outcomes: Iterable[NewOutcome]) -> None:
         """One that is there already is skipped."""
         self._db.executemany(
-            "INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?, 0, ?, ?, ?, ?, ?)",
             (
                 (
                     each.position,
                     each.sort_key,
                     each.status,
-                    each.first_step,
                     each.step,
                     each.requests,
                     each.truncated,
@@ -120,7 +121,15 @@ class Outcomes:
         return Counter(dict(self._db.execute(query)))
 
     def tally(self) -> list[Count]:
-        return [Count(*row) for row in self._db.execute("SELECT * FROM tally WHERE rows > 0")]
+        query = "SELECT status, step, rows, requests, truncated FROM tally WHERE rows > 0"
+        return [Count(*row) for row in self._db.execute(query)]
+
+    def events(self) -> Counter[Event]:
+        """Those of the input rows that are finished."""
+        return Counter({(step, kind): rows for step, kind, rows in self._facts.events})
+
+    def set_events(self, events: Counter[Event]) -> None:
+        self._facts.events = [(step, kind, rows) for (step, kind), rows in events.items()]
 
     def read(self, *statuses: Status) -> Iterator[Outcome]:
         @functools.lru_cache(maxsize=8)  # a text is decoded once, and not for each of its pieces
@@ -174,6 +183,7 @@ class Outcomes:
         self._db.execute("DELETE FROM outcomes WHERE position IN (SELECT position FROM queue)")
 
     def clear(self) -> None:
+        self._facts.events = []
         self._db.execute("DELETE FROM tally")
         self._db.execute("DELETE FROM outcomes")
         self._db.execute("DELETE FROM parents")

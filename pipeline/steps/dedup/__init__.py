@@ -1,6 +1,5 @@
 """The `dedup` step, and its four ways of comparing texts."""
 
-from pipeline.steps.dedup.embedding import EmbedStep
 from pipeline.steps.dedup.step import Dedup, dedup_step
 
-__all__ = ["Dedup", "EmbedStep", "dedup_step"]
+__all__ = ["Dedup", "dedup_step"]

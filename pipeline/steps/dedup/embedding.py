@@ -1,4 +1,4 @@
-"""The step before a `dedup` with `embedding`. Its calls may end in any order; `dedup`'s may not."""
+"""The vectors for a `dedup` with `embedding`, which are asked for before a row takes its turn."""
 
 from __future__ import annotations
 
@@ -13,11 +13,10 @@ from pipeline.feedback.errors import RunError
 from pipeline.job.generation import EmbedderSpec
 from pipeline.records import keys
 from pipeline.records.calls import Code, Embed
-from pipeline.records.values import Columns, composed
-from pipeline.steps.base import Coroutine, Step, result_of
+from pipeline.records.values import Columns
+from pipeline.steps.base import Routine, Step, result_of
 from pipeline.steps.dedup.cosine import CosineIndex, windows_from
 from pipeline.steps.dedup.index import encoded
-from pipeline.steps.dedup.step import Dedup
 from pipeline.steps.item import Item
 
 EMBEDDER = "pipeline.system.embedder:embed"
@@ -25,30 +24,27 @@ _REFERENCES = 64  # in one call
 _SHORT = 120  # bytes of text, which fit a window of 128 tokens however they are split
 
 
-class EmbedStep(Step):
-    calls = True
-
-    def __init__(self, dedup: Dedup, spec: EmbedderSpec) -> None:
-        super().__init__(dedup.context, dedup.location, dedup.name)
-        self._text, self._index = dedup.text, cast(CosineIndex, dedup.index)
-        model = self.context.pin(spec)
+class Embedder:
+    def __init__(self, step: Step, index: CosineIndex, spec: EmbedderSpec) -> None:
+        self._step = step
+        self._index = index
+        model = step.context.pin(spec)
         self._model: Columns = {key: getattr(model, key) for key in EmbedderSpec.model_fields}
         self._identity = keys.model_identity(model)
         # No time limit, since the first call may download the model.
-        self._code = Code(EMBEDDER, self.context.job.folder, "", timeout=math.inf)
+        self._code = Code(EMBEDDER, step.context.job.folder, "", timeout=math.inf)
         self._references: list[tuple[bytes, int, str]] | None = None  # the next to be embedded
 
     @cached_property
     def _version(self) -> str:
-        return keys.digest([self._identity, *self.redone])
+        return keys.digest([self._identity, *self._step.redone])
 
-    def apply(self, item: Item) -> Coroutine[None]:
-        text = composed(self._text.render(item))
+    def embed(self, text: str, item: Item) -> Routine[np.ndarray]:
         yield from self._embed_references()
-        (windows,) = yield from self._embed([text], item.block or 0, item.row_name)
-        item.embedded = text, windows
+        (windows,) = yield from self._embed([text], item.block, item.origin.name)
+        return windows
 
-    def _embed_references(self) -> Coroutine[None]:
+    def _embed_references(self) -> Routine[None]:
         """Every row waits for the same calls, and the first to get a result adds its vectors."""
         if self._references is None:
             self._references = self._index.unembedded(_REFERENCES)
@@ -59,9 +55,7 @@ class EmbedStep(Step):
                     self._index.vectors.append(sort_key, number, windows)
                 self._references = self._index.unembedded(_REFERENCES)
 
-    def _embed(
-        self, texts: list[str], block: int = 0, row: str = ""
-    ) -> Coroutine[list[np.ndarray]]:
+    def _embed(self, texts: list[str], block: int = 0, row: str = "") -> Routine[list[np.ndarray]]:
         """For each text, a vector for each of its windows."""
         asked: list[object] = [self._version, texts]
         if any(len(encoded(text)) > _SHORT for text in texts):
@@ -69,7 +63,7 @@ class EmbedStep(Step):
         key = keys.digest(asked)
         call = Embed(key, self._code, [self._model, {"texts": texts}], block, row)
         if (returned := (yield from result_of(call))).error is not None:
-            raise RunError(f"{self.where('embedding')}: the model failed: {returned.error}")
+            raise RunError(f"{self._step.where('embedding')}: the model failed: {returned.error}")
         if isinstance(returned.value, list):
             return [windows_from(base64.b64decode(cast(str, each))) for each in returned.value]
         data = base64.b64decode(cast(str, returned.value))

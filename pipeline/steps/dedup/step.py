@@ -11,12 +11,14 @@ from pipeline.feedback.wording import count, file_line, public_name
 from pipeline.job.job import Location
 from pipeline.job.steps import DedupSpec, References
 from pipeline.records.rows import DuplicateCheck
-from pipeline.steps.base import Context, Filtered, OrderedStep, Step
+from pipeline.records.values import composed
+from pipeline.steps.base import Context, Filtered, OrderedStep, Routine, Step, Turn
 from pipeline.steps.dedup.cosine import CosineIndex
+from pipeline.steps.dedup.embedding import Embedder
 from pipeline.steps.dedup.index import ExactIndex, Passage, TextIndex
 from pipeline.steps.dedup.minhash import MinHashIndex
 from pipeline.steps.dedup.ngrams import NgramIndex
-from pipeline.steps.item import Item
+from pipeline.steps.item import Item, Origin
 from pipeline.templates import RenderError, Template
 from pipeline.templates.braces import check_braces
 
@@ -30,8 +32,13 @@ def dedup_step(context: Context, location: Location, name: str, spec: DedupSpec)
 class Dedup(Step):
     def __init__(self, context: Context, location: Location, name: str, spec: DedupSpec) -> None:
         super().__init__(context, location, name)
-        self.spec, self.text = spec, _varying(self.template(spec.dedup, "dedup"), spec.dedup)
+        self.spec = spec
+        self._text = _varying(self.template(spec.dedup, "dedup"), spec.dedup)
         self.index = _index(context, str(location), spec)
+        self._embedder: Embedder | None = None
+        if spec.embedding:
+            self._embedder = Embedder(self, cast(CosineIndex, self.index), spec.embedding)
+            self.calls = True
 
     def prepare(self, tick: Callable[[int], object]) -> DuplicateCheck:
         """Called once for a job's index, before any row."""
@@ -43,27 +50,29 @@ class Dedup(Step):
             against=None,
         )
 
-    def _passage(self, item: Item) -> Passage:
+    def _passage(self, item: Item) -> Routine[Passage]:
         row = f"{item.id}, sample {item.sample}" if item.sample else item.id
-        text, windows = item.embedded or (self.text.render(item), None)
+        text = self._text.render(item)
+        if not self._embedder:
+            return Passage(item.sort_key, row, text)
+        text = composed(text)
+        windows = yield from self._embedder.embed(text, item)
         return Passage(item.sort_key, row, text, windows)
-
-    def _filter(self, item: Item, look_up: Callable[[Passage], str | None]) -> None:
-        passage, item.embedded = self._passage(item), None
-        if reason := look_up(passage):
-            raise Filtered(reason)
 
 
 class Unique(Dedup, OrderedStep):
     def __init__(self, context: Context, location: Location, name: str, spec: DedupSpec) -> None:
         super().__init__(context, location, name, spec)
-        self.block = _BLOCK if spec.embedding else 1
+        self.batch_size = _BLOCK if spec.embedding else 1
 
-    def look_ahead(self, items: list[Item]) -> None:
-        self.index.look_ahead([self._passage(item) for item in items])
+    def look_ahead(self, turns: list[Turn]) -> None:
+        self.index.look_ahead([cast(Passage, turn.preview) for turn in turns])
 
-    def apply(self, item: Item) -> None:
-        self._filter(item, self.index.claim)
+    def apply(self, item: Item) -> Routine[None]:
+        passage = yield from self._passage(item)
+        yield Turn(passage)
+        if reason := self.index.claim(passage):
+            raise Filtered(reason)
 
 
 class Against(Dedup):
@@ -84,7 +93,9 @@ class Against(Dedup):
             if row.error:  # or else whatever it holds would pass unchecked
                 raise JobError(f"{self.where('against')}: {place}: {row.error}")
             sort_key = number.to_bytes(16)  # a row's begins with its position, which is 1 or more
-            scope = Item(0, sort_key, name, name, row.columns, row.columns, {"id": name}, {}, name)
+            scope = Item(
+                Origin(0, name, row.columns, {}, name), sort_key, name, row.columns, {"id": name}
+            )
             if not number:
                 check_braces(self._reference, row.columns)
             try:
@@ -113,8 +124,10 @@ class Against(Dedup):
         names = ["a folder" if path.is_dir() else path.name for path in self._input.path]
         return ", ".join(names) or "a grid"
 
-    def apply(self, item: Item) -> None:
-        self._filter(item, self.index.find)
+    def apply(self, item: Item) -> Routine[None]:
+        passage = yield from self._passage(item)
+        if reason := self.index.find(passage):
+            raise Filtered(reason)
 
 
 def _index(context: Context, key: str, spec: DedupSpec) -> TextIndex:

@@ -113,6 +113,8 @@ class Export(Step):
 def _column(written: Expression | Template, item: Item) -> Value:
     """A column that is only renamed is null where a row lacks it, as it is in a list of names."""
     is_renamed = isinstance(written, Expression) and written.reads == [written.source]
-    if is_renamed and not find_column([*item.columns, *item.tables, "row"], written.reads[0]):
+    if is_renamed and not find_column(
+        [*item.columns, *item.origin.tables, "row"], written.reads[0]
+    ):
         return None
     return written.evaluate(item)

@@ -104,10 +104,13 @@ class RankedPair(_Pair, Ranking):
 
     def apply(self, item: Item) -> None:
         Ranking.apply(self, item)
+
+    def accept(self, item: Item, verdict: Verdict) -> None:
+        super().accept(item, verdict)
         ConversationExport.apply(self, item)
 
     def parts(self, item: Item) -> Parts:
-        chosen, rejected = cast(list[list[Message]], item.verdict.value)
+        chosen, rejected = cast(list[list[Message]], item.verdict)
         chosen, rejected = self._halves(chosen, rejected)
         if self.spec.conversational is False and "tool_calls" in chosen[-1] | rejected[-1]:
             raise Failed("its pair ends in a tool call, which conversational: false cannot hold")

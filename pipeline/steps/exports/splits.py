@@ -40,7 +40,7 @@ class Splitter:
 
     def assign(self, item: Item) -> str:
         """Choose the row's split, and note in `_meta` what a later job needs to keep it."""
-        group = values.to_json(self._by.evaluate(item)) if self._by else item.group
+        group = values.to_json(self._by.evaluate(item)) if self._by else item.origin.group
         if group != group_of(item.meta):
             item.meta[GROUP_KEY] = group
         held_out = self._held_out(item)
