@@ -27,34 +27,35 @@ class StoredAnswers:
         """Its answer, or else an unfinished one to go on from."""
         records = self._answers.get_either(request.key, request.text_key)
         format_1 = _of_format_1(request, records.get(request.key))
+        record = records.get(request.text_key)
+        if not record:
+            return format_1
         if format_1 and format_1.finish_reason != "error":  # or else a retry may have replaced it
-            if not self._was_made_wrongly(request, format_1):
-                return format_1
-            format_1 = None
-        if not (record := records.get(request.text_key)):
             return format_1
         limit = request.token_limit(reasons="reasoning" in record)
         if record["max_tokens"] != limit:
             record = self._answers.get(_key_for_limit(request.text_key, limit)) or record
-        is_older_score = _is_local_score(request) and not record.pop(_SPACE_IS_SCORED, False)
-        if is_older_score and self._was_made_wrongly(request, None):
+        is_marked = record.pop(_SPACE_IS_SCORED, False)
+        if not is_marked and self._has_space_to_score(request):
             return None
         return _under_limit(request, record, limit) or format_1
 
-    def _was_made_wrongly(self, request: Request, format_1: Answer | None) -> bool:
-        """Release 0.1.0 rendered some prompts wrongly, and left some reasoning in answers. It and
-        0.2.0 scored an answer wrongly after a space."""
-        from pipeline.text import corrections  # seconds to import
-
+    def _has_space_to_score(self, request: Request) -> bool:
+        """Release 0.2.0 left a space at the end of a prompt there, and so scored wrongly."""
+        if not isinstance(request, Score) or request.model.url or not request.messages:
+            return False
         if request.model in self._without_tokenizer:
             return False
+        from pipeline.text.tokenizer import tokenizer_of  # seconds to import
+
         try:
-            if isinstance(request, Score) and corrections.was_scored_after_space(request):
-                return True
-            return format_1 is not None and corrections.would_change(request, format_1)
+            _, space = tokenizer_of(request.model).split_at_answer(request)
         except PipelineError:  # a finished job needs no model, so its files may be gone
             self._without_tokenizer.add(request.model)
             return False
+        except ValueError:  # it could not be scored now either
+            return False
+        return bool(space)
 
     def save(self, answered: list[tuple[Request, Answer]]) -> None:
         records = [(request.text_key, _record(request, answer)) for request, answer in answered]
@@ -114,13 +115,9 @@ def _record(request: Request, answer: Answer) -> StoredRecord:
     del record["key"]
     record["max_tokens"] = request.limit_of(answer)
     record["row"] = request.row
-    if _is_local_score(request):
+    if isinstance(request, Score) and not request.model.url:
         record[_SPACE_IS_SCORED] = True
     return record
-
-
-def _is_local_score(request: Request) -> bool:
-    return isinstance(request, Score) and not request.model.url
 
 
 def _key_for_limit(text_key: str, max_tokens: int) -> str:

@@ -55,6 +55,8 @@ def claimed(job: Job, tell: Tell = lambda notice: None) -> Iterator[Path]:
         if not is_cached(folders.run):
             bookmark(job, folders.run)
         stack.enter_context(_records_restored(folders.run))
+        for notice in store.upgrade_notices(folders.run):
+            tell(notice)
         yield folders.run
 
 

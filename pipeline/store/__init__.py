@@ -1,7 +1,7 @@
 """The SQLite checkpoint: answers by key, and an index of the rows that can be rebuilt from them."""
 
 from pipeline.store.answers import Answers, StoredRecord
-from pipeline.store.database import CHECKPOINT, is_damage, is_live, locked
+from pipeline.store.database import CHECKPOINT, is_damage, is_live, locked, upgrade_notices
 from pipeline.store.facts import Facts
 from pipeline.store.ledgers import OTHERS, UNDECIDED, Member, Verdict, Verdicts
 from pipeline.store.outcomes import LARGE_BYTES, Count, NewOutcome, Outcome, Parent, Status
@@ -49,5 +49,6 @@ __all__ = [
     "row_name",
     "salvage",
     "scratch",
+    "upgrade_notices",
     "writing",
 ]

@@ -112,6 +112,10 @@ _MIGRATIONS = {
     """,
     2: _SINCE_FORMAT_3,
 }
+_OF_FORMAT_1 = (
+    "The stored answers of release 0.1.0 are kept. It rendered some chat templates wrongly, and "
+    "narrowed some schemas. To generate a step anew, run with --redo STEP."
+)
 
 
 class Damaged(sqlite3.DatabaseError):
@@ -222,6 +226,16 @@ def restore_layout(db: sqlite3.Connection) -> None:
     if db.execute("PRAGMA page_size").fetchone() != (PAGE_BYTES,):
         db.executescript(f"PRAGMA journal_mode = DELETE; PRAGMA page_size = {PAGE_BYTES}; VACUUM;")
     db.executescript("PRAGMA journal_mode = WAL")
+
+
+def upgrade_notices(folder: Path) -> list[str]:
+    """What the user should know of a run folder's checkpoint, which its next writer migrates."""
+    try:
+        with closing(connect_to_read(folder / CHECKPOINT)) as db:
+            version = format_of(db)
+    except (sqlite3.Error, JobError):  # there is none, or its writer will say what is wrong
+        return []
+    return [_OF_FORMAT_1] if version == 1 else []
 
 
 def migrate(db: sqlite3.Connection) -> None:

@@ -39,13 +39,13 @@ class ChatTemplate:
         self._arguments = json.loads(model.template_args)
         found, file = wrapper.has_chat_template, folder / "chat_template.json"
         # transformers reads this file for a processor, but not for a tokenizer.
-        self.is_processors = not found and model.chat_template is None and file.is_file()
-        if self.is_processors:
+        is_processors = not found and model.chat_template is None and file.is_file()
+        if is_processors:
             try:
                 self._hf.chat_template = json.loads(file.read_bytes())["chat_template"]
             except (ValueError, LookupError, TypeError) as error:
                 raise JobError(f"{file} holds no chat template: {error}") from None
-        self.exists = self.is_processors or (found and model.chat_template is not False)
+        self.exists = is_processors or (found and model.chat_template is not False)
         self.source = str(self._hf.chat_template) if self.exists else ""
         # mlx-lm's wrapper turns thinking on when it is unset. Here the template decides that.
         self._is_python = wrapper._chat_template and not model.chat_template

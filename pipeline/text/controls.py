@@ -28,7 +28,6 @@ class Controls:
         texts = {token.content for token in self.tokens.values()}
         self._any, self.guarded = _either(texts), _either(texts - {"<think>", "</think>"})
         self.special = _either(token.content for token in self.tokens.values() if token.special)
-        self.take_spaces = any(token.lstrip or token.rstrip for token in self.tokens.values())
 
     def hide_all(self, text: str) -> str:
         """Even <think>, which `hide` leaves for the templates that look for it in an answer."""

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.engine.dry_run import DryRun
-from pipeline.records import Answer, Constraint, Request
-from pipeline.text.corrections import would_change
+from pipeline.records import Request
 from pipeline.text.tokenizer import tokenizer_of
 from tests.engine import tiny
 from tests.engine.fake_model import rendered, say, step_loop, with_tokens
@@ -63,7 +62,6 @@ def test_a_row_fails_if_its_template_leaves_out_a_part(tmp_path, template, messa
         return
     assert f"leaves out {' and '.join(omitted)}." in checked
     assert drain(step_loop(request.model), [request])[0].error == checked
-    assert would_change(request, Answer("k", "At six."))
 
 
 def test_a_raw_prompt_has_every_text_and_only_a_job_can_ask_for_one_without_tools(tmp_path):
@@ -108,47 +106,36 @@ def test_a_turns_end_that_also_ends_reasoning_is_no_stop(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("template", "written"),
+    "template",
     [
-        (each_message(call="{{ c.function.name + c.function.arguments }}"), "text"),
-        (each_message(call="{{ c.function.name }}{{ c.function.arguments }}"), "text"),
-        (each_message(call="{{ c.function.name }}{{ c.function.arguments | tojson }}"), "object"),
-        (
-            each_message(
-                "{{ m.content or '' }}",
-                "{% if m.content is none %}{{ c.function.name + c.function.arguments }}{% endif %}",
-            ),
-            "null content",
+        each_message(call="{{ c.function.name + c.function.arguments }}"),
+        each_message(call="{{ c.function.name }}{{ c.function.arguments }}"),
+        each_message(call="{{ c.function.name }}{{ c.function.arguments | tojson }}"),
+        each_message(
+            "{{ m.content or '' }}",
+            "{% if m.content is none %}{{ c.function.name + c.function.arguments }}{% endif %}",
         ),
-        (
-            each_message(
-                "{{ m.content }}{{ raise_exception('id') if m.role == 'tool' and "
-                "m.tool_call_id != messages[1].tool_calls[0].id }}",
-                "{{ c.id[8] and c.function.name }}{{ c.function.arguments | tojson }}"
-                "{{ raise_exception('type') if c.type != 'function' }}",
-            ),
-            "ids",
+        each_message(
+            "{{ m.content }}{{ raise_exception('id') if m.role == 'tool' and "
+            "m.tool_call_id != messages[1].tool_calls[0].id }}",
+            "{{ c.id[8] and c.function.name }}{{ c.function.arguments | tojson }}"
+            "{{ raise_exception('type') if c.type != 'function' }}",
         ),
-        (
-            each_message(
-                "{% for part in m.content %}{{ part.text }}{% endfor %}",
-                "{{ c.function.name }}{{ c.function.arguments | tojson }}",
-            ),
-            "parts",
+        each_message(
+            "{% for part in m.content %}{{ part.text }}{% endfor %}",
+            "{{ c.function.name }}{{ c.function.arguments | tojson }}",
         ),
     ],
 )
-def test_a_template_gets_the_form_that_it_wants(tmp_path, template, written):
+def test_a_template_gets_the_form_that_it_wants(tmp_path, template):
     request = Request("k", with_tokens(tmp_path, [], template), USED)
     assert (rendered(request), cautions(request)) == ('Tide?;tide{"port": "Leith"};6;', [])
-    assert would_change(request, Answer("k", "At six.")) == (written != "object")
 
 
 def test_a_processors_template_is_used(tmp_path):
     model = with_tokens(tmp_path, [], None)
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": each_message()}))
     assert rendered(request := Request("k", model, [USER])) == "Tide?;"
-    assert would_change(request, Answer("k"))
     assert rendered(replace(request, raw=True)) == "Tide?"
     assert rendered(replace(request, model=replace(model, chat_template=False))) == "Tide?"
 
@@ -188,7 +175,6 @@ def test_a_text_configs_stop_token_counts_unless_it_is_plain_text(tmp_path, name
     model = with_tokens(tmp_path, ["<turn>"])
     (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": named}}))
     assert say(model, "a<turn>b").text == text
-    assert would_change(Request("k", model, [USER]), Answer("k", "a<turn>b")) == (text == "a")
 
 
 @pytest.fixture(scope="module")
@@ -211,19 +197,3 @@ def test_a_rows_text_never_changes_the_prompt_around_it(stripping, text):
     )
     at = plain.index(tokenizer.vocab["Z"])
     assert given == [*plain[:at], *(tokenizer.vocab[c] for c in text), *plain[at + 1 :]]
-
-
-@pytest.mark.parametrize(
-    ("options", "answer", "changes"),
-    [
-        ({}, {"text": "5", "reasoning": "Hm"}, False),
-        ({}, {"text": "Hm<channel|>5"}, True),
-        ({}, {"text": "5", "reasoning": "<|im_start|>Hm"}, True),
-        ({"thinking": False}, {"text": "thought\n5", "reasoning": ""}, True),
-        ({"constraint": Constraint("schema", '{"type": "string"}')}, {}, False),
-        ({"constraint": Constraint("schema", '{"type": "string", "maxLength": 9}')}, {}, True),
-    ],
-)
-def test_which_released_answers_a_fix_would_change(tmp_path, options, answer, changes):
-    request = Request("k", with_tokens(tmp_path, ["<|channel>", "<channel|>"]), [USER], **options)
-    assert would_change(request, Answer("k", **answer)) == changes

@@ -67,20 +67,11 @@ def test_a_cut_answer_of_format_2_goes_on(project):
     assert project.requests()[0]["resumed"] == 40
 
 
-def test_answers_that_the_first_release_made_wrongly_are_generated_anew(project, monkeypatch):
-    def is_first(request, answer):
-        return answer.key == keys.setdefault("first", answer.key)
-
-    keys = {}
-    monkeypatch.setattr("pipeline.text.corrections.would_change", is_first)
-    restore(project, 1)
-    for edit in [], ["--set", "target=99"]:
-        assert project.cli("run", *edit).exit_code == 0
-    assert sorted(request["key"] == keys["first"] for request in project.requests()) == [
-        False,
-        True,
-    ]
-    assert written(project) == project.rows("expected.jsonl")
+@every_format
+def test_answers_of_the_first_release_are_warned_of_once(project, version):
+    restore(project, version)
+    warned = ["release 0.1.0" in project.cli("run").stderr for _ in range(2)]
+    assert warned == [version == 1, False]
 
 
 def test_a_templates_refusal_of_format_1_is_asked_again(project):
