@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 # Raise a reader's revision when it gives other text, or reads a file that it refused. Jobs that
 # have started then extract its files again.
-_REVISIONS = {"pdf": 2, "word": 2, "slides": 2, "web": 2, "workbook": 2}
+_REVISIONS = {"pdf": 3, "word": 2, "slides": 2, "web": 2, "workbook": 2}
 
 # Each file's suffix, and its module in `readers`.
 READERS = {

@@ -20,7 +20,7 @@ from pipeline.documents.readers.pdf.running_headers import remove_running_header
 from pipeline.documents.readers.pdf.sheet import DAMAGED, Sheet, sheet_of
 from pipeline.documents.readers.pdf.spans import Span
 from pipeline.documents.readers.pdf.table_finding import with_open_tables, with_ruled_tables
-from pipeline.documents.readers.pdf.tables import Table
+from pipeline.documents.readers.pdf.tables import Table, last_row_of
 
 _BATCH_PAGES = range(40, 61)  # so many are in memory at once
 _UNKNOWN_GLYPHS = (
@@ -42,8 +42,8 @@ def read(task: Task) -> Iterator[Part]:
                 cause, remedy = sheet.fault
                 yield Omission(sheet.number, f"left out, like any page that is {cause}; {remedy}")
             elif columns := _columns(sheet):
-                if isinstance(ending, Table) and isinstance(beginning := columns[0][0], Table):
-                    beginning.go_on_from(ending)
+                if isinstance(ending, Table):
+                    _go_on(ending, columns[0])
                 ending = columns[-1][-1]
                 text = markdown_of(columns, style)
                 has_text = True
@@ -54,6 +54,15 @@ def read(task: Task) -> Iterator[Part]:
         raise Rejected(f"{cause}: it has no text to extract; {remedy} first")
     if has_unknown_glyphs:
         yield Omission(None, _UNKNOWN_GLYPHS)
+
+
+def _go_on(table: Table, column: list[Line | Table]) -> None:
+    """Gives the table's header to the rest of it, if that begins the next page's first column."""
+    first = column[0]
+    rest = first if isinstance(first, Table) else last_row_of(table, first)
+    if rest:
+        rest.go_on_from(table)
+        column[0] = rest
 
 
 def _batches(path: Path) -> Iterator[list[Sheet]]:

@@ -9,13 +9,12 @@ from __future__ import annotations
 from bisect import bisect
 from collections.abc import Iterator
 from heapq import nlargest
-from itertools import chain, groupby, pairwise
+from itertools import chain, groupby, pairwise, product
 from math import inf
 from typing import NamedTuple
 
 from pipeline.documents.readers.pdf.geometry import Box, Interval, Sorted, around, bands, covered
-from pipeline.documents.readers.pdf.spans import Span
-from pipeline.documents.readers.pdf.table_rows import is_figure
+from pipeline.documents.readers.pdf.spans import Span, is_figure
 from pipeline.documents.readers.pdf.tables import Table
 
 Item = Span | Table
@@ -125,7 +124,10 @@ def _passes(items: list[Item], x: float) -> list[tuple[Item, Item]]:
 
 def _are_columns(left: list[Item], right: list[Item], x: float) -> bool:
     if any(isinstance(item, Table) for item in left + right):
-        return around(left).top < around(right).bottom and around(right).top < around(left).bottom
+        if _has_table_beside(left, right) or _has_table_beside(right, left):
+            return True
+        # A narrow table may have only the ends of paragraphs and short headings to one side of it.
+        return any(not _is_drawn_before(*pair) for pair in pairwise(bands(left + right)))
     if not any(item.bottom < left[-1].top for item in right) or right[-1].bottom < left[0].top:
         return False  # they are in order when they are read line by line
     lines = min(len(bands(left)), len(bands(right)))
@@ -133,6 +135,11 @@ def _are_columns(left: list[Item], right: list[Item], x: float) -> bool:
     if passes > max(1, lines / 4):
         return passes > lines / 2 and _are_drawn_across(left, right, lines)
     return (_prose(left) > 0.5 and _prose(right) > 0.5) or not _are_cells(left, right)
+
+
+def _has_table_beside(items: list[Item], others: list[Item]) -> bool:
+    tables = (item for item in items if isinstance(item, Table))
+    return any(a.top < b.bottom and b.top < a.bottom for a, b in product(tables, others))
 
 
 def _is_row(

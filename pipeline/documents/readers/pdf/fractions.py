@@ -30,7 +30,7 @@ def with_fractions(spans: list[Span], level_rules: list[Box]) -> tuple[list[Span
         level = by_height.between(bar.y - _REACH, bar.y + _REACH)
         close = (s for s in level if bar.left - _REACH < s.right and s.left < bar.right + _REACH)
         near = list(dict.fromkeys(map(whole_of, close)))
-        if found := _root(bar, near) or _fraction(bar, near):
+        if found := _root(bar, near) or _fraction(bar, near, level):
             parts, whole = found
             wholes |= dict.fromkeys(parts, whole)
             used.add(bar)
@@ -38,7 +38,7 @@ def with_fractions(spans: list[Span], level_rules: list[Box]) -> tuple[list[Span
     return spans, [rule for rule in level_rules if rule not in used]
 
 
-def _fraction(bar: Box, near: list[Span]) -> tuple[list[Span], Span] | None:
+def _fraction(bar: Box, near: list[Span], level: list[Span]) -> tuple[list[Span], Span] | None:
     within = _within(bar, near)
     over = [span for span in within if 0 < bar.top - span.baseline < 0.9 * span.size]
     under = [span for span in within if -0.1 * span.size < span.top - bar.top < 0.8 * span.size]
@@ -55,9 +55,11 @@ def _fraction(bar: Box, near: list[Span]) -> tuple[list[Span], Span] | None:
         if abs(span.baseline - _AXIS * span.size - bar.top) < 0.17 * span.size
         and -0.2 * size < max(span.left - bar.right, bar.left - span.right) < 1.5 * span.size
     ]
-    if not (is_centred and is_filled and beside):
+    is_alone = all(span in within or abs(span.y - bar.y) > 2 * size for span in level)
+    is_alone &= len(within) == len(over + under)
+    if not (is_centred and is_filled and (beside or is_alone)):
         return None
-    line = beside[0]
+    line = (beside or under)[0]
     # The spaces keep 1 and 3/4 from reading as 13/4.
     text = f"{_term(over)}/{_term(under)}"
     margin = 0.2 * line.size

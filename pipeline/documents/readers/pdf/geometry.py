@@ -102,6 +102,7 @@ class View:
 
     page: tuple[float, float, float, float]  # left, bottom, right and top, as a PDF gives them
     angle: int  # in degrees, anticlockwise
+    skew: float = 0  # more of them, where a page was scanned askew
 
     @property
     def size(self) -> tuple[float, float]:
@@ -122,8 +123,8 @@ class View:
 
     @property
     def _matrix(self) -> Floats:
-        cos = np.cos(np.radians(self.angle))
-        sin = np.sin(np.radians(self.angle))
+        cos = np.cos(np.radians(self.angle + self.skew))
+        sin = np.sin(np.radians(self.angle + self.skew))
         return np.array([[cos, sin], [sin, -cos]])
 
 

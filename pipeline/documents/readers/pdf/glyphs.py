@@ -9,17 +9,20 @@ from dataclasses import dataclass, fields
 import numpy as np
 from pypdfium2 import PdfTextPage, raw
 
+from pipeline.documents.readers.pdf import vertical
 from pipeline.documents.readers.pdf.drawing import Objects
 from pipeline.documents.readers.pdf.geometry import Floats, Indices, Mask
-from pipeline.documents.readers.pdf.letters import letters_of, name_minus_signs
+from pipeline.documents.readers.pdf.letters import letters_of, name_minus_signs, shift_digits
 from pipeline.documents.readers.pdf.native import address, outputs, results
 
 _SPACES = [0x09, 0x20, 0xA0, *range(0x2000, 0x200B), 0x202F, 0x3000]
 _NO_INK = [*_SPACES, 0x0A, 0x0D, 0x200B, 0x200E, 0x200F, *range(0x202A, 0x202F), 0xFEFF]
 _SHAPED = range(0x590, 0x1800)  # the scripts of western and southern Asia
-_IDEOGRAPHIC = range(0x3000, 0xA000)
-_FULL_WIDTH = range(0xFE10, 0xFFF0)
 _LEAST_SPACE = 0.14  # ems
+_PLAIN_SPACE = 0.24  # ems
+_WIDEST_TRACKING = 0.42  # ems between the letters of a word
+_OVERPRINT = 0.13  # ems by which a copy is moved, to look bold or to cast a shadow
+_FEWEST_SPACED_OUT = 5  # letters
 _BOLD = re.compile(r"bold|black|heavy|demi|medi$|-bd|cmbx|sfbx|\.b$", re.IGNORECASE)
 _FIXED = re.compile(r"mono(?!type)|courier|consol|menlo|cmtt|sftt|monl|typewriter", re.IGNORECASE)
 
@@ -34,6 +37,7 @@ class Glyphs:
     boxes: Floats
     orders: Indices  # of its text object, among the page's objects
     angles: Indices
+    skews: Floats  # degrees by which it misses that angle
     sizes: Floats
     is_bold: Mask
     is_fixed: Mask  # in pitch, as code is
@@ -82,20 +86,81 @@ def glyphs_of(text_page: PdfTextPage, objects: Objects) -> Glyphs | None:
         codes[used] = letters_of(codes[used], is_unnamed[used], name)
         sizes[used] = _true_sizes(sizes[used], boxes[used])
     name_minus_signs(codes, page, inked, sizes)
+    snapped = _snapped(angles)
+    skews = (angles - snapped + 180) % 360 - 180
+    level = np.flatnonzero(((snapped == 0) & (np.abs(skews) < 1))[own])
+    widths = (boxes[:, 2] - boxes[:, 0]) / sizes.clip(1e-9)
+    shapes = (100 * widths.clip(0, 9)).round().astype(int) * len(names) + fonts
+    codes[level] = shift_digits(codes[level], page, inked[level], sizes[level], shapes[level])
     glyphs = Glyphs(
         codes,
         is_spaced,
         origins,
         boxes,
         orders[own],
-        np.where(_run_down(codes, origins, sizes), 270, _snapped(angles)[own]),
+        np.where(vertical.run_down(codes, origins, sizes), vertical.DOWN, snapped[own]),
+        skews[own],
         sizes,
         is_bold[fonts],
         is_fixed[fonts],
     )
     if _are_in(codes, _SHAPED).any():
         _widen_clusters(glyphs, objects)
+    _part_words(glyphs)
+    _close_up_letters(glyphs, page, inked)
     return glyphs
+
+
+def without_overprints(glyphs: Glyphs) -> Glyphs:
+    """Text may be drawn several times over. PDFium drops only a copy that follows at once."""
+    if not len(glyphs):
+        return glyphs
+    x, y = glyphs.origins.T
+    narrowest = (glyphs.boxes[:, 2:] - glyphs.boxes[:, :2]).min(axis=1)
+    reach = np.minimum(_OVERPRINT * glyphs.sizes, narrowest / 2)
+    by_height = np.lexsort([y, glyphs.codes])
+    is_new_line = np.diff(y[by_height], prepend=-np.inf) > reach[by_height]
+    is_new_line |= np.diff(glyphs.codes[by_height], prepend=-1) != 0
+    lines = np.cumsum(is_new_line)
+    by_place = by_height[np.lexsort([x[by_height], lines])]
+    steps = np.abs(np.diff(glyphs.origins[by_place], axis=0, prepend=np.inf)).max(axis=1)
+    is_new_place = is_new_line | (steps > reach[by_place])
+    # The letters of one glyph, such as ff, share a place too. They share their text object as well.
+    orders = glyphs.orders[by_place]
+    firsts = np.minimum.reduceat(orders, np.flatnonzero(is_new_place))
+    is_kept = orders == firsts[np.cumsum(is_new_place) - 1]
+    if is_kept.all():
+        return glyphs
+    glyphs = glyphs[np.sort(by_place[is_kept])]
+    _part_words(glyphs)
+    return glyphs
+
+
+def _part_words(glyphs: Glyphs) -> None:
+    """PDFium misses the space between two text objects where one of them has a copy."""
+    is_last = (np.diff(glyphs.orders, append=-1) != 0) & (glyphs.angles == 0)
+    glyphs.is_spaced |= is_last & (_gaps(glyphs) > _PLAIN_SPACE)
+
+
+def _gaps(glyphs: Glyphs) -> Floats:
+    """From each to the next of a level line, in ems."""
+    gaps = np.append(glyphs.boxes[1:, 0] - glyphs.boxes[:-1, 2], np.inf)
+    return gaps / glyphs.sizes.clip(1e-9)
+
+
+def _close_up_letters(glyphs: Glyphs, page: int, inked: Indices) -> None:
+    """A heading's letters may be spaced out, and PDFium then adds a space after each."""
+    is_lone = glyphs.is_spaced & (glyphs.angles == 0) & (glyphs.codes < _SHAPED.start)
+    edges = np.flatnonzero(np.diff(is_lone, prepend=False, append=False)).reshape(-1, 2)
+    for start, stop in edges[edges[:, 1] - edges[:, 0] >= _FEWEST_SPACED_OUT]:
+        run = np.arange(start, stop)
+        text = "".join(map(chr, glyphs.codes[run]))
+        if re.search(rf"[^\W\d]{{{_FEWEST_SPACED_OUT}}}", text):
+            gaps = _gaps(glyphs)[run]
+            is_narrow = gaps < min(np.median(gaps) + _LEAST_SPACE, _WIDEST_TRACKING)
+            is_space = np.isin(results(raw.FPDFText_GetUnicode, page, inked[run] + 1), _SPACES)
+            is_typed = is_space & (results(raw.FPDFText_IsGenerated, page, inked[run] + 1) == 0)
+            glyphs.is_spaced[run[is_narrow & ~is_typed]] = False
 
 
 def _widen_clusters(glyphs: Glyphs, objects: Objects) -> None:
@@ -116,8 +181,7 @@ def _widen_clusters(glyphs: Glyphs, objects: Objects) -> None:
             if is_beside and ink[3] > ink[1]:
                 boxes[last, 2] = max(boxes[last, 2], ink[2])
             order += 1
-    gaps = np.append(boxes[1:, 0] - boxes[:-1, 2], np.inf) / glyphs.sizes
-    glyphs.is_spaced[lasts] &= np.abs(gaps[lasts]) > _LEAST_SPACE
+    glyphs.is_spaced[lasts] &= np.abs(_gaps(glyphs)[lasts]) > _LEAST_SPACE
 
 
 def _are_in(codes: Indices, block: range) -> Mask:
@@ -128,15 +192,6 @@ def _font_name(font: int) -> str:
     name = ctypes.create_string_buffer(256)
     results(raw.FPDFFont_GetBaseFontName, np.array([font]), ctypes.addressof(name), len(name))
     return name.value.decode("latin-1")
-
-
-def _run_down(codes: Indices, origins: Floats, sizes: Floats) -> Mask:
-    """Chinese and Japanese may be set in lines that run down. Those are read as turned text is."""
-    across, up = np.diff(origins, axis=0).T / sizes[1:].clip(1e-9)
-    is_under = (np.abs(across) < 0.05) & (up < -0.4) & (up > -1.15)
-    is_under &= _are_in(codes[1:], _IDEOGRAPHIC) | _are_in(codes[1:], _FULL_WIDTH)
-    is_amid = np.pad(is_under[1:] & is_under[:-1], 1)[: len(codes)]
-    return is_amid | np.roll(is_amid, 1) | np.roll(is_amid, -1)
 
 
 def _true_sizes(sizes: Floats, boxes: Floats) -> Floats:

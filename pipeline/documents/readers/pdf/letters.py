@@ -55,3 +55,24 @@ def name_minus_signs(codes: Indices, page: int, inked: Indices, sizes: Floats) -
     left, right, bottom, top = inks.T / sizes[unknown].clip(1e-9)
     is_bar = (top - bottom < 0.13) & (right - left > 0.4) & (right - left < 0.8)
     codes[unknown[is_bar]] = ord("\u2212")
+
+
+def shift_digits(
+    codes: Indices, page: int, inked: Indices, sizes: Floats, shapes: Indices
+) -> Indices:
+    """A font's own raised or lowered digit may be named as a plain one, and only its ink tells.
+
+    `shapes` numbers the glyphs by font and width, so that each form of a digit is measured once.
+    """
+    digits = np.flatnonzero((codes >= ord("0")) & (codes <= ord("9")))
+    forms = shapes[digits] * 10 + codes[digits] - ord("0")
+    _, firsts, kinds = np.unique(forms, return_index=True, return_inverse=True)
+    asked = digits[firsts]
+    baselines = outputs(raw.FPDFText_GetCharOrigin, page, inked[asked])[:, 1]
+    inks = outputs(raw.FPDFText_GetCharBox, page, inked[asked])
+    bottom, top = (inks[:, 2:].T - baselines) / sizes[asked].clip(1e-9)
+    is_small = (top - bottom > 0.25) & (top - bottom < 0.52)
+    for is_shifted, shift in (bottom > 0.22, notation.raised), (top < 0.35, notation.lowered):
+        chosen = digits[(is_small & is_shifted)[kinds]]
+        codes[chosen] = [ord(shift(chr(code))) for code in codes[chosen]]
+    return codes

@@ -19,6 +19,7 @@ _WORD = regex.compile(r"\p{L}+(?:-\p{L}+)*")
 _BROKEN = regex.compile(r"(?r)(-?)(\p{L}+)[-\u2010]$")
 _LETTERS = regex.compile(r"(\p{L}+)(-?)")
 _JOINING_MARK = regex.compile(r"\S[-\u2010\u2013\u2014/]")
+_ADDED_HYPHEN = "\u2010"
 _CONJUNCTIONS = {"and", "or", "to", "und", "oder", "et", "ou"}  # as in "pre- and post-war"
 _HYPHENATED_PREFIXES = {"non", "self", "well", "cross", "half", "quasi"}
 
@@ -57,6 +58,8 @@ class Spelling:
         broken = sum(head + tail in self._words for head, tail in halves)
         own = sum(self._is_compound(head, tail) for head, tail in halves)
         self._breaks_words = broken > 0 or own < len(halves) / 2
+        # Where a browser does break a word, it draws a hyphen that is found nowhere else.
+        self._has_added_hyphens = not any(_ADDED_HYPHEN in text[:-1] for text in texts)
 
     def joined(self, lines: Iterable[str]) -> str:
         texts = list(lines)
@@ -68,6 +71,8 @@ class Spelling:
             tail = _LETTERS.match(following)
             if not (head and tail):
                 return line
+            if line.endswith(_ADDED_HYPHEN) and self._has_added_hyphens:
+                return line[:-1]
             if (
                 tail[1] in _CONJUNCTIONS
                 and not tail[2]

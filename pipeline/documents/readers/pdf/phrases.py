@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 
 from pipeline.documents import notation
 from pipeline.documents.readers.pdf.geometry import Box, Sorted, around
-from pipeline.documents.readers.pdf.spans import NARROW_GAP, WIDE_GAP, Span, span_at
+from pipeline.documents.readers.pdf.spans import NARROW_GAP, WIDE_GAP, Span, is_figure, span_at
 
 BULLETS = "•◦▪▫■●○◆◇♦❖➢➤►▶▸‣\u2043·∙\ufffd"
 BOXES = "☐☑☒□✓✔✗✘"
@@ -27,6 +27,7 @@ _SPACE = 0.14
 _SMALLER = 0.9  # times the size of the type beside it
 _DROP_CAP = 2.2
 _LINED_UP = 5  # spans that begin at one place
+_FIGURES_LINED_UP = 4  # that end at one place, or are centred on it
 _STRIP = 10  # points of height, by which open phrases are looked up
 
 
@@ -42,6 +43,8 @@ class _Phrase:
         em = max(self.base.size, span.size)
         gap = (span.left - self.right) / em
         rise = (self.base.baseline - span.baseline) / em
+        if self._takes_as_script_of_script(span, gap):
+            return True
         if abs(rise) > 0.75 or gap > self._reach(span, widest_gap):
             return False
         if span.left < self.spans[-1].left - 0.1 * em:
@@ -49,11 +52,19 @@ class _Phrase:
         if any(_parts(wall, span) for wall in walls.between(self.right - 0.6, span.left + 0.6)):
             return False
         if span.size < _SMALLER * self.base.size:
-            return -0.6 < rise < 0.7 and (gap < 0.5 or abs(rise) < _LEVEL)
+            return (
+                rise > -0.6
+                and (rise < 0.7 or abs(gap) < _SPACE)
+                and (gap < 0.5 or abs(rise) < _LEVEL)
+            )
         if self.base.size < _SMALLER * span.size:
             return -0.7 < rise < _LEVEL and gap > -0.5
         is_touching = abs(gap) < _SPACE and abs(rise) < 0.55
         return gap > -0.5 and (abs(rise) < _LEVEL or is_touching)
+
+    def distance_to(self, span: Span) -> tuple[bool, float]:
+        """Raised text may be nearer to the line above, but that has no room for it."""
+        return span.right < self.right - span.size, abs(self.base.baseline - span.baseline)
 
     def add(self, span: Span) -> None:
         self.spans.append(span)
@@ -61,6 +72,12 @@ class _Phrase:
         is_mark = len(self.spans) == 2 and _MARKER.fullmatch(self.base.text)
         if is_mark or self.base.size < _SMALLER * span.size:
             self.base = span
+
+    def _takes_as_script_of_script(self, span: Span, gap: float) -> bool:
+        last = self.spans[-1]
+        if not span.size < _SMALLER * last.size < _SMALLER**2 * self.base.size:
+            return False
+        return abs(gap) < _SPACE and abs(last.baseline - span.baseline) < 0.7 * last.size
 
     def _reach(self, span: Span, widest_gap: float) -> float:
         last = self.spans[-1]
@@ -90,7 +107,7 @@ def phrases_of(spans: list[Span], upright_rules: list[Box]) -> list[Span]:
         widest_gap = cells.get(span, WIDE_GAP)
         takers = [phrase for phrase in near if phrase.takes(span, widest_gap, walls)]
         if takers:
-            min(takers, key=lambda phrase: abs(phrase.base.baseline - span.baseline)).add(span)
+            min(takers, key=lambda phrase: phrase.distance_to(span)).add(span)
         else:
             phrases.append(_Phrase(span))
             strips[strip].append(phrases[-1])
@@ -100,12 +117,17 @@ def phrases_of(spans: list[Span], upright_rules: list[Box]) -> list[Span]:
 def _cell_starts(spans: list[Span]) -> dict[Span, float]:
     """The spans that seem to begin a cell or a column, each with the gap that would settle it."""
     lefts = Counter(round(2 * span.left) for span in spans)
+    figures = [span for span in spans if is_figure(span)]
+    rights = Counter(round(2 * span.right) for span in figures)
+    middles = Counter(round(2 * span.x) for span in figures)
     starts = {}
     for before, span in pairwise(spans):
         if before.baseline - span.baseline > 0.9 * span.size:  # the last line of the cell before
             starts[span] = _SPACE
-        elif lefts[round(2 * span.left)] >= _LINED_UP and not span.is_fixed:
-            starts[span] = NARROW_GAP
+        elif not span.is_fixed:
+            figures_in_line = max(rights[round(2 * span.right)], middles[round(2 * span.x)])
+            if lefts[round(2 * span.left)] >= _LINED_UP or figures_in_line >= _FIGURES_LINED_UP:
+                starts[span] = NARROW_GAP
     return starts
 
 
@@ -140,9 +162,11 @@ def _text(spans: list[Span], base: Span) -> str:
     before = spans[0]
     for shift, group in groupby(spans, side):
         run = list(group)
-        words = run[0].text + "".join(_space(a, a.right, b) + b.text for a, b in pairwise(run))
         if shift:
+            words = _text(run, max(run, key=lambda span: span.size))
             words = notation.raised(words) if shift > 0 else notation.lowered(words)
+        else:
+            words = run[0].text + "".join(_space(a, a.right, b) + b.text for a, b in pairwise(run))
         text += (text and _space(before, right, run[0])) + words
         before = run[-1]
         right = max(right, before.right)

@@ -24,10 +24,13 @@ _LATIN_RUN = (
     r"|(?:\d[\d.,]*)?\p{Bidi_Class=L}"
     r"(?:[^\p{Bidi_Class=R}\p{Bidi_Class=AL}]*[\p{Bidi_Class=L}\p{N}])?"
 )
+# A hyphen to the left of a number is a minus sign, unless that number begins the phrase.
+_MINUS = r"(?<!\S)(?:\u2212|-(?!\p{N}+$))"
+_SIGN_ON_THE_RIGHT = regex.compile(r"^(\d[\d.,]*%?)([-+\u2212])$")
 # Among Arabic letters, a sign or a hyphen is no part of a number. Among Hebrew ones, it is.
 _FORWARD_IN_ARABIC = regex.compile(rf"({_LATIN_RUN}|\p{{N}}+(?:[.,:/\u066b\u066c]\p{{N}}+)*)")
 _FORWARD_IN_HEBREW = regex.compile(
-    rf"({_LATIN_RUN}|[#\p{{Sc}}]?\p{{N}}+(?:[-+.,:/]\p{{N}}+)*[%\p{{Sc}}]?)"
+    rf"({_LATIN_RUN}|(?:{_MINUS})?[#\p{{Sc}}]?\p{{N}}+(?:[-+.,:/]\p{{N}}+)*[%\p{{Sc}}]?)"
 )
 _BACKWARD_RUN = regex.compile(rf"\p{{M}}*{LETTER.pattern}(?:\P{{Bidi_Class=L}}*{LETTER.pattern})?")
 _AFTER_LATIN = regex.compile(r"(?<=\p{Latin})(?=\p{L})(?=\p{Bidi_Class=AL})")
@@ -49,7 +52,7 @@ def from_the_left(glyphs: Glyphs, view: View) -> Glyphs:
     is_backward = ((codes >= 0x590) & (codes < 0x900)) | ((codes >= 0xFB1D) & (codes < 0xFEFD))
     if not is_backward.any():
         return glyphs
-    is_sign = np.array([unicodedata.category(chr(code)) == "Mn" for code in codes])
+    is_sign = is_backward & np.array([unicodedata.category(chr(code)) == "Mn" for code in codes])
     bases = _bases(view.boxes(glyphs.boxes), is_sign)
     glyphs.origins = glyphs.origins[bases]
     glyphs.boxes = glyphs.boxes[bases]
@@ -91,7 +94,7 @@ def _is_paired(x: Floats, is_other: Mask) -> Mask:
 def as_read(seen: str, is_on_backward_page: bool) -> str:
     """A phrase's text, given from the left."""
     if seen.isascii() or not LETTER.search(seen):
-        return seen
+        return _SIGN_ON_THE_RIGHT.sub(r"\2\1", seen) if is_on_backward_page else seen
     if is_on_backward_page or is_right_to_left(seen):
         text = _turned(seen)
     else:

@@ -14,7 +14,7 @@ from pipeline.documents.readers.pdf.drawing import Drawing, Objects
 from pipeline.documents.readers.pdf.fields import entries_of
 from pipeline.documents.readers.pdf.fractions import with_fractions
 from pipeline.documents.readers.pdf.geometry import Box, View
-from pipeline.documents.readers.pdf.glyphs import Glyphs, glyphs_of
+from pipeline.documents.readers.pdf.glyphs import Glyphs, glyphs_of, without_overprints
 from pipeline.documents.readers.pdf.letters import UNKNOWN
 from pipeline.documents.readers.pdf.line_numbers import without_line_numbers
 from pipeline.documents.readers.pdf.phrases import phrases_of
@@ -54,10 +54,10 @@ def sheet_of(page: PdfPage, number: int) -> Sheet:
     page.set_rotation(0)  # how a viewer turns the page says nothing of how its text runs
     objects = Objects.of(page)
     glyphs = glyphs_of(page.get_textpage(), objects) if len(objects.addresses) else None
-    view = View(page.get_bbox(), _main_angle(glyphs))
+    view = _main_view(page, glyphs)
     drawing = Drawing.of(objects, view)
     if glyphs:
-        glyphs = glyphs[is_seen(page, view, glyphs, objects, drawing)]
+        glyphs = without_overprints(glyphs[is_seen(page, view, glyphs, objects, drawing)])
     spans = _spans(glyphs, view, drawing)
     sheet = _laid(number, view, [*spans, *entries_of(page, view, spans)], drawing)
     for angle in sorted(set(glyphs.angles.tolist()) - {view.angle}) if glyphs else ():
@@ -72,16 +72,19 @@ def sheet_of(page: PdfPage, number: int) -> Sheet:
     return sheet
 
 
-def _main_angle(glyphs: Glyphs | None) -> int:
-    counts = np.bincount(glyphs.angles if glyphs else [0], minlength=360)
-    return 90 * int(counts[::90].argmax())
+def _main_view(page: PdfPage, glyphs: Glyphs | None) -> View:
+    if not glyphs:
+        return View(page.get_bbox(), 0)
+    angle = 90 * int(np.bincount(glyphs.angles, minlength=360)[::90].argmax())
+    skews = glyphs.skews[glyphs.angles == angle]
+    return View(page.get_bbox(), angle, float(np.median(skews)) if len(skews) else 0)
 
 
 def _spans(glyphs: Glyphs | None, view: View, drawing: Drawing) -> list[Span]:
     glyphs = glyphs and glyphs[glyphs.angles == view.angle]
     if not glyphs:
         return []
-    return spans_of(right_to_left.from_the_left(glyphs, view), view, drawing.upright)
+    return spans_of(right_to_left.from_the_left(glyphs, view), view, drawing)
 
 
 def _laid(number: int, view: View, spans: list[Span], drawing: Drawing) -> Sheet:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.documents.readers.pdf.drawing import Drawing
 from pipeline.documents.readers.pdf.geometry import Box, Floats, Mask, View
 from pipeline.documents.readers.pdf.glyphs import Glyphs
 
@@ -25,6 +26,7 @@ _ACCENTS = {  # each as a glyph of its own, and as part of a letter
     **{"`": "\u0300", "\u02c6": "\u0302", "ˇ": "\u030c"},
 }
 _LIGATURE = re.compile("[\ufb00-\ufb06\u2f00-\u2fdf]")  # and the radicals that stand for Han
+_FIGURE = re.compile(r"\W*\d[\d\W]*[a-zA-Z]{0,2}")
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 
 
@@ -46,15 +48,21 @@ def span_at(text: str, left: float, right: float, baseline: float, size: float, 
     return Span(left, baseline - ASCENT * size, right, baseline + DESCENT * size, text, size, order)
 
 
-def spans_of(glyphs: Glyphs, view: View, upright_rules: list[Box]) -> list[Span]:
+def is_figure(phrase: Span) -> bool:
+    return bool(_FIGURE.fullmatch(phrase.text))
+
+
+def spans_of(glyphs: Glyphs, view: View, drawing: Drawing) -> list[Span]:
     boxes = view.boxes(glyphs.boxes)
-    is_kept = ~_is_leader(glyphs) & ~_place_accents(glyphs, boxes)
+    baselines = view.points(glyphs.origins)[:, 1]
+    is_kept = ~_is_leader(glyphs) & ~_place_accents(glyphs, boxes, baselines)
     glyphs = glyphs[is_kept]
     boxes = boxes[is_kept]
+    baselines = baselines[is_kept]
     if not len(glyphs):
         return []
-    baselines = view.points(glyphs.origins)[:, 1]
-    is_cut = _is_cut(glyphs, boxes, baselines) | _is_ruled(boxes, baselines, upright_rules)
+    is_cut = _is_cut(glyphs, boxes, baselines) | _is_ruled(boxes, baselines, drawing.upright)
+    is_cut |= _bounds_root(glyphs, boxes, baselines, drawing.level)
     starts = np.flatnonzero(np.append(True, is_cut))
     stops = np.append(starts[1:], len(glyphs))
 
@@ -118,6 +126,19 @@ def _is_ruled(boxes: Floats, baselines: Floats, rules: list[Box]) -> Mask:
     return is_ruled
 
 
+def _bounds_root(glyphs: Glyphs, boxes: Floats, baselines: Floats, rules: list[Box]) -> Mask:
+    """Whether a root's sign or its bar begins or ends between each glyph and the next."""
+    is_sign = glyphs.codes == ord("√")
+    is_bound = np.zeros(len(glyphs) - 1, bool)
+    middles = (boxes[:, 0] + boxes[:, 2]) / 2
+    for sign in np.flatnonzero(is_sign):
+        for bar in (rule for rule in rules if abs(rule.left - boxes[sign, 2]) < 2):
+            drops = (baselines - bar.y) / glyphs.sizes
+            is_under = (drops > 0) & (drops < 1.3) & (bar.left < middles) & (middles < bar.right)
+            is_bound |= np.diff(is_under)
+    return is_bound | is_sign[1:] | is_sign[:-1]
+
+
 def _is_leader(glyphs: Glyphs) -> Mask:
     """The dots that lead the eye to a page number or a figure are a gap."""
     is_dot = np.isin(glyphs.codes, [ord("."), ord("·"), ord("…")])
@@ -125,18 +146,19 @@ def _is_leader(glyphs: Glyphs) -> Mask:
     return is_dot & (np.bincount(runs)[runs] >= _LEAST_LEADER)
 
 
-def _place_accents(glyphs: Glyphs, boxes: Floats) -> Mask:
+def _place_accents(glyphs: Glyphs, boxes: Floats, baselines: Floats) -> Mask:
     """TeX draws an accent as a glyph of its own. Puts it in its letter, and says which to drop."""
     is_placed = np.zeros(len(glyphs), bool)
     for at in np.flatnonzero(np.isin(glyphs.codes, list(map(ord, _ACCENTS)))):
         middle = (boxes[at, 0] + boxes[at, 2]) / 2
-        for letter in at + 1, at - 1:
-            if 0 <= letter < len(glyphs) and boxes[letter, 0] < middle < boxes[letter, 2]:
-                base = chr(glyphs.codes[letter]).replace("\u0131", "i")
-                accented = unicodedata.normalize("NFC", base + _ACCENTS[chr(glyphs.codes[at])])
-                if len(accented) == 1:
-                    glyphs.codes[letter] = ord(accented)
-                    glyphs.is_spaced[letter] |= letter < at and glyphs.is_spaced[at]
-                    is_placed[at] = True
-                    break
+        is_under = (boxes[:, 0] < middle) & (middle < boxes[:, 2])
+        is_under &= np.abs(baselines - baselines[at]) < glyphs.sizes[at] / 2
+        for letter in np.flatnonzero(is_under):
+            base = chr(glyphs.codes[letter]).replace("\u0131", "i")
+            accented = unicodedata.normalize("NFC", base + _ACCENTS[chr(glyphs.codes[at])])
+            if len(accented) == 1 and base.isalpha():
+                glyphs.codes[letter] = ord(accented)
+                glyphs.is_spaced[letter] |= letter == at - 1 and glyphs.is_spaced[at]
+                is_placed[at] = True
+                break
     return is_placed

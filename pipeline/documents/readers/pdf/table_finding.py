@@ -10,15 +10,15 @@ import numpy as np
 
 from pipeline.documents.readers.pdf.geometry import Box, Sorted, around
 from pipeline.documents.readers.pdf.lines import Line, lines_of
-from pipeline.documents.readers.pdf.phrases import BULLETS, NUMBERING
+from pipeline.documents.readers.pdf.phrases import BULLETS, NUMBERING, joined
 from pipeline.documents.readers.pdf.sheet import Sheet
-from pipeline.documents.readers.pdf.spans import Span
-from pipeline.documents.readers.pdf.table_rows import is_figure
+from pipeline.documents.readers.pdf.spans import Span, is_figure
 from pipeline.documents.readers.pdf.tables import Table, table_of
 
 _TOUCH = 4  # points between rules that meet
 _MOST_LINES = 12  # of prose in a cell, on average. More is a frame around columns of text
 _LARGEST_STEP = 3.6  # ems from one line of a table to the next
+_LOOSEST_SPACE = 3  # ems
 _MOST_LONE_LINES = 8  # in a row, such as those of one long cell
 _LIST_MARK = re.compile(rf"[{BULLETS}*\u2013-]|{NUMBERING}|\d+(\.\d+)+\.?")
 
@@ -88,14 +88,17 @@ def _is_grid(table: Table, own: list[Span]) -> bool:
 
 def with_open_tables(phrases: list[Span], level: list[Box]) -> list[Line | Table]:
     """The lines of one column of a page, from the top."""
-    lines = lines_of(phrases)
+    lines = _with_loose_lines_joined(lines_of(phrases))
     found: list[Line | Table] = []
     at = 0
     while at < len(lines):
         own = _aligned(lines, at)
         if own and _is_table(table := table_of(list(chain(*own)), level, []), level):
             at += len(own)
-            while found and isinstance(line := found[-1], list) and _heads(line, own, table):
+            row = own[0]
+            while found and isinstance(line := found[-1], list):
+                if not (_is_drawn_within(line, row) or _heads(line, own, table)):
+                    break
                 own.insert(0, line)
                 found.pop()
             found.append(
@@ -106,6 +109,34 @@ def with_open_tables(phrases: list[Span], level: list[Box]) -> list[Line | Table
             found += passed
             at += len(passed)
     return found
+
+
+def _with_loose_lines_joined(lines: list[Line]) -> list[Line]:
+    """A narrow column that is justified has lines whose spaces are as wide as a table's gaps."""
+    whole = [line[0] for line in lines if not line[1:]]
+    margin = max((phrase.right for phrase in whole), default=0)
+    full = [phrase for phrase in whole if phrase.right > margin - phrase.size / 2]
+
+    def is_loose(line: Line) -> bool:
+        if len(line) < 3 or sum(_is_as_wide(line, other) for other in full) < 2:
+            return False
+        gaps = [(after.left - before.right) / after.size for before, after in pairwise(line)]
+        is_even = max(gaps) < min(min(gaps) + 0.1, _LOOSEST_SPACE)
+        return is_even and sum(phrase.text[0].islower() for phrase in line) > len(line) / 2
+
+    return [[joined(line)] if is_loose(line) else line for line in lines]
+
+
+def _is_as_wide(line: Line, other: Span) -> bool:
+    """But for an indent."""
+    return abs(line[-1].right - other.right) < 1 and abs(line[0].left - other.left) < 2 * other.size
+
+
+def _is_drawn_within(line: Line, row: Line) -> bool:
+    """Whether a line above or below a row is part of a tall cell between that row's others."""
+    is_between = row[0].right < line[0].left and line[-1].right < row[-1].left
+    is_near = abs(line[0].baseline - row[0].baseline) < _LARGEST_STEP * row[0].size
+    return is_between and is_near and row[0].order < line[0].order < row[-1].order
 
 
 def _heads(line: Line, own: list[Line], table: Table) -> bool:
@@ -165,6 +196,8 @@ def _runs_across(phrase: Span, row: Line) -> bool:
 
 def _ends_cell(line: Line, above: Line, row: Line) -> bool:
     """Whether a line after the last full one is the rest of one of its cells."""
+    if _is_drawn_within(line, row):
+        return True
     phrase = line[0]
     met = [other for other in row if phrase.left < other.right and other.left < phrase.right]
     is_close = phrase.baseline - above[0].baseline < 1.45 * phrase.size

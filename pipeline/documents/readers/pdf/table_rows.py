@@ -6,7 +6,6 @@ draws all the lines of one cell before it begins the next.
 
 from __future__ import annotations
 
-import re
 from bisect import bisect
 from collections import defaultdict
 from itertools import accumulate, pairwise
@@ -14,17 +13,12 @@ from statistics import median
 
 from pipeline.documents.readers.pdf.geometry import Box, clusters
 from pipeline.documents.readers.pdf.lines import Line, lines_of
-from pipeline.documents.readers.pdf.spans import Span
+from pipeline.documents.readers.pdf.spans import Span, is_figure
 
 Cell = list[Span]
 Wraps = dict[Span, Span]  # the later lines of cells, each with the line above it
 
 SAME_RULE = 3  # points. A double rule is one
-_FIGURE = re.compile(r"\W*\d[\d\W]*[a-zA-Z]{0,2}")
-
-
-def is_figure(phrase: Span) -> bool:
-    return bool(_FIGURE.fullmatch(phrase.text))
 
 
 def rows_of(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from pipeline.documents.readers.pdf.geometry import Box, around, clusters
 from pipeline.documents.readers.pdf.lines import Line, lines_of
@@ -40,6 +40,19 @@ class Table(Box):
         is_same_width = abs(self.width - before.width) < 0.2 * before.width
         if len(header) == len(self.rows[0]) and is_same_width and not is_headed:
             self.rows.insert(0, header)
+
+
+def last_row_of(before: Table, line: Line) -> Table | None:
+    """The line that begins a page, if it stands in the columns of the table that ended the last."""
+    columns = [list(chain(*cells)) for cells in zip(*before.rows, strict=True)]
+    if len(line) != len(columns):
+        return None
+    pairs = zip(line, map(around, columns), strict=True)
+    if not all(phrase.left < box.right and box.left < phrase.right for phrase, box in pairs):
+        return None
+    box = around(line)
+    row = [[phrase] for phrase in line]
+    return Table(before.left, box.top, before.right, box.bottom, line[0].order, [row])
 
 
 def table_of(phrases: list[Span], level: list[Box], walls: list[Box]) -> Table:

@@ -15,7 +15,7 @@ from pipeline.documents.readers.pdf.geometry import Floats, Mask, View, centres,
 from pipeline.documents.readers.pdf.glyphs import Glyphs
 from pipeline.documents.readers.pdf.native import outputs, results
 
-_NO_INK = [raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP]
+_OUTLINED = [raw.FPDF_TEXTRENDERMODE_STROKE, raw.FPDF_TEXTRENDERMODE_STROKE_CLIP]
 _SMALLEST = 0.001  # of the page's longer side: under a point, on a letter
 _PIXELS = 1200  # on the longer side
 _CONTRAST = 12  # of 255
@@ -43,13 +43,17 @@ def is_seen(page: PdfPage, view: View, glyphs: Glyphs, objects: Objects, drawing
     texts, word_texts = np.unique(objects.addresses[orders], return_inverse=True)
     modes = results(raw.FPDFTextObj_GetTextRenderMode, texts)[word_texts]
     inks = outputs(raw.FPDFPageObj_GetFillColor, texts)[word_texts]
+    outlined = np.flatnonzero(np.isin(modes, _OUTLINED))
+    inks[outlined] = outputs(raw.FPDFPageObj_GetStrokeColor, texts[word_texts[outlined]])
 
-    is_inkless = np.isin(modes, _NO_INK) | (inks[:, 3] == 0)
+    is_inkless = (modes == raw.FPDF_TEXTRENDERMODE_INVISIBLE) | (inks[:, 3] == 0)
+    is_stencil = modes == raw.FPDF_TEXTRENDERMODE_CLIP  # it shows what is painted through it
     is_on_paint = inside(points, drawing.paints)
-    is_covered = (is_on_paint & (drawing.orders > orders[:, None])).any(axis=1)
+    is_under_paint = is_on_paint & (drawing.orders > orders[:, None])
+    is_covered = is_under_paint.any(axis=1)
     is_on_picture = (is_on_paint & drawing.is_picture).any(axis=1)
     blends_in = np.abs(drawing.colours_at(points, orders) - inks[:, :3]).max(axis=1) <= SAME_COLOUR
-    is_doubtful = ~is_inkless & (is_covered | blends_in | objects.is_in_layer[orders])
+    is_doubtful = ~is_inkless & (is_covered | is_stencil | blends_in | objects.is_in_layer[orders])
 
     # A scan's text has no ink, and says what its picture shows. Inked words say it themselves.
     is_word_seen = ~is_inkless
@@ -57,15 +61,32 @@ def is_seen(page: PdfPage, view: View, glyphs: Glyphs, objects: Objects, drawing
     is_word_seen[unread] = ~inside(centres(words[unread]), words[~is_inkless]).any(axis=1)
     if is_doubtful.any():
         is_word_seen[is_doubtful] = _show_anything(page, view, words[is_doubtful])
+    # What shows there may be other words, written on a patch over these.
+    is_opaque = ~np.isnan(drawing.colours[:, 0])
+    patched = np.flatnonzero((is_under_paint & is_opaque).any(axis=1) & is_word_seen)
+    on_top = words[is_word_seen & ~is_inkless & ~is_covered & is_on_paint.any(axis=1)]
+    is_word_seen[patched] = ~_overlap(_cores(words[patched]), _cores(on_top)).any(axis=1)
     return is_shown & is_word_seen[own]
+
+
+def _cores(boxes: Floats) -> Floats:
+    """A word's box may reach another line, or the edge of what covers it."""
+    margins = (boxes[:, 2:] - boxes[:, :2]) * [0.1, 0.25]
+    return np.hstack([boxes[:, :2] + margins, boxes[:, 2:] - margins])
+
+
+def _overlap(boxes: Floats, others: Floats) -> Mask:
+    """A row for each box, and a column for each of the others."""
+    begins_before = boxes[:, None, :2] < others[:, 2:]
+    ends_after = boxes[:, None, 2:] > others[:, :2]
+    meet = begins_before & ends_after
+    return meet[..., 0] & meet[..., 1]
 
 
 def _show_anything(page: PdfPage, view: View, words: Floats) -> list[bool]:
     scale = _PIXELS / max(view.size)
     pixels = page.render(scale, grayscale=True, draw_annots=False).to_numpy()
-    boxes = View(view.page, 0).boxes(words) * scale
-    # A box's top and bottom may reach another line, or the edge of what covers it.
-    margins = (boxes[:, 2:] - boxes[:, :2]) * [0.1, 0.25]
-    boxes = np.hstack([boxes[:, :2] + margins, boxes[:, 2:] - margins + 1]).clip(0).astype(int)
+    cores = _cores(View(view.page, 0).boxes(words) * scale)
+    boxes = np.add(cores, [0, 0, 1, 1]).clip(0).astype(int)
     patches = (pixels[top:bottom, left:right] for left, top, right, bottom in boxes)
     return [patch.size > 0 and np.ptp(patch) > _CONTRAST for patch in patches]
