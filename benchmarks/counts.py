@@ -14,7 +14,7 @@ from unittest.mock import patch
 from benchmarks import harness
 from pipeline.engine import tuning
 from pipeline.engine.baseline import MlxLm
-from pipeline.engine.pool import Pool
+from pipeline.engine.engine import Engine
 from pipeline.engine.schedule.costs import TILE, StepCosts
 from pipeline.records import EngineSettings, Model, Request
 from pipeline.text.tokenizer import tokenizer_of
@@ -38,12 +38,13 @@ def tiles(requests: list[Request], batch_size: int, peer: bool) -> dict[str, flo
     with (
         patch.object(tuning, "decode_curve", lambda *_: STEPPED),
         patch("pipeline.engine.assembly.measure_once", lambda _, measure: measure()),
-        patch("pipeline.engine.generator.perf_counter", clock),
+        patch("pipeline.engine.step_loop.perf_counter", clock),
     ):
-        runner = (pool := Pool(settings)).generators[model].runner
-        launch, runner.backend.is_async = runner.launch, True
-        runner.launch = lambda plan, x: sizes.append(sum(e.size for e in plan)) or launch(plan, x)
-        result = {"tiles": ratio(pool)}
+        ours = Engine(settings)
+        loop = ours.step_loops[model]
+        launch, loop.device.is_async = loop.launch, True
+        loop.launch = lambda plan, x: sizes.append(sum(e.size for e in plan)) or launch(plan, x)
+        result = {"tiles": ratio(ours)}
     if peer:
         kind = type((engine := MlxLm(settings, batched=True))._network(model))
         call = kind.__call__

@@ -12,8 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from pipeline.executor.threaded import POLL_SECONDS, ThreadedBackend
-from pipeline.feedback.errors import RunError
-from pipeline.feedback.notices import Tell
+from pipeline.feedback.errors import RunError, Tell
 from pipeline.feedback.summary import ServerUsage
 from pipeline.records import Answer, Model, Request
 from pipeline.servers.bodies import inexpressible

@@ -12,7 +12,7 @@ from types import CodeType
 
 from pipeline.feedback.errors import JobError
 from pipeline.records import values
-from pipeline.records.invocations import merged
+from pipeline.records.calls import merged
 from pipeline.system.children import connect_to_parent
 from pipeline.usercode import modules
 from pipeline.usercode.calling import CallReply, perform
@@ -31,7 +31,7 @@ def main() -> None:
     layers: list[values.Columns] = []
     with suppress(EOFError):
         while True:
-            action, reference, source, same, others = values.loads(connection.recv_bytes())
+            action, reference, source, same, others = values.loads(connection.recv())
             layers[same:] = others
             try:
                 if action == "load":

@@ -11,7 +11,7 @@ from pipeline.executor.python import PythonBackend
 from pipeline.executor.server import ServerBackend
 from pipeline.job import Cluster
 from pipeline.records import Model, Sampling
-from pipeline.records.invocations import Code, Invocation
+from pipeline.records.calls import Code, Invocation
 from pipeline.workers import start_worker
 from pipeline.workers.resident import Resident
 from tests.fakes import ENGINE, answer, read_log

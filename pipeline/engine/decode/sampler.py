@@ -14,8 +14,8 @@ import math
 import mlx.core as mx
 import numpy as np
 
-from pipeline.engine.arrays import pad_indices, pad_rows
 from pipeline.engine.decode.draws import BLOCK, SORTED_TOP_K, Draws
+from pipeline.engine.model.network import pad_indices
 
 _SORTED_BLOCK = 32
 _ROWS_AT_ONCE = 128
@@ -46,6 +46,13 @@ def sample(logits: mx.array, draws: Draws, row_multiple: int = 1) -> mx.array:
         index = mx.array(rows)
         chosen[index] = _draw(logits[index], chosen[index], draws, rows)
     return chosen[:count]
+
+
+def pad_rows(x: mx.array, multiple: int) -> mx.array:
+    rows = pad_indices(np.arange(len(x)), multiple)
+    if len(rows) == len(x):
+        return x
+    return x[mx.array(rows)]
 
 
 def _draw(logits: mx.array, greedy: mx.array, draws: Draws, rows: np.ndarray) -> mx.array:
@@ -115,7 +122,7 @@ def _gumbel_argmax(weights: mx.array, sums: mx.array, noise: mx.array) -> mx.arr
 
 
 def _exponential_noise(keys: mx.array, attempts: int, count: int) -> mx.array:
-    """A hash of key, attempt and index, so that every backend draws the same numbers."""
+    """A hash of key, attempt and index, so that every device draws the same numbers."""
     x = mx.array((np.arange(attempts)[:, None] << 16) + np.arange(count), mx.uint32)
     x = x + keys[:, None, :1]
     x = (x ^ x >> 16) * mx.array(0x7FEB352D, mx.uint32)
