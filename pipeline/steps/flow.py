@@ -46,6 +46,7 @@ def run_steps(nodes: Sequence[Node], item: Item) -> Routine[list[Item]]:
             split = yield from node.run(item)
         except (Ended, RenderError, TooSlow) as ending:
             yield _ended(item, ending)
+            node.miss(item)
             continue
         if split:
             return (yield from _fork(split, node, nodes[at + 1 :]))
