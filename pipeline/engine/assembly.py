@@ -39,7 +39,8 @@ from pipeline.text.tokenizer import tokenizer_of
 _SCRATCH = 0.3  # of a step loop's memory: a third each for activations, attention and logits
 _MOST_SCRATCH = 6 << 30  # enough for the logits of 512 rows at a vocabulary of 262,144
 _MOST_CONVERSATIONS = 512  # whose KV is kept. Each has buffers, and Metal limits their number
-_TRIAL_ROWS, _TRIAL_CONTEXT = 16, 1024
+_TRIAL_ROWS = 16
+_TRIAL_CONTEXT = 1024
 
 T = TypeVar("T")
 
@@ -72,7 +73,9 @@ class Assembly:
     draft: Loaded | DFlashModel | None = None
 
     def step_loop(self) -> StepLoop:
-        settings, tokenizer, network = self.settings, tokenizer_of(self.model), self.network
+        settings = self.settings
+        tokenizer = tokenizer_of(self.model)
+        network = self.network
         scratch = min(int(self.memory * _SCRATCH), _MOST_SCRATCH) // 3
         budget = self.memory - 3 * scratch
         build = self._choose_layout(budget)
@@ -105,8 +108,10 @@ class Assembly:
     def _speculator(
         self, layout: Layout, build: Builder, budget: int, limits: Limits, costs: StepCosts
     ) -> Speculator:
-        settings, tokenizer = self.settings, tokenizer_of(self.model)
-        governor, speculates = Governor(costs), self._speculates(layout)
+        settings = self.settings
+        tokenizer = tokenizer_of(self.model)
+        governor = Governor(costs)
+        speculates = self._speculates(layout)
         proposer: Proposer | None = None
         if speculates and isinstance(self.draft, DFlashModel):
             drafted = DFlashNetwork(self.network, self.draft, self.device.stand_ins())
@@ -114,7 +119,8 @@ class Assembly:
             size = min(settings.block_size or self.draft.args.block_size, LONGEST_DRAFT + 1)
             proposer = DFlashProposer(size, drafted, layout)
         elif speculates and isinstance(self.draft, Loaded):
-            if proposer := self._model_proposer(self.draft, budget // 4):
+            proposer = self._model_proposer(self.draft, budget // 4)
+            if proposer:
                 layout = build(self.network, budget - budget // 4)
         elif speculates:
             proposer = NgramProposer(governor, settings.block_size, settings.speculate != "auto")
@@ -141,7 +147,8 @@ class Assembly:
         name, build = next(working)
         if asked == "auto" and name == "shared" and self.device.may_favour_fused(self.model):
             # The verdict is kept under the kernels that passed their trial, so the probe is first.
-            shared, find_fused = build, cache(lambda: dict(working).get("fused"))
+            shared = build
+            find_fused = cache(lambda: dict(working).get("fused"))
             faster = self._measured(
                 "layout", "", lambda: self._faster(shared, find_fused(), budget)
             )
@@ -192,7 +199,8 @@ class Assembly:
         model = self.settings.draft
         assert model
         _, build = next(working_layouts(*draft, model, budget, self.warn))
-        if not (layout := build(draft.network, budget)).can_undo_drafts:
+        layout = build(draft.network, budget)
+        if not layout.can_undo_drafts:
             self.warn(f"The draft {model.name} is off: its cache cannot take tokens back.")
             return None
         size = min((self.settings.block_size or 4) - 1, LONGEST_DRAFT)

@@ -34,7 +34,9 @@ class _Follower:
     """Reads mlx-lm's tokens into a Completion, which knows about stops, reasoning and grammars."""
 
     def __init__(self, row: Completion) -> None:
-        self.row, self._read, self._started = row, row.prompt_length, False
+        self.row = row
+        self._read = row.prompt_length
+        self._started = False
 
     def read(self, token: int) -> None:
         if self._read == len(self.row.tokens) and not self.row.finish_reason:
@@ -45,10 +47,12 @@ class _Follower:
         """As a logits processor."""
         if self._started:
             self.read(int(tokens[-1]))
-        self._started, row = True, self.row
+        self._started = True
+        row = self.row
         if self._read < len(row.tokens):  # text that the row wrote for the model
             return mx.where(mx.arange(logits.shape[-1]) == row.tokens[self._read], logits, -mx.inf)
-        if (masks := grammar_masks([(row, [])], logits.shape[-1])) is None:
+        masks = grammar_masks([(row, [])], logits.shape[-1])
+        if masks is None:
             return logits
         bits = np.unpackbits(masks.view(np.uint8), bitorder="little")
         return mx.where(mx.array(bits[: logits.shape[-1]]), logits, -mx.inf)
@@ -63,11 +67,13 @@ class MlxLm:
 
     def __init__(self, settings: EngineSettings, batched: bool) -> None:
         self._batch_size = (settings.batch_size or 32) if batched else None
-        self._usage, self._budget = Usage(), hardware.claim_memory(settings.memory)
+        self._usage = Usage()
+        self._budget = hardware.claim_memory(settings.memory)
         self._queue: deque[list[Request]] = deque()
         self._answers: Iterator[Answer | None] = iter(())  # None after a step that ends no row
         self.pending = 0
-        self._network, self._grammars = cache(self._load), cache(self._make_grammars)
+        self._network = cache(self._load)
+        self._grammars = cache(self._make_grammars)
         for model in settings.models:
             self._network(model)
         for model, constraint in settings.constraints:
@@ -111,7 +117,8 @@ class MlxLm:
 
     def step(self) -> list[Answer]:
         try:
-            if (answer := next(self._answers)) is None:
+            answer = next(self._answers)
+            if answer is None:
                 return []
         except StopIteration:  # whatever has arrived since the last batch makes the next
             requests = [request for block in self._queue for request in block]
@@ -125,7 +132,8 @@ class MlxLm:
 
     def _generate(self, requests: list[Request]) -> Iterator[Answer | None]:
         for model in dict.fromkeys(request.model for request in requests):
-            own, rows = [request for request in requests if request.model == model], []
+            own = [request for request in requests if request.model == model]
+            rows = []
             for request, prompt in zip(own, tokenizer_of(model).prompts(own), strict=True):
                 if isinstance(prompt, ValueError):
                     yield Answer(request.key, finish_reason="error", error=str(prompt))
@@ -143,7 +151,8 @@ class MlxLm:
         return Completion(request, prompt, tokenizer_of(request.model), matcher)
 
     def _options(self, row: Completion) -> tuple[list[int], _Sampler, list[_Processor]]:
-        s, prompt = row.sampling, row.tokens[: row.prompt_length].tolist()
+        s = row.sampling
+        prompt = row.tokens[: row.prompt_length].tolist()
         longest = row.request.token_limit(reasons=True)
         processors = make_logits_processors(
             logit_bias=dict(s.logit_bias),
@@ -160,7 +169,8 @@ class MlxLm:
 
     def _alone(self, row: Completion) -> Answer:
         prompt, sampler, processors = self._options(row)
-        follower, network = _Follower(row), self._network(row.request.model)
+        follower = _Follower(row)
+        network = self._network(row.request.model)
         for token, _ in generate_step(
             mx.array(prompt), network, max_tokens=-1, sampler=sampler, logits_processors=processors
         ):

@@ -31,7 +31,8 @@ class DryRun:
     def _measure(self, request: Request, prompt: Prompt) -> int | str:
         if isinstance(prompt, ValueError):
             return str(prompt)
-        tokenizer, constraint = tokenizer_of(request.model), request.constraint
+        tokenizer = tokenizer_of(request.model)
+        constraint = request.constraint
         try:
             tokenizer.check_nothing_is_lost(request)
             for caution in cautions.about_request(request, prompt, tokenizer):

@@ -53,22 +53,23 @@ class Engine:
 
     def _plan_memory(self) -> None:
         """Decide who is loaded with whom, and refuse what cannot fit, before reading any weight."""
-        settings, budget = self._settings, self._usage.memory_budget_bytes
+        settings = self._settings
+        budget = self._usage.memory_budget_bytes
         if settings.constraints:
             import xgrammar  # noqa: F401  (it brings torch, so it comes before memory is measured)
         for model in settings.models:
             tokenizer_of(model)
         modules = {weights.identity(m): (weights.open_lazily(m), m) for m in settings.models}
         self._free_bytes = budget - hardware.memory_used()
-        sizes = {
-            key: self._new_device().weight_bytes(x, model) for key, (x, model) in modules.items()
-        }
+        sizes = {}
+        for key, (module, model) in modules.items():
+            sizes[key] = self._new_device().weight_bytes(module, model)
         if settings.draft:
-            first, draft = settings.models[0], open_draft(settings.draft, settings.models[0])
+            first = settings.models[0]
+            draft = open_draft(settings.draft, settings.models[0])
             sizes[weights.identity(first)] += self._new_device().weight_bytes(draft, settings.draft)
-        self._free_bytes = free_bytes = (
-            budget - hardware.memory_used()
-        )  # again, now that the devices are imported
+        free_bytes = budget - hardware.memory_used()  # again, now that the devices are imported
+        self._free_bytes = free_bytes
         largest = max(sizes, key=sizes.__getitem__)
         if sizes[largest] + _LEAST_WORKING_BYTES > free_bytes:
             needed = budget - free_bytes + sizes[largest] + _LEAST_WORKING_BYTES
@@ -77,34 +78,35 @@ class Engine:
                 f"and run.memory allows {size(budget)}. Raise run.memory, or use a "
                 "smaller or quantized model."
             )
-        self._sizes, self._all_fit = sizes, sum(sizes.values()) <= _MOST_FOR_WEIGHTS * free_bytes
+        self._sizes = sizes
+        self._all_fit = sum(sizes.values()) <= _MOST_FOR_WEIGHTS * free_bytes
 
     def _new_device(self) -> Device:
         return device_for(self._free_bytes, self._warn, self._settings.gpu_fault)
 
     def _load(self, model: Model) -> None:
         """Load a model's weights, and build the step loop of every model that shares them."""
-        settings, key = self._settings, weights.identity(model)
-        hardware.claim_memory(
-            self._usage.memory_budget_bytes
-        )  # the steps may have lowered MLX's limit
+        settings = self._settings
+        key = weights.identity(model)
+        # The steps may have lowered MLX's limit.
+        hardware.claim_memory(self._usage.memory_budget_bytes)
         if not self._all_fit:
             hardware.unwire()
             self.step_loops.clear()
             self._current = None
             gc.collect()
             mx.clear_cache()
-        before, loaded = (
-            hardware.memory_used(),
-            self._load_weights(weights.open_lazily(model), model),
-        )
+        before = hardware.memory_used()
+        loaded = self._load_weights(weights.open_lazily(model), model)
         if model not in self._setups:  # the first time. On a CPU, compiled kernels take memory too
             self._free_bytes -= max(hardware.memory_used() - before - self._sizes[key], 0)
         sharers = [m for m in dict.fromkeys(settings.models) if weights.identity(m) == key]
         if self._all_fit:
-            free, shares = self._free_bytes - sum(self._sizes.values()), len(set(settings.models))
+            free = self._free_bytes - sum(self._sizes.values())
+            shares = len(set(settings.models))
         else:
-            free, shares = self._free_bytes - self._sizes[key], len(sharers)
+            free = self._free_bytes - self._sizes[key]
+            shares = len(sharers)
         memory = max(free, _LEAST_WORKING_BYTES) // shares
         for sharer in sharers:
             draft = self._load_draft(loaded) if sharer == settings.models[0] else None
@@ -112,7 +114,8 @@ class Engine:
             parts = Assembly(
                 sharer, network, device, settings, memory, self._usage, self._warn, draft
             )
-            self.step_loops[sharer] = step_loop = parts.step_loop()
+            step_loop = parts.step_loop()
+            self.step_loops[sharer] = step_loop
             self._setups[sharer] = step_loop.setup(sharer.name)
             for requests in self._awaiting_load.pop(sharer, []):
                 step_loop.submit(requests)
@@ -123,9 +126,11 @@ class Engine:
         return Loaded(device.load(module, model), device)
 
     def _load_draft(self, target: Loaded) -> Loaded | DFlashModel | None:
-        if not (draft := self._settings.draft):
+        draft = self._settings.draft
+        if not draft:
             return None
-        if isinstance(module := open_draft(draft, self._settings.models[0]), DFlashModel):
+        module = open_draft(draft, self._settings.models[0])
+        if isinstance(module, DFlashModel):
             target.device.prepare(module, draft, target.network.dtype)
             return module
         return self._load_weights(module, draft)
@@ -163,7 +168,8 @@ class Engine:
     def _next(self) -> StepLoop | None:
         """The step loop to step. One that has a full batch goes first, the last in the job before
         the others. Otherwise the current one goes on, or else the first that has work."""
-        busy = [g for m in self._settings.models if (g := self.step_loops.get(m)) and g.pending]
+        loaded = filter(None, map(self.step_loops.get, self._settings.models))
+        busy = [step_loop for step_loop in loaded if step_loop.pending]
         if self._current not in busy:
             self._current = busy[0] if busy else None
         for step_loop in busy[::-1]:
@@ -174,20 +180,24 @@ class Engine:
     def _model_to_load(self) -> Model | None:
         """An unloaded model whose turn has come."""
         waiting = [model for model, batches in self._awaiting_load.items() if any(batches)]
-        return waiting[0] if waiting and (self._all_fit or not self._next()) else None
+        if waiting and (self._all_fit or not self._next()):
+            return waiting[0]
+        return None
 
     def running(self) -> list[str]:
         # Admitting now makes the keys include those that the next step will start.
         step_loop = None if self._model_to_load() else self._next()
-        return (
-            [sequence.request.key for sequence in step_loop.scheduler.admit()] if step_loop else []
-        )
+        if not step_loop:
+            return []
+        return [sequence.request.key for sequence in step_loop.scheduler.admit()]
 
     def step(self) -> list[Answer]:
-        if model := self._model_to_load():
+        model = self._model_to_load()
+        if model:
             self._load(model)
             return []
-        if not (step_loop := self._next()):
+        step_loop = self._next()
+        if not step_loop:
             return []
         answers = step_loop.step()
         hardware.limit_freed_buffers(self._usage.memory_budget_bytes)
@@ -198,5 +208,6 @@ class Engine:
             yield from step_loop.unfinished()
 
     def notices(self) -> list[str]:
-        notices, self._notices[:] = self._notices[:], []
+        notices = self._notices.copy()
+        self._notices.clear()  # in place, since `_warn` appends to this list
         return notices

@@ -28,7 +28,8 @@ def capacity() -> int:
     """What the GPU recommends using, or the memory of the machine or its container."""
     if not on_cpu():
         info = mx.device_info()
-        if size := info.get("max_recommended_working_set_size") or info.get("total_memory"):
+        size = info.get("max_recommended_working_set_size") or info.get("total_memory")
+        if size:
             return int(size)
     sizes = [psutil.virtual_memory().total]
     for path in _CGROUP_LIMITS:

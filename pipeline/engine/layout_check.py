@@ -51,7 +51,9 @@ class OptionRefused(Exception):
 
 class LayoutCheck:
     def __init__(self, network: Network, device: Device, model: Model, budget: int) -> None:
-        self._network, self._device, self._budget = network, device, budget
+        self._network = network
+        self._device = device
+        self._budget = budget
         self._as_run = model
         # The stock model has nothing to compare these two options with.
         self._model = replace(model, quantized_kv_start=0, max_kv_size=None)
@@ -145,7 +147,8 @@ class _Watch:
 
     def verify(self) -> None:
         for spec, layers in self._watched.items():
-            if (error := max(pages.error() for pages in layers)) > tolerance(spec):
+            error = max(pages.error() for pages in layers)
+            if error > tolerance(spec):
                 how = "not numbers" if math.isinf(error) else f"off by {error:.1%}"
                 raise WrongAttention(f"its attention is {how}")
 

@@ -47,7 +47,8 @@ def working_layouts(
 
     Lazy, since a check costs several passes. The layout that is `asked` for is tried first.
     """
-    check, variants = LayoutCheck(network, device, model, budget), _variants(device, model)
+    check = LayoutCheck(network, device, model, budget)
+    variants = _variants(device, model)
     causes: list[str] = []  # why layouts were passed over
     found = False
     for name in sorted(variants, key=lambda name: name != asked):
@@ -132,7 +133,8 @@ def _variants(device: Device, model: Model) -> dict[str, list[_Variant]]:
         form: Form,
         **options: bool,
     ) -> Layout:
-        flash, attention = device.has_flash_attention, device.attention()
+        flash = device.has_flash_attention
+        attention = device.attention()
         return FusedLayout(network, specs, budget, flash, attention, form, **options)
 
     # A model that takes keys and values as arrays makes quantized ones be unpacked.

@@ -43,7 +43,8 @@ def write(
     )
     layout = build(network, budget - hardware.memory_used())
     too_large = RunError(f"The prompt's {len(tokens)} tokens do not fit in memory.")
-    if not (kv := layout.open(None, 0, len(tokens))):
+    kv = layout.open(None, 0, len(tokens))
+    if not kv:
         raise too_large
     step = min(_STEP, layout.max_feed)
     for start in range(0, len(tokens), step):
@@ -53,9 +54,11 @@ def write(
         layout.forward([feed])
         mx.synchronize()
         progress(feed.end, len(tokens))
-    if not (snapshot := layout.snapshot(kv, len(tokens))):
+    snapshot = layout.snapshot(kv, len(tokens))
+    if not snapshot:
         raise too_large
-    caches, owner = layout.export(snapshot, len(tokens)), saved.identity(model)
+    caches = layout.export(snapshot, len(tokens))
+    owner = saved.identity(model)
     if model.kv_bits and model.quantized_kv_start:
         pairs = zip(caches, network.specs, strict=True)
         caches = [_whole(cache) if is_quantized(spec, model) else cache for cache, spec in pairs]

@@ -64,7 +64,8 @@ def _curve(seconds_for: Callable[[int], float], sizes: list[int], at_least: int 
     points: Curve = []
     seconds_for(sizes[0])  # compiles kernels
     for size in sizes:
-        if (seconds := seconds_for(size)) == math.inf:
+        seconds = seconds_for(size)
+        if seconds == math.inf:
             break
         points.append((size, seconds))
         rates = [tokens / taken for tokens, taken in points]
@@ -114,7 +115,8 @@ def batch_size(points: Curve) -> int:
 
 def typical_seconds(layout: Layout, rows: int, context: int) -> float:
     """A job whose rows share half their context, prefill 64 tokens each, and answer in 64."""
-    half, chunk = context // 2, min(layout.max_feed, 64, max(context // 8, 1))
+    half = context // 2
+    chunk = min(layout.max_feed, 64, max(context // 8, 1))
     with _opened(layout, 1, half) as kvs:
         prefill = _best(layout, dict.fromkeys(kvs, chunk), half - 4 * chunk) * 64 / chunk
         snapshot = layout.snapshot(kvs[0], half) if kvs else None

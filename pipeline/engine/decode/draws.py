@@ -80,10 +80,12 @@ class Draws:
 def grammar_masks(drafts: Drafted, vocab_size: int) -> np.ndarray | None:
     if not any(completion.grammar for completion, _ in drafts):
         return None
-    count, first = sum(1 + len(draft) for _, draft in drafts), 0
+    count = sum(1 + len(draft) for _, draft in drafts)
+    first = 0
     masks = np.full((count, -(-vocab_size // _TOKENS_PER_WORD)), -1, np.int32)
     for completion, draft in drafts:
-        if grammar := completion.grammar:
+        grammar = completion.grammar
+        if grammar:
             grammar.fill(masks[first : first + 1 + len(draft)], draft, completion.opener)
         first += 1 + len(draft)
     return masks

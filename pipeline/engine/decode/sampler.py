@@ -38,7 +38,8 @@ def sample(logits: mx.array, draws: Draws, row_multiple: int = 1) -> mx.array:
         masks = pad_rows(mx.array(draws.masks.view(np.uint8)), row_multiple)
         bits = masks[..., None] & mx.array(1 << np.arange(8), mx.uint8)
         logits = mx.where(bits.flatten(1)[:, : logits.shape[1]], logits, -mx.inf)
-    chosen, random = logits.argmax(-1), np.flatnonzero(draws.temperature > 0)
+    chosen = logits.argmax(-1)
+    random = np.flatnonzero(draws.temperature > 0)
     for first in range(0, len(random), _ROWS_AT_ONCE):
         rows = pad_indices(random[first : first + _ROWS_AT_ONCE], row_multiple)
         if np.array_equal(rows, np.arange(len(logits))):
@@ -59,13 +60,16 @@ def _draw(logits: mx.array, greedy: mx.array, draws: Draws, rows: np.ndarray) ->
     def column(values: np.ndarray) -> mx.array:
         return mx.array(values.astype(np.float32))[:, None]
 
-    size, top_p, top_k = logits.shape[1], draws.top_p[rows], draws.top_k[rows]
+    size = logits.shape[1]
+    top_p = draws.top_p[rows]
+    top_k = draws.top_k[rows]
     logits = logits.astype(mx.float32)
     weights = mx.exp((logits - logits.max(-1, keepdims=True)) / column(draws.temperature[rows]))
     weights = _padded(weights, BLOCK, 0)
     # A token stays if fewer than k tokens, and less than this mass, are strictly likelier.
     mass = _block_sums(weights).sum(-1, keepdims=True) * column(np.where(top_p < 1, top_p, size))
-    floor, is_sorted = column(draws.min_p[rows]), top_k <= SORTED_TOP_K
+    floor = column(draws.min_p[rows])
+    is_sorted = top_k <= SORTED_TOP_K
     if is_sorted.any():
         _, best = likeliest(weights, min(int(top_k[is_sorted].max()), size))
         before = mx.cumsum(best, axis=-1, inclusive=False)
@@ -98,10 +102,13 @@ def _rounds(share: float) -> int:
 
     Each redraw leaves a uniform fraction of the mass, so their number is at most Poisson.
     """
-    mean, rounds = -math.log(share), 0
-    term, tail = share, 1.0 if share < 1 else 0.0
+    mean = -math.log(share)
+    rounds = 0
+    term = share
+    tail = 1.0 if share < 1 else 0.0
     while tail > _OVERRUN:
-        tail, rounds = tail - term, rounds + 1
+        tail = tail - term
+        rounds = rounds + 1
         term *= mean / rounds
     return rounds
 

@@ -26,12 +26,14 @@ class DraftAccount:
     def plain(self, cost: float, seconds: float) -> float:
         """Enter a step without drafts. Returns its seconds, less any one-off delay."""
         self._balance += (_ALLOWANCE if self.scale else _OPENING_BALANCE) * seconds
-        if expected := self.scale * cost:
+        expected = self.scale * cost
+        if expected:
             seconds = min(seconds, _OUTLIER * expected)
             # Steps slow down as contexts grow, so this one is the fairer measure of the last.
             self._balance += self._seconds_without_drafts * (seconds / expected - 1)
         self.scale = (self.scale + seconds / cost) / 2 if self.scale else seconds / cost
-        self._streak, self._seconds_without_drafts = 0, 0.0
+        self._streak = 0
+        self._seconds_without_drafts = 0.0
         return seconds
 
     def drafted(self, cost: float, plain_cost: float, seconds: float) -> float:
@@ -43,7 +45,8 @@ class DraftAccount:
         slow = seconds > _OUTLIER * self.scale * cost
         self._balance -= self._unconfirmed_loss if slow else 0
         self._unconfirmed_loss = seconds - self.scale * cost if slow and not self._was_slow else 0.0
-        seconds, self._was_slow = seconds - self._unconfirmed_loss, slow
+        seconds = seconds - self._unconfirmed_loss
+        self._was_slow = slow
         self._seconds_without_drafts = self.scale * plain_cost
         self._balance += self._seconds_without_drafts - (1 - _ALLOWANCE) * seconds
         self._streak += 1

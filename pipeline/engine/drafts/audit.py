@@ -16,10 +16,14 @@ class DraftAudit:
     """Every step has drafts, so now and then it times a pass without, and throws that away."""
 
     def __init__(self, name: str, layout: Layout, costs: StepCosts, warn: Tell) -> None:
-        self._name, self._layout, self._costs, self._warn = name, layout, costs, warn
+        self._name = name
+        self._layout = layout
+        self._costs = costs
+        self._warn = warn
         self._steps: list[tuple[int, int, int, float]] = []
         self._sequences: list[Sequence] = []
-        self._interval, self._losses = 8, 0
+        self._interval = 8
+        self._losses = 0
 
     def observe(self, sequences: list[Sequence], fed: int, accepted: int, seconds: float) -> None:
         if self._losses < 2:
@@ -41,7 +45,9 @@ class DraftAudit:
         mx.eval(self._layout.forward(feeds))
         self._costs.observe(len(feeds), perf_counter() - started, weight=1)
 
-        costs, steps, self._steps = self._costs, self._steps, []
+        costs = self._costs
+        steps = self._steps
+        self._steps = []
         plain = sum(
             costs.seconds(fed) + gained / costs.rate(rows) for rows, fed, gained, _ in steps
         )

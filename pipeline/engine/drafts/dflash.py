@@ -69,7 +69,9 @@ class DFlashNetwork:
     def __init__(
         self, target: Network, draft: DFlashModel, stand_ins: Mapping[Function, Function]
     ) -> None:
-        self._target, self.draft, self._hooks = target, draft, Hooks(draft, stand_ins)
+        self._target = target
+        self.draft = draft
+        self._hooks = Hooks(draft, stand_ins)
         parts = dict(target.model.named_modules())
         name = next(name for name in parts if name.endswith("embed_tokens"))
         self._embed = parts[name]
@@ -101,7 +103,9 @@ class DFlashNetwork:
 
 class DFlashProposer:
     def __init__(self, block_size: int, network: DFlashNetwork, layout: Layout) -> None:
-        self._size, self._network, self._layout = block_size - 1, network, layout
+        self._size = block_size - 1
+        self._network = network
+        self._layout = layout
 
     def propose(self, sequences: list[Sequence], fed: int, ending: bool) -> Proposal:
         ready = [
@@ -109,7 +113,8 @@ class DFlashProposer:
         ]
         if not ready or not self._size:
             return Proposal([[] for _ in sequences])
-        mx.async_eval(tokens := self.logits(ready).argmax(-1))
+        tokens = self.logits(ready).argmax(-1)
+        mx.async_eval(tokens)
         return Proposal.on_device(sequences, ready, tokens)
 
     def logits(self, sequences: list[Sequence]) -> mx.array:

@@ -13,7 +13,8 @@ class AcceptanceRate:
     """How often a kind of guess has been right, lately."""
 
     def __init__(self, prior: float) -> None:
-        self._right, self._tried = 4 * prior, 4.0
+        self._right = 4 * prior
+        self._tried = 4.0
 
     def record(self, right: bool, expected: float = 1.0) -> None:
         """With `expected` chances, the rate becomes a ratio to them."""
@@ -63,17 +64,20 @@ class Governor:
 
     def tail_weights(self, fed: int, remaining: np.ndarray) -> np.ndarray:
         """What a token of each row may be worth at a job's end. Their mean is one."""
-        fixed, late = self._fixed_share(fed), (remaining / remaining.max()) ** 8
+        fixed = self._fixed_share(fed)
+        late = (remaining / remaining.max()) ** 8
         return 1 - fixed + fixed * late / late.mean()
 
     def tail_gain(self, fed: int, remaining: np.ndarray, accepted: np.ndarray) -> float:
         """What a step's accepted tokens were worth at a job's end."""
-        fixed, steps = self._fixed_share(fed), remaining.max() - (remaining - accepted).max()
+        fixed = self._fixed_share(fed)
+        steps = remaining.max() - (remaining - accepted).max()
         return float((1 - fixed) * accepted.sum() + fixed * fed * steps)
 
     def observe(self, fed: int, drafted: int, gained: float, seconds: float, prefill: bool) -> None:
         """A step that would have had `fed` tokens, and `gained` this much in accepted ones."""
-        account, cost = self._accounts[prefill], float(self._costs.seconds(fed))
+        account = self._accounts[prefill]
+        cost = float(self._costs.seconds(fed))
         if drafted:
             expected = float(self._seconds(fed, drafted))
             error = account.drafted(expected, cost * (1 + gained / fed), seconds)
@@ -81,7 +85,8 @@ class Governor:
                 self._learn(fed, drafted, error)
             return
         self._overhead *= 0.995  # so that drafts are tried again some time
-        weight, seconds = 0.5 if account.scale else 1, account.plain(cost, seconds)
+        weight = 0.5 if account.scale else 1
+        seconds = account.plain(cost, seconds)
         if not prefill:  # the costs themselves follow these steps
             self._costs.observe(fed, seconds, weight)
             account.scale = 1.0
@@ -89,7 +94,8 @@ class Governor:
     def _learn(self, fed: int, drafted: int, error: float) -> None:
         """Normalised least mean squares: few tokens blame the overhead, and many their price."""
         plain = float(self._costs.seconds(fed))
-        fixed, added = 0.2 * plain, float(self._costs.seconds(fed + drafted)) - plain
+        fixed = 0.2 * plain
+        added = float(self._costs.seconds(fed + drafted)) - plain
         step = 0.25 * error / (fixed**2 + added**2)
         self._overhead = max(self._overhead + step * fixed**2, 0.0)
         self._price = max(self._price + step * added, 0.2)

@@ -29,12 +29,16 @@ class JumpForward:
         self._rate = AcceptanceRate(0.99)  # for one token, when those before it were right
 
     def propose(self, sequence: Sequence, least_chance: float) -> list[int]:
-        if not (grammar := sequence.grammar):
+        grammar = sequence.grammar
+        if not grammar:
             return []
         self._learn(sequence, grammar.pieces)
-        if not (text := grammar.forced_text()):
+        text = grammar.forced_text()
+        if not text:
             return []
-        if (guess := self._spellings.get(forced := text.encode())) is None:
+        forced = text.encode()
+        guess = self._spellings.get(forced)
+        if guess is None:
             guess = self._tokenizer.encode(text)[:-1]
         self._watched.setdefault(sequence, []).append(_Jump(forced, len(sequence.tokens), guess))
         return guess[: int(math.log(least_chance) / math.log(min(float(self._rate), 0.999)))]
@@ -43,7 +47,8 @@ class JumpForward:
         watched = self._watched.get(sequence)
         while watched:
             forced, start, guess = watched[0]
-            size, inside = 0, []
+            size = 0
+            inside = []
             for token in sequence.tokens[start : start + len(forced)]:
                 size += len(pieces[token])
                 if size <= len(forced):

@@ -16,7 +16,8 @@ from pipeline.text.tokenizer import tokenizer_of
 
 def open_draft(draft: Model, target: Model) -> nn.Module:
     """The draft's module, none of whose weights has been read yet."""
-    config, ours = load_config(hub.folder(draft, weights=False)), tokenizer_of(target)
+    config = load_config(hub.folder(draft, weights=False))
+    ours = tokenizer_of(target)
     names = config.get("architectures") or []
     if "dflash_config" not in config and dflash.ARCHITECTURE not in names:
         if tokenizer_of(draft).vocab != ours.vocab:

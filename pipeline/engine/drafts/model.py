@@ -31,7 +31,10 @@ class _DraftKV:
 class ModelProposer:
     def __init__(self, size: int, layout: Layout, device: Device, vocab_size: int) -> None:
         """`vocab_size` is the lesser of the two models', since either may be padded further."""
-        self._size, self._layout, self._device, self._width = size, layout, device, vocab_size
+        self._size = size
+        self._layout = layout
+        self._device = device
+        self._width = vocab_size
         self._held: dict[Sequence, _DraftKV] = {}
         self._latest: _DraftKV | None = None  # a snapshot of the last prompt, for its neighbours
 
@@ -61,17 +64,21 @@ class ModelProposer:
         return Proposal.on_device(sequences, ready, unread)
 
     def _feed(self, own: _DraftKV, tokens: "array[int]", logits: int) -> Feed:
-        start, own.tokens = len(own.tokens), tokens[:]
+        start = len(own.tokens)
+        own.tokens = tokens[:]
         new = [min(token, self._width - 1) for token in tokens[start:]]
         return Feed(own.kv, start, new, logits, undoable=logits)
 
     def _catch_up(self, sequence: Sequence) -> bool:
         """Bring its KV to within a short feed of its tokens. False if there is no room."""
-        known, capacity = sequence.tokens[:-1], len(sequence.tokens) + self._size
-        if fresh := sequence not in self._held:
+        known = sequence.tokens[:-1]
+        capacity = len(sequence.tokens) + self._size
+        fresh = sequence not in self._held
+        if fresh:
             latest = self._latest
             length = common_length(latest.tokens, known) if latest else 0
-            if not (kv := self._layout.open(latest and latest.kv, length, capacity)):
+            kv = self._layout.open(latest and latest.kv, length, capacity)
+            if not kv:
                 return False
             self._held[sequence] = _DraftKV(kv, known[:length])
         own = self._held[sequence]
@@ -89,5 +96,6 @@ class ModelProposer:
         return self._layout.reserve(own.kv, len(own.tokens), capacity, drafts=self._size)
 
     def forget(self, sequence: Sequence) -> None:
-        if own := self._held.pop(sequence, None):
+        own = self._held.pop(sequence, None)
+        if own:
             self._layout.close(own.kv)

@@ -15,15 +15,19 @@ _COOLDOWN_STEPS = 7  # steps to sit out after finding that nothing would pay
 
 def lookup(tokens: "array[int]") -> tuple[int, int]:
     """The longest end of `tokens` seen earlier: its length, and where its continuation starts."""
-    data, size = tokens.tobytes(), tokens.itemsize
-    length, continuation, end = 0, 0, len(data) - size
+    data = tokens.tobytes()
+    size = tokens.itemsize
+    length = 0
+    continuation = 0
+    end = len(data) - size
     while (wanted := max(length + 1, _SHORTEST)) <= min(_LONGEST, len(tokens) - 1):
         at = data.rfind(data[-wanted * size :], 0, end)
         if at < 0:
             break
         end = at + wanted * size - 1
         if at % size == 0:
-            length, continuation = wanted, at // size + wanted
+            length = wanted
+            continuation = at // size + wanted
             while (
                 length < min(_LONGEST, continuation)
                 and tokens[continuation - length - 1] == tokens[-length - 1]
@@ -35,7 +39,9 @@ def lookup(tokens: "array[int]") -> tuple[int, int]:
 class NgramProposer:
     def __init__(self, governor: Governor, block_size: int | None, forced: bool) -> None:
         """If `forced`, it also drafts any token that is more likely right than wrong."""
-        self._governor, self._size, self._forced = governor, (block_size or 16) - 1, forced
+        self._governor = governor
+        self._size = (block_size or 16) - 1
+        self._forced = forced
         self._rates = [
             AcceptanceRate(1 - 1 / max(n / 1.3, 1)) for n in range(_LONGEST + 1)
         ]  # by match length

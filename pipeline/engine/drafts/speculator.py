@@ -56,7 +56,9 @@ class Speculator:
     _prefill: bool = False  # whether this step has some, which decides its account
 
     def propose(self, decoding: list[Scheduled], fed: int, ending: bool) -> None:
-        self.device_drafts, self._ending, self._prefill = None, ending, fed > len(decoding)
+        self.device_drafts = None
+        self._ending = ending
+        self._prefill = fed > len(decoding)
         if not self.jump:  # every kind of speculation includes it
             return
         allowed = not self.governed or self.governor.allows(self._prefill)
@@ -68,15 +70,13 @@ class Speculator:
             if entry.end > entry.sequence.prompt_length and entry.sequence.phase in _DRAFTED
         ]
         budget = self.max_draft_tokens
-        if constrained := [entry for entry in entries if entry.sequence.grammar]:
+        constrained = [entry for entry in entries if entry.sequence.grammar]
+        if constrained:
             least = self.governor.least_chance(fed)
             for entry in constrained:
                 budget -= self._offer(entry, self.jump.propose(entry.sequence, least), budget)
-        if (
-            allowed
-            and self.proposer
-            and (entries := [entry for entry in entries if not entry.draft])
-        ):
+        entries = [entry for entry in entries if not entry.draft]
+        if allowed and self.proposer and entries:
             sequences = [entry.sequence for entry in entries]
             guesses, self.device_drafts = self.proposer.propose(
                 sequences, fed + self.max_draft_tokens - budget, ending
@@ -118,7 +118,8 @@ class Speculator:
 
     def observe(self, plan: list[Scheduled], seconds: float) -> None:
         fed = sum(entry.end - entry.start for entry in plan)
-        drafted, accepted = sum(len(e.draft) for e in plan), np.array([e.accepted for e in plan])
+        drafted = sum(len(e.draft) for e in plan)
+        accepted = np.array([e.accepted for e in plan])
         if self.auditor:
             if drafted:
                 drafting = [entry.sequence for entry in plan if entry.draft]

@@ -25,16 +25,21 @@ def causal_attention(
     """
     if flash:
         return _fused(queries, keys, values, scale, "causal", window, sinks)
-    count, length = queries.shape[2], keys.shape[2]
+    count = queries.shape[2]
+    length = keys.shape[2]
     step = max(_SCORE_BYTES // (4 * queries.shape[1] * length), 1)
     keys = keys.astype(mx.float32)
     pieces: list[mx.array] = []
     for first in range(length - count, length, step):
-        start, end = max(first - (window or length) + 1, 0), min(first + step, length)
+        start = max(first - (window or length) + 1, 0)
+        end = min(first + step, length)
         distance = queue_after(mx.arange(first, end), pieces)[:, None] - mx.arange(start, end)
-        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        visible = distance >= 0
+        if window:
+            visible = visible & (distance < window)
         some = queue_after(queries[:, :, first - length + count : end - length + count], pieces)
-        k, v = (Encoded([x[:, :, start:end]], None) for x in (keys, values))
+        k = Encoded([keys[:, :, start:end]], None)
+        v = Encoded([values[:, :, start:end]], None)
         pieces.append(unfused_attention(some, [k], [v], scale, visible, sinks))
     return mx.concatenate(pieces, axis=2)
 
@@ -52,13 +57,13 @@ def masked_attention(
     if flash:
         return _fused(queries, keys, values, scale, visible, None, sinks)
     step = max(_SCORE_BYTES // (4 * queries.shape[1] * keys.shape[2]), 1)
-    k, v = Encoded([keys.astype(mx.float32)], None), Encoded([values], None)
+    k = Encoded([keys.astype(mx.float32)], None)
+    v = Encoded([values], None)
     pieces: list[mx.array] = []
     for first in range(0, len(visible), step):
-        some = queue_after(queries[:, :, first : first + step], pieces)
-        pieces.append(
-            unfused_attention(some, [k], [v], scale, visible[first : first + step], sinks)
-        )
+        tokens = slice(first, first + step)
+        some = queue_after(queries[:, :, tokens], pieces)
+        pieces.append(unfused_attention(some, [k], [v], scale, visible[tokens], sinks))
     return mx.concatenate(pieces, axis=2)
 
 
@@ -98,7 +103,8 @@ def unfused_attention(
     scores = mx.concatenate([_product(grouped, run, transpose=True) for run in keys], axis=-1)
     scores = mx.where(visible, scores.reshape(rows, heads, count, -1), HIDDEN)
     weights = mx.softmax(scores, axis=-1).astype(queries.dtype).reshape(*grouped.shape[:3], -1)
-    parts, start = [], 0
+    parts = []
+    start = 0
     for run in values:
         end = start + run.parts[0].shape[2]
         parts.append(_product(weights[..., start:end], run, transpose=False))
@@ -110,7 +116,8 @@ def unfused_attention(
 
 
 def _product(x: mx.array, stored: Encoded, transpose: bool) -> mx.array:
-    if how := stored.quantization:
+    how = stored.quantization
+    if how:
         codes, scales, biases = stored.parts
         return mx.quantized_matmul(x, codes, scales, biases, transpose, how.group_size, how.bits)
     return x @ (stored.parts[0].swapaxes(2, 3) if transpose else stored.parts[0])

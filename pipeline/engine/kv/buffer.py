@@ -25,7 +25,8 @@ class Encoded(NamedTuple):
         return Encoded([change(part) for part in self.parts], self.quantization)
 
     def decode(self) -> mx.array:
-        if not (how := self.quantization):
+        how = self.quantization
+        if not how:
             return self.parts[0]
         codes, scales, biases = self.parts
         return mx.dequantize(codes, scales, biases, how.group_size, how.bits)
@@ -41,10 +42,10 @@ class SlotMapping:
 
     def index(self, heads: int, cells: int) -> mx.array:
         """(tokens, heads). One index, made on the host, lets a write be a single kernel."""
-        if (index := self._indices.get((heads, cells))) is None:
+        if (heads, cells) not in self._indices:
             flat = (self.blocks[:, None] * heads + np.arange(heads)) * cells + self.cells[:, None]
-            index = self._indices[heads, cells] = mx.array(flat.astype(np.uint32))
-        return index
+            self._indices[heads, cells] = mx.array(flat.astype(np.uint32))
+        return self._indices[heads, cells]
 
 
 class Buffer:
@@ -54,7 +55,9 @@ class Buffer:
     """
 
     def __init__(self, spec: AttentionSpec, size: int) -> None:
-        self._heads, self._dtype, self._quantization = spec.kv_heads, spec.dtype, spec.quantization
+        self._heads = spec.kv_heads
+        self._dtype = spec.dtype
+        self._quantization = spec.quantization
         self._rows = self._cells = 0
         example = self.encode(mx.zeros((spec.kv_heads, size))).parts
         self.cell_bytes = sum(part.nbytes for part in example)
@@ -87,7 +90,8 @@ class Buffer:
             # After shrinking, `new` is a view that would keep the old array alive.
             self.parts[index] = mx.contiguous(new).flatten(0, 2)
             mx.eval(self.parts[index])  # now, so that only one layer is ever held twice
-        self._rows, self._cells = rows, cells
+        self._rows = rows
+        self._cells = cells
 
     def write(self, places: SlotMapping, new: Encoded) -> None:
         """Store (tokens, heads, size), in place."""
@@ -108,7 +112,12 @@ def token_bytes(spec: AttentionSpec) -> int:
 
 def to_cache(spec: AttentionSpec, keys: Encoded, values: Encoded, length: int) -> MlxLmCache:
     """mlx-lm's cache for (tokens, heads, size): all `length` of them, or those in the window."""
-    k, v = ([mx.contiguous(part.swapaxes(0, 1))[None] for part in x.parts] for x in (keys, values))
+
+    def heads_first(part: mx.array) -> mx.array:
+        return mx.contiguous(part.swapaxes(0, 1))[None]
+
+    k = keys.map(heads_first).parts
+    v = values.map(heads_first).parts
     if spec.window:
         size = spec.keep + spec.window
         return RotatingKVCache.from_state((k[0], v[0], length, spec.keep, size, min(length, size)))
@@ -119,6 +128,9 @@ def to_cache(spec: AttentionSpec, keys: Encoded, values: Encoded, length: int) -
 
 def from_cache(spec: AttentionSpec, cache: MlxLmCache, length: int) -> list[Encoded]:
     """The reverse of `to_cache`, for the first `length` tokens."""
-    pair = ([x] if isinstance(x, mx.array) else x for x in (cache.keys, cache.values))
-    encoded = (Encoded(list(parts), spec.quantization) for parts in pair)
-    return [x.map(lambda part: part[0, :, :length].swapaxes(0, 1)) for x in encoded]
+
+    def tokens_first(stored: mx.array | tuple[mx.array, ...]) -> Encoded:
+        parts = [stored] if isinstance(stored, mx.array) else stored
+        return Encoded([part[0, :, :length].swapaxes(0, 1) for part in parts], spec.quantization)
+
+    return [tokens_first(cache.keys), tokens_first(cache.values)]

@@ -46,7 +46,8 @@ class CheckedPages:
     """Only `error` waits for the device, so a write that overtakes a read still shows."""
 
     def __init__(self, pages: LayerPages, spec: AttentionSpec) -> None:
-        self._pages, self._spec = pages, spec
+        self._pages = pages
+        self._spec = spec
         # The record only grows, so each read is compared with what was there in its time.
         self._keys: list[Encoded] = []
         self._values: list[Encoded] = []
@@ -134,7 +135,8 @@ class _Attention(NamedTuple):
     window: int | None
 
     def errors(self, feeds: list[_Feed], out: mx.array, stored: _Stored) -> Iterator[float]:
-        queries, results = floats(self.queries), floats(out)
+        queries = floats(self.queries)
+        results = floats(out)
         for feed in feeds:
             keys, values = (x[feed.entries] for x in stored)
             expected = self._plainly(queries[feed.tokens], keys, values, feed.ends)

@@ -5,6 +5,7 @@ packed, and only the attention is padded. Any other gets length-sorted micro-bat
 or, if its recurrent state would absorb the padding, ones of equal length.
 """
 
+import math
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -54,6 +55,8 @@ _LAYER_BYTES = 1 << 32  # Metal gathers from a slice of a larger buffer with 32-
 
 
 class FusedLayout(CopyingLayout[Slot]):
+    """Implements `Layout`, where its methods are described."""
+
     name = "fused"
     rests_freely = True
 
@@ -69,13 +72,13 @@ class FusedLayout(CopyingLayout[Slot]):
         arrays: bool = False,
     ) -> None:
         """`arrays` is for a model that reads its keys and values itself."""
-        self._network, self._specs, self._budget = network, specs, budget
-        self.form, self.packed, self._narrows, self._arrays = (
-            form,
-            form == "packed",
-            narrows,
-            arrays,
-        )
+        self._network = network
+        self._specs = specs
+        self._budget = budget
+        self.form = form
+        self.packed = form == "packed"
+        self._narrows = narrows
+        self._arrays = arrays
         self._layers = [slots_for(spec, attention) for spec in flat_specs(specs)]
         self._attention = [layer for layer in self._layers if isinstance(layer, AttentionSlots)]
         self.can_undo_drafts = len(self._attention) == len(self._layers)
@@ -100,43 +103,45 @@ class FusedLayout(CopyingLayout[Slot]):
         return max((6 * s.dtype.size * max(s.query_heads, 32) for s in specs), default=0)
 
     def _spare(self) -> int:
-        return (
-            self._budget - self._held_bytes - self._slot_count * self.snapshot_bytes(self._capacity)
-        )
+        slot_bytes = self._slot_count * self.snapshot_bytes(self._capacity)
+        return self._budget - self._held_bytes - slot_bytes
 
     def _fit(self, rows: int, expected_length: int) -> bool:
         """Make the buffers hold this many rows, one of them this long. They seldom change."""
         if rows <= self._slot_count and expected_length <= self._capacity:
             return True
-        expected_length = max(
-            [expected_length, *(row.expected_length for row in self._occupied.values())]
-        )
-        capacity = expected_length + -expected_length % _GROWTH
+        longest = max([expected_length, *(row.expected_length for row in self._occupied.values())])
+        capacity = math.ceil(longest / _GROWTH) * _GROWTH
         # Rows leave a fifth for the prefixes that save them from prefilling.
-        allowed = self._budget - max(self._held_bytes, self._budget // 5 if rows > 1 else 0)
-        slots = min(1 << (rows - 1).bit_length(), allowed // self.snapshot_bytes(capacity))
+        for_prefixes = self._budget // 5 if rows > 1 else 0
+        allowed = self._budget - max(self._held_bytes, for_prefixes)
+        power_of_two = 1 << (rows - 1).bit_length()
+        slots = min(power_of_two, allowed // self.snapshot_bytes(capacity))
         largest = max(layer.slot_bytes(capacity) for layer in self._layers)
         slots = min(slots, max(_LAYER_BYTES // largest, 1))
         if slots < rows:
             return False
         self._compact()
         # Shrinking comes first, so that the buffers are never larger than both shapes.
-        for shape in (
-            (min(slots, self._slot_count), min(capacity, self._capacity)),
-            (slots, capacity),
-        ):
-            for layer in self._layers:
-                layer.resize(*shape)
-        self._slot_count, self._capacity = slots, capacity
+        self._resize(min(slots, self._slot_count), min(capacity, self._capacity))
+        self._resize(slots, capacity)
         return True
+
+    def _resize(self, slots: int, capacity: int) -> None:
+        for layer in self._layers:
+            layer.resize(slots, capacity)
+        self._slot_count = slots
+        self._capacity = capacity
 
     def _compact(self) -> None:
         """Move the last rows into slots that no newcomer took, so that a slice covers all."""
         while self._occupied and max(self._occupied) >= len(self._occupied):
-            row, target = self._occupied.pop(max(self._occupied)), self._free_slot()
+            row = self._occupied.pop(max(self._occupied))
+            target = self._free_slot()
             for layer in self._layers:
                 copy_slot(layer, self._slot_count, row.index, target)
-            row.index, self._occupied[target] = target, row
+            row.index = target
+            self._occupied[target] = row
 
     def _free_slot(self) -> int:
         return next(slot for slot in range(self._slot_count) if slot not in self._occupied)
@@ -163,7 +168,8 @@ class FusedLayout(CopyingLayout[Slot]):
         return row
 
     def reserve(self, kv: Slot, start: int, end: int, drafts: int = 0) -> bool:
-        if fits := self._fit(len(self._occupied), end):
+        fits = self._fit(len(self._occupied), end)
+        if fits:
             kv.expected_length = max(kv.expected_length, end)
         return fits
 
@@ -171,9 +177,7 @@ class FusedLayout(CopyingLayout[Slot]):
         del self._occupied[kv.index]
 
     def clear(self) -> None:
-        for layer in self._layers:
-            layer.resize(0, 0)
-        self._slot_count = self._capacity = 0
+        self._resize(0, 0)
 
     def forward(
         self,
@@ -186,7 +190,8 @@ class FusedLayout(CopyingLayout[Slot]):
             unpacking = Unpacking(feeds, causal=draft_forward is None)
             caches = (SlotCache(layer, unpacking) for layer in self._attention)
             tokens = np.array([[token] for feed in feeds for token in feed.tokens])
-            logits = (draft_forward or self._network)(
+            network = draft_forward or self._network
+            logits = network(
                 model_input(tokens, unread),
                 nested_caches(self._specs, caches),
                 logit_indices(feeds, accumulate(len(feed.tokens) for feed in feeds)),
@@ -209,7 +214,7 @@ class FusedLayout(CopyingLayout[Slot]):
             return None
         rank = {feed.kv: index for index, feed in enumerate(feeds)}
         back = mx.array(np.argsort([rank[row] for row in order], kind="stable"))
-        return mx.concatenate([part for part in parts if isinstance(part, mx.array)])[back]
+        return mx.concatenate([part for part in parts if part is not None])[back]
 
     def _padded_pass(self, feeds: list[Feed[Slot]], unread: mx.array | None) -> mx.array | None:
         batch = micro_batch(feeds, causal=True)

@@ -21,17 +21,22 @@ Form = Literal["packed", "padded", "unpadded"]
 
 @dataclass(eq=False, slots=True)
 class Slot:
+    """Where a sequence's KV lies in the `fused` layout."""
+
     index: int
     expected_length: int
 
 
 class PaddedCache(AttentionCache):
-    """Over one micro-batch, for a model whose attention goes through mlx-lm's helper."""
+    """A layer's cache for one micro-batch, if its attention goes through mlx-lm's helper."""
 
     def __init__(
         self, layer: AttentionSlots, batch: MicroBatch, writes: Writes, real: mx.array
     ) -> None:
-        self.layer, self.batch, self._writes, self._real = layer, batch, writes, real
+        self.layer = layer
+        self.batch = batch
+        self._writes = writes
+        self._real = real
         self.offset = mx.array(batch.starts)
 
     def write(self, keys: mx.array, values: mx.array) -> None:
@@ -45,10 +50,11 @@ class PaddedCache(AttentionCache):
 
 
 class ArrayCache:
-    """The same, for a model that needs its keys, values and mask as arrays."""
+    """Shows a `PaddedCache` to a model that needs its keys, values and mask as arrays."""
 
     def __init__(self, cache: PaddedCache) -> None:
-        self._cache, self.offset = cache, cache.offset
+        self._cache = cache
+        self.offset = cache.offset
 
     def make_mask(self, _: int, window_size: int | None = None, **__: bool) -> mx.array:
         return self._cache.batch.mask(self._cache.layer.ring, window_size)
@@ -62,12 +68,14 @@ class Unpacking:
     """How the tokens of a packed pass fill its micro-batches."""
 
     def __init__(self, feeds: list[Feed[Slot]], causal: bool) -> None:
-        self._feeds, self._causal = feeds, causal
+        self._feeds = feeds
+        self._causal = causal
         counts = np.array([len(feed.tokens) for feed in feeds])
         slots = np.array([feed.kv.index for feed in feeds])
         firsts = np.zeros(slots.max() + 1, int)
         firsts[slots] = np.cumsum(counts) - counts
-        order, done = np.zeros(counts.sum(), np.int32), 0
+        order = np.zeros(counts.sum(), np.int32)
+        done = 0
         self.batches: list[tuple[MicroBatch, mx.array]] = []
         for group in by_length(feeds, "packed"):
             batch = micro_batch(group, causal)
@@ -85,8 +93,11 @@ class Unpacking:
 
 
 class SlotCache(PackedCache):
+    """A layer's cache for a packed pass, which is padded only for attention."""
+
     def __init__(self, layer: AttentionSlots, unpacking: Unpacking) -> None:
-        self._layer, self._whole = layer, unpacking
+        self._layer = layer
+        self._whole = unpacking
 
     @property
     def _unpacking(self) -> Unpacking:
@@ -112,12 +123,14 @@ class SlotCache(PackedCache):
 
 def by_length(feeds: list[Feed[Slot]], form: Form) -> list[list[Feed[Slot]]]:
     """Group feeds by length, with at most a quarter padding, or with none."""
-    short, fill = DECODE_WIDTH if form == "packed" else 1, 1 if form == "unpadded" else 0.75
+    short = DECODE_WIDTH if form == "packed" else 1
+    fill = 1 if form == "unpadded" else 0.75
     groups: list[list[Feed[Slot]]] = []
     for feed in sorted(feeds, key=lambda feed: -len(feed.tokens)):
         width = len(groups[-1][0].tokens) if groups else UNLIMITED
         # Rows with no draft stay apart: Metal has a faster kernel for a single query.
-        if (width <= short and len(feed.tokens) > 1) or fill * width <= len(feed.tokens):
+        joins_drafts = width <= short and len(feed.tokens) > 1
+        if joins_drafts or fill * width <= len(feed.tokens):
             groups[-1].append(feed)
         else:
             groups.append([feed])
@@ -130,6 +143,7 @@ def micro_batch(feeds: list[Feed[Slot]], causal: bool) -> MicroBatch:
     if table[:, 2].max() <= DECODE_WIDTH and len(slots) <= 2 * len(feeds):
         # Computing a few gaps costs less than copying the KV of every row around them.
         whole = np.zeros((len(slots), 3), np.int32)
-        whole[:, 0], whole[table[:, 0] - slots[0]] = slots, table
+        whole[:, 0] = slots
+        whole[table[:, 0] - slots[0]] = table
         table = whole
     return MicroBatch(table[:, 0], table[:, 1], table[:, 2], causal)

@@ -36,7 +36,7 @@ class Prompts(NamedTuple):
 
 @dataclass(eq=False)
 class PagePlan:
-    """What vLLM calls attention metadata."""
+    """The pages that a pass writes and reads, which vLLM calls its attention metadata."""
 
     spans: list[Span]  # the short ones first
     window: int | None
@@ -45,9 +45,9 @@ class PagePlan:
 
     def once(self, make: Callable[..., T], *args: Hashable) -> T:
         """`make(self, *args)`, which only the first layer to ask pays for."""
-        if (made := self._derived.get((make, args))) is None:
-            made = self._derived[make, args] = make(self, *args)
-        return made  # type: ignore[return-value]
+        if (make, args) not in self._derived:
+            self._derived[make, args] = make(self, *args)
+        return self._derived[make, args]  # type: ignore[return-value]
 
     def first_seen(self, span: Span) -> int:
         return max(span.start - (self.window or UNLIMITED) + 1, 0)
@@ -92,7 +92,8 @@ class PagePlan:
         for table, start, end in self.spans:
             index = bisect_right(table.bounds, start) - 1
             for position in range(start, end):
-                index += position == table.bounds[index + 1]
+                if position == table.bounds[index + 1]:
+                    index += 1
                 pages.append(table.pages[index])
                 cells.append(position - table.bounds[index])
         return SlotMapping(np.array(pages, np.int32), np.array(cells, np.int32))

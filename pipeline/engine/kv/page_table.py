@@ -18,12 +18,15 @@ PAGE = 64
 
 @dataclass(eq=False, slots=True)
 class PageTable:
+    """The pages of one sequence or snapshot, in the order of their positions."""
+
     pages: list[int]
     bounds: list[int]  # page i holds the positions from bounds[i] up to bounds[i + 1]
 
     def covering(self, start: int, end: int) -> slice:
         """Which of the pages hold these positions."""
-        return slice(max(bisect_right(self.bounds, start) - 1, 0), bisect_left(self.bounds, end))
+        first = max(bisect_right(self.bounds, start) - 1, 0)
+        return slice(first, bisect_left(self.bounds, end))
 
     def common_length(self, other: "PageTable") -> int:
         """How many of the first positions lie in the same cells for both."""
@@ -35,11 +38,13 @@ class PageTable:
         return length
 
     def missing(self, end: int) -> int:
-        return max(-((self.bounds[-1] - end) // PAGE), 0)
+        """How many more pages it needs to reach this position."""
+        return max(math.ceil((end - self.bounds[-1]) / PAGE), 0)
 
     def locate(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """The page and the cell of each position."""
-        positions, bounds = np.arange(start, end), np.array(self.bounds)
+        positions = np.arange(start, end)
+        bounds = np.array(self.bounds)
         index = np.searchsorted(bounds, positions, side="right") - 1
         return np.array(self.pages)[index], positions - bounds[index]
 
@@ -48,7 +53,8 @@ class PagePool:
     """Hands out pages to the layers of one window size. A page's number holds in all of them."""
 
     def __init__(self, window: int | None) -> None:
-        self.window, self.page_bytes = window, 0
+        self.window = window
+        self.page_bytes = 0
         self.opened_with: deque[int] = deque(maxlen=16)  # the pages of the latest sequences
         self._readers: list[int] = []
         self._free: list[int] = []  # a heap, so that untouched memory stays untouched
@@ -63,10 +69,14 @@ class PagePool:
 
     @property
     def least_size(self) -> int:
-        return next((page + 1 for page in reversed(range(self.size)) if self._readers[page]), 0)
+        """How far it can shrink, which is to its last page in use."""
+        for page in reversed(range(self.size)):
+            if self._readers[page]:
+                return page + 1
+        return 0
 
     def pages_for(self, sequences: int) -> int:
-        """A guess. There is none from the first few, which hold the shared prefixes."""
+        """Guess their need. The first few say nothing, since they hold the shared prefixes."""
         if len(self.opened_with) < 8:
             return 0
         return math.ceil(sequences * median(self.opened_with))
@@ -87,15 +97,18 @@ class PagePool:
 
     def extend(self, table: PageTable, end: int) -> None:
         for _ in range(table.missing(end)):
-            table.pages.append(page := heapq.heappop(self._free))
+            page = heapq.heappop(self._free)
+            table.pages.append(page)
             table.bounds.append(table.bounds[-1] + PAGE)
             self._readers[page] = 1
 
     def slide(self, table: PageTable, length: int) -> None:
         """Let go of the pages behind the window."""
-        if behind := table.covering(self.oldest(length), length).start:
+        behind = table.covering(self.oldest(length), length).start
+        if behind:
             self.release(table.pages[:behind])
-            del table.pages[:behind], table.bounds[:behind]
+            del table.pages[:behind]
+            del table.bounds[:behind]
 
     def release(self, pages: list[int]) -> None:
         for page in pages:

@@ -44,9 +44,13 @@ class LayerPages(Protocol):
 
 
 class Pages:
+    """Implements `LayerPages` in MLX's own operations."""
+
     def __init__(self, spec: AttentionSpec, flash: bool, joins: bool = False) -> None:
         """`flash` puts a prompt through MLX's fused kernel. `joins` those that share a prefix."""
-        self.spec, self._flash, self._joins = spec, flash, joins
+        self.spec = spec
+        self._flash = flash
+        self._joins = joins
         self.keys, self.values = buffers(spec)
 
     def attention_bytes(self, tokens: int) -> int:
@@ -84,7 +88,8 @@ class Pages:
             return self._decode(plan, queries, scale, sinks)
         done = len(plan.short.context_lengths)
         pieces = [self._decode(plan.short, queries[:done], scale, sinks)] if done else []
-        for count, places, visible in plan.joined_prompts if self._joins else plan.prompts:
+        prompts = plan.joined_prompts if self._joins else plan.prompts
+        for count, places, visible in prompts:
             own = queries[done : done + count].swapaxes(0, 1)[None]
             index = queue_after(self._index(places), pieces)
             out = self._prefill(own, index, scale, plan.window, visible, sinks)
@@ -101,14 +106,18 @@ class Pages:
         visible: mx.array | None,
         sinks: mx.array | None,
     ) -> mx.array:
-        spec, pieces = self.spec, list[mx.array]()
+        spec = self.spec
+        pieces: list[mx.array] = []
         head_bytes = len(index) * (spec.key_size + spec.value_size) * spec.dtype.size
-        step, group = max(_GATHER_BYTES // head_bytes, 1), queries.shape[1] // spec.kv_heads
+        step = max(_GATHER_BYTES // head_bytes, 1)
+        group = queries.shape[1] // spec.kv_heads
         for first in range(0, spec.kv_heads, step):
             rows = queue_after(index.T[None, first : first + step], pieces)
-            keys, values = self.keys.gather(rows).decode(), self.values.gather(rows).decode()
+            keys = self.keys.gather(rows).decode()
+            values = self.values.gather(rows).decode()
             heads = slice(first * group, (first + step) * group)
-            own, floors = queries[:, heads], None if sinks is None else sinks[heads]
+            own = queries[:, heads]
+            floors = None if sinks is None else sinks[heads]
             if visible is None:
                 out = causal_attention(own, keys, values, scale, window, floors, self._flash)
             else:
@@ -119,7 +128,8 @@ class Pages:
     def _decode(
         self, plan: PagePlan, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
-        (count, heads, size), kv_heads = queries.shape, self.spec.kv_heads
+        count, heads, size = queries.shape
+        kv_heads = self.spec.kv_heads
         shape = (count + 1, kv_heads, heads // kv_heads)
         scaled = queries.astype(mx.float32) * scale
         grouped = mx.pad(scaled, [(0, 1), (0, 0), (0, 0)]).reshape(*shape, size)
@@ -127,23 +137,28 @@ class Pages:
         floor = mx.full((heads,), HIDDEN) if sinks is None else sinks.astype(mx.float32)
         floor = mx.broadcast_to(floor.reshape(shape[1:]), shape)
 
-        top, scored = floor, []
+        top = floor
+        scored = []
         for groups in plan.once(_query_groups, kv_heads):
-            scores = _product(grouped[groups.tokens].swapaxes(1, 2), self.keys, groups, True)
+            own = grouped[groups.tokens].swapaxes(1, 2)
+            scores = _product(own, self.keys, groups, transpose=True)
             scores = mx.where(groups.visible, scores, HIDDEN)
             top = top.at[groups.tokens].maximum(scores.max(-1).swapaxes(1, 2))
             scored.append((groups, scores))
 
-        total, out = mx.exp(floor - top), mx.zeros((*shape, self.spec.value_size))
+        total = mx.exp(floor - top)
+        out = mx.zeros((*shape, self.spec.value_size))
         for groups, scores in scored:
             weights = mx.exp(scores - top[groups.tokens].swapaxes(1, 2)[..., None])
             total = total.at[groups.tokens].add(weights.sum(-1).swapaxes(1, 2))
-            part = _product(weights, self.values, groups, False)
+            part = _product(weights, self.values, groups, transpose=False)
             out = out.at[groups.tokens].add(part.swapaxes(1, 2))
         return (out / total[..., None])[:count].reshape(count, heads, -1).astype(queries.dtype)
 
 
 class _QueryGroups(NamedTuple):
+    """All the groups of one size, each of which reads one page."""
+
     tokens: mx.array  # (groups, group size); padding points one past the last token
     visible: mx.array  # (groups, 1, group size, 1, PAGE)
     blocks: mx.array  # (groups, KV heads): each head's page, among all
@@ -153,7 +168,9 @@ class _QueryGroups(NamedTuple):
 
 def _query_groups(plan: PagePlan, kv_heads: int) -> list[_QueryGroups]:
     page, filled, position, first, end = plan.reads.T
-    context_lengths, cells, result = np.append(plan.context_lengths, 0), np.arange(PAGE), []
+    context_lengths = np.append(plan.context_lengths, 0)
+    cells = np.arange(PAGE)
+    result = []
     for group_size in _GROUP_SIZES:
         # A read takes groups of this size while more than half of one would be used.
         counts = np.maximum(end - first + (group_size - 1) // 2, 0) // group_size
@@ -167,12 +184,20 @@ def _query_groups(plan: PagePlan, kv_heads: int) -> list[_QueryGroups]:
         seen = np.minimum(filled[read, None, None, None, None], ahead)
         visible = (cells < seen) & (cells >= ahead - (plan.window or UNLIMITED))
         used, among = np.unique(page[read], return_inverse=True)
-        blocks, used_blocks = (
-            x[:, None] * kv_heads + np.arange(kv_heads) for x in (page[read], among)
+        heads = np.arange(kv_heads)
+        groups = _QueryGroups(
+            tokens=_indices(tokens),
+            visible=mx.array(visible),
+            blocks=_indices(page[read, None] * kv_heads + heads),
+            used=_indices(used),
+            used_blocks=_indices(among[:, None] * kv_heads + heads),
         )
-        indices = [mx.array(x.astype(np.uint32)) for x in (tokens, blocks, used, used_blocks)]
-        result.append(_QueryGroups(indices[0], mx.array(visible), *indices[1:]))
+        result.append(groups)
     return result
+
+
+def _indices(values: np.ndarray) -> mx.array:
+    return mx.array(values.astype(np.uint32))
 
 
 def _in_place(buffer: Buffer) -> bool:
@@ -182,10 +207,14 @@ def _in_place(buffer: Buffer) -> bool:
 
 def _product(x: mx.array, buffer: Buffer, groups: _QueryGroups, transpose: bool) -> mx.array:
     """x, (groups, KV heads, queries, heads, size), times each group's page, in float32."""
-    flat, stored, blocks = x.flatten(2, 3), buffer.view(), groups.blocks
+    flat = x.flatten(2, 3)
+    stored = buffer.view()
+    blocks = groups.blocks
     if not _in_place(buffer):
-        stored, blocks = stored.map(lambda part: part[groups.used]), groups.used_blocks
-    if how := stored.quantization:
+        stored = stored.map(lambda part: part[groups.used])
+        blocks = groups.used_blocks
+    how = stored.quantization
+    if how:
         codes, scales, biases = stored.parts
         out = mx.gather_qmm(
             flat, codes, scales, biases, rhs_indices=blocks, transpose=transpose, **how._asdict()

@@ -91,9 +91,11 @@ class Probe:
     """A scene's tokens, and the logits that its rows get one at a time."""
 
     def __init__(self, network: Network, scene: Scene, seed: int) -> None:
-        self.scene, self._network = scene, network
+        self.scene = scene
+        self._network = network
         # The last ids are often control tokens, or were never trained.
-        ids, random = range(min(network.vocab_size // 2, 10_000)), Random(seed)
+        ids = range(min(network.vocab_size // 2, 10_000))
+        random = Random(seed)
         prefix = random.choices(ids, k=scene.prefix)
         lengths = *scene.short, *scene.long
         self._texts = [prefix + random.choices(ids, k=length + _STEPS) for length in lengths]
@@ -104,7 +106,8 @@ class Probe:
         Saved prefixes are the model's own caches. If the layout `takes_stock_caches`, a row starts
         from those, to show that each array is where the model has it.
         """
-        scene, stage = self.scene, _Stage(layout, self.scene.length)
+        scene = self.scene
+        stage = _Stage(layout, self.scene.length)
         first = stage.open(self._texts[0], None, 0)
         stage.run([stage.last_chunk(first, scene.prefix)._replace(logits=0)])
         prefixes = [_fits(layout.snapshot(first.kv, scene.prefix))] * len(self._texts)
@@ -136,7 +139,8 @@ class Probe:
         Rounding can send one token to another expert. A fault spoils a row or a pass, so this is
         the worst median of any of those.
         """
-        by_row, by_step = defaultdict(list), defaultdict(list)
+        by_row = defaultdict(list)
+        by_step = defaultdict(list)
         for row, step, decoded, logits in results:
             expected = self._stock_logits[self._texts.index(row.text)][decoded]
             error = (floats(logits) - expected).std() / (expected.std() + 1e-9)
@@ -149,7 +153,8 @@ class Probe:
 
     @cached_property
     def _stock_prefix(self) -> list[MlxLmCache]:
-        caches, prefix = make_prompt_cache(self._network.model), self._texts[0][: self.scene.prefix]
+        caches = make_prompt_cache(self._network.model)
+        prefix = self._texts[0][: self.scene.prefix]
         for start in range(0, len(prefix), _CHUNK):
             self._network(mx.array([prefix[start : start + _CHUNK]]), caches, [])
             mx.eval([cache.state for cache in caches])
@@ -160,9 +165,11 @@ class Probe:
         """For each text, those after its prompt and after each later token."""
         found = []
         for text in self._texts:
-            own, caches = text[self.scene.prefix :], deepcopy(self._stock_prefix)
+            own = text[self.scene.prefix :]
+            caches = deepcopy(self._stock_prefix)
             # In short feeds, since a device may replace the model's recurrence for long ones.
-            head, tail = own[:-SHORT_FEED], own[-SHORT_FEED:]
+            head = own[:-SHORT_FEED]
+            tail = own[-SHORT_FEED:]
             if head:
                 self._network(mx.array([head]), caches, [])
             picks = list(range(len(tail)))[-_STEPS - 1 :]
@@ -176,7 +183,8 @@ class _Stage:
     """Does with a layout what the scheduler does."""
 
     def __init__(self, layout: Layout, capacity: int) -> None:
-        self._layout, self._capacity = layout, capacity
+        self._layout = layout
+        self._capacity = capacity
         self._rows: dict[KVHandle, _Row] = {}
         self._steps = 0
         self.results: list[Result] = []
@@ -209,7 +217,8 @@ class _Stage:
     def run(self, feeds: list[Feed], unread: mx.array | None = None) -> None:
         for feed in feeds:
             _fits(self._layout.reserve(feed.kv, feed.start, feed.end))
-        logits, first = self._layout.forward(feeds, unread), 0
+        logits = self._layout.forward(feeds, unread)
+        first = 0
         for feed in feeds:
             row = self._rows[feed.kv]
             row.length = feed.end - feed.undoable
@@ -230,12 +239,15 @@ class _Stage:
         """Lets a huge row come and go, so that the storage is resized under the others."""
         token_bytes = _token_bytes(self._layout)
         tokens = min(budget // token_bytes, _CROWD) if token_bytes else 0
-        while (tokens := tokens * 3 // 4) > self._capacity:
-            if kv := self._layout.open(None, 0, tokens):
+        tokens = tokens * 3 // 4
+        while tokens > self._capacity:
+            kv = self._layout.open(None, 0, tokens)
+            if kv:
                 fitted = self._layout.reserve(kv, 0, tokens)
                 self._layout.close(kv)
                 if fitted:
                     return
+            tokens = tokens * 3 // 4
 
 
 def _token_bytes(layout: Layout) -> int:

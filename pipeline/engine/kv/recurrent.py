@@ -32,6 +32,8 @@ _EMPTY = -1  # the token of a seat that nobody has
 
 
 class StateFeed(NamedTuple):
+    """What the recurrent layers need to know of a feed."""
+
     state: State
     start: int
     length: int
@@ -42,6 +44,8 @@ class StateFeed(NamedTuple):
 
 @dataclass(eq=False)
 class _Group:
+    """Feeds of one length, which go through each recurrence in one call."""
+
     tokens: np.ndarray  # (rows, length): where each token is in the pass
     before: Arrays  # each layer takes its own out, so that it is freed once it has been read
     after: Block
@@ -77,6 +81,8 @@ def rewind(targets: Iterable[tuple[State, int]]) -> None:
 
 
 class RecurrentPass:
+    """One pass's groups, which all its recurrent layers share."""
+
     def __init__(self, states: States, feeds: list[StateFeed]) -> None:
         """Moves each feed's state on. Its arrays are filled in as the layers run."""
         rewind((feed.state, feed.start) for feed in feeds)
@@ -148,21 +154,27 @@ class PackedState(RecurrentCache):
     """One layer's cache. An array with three axes holds a convolution's last inputs."""
 
     def __init__(self, layer: int, spec: RecurrentSpec, packed: RecurrentPass) -> None:
-        self._zeros, self._pass = spec.zeros, packed
+        self._zeros = spec.zeros
+        self._pass = packed
         axes = {(layer, slot): x.ndim for slot, x in enumerate(spec.zeros) if x is not None}
         self._tails = [key for key in axes if axes[key] == 3]
         self._states = [key for key in axes if axes[key] != 3]
 
     def __getitem__(self, slot: int) -> mx.array | Self | None:
-        if (zeros := self._zeros[slot]) is None:
+        zeros = self._zeros[slot]
+        if zeros is None:
             return None
-        return self._pass.empty(zeros.shape[2], zeros.dtype) if zeros.ndim == 3 else self
+        if zeros.ndim == 3:
+            return self._pass.empty(zeros.shape[2], zeros.dtype)
+        return self
 
     def convolve(self, convolution: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:
-        key, parts = self._tails.pop(0), []
+        key = self._tails.pop(0)
+        parts = []
         for group in self._pass.groups:
             tail = group.before.pop(key)
-            inputs, span = mx.concatenate([tail, group.rows(x)], axis=1), tail.shape[1]
+            inputs = mx.concatenate([tail, group.rows(x)], axis=1)
+            span = tail.shape[1]
             parts.append(convolution(inputs))
             group.after.arrays[key] = mx.contiguous(inputs[:, -span:])
             if group.replays:
@@ -170,9 +182,11 @@ class PackedState(RecurrentCache):
         return self._pass.pack(parts)
 
     def scan(self, recurrence: Scan, inputs: list[mx.array]) -> mx.array:
-        key, parts = self._states.pop(0), []
+        key = self._states.pop(0)
+        parts = []
         for group in self._pass.groups:
-            before, rows = group.before.pop(key), [group.rows(x) for x in inputs]
+            before = group.before.pop(key)
+            rows = [group.rows(x) for x in inputs]
             out, group.after.arrays[key] = recurrence(rows, before)
             parts.append(out)
             if group.replays:

@@ -54,8 +54,9 @@ def _checksum(caches: list[MlxLmCache], tokens: Sequence[int]) -> str:
     total = zlib.crc32(json.dumps(list(tokens)).encode())
     for leaf in dict(tree_flatten([cache.state for cache in caches])).values():
         if isinstance(leaf, mx.array):
-            data = np.array(leaf.flatten().view(mx.uint8), copy=False).data if leaf.size else b""
-            total = zlib.crc32(data, zlib.crc32(repr(tuple(leaf.shape)).encode(), total))
+            total = zlib.crc32(repr(tuple(leaf.shape)).encode(), total)
+            if leaf.size:
+                total = zlib.crc32(np.array(leaf.flatten().view(mx.uint8), copy=False).data, total)
         else:
             total = zlib.crc32(repr(leaf).encode(), total)
     return f"{total:08x}"
@@ -67,12 +68,17 @@ class SavedPrefixes:
     def __init__(
         self, owner: str, folder: str | None, limit: int, files: Sequence[str], warn: Tell
     ) -> None:
-        self._owner, self._limit, self._warn = owner, limit, warn
+        self._owner = owner
+        self._limit = limit
+        self._warn = warn
         self._folder = Path(folder) if folder else None
         self._files = [Path(file) for file in files]
 
     def index(self) -> Iterator[tuple[list[int], Path]]:
-        for path in [*self._files, *(self._folder.glob(_OURS) if self._folder else [])]:
+        paths = list(self._files)
+        if self._folder:
+            paths += self._folder.glob(_OURS)
+        for path in paths:
             try:
                 yield self._tokens(path), path
             except ValueError as error:
@@ -103,7 +109,10 @@ class SavedPrefixes:
             self._warn(f"The prompt cache {path} is not used: it is damaged.")
         if path not in self._files:
             with contextlib.suppress(OSError):
-                os.utime(path) if intact else path.unlink()
+                if intact:
+                    os.utime(path)  # so that it is the last to be replaced
+                else:
+                    path.unlink()
         return caches if intact else None
 
     @property
@@ -112,9 +121,8 @@ class SavedPrefixes:
 
     def save(self, caches: list[MlxLmCache], tokens: Sequence[int]) -> Path | None:
         """Keep a prefix, in place of those used longest ago."""
-        free_bytes = (
-            self._limit - sum(cache.nbytes for cache in caches) - 8 * len(tokens) - (1 << 15)
-        )
+        header_bytes = 8 * len(tokens) + (1 << 15)
+        free_bytes = self._limit - sum(cache.nbytes for cache in caches) - header_bytes
         if self._folder is None or free_bytes < 0:
             return None
         name = hashlib.sha256(f"{self._owner}{list(tokens)}".encode()).hexdigest()[:32]

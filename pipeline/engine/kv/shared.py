@@ -44,6 +44,8 @@ class PagedKV:
 
 @dataclass
 class _PagedLayer:
+    """An attention layer's storage, and the pool that numbers its pages."""
+
     spec: AttentionSpec
     pool: PagePool
     pages: LayerPages
@@ -69,20 +71,27 @@ class _PackedFeeds:
     def plan(self, pool: PagePool, window: int | None = None) -> PagePlan:
         if window == pool.window:
             window = None
-        if not (plan := self._plans.get((pool, window))):
+        if (pool, window) not in self._plans:
             spans = [Span(feed.kv.tables[pool], feed.start, feed.end) for feed in self.feeds]
-            seen = min(filter(None, (window, pool.window)), default=None)
-            plan = self._plans[pool, window] = PagePlan(spans, seen, self.causal)
-        return plan
+            narrowest = min(filter(None, (window, pool.window)), default=None)
+            self._plans[pool, window] = PagePlan(spans, narrowest, self.causal)
+        return self._plans[pool, window]
 
 
 class _PagedCache(PackedCache):
+    """What one attention layer of the model is given as its cache, for one pass."""
+
     def __init__(self, layer: _PagedLayer, feeds: _PackedFeeds) -> None:
-        self._layer, self._feeds = layer, feeds
+        self._layer = layer
+        self._feeds = feeds
+
+    @property
+    def _queried(self) -> _PackedFeeds:
+        return self._feeds.narrowed if self.narrowed else self._feeds
 
     @property
     def offset(self) -> mx.array:
-        return (self._feeds.narrowed if self.narrowed else self._feeds).offset
+        return self._queried.offset
 
     def write(self, keys: mx.array, values: mx.array) -> None:
         places = self._feeds.plan(self._layer.pool).places
@@ -91,8 +100,7 @@ class _PagedCache(PackedCache):
     def attend(
         self, queries: mx.array, scale: float, window: int | None, sinks: mx.array | None
     ) -> mx.array:
-        feeds = self._feeds.narrowed if self.narrowed else self._feeds
-        plan = feeds.plan(self._layer.pool, window)
+        plan = self._queried.plan(self._layer.pool, window)
         out = self._layer.pages.attend(plan, queries.squeeze(2), scale, sinks)
         tokens, heads, size = out.shape
         return out.reshape(tokens, heads, 1, size)
@@ -105,6 +113,8 @@ def _rank(feed: Feed[PagedKV]) -> tuple[bool, bool, list[list[int]]]:
 
 
 class SharedLayout:
+    """Implements `Layout`, where its methods are described."""
+
     name = "shared"
     packed = can_undo_drafts = True
     max_feed = UNLIMITED
@@ -118,7 +128,9 @@ class SharedLayout:
         narrows: bool,
     ) -> None:
         """`make_pages` is given the most pages that fit."""
-        self._network, self._specs, self._budget = network, specs, budget
+        self._network = network
+        self._specs = specs
+        self._budget = budget
         self._narrows = narrows
         flat = dict(enumerate(flat_specs(specs)))
         attention = {i: spec for i, spec in flat.items() if isinstance(spec, AttentionSpec)}
@@ -128,14 +140,15 @@ class SharedLayout:
         pools = {window: PagePool(window) for window in windows}
         for spec in attention.values():
             pools[spec.window].page_bytes += PAGE * token_bytes(spec)
-        self._pools, self._layers = list(pools.values()), dict[int, _PagedLayer]()
+        self._pools = list(pools.values())
+        self._layers: dict[int, _PagedLayer] = {}
         for index, spec in attention.items():
             pool = pools[spec.window]
-            self._layers[index] = _PagedLayer(
-                spec, pool, make_pages(spec, budget // pool.page_bytes)
-            )
+            pages = make_pages(spec, budget // pool.page_bytes)
+            self._layers[index] = _PagedLayer(spec, pool, pages)
         states = {i: spec for i, spec in flat.items() if isinstance(spec, RecurrentSpec)}
-        self._states, self._count = States(states), len(flat)
+        self._states = States(states)
+        self._layer_count = len(flat)
         self._running = 0
         self.can_truncate = not states and not any(windows)
         self.rests_freely = not states
@@ -145,9 +158,8 @@ class SharedLayout:
         return sum(kept) + self._states.nbytes
 
     def attention_bytes(self, tokens: int) -> int:
-        return max(
-            (layer.pages.attention_bytes(tokens) for layer in self._layers.values()), default=0
-        )
+        sizes = [layer.pages.attention_bytes(tokens) for layer in self._layers.values()]
+        return max(sizes, default=0)
 
     def open(
         self, prefix: PagedKV | None, length: int, capacity: int, more: int = 0
@@ -178,9 +190,8 @@ class SharedLayout:
             kv.state.commit(start)
         if drafts and self._states.nbytes:  # each keeps the state from before it
             copies = len(kv.state.undo) + drafts + 1
-            if not self._can_spare(
-                (copies - self._states.copies_of(kv.state)) * self._states.nbytes
-            ):
+            new_copies = copies - self._states.copies_of(kv.state)
+            if not self._can_spare(new_copies * self._states.nbytes):
                 return False
             kv.state.promised = copies
         for pool, table in kv.tables.items():
@@ -191,7 +202,8 @@ class SharedLayout:
         return True
 
     def _extend(self, kv: PagedKV, pool: PagePool, end: int, more: int = 0, least: int = 0) -> bool:
-        if (short := kv.tables[pool].missing(end) - pool.free) > 0:
+        short = kv.tables[pool].missing(end) - pool.free
+        if short > 0:
             least = max(short, least)
             if not self._can_spare(least * pool.page_bytes, beside=pool):
                 return False
@@ -210,7 +222,9 @@ class SharedLayout:
         # It leaves the others their share. Before that is known, it leaves half.
         share = pool.pages_for(1) * pool.page_bytes / row_bytes if pool.pages_for(1) else 0.5
         most = int(share * self._spare) // pool.page_bytes
-        return most if most - wanted < (pool.size + wanted) // _LEAST_SHARE else wanted
+        if most - wanted < (pool.size + wanted) // _LEAST_SHARE:
+            return most  # either less than is wanted, or too little more to be worth a later copy
+        return wanted
 
     @property
     def _spare(self) -> int:
@@ -219,7 +233,8 @@ class SharedLayout:
 
     def _can_spare(self, size: int, beside: PagePool | None = None) -> bool:
         """Shrinks the other pools, if that is what it takes."""
-        if (short := size - self._spare) <= 0:
+        short = size - self._spare
+        if short <= 0:
             return True
         unused = {pool: pool.size - pool.least_size for pool in self._pools if pool is not beside}
         unused = {pool: pages for pool, pages in unused.items() if pages > self._least_change(pool)}
@@ -251,7 +266,9 @@ class SharedLayout:
     def snapshot(self, kv: PagedKV, length: int) -> PagedKV | None:
         if self._states.specs:
             recurrent.rewind([(kv.state, length)])
-        return self._fork(kv, length) if self._can_spare(self._states.nbytes) else None
+        if not self._can_spare(self._states.nbytes):
+            return None
+        return self._fork(kv, length)
 
     def forward(
         self,
@@ -266,27 +283,27 @@ class SharedLayout:
         ends[order] = np.cumsum([len(feed.tokens) for feed in packed.feeds])
 
         caches: dict[int, object] = {i: _PagedCache(x, packed) for i, x in self._layers.items()}
-        states = (
-            self._recurrent_pass(packed.feeds) if self._states.specs and not draft_forward else None
-        )
-        for index, spec in self._states.specs.items():
-            caches[index] = states and recurrent.PackedState(index, spec, states)
+        states = None
+        if self._states.specs and not draft_forward:
+            states = self._recurrent_pass(packed.feeds)
+            for index, spec in self._states.specs.items():
+                caches[index] = recurrent.PackedState(index, spec, states)
 
         tokens = np.array([token for feed in packed.feeds for token in feed.tokens], np.int32)
-        inputs = model_input(tokens[:, None], unread)
-        logits = (draft_forward or self._network)(
-            inputs,
-            nested_caches(self._specs, map(caches.get, range(self._count))),
+        network = draft_forward or self._network
+        logits = network(
+            model_input(tokens[:, None], unread),
+            nested_caches(self._specs, map(caches.get, range(self._layer_count))),
             logit_indices(feeds, ends.tolist()),
             self._narrows,
         )
-        mx.async_eval(
-            [x.pages.pending() for x in self._layers.values()], states and states.pending()
-        )
+        writes = [layer.pages.pending() for layer in self._layers.values()]
+        mx.async_eval(writes, states.pending() if states else [])
         return logits
 
     def _recurrent_pass(self, feeds: list[Feed[PagedKV]]) -> recurrent.RecurrentPass:
-        fed, first = [], 0
+        fed = []
+        first = 0
         for kv, start, tokens, logits, undoable in feeds:
             decodes = len(tokens) == logits == 1
             fed.append(recurrent.StateFeed(kv.state, start, len(tokens), undoable, decodes, first))
@@ -294,7 +311,10 @@ class SharedLayout:
         return recurrent.RecurrentPass(self._states, fed)
 
     def _places(self, kv: PagedKV, length: int) -> dict[PagePool, SlotMapping]:
-        return {p: SlotMapping(*t.locate(p.oldest(length), length)) for p, t in kv.tables.items()}
+        return {
+            pool: SlotMapping(*table.locate(pool.oldest(length), length))
+            for pool, table in kv.tables.items()
+        }
 
     def export(self, snapshot: PagedKV, length: int) -> list[MlxLmCache]:
         places = self._places(snapshot, length)
@@ -303,7 +323,7 @@ class SharedLayout:
             keys, values = layer.pages.export(places[layer.pool])
             caches[index] = to_cache(layer.spec, keys, values, length)
         mx.eval([cache.state for cache in caches.values()])
-        return nested_caches(self._specs, map(caches.get, range(self._count)))
+        return nested_caches(self._specs, map(caches.get, range(self._layer_count)))
 
     def restore(self, caches: list[MlxLmCache], length: int) -> PagedKV | None:
         flat = flat_caches(self._specs, caches)
@@ -315,6 +335,7 @@ class SharedLayout:
             return None
         places = self._places(kv, length)
         for index, layer in self._layers.items():
-            layer.pages.restore(places[layer.pool], *from_cache(layer.spec, flat[index], length))
+            keys, values = from_cache(layer.spec, flat[index], length)
+            layer.pages.restore(places[layer.pool], keys, values)
             mx.eval(layer.pages.pending())
         return kv

@@ -51,27 +51,35 @@ class MicroBatch:
     _masks: dict[tuple[Ring, int | None], mx.array] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.width, self.length = int(self.counts.max()), int((self.starts + self.counts).max())
+        self.width = int(self.counts.max())
+        self.length = int((self.starts + self.counts).max())
         self.real = np.arange(self.width) < self.counts[:, None]
-        first, last = int(self.slots[0]), int(self.slots[-1])
+        first = int(self.slots[0])
+        last = int(self.slots[-1])
         # A slice is a view of the buffers. Indices copy, but only the rows of this batch.
-        whole = last - first + 1 == len(self.slots)
-        self.rows = slice(first, last + 1) if whole else mx.array(self.slots)
+        has_no_gap = last - first + 1 == len(self.slots)
+        self.rows = slice(first, last + 1) if has_no_gap else mx.array(self.slots)
 
     def mask(self, ring: Ring, window: int | None) -> mx.array:
         if (ring, window) not in self._masks:
-            last = mx.array(np.maximum(self.starts + self.counts - 1, 0))[:, None, None, None]
-            query = mx.array(self.starts)[:, None, None, None] + mx.arange(self.width)[:, None]
-            query = mx.minimum(query, last)
-            key = cell = mx.arange(min(self.length, ring.size))
-            if self.length > ring.size:
-                lap = ring.size - ring.keep
-                key = mx.where(
-                    cell < ring.keep, cell, cell + mx.maximum(last - cell, 0) // lap * lap
-                )
-            near = (key > query - min(window or ring.window, ring.window)) | (key < ring.keep)
-            self._masks[ring, window] = near & (key <= (query if self.causal else last))
+            self._masks[ring, window] = self._make_mask(ring, window)
         return self._masks[ring, window]
+
+    def _make_mask(self, ring: Ring, window: int | None) -> mx.array:
+        """Which cells each query sees. `last`, `query` and `key` are positions in a row."""
+        last = mx.array(np.maximum(self.starts + self.counts - 1, 0))[:, None, None, None]
+        query = mx.array(self.starts)[:, None, None, None] + mx.arange(self.width)[:, None]
+        query = mx.minimum(query, last)
+        cell = mx.arange(min(self.length, ring.size))
+        key = cell
+        if self.length > ring.size:  # a cell holds the latest position that has wrapped onto it
+            lap = ring.size - ring.keep
+            laps = mx.maximum(last - cell, 0) // lap
+            key = mx.where(cell < ring.keep, cell, cell + laps * lap)
+        reach = min(window or ring.window, ring.window)
+        is_near = (key > query - reach) | (key < ring.keep)
+        newest = query if self.causal else last
+        return is_near & (key <= newest)
 
 
 @dataclass
@@ -92,7 +100,9 @@ class AttentionSlots:
     """Keys and values, for full attention or a sliding window."""
 
     def __init__(self, spec: AttentionSpec, attention: Function) -> None:
-        self.spec, self._buffers, self._attention = spec, buffers(spec), attention
+        self.spec = spec
+        self._buffers = buffers(spec)
+        self._attention = attention
         self.ring = Ring(spec.window, spec.keep) if spec.window else Ring()
 
     def slot_bytes(self, capacity: int) -> int:
@@ -172,7 +182,8 @@ class LateQuantizedSlots(AttentionSlots):
         self._exact.write(Writes(writes.slots, np.minimum(writes.positions, self._start)), *pair)
 
     def stored(self, batch: MicroBatch) -> list[list[Encoded]]:
-        start, exact = self._start, self._exact.stored(batch)
+        start = self._start
+        exact = self._exact.stored(batch)
         if batch.length <= start:
             return exact
         return [
@@ -243,7 +254,9 @@ Slots = AttentionSlots | RecurrentSlots
 def slots_for(spec: AttentionSpec | RecurrentSpec, attention: Function) -> Slots:
     if isinstance(spec, RecurrentSpec):
         return RecurrentSlots(spec)
-    return (LateQuantizedSlots if spec.quantized_from else AttentionSlots)(spec, attention)
+    if spec.quantized_from:
+        return LateQuantizedSlots(spec, attention)
+    return AttentionSlots(spec, attention)
 
 
 def copy_slot(layer: Slots, slots: int, source: int, target: int) -> None:

@@ -16,7 +16,8 @@ from mlx_lm.models.cache import ArraysCache
 from pipeline.engine.model.specs import RecurrentSpec
 
 # Smaller blocks need more kernels, and larger ones divide the memory more coarsely.
-_BLOCK_ROWS, _BLOCK_BYTES = (64, 32, 16), 2 << 30
+_BLOCK_ROWS = (64, 32, 16)
+_BLOCK_BYTES = 2 << 30
 _PATIENCE = 8  # passes in a row that have a block to spare, before it goes
 
 Key: TypeAlias = tuple[int, int]  # a layer, and a slot of its cache
@@ -34,6 +35,8 @@ class Block:
 
 
 class Seat(NamedTuple):
+    """Where one sequence's state is."""
+
     block: Block
     row: int
 
@@ -46,6 +49,8 @@ class Replays:
 
 
 class Undo(NamedTuple):
+    """One sequence's part in a pass that may be taken back."""
+
     replays: Replays
     row: int
     start: int
@@ -86,7 +91,8 @@ def _write(source: Seat, target: Seat) -> None:
     """MLX does this in place, as long as nothing else reads the target's arrays first."""
     for key, array in target.block.arrays.items():
         # A handle of its own, or an assignment would change what a replay holds.
-        target.block.arrays[key] = changed = array[...]
+        changed = array[...]
+        target.block.arrays[key] = changed
         changed[target.row : target.row + 1] = _row(source, key)
 
 
@@ -127,14 +133,16 @@ class States:
         return (seats + sum(map(self.copies_of, self._states))) * self.nbytes
 
     def copies_of(self, state: State) -> int:
-        """Beside the one in a seat."""
+        """How many copies of a state are held or promised, beside the one in a seat."""
         return max(state.promised, len(state.undo) + (not self._is_seated(state)))
 
     def bytes_to_start(self, running: int) -> int:
         """What one more row needs: its state stands alone while it prefills, and then sits."""
         seats = self.held_bytes(running + 1) - self.held_bytes(running)
         # A whole block is worth having only with room left for the prompts that would fill it.
-        return self.nbytes + seats + (seats // 2 if running >= self.block_rows else 0)
+        if running >= self.block_rows:
+            seats += seats // 2
+        return self.nbytes + seats
 
     @property
     def _seat_count(self) -> int:
@@ -179,7 +187,8 @@ class States:
         seated: dict[Seat, State] = {}
         for state in decoding:
             if not self._is_seated(state) or state.seat in seated:
-                if not (seat := next(empty, None)):
+                seat = next(empty, None)
+                if not seat:
                     continue
                 _write(state.seat, seat)
                 state.seat = seat
@@ -189,7 +198,10 @@ class States:
     def _fit(self, rows: int) -> None:
         """Blocks come at once, and go only when they have been spare for a while."""
         wanted = self._seats_for(rows)
-        self._roomy_passes = self._roomy_passes + 1 if wanted < self._seat_count else 0
+        if wanted < self._seat_count:
+            self._roomy_passes += 1
+        else:
+            self._roomy_passes = 0
         if not rows or (wanted <= self._seat_count and self._roomy_passes < _PATIENCE):
             return
         size = min(wanted, self.block_rows)

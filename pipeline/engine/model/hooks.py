@@ -123,7 +123,8 @@ def _attention(
 
 def _recurrence(names: list[str], plain: Function, *args: object, **options: object) -> object:
     given = dict(zip(names, args, strict=False)) | options
-    if not isinstance(cache := given.get("state"), RecurrentCache):
+    cache = given.get("state")
+    if not isinstance(cache, RecurrentCache):
         return plain(*args, **options)
     # Inputs are (tokens, 1, ...), and the layer's own weights have fewer axes.
     inputs = {name: x for name, x in given.items() if isinstance(x, mx.array) and x.ndim > 2}

@@ -61,7 +61,8 @@ class Network:
         self, model: nn.Module, stand_ins: Mapping[Function, Function], logit_rows: int = 1
     ) -> None:
         """The output head is given a multiple of `logit_rows` tokens."""
-        self.model, self._hooks = model, Hooks(model, stand_ins)
+        self.model = model
+        self._hooks = Hooks(model, stand_ins)
         self._logit_rows = logit_rows
         self._pass: _Pass | None = None
 
@@ -119,7 +120,8 @@ class Network:
         return logits[: len(picks)] if rows > len(picks) else logits
 
     def _layer(self, index: int, call: Function, *args: object, **options: object) -> object:
-        if not (now := self._pass):
+        now = self._pass
+        if not now:
             return call(*args, **options)
         given = []
         if now.last or self._convolves:

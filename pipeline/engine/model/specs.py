@@ -59,8 +59,10 @@ def spec_of(cache: MlxLmCache, query_heads: int) -> LayerSpec:
         return RecurrentSpec(tuple(None if x is None else mx.zeros_like(x) for x in cache.cache))
     if kind not in (KVCache, RotatingKVCache) or cache.keys is None:
         return None
-    keys, values = cache.keys, cache.values
-    heads, dtype = keys.shape[1], mx.result_type(keys, values)
+    keys = cache.keys
+    values = cache.values
+    heads = keys.shape[1]
+    dtype = mx.result_type(keys, values)
     spec = AttentionSpec(max(query_heads, heads), heads, keys.shape[3], values.shape[3], dtype)
     if kind is RotatingKVCache:
         return replace(spec, window=cache.max_size - cache.keep, keep=cache.keep)

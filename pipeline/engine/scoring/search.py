@@ -20,7 +20,8 @@ class Search:
     """Every probability here is a logarithm."""
 
     def __init__(self, trie: Trie) -> None:
-        self.trie, self.branch = trie, trie.root
+        self.trie = trie
+        self.branch = trie.root
         self.depth = 0  # how many tokens of the branch's path have been scored
         self.positions = 0  # whose logits have been read
         self._logprob = 0.0  # of those tokens
@@ -40,7 +41,8 @@ class Search:
         """Take the log probabilities of those targets. At a branch's end, go on to another."""
         inner = min(positions, len(self.branch.path) - self.depth)
         self._logprob += float(logprobs[:inner].sum())
-        self.depth, self.positions = self.depth + positions, self.positions + positions
+        self.depth += positions
+        self.positions += positions
         if self.depth > len(self.branch.fed):
             self._reach(self.branch, self._logprob, logprobs[inner:])
             self._choose()
@@ -68,7 +70,8 @@ class Search:
             return
         shared = self._shared()
         self.branch = self._needed.pop(shared.index(max(shared)))
-        self.depth, self._logprob = self.branch.start + 1, self._frontier.pop(self.branch)
+        self.depth = self.branch.start + 1
+        self._logprob = self._frontier.pop(self.branch)
 
     def forks(self) -> set[int]:
         """The depths on the present path that the search expects to come back to."""
@@ -77,7 +80,8 @@ class Search:
 
     def _shared(self) -> list[int]:
         """How many tokens each needed branch has in common with the present one."""
-        lineage, above = set[TrieBranch](), self.branch
+        lineage = set[TrieBranch]()
+        above = self.branch
         while above.parent:
             lineage.add(above)
             above = above.parent
@@ -90,7 +94,8 @@ class Search:
 
     def likelihoods(self) -> list[float]:
         """Of each choice. One that the search never reached is `IMPOSSIBLE`."""
-        own, result = dict(self._spelled), [IMPOSSIBLE] * self.trie.size
+        own = dict(self._spelled)
+        result = [IMPOSSIBLE] * self.trie.size
         for branch, logprob in self._spelled.items():
             if branch.inside:  # which must not count this as well
                 own[branch.inside] = _subtract(own[branch.inside], logprob)

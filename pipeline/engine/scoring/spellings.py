@@ -32,7 +32,8 @@ def _of_text(score: Score, tokenizer: Tokenizer) -> Trie:
         if message == len(score.messages)
     ]
     joined = bool(score.messages and (space or score.prefilled or tokenizer.is_raw(score)))
-    if not (tokens := tokenizer.answer(space + score.text, joined, trusted)):
+    tokens = tokenizer.answer(space + score.text, joined, trusted)
+    if not tokens:
         raise ValueError("the text to score is empty")
     return Trie({tuple(tokens): Spelling([0])}, 1, [])
 
@@ -50,7 +51,8 @@ def _of_choices(choices: tuple[str, ...], tokenizer: Tokenizer) -> Trie:
             (respelled, bare.capitalize()),
         ):
             for spaced in text, f" {text}":
-                if not (tokens := tokenizer.answer(spaced, joined=True)):
+                tokens = tokenizer.answer(spaced, joined=True)
+                if not tokens:
                     raise ValueError(f"the choice {choice!r:.40} has no tokens to score")
                 claims[tuple(tokens)].add(index)
     beginnings = _beginnings(choices)

@@ -46,16 +46,15 @@ class TrieBranch:
 class Trie:
     def __init__(self, spellings: dict[Tokens, Spelling], size: int, endings: list[int]) -> None:
         """`size` is the number of choices, and `endings` are the tokens that can end one."""
-        self.root, self.size, self.longest = (
-            TrieBranch(array("i"), None),
-            size,
-            max(map(len, spellings)),
-        )
+        self.root = TrieBranch(array("i"), None)
+        self.size = size
+        self.longest = max(map(len, spellings))
         is_ending = set(endings).__contains__
         unbuilt = [(self.root, sorted(spellings))]
         while unbuilt:
             branch, below = unbuilt.pop()
-            depth, branch.spelling = len(branch.path), spellings.get(tuple(branch.path))
+            depth = len(branch.path)
+            branch.spelling = spellings.get(tuple(branch.path))
             must_end = branch.spelling is not None and branch.spelling.must_end
             longer = (tokens for tokens in below if len(tokens) > depth)
             for token, alike in groupby(longer, itemgetter(depth)):

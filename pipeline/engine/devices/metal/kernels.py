@@ -64,7 +64,8 @@ class Writer:
 
     def __init__(self, keys: mx.array, values: mx.array) -> None:
         self._pools = [keys, values]
-        key, value = keys.shape[1], values.shape[1]
+        key = keys.shape[1]
+        value = values.shape[1]
         self._template = [("T", keys.dtype), ("KEY", key), ("VALUE", value)]
         self._threads = _whole(max(key, value))
 
@@ -95,7 +96,8 @@ class Attention:
     ) -> None:
         """`multiplies` leaves widely shared pages to matrix products."""
         self.shared, reads = products.split(plan, heads) if multiplies else ([], plan.reads)
-        count, group = len(plan.context_lengths), heads // spec.kv_heads
+        count = len(plan.context_lengths)
+        group = heads // spec.kv_heads
         widths = spec.key_size + spec.value_size
         simds, rows = _threadgroup(reads, group, widths)
         self.tasks, owned = _divide(reads, count, rows * simds // group)
@@ -173,11 +175,13 @@ def _divide(reads: np.ndarray, total: int, height: int) -> tuple[np.ndarray, np.
     readers = reads[:, 3] * (total + 1) + reads[:, 4]
     (changes,) = (readers[1:] != readers[:-1]).nonzero()
     bounds = np.concatenate([[0], changes + 1, [len(reads)]])
-    starts, ends = bounds[:-1], bounds[1:]
+    starts = bounds[:-1]
+    ends = bounds[1:]
     first, end = reads[starts, 3:].T
     # Long runs are split to keep the GPU busy, but not so finely that the partial results add up.
     span = np.maximum(-((starts - ends) // max(512 // total, 8)), _LEAST_PAGES)
-    pieces, tiles = -((starts - ends) // span), -((first - end) // height)
+    pieces = -((starts - ends) // span)
+    tiles = -((first - end) // height)
     run, rank = expand(pieces * tiles)
     piece, tile = divmod(rank, tiles[run])
     first_read = starts[run] + piece * span[run]

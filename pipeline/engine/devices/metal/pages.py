@@ -31,7 +31,8 @@ def options_for(spec: AttentionSpec) -> dict[str, str | None]:
 
 
 def pages_with(options: Collection[str], spec: AttentionSpec) -> Pages:
-    flash, joins = "flash" in options, "joined prompts" in options
+    flash = "flash" in options
+    joins = "joined prompts" in options
     multiplies = "prefix products" in options
     if "write" in options:
         return InPlacePages(spec, flash, joins, multiplies, "few commits" in options)
@@ -59,7 +60,8 @@ class KernelPages(Pages):
     def _decode(
         self, plan: PagePlan, queries: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
-        heads, has_sinks = queries.shape[1], sinks is not None
+        heads = queries.shape[1]
+        has_sinks = sinks is not None
         attention = plan.once(self._attention, heads, queries.dtype, scale, has_sinks)
         partials = attention.attend(queries, self._pools, self._written)
         if attention.shared:
@@ -107,7 +109,8 @@ class InPlacePages(KernelPages):
 
     def write(self, places: SlotMapping, keys: mx.array, values: mx.array) -> None:
         index = self.keys.index(places)
-        new_keys, new_values = self.keys.parts_of(keys), self.values.parts_of(values)
+        new_keys = self.keys.parts_of(keys)
+        new_values = self.values.parts_of(values)
         for writer, key, value in zip(self._writers, new_keys, new_values, strict=True):
             self._latest = writer.write(key, value, index, self._latest)
         self._written = self._latest

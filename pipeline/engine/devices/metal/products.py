@@ -39,11 +39,13 @@ def split(plan: PagePlan, heads: int) -> tuple[list[SharedPrefix], np.ndarray]:
         before_all = position + filled < lengths.min()
         within_window = position >= lengths.max() - (plan.window or UNLIMITED)
         reads = np.flatnonzero((first == low) & (end == high) & before_all & within_window)
-        if (positions := filled[reads].sum()) >= LEAST_POSITIONS:
+        positions = filled[reads].sum()
+        if positions >= LEAST_POSITIONS:
             prefixes.append((positions * (high - low), low, high, reads))
     prefixes.sort(key=lambda prefix: -prefix[0])
 
-    shared, left = [], np.ones(len(plan.reads), bool)
+    shared = []
+    left = np.ones(len(plan.reads), bool)
     for _, low, high, reads in prefixes[:_MOST_PREFIXES]:
         left[reads] = False
         pages = max(_MOST_SCORES // (max(high - low, 64) * heads * PAGE), 1)
@@ -60,7 +62,8 @@ def attend(
     queries: mx.array, keys: Buffer, values: Buffer, parts: list[mx.array], scale: float
 ) -> mx.array:
     """Each token's partial result. A part is an index of the pools, (positions, KV heads)."""
-    (count, heads, size), kv_heads = queries.shape, parts[0].shape[1]
+    count, heads, size = queries.shape
+    kv_heads = parts[0].shape[1]
     grouped = queries.reshape(count, kv_heads, -1, size).swapaxes(0, 1)
     grouped = grouped.astype(mx.float32).flatten(1, 2)
     out, total = _attend_part(grouped, keys, values, parts[0].T, scale)

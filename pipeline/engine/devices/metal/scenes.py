@@ -17,7 +17,8 @@ from pipeline.engine.kv.pages import LayerPages
 from pipeline.engine.model.specs import AttentionSpec
 
 ROWS, PREFIX, OWN = 32, 1000, 500  # a batch some way into its answers
-PROMPT, SHORT_PROMPT = 256, 40
+PROMPT = 256
+SHORT_PROMPT = 40
 LARGE_POOL = 50 << 20  # elements: more than any Mac lets one command buffer take
 _LAYERS = 8  # in one timing
 
@@ -34,10 +35,13 @@ class PagesScene:
     """One layer's pages, filled with the same random rows whatever their options."""
 
     def __init__(self, options: Collection[str], spec: AttentionSpec) -> None:
-        self._spec, self._options = spec, options
+        self._spec = spec
+        self._options = options
 
     def _fill(self, pages: LayerPages) -> None:
-        self._pages, self._pool, self._seeds = pages, PagePool(None), count()
+        self._pages = pages
+        self._pool = PagePool(None)
+        self._seeds = count()
         self._prefix = PageTable([], [0])
         self._grow(self._prefix.missing(PREFIX))
         self._write(self._extended(self._prefix, 0, PREFIX))
@@ -51,7 +55,8 @@ class PagesScene:
         self._pages.resize(self._pool.size)
 
     def _extended(self, table: PageTable, start: int, tokens: int) -> Span:
-        if (short := table.missing(start + tokens) - self._pool.free) > 0:
+        short = table.missing(start + tokens) - self._pool.free
+        if short > 0:
             self._grow(short)
         self._pool.extend(table, start + tokens)
         return Span(table, start, start + tokens)
@@ -64,7 +69,8 @@ class PagesScene:
         return [self._extended(table, PREFIX, tokens) for table in tables]
 
     def _inputs(self, plan: PagePlan) -> list[mx.array]:
-        spec, tokens = self._spec, len(plan.context_lengths)
+        spec = self._spec
+        tokens = len(plan.context_lengths)
         shapes = [
             (tokens, spec.query_heads, spec.key_size),
             (tokens, spec.kv_heads, spec.key_size),

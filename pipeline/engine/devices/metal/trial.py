@@ -21,7 +21,8 @@ from pipeline.engine.devices.metal.delta import DeltaSpec
 from pipeline.engine.devices.metal.scenes import DeltaScene, PagesScene, Scene
 from pipeline.engine.model.specs import AttentionSpec
 
-PASSED, SLOWER = "passed", "was slower"
+PASSED = "passed"
+SLOWER = "was slower"
 Spec: TypeAlias = AttentionSpec | DeltaSpec
 
 # Seconds for one stage, which compiles a few kernels at most. Imports and earlier stages do not
@@ -70,7 +71,8 @@ def run(
         next_stage()
         if not error <= 1:
             return f"gave wrong results ({error:.2g} times what rounding may cost)"
-    rival, ours = scene(*others).work(option), scene(option, *others).work(option)
+    rival = scene(*others).work(option)
+    ours = scene(option, *others).work(option)
     times = []
     for _ in range(4):
         next_stage()
