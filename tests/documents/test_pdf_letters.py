@@ -212,6 +212,14 @@ def test_text_that_is_printed_over_itself_comes_once(shifts, unit):
     assert page.read().split() == " ".join(lines).split()
 
 
+def test_a_whole_copy_is_kept_over_a_part():
+    page = Drawn()
+    page.put(72 + page.stringWidth("Hall "), 700, "1")
+    page.column(72, 600, "abcdef")  # so many objects that PDFium does not compare the two
+    page.put(72, 700, "Hall 12 is full.")
+    assert page.read().startswith("Hall 12 is full.\n")
+
+
 @pytest.mark.parametrize("spacing", [-0.5, 1, 2.5, 3.5])
 def test_letters_that_are_spaced_out_stay_words(spacing):
     page = Drawn()

@@ -1,10 +1,12 @@
 """What a page shows is read, and what it hides is not."""
 
+import re
 import textwrap
 
 import pytest
 from PIL import Image
 from pypdfium2 import PdfDocument
+from reportlab import rl_config
 from reportlab.lib.utils import ImageReader
 from reportlab.pdfbase.pdfdoc import PDFDictionary, PDFName
 
@@ -142,6 +144,17 @@ def test_text_under_a_patch_gives_way_to_the_text_on_it():
     assert page.read() == "The fee is 55 pounds."
 
 
+def test_a_word_that_is_written_again_on_a_patch_is_read():
+    page = Drawn()
+    x = page.put(72, 700, "4")
+    page.setFillGray(1)
+    page.rect(60, 690, 200, 30, stroke=0, fill=1)
+    page.setFillGray(0)
+    page.put(72, 700, "4")
+    page.put(x - 1, 700, "0 pounds")
+    assert page.read() == "40 pounds"
+
+
 def white_on_black(page):
     page.rect(60, 590, 100, 30, stroke=0, fill=1)
     page.setFillGray(1)
@@ -216,8 +229,8 @@ def test_a_scan_with_only_a_stamp_is_refused():
         page.read()
 
 
-def three_pages():
-    document = Drawn(pageCompression=0)
+def three_pages(**options):
+    document = Drawn(**options)
     for text in "First.", "Second.", "Third.":
         document.put(72, 400, text)
         document.showPage()
@@ -229,6 +242,20 @@ def test_a_missing_page_fails_alone():
     first, second, third = parts_of(content)
     assert (first, third) == (Page(1, "First."), Page(3, "Third."))
     assert isinstance(second, Omission) and second.number == 2 and "damaged" in second.text
+
+
+@pytest.mark.parametrize(("place", "is_lost"), [(2, True), (-2, False)])
+def test_damage_to_what_a_page_draws_is_told(place, is_lost, monkeypatch):
+    monkeypatch.setattr(rl_config, "useA85", False)
+    content = three_pages(pageCompression=1)
+    assert len(parts_of(content)) == 3
+    stream = re.findall(rb"(?s)>>\s*stream\r?\n(.*?)endstream", content)[1]
+    damaged = bytearray(stream)
+    damaged[place] ^= 0xFF
+    first, second, third, warning = parts_of(content.replace(stream, damaged))
+    assert (first, third) == (Page(1, "First."), Page(3, "Third."))
+    assert isinstance(second, Omission) == is_lost
+    assert warning.number is None and "damaged" in warning.text
 
 
 def test_text_fields_stand_beside_their_labels():

@@ -125,6 +125,36 @@ def test_a_narrow_table_stays_between_the_short_lines_to_its_left():
     assert text.startswith("Pay here.\n\n|") and text.endswith("|\n\nDogs go free.")
 
 
+def test_typed_figures_that_one_space_parts():
+    rows = [*FARES, ["All", "1000000", "2000000"]]
+    page = Drawn()
+    page.column(72, 700, [f"{a:8}{b:>8}{c:>8}" for a, b, c in rows], font="Courier")
+    assert tables_in(page.read()) == [rows]
+
+
+def test_a_header_of_two_lines_under_a_ruled_heading():
+    page = Drawn()
+    page.cells([160, 240], 732, [["Summer", "Winter"]])
+    page.line(160, 726, 280, 726)
+    page.cells([72, 160, 240], 714, [["", "Adult", "Child"], ["Route", "Fare", "Fare"]], 12)
+    page.line(72, 696, 280, 696)
+    page.cells([72, 160, 240], 684, FARES[1:] * 2)
+    assert ["Route", "Adult Fare", "Child Fare"] in tables_in(page.read())[0]
+
+
+def test_a_justified_cell_stays_in_its_row():
+    page = Drawn()
+    page.put(72, 724, "Route")
+    for x, kind in (160, "adult"), (240, "child"):
+        page.put(x, 724, "Lowest fare")
+        page.put(x, 712, "for one", wordSpace=25)
+        page.put(x, 700, kind)
+    page.cells([72, 160, 240], 684, FARES[1:])
+    page.grid([68, 156, 236, 316], [736, 696, 680, 664, 648])
+    header = ["Route", "Lowest fare for one adult", "Lowest fare for one child"]
+    assert tables_in(page.read()) == [[header, *FARES[1:]]]
+
+
 def test_a_table_that_is_drawn_column_by_column():
     page = Drawn()
     for x, cells in zip((72, 160, 240), zip(*FARES, strict=True), strict=True):

@@ -13,6 +13,7 @@ from pypdfium2 import PdfDocument, PdfiumError, raw
 
 from pipeline.documents.parts import ENCRYPTED, Omission, Page, Part, Rejected, Task
 from pipeline.documents.readers.pdf.columns import Item, in_reading_order
+from pipeline.documents.readers.pdf.damage import has_damaged_content
 from pipeline.documents.readers.pdf.letters import UNKNOWN
 from pipeline.documents.readers.pdf.lines import Line
 from pipeline.documents.readers.pdf.paragraphs import Style, markdown_of
@@ -23,6 +24,7 @@ from pipeline.documents.readers.pdf.table_finding import with_open_tables, with_
 from pipeline.documents.readers.pdf.tables import Table, last_row_of
 
 _BATCH_PAGES = range(40, 61)  # so many are in memory at once
+_DAMAGED_CONTENT = "it is damaged, so some of its text may be missing or wrong; get a sound copy"
 _UNKNOWN_GLYPHS = (
     f"a font does not say which letters some glyphs are; they are written as {UNKNOWN}"
 )
@@ -32,11 +34,17 @@ def read(task: Task) -> Iterator[Part]:
     has_text = has_unknown_glyphs = False
     first_fault = None
     ending = None  # of the last page
-    for sheets in _batches(task.path):
+    with closing(_opened(task.path)) as document:
+        total = len(document)
+        is_encrypted = raw.FPDF_GetSecurityHandlerRevision(document) >= 0
+    is_damaged = not is_encrypted and has_damaged_content(task.path)
+    for sheets in _batches(task.path, total):
         readable = [sheet for sheet in sheets if not sheet.fault]
         remove_running_headers(readable)
         style = Style.of([phrase for sheet in readable for phrase in sheet.phrases])
         for sheet in sheets:
+            if is_damaged and sheet.is_blank:
+                sheet.fault = DAMAGED
             if sheet.fault:
                 first_fault = first_fault or sheet.fault
                 cause, remedy = sheet.fault
@@ -52,6 +60,8 @@ def read(task: Task) -> Iterator[Part]:
     if first_fault and not has_text:
         cause, remedy = first_fault
         raise Rejected(f"{cause}: it has no text to extract; {remedy} first")
+    if is_damaged:
+        yield Omission(None, _DAMAGED_CONTENT)
     if has_unknown_glyphs:
         yield Omission(None, _UNKNOWN_GLYPHS)
 
@@ -65,9 +75,7 @@ def _go_on(table: Table, column: list[Line | Table]) -> None:
         column[0] = rest
 
 
-def _batches(path: Path) -> Iterator[list[Sheet]]:
-    with closing(_opened(path)) as document:
-        total = len(document)
+def _batches(path: Path, total: int) -> Iterator[list[Sheet]]:
     # Running headers are found within a batch, so the last should be as full as can be.
     size = max(_BATCH_PAGES, key=lambda size: (total - 1) % size)
     for start in range(0, total, size):

@@ -125,10 +125,12 @@ def without_overprints(glyphs: Glyphs) -> Glyphs:
     by_place = by_height[np.lexsort([x[by_height], lines])]
     steps = np.abs(np.diff(glyphs.origins[by_place], axis=0, prepend=np.inf)).max(axis=1)
     is_new_place = is_new_line | (steps > reach[by_place])
-    # The letters of one glyph, such as ff, share a place too. They share their text object as well.
-    orders = glyphs.orders[by_place]
-    firsts = np.minimum.reduceat(orders, np.flatnonzero(is_new_place))
-    is_kept = orders == firsts[np.cumsum(is_new_place) - 1]
+    # The longest text object is kept, since a copy may be clipped. It may itself have two letters
+    # in one place, such as those of the glyph ff.
+    lengths = np.bincount(glyphs.orders)
+    ranks = (glyphs.orders - lengths[glyphs.orders] * len(lengths))[by_place]
+    best = np.minimum.reduceat(ranks, np.flatnonzero(is_new_place))
+    is_kept = ranks == best[np.cumsum(is_new_place) - 1]
     if is_kept.all():
         return glyphs
     glyphs = glyphs[np.sort(by_place[is_kept])]
@@ -170,9 +172,7 @@ def _widen_clusters(glyphs: Glyphs, objects: Objects) -> None:
     boxes = glyphs.boxes
     boxes[is_shaped, 0] = np.minimum(boxes[:, 0], glyphs.origins[:, 0])[is_shaped]
     lasts = np.flatnonzero(is_shaped & (np.diff(glyphs.orders, append=-1) != 0))
-    is_silent = objects.kinds == raw.FPDF_PAGEOBJ_TEXT
-    is_silent[glyphs.orders] = False
-    silent = np.flatnonzero(is_silent)
+    silent = silent_texts(glyphs, objects)
     inks = dict(zip(silent.tolist(), objects.boxes(silent), strict=True))
     for last in lasts:
         order = glyphs.orders[last] + 1
@@ -182,6 +182,13 @@ def _widen_clusters(glyphs: Glyphs, objects: Objects) -> None:
                 boxes[last, 2] = max(boxes[last, 2], ink[2])
             order += 1
     glyphs.is_spaced[lasts] &= np.abs(_gaps(glyphs)[lasts]) > _LEAST_SPACE
+
+
+def silent_texts(glyphs: Glyphs, objects: Objects) -> Indices:
+    """The orders of the text objects of which PDFium gives no glyph."""
+    is_silent = objects.kinds == raw.FPDF_PAGEOBJ_TEXT
+    is_silent[glyphs.orders] = False
+    return np.flatnonzero(is_silent)
 
 
 def _are_in(codes: Indices, block: range) -> Mask:

@@ -49,6 +49,10 @@ class Sheet:
     asides: list[Sheet] = field(default_factory=list)  # the text at each other angle
     fault: Fault | None = None
 
+    @property
+    def is_blank(self) -> bool:
+        return not (self.phrases or self.asides or self.fault)
+
 
 def sheet_of(page: PdfPage, number: int) -> Sheet:
     page.set_rotation(0)  # how a viewer turns the page says nothing of how its text runs

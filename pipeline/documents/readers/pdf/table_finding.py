@@ -191,7 +191,8 @@ def _shares_gaps(line: Line, other: Line) -> bool:
 def _runs_across(phrase: Span, row: Line) -> bool:
     """Whether it is prose, and not a cell or a heading over some rows."""
     met = sum(phrase.left < other.right and other.left < phrase.right for other in row)
-    return met > 1 and phrase.width > 0.6 * (row[-1].right - row[0].left)
+    is_long = phrase.width > 0.6 * (row[-1].right - row[0].left)
+    return met > 1 and is_long and not is_figure(phrase)
 
 
 def _ends_cell(line: Line, above: Line, row: Line) -> bool:
@@ -212,9 +213,10 @@ def _is_table(table: Table, level: list[Box]) -> bool:
     if len(full) < 2 or table.filled < 0.4:
         return False
     phrases = [phrase for row in table.rows for cell in row for phrase in cell]
-    figures = sum(map(is_figure, phrases))
+    # The first column of a listing may number its lines.
+    figures = sum(is_figure(phrase) for row in table.rows for cell in row[1:] for phrase in cell)
     is_code = all(phrase.is_fixed or phrase.text.isdecimal() for phrase in phrases)
-    if is_code and figures < len(phrases) / 4 + len(table.rows):
+    if is_code and figures < len(phrases) / 3:
         return False
     is_ruled = any(table.holds(rule) and rule.width > 0.8 * table.width for rule in level)
     if len(table.rows[0]) == 2:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect
 from collections import defaultdict
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from statistics import median
 
 from pipeline.documents.readers.pdf.geometry import Box, clusters
@@ -29,6 +29,7 @@ def rows_of(
     for phrase in columns:
         between[bisect(heights, phrase.y)].append(phrase)
     is_ruled = len(between) > (2 if has_walls else 4)  # between all its rows, or between groups
+    header = _last_header_band(between)
     rows: list[list[Span]] = []
     for at in sorted(between):
         lines = lines_of(between[at])
@@ -41,7 +42,7 @@ def rows_of(
             step = (line[0].baseline - above[0].baseline) / median(phrase.size for phrase in line)
             # All the columns begin again after a blank line.
             is_resumed = step > 1.9 and 2 < len(line) == len({columns[p] for p in between[at]})
-            is_header = not at and len(lines) < len(between[at]) < len(columns) / 3
+            is_header = at <= header and len(lines) < len(between[at]) < len(columns) / 3
             goes_on = is_one_row or _goes_on(rows[-1], line, step, columns, wraps)
             if (goes_on and not is_resumed) or (is_header and _is_stacked(rows[-1], line)):
                 rows[-1] += line
@@ -50,10 +51,17 @@ def rows_of(
     return rows
 
 
+def _last_header_band(between: dict[int, list[Span]]) -> int:
+    """Rules may part a header too. It ends at the first of them, or else above the figures."""
+    numeric = (at for at, band in between.items() if sum(map(is_figure, band)) > len(band) / 2)
+    return max(min(numeric, default=0) - 1, 0)
+
+
 def _is_stacked(row: list[Span], line: Line) -> bool:
     """Whether a line of a header finishes the cells above it, none of which spans columns."""
     under = [[p for p in line if p.left < upper.right and upper.left < p.right] for upper in row]
-    return all(len(phrases) == 1 for phrases in under)
+    is_mid_sentence = all(phrase.text[0].islower() for phrase in line)
+    return all(len(phrases) == 1 or (is_mid_sentence and not phrases) for phrases in under)
 
 
 def _underlines(rule: Box, phrases: dict[Span, int]) -> bool:
@@ -67,7 +75,7 @@ def _underlines(rule: Box, phrases: dict[Span, int]) -> bool:
 
 def wraps_of(columns: dict[Span, int]) -> Wraps:
     """Such a line is drawn straight after the one above it, unless whole columns are drawn so."""
-    drawn = sorted(columns, key=lambda phrase: phrase.order)
+    drawn = sorted(columns, key=lambda phrase: (phrase.order, phrase.left))
     wraps = {
         phrase: before
         for before, phrase in pairwise(drawn)
@@ -94,7 +102,9 @@ def _goes_on(
 ) -> bool:
     """Whether a line belongs to the row above it. `step` is from the last line, in ems."""
     taken = {columns[phrase]: phrase for phrase in row}
-    pairs = [(taken[columns[phrase]], phrase) for phrase in line if columns[phrase] in taken]
+    # A justified cell has several phrases on one line.
+    firsts = [next(its) for _, its in groupby(line, columns.__getitem__)]
+    pairs = [(taken[columns[phrase]], phrase) for phrase in firsts if columns[phrase] in taken]
     if not pairs:  # cells that are centred on their neighbours' lines
         return step < 0.95 or (step < 1.5 and any(line[0].order < phrase.order for phrase in row))
     if all(wraps.get(lower) is upper for upper, lower in pairs):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 
 from pipeline.documents.readers.pdf.geometry import Box, around, clusters
 from pipeline.documents.readers.pdf.lines import Line, lines_of
-from pipeline.documents.readers.pdf.spans import Span
+from pipeline.documents.readers.pdf.spans import Span, is_figure
 from pipeline.documents.readers.pdf.table_rows import (
     SAME_RULE,
     Cell,
@@ -17,6 +18,8 @@ from pipeline.documents.readers.pdf.table_rows import (
     rows_of,
     wraps_of,
 )
+
+_SPACE_BETWEEN_FIGURES = re.compile(r"(?<=[\d%)]) (?=[-(\u2212$]?\d)")
 
 
 @dataclass(slots=True, eq=False)
@@ -45,7 +48,7 @@ class Table(Box):
 def last_row_of(before: Table, line: Line) -> Table | None:
     """The line that begins a page, if it stands in the columns of the table that ended the last."""
     columns = [list(chain(*cells)) for cells in zip(*before.rows, strict=True)]
-    if len(line) != len(columns):
+    if len(line) != len(columns) or len(line) < 3:
         return None
     pairs = zip(line, map(around, columns), strict=True)
     if not all(phrase.left < box.right and box.left < phrase.right for phrase, box in pairs):
@@ -63,6 +66,7 @@ def table_of(phrases: list[Span], level: list[Box], walls: list[Box]) -> Table:
     ]
     walls = [wall for wall in walls if box.left < wall.x < box.right]
     edges = _column_edges(phrases, walls)
+    phrases = [part for phrase in phrases for part in _figures_apart(phrase, edges)]
     columns = {phrase: _column(phrase, edges, walls) for phrase in phrases}
     wraps = wraps_of(columns)
     rows = []
@@ -112,6 +116,20 @@ def _gutters(lines: list[Line], least: int) -> list[float]:
         if parted >= max(least, crossing):
             edges.append(edge)
     return edges
+
+
+def _figures_apart(phrase: Span, edges: list[float]) -> list[Span]:
+    """Long figures in neighbouring columns may have only a space between them."""
+    if not (_is_across(phrase, edges) and is_figure(phrase)):
+        return [phrase]
+    pitch = phrase.width / len(phrase.text)
+    for space in _SPACE_BETWEEN_FIGURES.finditer(phrase.text):
+        x = phrase.left + pitch * space.start()
+        if any(abs(edge - x) < phrase.size for edge in edges):
+            first = replace(phrase, text=phrase.text[: space.start()], right=x)
+            rest = replace(phrase, text=phrase.text[space.end() :], left=x + pitch)
+            return [first, *_figures_apart(rest, edges)]
+    return [phrase]
 
 
 def _column(phrase: Span, edges: list[float], walls: list[Box]) -> int:

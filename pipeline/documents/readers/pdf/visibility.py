@@ -12,7 +12,7 @@ from pypdfium2 import PdfPage, raw
 
 from pipeline.documents.readers.pdf.drawing import SAME_COLOUR, Drawing, Objects
 from pipeline.documents.readers.pdf.geometry import Floats, Mask, View, centres, inside
-from pipeline.documents.readers.pdf.glyphs import Glyphs
+from pipeline.documents.readers.pdf.glyphs import Glyphs, silent_texts
 from pipeline.documents.readers.pdf.native import outputs, results
 
 _OUTLINED = [raw.FPDF_TEXTRENDERMODE_STROKE, raw.FPDF_TEXTRENDERMODE_STROKE_CLIP]
@@ -65,7 +65,12 @@ def is_seen(page: PdfPage, view: View, glyphs: Glyphs, objects: Objects, drawing
     is_opaque = ~np.isnan(drawing.colours[:, 0])
     patched = np.flatnonzero((is_under_paint & is_opaque).any(axis=1) & is_word_seen)
     on_top = words[is_word_seen & ~is_inkless & ~is_covered & is_on_paint.any(axis=1)]
-    is_word_seen[patched] = ~_overlap(_cores(words[patched]), _cores(on_top)).any(axis=1)
+    replaced = patched[_overlap(_cores(words[patched]), _cores(on_top)).any(axis=1)]
+    if len(replaced):
+        # Where a word is written again on the patch, PDFium gives only the covered copy.
+        copies = objects.boxes(silent_texts(glyphs, objects))
+        copies = copies[copies[:, 3] > copies[:, 1]]
+        is_word_seen[replaced] = _overlap(_cores(words[replaced]), copies).any(axis=1)
     return is_shown & is_word_seen[own]
 
 
