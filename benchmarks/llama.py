@@ -22,7 +22,7 @@ from benchmarks import harness
 from pipeline.engine.decode.draws import grammar_masks
 from pipeline.engine.schedule.prefix_tree import common_length
 from pipeline.records import Model
-from pipeline.system import cores, hub
+from pipeline.system import hub, machine
 from pipeline.text.completion import Completion
 from pipeline.text.grammar import Grammars
 from pipeline.text.tokenizer import tokenizer_of
@@ -76,7 +76,7 @@ class Context:
         self.vocab_size = cpp.llama_vocab_n_tokens(cpp.llama_model_get_vocab(model))
         options = cpp.llama_context_default_params()
         options.n_seq_max, options.n_ctx, options.n_batch = rows, rows * length, max(rows, length)
-        options.n_threads = options.n_threads_batch = cores.usable()
+        options.n_threads = options.n_threads_batch = machine.usable_cores()
         options.kv_unified, options.flash_attn_type = True, cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
         self._context = cpp.llama_init_from_model(model, options)
         self._batch = cpp.llama_batch_init(options.n_batch, 0, 1)

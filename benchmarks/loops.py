@@ -25,7 +25,7 @@ from tokenizers import Tokenizer
 from benchmarks import harness
 from pipeline.answers.loops import LEAST_TOKENS, WINDOW, has_loop
 from pipeline.records.requests import ANSWER_TOKENS
-from pipeline.text.repetition import INTERVAL
+from pipeline.text.completion import LOOK_INTERVAL
 
 
 def ends_in_a_cycle(text: str) -> bool:
@@ -59,7 +59,7 @@ def token_ends(text: str, tokenizer: Tokenizer | None) -> list[int]:
 
 
 def tokens_to_alarm(test: Callable[[str], bool], text: str, ends: list[int]) -> int | None:
-    for tokens in range(LEAST_TOKENS + 1, len(ends), INTERVAL):
+    for tokens in range(LEAST_TOKENS + 1, len(ends), LOOK_INTERVAL):
         if test(text[: ends[tokens - 1]][-WINDOW:]):
             return tokens
     if test(text[: ends[-1]]):

@@ -5,21 +5,24 @@ import sys
 from array import array
 from base64 import b64decode, b64encode
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+from pipeline.answers.loops import LEAST_TOKENS, WINDOW, has_loop
 from pipeline.answers.reasoning import MARKER_TOKENS, Channels, Phase
 from pipeline.records import Answer, Request, Score
 from pipeline.records.requests import FieldPath, FinishReason, TokenLogprob
 from pipeline.text.calls import Harmony
-from pipeline.text.cut_strings import CutStrings
 from pipeline.text.grammar import Matcher
-from pipeline.text.repetition import LoopWatch
+from pipeline.text.matchers import CutStrings
 from pipeline.text.tokenizer import Tokenizer
 
 _CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
 _NOT_NUMBERS = "the model's logits are not numbers; if model.dtype is float16, try bfloat16"
 _LOGPROB = struct.Struct("<i?f")  # a token, whether it was chosen, and its log probability
+LOOK_INTERVAL = 32  # tokens from one look for a loop to the next
+_MOST_HELD_BACK = 8  # tokens that wait for the next look, because they end inside a character
 
 
 class Completion:
@@ -319,3 +322,27 @@ class Completion:
         except (ValueError, RecursionError) as error:
             return replace(answer, call_error=str(error) or "it is malformed")
         return replace(answer, content=content, tool_calls=calls) if calls else answer
+
+
+class LoopWatch:
+    """Looks for a loop in an answer while it is being written.
+
+    Where it looks follows from the tokens alone, so no batch, draft or resume moves a stop.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt_length: int) -> None:
+        self._tokenizer = tokenizer
+        self._decoded = prompt_length
+        self._text = ""
+        self.due = prompt_length + LEAST_TOKENS + 1  # the length at which it next looks
+
+    def sees_loop(self, tokens: Sequence[int]) -> bool:
+        """`tokens` are the prompt and the answer so far. Only the new ones are decoded."""
+        for end in range(len(tokens), len(tokens) - _MOST_HELD_BACK, -1):
+            new = self._tokenizer.decode_continuation(tokens[self._decoded : end])
+            if not new.endswith("\ufffd"):
+                break
+        self._decoded = end
+        self._text = (self._text + new)[-WINDOW:]
+        self.due = len(tokens) + LOOK_INTERVAL
+        return has_loop(self._text)

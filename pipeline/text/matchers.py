@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -11,12 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from pipeline.feedback.errors import Tell
+from pipeline.records.requests import FieldPath
 
 if TYPE_CHECKING:
     import llguidance
     import xgrammar
 
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x1f]")
+_JSON_PART = re.compile(r'"(?:[^"\\]|\\.)*"?|[\[\]{},]')
 
 
 class Vocabulary(NamedTuple):
@@ -172,3 +175,48 @@ class LLGuidanceMatcher(Matcher):
 def set_bit(mask: np.ndarray, token: int, allowed: bool) -> None:
     words, bit = mask.view(np.uint32), np.uint32(1 << token % 32)
     words[token // 32] = words[token // 32] | bit if allowed else words[token // 32] & ~bit
+
+
+class CutStrings:
+    """Notices the strings of a JSON answer that `maxLength` kept the model from finishing.
+
+    A second matcher follows the answer through the same schema without any `maxLength`. Where that
+    one admits more of the model's likeliest token than the real one does, a length refused it.
+    """
+
+    def __init__(self, matcher: Matcher, unbounded: Matcher) -> None:
+        self._matcher = matcher
+        self._unbounded = unbounded
+        self._text = bytearray()
+        self.paths: list[FieldPath] = []
+
+    def accept(self, token: int) -> None:
+        self._unbounded.accept(token)
+        self._text += self._matcher.pieces[token]
+
+    def note_likeliest(self, token: int) -> None:
+        """The model would have liked this token next, and is about to get another."""
+        admitted = self._matcher.legal_text(token)
+        if len(admitted) < len(self._unbounded.legal_text(token)):
+            path = _path_at_end((self._text + admitted).decode(errors="replace"))
+            if path not in self.paths:
+                self.paths.append(path)
+
+
+def _path_at_end(text: str) -> FieldPath:
+    """The keys that lead to the value in which this beginning of some JSON ends."""
+    path: FieldPath = []
+    is_name_next = False
+    for part in _JSON_PART.findall(text):
+        if part == "[":
+            path.append(0)
+        elif part == "{":
+            path.append("")
+        elif part in ("]", "}"):
+            path.pop()
+        elif part == "," and isinstance(path[-1], int):
+            path[-1] += 1
+        elif is_name_next:
+            path[-1] = json.loads(part)
+        is_name_next = part in ("{", ",") and isinstance(path[-1], str)
+    return path

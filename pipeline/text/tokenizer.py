@@ -1,6 +1,6 @@
 """Turns requests into token ids."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -12,12 +12,11 @@ from pipeline.answers.reasoning import MARKER_TOKENS, Phase, find_markers
 from pipeline.feedback.errors import JobError
 from pipeline.records import Message, Model, Request, Score
 from pipeline.records.messages import as_objects
-from pipeline.records.values import Columns
+from pipeline.records.values import Columns, Value
 from pipeline.system import hub
 from pipeline.system.encoding import is_text
 from pipeline.text.calls import CallFormat, find_format, sample_request
 from pipeline.text.chat_template import ChatTemplate
-from pipeline.text.context import context_length
 from pipeline.text.controls import Controls
 from pipeline.text.omissions import BESIDE_CALL, Omissions
 
@@ -26,6 +25,8 @@ _LONGEST_TOKEN = 100  # characters; text longer than a context of these is refus
 _SPACES = "\t \u00a0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 Prompt = list[int] | ValueError  # one bad request must not fail the others in its batch
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
+_UNSTATED = 1 << 30
 
 
 class Tokenizer:
@@ -314,3 +315,33 @@ def _hides_tools(request: Request) -> bool:
 @cache
 def tokenizer_of(model: Model) -> Tokenizer:
     return Tokenizer(model)
+
+
+def context_length(config: Mapping[str, Value]) -> int:
+    """The length that a model's config states, or a greater one that its scaling of RoPE allows.
+
+    With `llama3` and `longrope`, the stated length is the scaled one already.
+    """
+    stated = next(filter(None, (_number(config, key) for key in _LENGTH_KEYS)), _UNSTATED)
+    scaling = _rope_scaling(config)
+    kind = str(scaling.get("type") or scaling.get("rope_type"))
+    if kind.endswith("yarn"):
+        trained = _number(scaling, "original_max_position_embeddings") or stated
+    elif kind in ("linear", "dynamic") and "gemma3" not in str(config.get("model_type")):
+        trained = stated  # Gemma 3 states the scaled length for this kind too
+    else:
+        return int(stated)
+    return int(max(stated, trained * _number(scaling, "factor")))
+
+
+def _rope_scaling(config: Mapping[str, Value]) -> Mapping[str, Value]:
+    """transformers 5 has another name for it, and may give one for each kind of layer."""
+    scaling = config.get("rope_scaling") or config.get("rope_parameters")
+    if isinstance(scaling, dict):
+        scaling = scaling.get("full_attention", scaling)
+    return scaling if isinstance(scaling, dict) else {}
+
+
+def _number(config: Mapping[str, Value], key: str) -> float:
+    value = config.get(key)
+    return value if isinstance(value, int | float) else 0

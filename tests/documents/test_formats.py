@@ -18,7 +18,6 @@ from reportlab.platypus import (
     Table,
 )
 
-from pipeline.documents import archives
 from pipeline.feedback.errors import JobError, RunError
 from tests.documents.samples import SCAN, pdf, saved, word, workbook
 from tests.inputs.helpers import read, source
@@ -227,7 +226,7 @@ def test_a_document_that_is_replaced_while_it_is_read_is_not_stored(tmp_path, mo
 
 
 def test_an_archive_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "MAX_UNPACKED", 2 * 2**20)
+    monkeypatch.setattr("pipeline.documents.readers.office.package.MAX_UNPACKED", 2 * 2**20)
     assert read(tmp_path, "a.docx", word("a" * 2**19))
     with pytest.raises(JobError, match="unpacks to 3 MiB, past the limit of 2 MiB"):
         read(tmp_path, "a.docx", word("a" * 3 * 2**20))

@@ -10,7 +10,7 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
-from pipeline.system import cores
+from pipeline.system import machine
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
@@ -32,7 +32,7 @@ def test_cores_follow_a_containers_quota(tmp_path, monkeypatch, files, count):
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert cores.usable(tmp_path) == count
+    assert machine.usable_cores(tmp_path) == count
 
 
 _MULTIPLY = """

@@ -13,10 +13,8 @@ from pipeline.answers.loops import LEAST_TOKENS
 from pipeline.engine.model import weights
 from pipeline.records import Constraint, Model
 from pipeline.system import hub
-from pipeline.text.completion import Completion
-from pipeline.text.context import context_length
-from pipeline.text.repetition import LoopWatch
-from pipeline.text.tokenizer import tokenizer_of
+from pipeline.text.completion import Completion, LoopWatch
+from pipeline.text.tokenizer import context_length, tokenizer_of
 from tests.engine import tiny
 from tests.engine.fake_model import STEPPED, FakeLayout, say, scripted, step_loop, with_tokens
 from tests.engine.oracle import ask, drain, start, text
@@ -173,7 +171,7 @@ def test_a_short_answer_is_never_stopped_for_a_loop(smol):
 
 def test_the_watch_reads_characters_that_tokens_split(smol, monkeypatch):
     seen = []
-    monkeypatch.setattr("pipeline.text.repetition.has_loop", seen.append)
+    monkeypatch.setattr("pipeline.text.completion.has_loop", seen.append)
     script = "a🦊 語é fox " * 60
     tokens = tokenizer_of(smol).encode(script)
     watch = LoopWatch(tokenizer_of(smol), 0)

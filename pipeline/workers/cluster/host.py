@@ -15,7 +15,7 @@ import distributed
 from pipeline.feedback.errors import PipelineError
 from pipeline.overnight.machine import keep_awake, occupy
 from pipeline.records import EngineSettings, Request, Usage
-from pipeline.system import cores
+from pipeline.system import machine
 from pipeline.system.folders import cache_folder
 from pipeline.workers.cluster.shipping import localize
 from pipeline.workers.messages import Command, Event, Submit
@@ -88,7 +88,7 @@ def begin(
         for name in THREADS:
             os.environ.pop(name, None)
     if sharing > 1:
-        os.environ.update(dict.fromkeys(THREADS, str(max(1, cores.usable() // sharing))))
+        os.environ.update(dict.fromkeys(THREADS, str(max(1, machine.usable_cores() // sharing))))
         memory = settings.memory or SHARED_MEMORY
         settings = replace(settings, memory=type(memory)(memory / sharing))
     session = dask_worker.extensions[SLOT] = Session(token, settings)

@@ -15,7 +15,7 @@ from zipfile import ZipFile
 from lxml import etree
 from lxml.etree import _Element as Element
 
-from pipeline.documents import archives
+from pipeline.documents.parts import ENCRYPTED, Rejected
 
 _STANDARD = "http://schemas.openxmlformats.org/"
 _MICROSOFT = "http://schemas.microsoft.com/office/"
@@ -40,6 +40,11 @@ _STRICT = re.compile(rb'="http://purl\.oclc\.org/ooxml/(\w+)/')
 _UNDERSTOOD = re.compile(
     rf"{_STANDARD}.*|{NAMESPACES['a14']}|.*/(chartex|wordprocessingShape|wordprocessingGroup)"
 )
+MAX_UNPACKED = 512 * 2**20
+
+# Office's older container. It holds both .doc or .xls files and encrypted newer ones.
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
+_ENCRYPTED_STREAM = "EncryptedPackage".encode("utf-16-le")
 
 
 @cache
@@ -141,7 +146,7 @@ class Member:
 @contextmanager
 def opened(path: Path, usual_name: str, recover: bool = False) -> Iterator[Member]:
     """Gives the file's main member, whose root is named as the usual member is: `workbook`."""
-    archives.check(path)
+    _check_archive(path)
     with ZipFile(path) as archive:
         package = Package(archive, recover)
         links = _links(package, "").values()
@@ -186,3 +191,20 @@ def _choose_alternatives(root: Element) -> None:
 def _is_understood(branch: Element) -> bool:
     prefixes = branch.get("Requires", "").split()
     return all(_UNDERSTOOD.fullmatch(branch.nsmap.get(prefix, "")) for prefix in prefixes)
+
+
+def _check_archive(path: Path) -> None:
+    """Refuse what no library should open."""
+    with path.open("rb") as file:
+        if file.read(len(_COMPOUND_FILE)) == _COMPOUND_FILE:
+            if _ENCRYPTED_STREAM in file.read(MAX_UNPACKED):
+                raise Rejected(ENCRYPTED)
+            raise Rejected(f"damaged, or in Office's older format; save it again as {path.suffix}")
+        members = ZipFile(file).infolist()
+    if any(member.flag_bits & 1 for member in members):
+        raise Rejected(ENCRYPTED)
+    # An archive may understate these. Then it fails its checksum, or meets the worker's limits.
+    if (size := sum(member.file_size for member in members)) > MAX_UNPACKED:
+        raise Rejected(
+            f"it unpacks to {size // 2**20:,} MiB, past the limit of {MAX_UNPACKED // 2**20} MiB"
+        )

@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-from pipeline.system import cores
+from pipeline.system import machine
 from pipeline.system.measurements import measure_once
 
 # OpenMP's idle threads spin for milliseconds by default, and beside a busy process they keep the
@@ -26,8 +26,8 @@ def load() -> None:
     """Load the library named by PIPELINE_BLAS, or else the fastest one installed."""
     if sys.platform != "linux" or "mlx.core" in sys.modules:
         return
-    if cores.usable() < len(os.sched_getaffinity(0)):  # a BLAS knows nothing of quotas
-        os.environ.setdefault("OMP_NUM_THREADS", str(cores.usable()))
+    if machine.usable_cores() < len(os.sched_getaffinity(0)):  # a BLAS knows nothing of quotas
+        os.environ.setdefault("OMP_NUM_THREADS", str(machine.usable_cores()))
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
     if not shutil.which("g++"):

@@ -28,7 +28,7 @@ from pipeline.engine.devices.cpu.jit import (
     routine,
 )
 from pipeline.engine.devices.cpu.simd import aligned
-from pipeline.system import cores
+from pipeline.system import machine
 
 # A team is an array. These are its fields: three semaphores, and then numbers.
 _TICKETS, _DONE, _FREE, _SIZE, _ROUTINE, _ARGUMENTS, _NEXT_TASK = 0, 8, 16, 24, 25, 26, 32
@@ -49,7 +49,7 @@ def team() -> np.ndarray:
     state = aligned((_NEXT_TASK + 8,), np.int64)
     for semaphore, value in (_TICKETS, 0), (_DONE, 0), (_FREE, 1):
         ctypes.CDLL(None).sem_init(state[semaphore:].ctypes, 0, value)
-    state[_SIZE] = int(os.environ.get("NUMBA_NUM_THREADS") or cores.usable())
+    state[_SIZE] = int(os.environ.get("NUMBA_NUM_THREADS") or machine.usable_cores())
     _work(state, 0)  # compiles it in this thread
     for thread in range(1, state[_SIZE]):
         threading.Thread(target=_work, args=(state, thread), daemon=True).start()
