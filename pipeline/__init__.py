@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.feedback.errors import JobError, PipelineError, RunError
 from pipeline.feedback.summary import Summary
+from pipeline.usercode.asking import Ask, Drop
 from pipeline.version import VERSION
 
 if TYPE_CHECKING:
@@ -19,7 +20,18 @@ if TYPE_CHECKING:
     from pipeline.job import Job
 
 __version__ = VERSION
-__all__ = ["Job", "JobError", "PipelineError", "RunError", "Summary", "generate", "run", "unload"]
+__all__ = [
+    "Ask",
+    "Drop",
+    "Job",
+    "JobError",
+    "PipelineError",
+    "RunError",
+    "Summary",
+    "generate",
+    "run",
+    "unload",
+]
 
 
 def generate(

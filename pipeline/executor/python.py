@@ -28,23 +28,33 @@ class PythonBackend(ThreadedBackend[Invocation, Returned]):
         self._interrupted = interrupted
         self._waiting = waiting
         self._inspected: dict[Hashable, Returned] = {}
+        self._set_aside: list[Returned] = []  # rows' results that came during an inspection
         self._slowest: dict[Hashable, float] = {}  # in seconds, by step
         self._unreported: dict[Hashable, FileNews] = {}  # what withdrawn calls read, by step
 
     def inspect(self, code: Code) -> Returned:
-        """Load the code, before any row. The value is an `Inspected`."""
-        kind = ToolInspection if code.toolset else Inspection
-        subject = (kind, code.reference, code.version, id(code.live))
+        """Load the code, and wait for that. The value is an `Inspected`."""
+        kind = ToolInspection if code.is_tool else Inspection
+        subject = (kind, code.reference, code.version, id(code.live), repr(code.options))
         if subject not in self._inspected:
-            self.submit([kind("", code)])
-            while not (results := self.poll(POLL_SECONDS)):
-                self._waiting()
-            self._inspected[subject] = results[0]
+            self.submit([kind("", code, [code.options or {}])])
+        while subject not in self._inspected:
+            for result in super().poll(POLL_SECONDS):
+                if result.key:
+                    self._set_aside.append(result)
+                else:
+                    self._inspected[subject] = result
+            self._waiting()
         return self._inspected[subject]
+
+    def poll(self, timeout: float) -> list[Returned]:
+        results = self._set_aside or super().poll(timeout)
+        self._set_aside = []
+        return results
 
     def stop(self) -> list[Returned]:
         self._end(0)
-        return self._receive(0)
+        return [*self._set_aside, *self._receive(0)]
 
     def close(self) -> None:
         self._end(EXIT_SECONDS + 0.5)

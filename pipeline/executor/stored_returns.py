@@ -45,8 +45,13 @@ class StoredReturns:
     def find(self, call: Invocation) -> Returned | None:
         for record in self._versions(call):
             if self._serves(record, call):
-                value = record.get("value")
-                return Returned(call.key, value, record.get("error"), reads=record.get("reads"))
+                return Returned(
+                    call.key,
+                    record.get("value"),
+                    record.get("error"),
+                    reads=record.get("reads"),
+                    kind=record.get("kind"),
+                )
         return None
 
     def _versions(self, call: Invocation) -> Iterator[StoredRecord]:
@@ -86,6 +91,7 @@ class StoredReturns:
             "error": result.error,
             "timed_out": result.timed_out,
             "reads": result.reads,
+            "kind": result.kind,
             "live": call.code.live_version,
             "modules": step.latest_listing,
             "row": call.row,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, Self, TypeVar, cast
 
 from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
@@ -16,6 +16,7 @@ from pipeline.job.input import Input
 from pipeline.job.output import Output
 from pipeline.job.run import Draft, RunSpec
 from pipeline.job.steps import (
+    AsksModel,
     ChunkSpec,
     GenerateSpec,
     Generating,
@@ -28,6 +29,7 @@ from pipeline.job.steps import (
 )
 
 S = TypeVar("S", bound=Section)
+M = TypeVar("M", GenerateSpec, AsksModel)
 
 # Beside `steps`, the top level holds only the defaults for them.
 STEP_KEYS = frozenset(Generating.model_fields) - {"model", "sampling"}
@@ -74,7 +76,7 @@ class Job(Generating):
         if self.steps is None:
             keys = self.model_fields_set & STEP_KEYS
             only = GenerateSpec().model_copy(update={key: getattr(self, key) for key in keys})
-            return [((), _inherit(only, self.model, self.sampling))]
+            return [((), inherit(only, self.model, self.sampling))]
         sampling = self.sampling
 
         def resolve(step: Step) -> Step:
@@ -83,8 +85,11 @@ class Job(Generating):
                 return step.model_copy(update={"steps": [resolve(each) for each in step.steps]})
             if isinstance(step, ChunkSpec) and step.unit == "tokens" and not step.model:
                 return step.model_copy(update={"model": self.model or _first_model(self.steps)})
+            if isinstance(step, AsksModel):
+                single = sampling.model_copy(update={"n": 1})
+                return cast(Step, inherit(step, self.model, single))
             if isinstance(step, GenerateSpec):
-                step = _inherit(step, self.model, sampling)
+                step = inherit(step, self.model, sampling)
                 sampling = sampling.model_copy(update={"n": 1})
             return step
 
@@ -102,14 +107,14 @@ class Job(Generating):
         """The environment variables that hold its servers' keys, and where each is first named."""
         found: dict[str, Location] = {}
 
-        def note(location: Location, step: Generating) -> None:
+        def note(location: Location, step: Generating | AsksModel) -> None:
             if step.model and step.model.key_env:
                 found.setdefault(step.model.key_env, (*location, "model", "key_env"))
-            if isinstance(step.turns, Simulation):
+            if isinstance(step, Generating) and isinstance(step.turns, Simulation):
                 note((*location, "turns", "user"), step.turns.user)
 
         for location, step in [((), self), *self.all_steps()]:
-            if isinstance(step, Generating):
+            if isinstance(step, Generating | AsksModel):
                 note(location, step)
         return found
 
@@ -195,16 +200,16 @@ def _merge(default: S, own: S) -> S:
     return default.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
 
 
-def _inherit(step: GenerateSpec, model: ModelSpec | None, sampling: SamplingSpec) -> GenerateSpec:
+def inherit(step: M, model: ModelSpec | None, sampling: SamplingSpec) -> M:
+    """The step with those defaults under its own keys."""
     own = step.model
     if model is not None and own is not None and own.name in (None, model.name):
         # At another address only the name carries over, so that no key goes to the wrong server.
         has_moved = "url" in own.model_fields_set and own.url != model.url
         own = (own if has_moved else _merge(model, own)).model_copy(update={"name": model.name})
-    step = step.model_copy(
-        update={"model": own or model, "sampling": _merge(sampling, step.sampling)}
-    )
-    if isinstance(step.turns, Simulation):
-        user = _inherit(step.turns.user, step.model, step.sampling.model_copy(update={"n": 1}))
+    inherited = {"model": own or model, "sampling": _merge(sampling, step.sampling)}
+    step = step.model_copy(update=inherited)
+    if isinstance(step, GenerateSpec) and isinstance(step.turns, Simulation):
+        user = inherit(step.turns.user, step.model, step.sampling.model_copy(update={"n": 1}))
         step.turns = step.turns.model_copy(update={"user": user})
     return step

@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     Discriminator,
     Field,
+    JsonValue,
     PlainValidator,
     Tag,
     ValidationInfo,
@@ -286,13 +287,28 @@ class SetSpec(Graded):
     name: Name
 
 
-class PythonSpec(CallsCode, Graded):
+class AsksModel(Section):
+    """The defaults for what a function asks."""
+
+    model: ModelOrName | None = None
+    sampling: SamplingSpec = Field(default_factory=SamplingSpec)
+
+
+class PythonSpec(AsksModel, CallsCode, Graded):
     """Adds the result of a function, which is called with the row as a dict."""
 
     kind: ClassVar[str] = "python"
     python: Annotated[str, PlainValidator(_function, json_schema_input_type=str)]
     """module:function"""
     name: Name
+    with_: dict[str, JsonValue] = Field(default={}, alias="with")
+    """The function's keyword arguments."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.sampling.n > 1:
+            raise ValueError("a python step has no n; yield a list of Asks for several answers")
+        return self
 
 
 class ExplodeSpec(Conditional):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 from pipeline.records.requests import Answer, Request, Score
 from pipeline.records.values import Columns, Value
@@ -18,6 +18,8 @@ from pipeline.records.values import Columns, Value
 Layers = Sequence[Columns]
 # The version of each file that the code has newly read, or None for one that it has written.
 FileNews = dict[str, str | None]
+# What a result is, if it is not the value that the code returned: an `Asked`, or a `Drop`'s reason.
+ResultKind = Literal["asked", "dropped"] | None
 
 
 def common_layers(one: Layers, other: Layers) -> int:
@@ -41,12 +43,32 @@ class Code:
     live_version: str | None = None  # kept beside each result, which holds while this does
     timeout: float | None = None  # seconds; None lets the calls so far decide
     concurrency: int = 1
-    toolset: Hashable = None  # equal for one step's tools, which share a queue and processes
+    pool: Hashable = None  # equal for code that shares a queue and processes, as a step's tools do
+    is_tool: bool = False
+    options: Columns | None = None  # the keyword arguments of a `python` step's function
     output: Path | None = None  # the job's, on which no result rests
 
     @property
     def step(self) -> Hashable:
-        return self.toolset or self
+        return self.pool or self
+
+
+class Arguments(TypedDict):
+    """What a `python` step's function is called with, beside its row."""
+
+    options: Columns
+    history: list[tuple[str, Value]]  # of a generator: each `Asked.digest` so far, and its answer
+    after: str  # the key of the call that returned the last of those
+    key: str  # of this call
+
+
+class Asked(NamedTuple):
+    """What such a function has yielded."""
+
+    asks: list[str]  # the keys of each `Ask`, as JSON
+    is_list: bool
+    number: int  # of the yields before it
+    digest: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +82,7 @@ class Invocation:
     row: str = ""  # the id of the input row that asks
     tracks_reads: bool = False  # whether the result should say which columns were read
     former_keys: tuple[str, ...] = ()  # under which an earlier format stored its result
+    arguments: Arguments | None = None
 
 
 class Validation(Invocation):
@@ -88,6 +111,7 @@ class Returned:
     timed_out: float | None = None  # the seconds that it was given, if it needed more
     files: FileNews = field(default_factory=dict)  # since the last result from its interpreter
     reads: list[str] | None = None  # the columns that the function read, if that is known
+    kind: ResultKind = None
 
 
 Call = Request | Score | Invocation

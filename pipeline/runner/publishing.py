@@ -36,7 +36,7 @@ def publish(
     dropped = {stage["step"]: stage["filtered"] for stage in summary["funnel"]}
     info = outputs.DatasetInfo(
         job=outputs.public_job(job),
-        models=list(dict.fromkeys(step.model for step in plan.generating)),
+        models=list(dict.fromkeys(step.model for step in plan.model_steps)),
         counts=summary["rows"],
         input_types={name: kind for name, kind in source.schema().items() if name not in schemas},
         step_schemas=schemas,

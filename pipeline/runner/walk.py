@@ -185,6 +185,7 @@ class Walk:
         children.made += 1
         item, routine = children.fork.start(number)
         child = Task(extended(parent.key, number), parent.row, item, routine, parent, number)
+        child.is_row = children.fork.are_rows
         self._open(child, children.fork.until)
         self.window.park(child)
 

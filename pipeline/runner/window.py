@@ -46,6 +46,7 @@ class Task:
     call: Call | None = None
     turn: Turn | None = None
     children: Children | None = None
+    is_row: bool = True
 
     @property
     def step(self) -> int:
@@ -84,10 +85,10 @@ class Window:
     def items(self) -> Iterator[Item]:
         """Those that are made, and have yet to end."""
         for task in self.tasks:
-            if task.children:
+            if task.children and task.children.fork.are_rows:
                 gathered = (item for items in task.children.results.values() for item in items)
                 yield from (item for item in gathered if not item.status)
-            elif not task.item.status:
+            elif task.is_row and not task.item.status:
                 yield task.item
 
     def unfinished(self, weights: list[int]) -> int:
@@ -95,7 +96,7 @@ class Window:
         rows = self.queued * weights[0]
         rows += sum(weights[item.step] for item in self.items())
         for task in self.tasks:
-            if children := task.children:
+            if (children := task.children) and children.fork.are_rows:
                 rows += (children.fork.children - children.made) * weights[task.item.step]
         return rows
 

@@ -20,6 +20,7 @@ from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.item import Cuts, Item
 from pipeline.store import Answers, Parent, Status, Store, names
 from pipeline.store.redos import AskedCall, Redo, Redos
+from pipeline.system.time_limit import TooSlow
 from pipeline.templates import Compiled, Condition, Expression, Template, sizes
 from pipeline.templates.inference import Use
 from pipeline.usercode import versions
@@ -43,6 +44,7 @@ class Fork(NamedTuple):
     start: Callable[[int], tuple[Item, Routine[list[Item]]]]
     until: int  # the number of the last step that they take
     stored: Parent | None = None
+    are_rows: bool = True  # or else they are only work that is done for this one
 
 
 class End(NamedTuple):
@@ -106,6 +108,14 @@ class Pending(Ended):
     """Its outcome cannot be known in this pass over the input."""
 
     status = "pending"
+
+
+def end(item: Item, ending: BaseException) -> None:
+    """Anything but an `Ended` is a template's failure."""
+    item.status = ending.status if isinstance(ending, Ended) else "failed"
+    item.reason = str(ending) or None
+    item.attempted |= isinstance(ending, TooSlow)
+    item.note(item.status)
 
 
 @dataclass(slots=True)
@@ -174,6 +184,11 @@ class Step:
     def miss(self, item: Item) -> None:
         """Called instead of `apply` for an item that has ended at an earlier step."""
 
+    @property
+    def model_steps(self) -> Sequence[Step]:
+        """The steps that send its requests, in the order of first use."""
+        return []
+
     def put(self, item: Item, value: Value, cuts: Cuts | None = None) -> None:
         """Set this step's column. Whatever else it adds to the item must come after."""
         if self.may_replace:
@@ -216,12 +231,17 @@ class Step:
         return context.redos.of_call(self.label, item.origin.name, call, is_stored)
 
     def load(
-        self, reference: str, spec: CallsCode, *keys: str | int, is_tool: bool = False
+        self,
+        reference: str,
+        spec: CallsCode,
+        *keys: str | int,
+        is_tool: bool = False,
+        options: Columns | None = None,
     ) -> tuple[Code, Inspected]:
         """The user's code that those keys name. Raises `JobError`."""
-        found = versions.resolve(reference, self.context.job)
-        code = replace(found, timeout=spec.timeout, concurrency=spec.concurrency)
-        code = replace(code, toolset=self) if is_tool else code
+        code = versions.resolve(reference, self.context.job)
+        code = replace(code, timeout=spec.timeout, concurrency=spec.concurrency, options=options)
+        code = replace(code, pool=(self.label, "tools" if is_tool else reference), is_tool=is_tool)
         if (returned := self.context.inspect(code)).error is not None:
             raise JobError(f"{self.where(*keys)}: {returned.error}")
         return code, cast(Inspected, returned.value)

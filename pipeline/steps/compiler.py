@@ -20,12 +20,11 @@ from pipeline.steps.columns import Keep, Read, Set
 from pipeline.steps.dedup import dedup_step
 from pipeline.steps.exports import ADDED_META_KEYS, Chat, export_step
 from pipeline.steps.flow import Action, Loop, Node, Stage, keep
-from pipeline.steps.generate import Generate
 from pipeline.steps.gold import Gold
 from pipeline.steps.groups import Best, Collect, Group, GroupStep, Ranking, Vote
 from pipeline.steps.model_step import ModelStep
 from pipeline.steps.python import Python
-from pipeline.steps.scoring import Likelihood, Probabilities
+from pipeline.steps.scoring import model_step
 from pipeline.steps.splits import Chunk, Explode, Pieces, Samples, Splitting
 
 MAX_STEPS = 10_000  # over all rounds
@@ -227,8 +226,7 @@ class Compiler:
             where = self._context.job.where(*location, "name")
             raise JobError(f"{where}: _meta.{spec.name} is taken, so choose another name")
         repeat = sum(_asks(step.spec) == _asks(spec) for step in self.generating)
-        kind = Likelihood if spec.likelihood else Probabilities if spec.probabilities else Generate
-        step = kind(self._context, location, spec.name, spec, repeat)
+        step = model_step(self._context, location, spec.name, spec, repeat)
         if self.generating:
             self.generating[-1].is_continued = _begin_alike(self.generating[-1], step)
         self.generating.append(step)

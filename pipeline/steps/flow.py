@@ -13,7 +13,18 @@ from typing import Protocol, cast
 from pipeline.job.job import Location
 from pipeline.job.steps import LoopSpec
 from pipeline.records.values import Value
-from pipeline.steps.base import Context, End, Ended, Fork, Kept, Routine, Split, Step, result_of
+from pipeline.steps.base import (
+    Context,
+    End,
+    Ended,
+    Fork,
+    Kept,
+    Routine,
+    Split,
+    Step,
+    end,
+    result_of,
+)
 from pipeline.steps.gold import Gold
 from pipeline.steps.item import COMPANIONS, Item, Round, extended
 from pipeline.steps.truncation import under
@@ -45,7 +56,8 @@ def run_steps(nodes: Sequence[Node], item: Item) -> Routine[list[Item]]:
         try:
             split = yield from node.run(item)
         except (Ended, RenderError, TooSlow) as ending:
-            yield _ended(item, ending)
+            end(item, ending)
+            yield End(item)
             node.miss(item)
             continue
         if split:
@@ -69,14 +81,6 @@ def _fork(split: Split, node: Node, rest: Sequence[Node]) -> Routine[list[Item]]
 def keep(item: Item) -> Routine[None]:
     """What comes after a job's last step."""
     raise Kept
-
-
-def _ended(item: Item, ending: BaseException) -> End:
-    item.status = ending.status if isinstance(ending, Ended) else "failed"
-    item.reason = str(ending) or None
-    item.attempted |= isinstance(ending, TooSlow)
-    item.note(item.status)
-    return End(item)
 
 
 @dataclass(slots=True)

@@ -130,8 +130,8 @@ class ModelStep(Step):
         self._budget = getattr(spec.thinking, "budget", None)
         self.is_continued = False  # whether the next step's prompt begins as this one's does
         steps = (each for _, each in context.job.all_steps())
-        answering = (s for s in steps if isinstance(s, GenerateSpec) and not s.likelihood)
-        if self.formats.fixed is not constraints.PLAIN_TEXT and next(answering).name != name:
+        answering = (s.name for s in steps if isinstance(s, GenerateSpec) and not s.likelihood)
+        if self.formats.fixed is not constraints.PLAIN_TEXT and next(answering, name) != name:
             self.prompter.takes_tools = False  # a judge or a parser, which could call none
 
     def _declare(self, schema: Value) -> None:
@@ -141,6 +141,13 @@ class ModelStep(Step):
             self.columns[f"{self.name}_reasoning"] = {}
         else:
             self.optional_columns.append(f"{self.name}_reasoning")
+
+    @property
+    def model_steps(self) -> list[ModelStep]:
+        return [self.user, self] if self.user else [self]
+
+    def apply(self, item: Item) -> Routine[None]:
+        raise NotImplementedError
 
     @property
     def constraints(self) -> list[Constraint]:

@@ -49,7 +49,9 @@ class Plan:
     @property
     def model_steps(self) -> list[ModelStep]:
         """Whatever sends requests, simulated users too, in the order of first use."""
-        return [each for step in self.generating for each in (step.user, step) if each]
+        return [
+            each for step in self.steps for each in step.model_steps if isinstance(each, ModelStep)
+        ]
 
     @property
     def in_order(self) -> bool:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import cast
 
 from pipeline.feedback.errors import JobError
 from pipeline.job.job import Location
 from pipeline.job.steps import PythonSpec
 from pipeline.records import keys
-from pipeline.records.calls import Invocation, Returned
+from pipeline.records.calls import Arguments, Asked, Invocation, Returned
 from pipeline.records.values import Columns, Value
-from pipeline.steps.base import Context, Failed, Routine, Step, result_of
-from pipeline.steps.item import Cuts, Item, Place
+from pipeline.steps.asks import Asker, answer_of
+from pipeline.steps.base import Context, Failed, Filtered, Routine, Step, result_of
+from pipeline.steps.item import Item, Place
+from pipeline.steps.model_step import ModelStep
 from pipeline.store.redos import Redo
+
+MAX_YIELDS = 1000  # for one row
 
 
 class Python(Step):
@@ -20,14 +27,36 @@ class Python(Step):
 
     def __init__(self, context: Context, location: Location, name: str, spec: PythonSpec) -> None:
         super().__init__(context, location, name)
-        self._code, found = self.load(spec.python, spec, "python")
+        self._code, found = self.load(spec.python, spec, "python", options=dict(spec.with_))
         if not found["callable"]:
             raise JobError(f"{self.where('python')}: {spec.python} is not a function")
+        if "fault" in found:
+            raise JobError(f"{self.where('with')}: {spec.python} {found['fault']}")
+        self._asker = Asker(self, spec) if found.get("asks") else None
         self._names = set(found.get("origin_words", ()))
         self._row_keys: dict[Redo | None, keys.RowKeys] = {}
         self.columns[name] = {}
 
+    @property
+    def model_steps(self) -> list[ModelStep]:
+        return [self._asker.plain] if self._asker else []
+
     def apply(self, item: Item) -> Routine[None]:
+        call = self._first_call(item)
+        returned = yield from result_of(call)
+        cut = None
+        if self._asker:
+            returned, cut = yield from _answer_asks(self._asker, item, call, returned)
+        if returned.error is not None:
+            raise Failed(returned.error)
+        if returned.kind == "dropped":
+            raise Filtered(returned.value)
+        cut = cut or _cut_that_was_read(item, returned)
+        # Text in a result may come from any that the function saw. A score is only about it.
+        cuts = dict.fromkeys(_texts(returned.value), cut) if cut else None
+        self.put(item, returned.value, cuts)
+
+    def _first_call(self, item: Item) -> Invocation:
         layers: list[Columns] = [item.origin.columns, *item.layers, dict(item.added)]
         metas = [self._in_key(item)]
         if "input" in item.meta and "input" not in metas[0]:  # format 2 had it in every key
@@ -38,13 +67,16 @@ class Python(Step):
             return [hashed([*layers, item.variables | {"_meta": each}]) for each in metas]
 
         key, *former = keys_under(self.redo_of(item, None, keys_under))
-        row: list[Columns] = [*layers, item.variables]
-        call = Invocation(
-            key, self._code, row, item.block, item.origin.name, bool(item.cuts), tuple(former)
+        return Invocation(
+            key,
+            self._code,
+            [*layers, item.variables],
+            item.block,
+            item.origin.name,
+            tracks_reads=bool(item.cuts),
+            former_keys=tuple(former),
+            arguments=Arguments(options=self._code.options or {}, history=[], after="", key=key),
         )
-        if (returned := (yield from result_of(call))).error is not None:
-            raise Failed(returned.error)
-        self.put(item, returned.value, _cuts(item, returned))
 
     def _in_key(self, item: Item) -> Columns:
         """`_meta` without what the function does not name of the row's origin, so that a row that
@@ -63,18 +95,47 @@ class Python(Step):
     def _keys_under(self, redo: Redo | None) -> keys.RowKeys:
         if redo not in self._row_keys:
             version = self._code.version
+            if self._code.options:
+                version = keys.digest([version, self._code.options])
             if redo:
                 version = keys.digest([version, *redo.salt])
             self._row_keys[redo] = keys.RowKeys(version)
         return self._row_keys[redo]
 
 
-def _cuts(item: Item, returned: Returned) -> Cuts:
-    """Text in a result may come from any column that was read. A score is only about them."""
+def _answer_asks(
+    asker: Asker, item: Item, call: Invocation, returned: Returned
+) -> Routine[tuple[Returned, str | None]]:
+    """Go on until the generator ends. Also returns why an answer was truncated, if one was."""
+    history: list[tuple[str, Value]] = []
+    earlier = Counter[str]()
+    cut = None
+    yields = 0
+    while returned.kind == "asked":
+        yields += 1
+        if yields > MAX_YIELDS:
+            raise Failed(f"it has yielded {MAX_YIELDS:,} times, and has not returned")
+        asked = Asked(*cast(Asked, returned.value))
+        questions = yield from asker.answers(item, asked.asks, earlier)
+        for question in questions:
+            cut = cut or next(iter(question.cuts.values()), None)
+        answers = [answer_of(question) for question in questions]
+        exchange = (asked.digest, answers if asked.is_list else answers[0])
+        history = [*history[: asked.number], exchange]
+
+        key = keys.digest([call.key, exchange])
+        options = call.code.options or {}
+        arguments = Arguments(options=options, history=history, after=call.key, key=key)
+        call = replace(call, key=key, former_keys=(), arguments=arguments)
+        returned = yield from result_of(call)
+    return returned, cut
+
+
+def _cut_that_was_read(item: Item, returned: Returned) -> str | None:
     for (column, *_), reason in item.cuts.items():
         if returned.reads is None or column in returned.reads:
-            return dict.fromkeys(_texts(returned.value), reason)
-    return {}
+            return reason
+    return None
 
 
 def _texts(value: Value, place: Place = ()) -> Iterator[Place]:

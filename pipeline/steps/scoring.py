@@ -15,6 +15,7 @@ from pipeline.records.requests import IMPOSSIBLE
 from pipeline.records.values import Columns, Value
 from pipeline.steps import constraints
 from pipeline.steps.base import Context, Failed, Routine
+from pipeline.steps.generate import Generate
 from pipeline.steps.item import Item
 from pipeline.steps.model_step import Decoding, ModelStep, Reply
 from pipeline.steps.prompts import Prompt, add_reply
@@ -126,6 +127,17 @@ class Likelihood(Scoring):
         perplexity = math.exp(min(-logprob / tokens, _LARGEST_EXPONENT))
         column: Columns = {"logprob": logprob, "tokens": tokens, "perplexity": perplexity}
         self._set_columns(item, [Reply(answer, column)])
+
+
+def model_step(
+    context: Context, location: Location, name: str, spec: GenerateSpec, repeat: Value
+) -> ModelStep:
+    """The kind of step that these keys ask for."""
+    if spec.likelihood:
+        return Likelihood(context, location, name, spec, repeat)
+    if spec.probabilities:
+        return Probabilities(context, location, name, spec, repeat)
+    return Generate(context, location, name, spec, repeat)
 
 
 def _figures(choices: tuple[str, ...], likelihoods: list[float]) -> Columns:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import json
 import re
+from functools import cached_property
 from typing import Literal, NamedTuple, TypedDict
 
+from pipeline.records.calls import Arguments, Asked, ResultKind
 from pipeline.records.values import Columns
+from pipeline.usercode.asking import Drop
 from pipeline.usercode.modules import describe
 from pipeline.usercode.reach import origin_words
 from pipeline.usercode.row_copy import TrackedRow, copy_of
+from pipeline.usercode.step_function import StepFunction
 
 MAX_DEPTH = 100
 MAX_CHARACTERS = 256 * 1024**2
@@ -23,47 +27,87 @@ class CallReply(NamedTuple):
     json: str = "null"
     error: str | None = None
     reads: list[str] | None = None
+    kind: ResultKind = None
 
 
 class Inspected(TypedDict, total=False):
     callable: bool
+    asks: bool  # whether it is a generator
     origin_words: list[str]
     schemas: list[Columns]  # of a pydantic class: for what it reads, and for what it writes
     definition: Columns  # of a tool
-    fault: str  # why it has neither
+    fault: str  # why it has neither, or cannot be called with its options
 
 
-def perform(target: object, reference: str, action: Action, row: Columns) -> CallReply:
-    """Only a `KeyboardInterrupt` gets out."""
-    try:
-        match action:
-            case "load":
-                return CallReply()
-            case "inspect":
-                return _encode(_inspect(target), reference)
-            case "inspect tool":
-                return _encode(_inspect_tool(target, reference), reference)
-            case "validate":
-                return _validate(target, str(row["answer"]), reference)
-        assert callable(target)
-        if action == "call tool":
-            from pipeline.usercode import tools  # pydantic is slow to import
+class Target:
+    """A function, a tool or a pydantic class of the user's, once it is loaded."""
 
-            return _encode(tools.call(target, copy_of(row)), reference)
-        if action == "call and track":
-            tracked = TrackedRow(row)
-            reply = _encode(target(tracked), reference)
+    def __init__(self, code: object, reference: str) -> None:
+        self._code = code
+        self._reference = reference
+
+    def perform(self, action: Action, row: Columns, arguments: Arguments | None) -> CallReply:
+        """Only a `KeyboardInterrupt` gets out."""
+        code = self._code
+        reference = self._reference
+        try:
+            match action:
+                case "load":
+                    return CallReply()
+                case "inspect":
+                    return _encode(self._inspect(options=row), reference)
+                case "inspect tool":
+                    return _encode(_inspect_tool(code, reference), reference)
+                case "validate":
+                    return _validate(code, str(row["answer"]), reference)
+            assert callable(code)
+            if action == "call tool":
+                from pipeline.usercode import tools  # pydantic is slow to import
+
+                return _encode(tools.call(code, copy_of(row)), reference)
+            if not arguments:
+                return _encode(code(copy_of(row)), reference)
+            given = TrackedRow(row) if action == "call and track" else copy_of(row)
+            return self._call_step(given, arguments)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return CallReply(error=describe(error))
+
+    @cached_property
+    def _function(self) -> StepFunction:
+        assert callable(self._code)
+        return StepFunction(self._code, self._reference)
+
+    def _call_step(self, row: Columns, arguments: Arguments) -> CallReply:
+        try:
+            result, row = self._function.call(row, arguments)
+        except Drop as drop:
+            reason = str(drop) or f"dropped by {self._reference}"
+            return CallReply(json.dumps(reason), kind="dropped")
+        reply = _encode(result, self._reference)
+        if isinstance(result, Asked):
+            return reply._replace(kind="asked")
+        if isinstance(row, TrackedRow):
             # Native code can read a dict unseen, so to have read nothing is to be unknown.
-            return reply._replace(reads=sorted(tracked.reads & row.keys()) or None)
-        return _encode(target(copy_of(row)), reference)
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:
-        return CallReply(error=describe(error))
+            return reply._replace(reads=sorted(row.reads & row.given) or None)
+        return reply
+
+    def _inspect(self, options: Columns) -> Inspected:
+        found = _inspect_class(self._code)
+        found["callable"] = callable(self._code)
+        found["origin_words"] = origin_words(self._code)
+        if found["callable"] and not isinstance(self._code, type):
+            found["asks"] = self._function.is_generator
+            try:
+                self._function.check(options)
+            except ValueError as error:
+                found["fault"] = str(error)
+        return found
 
 
-def _inspect(target: object) -> Inspected:
-    found = Inspected(callable=callable(target), origin_words=origin_words(target))
+def _inspect_class(target: object) -> Inspected:
+    found = Inspected()
     if isinstance(target, type) and hasattr(target, "model_json_schema"):
         try:
             modes = ("validation", "serialization")

@@ -15,7 +15,7 @@ from pipeline.records import values
 from pipeline.records.calls import merged
 from pipeline.system.children import connect_to_parent
 from pipeline.usercode import modules
-from pipeline.usercode.calling import CallReply, perform
+from pipeline.usercode.calling import CallReply, Target
 from pipeline.usercode.file_watch import FileWatch, unwatched
 
 
@@ -27,18 +27,19 @@ def main() -> None:
     sys.addaudithook(watch.audit)
     _report_imports(watch)
     _report_stats(watch)
-    targets: dict[str, object] = {}
+    targets: dict[str, Target] = {}
     layers: list[values.Columns] = []
     with suppress(EOFError):
         while True:
-            action, reference, source, same, others = values.loads(connection.recv())
+            action, reference, source, same, others, arguments = values.loads(connection.recv())
             layers[same:] = others
             try:
                 if action == "load":
                     with unwatched():  # the module's own source is in each result's key
                         file = modules.beside(reference.partition(":")[0], folder)
-                    targets[reference] = modules.load(reference, folder, file, source)
-                reply = perform(targets[reference], reference, action, merged(layers))
+                    code = modules.load(reference, folder, file, source)
+                    targets.setdefault(reference, Target(code, reference))
+                reply = targets[reference].perform(action, merged(layers), arguments)
             except JobError as error:
                 reply = CallReply(error=str(error))
             connection.send((reply, watch.take_news()))

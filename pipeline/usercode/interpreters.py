@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from queue import Empty, SimpleQueue
 from types import FunctionType
 from typing import Protocol
@@ -28,10 +29,9 @@ from pipeline.records.calls import (
     common_layers,
     merged,
 )
-from pipeline.records.values import Columns
 from pipeline.system.children import MOST_ATTEMPTS, ConnectedChild, Died, Stopwatch
 from pipeline.system.threads import Closed
-from pipeline.usercode.calling import Action, CallReply, perform
+from pipeline.usercode.calling import Action, CallReply, Target
 from pipeline.usercode.file_watch import FileWatch
 
 DEFAULT_TIMEOUT = 600.0
@@ -106,7 +106,7 @@ class Caller:
 
     def _exchange(self, interpreter: _Interpreter, call: Invocation, timeout: float) -> Returned:
         action = "call and track" if call.tracks_reads else _ACTIONS[type(call)]
-        interpreter.send(action, call.code, call.layers)
+        interpreter.send(action, call)
         self._is_idle = False
         stopwatch = Stopwatch(_POLL_SECONDS)
         reference = call.code.reference
@@ -123,7 +123,9 @@ class Caller:
                     if action != "load":
                         self.slowest = max(self.slowest, stopwatch.read())
                     value = json.loads(reply.json)
-                    result = Returned(call.key, value, reply.error, reads=reply.reads)
+                    result = Returned(
+                        call.key, value, reply.error, reads=reply.reads, kind=reply.kind
+                    )
                 elif stopwatch.read() > timeout:
                     error = f"{reference} took more than its timeout of {duration(timeout)}"
                     result = Returned(call.key, error=error, timed_out=timeout)
@@ -137,7 +139,7 @@ class _Interpreter(Protocol):
 
     files: FileNews  # gathered until they are taken
 
-    def send(self, action: Action, code: Code, layers: Layers) -> None:
+    def send(self, action: Action, call: Invocation) -> None:
         """The first action for each code is to load it."""
 
     def receive(self, timeout: float) -> CallReply | None:
@@ -157,11 +159,13 @@ class _ChildInterpreter:
         self._child = ConnectedChild("pipeline.usercode.child", _print)
         self._child.send((code.folder, code.output, sys.path, sys.argv))
 
-    def send(self, action: Action, code: Code, layers: Layers) -> None:
-        same = common_layers(self._sent, layers)
-        self._sent = layers
+    def send(self, action: Action, call: Invocation) -> None:
+        code = call.code
+        same = common_layers(self._sent, call.layers)
+        self._sent = call.layers
         source = code.source if action == "load" else None
-        self._child.send(values.dumps([action, code.reference, source, same, layers[same:]]))
+        message = [action, code.reference, source, same, call.layers[same:], call.arguments]
+        self._child.send(values.dumps(message))
 
     def receive(self, timeout: float) -> CallReply | None:
         if not self._child.poll(timeout):
@@ -188,7 +192,8 @@ class _ThreadInterpreter:
     def __init__(self, code: Code) -> None:
         self.files: FileNews = {}
         self._watch = FileWatch(code.folder, code.output)
-        self._calls: SimpleQueue[tuple[object, str, Action, Columns] | None] = SimpleQueue()
+        self._calls: SimpleQueue[Callable[[], CallReply] | None] = SimpleQueue()
+        self._targets: dict[Code, Target] = {}
         self._replies: SimpleQueue[CallReply | None] = SimpleQueue()
         # During `os.system` this whole process ignores Ctrl-C. Another one in its group does not.
         self._witness = subprocess.Popen(
@@ -196,10 +201,15 @@ class _ThreadInterpreter:
         )
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def send(self, action: Action, code: Code, layers: Layers) -> None:
+    def send(self, action: Action, call: Invocation) -> None:
+        code = call.code
+        if code not in self._targets:
+            self._targets[code] = Target(code.live, code.reference)
         if action == "load" and isinstance(code.live, FunctionType):
             self._watch.note_names_in(code.live.__code__)
-        self._calls.put((code.live, code.reference, action, merged(layers)))
+        self._calls.put(
+            partial(self._targets[code].perform, action, merged(call.layers), call.arguments)
+        )
 
     def receive(self, timeout: float) -> CallReply | None:
         try:
@@ -226,7 +236,7 @@ class _ThreadInterpreter:
         self._watch.watch_this_thread()
         try:
             while call := self._calls.get():
-                reply = perform(*call)
+                reply = call()
                 self.files |= self._watch.take_news()
                 self._replies.put(reply)
         except KeyboardInterrupt:

@@ -47,6 +47,7 @@ class TrackedRow(_CopyOnRead):
 
     def __init__(self, row: Columns) -> None:
         super().__init__(row, row)
+        self.given = set(row)
         self.reads: set[str] = set()
 
     def __getitem__(self, name: str) -> Value:

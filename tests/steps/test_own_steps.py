@@ -1,0 +1,220 @@
+"""A `python` step's options, and a function that drops its row or asks the model."""
+
+import pytest
+
+import pipeline
+from tests.fakes import FakeEngine
+
+SHOUT = """
+import pipeline
+
+def step(row, column: str, marks: int = 1):
+    if not row[column]:
+        raise pipeline.Drop("nothing to shout")
+    answer = yield pipeline.Ask(f"[[say {row[column]}]]", sampling={"max_tokens": 8})
+    return answer.upper() + "!" * marks
+"""
+
+
+@pytest.fixture
+def own(project):
+    """`own.step` makes the job one step, whose function has that body or is that module."""
+
+    def step(*lines, **keys):
+        source = lines[0]
+        if "def step" not in source:
+            body = "\n    ".join(lines)
+            source = f"import os, random\nfrom pipeline import Ask\ndef step(row):\n    {body}\n"
+        project.write("mine.py", source)
+        project.job(steps=[{"name": "result", "python": "mine:step", **keys}])
+
+    project.input([{"id": 1, "word": "tide"}, {"id": 2, "word": ""}])
+    project.step = step
+    return project
+
+
+def test_a_function_takes_options_asks_and_drops(own):
+    own.step(SHOUT, **{"with": {"column": "word", "marks": 3}})
+    summary = own.run()
+    assert own.column("result") == ["TIDE!!!"]
+    assert [(row["status"], row["reason"]) for row in own.rejected()] == [
+        ("filtered", "nothing to shout")
+    ]
+    assert summary["requests"] == {"generated": 1, "reused": 0}
+    assert summary["funnel"] == [{"step": "result", "in": 2, "out": 1, "filtered": 1, "failed": 0}]
+
+
+def test_an_edit_asks_only_what_is_new(own):
+    own.job(sampling={"temperature": 1})
+    own.step(SHOUT, **{"with": {"column": "word"}})
+    own.run()
+    own.step(SHOUT, **{"with": {"column": "word", "marks": 2}})
+    assert own.generated() == 0 and own.column("result") == ["TIDE!!"]
+    longer = SHOUT.replace("    answer =", "    yield pipeline.Ask('first')\n    answer =")
+    own.step(longer, **{"with": {"column": "word"}})
+    assert own.generated() == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"column": "word", "mark": 2}, "has no option mark; it takes column, marks"),
+        ({"column": "word", "marks": "two"}, "option marks: should be a valid integer"),
+        ({"column": 5}, "option column: should be a valid string"),
+        ({}, "missing a required argument: 'column'"),
+    ],
+)
+def test_options_are_checked_before_anything_is_generated(own, options, message):
+    own.write("mine.py", SHOUT)
+    own.job(steps=[{"prompt": "{{ word }}"}, {"name": "b", "python": "mine:step", "with": options}])
+    with pytest.raises(pipeline.JobError, match=rf"job.yaml:\d+: steps.1.with: .*{message}"):
+        own.run()
+    assert not own.requests()
+
+
+def test_an_option_comes_as_its_hint_has_it_and_fresh_for_each_row(own):
+    source = (
+        "from pathlib import Path\n"
+        "def step(row, file: Path, seen: list):\n"
+        "    seen.append(1)\n"
+        "    return [file.suffix, seen]\n"
+    )
+    own.step(source, **{"with": {"file": "a.txt", "seen": []}})
+    own.run()
+    assert own.column("result") == [[".txt", [1]]] * 2
+
+
+def test_a_prompt_is_plain_text(own):
+    own.input([{"text": "{{ 7 * 7 }} {% raw %}\n"}])
+    own.step("return (yield Ask(row['text'], system='notes.md'))")
+    own.run()
+    assert own.requests()[0]["messages"] == [
+        {"role": "system", "content": "notes.md"},
+        {"role": "user", "content": "{{ 7 * 7 }} {% raw %}\n"},
+    ]
+
+
+def test_the_answer_is_what_the_column_would_hold(own):
+    source = """
+from pipeline import Ask
+from pydantic import BaseModel
+
+class Card(BaseModel):
+    size: int
+
+def add(a: int, b: int):
+    "Adds."
+    return a + b
+
+def step(row):
+    return (yield [
+        Ask('[[say {"size": 3}]]', schema=Card),
+        Ask('[[say [1]]]', schema={"type": "array"}),
+        Ask("[[say b]]", choices=["a", "b"], probabilities=True),
+        Ask(messages=[{"role": "user", "content": "[[say c]]"}]),
+        Ask(turns=["[[say d]]", "[[say e]]"]),
+        Ask('[[call add {"a": 1, "b": 2}]]', tools=[add]),
+    ])
+""".replace("[[say [1]]]", "[[say [1] ]]")
+    own.step(source)
+    own.run()
+    *answers, _ = own.column("result")[0]
+    assert answers == [{"size": 3}, [1], "b", "c", ["d", "e"]]
+    assert "3" in own.prompts()  # the tool's result
+
+
+def test_a_list_is_asked_side_by_side_and_each_is_sampled_anew(own):
+    own.step("yield []", "return (yield [Ask('a')] * 5)", sampling={"temperature": 1})
+    own.run()
+    assert [len(set(answers)) for answers in own.column("result")] == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("yield 'text'", "yield a pipeline.Ask or a list of them, not a str"),
+        ("yield Ask('a', colour=1)", "Ask.colour: unknown key"),
+        ("yield Ask('a', sampling={'top_p': 7})", "Ask.sampling.top_p: Input should be less"),
+        ("yield Ask('a', sampling={'n': 2})", "yield a list of them"),
+        ("yield Ask('a', model='org/other')", "an Ask's model must be that of a step"),
+        ("yield Ask('a', regex='(')", "its Ask is wrong"),
+        ("yield Ask(7)", "an Ask's prompt must be text, not 7"),
+        ("yield Ask()", "an Ask needs a prompt"),
+        ("yield [Ask('a'), Ask('[[error]]')]", "fake"),
+        ("yield Ask('a'); 1 / 0", "ZeroDivisionError"),
+        ("yield Ask('a'); os._exit(3)", "its process ended"),
+        ("yield Ask('a'); __import__('time').sleep(99)", "more than its timeout"),
+        ("[(yield Ask('a')), 0]\n        while True: yield []", "has yielded 1,000 times"),
+    ],
+)
+def test_a_fault_costs_one_row(own, line, reason):
+    own.step("if row['id'] == 2:", f"    {line}", "return (yield Ask('[[say ok]]'))", timeout="2s")
+    own.run()
+    assert own.column("result") == ["ok"]
+    assert reason in own.rejected()[0]["reason"]
+
+
+def test_a_function_runs_once_and_again_only_after_a_restart(own):
+    own.step(
+        "open(os.path.dirname(__file__) + '/starts', 'a').write('.')",
+        "for turn in range(5): yield Ask(f'{turn} {row[\"id\"]}')",
+    )
+    assert own.generated() == 10
+    assert (own.folder / "starts").read_text() == ".."
+
+
+def test_a_function_that_asks_at_random_never_gets_another_questions_answer(own, monkeypatch):
+    own.step(
+        "words = [f'w{random.random()}' for _ in range(3)]",
+        "answers = []",
+        "for word in words: answers.append((yield Ask(f'[[say {word}]]')))",
+        "return answers == words",
+    )
+    steps = 0
+
+    def step(engine, plain=FakeEngine.step):
+        nonlocal steps
+        steps += bool(engine.pending)
+        if steps == 2:
+            steps += 1
+            raise KeyboardInterrupt
+        return plain(engine)
+
+    monkeypatch.setattr("tests.fakes.FakeEngine.step", step)
+    with pytest.raises(KeyboardInterrupt):
+        own.run()
+    own.run()
+    assert own.column("result") == [True, True]
+
+
+def test_text_that_may_come_from_a_truncated_answer_is_marked(own):
+    own.step(
+        "answer = yield Ask('[[long]]', sampling={'max_tokens': 3})",
+        "return {'text': answer, 'length': len(answer)}",
+    )
+    own.run()
+    assert own.column("_meta")[0]["truncated_columns"] == ["result.text"]
+
+
+def test_redo_asks_again_where_it_is_told_to(own):
+    own.step("return (yield Ask('a'))", sampling={"temperature": 1})
+    own.run()
+    before = own.column("result")
+    pipeline.run(own.file, redo="result", redo_where="id == 2")
+    after = own.column("result")
+    assert after[0] == before[0] and after[1] != before[1]
+
+
+def test_a_function_that_asks_needs_a_model(own):
+    own.step("yield Ask('a')")
+    with pytest.raises(pipeline.JobError, match="its function asks a model, so give one"):
+        own.run(model=None)
+
+
+def test_a_function_in_the_callers_process_can_ask(own):
+    def step(row, suffix):
+        return (yield pipeline.Ask(f"[[say {row['word']}]]")) + suffix
+
+    steps = [{"name": "result", "python": step, "with": {"suffix": "s"}}]
+    keys = {"model": str(own.folder / "model"), "output": str(own.folder / "o.jsonl")}
+    assert list(pipeline.generate([{"word": "tide"}], steps=steps, **keys)["result"]) == ["tides"]
