@@ -9,13 +9,13 @@ from dataclasses import replace
 from multiprocessing import get_context
 from typing import TYPE_CHECKING
 
-from pipeline.commands.bench_timing import Result, Texts, sample_walk, time_walk
+from pipeline.commands.bench_timing import Result, Texts, sample_session, time_session
 from pipeline.executor.engine import EngineBackend
 from pipeline.feedback.errors import RunError
 from pipeline.job import Job
 from pipeline.records import EngineSettings, Message, Request, Sampling
 from pipeline.runner.models import settings_of
-from pipeline.runner.walk import Walk
+from pipeline.runner.session import Session
 from pipeline.system import machine
 from pipeline.workers import Notice, Restart
 from pipeline.workers.inline import InlineWorker
@@ -98,12 +98,12 @@ def _engine(name: str, settings: EngineSettings, batch_size: int | None) -> MlxL
 def _measure(
     load: Callable[[], Job], rows: int, name: str, batch_size: int | None
 ) -> tuple[Result, Texts]:
-    with sample_walk(load(), rows) as walk:
-        return _time(walk, name, batch_size)
+    with sample_session(load(), rows) as session:
+        return _time(session, name, batch_size)
 
 
-def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]:
-    settings = settings_of(walk.plan)
+def _time(session: Session, name: str, batch_size: int | None) -> tuple[Result, Texts]:
+    settings = settings_of(session.plan)
     engine = _engine(name, settings, batch_size)
     # Not rows of the job, whose prefixes would then be computed already.
     hello = [Message(role="user", content="Warm up.")]
@@ -114,8 +114,10 @@ def _time(walk: Walk, name: str, batch_size: int | None) -> tuple[Result, Texts]
         engine.step()
     before = replace(engine.usage, rounds=dict(engine.usage.rounds))
     events: list[Notice | Restart] = []
-    walk.executor.attach(EngineBackend(lambda: InlineWorker(engine), events.append), Request)
-    result, texts = time_walk(walk)
+    session.walk.executor.attach(
+        EngineBackend(lambda: InlineWorker(engine), events.append), Request
+    )
+    result, texts = time_session(session)
     usage = engine.usage
     rounds = {kept: n - before.rounds.get(kept, 0) for kept, n in sorted(usage.rounds.items())}
     rounds = {kept: n for kept, n in rounds.items() if n}  # or only the warm-up kept that many

@@ -13,9 +13,9 @@ from pipeline.commands.bench_timing import (
     Result,
     ServerSetup,
     Texts,
-    sample_walk,
+    sample_session,
     text_of,
-    time_walk,
+    time_session,
 )
 from pipeline.executor import Served
 from pipeline.executor.server import ServerBackend
@@ -25,7 +25,7 @@ from pipeline.job import Job, served
 from pipeline.job.generation import ModelSpec
 from pipeline.records import Answer, Message, Model, Request, Sampling
 from pipeline.records.requests import TimedModel
-from pipeline.runner.walk import Walk
+from pipeline.runner.session import Session
 from pipeline.servers import meeting
 from pipeline.servers.keys import check_keys
 from pipeline.steps import Plan
@@ -50,14 +50,14 @@ def time_servers(
     load: Callable[[], Job], rows: int, servers: list[Server], tell: Tell
 ) -> list[tuple[Result, Texts]]:
     """Each is greeted before any is timed, so that one mistake costs no other's minutes."""
-    with sample_walk(load(), rows) as walk:
-        _check_steps(walk.plan)
+    with sample_session(load(), rows) as session:
+        _check_steps(session.plan)
         check_keys(map(_address, servers))
-        stand_ins = [_meet(server, walk.plan, tell) for server in servers]
+        stand_ins = [_meet(server, session.plan, tell) for server in servers]
     timed = []
     for server, models in zip(servers, stand_ins, strict=True):
-        with sample_walk(load(), rows) as walk:
-            timed.append(_time(walk, server, _label(server, servers), models, tell))
+        with sample_session(load(), rows) as session:
+            timed.append(_time(session, server, _label(server, servers), models, tell))
     return timed
 
 
@@ -110,24 +110,24 @@ def _meet(server: Server, plan: Plan, tell: Tell) -> _StandIns:
 
 
 def _time(
-    walk: Walk, server: Server, label: str, stand_ins: _StandIns, tell: Tell
+    session: Session, server: Server, label: str, stand_ins: _StandIns, tell: Tell
 ) -> tuple[Result, Texts]:
     tell(f"Timing {label}.")
-    notices = _unsent_keys(walk.plan, label)
+    notices = _unsent_keys(session.plan, label)
 
     def note(text: str) -> None:
         tell(text)
         notices.append(text)
 
     # The steps must know that they ask a server, to read its calls and its reasoning.
-    for step in walk.plan.model_steps:
+    for step in session.plan.model_steps:
         step.model = stand_ins[step.model]
     originals: dict[Model, Model] = {theirs: own for own, theirs in stand_ins.items()}
     tokenizer = cache(lambda theirs: _tokenizer(originals[theirs], label))
     with closing(ServerBackend(stand_ins.values(), note)) as backend:
-        _warm_up(backend, walk.plan)
-        walk.executor.attach(backend, Served)
-        result, texts = time_walk(walk, partial(_tokens, tokenizer))
+        _warm_up(backend, session.plan)
+        session.walk.executor.attach(backend, Served)
+        result, texts = time_session(session, partial(_tokens, tokenizer))
     if result["rows_failed"] and not result["rows"]:
         raise RunError(f"Every row failed on {server.url}, such as {result['failure']}")
     if any(usage["without_usage"] for usage in backend.usage.values()):

@@ -14,8 +14,7 @@ from pipeline.records import Answer, Request
 from pipeline.records.engine import Setup
 from pipeline.runner.counts import causes
 from pipeline.runner.models import Pins
-from pipeline.runner.survey import first_rows, side_walk, survey
-from pipeline.runner.walk import Walk
+from pipeline.runner.session import ALL_CODE, Session, first_rows, scratch_session
 from pipeline.steps import Item
 
 Texts = dict[str, str]  # by step, row and turn, which are the same on any model
@@ -54,14 +53,14 @@ class Result(TypedDict, total=False):
 
 
 @contextmanager
-def sample_walk(job: Job, rows: int) -> Iterator[Walk]:
+def sample_session(job: Job, rows: int) -> Iterator[Session]:
     """Over the first rows, with no stored answers. Raises `JobError` if they cannot be timed."""
     job = first_rows(job, rows)
     with (
         store.scratch() as nothing,
-        side_walk(job, nothing.answers, Pins(job, None), calls_tools=True) as walk,
+        scratch_session(job, nothing.answers, Pins(job, None), ALL_CODE) as session,
     ):
-        for step in walk.plan.model_steps:
+        for step in session.plan.model_steps:
             if step.model.url:
                 raise JobError(
                     f"{step.where()}: bench times this machine's engine, and this step's model is "
@@ -73,17 +72,17 @@ def sample_walk(job: Job, rows: int) -> Iterator[Walk]:
                     f"{step.where()}: bench compares with mlx-lm's generators, which score "
                     "nothing. `pipeline preview` estimates this job's time."
                 )
-        yield walk
+        yield session
 
 
-def time_walk(
-    walk: Walk, count: CountTokens = lambda request, answer: answer.completion_tokens
+def time_session(
+    session: Session, count: CountTokens = lambda request, answer: answer.completion_tokens
 ) -> tuple[Result, Texts]:
     """A row that fails adds its time, but no row and no tokens."""
     ledger = _Ledger()
-    walk.on_answer = ledger.add
+    session.walk.on_answer = ledger.add
     started = time.perf_counter()
-    ended = survey(walk)["rows"]
+    ended = session.survey()["rows"]
     seconds = time.perf_counter() - started
     cut = ledger.cut_rows()
     failed = ended["failed"] - len(cut)
@@ -92,7 +91,7 @@ def time_walk(
     return {
         "rows": rows,
         "rows_failed": failed,
-        "failure": _failure(walk, cut) if failed else None,
+        "failure": _failure(session, cut) if failed else None,
         "seconds": seconds,
         "rows_per_second": rows / seconds,
         "tokens": tokens,
@@ -100,8 +99,8 @@ def time_walk(
     }, ledger.texts()
 
 
-def _failure(walk: Walk, cut: set[Item]) -> str:
-    examples = [example for _, example in causes(walk.index)]
+def _failure(session: Session, cut: set[Item]) -> str:
+    examples = [example for _, example in causes(session.index)]
     cut_reasons = tuple(item.reason for item in cut if item.reason)
     return next((each for each in examples if not each.endswith(cut_reasons)), examples[0])
 

@@ -17,16 +17,17 @@ from pipeline.overnight.places import on_synced_checkpoint
 from pipeline.records import Answer, EngineSettings, Request, Score
 from pipeline.records.calls import Result
 from pipeline.runner import advice
-from pipeline.runner.counts import causes
-from pipeline.runner.error_rate import check_error_rate
+from pipeline.runner.backends import Inspector
+from pipeline.runner.counts import causes, check_error_rate
 from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.run_folder import answers_folder, check_output
-from pipeline.runner.survey import Inspector, side_walk, survey
+from pipeline.runner.session import VALIDATORS, scratch_session
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
 from pipeline.servers.bodies import inexpressible
 from pipeline.servers.keys import check_keys
 from pipeline.steps.model_step import ModelStep
+from pipeline.steps.plan import Plan
 from pipeline.system import hub
 
 if TYPE_CHECKING:
@@ -77,24 +78,23 @@ def check(job: Job, watcher: Watcher) -> Checked:
     with store.explained(folder), store.reading(folder) as checkpoint:
         pins = Pins(job, checkpoint.answers)
         answers, tick = checkpoint.answers, watcher.indexing
-        with side_walk(job, answers, pins, tick, calls_python=False, tell=watcher.notice) as walk:
-            plan, settings = walk.plan, settings_of(walk.plan)
+        with scratch_session(job, answers, pins, VALIDATORS, tick, watcher.notice) as session:
+            walk = session.walk
+            plan = session.plan
+            index = session.index
+            settings = settings_of(plan)
             walk.executor.attach(Inspector(count_served), Served)
             if settings.models:
                 dry_run = _dry_run(settings, watcher)
                 inspector = Inspector(lambda requests: count(requests, dry_run.requests(requests)))
                 walk.executor.attach(inspector, Request, Score)
-            checked.summary, index = survey(walk), walk.index
+            checked.summary = session.survey()
             for advise in advice.on_identity, advice.on_repeated_columns, advice.on_small_splits:
                 if text := advise(plan, index):
                     watcher.notice(text)
             checked.input_rows, checked.causes = len(index.spool), causes(index)
             waiting = [count.step for count in index.outcomes.tally() if count.status == "pending"]
-            later = plan.steps[min(waiting, default=len(plan.steps)) + 1 :]
-            checked.more_follow = any(
-                step in later or (waiting and (step.spec.turns or step.spec.tools))
-                for step in plan.generating
-            )
+            checked.more_follow = bool(waiting) and _asks_more(plan, min(waiting))
             checked.downloads = [model.name for model in settings.models if not hub.on_disk(model)]
             checked.served_later = _served_later(walk)
             try:
@@ -104,6 +104,14 @@ def check(job: Job, watcher: Watcher) -> Checked:
             except (JobError, RunError) as error:
                 checked.fatal = error
     return checked
+
+
+def _asks_more(plan: Plan, first: int) -> bool:
+    """Whether rows that wait at that step will make requests that cannot be known yet."""
+    if any(step.spec.turns or step.spec.tools for step in plan.generating):
+        return True
+    waits_for_model = isinstance(plan.steps[first], ModelStep)
+    return any(step.model_steps for step in plan.steps[first + waits_for_model :])
 
 
 def _dry_run(settings: EngineSettings, watcher: Watcher) -> DryRun:
@@ -133,10 +141,6 @@ def _served_later(walk: Walk) -> Counter[str]:
 
 def _turns(step: ModelStep) -> int:
     turns = step.spec.turns
-    return (
-        turns.count
-        if isinstance(turns, Simulation)
-        else len(turns)
-        if isinstance(turns, list)
-        else 1
-    )
+    if isinstance(turns, Simulation):
+        return turns.count
+    return len(turns) if isinstance(turns, list) else 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -14,18 +13,15 @@ from pipeline.feedback.summary import Cost, Difference, VariantSummary, new_summ
 from pipeline.metrics.predictions import Predictions
 from pipeline.overnight.machine import keep_awake, occupy
 from pipeline.records import Answer, EngineSettings, Model, Request
-from pipeline.runner.backends import ModelBackends
+from pipeline.runner.backends import ModelBackends, text_of
 from pipeline.runner.claims import claimed
-from pipeline.runner.counts import causes, count_rows
-from pipeline.runner.measuring import describe, gather
+from pipeline.runner.counts import causes, metrics, predictions
 from pipeline.runner.models import Pins, check_addresses, served_models, settings_of
-from pipeline.runner.run import COMMIT_SECONDS
+from pipeline.runner.session import ALL_CODE, Session, scratch_session
 from pipeline.runner.signals import Signals
-from pipeline.runner.survey import side_walk
-from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Item
-from pipeline.workers import Notice, Restart, start_worker
+from pipeline.workers import start_worker
 
 
 class Comparison:
@@ -34,7 +30,6 @@ class Comparison:
     def __init__(self, variants: list[Variant], watcher: Watcher) -> None:
         self._variants, self._watcher = variants, watcher
         self._tell, self._signals = once_each(watcher.notice), Signals()
-        self._committed = 0.0
         self._input: str | None = None  # its fingerprint
 
     def execute(self) -> list[VariantSummary]:
@@ -47,14 +42,16 @@ class Comparison:
             stack.enter_context(keep_awake())
             stack.enter_context(occupy())
             models = ModelBackends(
-                lambda: start_worker(settings, job.run.cluster), served, self._hear
+                lambda: start_worker(settings, job.run.cluster),
+                served,
+                lambda event: self._tell(text_of(event)),
             )
             stack.enter_context(closing(models))
             summaries, baseline = [], None
             for number, variant in enumerate(self._variants, 1):
                 self._watcher.variant(number, len(self._variants))
-                with self._walk(variant) as walk:
-                    summary, gathered = self._run(variant, walk, models)
+                with self._session(variant) as session:
+                    summary, gathered = self._run(variant, session, models)
                 if baseline is None:
                     baseline = gathered
                 else:
@@ -63,26 +60,25 @@ class Comparison:
             return summaries
 
     @contextmanager
-    def _walk(self, variant: Variant) -> Iterator[Walk]:
+    def _session(self, variant: Variant) -> Iterator[Session]:
         """Without the target, which each variant would reach after other rows."""
         job, answers = variant.job.model_copy(update={"target": None}), self._store.answers
         pins = Pins(job, answers)
-        with side_walk(
-            job, answers, pins, self._watcher.indexing, tell=self._tell, calls_tools=True
-        ) as walk:
-            self._input = self._input or walk.index.facts.input
-            if walk.index.facts.input != self._input:
+        tick = self._watcher.indexing
+        with scratch_session(job, answers, pins, ALL_CODE, tick, self._tell) as session:
+            self._input = self._input or session.index.facts.input
+            if session.index.facts.input != self._input:
                 raise RunError("The input changed, so the variants would not have the same rows.")
-            yield walk
+            yield session
             pins.save(answers)
 
     def _validate(self) -> tuple[EngineSettings, list[Model]]:
         """Compile every variant. Returns their one engine's settings, and their served models."""
         each, served = [], []
         for variant in self._variants:
-            with blaming(variant.values), self._walk(variant) as walk:
-                each.append(settings_of(walk.plan))
-                served += served_models(walk.plan)
+            with blaming(variant.values), self._session(variant) as session:
+                each.append(settings_of(session.plan))
+                served += served_models(session.plan)
         check_addresses(served, "--vary")
         if any(variant.job.target for variant in self._variants):
             self._tell("target is ignored, so that every variant has the same rows; use --limit.")
@@ -95,32 +91,16 @@ class Comparison:
         return settings, served
 
     def _run(
-        self, variant: Variant, walk: Walk, models: ModelBackends
+        self, variant: Variant, session: Session, models: ModelBackends
     ) -> tuple[VariantSummary, dict[str, Predictions]]:
-        progress, bill, before = new_summary("running"), _Bill(), models.generated
-        walk.on_answer, walk.plan.context.date = bill.add, self._store.pin_date()
-        models.attach(walk)
-
-        def attend() -> None:
-            self._signals.check()
-            if (now := time.monotonic()) - self._committed > COMMIT_SECONDS:
-                self._committed = now
-                self._store.commit()
-                count_rows(progress, walk)
-                models.count_work(progress)
-                self._watcher.progress(progress)
-
-        with self._signals.deferred():
-            try:
-                while not walk.done:
-                    walk.tick(attend, models.engine.capacity)
-            except (KeyboardInterrupt, RunError):
-                walk.stop()
-                raise
-            finally:
-                self._store.commit()
-        count_rows(progress, walk)
-        rows, gathered = progress["rows"], gather(walk)
+        walk = session.walk
+        progress = new_summary("running")
+        bill = _Bill()
+        walk.on_answer = bill.add
+        before = models.generated
+        session.generate(models, self._store, self._signals, progress, self._watcher.progress)
+        rows = progress["rows"]
+        gathered = predictions(walk)
         summary: VariantSummary = {
             "vary": variant.values,
             "rows": rows,
@@ -129,15 +109,10 @@ class Comparison:
             "failure": causes(walk.index)[0][1] if rows["failed"] else None,
             "cost": bill.cost,
             "generated": models.generated - before,
-            "metrics": describe(walk, gathered),
+            "metrics": metrics(walk, gathered),
             "differences": {},
         }
         return summary, gathered
-
-    def _hear(self, event: Notice | Restart) -> None:
-        self._tell(
-            event.text if isinstance(event, Notice) else f"The engine is restarting: {event.reason}"
-        )
 
 
 class _Bill:

@@ -13,9 +13,8 @@ from pipeline.runner.claims import folder_to_export_in
 from pipeline.runner.models import Pins
 from pipeline.runner.publishing import publish
 from pipeline.runner.run_folder import begun_folder, check_output
-from pipeline.runner.survey import side_walk, survey
+from pipeline.runner.session import FUNCTIONS, Session, scratch_session
 from pipeline.runner.watcher import Watcher
-from pipeline.steps import Context, Plan
 
 
 def export(job: Job, watcher: Watcher, limited: bool = False) -> Summary:
@@ -29,17 +28,19 @@ def export(job: Job, watcher: Watcher, limited: bool = False) -> Summary:
         version = fingerprint.of_job(job, source, pins, answers)
         is_current = fingerprint.index_holds(job, version, answers, checkpoint)
         if is_current and runs and runs[-1].job == version:
-            with closing(PythonBackend()) as python:
-                context = Context(job, pins, python.inspect, checkpoint, answers)
-                context.extractions = indexing.extractions_of(job, answers)
-                plan = Plan(context)
-            plan.check_columns(checkpoint.facts.columns)
-            index, summary = checkpoint, runs[-1].summary
+            python = stack.enter_context(closing(PythonBackend()))
+            session = Session(job, source, pins, answers, checkpoint, python)
+            session.plan.check_columns(checkpoint.facts.columns)
+            summary = runs[-1].summary
         else:
-            walk = stack.enter_context(side_walk(job, answers, pins, watcher.indexing))
-            plan, index, summary = walk.plan, walk.index, survey(walk)
+            session = stack.enter_context(
+                scratch_session(job, answers, pins, FUNCTIONS, watcher.indexing)
+            )
+            summary = session.survey()
         watcher.writing()
         created = runs[0].started if runs else 0
-        for notice in publish(plan, index, folder, source, summary, created, limited):
+        for notice in publish(
+            session.plan, session.index, folder, source, summary, created, limited
+        ):
             watcher.notice(notice)
     return summary

@@ -14,14 +14,13 @@ from pipeline.job import Job
 from pipeline.records import Answer, Request, Score
 from pipeline.records.calls import Result
 from pipeline.runner import advice
-from pipeline.runner.backends import ModelBackends
+from pipeline.runner.backends import Inspector, ModelBackends, text_of
 from pipeline.runner.claims import claimed
-from pipeline.runner.counts import count_rows, row_counts
+from pipeline.runner.counts import row_counts
 from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.run_folder import check_output
+from pipeline.runner.session import ALL_CODE, VALIDATORS, Session, first_rows, scratch_session
 from pipeline.runner.signals import Signals
-from pipeline.runner.survey import Inspector, first_rows, side_walk
-from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
 from pipeline.steps import Item
 from pipeline.workers import Notice, Restart, Worker, start_worker
@@ -42,16 +41,15 @@ class PreviewRows:
 def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimate | None]:
     """The estimate is None if no row of the preview got as far as the work that is left."""
     check_output(job)
-    with Signals().handled(), claimed(job, watcher.notice) as folder, ExitStack() as stack:
+    signals = Signals()
+    with signals.handled(), claimed(job, watcher.notice) as folder, ExitStack() as stack:
         checkpoint = stack.enter_context(store.writing(folder))
         stack.callback(checkpoint.commit)
         answers, pins = checkpoint.answers, Pins(job, checkpoint.answers)
         whole = stack.enter_context(
-            side_walk(job, answers, pins, watcher.indexing, False, watcher.notice)
+            scratch_session(job, answers, pins, VALIDATORS, watcher.indexing, watcher.notice)
         )
-        head = stack.enter_context(
-            side_walk(first_rows(job, rows), answers, pins, calls_tools=True)
-        )
+        head = stack.enter_context(scratch_session(first_rows(job, rows), answers, pins, ALL_CODE))
         pins.save(answers)
 
         @functools.cache
@@ -60,11 +58,11 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimat
             return stack.enter_context(closing(started))
 
         def tell(event: Notice | Restart) -> None:
-            watcher.notice(event.text if isinstance(event, Notice) else event.reason)
+            watcher.notice(text_of(event))
 
         models = ModelBackends(worker, served_models(head.plan), tell)
         stack.callback(models.servers.close)
-        shown = _drive(head, models, checkpoint, watcher)
+        shown = _generate(head, models, checkpoint, signals, watcher)
         upcoming, count = _upcoming(whole, head, shown)
         if not upcoming:
             return shown, Estimate(0, 0, 0)
@@ -74,10 +72,15 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimat
         return shown, estimate(worker, models.servers, upcoming, count, shown.asked, batch_size)
 
 
-def _drive(
-    walk: Walk, models: ModelBackends, checkpoint: store.Store, watcher: Watcher
+def _generate(
+    session: Session,
+    models: ModelBackends,
+    checkpoint: store.Store,
+    signals: Signals,
+    watcher: Watcher,
 ) -> PreviewRows:
-    plan, summary = walk.plan, new_summary("running")
+    plan = session.plan
+    summary = new_summary("running")
     asked: list[tuple[Request, Answer]] = []
     prompts: dict[str, Request] = {}
 
@@ -85,20 +88,16 @@ def _drive(
         asked.append((request, answer))
         prompts.setdefault(step, request)
 
-    walk.on_answer, plan.context.date = note, checkpoint.pin_date()
-    models.attach(walk)
-    while not walk.done:
-        walk.tick(checkpoint.commit)
-        count_rows(summary, walk)
-        models.count_work(summary)
-        watcher.progress(summary)
+    session.walk.on_answer = note
+    session.generate(models, checkpoint, signals, summary, watcher.progress)
+    watcher.progress(summary)
     for warning in advice.on_low_mass(plan, is_final=True):
         watcher.notice(warning)
-    outcomes = walk.index.outcomes.read("kept", "filtered", "failed")
+    outcomes = session.index.outcomes.read("kept", "filtered", "failed")
     return PreviewRows(list(outcomes), [step.label for step in plan.steps], asked, prompts)
 
 
-def _upcoming(whole: Walk, head: Walk, shown: PreviewRows) -> tuple[list[Request], float]:
+def _upcoming(whole: Session, head: Session, shown: PreviewRows) -> tuple[list[Request], float]:
     """Missing requests of the earliest step that has any, and how many such the job has."""
     missing: list[Request] = []
 
@@ -106,15 +105,14 @@ def _upcoming(whole: Walk, head: Walk, shown: PreviewRows) -> tuple[list[Request
         missing.extend(requests)
         return []
 
-    whole.executor.attach(Inspector(collect), Request, Score, Served)
-    while not whole.done and len(missing) < UPCOMING:
-        whole.tick()
+    whole.walk.executor.attach(Inspector(collect), Request, Score, Served)
+    whole.run(until=lambda: len(missing) >= UPCOMING)
     priority = min((request.priority for request in missing), default=0)
     upcoming = [request for request in missing if request.priority == priority]
     in_sample = sum(request.priority == priority for request, _ in shown.asked)
-    unseen = whole.window.queued
+    unseen = whole.walk.window.queued
     count = len(upcoming) + unseen * in_sample / len(head.index.spool)
     if target := whole.plan.context.job.target:
         kept = sum(outcome.status == "kept" for outcome in shown.outcomes)
-        count = min(count, (target - row_counts(whole)["kept"]) * in_sample / max(kept, 0.5))
+        count = min(count, (target - row_counts(whole.walk)["kept"]) * in_sample / max(kept, 0.5))
     return upcoming, count

@@ -11,7 +11,7 @@ from pipeline.job import Job
 from pipeline.runner.claims import claimed_alone
 from pipeline.runner.models import Pins
 from pipeline.runner.run_folder import has_other_outputs
-from pipeline.runner.survey import side_walk, survey
+from pipeline.runner.session import FUNCTIONS, VALIDATORS, scratch_session
 from pipeline.runner.unused import note_pruned
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
@@ -39,13 +39,16 @@ def prune(
         before = file.stat().st_size
         stack.enter_context(answers.noting_uses())
         pins = Pins(job, answers)
-        walk = stack.enter_context(side_walk(job, answers, pins, watcher.indexing))
-        survey(walk)
+        session = stack.enter_context(
+            scratch_session(job, answers, pins, FUNCTIONS, watcher.indexing)
+        )
+        session.run()
+        walk = session.walk
         not_read = answers.count_unused()
         if not force:
             if whole:  # a row past the limit may share an answer that was made for one within it
-                rest = side_walk(whole, answers, pins, watcher.indexing, calls_python=False)
-                survey(stack.enter_context(rest))
+                with scratch_session(whole, answers, pins, VALIDATORS, watcher.indexing) as rest:
+                    rest.run()
             _spare_unreached(walk, answers)
         unused = answers.count_unused()
         outdated = walk.plan.context.extractions.outdated()

@@ -63,7 +63,7 @@ def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary:
     version = fingerprint.of_job(job, source, pins, answers)
     if last and last.job == version and fingerprint.are_imports_unchanged(job, answers, checkpoint):
         return False
-    from pipeline.runner.survey import side_walk, survey  # slow to import
+    from pipeline.runner.session import VALIDATORS, scratch_session  # slow to import
 
     end = math.inf
 
@@ -73,8 +73,8 @@ def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary:
         if time.monotonic() > end:
             raise _TooSlow
 
-    with side_walk(job, checkpoint.answers, pins, hurry, calls_python=False) as walk:
-        now = survey(walk, hurry)
+    with scratch_session(job, answers, pins, VALIDATORS, hurry) as session:
+        now = session.survey(hurry)
     summary["rows"], summary["funnel"] = now["rows"], now["funnel"]
     summary["truncated"], summary["target"] = now["truncated"], now["target"]
     if summary["state"] != "failed":

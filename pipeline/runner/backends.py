@@ -9,6 +9,7 @@ from pipeline.executor.engine import EngineBackend
 from pipeline.executor.server import ServerBackend
 from pipeline.feedback.summary import Summary
 from pipeline.records import Model, Request, Score
+from pipeline.records.calls import Result, Unavailable
 from pipeline.runner.models import served_steps
 from pipeline.runner.walk import Walk
 from pipeline.servers.keys import check_keys
@@ -52,3 +53,30 @@ class ModelBackends:
     def close(self) -> None:
         self.servers.close()
         self.engine.close()
+
+
+class Inspector:
+    """Stands in for the model, and shows each block of missing requests to a function."""
+
+    def __init__(self, inspect: Callable[[list[Request]], list[Result]]) -> None:
+        """`inspect` may answer some of them."""
+        self._inspect = inspect
+        self._results: list[Result] = []
+
+    def submit(self, calls: list[Request]) -> None:
+        answered = {result.key: result for result in self._inspect(calls)}
+        self._results += [answered.get(call.key) or Unavailable(call.key) for call in calls]
+
+    def withdraw(self, keys: list[str]) -> None:
+        """They were answered as they came."""
+
+    def poll(self, timeout: float) -> list[Result]:
+        results, self._results = self._results, []
+        return results
+
+    def stop(self) -> list[Result]:
+        return []
+
+
+def text_of(event: Notice | Restart) -> str:
+    return event.text if isinstance(event, Notice) else f"The engine is restarting: {event.reason}"

@@ -1,16 +1,21 @@
-"""From the index's tally to the counts that a user reads."""
+"""From what a walk has left in its index to the figures that a user reads."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from itertools import islice
 
-from pipeline.feedback.summary import Stage, Summary
+from pipeline.feedback.errors import RunError
+from pipeline.feedback.summary import Metrics, Stage, Summary
 from pipeline.feedback.wording import file_line
+from pipeline.metrics.predictions import Predictions, counted_marks
 from pipeline.runner.walk import Walk
 from pipeline.steps.flow import Loop
 from pipeline.store import Store
+
+LEAST_ROWS = 20  # under the default error rate, a smaller job always finishes
 
 
 def row_counts(walk: Walk) -> dict[str, int]:
@@ -25,7 +30,8 @@ def row_counts(walk: Walk) -> dict[str, int]:
 
 def count_rows(summary: Summary, walk: Walk) -> None:
     """Fill in what covers the whole job."""
-    summary["rows"], tally = row_counts(walk), walk.index.outcomes.tally()
+    summary["rows"] = row_counts(walk)
+    tally = walk.index.outcomes.tally()
     summary["requests"]["reused"] = walk.recorder.reused
     summary["funnel"] = funnel(walk)
     summary["truncated"] = sum(count.truncated for count in tally if count.status == "kept")
@@ -73,3 +79,64 @@ def causes(index: Store, limit: int = 2000) -> list[tuple[int, str]]:
         place = file_line(places.get(source["file"], source["file"]), source["line"])
         examples.setdefault(cause, f"{place}, at {steps[failure.step]}: {reason}")
     return [(count, examples[cause]) for cause, count in counts.most_common()]
+
+
+def check_error_rate(walk: Walk) -> None:
+    """Stop a job that is failing wholesale, and never one that is only unlucky.
+
+    Rows that fail at once cost nothing, so they stop a job only when the whole of it is sure to
+    be over the rate. Those that took generation stop it as soon as their share is past doubt.
+    """
+    run = walk.plan.context.job.run
+    rate = run.max_error_rate
+    rows = row_counts(walk)
+    failed = rows["failed"]
+    total = sum(rows.values())
+    if not failed:
+        return
+    total += sum(each.rows for each in walk.index.outcomes.tally() if each.status == "merged")
+    least = 1 if "max_error_rate" in run.model_fields_set else LEAST_ROWS
+    total_is_known = walk.plan.final_weights or not rows["pending"]
+    if not total_is_known or total < least or failed <= rate * total:
+        total = walk.recorder.attempted + sum(item.attempted for item in walk.window.items())
+        failed = walk.recorder.attempted_failures
+        three_sigma = 3 * math.sqrt(total * rate * (1 - rate))
+        if walk.done or total < LEAST_ROWS or failed <= rate * total + three_sigma:
+            return
+    raise RunError(
+        f"{failed:,} of {total:,} rows failed, which is above run.max_error_rate ({rate:g}).\n"
+        f"The commonest cause, first seen at {causes(walk.index)[0][1]}"
+    )
+
+
+def predictions(walk: Walk, share: float = 1) -> dict[str, Predictions]:
+    """For each step with a `gold`, from that share of the finished input rows."""
+    found = {gold.step.label: Predictions() for gold in walk.plan.golds}
+    if found:
+        unfinished = walk.window.rows
+        for position, mark in counted_marks(walk.index, unfinished, share):
+            found[mark["step"]].add(position, mark)
+    return found
+
+
+def count_metrics(summary: Summary, walk: Walk, most: float = math.inf) -> None:
+    """Compares about `most` values at most, so that a large job is no slower to stop."""
+    outcomes = sum(count.rows for count in walk.index.outcomes.tally())
+    values = outcomes * max(_width(summary["metrics"]), 1)
+    share = most / values if values > most else 1
+    summary["metrics"] = metrics(walk, predictions(walk, share))
+    for each in summary["metrics"].values() if share < 1 else ():
+        each["sampled"] = share
+
+
+def _width(found: dict[str, Metrics]) -> int:
+    """How many steps and fields a row has been found to have."""
+    return sum(1 + _width(each.get("fields", {})) for each in found.values())
+
+
+def metrics(walk: Walk, gathered: dict[str, Predictions]) -> dict[str, Metrics]:
+    if not gathered:
+        return {}
+    from pipeline.metrics.statistics import metrics_of  # seconds, which other jobs are spared
+
+    return {step: metrics_of(each, walk.index.spool) for step, each in gathered.items()}

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 import json
+import math
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from dataclasses import replace
-from functools import partial
+from contextlib import AbstractContextManager, closing, suppress
 
 from pipeline import inputs, store
 from pipeline.documents.parts import Extracting
@@ -21,39 +18,39 @@ from pipeline.job.signatures import signatures
 from pipeline.overnight.machine import Deadline, is_on_battery, keep_awake, occupy
 from pipeline.overnight.places import on_synced_checkpoint
 from pipeline.records import EngineSettings
-from pipeline.records.calls import Embed, Invocation, ToolInvocation, Validation
 from pipeline.report import write_report
 from pipeline.runner import advice, indexing, redoing
-from pipeline.runner.backends import ModelBackends
+from pipeline.runner.backends import ModelBackends, text_of
 from pipeline.runner.claims import claimed
-from pipeline.runner.counts import causes, count_rows
-from pipeline.runner.error_rate import check_error_rate
+from pipeline.runner.counts import causes, check_error_rate, count_metrics
 from pipeline.runner.log import log, logged
-from pipeline.runner.measuring import count_metrics
 from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.publishing import publish, write_rejected
 from pipeline.runner.redoing import RunFlags
 from pipeline.runner.run_folder import check_output, run_folder
+from pipeline.runner.session import (
+    ALL_CODE,
+    FUNCTIONS,
+    Calls,
+    LookAhead,
+    OutOfTime,
+    Session,
+    scratch_session,
+)
 from pipeline.runner.signals import Signals
-from pipeline.runner.survey import walk_over
 from pipeline.runner.unused import on_unused_answers
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
 from pipeline.runner.where import calls_where
-from pipeline.steps import Context, Plan
+from pipeline.steps import Plan
 from pipeline.store.redos import Redos
 from pipeline.system import open_files
 from pipeline.workers import Notice, Restart, Worker, start_worker
 from pipeline.workers.resident import resident
 
-COMMIT_SECONDS = 0.7  # with a slice of work on top, under a second
 SAMPLE_SECONDS = REPORT_SECONDS = 10.0
 HURRIED_REPORT_SECONDS = 0.3
 HURRIED_VALUES = 10_000  # that are compared with their gold while a run is unfinished
-
-
-class _OutOfTime(Exception):
-    """The deadline has come."""
 
 
 class Run:
@@ -64,17 +61,20 @@ class Run:
     """
 
     def __init__(self, job: Job, watcher: Watcher, flags: RunFlags) -> None:
-        self.job, self.summary, self.folder = job, new_summary("running"), run_folder(job)
+        self.job = job
+        self.summary = new_summary("running")
+        self.folder = run_folder(job)
         self.flags = flags  # those that act once are taken out when they have
         self._asked = flags
         self.cause: str | None = None  # an example of the commonest failure
-        self._watcher, self._began = watcher, time.monotonic()
+        self._watcher = watcher
+        self._began = time.monotonic()
         self._deadline = Deadline(job.run.until, job.run.duration)
         self._signals = Signals()
         self._walk: Walk | None = None
-        self._committed = self._sampled = self._measured = -SAMPLE_SECONDS
+        self._sampled = -math.inf
+        self._measured = -math.inf
         self._advised = False
-        self._warn = once_each(self._tell)
         self._relay = once_each(self._tell, most=None)  # so that rows' warnings crowd none out
 
     def execute(self) -> Summary:
@@ -145,20 +145,21 @@ class Run:
                 f"The checkpoint was damaged ({error}). It is set aside as "
                 f"{' and '.join(map(str, asides))}, and {sum(saved):,} answers were saved from it."
             )
-            self.summary, self._walk = new_summary("running"), None
+            self.summary = new_summary("running")
+            self._walk = None
             self._run(source)
 
     def _run(self, source: inputs.Source) -> None:
         with self.open_store() as checkpoint:
-            self._checkpoint, self._run_id = checkpoint, checkpoint.history.begin(self.summary)
+            self._checkpoint = checkpoint
+            self._run_id = checkpoint.history.begin(self.summary)
             checkpoint.commit()
             try:
                 with closing(self._python_backend()) as python:
-                    walk = Walk(self._prepare(source, python), checkpoint.answers, checkpoint)
-                    walk.executor.attach(python, Invocation, ToolInvocation, Validation, Embed)
-                    self._generate(walk)
-                self._publish(walk, source)
-            except _OutOfTime:
+                    session = self._prepare(source, python)
+                    self._generate(session)
+                self._publish(session.walk, source)
+            except OutOfTime:
                 self.summary["state"] = "stopped"
             except BaseException as error:
                 self._set_error_state(error)
@@ -172,39 +173,52 @@ class Run:
     def _python_backend(self) -> PythonBackend:
         return PythonBackend(lambda: bool(self._signals.caught), self._check_stop)
 
-    def _prepare(self, source: inputs.Source, python: PythonBackend) -> Plan:
+    def _prepare(self, source: inputs.Source, python: PythonBackend) -> Session:
         checkpoint = self._checkpoint
         answers = checkpoint.answers
         self._undo()
         flags = self.flags
         renews_models = flags.renews_models(self.job) and not answers.author
         pins = Pins(self.job, None if renews_models else answers)
-        context = Context(
+        session = Session(
             self.job,
+            source,
             pins,
-            python.inspect,
-            checkpoint,
             answers,
-            tell=self._warn,
-            structs=source.structs(),
-            extractions=indexing.extractions_of(self.job, answers, self._on_indexing),
-            retry_failed=flags.retry_failed,
+            checkpoint,
+            python,
+            self._on_indexing,
+            self._tell,
+            flags.retry_failed,
         )
-        plan = Plan(context)
-        redoing.check_steps(plan, flags)
+        redoing.check_steps(session.plan, flags)
         has_failed = any(each.status == "failed" for each in checkpoint.outcomes.tally())
-        departed = indexing.read_input(plan, source, self._on_indexing, self._tell)
+        departed = session.read_input()
         self.summary["departed"] = departed or 0
-        self._ask_anew(plan, source, pins)
+
+        def look_ahead(calls: Calls) -> AbstractContextManager[Session]:
+            """Over the stored answers alone, to learn something before anything is generated."""
+            return scratch_session(
+                self.job,
+                answers,
+                pins,
+                calls,
+                self._on_indexing,
+                source=source,
+                python=self._python_backend(),
+            )
+
+        self._ask_anew(session.plan, pins, look_ahead)
         # Shared answers are mostly other calls', and a trial leaves most rows out.
         if not answers.author and not flags.limited:
-            walk_aside = partial(self._walk_aside, context, source)
+            context = session.plan.context
             is_new_input = departed is not None
-            if notice := on_unused_answers(context, is_new_input, walk_aside, self._attend_aside):
+            if notice := on_unused_answers(
+                context, is_new_input, look_ahead, self._commit_and_check
+            ):
                 self._tell(notice)
-        restart = flags.retry_failed and has_failed
-        indexing.queue_rows(plan, source, self._on_indexing, restart)
-        return plan
+        session.begin(ALL_CODE, restart=flags.retry_failed and has_failed)
+        return session
 
     def _undo(self) -> None:
         """First, since it may bring back the models' revisions."""
@@ -214,35 +228,24 @@ class Run:
             redoing.undo(self.flags, redos, self._checkpoint, self.folder, self._tell)
             self.flags = self.flags.after_undoing()
 
-    def _ask_anew(self, plan: Plan, source: inputs.Source, pins: Pins) -> None:
+    def _ask_anew(self, plan: Plan, pins: Pins, look_ahead: LookAhead) -> None:
         """Only now that the job is known to be sound."""
         calls = []
         if self.flags.where is not None:
-            with self._walk_aside(plan.context, source, calls_python=True) as walk:
+            with look_ahead(FUNCTIONS) as ahead:
                 steps = redoing.calling_steps(plan) if self.flags.fresh else self.flags.redo
-                calls = calls_where(walk, self.flags.where, steps, self._attend_aside, self._tell)
+                calls = calls_where(
+                    ahead, self.flags.where, steps, self._commit_and_check, self._tell
+                )
         with self._signals.deferred():
             if self.flags.asks_anew:
                 self._tell(redoing.ask_anew(plan, self.flags, calls))
             pins.save(self._checkpoint.answers)
-            plan.context.date = self._checkpoint.pin_date()
+            self._checkpoint.pin_date()
             self._checkpoint.commit()
             self.flags = self.flags.after_asking()
 
-    @contextmanager
-    def _walk_aside(
-        self, context: Context, source: inputs.Source, calls_python: bool = False
-    ) -> Iterator[Walk]:
-        """Over the stored answers alone, to learn something before the run's own walk."""
-        with store.scratch() as index, closing(self._python_backend()) as python:
-            aside = replace(context, index=index, tell=_unsaid, retry_failed=False)
-            walk = walk_over(aside, source, self._on_indexing, _unsaid)
-            walk.executor.attach(python, Validation)
-            if calls_python:
-                walk.executor.attach(python, Invocation, Embed)
-            yield walk
-
-    def _attend_aside(self) -> None:
+    def _commit_and_check(self) -> None:
         self._checkpoint.commit()  # the results of the user's code
         self._check_stop()
 
@@ -253,47 +256,44 @@ class Run:
     def _check_stop(self) -> None:
         self._signals.check()
         if self._deadline.passed():
-            raise _OutOfTime
+            raise OutOfTime
 
-    def _generate(self, walk: Walk) -> None:
+    def _generate(self, session: Session) -> None:
         """Until the walk is done or the deadline comes."""
-        plan = walk.plan
+        plan = session.plan
+        walk = self._walk = session.walk
         models = ModelBackends(
             lambda: self.start_engine(settings_of(plan)), served_models(plan), self._on_worker_event
         )
-        models.attach(walk)
-        self._walk = walk
-        with self._signals.deferred(), _fewer_collections(), closing(models), suppress(_OutOfTime):
+
+        def on_progress(summary: Summary) -> None:
+            self._show_progress()
+            check_error_rate(walk)
+
+        def check_in() -> None:
+            self._check_stop()
+            self._sample_now_and_then(walk)
+
+        with self._signals.deferred(), closing(models), suppress(OutOfTime):
             try:
-                while not walk.done:
-                    walk.tick(lambda: self._periodic_tasks(walk, models), models.engine.capacity)
-                    self._measure_now_and_then(walk)
-            except (_OutOfTime, KeyboardInterrupt, RunError):
-                walk.stop()
-                raise
+                session.generate(
+                    models, self._checkpoint, self._signals, self.summary, on_progress, check_in
+                )
             finally:
-                self._count_and_commit(walk, models)
+                self._show_progress()
                 self._checkpoint.history.sample(self._run_id, self.summary)
                 count_metrics(self.summary, walk, HURRIED_VALUES)
         if any("sampled" in each for each in self.summary["metrics"].values()) and walk.done:
             count_metrics(self.summary, walk)  # out here, a signal can cut it short
         check_error_rate(walk)
 
-    def _measure_now_and_then(self, walk: Walk) -> None:
-        """The first time imports the statistics, while the model loads and not during a stop."""
-        if time.monotonic() - self._measured > SAMPLE_SECONDS and not walk.done:
+    def _sample_now_and_then(self, walk: Walk) -> None:
+        # Measuring first imports the statistics, which is best done while the model loads.
+        if walk.executor.sent and time.monotonic() - self._measured > SAMPLE_SECONDS:
             count_metrics(self.summary, walk, HURRIED_VALUES)
             self._measured = time.monotonic()
-
-    def _periodic_tasks(self, walk: Walk, models: ModelBackends) -> None:
-        """What must be done often, whatever the rows are doing."""
-        self._check_stop()
-        if (now := time.monotonic()) - self._committed > COMMIT_SECONDS:
-            self._committed = now
-            self._count_and_commit(walk, models)
-            check_error_rate(walk)
-        if now - self._sampled > SAMPLE_SECONDS:
-            self._sampled = now
+        if time.monotonic() - self._sampled > SAMPLE_SECONDS:
+            self._sampled = time.monotonic()
             self._checkpoint.history.sample(self._run_id, self.summary)
             log.info("rows %s, tokens %s", self.summary["rows"], self.summary["tokens"])
             self._advise(walk)
@@ -305,11 +305,11 @@ class Run:
             return self._relay(event.text)
         self.summary["restarts"] += 1
         self._checkpoint.history.sample(self._run_id, self.summary, event.reason)
-        return self._tell(f"The engine is restarting: {event.reason}")
+        return self._tell(text_of(event))
 
     def _advise(self, walk: Walk, is_final: bool = False) -> None:
         for warning in advice.on_low_mass(walk.plan, is_final):
-            self._warn(warning)
+            walk.plan.context.tell(warning)
         if not self._advised and (text := advice.on_repeated_columns(walk.plan, self._checkpoint)):
             self._advised = True
             self._tell(text)
@@ -327,9 +327,7 @@ class Run:
             self._tell(notice)
         self.summary["state"] = "complete" if walk.done else "stopped"
 
-    def _count_and_commit(self, walk: Walk, models: ModelBackends) -> None:
-        count_rows(self.summary, walk)
-        models.count_work(self.summary)
+    def _show_progress(self) -> None:
         self._commit()
         self._watcher.progress(self.summary)
 
@@ -364,18 +362,3 @@ class Run:
     def _tell(self, text: str) -> None:
         log.warning("%s", text)
         self._watcher.notice(text)
-
-
-def _unsaid(notice: str) -> None:
-    """The run's own plan says it."""
-
-
-@contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """The window's rows are many, and hold no cycles: scanning them took a fifth of the time."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)

@@ -46,11 +46,12 @@ class Signals:
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Raise only at a `check`, or at the end, so that the work is left in order."""
+        was_deferring = self._deferring
         self._deferring = True
         try:
             yield
         finally:
-            self._deferring = False
+            self._deferring = was_deferring
         self.check()
 
     def _raise(self, number: int, _: FrameType | None) -> None:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from functools import partial
 from typing import TypedDict, cast
 
 from pipeline.executor import Served
 from pipeline.feedback.wording import count
-from pipeline.job.steps import GenerateSpec
+from pipeline.job.steps import AsksModel, GenerateSpec
 from pipeline.records import Request, Score, keys
 from pipeline.records.calls import Result
 from pipeline.runner import fingerprint
-from pipeline.runner.survey import Inspector, survey
-from pipeline.runner.walk import Walk
+from pipeline.runner.backends import Inspector
+from pipeline.runner.session import VALIDATORS, CheckIn, LookAhead
 from pipeline.steps import Context
 from pipeline.steps.model_step import ModelStep
 from pipeline.store import Answers
@@ -37,8 +36,8 @@ class _Described(TypedDict):
 def on_unused_answers(
     context: Context,
     is_new_input: bool,
-    walk_aside: Callable[[], AbstractContextManager[Walk]],
-    attend: Callable[[], object],
+    look_ahead: LookAhead,
+    check_in: CheckIn,
 ) -> str | None:
     """Counting takes a walk, so it is done only after an edit that could have had this result."""
     answers = context.answers
@@ -51,12 +50,13 @@ def on_unused_answers(
     now["unused"] = before.get("unused", 0)
     notice = None
     if causes and (stored := answers.count_of_models()):
-        with answers.noting_uses(), walk_aside() as walk:
+        with answers.noting_uses(), look_ahead(VALIDATORS) as session:
+            walk = session.walk
             unfit: set[str] = set()
             walk.executor.attach(
                 Inspector(partial(_note_unfit, answers, unfit)), Request, Score, Served
             )
-            survey(walk, attend)
+            session.run(check_in)
             unused = stored - answers.count_of_models(only_used=True) + len(unfit)
             tally = walk.index.outcomes.tally()
             waiting = [walk.plan.steps[each.step] for each in tally if each.status == "pending"]
@@ -98,7 +98,7 @@ def _describe(context: Context) -> _Described:
         described[context.labels[location]] = {
             key.rstrip("_"): keys.digest(fingerprint.of_value(value, key, job, context.pin))
             for key, value in step
-            if key not in (*_HARMLESS, "steps")
+            if key not in (*_HARMLESS, "steps") and not _is_default_for_asks(step, key)
         }
     return _Described(
         steps=described,
@@ -107,6 +107,11 @@ def _describe(context: Context) -> _Described:
         redos=context.redos.version("all"),
         unused=0,
     )
+
+
+def _is_default_for_asks(step: object, key: str) -> bool:
+    """Most functions ask nothing, so an edit to the job's model is no edit to them."""
+    return isinstance(step, AsksModel) and key in AsksModel.model_fields
 
 
 def _causes(before: _Described, now: _Described, has_rows: bool) -> Iterator[str]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from pipeline.feedback.errors import JobError, Tell
 from pipeline.feedback.wording import count
-from pipeline.runner.survey import survey
-from pipeline.runner.walk import Walk
+from pipeline.runner.session import CheckIn, Session
 from pipeline.steps import Item
 from pipeline.steps.item import Calls
 from pipeline.store.redos import AskedCall
@@ -16,20 +15,20 @@ from pipeline.templates import Condition, RenderError
 
 
 def calls_where(
-    walk: Walk, source: str, steps: Collection[str], check_in: Callable[[], object], tell: Tell
+    session: Session, source: str, steps: Collection[str], check_in: CheckIn, tell: Tell
 ) -> list[AskedCall]:
     """Only the calls of those steps are returned."""
     test = Condition(source, "--where")
-    walk.plan.check_reads(test)
+    session.plan.check_reads(test)
     chosen: list[Calls] = []
 
     def note_end(item: Item) -> None:
         if item.status in ("kept", "filtered", "failed") and _is_true(test, item):
             chosen.append(item.calls)
 
-    walk.plan.context.traces_calls = True
-    walk.on_end = note_end
-    survey(walk, check_in)
+    session.plan.context.traces_calls = True
+    session.walk.on_end = note_end
+    session.run(check_in)
     tell(f"--where is true for {count(len(chosen), 'finished row')}.")
     return [call for call in _flattened(chosen) if call.step in steps]
 

@@ -106,7 +106,7 @@ def test_a_target_can_end_inside_a_row_or_run_out(project):
 
 
 def test_a_job_that_fails_wholesale_stops_early_with_its_cause(project, monkeypatch):
-    monkeypatch.setattr("pipeline.runner.run.COMMIT_SECONDS", 0)
+    monkeypatch.setattr("pipeline.runner.session.COMMIT_SECONDS", 0)
     project.input([f"{n} [[say nonsense]]" for n in range(3000)])
     with pytest.raises(RunError, match=r"(?s)max_error_rate.*at response: not one of the choices"):
         project.run(choices=["yes", "no"])
@@ -115,7 +115,7 @@ def test_a_job_that_fails_wholesale_stops_early_with_its_cause(project, monkeypa
 
 
 def test_quick_failures_at_the_head_do_not_stop_a_sound_job(project, monkeypatch):
-    monkeypatch.setattr("pipeline.runner.run.COMMIT_SECONDS", 0)
+    monkeypatch.setattr("pipeline.runner.session.COMMIT_SECONDS", 0)
     project.input([{"x": 1}] * 60 + ["[[error]]"] * 60 + [f"{n}" for n in range(300)])
     assert project.run()["rows"]["kept"] == 300
     with pytest.raises(RunError, match="120 of 420"):

@@ -12,7 +12,7 @@ import pipeline
 from pipeline import JobError, RunError, store
 from pipeline.job import load_job
 from pipeline.records import keys
-from pipeline.runner import claims, run, run_folder
+from pipeline.runner import claims, run_folder
 from tests import fakes
 from tests.outputs.helpers import contents
 
@@ -250,7 +250,7 @@ def during_the_run(project, monkeypatch, action):
     project.input([f"row {n}" for n in range(40)])
     project.job(run={"batch_size": 2})
     monkeypatch.setattr(fakes.FakeEngine, "step", step)
-    monkeypatch.setattr(run, "COMMIT_SECONDS", 0)
+    monkeypatch.setattr("pipeline.runner.session.COMMIT_SECONDS", 0)
 
 
 MISHAPS = {

@@ -71,7 +71,7 @@ def test_prune_cleans_up_after_the_rows_that_did_not_fail(project):
 
 
 def test_bad_rows_at_the_head_do_not_stop_a_job_that_is_within_its_rate(project, monkeypatch):
-    monkeypatch.setattr("pipeline.runner.run.COMMIT_SECONDS", 0)
+    monkeypatch.setattr("pipeline.runner.session.COMMIT_SECONDS", 0)
     project.input([{"id": n} | ({"text": "a"} if n >= 1200 else {}) for n in range(3000)])
     assert project.run(prompt="{{ text }} {{ id }}")["rows"]["kept"] == 1800
     with pytest.raises(RunError, match="of 3,000 rows failed"):

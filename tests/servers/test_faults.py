@@ -123,7 +123,7 @@ def test_a_row_that_the_server_will_not_take_fails_alone(project, server, reply,
 
 
 def test_a_server_that_refuses_every_row_is_not_sent_half_the_job(project, server, monkeypatch):
-    monkeypatch.setattr("pipeline.runner.run.COMMIT_SECONDS", 0)
+    monkeypatch.setattr("pipeline.runner.session.COMMIT_SECONDS", 0)
     project.input([str(n) for n in range(100)])
     server.reply = lambda body: error(400, "not that") if len(server.bodies) < 80 else server.hang()
     with pytest.raises(RunError, match=r"(?s)max_error_rate.*not that"):
