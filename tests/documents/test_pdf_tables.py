@@ -155,6 +155,18 @@ def test_a_justified_cell_stays_in_its_row():
     assert tables_in(page.read()) == [[header, *FARES[1:]]]
 
 
+@pytest.mark.parametrize(
+    ("cells", "wanted"),
+    [
+        (["Holm\nNess", "12\n7", "6\n3"], [["Holm", "12", "6"], ["Ness", "7", "3"]]),
+        (["Mean\nFare", "12\n(1)", "6\n(2)"], [["Mean Fare", "12 (1)", "6 (2)"]]),
+    ],
+)
+def test_cells_that_each_hold_two_figures(cells, wanted):
+    text = flowed(Table([FARES[0], cells, FARES[2]], style=GRID))
+    assert tables_in(text) == [[FARES[0], *wanted, FARES[2]]]
+
+
 def test_a_table_that_is_drawn_column_by_column():
     page = Drawn()
     for x, cells in zip((72, 160, 240), zip(*FARES, strict=True), strict=True):

@@ -19,6 +19,7 @@ Cell = list[Span]
 Wraps = dict[Span, Span]  # the later lines of cells, each with the line above it
 
 SAME_RULE = 3  # points. A double rule is one
+_UNFINISHED_FIGURE = ")]-\u2013"  # ends an error under its estimate, or half of a range
 
 
 def rows_of(
@@ -44,11 +45,19 @@ def rows_of(
             is_resumed = step > 1.9 and 2 < len(line) == len({columns[p] for p in between[at]})
             is_header = at <= header and len(lines) < len(between[at]) < len(columns) / 3
             goes_on = is_one_row or _goes_on(rows[-1], line, step, columns, wraps)
-            if (goes_on and not is_resumed) or (is_header and _is_stacked(rows[-1], line)):
+            is_new = is_resumed or _has_next_figures(above, line)
+            if (goes_on and not is_new) or (is_header and _is_stacked(rows[-1], line)):
                 rows[-1] += line
             else:
                 rows.append(list(line))
     return rows
+
+
+def _has_next_figures(above: Line, line: Line) -> bool:
+    """Whether it has a label and figures of its own, though one cell may hold both lines."""
+    if not 2 < len(line) == len(above) or not line[0].text[0].isupper():
+        return False
+    return all(is_figure(p) and p.text[-1] not in _UNFINISHED_FIGURE for p in above[1:] + line[1:])
 
 
 def _last_header_band(between: dict[int, list[Span]]) -> int:
