@@ -24,7 +24,7 @@ from pipeline.runner.publishing import rejected, write_rejected
 from pipeline.runner.redoing import RunFlags
 from pipeline.runner.run import Run
 from pipeline.runner.watcher import Watcher
-from pipeline.steps import Plan
+from pipeline.steps.plan import Plan
 from pipeline.store import shared
 from pipeline.workers import Worker
 from pipeline.workers.resident import resident

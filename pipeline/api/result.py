@@ -16,7 +16,7 @@ from pipeline.outputs import DatasetInfo
 from pipeline.outputs.arrow_types import TableBuilder
 from pipeline.records import values
 from pipeline.records.values import Columns, Value
-from pipeline.steps import Plan
+from pipeline.steps.plan import Plan
 from pipeline.store import Store
 
 _BATCH_ROWS = 1024

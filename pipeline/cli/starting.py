@@ -65,10 +65,10 @@ def schema() -> None:
 
 
 def job_schema() -> str:
-    from pipeline.job import Job
+    from pipeline.job.loading import json_schema
 
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return json.dumps(dialect | Job.model_json_schema(), indent=1)
+    return json.dumps(dialect | json_schema(), indent=1)
 
 
 @click.command()

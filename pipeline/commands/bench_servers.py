@@ -28,8 +28,8 @@ from pipeline.records.requests import TimedModel
 from pipeline.runner.session import Session
 from pipeline.servers import meeting
 from pipeline.servers.keys import check_keys
-from pipeline.steps import Plan
 from pipeline.steps.chunking import Tokens
+from pipeline.steps.plan import Plan
 
 _TIMEOUT = 3600.0  # a request may wait in the server's queue for all the others
 _ANSWER_KEYS = ("adapter_path", "chat_template", "template_args", "eos_tokens", "max_kv_size")

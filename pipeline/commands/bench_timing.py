@@ -15,7 +15,7 @@ from pipeline.records.engine import Setup
 from pipeline.runner.counts import causes
 from pipeline.runner.models import Pins
 from pipeline.runner.session import ALL_CODE, Session, first_rows, scratch_session
-from pipeline.steps import Item
+from pipeline.steps.item import Item
 
 Texts = dict[str, str]  # by step, row and turn, which are the same on any model
 CountTokens = Callable[[Request, Answer], int]

@@ -20,7 +20,7 @@ from pipeline.runner.models import Pins, check_addresses, served_models, setting
 from pipeline.runner.session import ALL_CODE, Session, scratch_session
 from pipeline.runner.signals import Signals
 from pipeline.runner.watcher import Watcher
-from pipeline.steps import Item
+from pipeline.steps.item import Item
 from pipeline.workers import start_worker
 
 

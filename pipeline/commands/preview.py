@@ -22,7 +22,7 @@ from pipeline.runner.run_folder import check_output
 from pipeline.runner.session import ALL_CODE, VALIDATORS, Session, first_rows, scratch_session
 from pipeline.runner.signals import Signals
 from pipeline.runner.watcher import Watcher
-from pipeline.steps import Item
+from pipeline.steps.item import Item
 from pipeline.workers import Notice, Restart, Worker, start_worker
 
 UPCOMING = 2000  # the requests whose prompts are looked at for shared prefixes

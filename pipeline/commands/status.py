@@ -55,8 +55,8 @@ def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary:
 
     Returns whether it did.
     """
-    read = [job.input, *(getattr(step, "against", None) for _, step in job.all_steps())]
-    if any(each and each.dataset and not Path(each.dataset).is_absolute() for each in read):
+    read = [job.input, *(each for _, step in job.all_steps() for each in step.inputs.values())]
+    if any(each.dataset and not Path(each.dataset).is_absolute() for each in read):
         return False  # its version would have to be asked of the Hub
     pins = Pins(job, checkpoint.answers, trusting=True)
     answers, source = checkpoint.answers, inputs.open_input(job.input, job.folder)

@@ -14,18 +14,19 @@ from pipeline.job.output import FORMAT_KEYS, RANKING_KEYS, Output
 from pipeline.job.run import Cluster
 from pipeline.job.steps import (
     EXCLUSIVE_KEYS,
-    OTHER_STEPS,
     CallsCode,
-    DedupSpec,
     GenerateSpec,
     Generating,
+    StepSpec,
     is_reference,
+    kind_of,
+    spec_class,
+    spec_classes,
 )
 from pipeline.records.values import Value
 
 _Written = Mapping[str, Value]
 
-_STEPS = (GenerateSpec, *OTHER_STEPS)
 _TYPO = 0.85  # difflib's ratio for a slip of about one letter
 _SERVER_SYNONYMS = {  # what OpenAI's clients call them
     **dict.fromkeys(["base_url", "api_base"], "did you mean url?"),
@@ -40,7 +41,6 @@ _EXCLUSIVE: dict[type[BaseModel], tuple[tuple[str, ...], ...]] = {
         ("messages", "completion"),
         *((half, key) for half in ("chosen", "rejected") for key in RANKING_KEYS),
     ),
-    DedupSpec: (("ngram", "similarity"), ("ngram", "embedding")),
     Cluster: (("address", "workers"),),
 }
 
@@ -57,8 +57,8 @@ def hint(job: _Written, location: Location) -> str:
         elsewhere = dict.fromkeys((name.rstrip("_") for name in STEP_KEYS), "belongs in a step")
     elif above[-2:-1] == ["steps"]:
         if section is GenerateSpec:  # as is any step whose kind is misspelled
-            valid += [kind.kind for kind in OTHER_STEPS if _could_be(kind, written)]
-        if key not in valid and (kinds := [s.kind for s in _STEPS if key in _fields(s)]):
+            valid += [kind.kind for kind in spec_classes()[1:] if _could_be(kind, written)]
+        if key not in valid and (kinds := [s.kind for s in spec_classes() if key in _fields(s)]):
             return f"it belongs in a {' or '.join(kinds)} step"
     elif above[-2:] == ["turns", "user"]:
         refused = ("turns", "when", "gold", "probabilities", "likelihood", "tools")
@@ -82,8 +82,8 @@ def _section_at(job: _Written, location: Location) -> tuple[type[BaseModel], _Wr
     value: Value = job
     for part in location:
         if isinstance(value, list) and isinstance(part, int):
-            step = value = value[part]
-            section = next((kind for kind in OTHER_STEPS if kind.kind in step), GenerateSpec)
+            value = value[part]
+            section = spec_class(kind_of(value))
         elif isinstance(value, dict):
             section, value = next(_sections(_fields(section)[str(part)])), value[part]
     return section, value if isinstance(value, dict) else {}
@@ -108,8 +108,8 @@ def _refused(section: type[BaseModel], written: _Written) -> Iterator[str]:
         yield from () if "choices" in written and "tools" not in written else ("probabilities",)
         yield from () if "tools" in written else ("tool_rounds",)
         yield from ("tools",) if written.get("probabilities") else ()
-    if section is DedupSpec and "similarity" not in written:
-        yield "embedding"
+    if issubclass(section, StepSpec):
+        yield from section.ruled_out(written)
     if section is Job and "steps" in written:
         yield from (key.rstrip("_") for key in STEP_KEYS)
     if issubclass(section, Input):
@@ -123,7 +123,7 @@ def _refused(section: type[BaseModel], written: _Written) -> Iterator[str]:
 
 def _could_be(kind: type[BaseModel], step: _Written) -> bool:
     """Whether a step of this kind has all of this one's keys that are not misspelled."""
-    known = (key for key in step if any(key in _fields(each) for each in _STEPS))
+    known = (key for key in step if any(key in _fields(each) for each in spec_classes()))
     return all(key in _fields(kind) for key in known)
 
 
@@ -145,7 +145,9 @@ def _fields(section: type[BaseModel]) -> dict[str, object]:
 
 
 def _sections(annotation: object) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+    if annotation is StepSpec:
+        yield from spec_classes()
+    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):
         yield from _sections(argument)

@@ -109,3 +109,10 @@ class Input(Section):
                 "lower them, or set input.limit"
             )
         return self
+
+
+class References(Input):
+    """The texts that rows must not repeat, such as a test set."""
+
+    text: Text
+    """A template for the text of each of its rows."""

@@ -17,15 +17,12 @@ from pipeline.job.output import Output
 from pipeline.job.run import Draft, RunSpec
 from pipeline.job.steps import (
     AsksModel,
-    ChunkSpec,
     GenerateSpec,
     Generating,
     LoopSpec,
     Simulation,
     Step,
     labels,
-    makes_pieces,
-    may_replace,
 )
 
 S = TypeVar("S", bound=Section)
@@ -83,8 +80,7 @@ class Job(Generating):
             nonlocal sampling
             if isinstance(step, LoopSpec):
                 return step.model_copy(update={"steps": [resolve(each) for each in step.steps]})
-            if isinstance(step, ChunkSpec) and step.unit == "tokens" and not step.model:
-                return step.model_copy(update={"model": self.model or _first_model(self.steps)})
+            step = step.with_defaults(self.model or _first_model(self.steps))
             if isinstance(step, AsksModel):
                 single = sampling.model_copy(update={"n": 1})
                 return cast(Step, inherit(step, self.model, single))
@@ -101,7 +97,7 @@ class Job(Generating):
 
     @property
     def has_pieces(self) -> bool:
-        return any(makes_pieces(step) for _, step in self.all_steps())
+        return any(step.makes_pieces for _, step in self.all_steps())
 
     def key_variables(self) -> dict[str, Location]:
         """The environment variables that hold its servers' keys, and where each is first named."""
@@ -134,7 +130,7 @@ class Job(Generating):
             raise Misplaced((key,), "this job has steps, so this key belongs in one of them")
         columns: set[str] = set()
         for location, step in self.all_steps():
-            if step.name in columns and not may_replace(step, in_loop=len(location) > 2):
+            if step.name in columns and not step.may_replace(in_loop=len(location) > 2):
                 raise Misplaced(location, f"two steps are named {step.name}; set name on each")
             columns.update([step.name] if step.name else [])
             if isinstance(step, GenerateSpec):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import cast
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
+from pydantic.json_schema import models_json_schema
 from pydantic_core import ErrorDetails
 
 from pipeline.feedback.errors import JobError
 from pipeline.job.document import Document, Origin, read_text, scalar
 from pipeline.job.hints import hint
 from pipeline.job.job import Job, Location, Misplaced
-from pipeline.job.steps import OTHER_STEPS, GenerateSpec, labels
+from pipeline.job.steps import ANY_STEP, GenerateSpec, kind_of, labels, spec_classes
 from pipeline.records.values import Value
 from pipeline.system.encoding import is_text
 
@@ -55,6 +57,16 @@ def _with_lists(value: object) -> object:
     if isinstance(value, dict):
         return {key: _with_lists(item) for key, item in value.items()}
     return list(map(_with_lists, value)) if isinstance(value, list | tuple) else value
+
+
+def json_schema() -> dict[str, Value]:
+    """Of a job file, for editors."""
+    kinds = spec_classes()
+    sections: list[type[BaseModel]] = [Job, *kinds]
+    _, schema = models_json_schema([(section, "validation") for section in sections])
+    any_step = {"anyOf": [{"$ref": f"#/$defs/{kind.__name__}"} for kind in kinds]}
+    schema = json.loads(json.dumps(schema).replace(json.dumps(ANY_STEP), json.dumps(any_step)))
+    return schema["$defs"].pop("Job") | schema
 
 
 class _RawJob:
@@ -176,8 +188,8 @@ def _written_steps(
 ) -> Iterator[tuple[list[str], tuple[str | None, str]]]:
     for number, step in enumerate(steps if isinstance(steps := holder.get("steps"), list) else ()):
         if isinstance(step, dict):
-            kind = next((each.kind for each in OTHER_STEPS if each.kind in step), "")
-            name = step.get("name") or (None if kind else GenerateSpec().name)
+            kind = kind_of(step)
+            name = step.get("name") or (GenerateSpec().name if kind == "generate" else None)
             yield (at := [*keys, "steps", str(number)]), (str(name) if name else None, kind)
             yield from _written_steps(step, at)
 

@@ -8,7 +8,7 @@ from collections import Counter
 from pydantic import BaseModel
 
 from pipeline.job.job import Job
-from pipeline.job.steps import GenerateSpec, PythonSpec, Step
+from pipeline.job.steps import CallsCode, GenerateSpec, Step
 from pipeline.records import keys
 
 _TAG = re.compile(r"\{[{%].*?[}%]\}", re.DOTALL)
@@ -35,9 +35,9 @@ def _asked(step: Step) -> object:
     if isinstance(step, GenerateSpec):
         model = step.model.name if step.model else None
         return [model, step.system, step.prompt, step.messages, step.turns, step.likelihood]
-    if isinstance(step, PythonSpec):
-        return step.python
     own = getattr(step, step.kind, "")  # such as the expression of a `set`
+    if isinstance(step, CallsCode):
+        return own
     return [step.kind, own if "{{" in str(own) else f"{{{{ {own} }}}}"]
 
 

@@ -1,27 +1,30 @@
-"""The steps of a job, as they are written."""
+"""The steps of a job, as they are written: the kinds, and the keys of `generate` and `while`.
+
+Any other kind has its keys in its own file, beside what it does.
+"""
 
 from __future__ import annotations
 
 import os
+import pkgutil
 import re
+from collections.abc import Iterator, Mapping
 from itertools import chain, count
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     BeforeValidator,
-    Discriminator,
     Field,
-    JsonValue,
     PlainValidator,
-    Tag,
+    SerializeAsAny,
     ValidationInfo,
+    WithJsonSchema,
     model_validator,
 )
 
 from pipeline.job.fields import (
     Count,
-    Fraction,
     Name,
     Natural,
     Section,
@@ -31,10 +34,25 @@ from pipeline.job.fields import (
     locate,
     reference,
 )
-from pipeline.job.generation import EmbedderOrName, ModelOrName, SamplingSpec, Thinking
+from pipeline.job.generation import ModelOrName, ModelSpec, SamplingSpec, Thinking
 from pipeline.job.input import Input
 from pipeline.job.output import Messages
 from pipeline.job.template_files import FilledTemplateText, TemplateText
+
+# Each kind of step, by its key. The class has the keys as its `Spec`.
+KINDS = {
+    "keep": "pipeline.steps.columns:Keep",
+    "dedup": "pipeline.steps.dedup.step:Dedup",
+    "set": "pipeline.steps.columns:Set",
+    "python": "pipeline.steps.python:Python",
+    "explode": "pipeline.steps.splits:Explode",
+    "chunk": "pipeline.steps.splits:Chunk",
+    "best": "pipeline.steps.groups:Best",
+    "vote": "pipeline.steps.groups:Vote",
+    "collect": "pipeline.steps.groups:Collect",
+    "cap": "pipeline.steps.cap:Cap",
+    "while": "pipeline.steps.flow:Loop",
+}
 
 EXCLUSIVE_KEYS = (
     ("prompt", "messages", "turns"),
@@ -46,7 +64,6 @@ TOOL_CHOICES = ("auto", "required", "none")
 REFERENCE = re.compile(r"[\w./-]+:[\w.]+")
 MAX_CONCURRENCY = 256
 MAX_ROUNDS = 1000
-MAX_NGRAM = 100
 TOOL_ROUNDS = 5
 _TOOL_FILE = re.compile(r"[^\n{|(]+\.(jsonl?|ya?ml)", re.IGNORECASE)
 _RULE = re.compile(r"::=|^\s*[?!]?(start\s*:|\w+\s*:\s)", re.MULTILINE)  # of EBNF or of Lark
@@ -71,7 +88,7 @@ def _grammar(value: object, info: ValidationInfo) -> Path | str:
     return value if isinstance(value, str) and _RULE.search(value) else locate(value, info)
 
 
-def _function(value: object) -> str:
+def function_reference(value: object) -> str:
     if not isinstance(value := reference(value), str) or not REFERENCE.fullmatch(value):
         raise ValueError(f"expected module:function, not {value}")
     return value
@@ -103,6 +120,34 @@ Schema = Annotated[
     PlainValidator(_schema, json_schema_input_type=dict[str, Any] | str),
 ]
 Grammar = Annotated[Path | str, PlainValidator(_grammar, json_schema_input_type=str)]
+
+
+class StepSpec(Section):
+    """The keys of a step, and what the rest of a job must know of it before it is compiled."""
+
+    kind: ClassVar[str]
+    makes_pieces: ClassVar[bool] = False
+    compares_rows: ClassVar[bool] = False  # with others from all over the input
+
+    name: Name | None = None
+
+    @classmethod
+    def ruled_out(cls, written: Mapping[str, object]) -> Iterator[str]:
+        """The keys that cannot be added to these, and so should not be suggested."""
+        yield from ()
+
+    def with_defaults(self, model: ModelSpec | None) -> Self:
+        """`model` is the job's, or else that of its first generating step."""
+        return self
+
+    def may_replace(self, in_loop: bool) -> bool:
+        """Whether it may be named as a column that rows have already."""
+        return in_loop or bool(getattr(self, "when", None))
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        """What it reads beside the job's rows, by key."""
+        return {}
 
 
 class Conditional(Section):
@@ -205,10 +250,12 @@ class Generating(CallsCode, Graded):
         return any(each is not None for each in (self.prompt, self.messages, self.turns))
 
 
-class GenerateSpec(Generating):
+class GenerateSpec(Generating, StepSpec):
     """Adds the model's answer as a column."""
 
     kind: ClassVar[str] = "generate"
+    name: Name = "response"
+    """The column that holds the answer."""
 
 
 class Simulation(Section):
@@ -234,59 +281,6 @@ class Simulation(Section):
 Generating.model_rebuild()  # now that Simulation exists, so that `Job` inherits whole fields
 
 
-class KeepSpec(Conditional):
-    """Filters rows."""
-
-    kind: ClassVar[str] = "keep"
-    keep: Text
-    """An expression that is true for the rows to keep."""
-    name: Name | None = None
-
-
-class References(Input):
-    """The texts that rows must not repeat, such as a test set."""
-
-    text: Text
-    """A template for the text of each of its rows."""
-
-
-class DedupSpec(Conditional):
-    """Keeps the first of each set of duplicates, in input order."""
-
-    kind: ClassVar[str] = "dedup"
-    dedup: Text
-    """A template for the text to compare."""
-    similarity: Annotated[Fraction, Field(gt=0)] | None = None
-    """Also drop texts at least this alike."""
-    embedding: EmbedderOrName | None = None
-    """A sentence-transformers model, which makes `similarity` a cosine."""
-    ngram: Annotated[Count, Field(le=MAX_NGRAM)] | None = None
-    """Drop texts that share a run of this many words."""
-    against: References | None = None
-    """Compare each row with this input, instead of with earlier rows."""
-    name: Name | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.ngram and (self.similarity or self.embedding):
-            other = "embedding" if self.embedding else "similarity"
-            raise ValueError(f"give only one of ngram and {other}; for both, write two steps")
-        if self.embedding and not self.similarity:
-            raise ValueError(
-                "embedding needs similarity, since each model has its own scale. Try 0.9, and "
-                "read the pairs on each side of it in the report"
-            )
-        return self
-
-
-class SetSpec(Graded):
-    """Adds a column from an expression."""
-
-    kind: ClassVar[str] = "set"
-    set: Text
-    name: Name
-
-
 class AsksModel(Section):
     """The defaults for what a function asks."""
 
@@ -294,103 +288,7 @@ class AsksModel(Section):
     sampling: SamplingSpec = Field(default_factory=SamplingSpec)
 
 
-class PythonSpec(AsksModel, CallsCode, Graded):
-    """Adds the result of a function, which is called with the row as a dict."""
-
-    kind: ClassVar[str] = "python"
-    python: Annotated[str, PlainValidator(_function, json_schema_input_type=str)]
-    """module:function"""
-    name: Name
-    with_: dict[str, JsonValue] = Field(default={}, alias="with")
-    """The function's keyword arguments."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.sampling.n > 1:
-            raise ValueError("a python step has no n; yield a list of Asks for several answers")
-        return self
-
-
-class ExplodeSpec(Conditional):
-    """Makes one row for each item of a list."""
-
-    kind: ClassVar[str] = "explode"
-    explode: Text
-    name: Name
-
-
-class ChunkSpec(Conditional):
-    """Makes one row for each piece of a text."""
-
-    kind: ClassVar[str] = "chunk"
-    chunk: Text
-    name: Name
-    size: Count = 2000
-    """The most characters, or tokens, in a piece."""
-    overlap: Natural = 0
-    unit: Literal["characters", "tokens"] = "characters"
-    """What size and overlap count."""
-    model: ModelOrName | None = None
-    """Whose tokens are counted. By default, the job's model."""
-    sections: bool = True
-    """Prefer to cut before a Markdown heading. Turn it off for code, where # starts a comment."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.overlap >= self.size:
-            raise ValueError("overlap must be less than size")
-        if self.model and self.unit != "tokens":
-            raise ValueError("model goes with unit: tokens")
-        return self
-
-
-class BestSpec(Conditional):
-    """Keeps the top row of each group."""
-
-    kind: ClassVar[str] = "best"
-    best: Text
-    """An expression for the score."""
-    by: Text | None = None
-    """An expression that names the group. By default, the samples of the latest n."""
-    top: Count | None = None
-    """Keep this many of each group."""
-    name: Name | None = None
-
-
-class VoteSpec(Graded):
-    """Keeps a group's first row with the commonest value."""
-
-    kind: ClassVar[str] = "vote"
-    vote: Text
-    """An expression for a row's vote."""
-    by: Text | None = None
-    """An expression that names the group. By default, the rows of the latest split."""
-    name: Name | None = None
-    """The column for the winner's share of its group."""
-
-
-class CollectSpec(Section):
-    """Makes one row of a group again, with a list of its values."""
-
-    kind: ClassVar[str] = "collect"
-    collect: Text
-    """An expression for a row's value."""
-    by: Text | None = None
-    """An expression that names the group. By default, the rows of the latest split."""
-    name: Name
-
-
-class CapSpec(Conditional):
-    """Keeps the first rows of each value, in input order."""
-
-    kind: ClassVar[str] = "cap"
-    cap: Count
-    by: Text
-    """An expression for the value."""
-    name: Name | None = None
-
-
-class LoopSpec(Conditional):
+class LoopSpec(Conditional, StepSpec):
     """Repeats its steps while an expression is true."""
 
     kind: ClassVar[str] = "while"
@@ -402,49 +300,30 @@ class LoopSpec(Conditional):
     """The column for a list of what each round set."""
 
 
-def _tag(step: object) -> str:
-    if isinstance(step, dict):
-        return next((f"<{kind.kind}>" for kind in OTHER_STEPS if kind.kind in step), "<generate>")
-    return f"<{getattr(step, 'kind', 'generate')}>"
+def kind_of(step: object) -> str:
+    """A step is known by the key that says what it does. One with none of those generates."""
+    written = step if isinstance(step, dict) else {}
+    return next((kind for kind in KINDS if kind in written), "generate")
 
 
-OTHER_STEPS = (
-    KeepSpec,
-    DedupSpec,
-    SetSpec,
-    PythonSpec,
-    ExplodeSpec,
-    ChunkSpec,
-    BestSpec,
-    VoteSpec,
-    CollectSpec,
-    CapSpec,
-    LoopSpec,
-)
-Step = Annotated[
-    Annotated[GenerateSpec, Tag("<generate>")]
-    | Annotated[KeepSpec, Tag("<keep>")]
-    | Annotated[DedupSpec, Tag("<dedup>")]
-    | Annotated[SetSpec, Tag("<set>")]
-    | Annotated[PythonSpec, Tag("<python>")]
-    | Annotated[ExplodeSpec, Tag("<explode>")]
-    | Annotated[ChunkSpec, Tag("<chunk>")]
-    | Annotated[BestSpec, Tag("<best>")]
-    | Annotated[VoteSpec, Tag("<vote>")]
-    | Annotated[CollectSpec, Tag("<collect>")]
-    | Annotated[CapSpec, Tag("<cap>")]
-    | Annotated[LoopSpec, Tag("<while>")],
-    Discriminator(_tag),
-]
+def spec_class(kind: str) -> type[StepSpec]:
+    """Imports the step's file, and only when a job needs it, since some take a while."""
+    spec: type[StepSpec] = pkgutil.resolve_name(KINDS[kind]).Spec if kind in KINDS else GenerateSpec
+    return spec
 
 
-def makes_pieces(step: Step) -> bool:
-    return isinstance(step, ChunkSpec | ExplodeSpec)
+def spec_classes() -> list[type[StepSpec]]:
+    return [spec_class(kind) for kind in ("generate", *KINDS)]
 
 
-def may_replace(step: Step, in_loop: bool) -> bool:
-    """Whether the step may be named as a column that rows have already."""
-    return in_loop or isinstance(step, ChunkSpec) or bool(getattr(step, "when", None))
+def _step(value: object, info: ValidationInfo) -> StepSpec:
+    if isinstance(value, StepSpec):
+        return value
+    return spec_class(kind_of(value)).model_validate(value, context=info.context)
+
+
+ANY_STEP = {"$comment": "any step"}  # stands for all kinds, until a JSON Schema is written
+Step = Annotated[StepSpec, PlainValidator(_step), WithJsonSchema(ANY_STEP), SerializeAsAny()]
 
 
 def labels(steps: list[tuple[str | None, str]]) -> list[str]:

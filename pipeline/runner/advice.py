@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pipeline import outputs
 from pipeline.feedback.wording import size
 from pipeline.records.values import find_column
-from pipeline.steps import Plan
+from pipeline.steps.plan import Plan
 from pipeline.steps.scoring import LOW_MASS, Probabilities
 from pipeline.store import Store
 

@@ -11,8 +11,9 @@ from pydantic import BaseModel
 from pipeline import inputs
 from pipeline.executor.stored_returns import are_unchanged
 from pipeline.job import Input, Job, generation
+from pipeline.job.input import References
 from pipeline.job.signatures import signatures
-from pipeline.job.steps import REFERENCE, References
+from pipeline.job.steps import REFERENCE
 from pipeline.records import Model, keys
 from pipeline.store import Answers, Store
 from pipeline.store.database import FORMAT

@@ -6,7 +6,7 @@ import heapq
 import math
 
 from pipeline.runner.window import OpenRow, Task
-from pipeline.steps.base import OrderedStep
+from pipeline.steps.base import Step
 from pipeline.steps.groups import GroupStep
 from pipeline.steps.plan import Plan
 from pipeline.store import Event, NewOutcome
@@ -39,9 +39,9 @@ class Line:
 
 
 class Gate(Line):
-    """Gives tasks their turns at an `OrderedStep`."""
+    """Gives tasks their turns at a step that `is_ordered`."""
 
-    def __init__(self, step: OrderedStep) -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__(step.number)
         self._ordered = step
         self._due: list[Task] = []

@@ -16,11 +16,10 @@ from pipeline.runner import fingerprint
 from pipeline.runner.ordering import enqueue
 from pipeline.runner.own_output import check_own_output_unread
 from pipeline.runner.run_folder import answers_folder
-from pipeline.steps import Plan
 from pipeline.steps.base import Failed
-from pipeline.steps.dedup import Dedup
 from pipeline.steps.exports import ADDED_META_KEYS
 from pipeline.steps.exports.splits import held_out_files, job_outputs
+from pipeline.steps.plan import Plan
 from pipeline.steps.splits import Pieces
 from pipeline.store import Answers, Queued, Store
 from pipeline.store.answers import Piece
@@ -131,7 +130,7 @@ def _reset_outcomes(plan: Plan, index: Store, tick: Tick) -> None:
         table.clear()
     enqueue(plan, index, tick)
     facts = index.facts
-    facts.checks = [step.prepare(tick) for step in plan.steps if isinstance(step, Dedup)]
+    facts.checks = [check for step in plan.steps if (check := step.prepare(tick))]
     facts.steps = [step.label for step in plan.steps]
     facts.scored = 0
     facts.modules = []

@@ -21,7 +21,7 @@ from pipeline.store import Answers
 from pipeline.system import extras
 
 if TYPE_CHECKING:
-    from pipeline.steps import Plan
+    from pipeline.steps.plan import Plan
 
 
 class Pins:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from pipeline.inputs.conversations import REQUEST_COLUMNS
 from pipeline.records import values
-from pipeline.steps import Plan
+from pipeline.steps.plan import Plan
 from pipeline.store import Store
 
 _TICK_ROWS = 256

@@ -9,7 +9,6 @@ from pathlib import Path
 from pipeline import inputs, outputs
 from pipeline.feedback.errors import JobError
 from pipeline.job import Input, Job
-from pipeline.job.steps import DedupSpec
 from pipeline.outputs.replacing import Backups
 from pipeline.runner.run_folder import is_cached, locate, written_versions
 
@@ -48,8 +47,8 @@ def check_own_output_unread(job: Job, source: inputs.Source) -> None:
 def _side_inputs(job: Job) -> Iterator[tuple[str, Input, inputs.Source]]:
     specs = [(f"tables.{name}", Input(path=[path])) for name, path in job.tables.items()]
     for location, step in job.all_steps():
-        if isinstance(step, DedupSpec) and step.against:
-            specs.append((".".join(map(str, [*location, "against"])), step.against))
+        for key, spec in step.inputs.items():
+            specs.append((".".join(map(str, [*location, key])), spec))
     for key, spec in specs:
         is_on_hub = spec.dataset and not (job.folder / spec.dataset).exists()
         if not is_on_hub:

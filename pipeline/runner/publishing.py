@@ -10,7 +10,7 @@ from pipeline import inputs, outputs
 from pipeline.feedback.summary import Summary
 from pipeline.job import Job
 from pipeline.records import values
-from pipeline.steps import Plan
+from pipeline.steps.plan import Plan
 from pipeline.store import Outcome, Store
 from pipeline.system.atomic import atomic_file
 

@@ -9,7 +9,7 @@ from pipeline import store
 from pipeline.feedback.errors import JobError, Tell
 from pipeline.feedback.wording import count
 from pipeline.job import Job
-from pipeline.steps import Plan
+from pipeline.steps.plan import Plan
 from pipeline.store.database import COMPANIONS
 from pipeline.store.redos import AskedCall, Flag, Reach, Redo, Redos
 

@@ -42,7 +42,7 @@ from pipeline.runner.unused import on_unused_answers
 from pipeline.runner.walk import Walk
 from pipeline.runner.watcher import Watcher
 from pipeline.runner.where import calls_where
-from pipeline.steps import Plan
+from pipeline.steps.plan import Plan
 from pipeline.store.redos import Redos
 from pipeline.system import open_files
 from pipeline.workers import Notice, Restart, Worker, start_worker

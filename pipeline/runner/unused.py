@@ -14,7 +14,7 @@ from pipeline.records.calls import Result
 from pipeline.runner import fingerprint
 from pipeline.runner.backends import Inspector
 from pipeline.runner.session import VALIDATORS, CheckIn, LookAhead
-from pipeline.steps import Context
+from pipeline.steps.base import Context
 from pipeline.steps.model_step import ModelStep
 from pipeline.store import Answers
 

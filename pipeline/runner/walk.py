@@ -17,7 +17,7 @@ from pipeline.records.calls import Call, Invocation, Lookup, Result, Returned, U
 from pipeline.runner.gates import Ending, Gate, Line, Target
 from pipeline.runner.recorder import Recorder
 from pipeline.runner.window import ITEM_BYTES, Children, OpenRow, Task, Window
-from pipeline.steps.base import End, Fork, OrderedStep, Pending, Response, Turn
+from pipeline.steps.base import End, Fork, Pending, Response, Turn
 from pipeline.steps.flow import run_steps
 from pipeline.steps.groups import GroupStep
 from pipeline.steps.item import Item, extended
@@ -330,7 +330,7 @@ class Walk:
         steps = self.plan.steps
         self.window = Window(self.index.spool)
         self._ready: deque[tuple[Task, Response | Unavailable]] = deque()
-        self._gates = [Gate(step) for step in steps if isinstance(step, OrderedStep)]
+        self._gates = [Gate(step) for step in steps if step.is_ordered]
         self._lines: list[Line] = [*self._gates]
         self._incomplete: list[int] = []  # the `by` steps that have yet to see all rows
         for step in steps:

@@ -8,8 +8,7 @@ from collections.abc import Collection
 from pipeline.feedback.errors import JobError, Tell
 from pipeline.feedback.wording import count
 from pipeline.runner.session import CheckIn, Session
-from pipeline.steps import Item
-from pipeline.steps.item import Calls
+from pipeline.steps.item import Calls, Item
 from pipeline.store.redos import AskedCall
 from pipeline.templates import Condition, RenderError
 

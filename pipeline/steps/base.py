@@ -13,9 +13,10 @@ from pipeline.job import Job
 from pipeline.job.generation import AnyModel
 from pipeline.job.job import Location
 from pipeline.job.signatures import signatures
-from pipeline.job.steps import CallsCode
+from pipeline.job.steps import CallsCode, StepSpec
 from pipeline.records import Answer, Model, Request, keys, values
 from pipeline.records.calls import Call, Code, Invocation, Lookup, Returned
+from pipeline.records.rows import DuplicateCheck
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.item import Cuts, Item
 from pipeline.store import Answers, Parent, Status, Store, names
@@ -157,8 +158,11 @@ class Context:
 
 
 class Step:
-    """Sees each item alone, unless it is an `OrderedStep` or a `GroupStep`."""
+    """What a job does to each row. `CONTRIBUTING.md` shows how to add a kind."""
 
+    Spec: ClassVar[type[StepSpec]]  # its keys in a job file
+    is_ordered = False  # whether it compares a row with earlier ones, and so yields a `Turn`
+    batch_size = 1  # how many turns it would rather be shown at once, by `look_ahead`
     calls = False  # whether it makes calls, whose results are stored
     fan_out: int | None = 1  # how many rows one becomes, if that is known beforehand
     may_replace = False  # whether its column may be one that the row has already
@@ -177,6 +181,12 @@ class Step:
     def apply(self, item: Item) -> Routine[Split | None] | Split | None:
         """Change the item, or split it. A step that must wait is a generator. Raises `Ended`."""
         raise NotImplementedError
+
+    def prepare(self, tick: Callable[[int], object]) -> DuplicateCheck | None:
+        """Called once for a job's index, before any row. Returns what the report should list."""
+
+    def look_ahead(self, turns: list[Turn]) -> None:
+        """These will be taken next."""
 
     def skip(self, item: Item) -> None:
         """Called instead of `apply` where `when` is false."""
@@ -265,15 +275,6 @@ class Step:
 
     def condition(self, source: str, key: str) -> Condition:
         return self.compile(Condition, source, key)
-
-
-class OrderedStep(Step):
-    """Compares an item with earlier ones, and so yields a `Turn` before it decides."""
-
-    batch_size = 1  # how many turns it would rather be shown at once, by `look_ahead`
-
-    def look_ahead(self, turns: list[Turn]) -> None:
-        """These will be taken next."""
 
 
 def salt_of(redo: Redo | None) -> list[int | str]:

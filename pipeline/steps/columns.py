@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
+from pipeline.job.fields import Name, Text
 from pipeline.job.job import Location
-from pipeline.job.steps import KeepSpec, SetSpec
+from pipeline.job.steps import (
+    Conditional,
+    Graded,
+    StepSpec,
+)
 from pipeline.steps.base import Context, Failed, Filtered, Step, storable
 from pipeline.steps.item import Item
 from pipeline.steps.truncation import trace
@@ -18,7 +25,17 @@ class Read(Step):
             raise Failed(item.origin.error)
 
 
+class KeepSpec(Conditional, StepSpec):
+    """Filters rows."""
+
+    kind: ClassVar[str] = "keep"
+    keep: Text
+    """An expression that is true for the rows to keep."""
+
+
 class Keep(Step):
+    Spec = KeepSpec
+
     def __init__(self, context: Context, location: Location, name: str, spec: KeepSpec) -> None:
         super().__init__(context, location, name)
         self._test = self.condition(spec.keep, "keep")
@@ -28,7 +45,17 @@ class Keep(Step):
             raise Filtered(f"not true: {self._test.source}")
 
 
+class SetSpec(Graded, StepSpec):
+    """Adds a column from an expression."""
+
+    kind: ClassVar[str] = "set"
+    set: Text
+    name: Name
+
+
 class Set(Step):
+    Spec = SetSpec
+
     def __init__(self, context: Context, location: Location, name: str, spec: SetSpec) -> None:
         super().__init__(context, location, name)
         self._value = self.compile(expression_or_template, spec.set, "set")

@@ -7,41 +7,24 @@ whose group could not be meant.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+import pkgutil
 from dataclasses import dataclass, field, replace
 
 from pipeline.feedback.errors import JobError
 from pipeline.job.job import Location, body
-from pipeline.job.steps import GenerateSpec, LoopSpec, may_replace
-from pipeline.job.steps import Step as StepSpec
-from pipeline.steps.base import Context, OrderedStep, Step
-from pipeline.steps.cap import Cap
-from pipeline.steps.columns import Keep, Read, Set
-from pipeline.steps.dedup import dedup_step
+from pipeline.job.steps import KINDS, GenerateSpec, LoopSpec, StepSpec
+from pipeline.steps.base import Context, Step
+from pipeline.steps.columns import Read
 from pipeline.steps.exports import ADDED_META_KEYS, Chat, export_step
 from pipeline.steps.flow import Action, Loop, Node, Stage, keep
 from pipeline.steps.gold import Gold
-from pipeline.steps.groups import Best, Collect, Group, GroupStep, Ranking, Vote
+from pipeline.steps.groups import Collect, Group, GroupStep, Ranking
 from pipeline.steps.model_step import ModelStep
-from pipeline.steps.python import Python
 from pipeline.steps.scoring import model_step
-from pipeline.steps.splits import Chunk, Explode, Pieces, Samples, Splitting
+from pipeline.steps.splits import Pieces, Samples, Splitting
 
 MAX_STEPS = 10_000  # over all rounds
 
-_KINDS: dict[str, Callable[..., Step]] = {
-    "keep": Keep,
-    "dedup": dedup_step,
-    "set": Set,
-    "python": Python,
-    "explode": Explode,
-    "chunk": Chunk,
-    "best": Best,
-    "vote": Vote,
-    "collect": Collect,
-    "cap": Cap,
-    "while": Loop,
-}
 _META_KEYS = ("id", "sample", "source", *ADDED_META_KEYS)
 
 
@@ -118,8 +101,8 @@ class Compiler:
             step: Step = self._generate(location, spec)
         else:
             name = spec.name or context.labels[location]
-            step = _KINDS[spec.kind](context, location, name, spec)
-        step.may_replace = may_replace(spec, in_loop=bool(scope.outer))
+            step = pkgutil.resolve_name(KINDS[spec.kind])(context, location, name, spec)
+        step.may_replace = spec.may_replace(in_loop=bool(scope.outer))
 
         stage = Stage(step)
         if test := getattr(spec, "when", None):
@@ -218,7 +201,7 @@ class Compiler:
             step = stage.step
             if step.may_replace or isinstance(step, Collect) or optional & step.columns.keys():
                 return  # it may replace the text that the output would have refused
-            if isinstance(step, OrderedStep | GroupStep):
+            if step.is_ordered or isinstance(step, GroupStep):
                 stage.screen = self.export.refuse_truncated
 
     def _generate(self, location: Location, spec: GenerateSpec) -> ModelStep:
@@ -268,7 +251,7 @@ def _columns(sources: list[Step], optional: bool = False) -> list[str]:
 
 def _key_for_all_rows(spec: StepSpec) -> str | None:
     """The key that makes a step compare rows from all over the input, if it has one."""
-    if spec.kind in ("dedup", "cap"):
+    if spec.compares_rows:
         return spec.kind
     return "by" if getattr(spec, "by", None) else None
 

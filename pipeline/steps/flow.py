@@ -145,6 +145,8 @@ class Stage:
 class Loop(Step):
     """The `while` step."""
 
+    Spec = LoopSpec
+
     def __init__(self, context: Context, location: Location, name: str, spec: LoopSpec) -> None:
         super().__init__(context, location, name)
         self._test = self.condition(spec.while_, "while")

@@ -15,8 +15,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import ClassVar, cast
 
+from pipeline.job.fields import Count, Name, Text
 from pipeline.job.job import Location
-from pipeline.job.steps import BestSpec, CollectSpec, VoteSpec
+from pipeline.job.steps import Conditional, Graded, StepSpec
 from pipeline.records import keys, values
 from pipeline.records.values import Value
 from pipeline.steps.base import (
@@ -227,7 +228,21 @@ class Ranking(GroupStep):
         raise Failed(f"the score {self._score.source} is not a number: {brief(value)}")
 
 
+class BestSpec(Conditional, StepSpec):
+    """Keeps the top row of each group."""
+
+    kind: ClassVar[str] = "best"
+    best: Text
+    """An expression for the score."""
+    by: Text | None = None
+    """An expression that names the group. By default, the samples of the latest n."""
+    top: Count | None = None
+    """Keep this many of each group."""
+
+
 class Best(Ranking):
+    Spec = BestSpec
+
     def __init__(self, context: Context, location: Location, name: str, spec: BestSpec) -> None:
         super().__init__(context, location, name)
         self.rank_by(spec.best, "best")
@@ -245,7 +260,20 @@ class Best(Ranking):
         return others | {member.sort_key: Verdict(None) for member in best}
 
 
+class VoteSpec(Graded, StepSpec):
+    """Keeps a group's first row with the commonest value."""
+
+    kind: ClassVar[str] = "vote"
+    vote: Text
+    """An expression for a row's vote."""
+    by: Text | None = None
+    """An expression that names the group. By default, the rows of the latest split."""
+    name: Name | None = None
+    """The column for the winner's share of its group."""
+
+
 class Vote(GroupStep):
+    Spec = VoteSpec
     speaks_for_all = True
 
     def __init__(self, context: Context, location: Location, name: str, spec: VoteSpec) -> None:
@@ -287,9 +315,21 @@ class Vote(GroupStep):
         return winner, share
 
 
+class CollectSpec(StepSpec):
+    """Makes one row of a group again, with a list of its values."""
+
+    kind: ClassVar[str] = "collect"
+    collect: Text
+    """An expression for a row's value."""
+    by: Text | None = None
+    """An expression that names the group. By default, the rows of the latest split."""
+    name: Name
+
+
 class Collect(GroupStep):
     """The row that goes on is the one that was split, or under `by` the group's first."""
 
+    Spec = CollectSpec
     speaks_for_all = True
     fan_out = None
 

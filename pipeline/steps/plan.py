@@ -11,7 +11,7 @@ from pipeline import inputs
 from pipeline.feedback.errors import JobError
 from pipeline.job import Input
 from pipeline.records.values import Columns, Value, find_column
-from pipeline.steps.base import Context, OrderedStep, Step
+from pipeline.steps.base import Context, Step
 from pipeline.steps.compiler import Compiler
 from pipeline.steps.exports.splits import group_by_prompt, group_of
 from pipeline.steps.item import Cuts, Item, Origin
@@ -56,7 +56,7 @@ class Plan:
     @property
     def in_order(self) -> bool:
         """Whether rows are decided in input order, and so should be started in it."""
-        return bool(self.context.job.target) or any(isinstance(s, OrderedStep) for s in self.steps)
+        return bool(self.context.job.target) or any(step.is_ordered for step in self.steps)
 
     @property
     def is_cut_by_limit(self) -> bool:

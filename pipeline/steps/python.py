@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import cast
+from typing import Annotated, ClassVar, Self, cast
+
+from pydantic import Field, JsonValue, PlainValidator, model_validator
 
 from pipeline.feedback.errors import JobError
+from pipeline.job.fields import Name
 from pipeline.job.job import Location
-from pipeline.job.steps import PythonSpec
+from pipeline.job.steps import AsksModel, CallsCode, Graded, StepSpec, function_reference
 from pipeline.records import keys
 from pipeline.records.calls import Arguments, Asked, Invocation, Returned
 from pipeline.records.values import Columns, Value
@@ -22,7 +25,25 @@ from pipeline.store.redos import Redo
 MAX_YIELDS = 1000  # for one row
 
 
+class PythonSpec(AsksModel, CallsCode, Graded, StepSpec):
+    """Adds the result of a function, which is called with the row as a dict."""
+
+    kind: ClassVar[str] = "python"
+    python: Annotated[str, PlainValidator(function_reference, json_schema_input_type=str)]
+    """module:function"""
+    name: Name
+    with_: dict[str, JsonValue] = Field(default={}, alias="with")
+    """The function's keyword arguments."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.sampling.n > 1:
+            raise ValueError("a python step has no n; yield a list of Asks for several answers")
+        return self
+
+
 class Python(Step):
+    Spec = PythonSpec
     calls = True
 
     def __init__(self, context: Context, location: Location, name: str, spec: PythonSpec) -> None:

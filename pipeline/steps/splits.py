@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import ClassVar, Literal, Self
+
+from pydantic import model_validator
 
 from pipeline.feedback.errors import JobError
+from pipeline.job.fields import Count, Name, Natural, Text
+from pipeline.job.generation import ModelOrName, ModelSpec
 from pipeline.job.job import Location
-from pipeline.job.steps import ChunkSpec, ExplodeSpec, makes_pieces
+from pipeline.job.steps import (
+    Conditional,
+    StepSpec,
+)
 from pipeline.records.values import Value, find_column
 from pipeline.steps import truncation
 from pipeline.steps.base import Context, Failed, Filtered, Split, Step, brief, storable
@@ -60,7 +68,7 @@ class Pieces(Splitting):
     def __init__(self, context: Context, location: Location, name: str) -> None:
         super().__init__(context, location, name)
         # After a `collect`, the same row may be split again.
-        splits = [at for at, step in context.job.all_steps() if makes_pieces(step)]
+        splits = [at for at, step in context.job.all_steps() if step.makes_pieces]
         self._ordinal = splits.index(location)
 
     def pieces(self, item: Item) -> Sequence[Value]:
@@ -95,7 +103,18 @@ class Pieces(Splitting):
         return names.of_pieces(self.context.answers, split, item.origin.name, pieces, origin)
 
 
+class ExplodeSpec(Conditional, StepSpec):
+    """Makes one row for each item of a list."""
+
+    kind: ClassVar[str] = "explode"
+    makes_pieces: ClassVar[bool] = True
+    explode: Text
+    name: Name
+
+
 class Explode(Pieces):
+    Spec = ExplodeSpec
+
     def __init__(self, context: Context, location: Location, name: str, spec: ExplodeSpec) -> None:
         super().__init__(context, location, name)
         self._items = self.expression(spec.explode, "explode")
@@ -107,7 +126,43 @@ class Explode(Pieces):
         return storable(pieces)
 
 
+class ChunkSpec(Conditional, StepSpec):
+    """Makes one row for each piece of a text."""
+
+    kind: ClassVar[str] = "chunk"
+    makes_pieces: ClassVar[bool] = True
+    chunk: Text
+    name: Name
+    size: Count = 2000
+    """The most characters, or tokens, in a piece."""
+    overlap: Natural = 0
+    unit: Literal["characters", "tokens"] = "characters"
+    """What size and overlap count."""
+    model: ModelOrName | None = None
+    """Whose tokens are counted. By default, the job's model."""
+    sections: bool = True
+    """Prefer to cut before a Markdown heading. Turn it off for code, where # starts a comment."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.overlap >= self.size:
+            raise ValueError("overlap must be less than size")
+        if self.model and self.unit != "tokens":
+            raise ValueError("model goes with unit: tokens")
+        return self
+
+    def with_defaults(self, model: ModelSpec | None) -> Self:
+        if self.unit == "tokens" and not self.model:
+            return self.model_copy(update={"model": model})
+        return self
+
+    def may_replace(self, in_loop: bool) -> bool:
+        return True
+
+
 class Chunk(Pieces):
+    Spec = ChunkSpec
+
     def __init__(self, context: Context, location: Location, name: str, spec: ChunkSpec) -> None:
         super().__init__(context, location, name)
         self._text = self.compile(expression_or_template, spec.chunk, "chunk")

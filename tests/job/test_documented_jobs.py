@@ -11,8 +11,9 @@ from pipeline import store
 from pipeline.job import load_job
 from pipeline.job.document import Document
 from pipeline.records import Model
-from pipeline.steps import Context, Plan
+from pipeline.steps.base import Context
 from pipeline.steps.lint import lint
+from pipeline.steps.plan import Plan
 from tests.conftest import ROOT
 from tests.fakes import inspect
 

@@ -8,8 +8,9 @@ from pipeline import store
 from pipeline.feedback.errors import JobError
 from pipeline.job import load_job
 from pipeline.records import Model
-from pipeline.steps import Context, Plan
+from pipeline.steps.base import Context
 from pipeline.steps.lint import lint
+from pipeline.steps.plan import Plan
 from pipeline.templates import Condition, Template
 from pipeline.templates.inference import infer
 from pipeline.templates.schemas import Schema

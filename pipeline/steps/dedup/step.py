@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, ClassVar, Self, cast
+
+from pydantic import Field, model_validator
 
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.wording import count, file_line, public_name
+from pipeline.job.fields import Count, Fraction, Text
+from pipeline.job.generation import EmbedderOrName
+from pipeline.job.input import Input, References
 from pipeline.job.job import Location
-from pipeline.job.steps import DedupSpec, References
+from pipeline.job.steps import (
+    Conditional,
+    StepSpec,
+)
 from pipeline.records.rows import DuplicateCheck
 from pipeline.records.values import composed
-from pipeline.steps.base import Context, Filtered, OrderedStep, Routine, Step, Turn
+from pipeline.steps.base import Context, Filtered, Routine, Step, Turn
 from pipeline.steps.dedup.cosine import CosineIndex
 from pipeline.steps.dedup.embedding import Embedder
 from pipeline.steps.dedup.index import ExactIndex, Passage, TextIndex
@@ -22,14 +30,55 @@ from pipeline.steps.item import Item, Origin
 from pipeline.templates import RenderError, Template
 from pipeline.templates.braces import check_braces
 
+MAX_NGRAM = 100
 _BLOCK = 256  # rows whose vectors are compared in one product
 
 
-def dedup_step(context: Context, location: Location, name: str, spec: DedupSpec) -> Dedup:
-    return (Against if spec.against else Unique)(context, location, name, spec)
+class DedupSpec(Conditional, StepSpec):
+    """Keeps the first of each set of duplicates, in input order."""
+
+    kind: ClassVar[str] = "dedup"
+    compares_rows: ClassVar[bool] = True
+    dedup: Text
+    """A template for the text to compare."""
+    similarity: Annotated[Fraction, Field(gt=0)] | None = None
+    """Also drop texts at least this alike."""
+    embedding: EmbedderOrName | None = None
+    """A sentence-transformers model, which makes `similarity` a cosine."""
+    ngram: Annotated[Count, Field(le=MAX_NGRAM)] | None = None
+    """Drop texts that share a run of this many words."""
+    against: References | None = None
+    """Compare each row with this input, instead of with earlier rows."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.ngram and (self.similarity or self.embedding):
+            other = "embedding" if self.embedding else "similarity"
+            raise ValueError(f"give only one of ngram and {other}; for both, write two steps")
+        if self.embedding and not self.similarity:
+            raise ValueError(
+                "embedding needs similarity, since each model has its own scale. Try 0.9, and "
+                "read the pairs on each side of it in the report"
+            )
+        return self
+
+    @classmethod
+    def ruled_out(cls, written: Mapping[str, object]) -> Iterator[str]:
+        if "ngram" in written:
+            yield "similarity"
+        if "similarity" in written or "embedding" in written:
+            yield "ngram"
+        if "similarity" not in written or "ngram" in written:
+            yield "embedding"
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        return {"against": self.against} if self.against else {}
 
 
 class Dedup(Step):
+    Spec = DedupSpec
+
     def __init__(self, context: Context, location: Location, name: str, spec: DedupSpec) -> None:
         super().__init__(context, location, name)
         self.spec = spec
@@ -39,15 +88,17 @@ class Dedup(Step):
         if spec.embedding:
             self._embedder = Embedder(self, cast(CosineIndex, self.index), spec.embedding)
             self.calls = True
+            self.batch_size = _BLOCK
+        self.is_ordered = not spec.against
+        self._references = _References(self, spec.against) if spec.against else None
 
     def prepare(self, tick: Callable[[int], object]) -> DuplicateCheck:
-        """Called once for a job's index, before any row."""
         return DuplicateCheck(
             step=self.label,
             key=str(self.location),
             method=self.index.method,
             threshold=self.spec.similarity,
-            against=None,
+            against=self._references.add_to(self.index, tick) if self._references else None,
         )
 
     def _passage(self, item: Item) -> Routine[Passage]:
@@ -59,39 +110,40 @@ class Dedup(Step):
         windows = yield from self._embedder.embed(text, item)
         return Passage(item.sort_key, row, text, windows)
 
-
-class Unique(Dedup, OrderedStep):
-    def __init__(self, context: Context, location: Location, name: str, spec: DedupSpec) -> None:
-        super().__init__(context, location, name, spec)
-        self.batch_size = _BLOCK if spec.embedding else 1
-
     def look_ahead(self, turns: list[Turn]) -> None:
         self.index.look_ahead([cast(Passage, turn.preview) for turn in turns])
 
     def apply(self, item: Item) -> Routine[None]:
         passage = yield from self._passage(item)
-        yield Turn(passage)
-        if reason := self.index.claim(passage):
+        if self._references:
+            reason = self.index.find(passage)
+        else:
+            yield Turn(passage)
+            reason = self.index.claim(passage)
+        if reason:
             raise Filtered(reason)
 
 
-class Against(Dedup):
-    """The references go into the index as if they came before every row, and no row does."""
+class _References:
+    """The texts of `against`. They go into the index before every row, and no row does."""
 
-    def __init__(self, context: Context, location: Location, name: str, spec: DedupSpec) -> None:
-        super().__init__(context, location, name, spec)
-        self._input = cast(References, spec.against)
+    def __init__(self, step: Step, against: References) -> None:
+        self._step = step
+        self._input = against
         # Not among `templates`, which are checked against the job's own columns.
-        template = Template(self._input.text, self.where("against", "text"))
+        template = Template(self._input.text, step.where("against", "text"))
         self._reference = _varying(template, self._input.text)
 
-    def prepare(self, tick: Callable[[int], object]) -> DuplicateCheck:
-        source, total = inputs.open_input(self._input, self.context.job.folder), 0
-        for number, row in enumerate(source.rows(self.context.extractions)):
+    def add_to(self, index: TextIndex, tick: Callable[[int], object]) -> str:
+        """Returns what they are, in words."""
+        context = self._step.context
+        source = inputs.open_input(self._input, context.job.folder)
+        total = 0
+        for number, row in enumerate(source.rows(context.extractions)):
             name = file_line(row.file, row.line)
             place = file_line(source.places.get(row.file, row.file), row.line)
             if row.error:  # or else whatever it holds would pass unchecked
-                raise JobError(f"{self.where('against')}: {place}: {row.error}")
+                raise JobError(f"{self._step.where('against')}: {place}: {row.error}")
             sort_key = number.to_bytes(16)  # a row's begins with its position, which is 1 or more
             scope = Item(
                 Origin(0, name, row.columns, {}, name), sort_key, name, row.columns, {"id": name}
@@ -106,7 +158,7 @@ class Against(Dedup):
                     f"{self._reference.where}: {place}: {error}; it has {have}"
                 ) from None
             if text.strip():
-                self.index.add(Passage(sort_key, name, text))
+                index.add(Passage(sort_key, name, text))
                 total += 1
             if number % _BLOCK == 0:
                 tick(number)
@@ -114,8 +166,8 @@ class Against(Dedup):
         if not total:
             raise JobError(f"{self._reference.where}: this is empty for every row")
         for notice in source.notices:
-            self.context.tell(notice)
-        return super().prepare(tick) | {"against": f"{count(total, 'text')} of {self._title()}"}
+            context.tell(notice)
+        return f"{count(total, 'text')} of {self._title()}"
 
     def _title(self) -> str:
         """What a card calls the references."""
@@ -123,11 +175,6 @@ class Against(Dedup):
             return public_name(self._input.dataset)
         names = ["a folder" if path.is_dir() else path.name for path in self._input.path]
         return ", ".join(names) or "a grid"
-
-    def apply(self, item: Item) -> Routine[None]:
-        passage = yield from self._passage(item)
-        if reason := self.index.find(passage):
-            raise Filtered(reason)
 
 
 def _index(context: Context, key: str, spec: DedupSpec) -> TextIndex:
