@@ -55,8 +55,38 @@ FAKE_STEPS = [
     {"name": "loud", "python": "tools:shout", "concurrency": 2},
     {"name": "review", "prompt": "Judge {{ loud }}{{ ' [[slow]]' if id % 9 == 0 else '' }}"},
     {"keep": "review | length > 35"},
+    {
+        "while": "id % 5 == 0",
+        "rounds": 2,
+        "steps": [
+            {
+                "name": "grade",
+                "prompt": "Grade {{ id }}",
+                "choices": ["1", "2"],
+                "sampling": {"n": 3},
+            },
+            {"vote": "grade", "name": "share"},
+        ],
+    },
+    {
+        "name": "sum",
+        "when": "id % 7 == 0",
+        "prompt": '[[call add {"a": {{ id }}, "b": 1}]]',
+        "tools": ["tools:add"],
+    },
+    {"name": "pick", "when": "id % 4 == 0", "python": "tools:choose", "with": {"among": 2}},
 ]
 TOOLS = """import os
+import pipeline
+
+def add(a: int, b: int):
+    "Adds two numbers."
+    return a + b
+
+def choose(row, among: int):
+    drafts = yield [pipeline.Ask(row["text"])] * among
+    letter = yield pipeline.Ask(f"Which of {drafts}?", choices=["0", "1"])
+    return drafts[int(letter)]
 
 def shout(row):
     import voice

@@ -31,7 +31,7 @@ def main() -> int:
     check = check or compare.disagreement
     kinds: Counter[str] = Counter()
     for seed in range(options.seed, options.seed + options.jobs):
-        case = jobs.make_case(seed)
+        case = jobs.make_case(seed, asks=not options.against)
         found = check(case)
         if not found:
             continue

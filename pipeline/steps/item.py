@@ -231,7 +231,8 @@ class Item:
         key = self.origin.position.to_bytes(8)
         for branch in self.route:
             if branch.split in splits:
-                key = extended(key, branch.number)
+                for number in (*branch.parent.round_numbers, branch.number):
+                    key = extended(key, number)
         return key
 
     def as_parent(self, pieces: int, replacing: str) -> Parent:

@@ -14,6 +14,7 @@ from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.base import Context, Step
 from pipeline.steps.compiler import Compiler
 from pipeline.steps.exports.splits import group_by_prompt, group_of
+from pipeline.steps.flow import Loop
 from pipeline.steps.item import Cuts, Item, Origin
 from pipeline.steps.lint import lint, templates_of_user
 from pipeline.steps.model_step import ModelStep
@@ -155,9 +156,15 @@ class Plan:
         return {name: _common(schemas) for name, schemas in found.items()}
 
     def note_failure(self, item: Item) -> None:
-        """A row that fails is wrong for each step with a `gold` that it has yet to get through."""
+        """A row that fails is wrong for each step with a `gold` that it has never got through."""
+        first = item.step
+        around = (s for s in self.stages[: item.step + 1] if s.last >= item.step)
+        loops = (stage for stage in around if isinstance(stage.step, Loop))
+        for loop, latest in zip(loops, item.rounds, strict=False):
+            if latest.number > 1:
+                first = max(first, loop.last + 1)
         for gold in self.golds:
-            if gold.step.number >= item.step:
+            if gold.step.number >= first:
                 gold.note_failure(item)
 
 

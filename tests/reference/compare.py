@@ -9,7 +9,8 @@ from tests.reference.interpreter import interpret
 from tests.reference.model import Model
 
 COUNTS = ("in", "out", "filtered", "failed", "skipped")
-REQUIRED = {"prompt", "turns", "rounds", "steps", "size", "temperature", "path"}
+COMPANIONS = ("_calls", "_messages")
+REQUIRED = {"prompt", "turns", "rounds", "steps", "size", "temperature", "path", "with"}
 
 
 @dataclass
@@ -47,11 +48,11 @@ def first_difference(expected, got):
 
 def _expected(result):
     rejected = [
-        {"status": row.status, "step": label, "row": row.as_written()}
+        {"status": row.status, "step": label, "row": _documented(row.as_written())}
         for label, row in result.rejected
     ]
     expected = {
-        "dataset": [row.as_written() for row in result.kept],
+        "dataset": [_documented(row.as_written()) for row in result.kept],
         "rejected": _comparable(rejected, result),
     }
     if not result.last:
@@ -94,14 +95,16 @@ def _comparable(rejected, result):
 
 
 def _documented(found):
-    """Without what only a hash can give: the ids of tool calls."""
+    """Without the ids of tool calls, which only a hash can give, and the companions of a column
+    that was replaced, which may be null or absent."""
     if isinstance(found, list):
         return [_documented(each) for each in found]
     if not isinstance(found, dict):
         return found
     if "role" in found:
         return {"role": found["role"], "content": found["content"]}
-    return {name: _documented(each) for name, each in found.items()}
+    stale = [name for name in found if name.endswith(COMPANIONS) and found[name] is None]
+    return {name: _documented(each) for name, each in found.items() if name not in stale}
 
 
 def shrink(case, check=disagreement):

@@ -3,6 +3,8 @@
 import json
 import zlib
 
+import pipeline
+
 calls = []
 
 
@@ -20,6 +22,20 @@ def checksum(row):
 def double(row):
     calls.append("double")
     return row["x"] * 2
+
+
+def debate(row, rounds: int, step: int):
+    """Asks one question after another, and then several at once. It drops some rows."""
+    calls.append("debate")
+    about = f"Ask {step} for {row['_meta']['id']}, {row['_meta']['sample']}"
+    said = ""
+    for _ in range(rounds):
+        said = yield pipeline.Ask(f"{about} (shaky): {said}")
+    if said == "elm":
+        raise pipeline.Drop("it said elm")
+    digits = ["0", "1", "2"]
+    votes = yield [pipeline.Ask(f"{about} {each} {said}", choices=digits) for each in row["items"]]
+    return sum(map(int, votes))
 
 
 def halve(number: int) -> int:

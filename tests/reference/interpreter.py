@@ -7,6 +7,7 @@ A rejected row stays in the list, since it still counts as a member of its group
 changes it.
 """
 
+import inspect
 import json
 import pkgutil
 import textwrap
@@ -16,6 +17,7 @@ from functools import cache
 
 import jsonschema
 
+from pipeline import Drop
 from pipeline.templates import Condition, Expression, RenderError, Template, as_number
 
 KINDS = (
@@ -166,11 +168,28 @@ class Interpreter:
 
         def call(row):
             try:
-                return row.with_column(step["name"], function(row.as_seen()))
+                result = function(row.as_seen(), **step.get("with", {}))
+                if inspect.isgenerator(result):
+                    result = self.answer_asks(result)
+            except Drop:
+                return self.reject(step, row, FILTERED)
             except Exception as error:
                 raise Failure from error
+            return row.with_column(step["name"], result)
 
         return self.each(step, rows, call)
+
+    def answer_asks(self, generator):
+        def answer(ask):
+            return self.ask(ask.keys, [{"role": "user", "content": ask.keys["prompt"]}])[1]
+
+        try:
+            asked = next(generator)
+            while True:
+                is_list = isinstance(asked, list)
+                asked = generator.send(list(map(answer, asked)) if is_list else answer(asked))
+        except StopIteration as stop:
+            return stop.value
 
     def run_generate(self, step, rows):
         n = step.get("sampling", {}).get("n", 1)

@@ -16,7 +16,7 @@ MOST_GROWTH = 24  # roughly, the rows that one input row may become
 WEIGHTS = {
     "generate": 6,
     "set": 2,
-    "python": 1,
+    "python": 2,
     "keep": 2,
     "dedup": 1,
     "cap": 1,
@@ -46,10 +46,11 @@ class Case:
         return job
 
 
-def make_case(seed):
+def make_case(seed, asks=True):
+    """Without `asks`, no `python` step asks the model, as none could in 0.2.0."""
     rng = random.Random(seed)
     rows = [make_row(rng, number) for number in range(rng.randint(1, 6))]
-    steps = Writer(rng).steps(rng.randint(1, 7), Scope(dict(INPUT_COLUMNS)))
+    steps = Writer(rng, asks).steps(rng.randint(1, 7), Scope(dict(INPUT_COLUMNS)))
     keys = {}
     if rng.random() < 0.25:
         keys["target"] = rng.randint(1, 5)
@@ -101,8 +102,9 @@ class Scope:
 class Writer:
     """Writes steps that a job may have. Their expressions fail for some rows."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, asks):
         self.rng = rng
+        self.asks = asks
         self.count = 0
         self.branches = self.chance(0.2)  # whether several rows may come out of a loop's round
         self.has_twins = self.branches  # whether two rows may have one id and sample number
@@ -209,6 +211,9 @@ class Writer:
 
     def write_python(self, scope, may_replace):
         step = {"python": f"{FUNCTIONS}:{self.rng.choice(['checksum', 'checksum', 'double'])}"}
+        if self.asks and self.chance(0.5):
+            options = {"rounds": self.rng.randrange(3), "step": self.count}
+            step = {"python": f"{FUNCTIONS}:debate", "with": options}
         if self.chance(0.3):
             step["concurrency"] = 3
         return step | self.gold(scope) | {"name": self.name(scope, "number", may_replace)}

@@ -76,7 +76,7 @@ def _outcome(case, folder):
     return {
         "dataset": ran["kept"],
         "column order": [list(row) for row in ran["kept"]],
-        "rejected": ran["rejected"],
+        "rejected": sorted(ran["rejected"], key=json.dumps),  # the docs give them no order
         "funnel": summary["funnel"],
         "rows": summary["rows"],
         "metrics": json.loads(json.dumps(summary["metrics"])),
