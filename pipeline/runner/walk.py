@@ -85,7 +85,7 @@ class Walk:
 
         with time_limits(meanwhile):
             self._advance(time.monotonic() + SLICE_SECONDS)
-        has_work = self._has_ready(flush=True) or self._may_admit(capacity - SUBMIT_BATCH)
+        has_work = self._release(flush=True) or self._may_admit(capacity - SUBMIT_BATCH)
         self.recorder.save()
         if not self.done:
             is_idle = self.window.rows and not has_work
@@ -134,7 +134,8 @@ class Walk:
     def _ask(self, task: Task, call: Call) -> Result | None:
         """The stored result, or None if the task must wait for one."""
         if isinstance(call, Request):
-            task.item.size += sum(len(message["content"]) for message in call.messages)
+            for message in call.messages:
+                task.item.size += len(message["content"])
         result = self.executor.ask(call, task)
         if result is None:
             task.call = call
@@ -275,13 +276,13 @@ class Walk:
         self._run_ready(end, flush=True)
 
     def _run_ready(self, end: float, flush: bool = False) -> None:
-        while self._has_ready(flush) and time.monotonic() < end:
+        while (self._ready or self._release(flush)) and time.monotonic() < end:
             task, response = self._ready.popleft()
             if task.children:
                 self.window.release(task)
             self._resume(task, response)
 
-    def _has_ready(self, flush: bool) -> bool:
+    def _release(self, flush: bool) -> bool:
         """If no task is ready, let some go on that wait for their turn or for room."""
         if self._target:
             self._fill_target(self._target)

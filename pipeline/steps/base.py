@@ -68,7 +68,11 @@ class Split(NamedTuple):
     child: Callable[[int], Item]
     stored: Parent | None = None  # if they are pieces
     # What is left of the step for each of them to do.
-    then: Callable[[Item], Routine[Split | None]] | None = None
+    then: Callable[[Item], Applied] | None = None
+
+
+# What a step gives: a coroutine if it has to wait, and a `Split` if others take the item's place.
+Applied = Routine[Split | None] | Split | None
 
 
 @overload
@@ -178,7 +182,7 @@ class Step:
         self.uses: dict[Compiled, Use] = {}  # what some of their values are taken for
         self.seed = context.job.sampling.seed
 
-    def apply(self, item: Item) -> Routine[Split | None] | Split | None:
+    def apply(self, item: Item) -> Applied:
         """Change the item, or split it. A step that must wait is a generator. Raises `Ended`."""
         raise NotImplementedError
 

@@ -14,6 +14,7 @@ from pipeline.job.job import Location
 from pipeline.job.steps import LoopSpec
 from pipeline.records.values import Value
 from pipeline.steps.base import (
+    Applied,
     Context,
     End,
     Ended,
@@ -37,7 +38,7 @@ class Node(Protocol):
     def last(self) -> int:
         """The number of the last step that it holds."""
 
-    def run(self, item: Item) -> Routine[Split | None]:
+    def run(self, item: Item) -> Applied:
         """Raises `Ended`."""
 
     def miss(self, item: Item) -> None:
@@ -54,7 +55,9 @@ def run_steps(nodes: Sequence[Node], item: Item) -> Routine[list[Item]]:
             node.miss(item)
             continue
         try:
-            split = yield from node.run(item)
+            split = node.run(item)
+            if split is not None and not isinstance(split, Split):
+                split = yield from split
         except (Ended, RenderError, TooSlow) as ending:
             end(item, ending)
             yield End(item)
@@ -78,7 +81,7 @@ def _fork(split: Split, node: Node, rest: Sequence[Node]) -> Routine[list[Item]]
     return result_of(Fork(split.size, start, until, split.stored))
 
 
-def keep(item: Item) -> Routine[None]:
+def keep(item: Item) -> None:
     """What comes after a job's last step."""
     raise Kept
 
@@ -87,7 +90,7 @@ def keep(item: Item) -> Routine[None]:
 class Action:
     """A node that is only a function, such as what is left of a step."""
 
-    run: Callable[[Item], Routine[Split | None]]
+    run: Callable[[Item], Applied]
     last: int
 
     def miss(self, item: Item) -> None:
@@ -107,29 +110,25 @@ class Stage:
     gold: Gold | None = None
     screen: Callable[[Item], None] | None = None  # may fail the item before the step sees it
 
-    def run(self, item: Item) -> Routine[Split | None]:
+    def run(self, item: Item) -> Applied:
         item.step = self.step.number
         item.note("in")
         if self.when and not self.when.evaluate(item):
             return self._skip(item)
         if self.samples and isinstance(split := self.samples.apply(item), Split):
             return split._replace(then=self._apply)
-        return (yield from self._apply(item))
+        return self._apply(item)
 
     def miss(self, item: Item) -> None:
         self.step.miss(item)
 
-    def _apply(self, item: Item) -> Routine[Split | None]:
+    def _apply(self, item: Item) -> Applied:
         if self.gold:
             self.gold.note(item)
         if self.screen:
             self.screen(item)
         applied = self.step.apply(item)
-        if applied is not None and not isinstance(applied, Split):
-            applied = yield from applied
-        if self.gold and not item.ballot:  # or else its group has yet to decide
-            self.gold.grade(item)
-        return applied
+        return _graded(applied, self.gold, item) if self.gold else applied
 
     def _skip(self, item: Item) -> Split | None:
         self.step.skip(item)
@@ -140,6 +139,13 @@ class Stage:
         whole = item.child(0)  # which is the only member of the split
         whole.add_nulls(self.new_columns)
         return Split(1, lambda _: whole)
+
+
+def _graded(applied: Applied, gold: Gold, item: Item) -> Routine[None]:
+    if applied is not None and not isinstance(applied, Split):
+        yield from applied
+    if not item.ballot:  # or else its group has yet to decide
+        gold.grade(item)
 
 
 class Loop(Step):

@@ -187,11 +187,10 @@ class Group:
         return parent
 
     def _deliver(self, verdict: Verdict, item: Item) -> Routine[list[Item]]:
-        def accept(item: Item) -> Routine[None]:
+        def accept(item: Item) -> None:
             self._step.accept(item, verdict)
             if self.decider.gold:
                 self.decider.gold.grade(item)
-            yield from ()
 
         item.ballot = None
         return run_steps([Action(accept, self.last)], item)

@@ -275,9 +275,9 @@ class Item:
             if branch.stored:
                 shared = len(branch.parent.layers) + 1
         own: Columns = {}
-        for layer in (*self.layers[shared:], self.added):
+        for layer in self.layers[shared:]:
             own |= layer
-        return own
+        return own | self.added
 
 
 @dataclass(slots=True)

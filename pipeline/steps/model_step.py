@@ -185,7 +185,8 @@ class ModelStep(Step):
         messages = [each.sent for each in prompt.messages]
         raw = prompt.row_request.raw if prompt.row_request else not messages
         has_begun = attempt or self.user or any(each.answer for each in prompt.messages)
-        has_begun = has_begun or any(each.number > 1 for each in item.rounds)
+        if item.rounds and max(item.round_numbers) > 1:
+            has_begun = True
         redo = decoding.redo
         key, text_key, seed = keys.of_request(
             messages,

@@ -112,11 +112,12 @@ def group_of(meta: Columns) -> str | None:
     earlier = meta.get("input")
     if isinstance(earlier, dict) and (group := group_of(earlier)):
         return group
-    match meta:
-        case {"id": str(name), "source": {"file": str(file)}}:
-            name = _PIECE.sub("", name)
-            return name if file in ("grid", "repeat") else _COPY.sub("", name)
-    return None
+    name = meta.get("id")
+    source = meta.get("source")
+    if not (isinstance(name, str) and isinstance(source, dict) and "file" in source):
+        return None
+    name = _PIECE.sub("", name)
+    return name if source["file"] in ("grid", "repeat") else _COPY.sub("", name)
 
 
 def group_by_prompt(columns: Columns) -> str | None:
