@@ -113,6 +113,18 @@ def test_repair_shows_the_error_and_keeps_only_code_that_passes(run, project):
     assert len(project.requests()) == 2 + 4
 
 
+def test_tournament_keeps_the_answer_that_wins_both_ways(run, project):
+    script = {
+        "Answer A: The right one": ["A"],
+        "Answer B: The right one": ["B"],
+        "Which is better?": ["A"],
+        "": ["One", "Two", "The right one", "Four"],
+    }
+    ((_, answer),) = turns(run("tournament", script, "input.limit=1"))
+    assert answer == "The right one"
+    assert len(project.requests()) == 4 + 2 * 3
+
+
 def test_classify_asks_again_only_where_unsure_and_caps_each_label(run, project):
     larger = fakes.fake_model(project.folder / "larger", "other weights")
     script = {"My parcel": [UNSCRIPTED, "shipping"], "": ["billing"]}

@@ -1,0 +1,37 @@
+"""The smallest job for each disagreement with the reference that has been found."""
+
+import pytest
+
+from tests.reference.compare import describe, disagreement
+from tests.reference.jobs import Case
+
+ROWS = [{"id": "r0", "x": 2, "items": [0, 1]}, {"id": "r1", "x": 0, "items": [1, 2]}]
+PIECES = {"name": "piece", "explode": "items"}
+JOBS = {
+    "a skipped split leaves no null after its collect": [
+        {"name": "a", "prompt": "Hi", "sampling": {"temperature": 1, "n": 2}, "when": "0"},
+        {"name": "all", "collect": "1"},
+    ],
+    "a row that fails at a collect under by fails its group": [
+        {"name": "all", "collect": "2 // x", "by": "1"},
+    ],
+    "a closed split is one voter under by": [
+        PIECES,
+        {"best": "piece"},
+        {"name": "again", "explode": "[1, 2]"},
+        {"name": "share", "vote": "1", "by": "1"},
+    ],
+    "a failure in a closed split does not fail a collect under by": [
+        PIECES,
+        {"best": "1 // piece"},
+        {"name": "again", "explode": "[1, 2]"},
+        {"name": "all", "collect": "piece", "by": "1"},
+    ],
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_run_agrees_with_the_reference(name):
+    case = Case(JOBS[name], ROWS)
+    found = disagreement(case)
+    assert not found, describe(case, found)
