@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
@@ -19,8 +20,9 @@ from pipeline.api.rows import GivenRows
 from pipeline.feedback.errors import Tell
 from pipeline.job import Job
 from pipeline.job.fields import Reference
+from pipeline.job.steps import AsksModel, StepSpec
 from pipeline.records import keys
-from pipeline.records.values import Value
+from pipeline.records.values import Columns, Value
 from pipeline.store import shared
 from pipeline.system.folders import cache_folder
 from pipeline.usercode import versions
@@ -67,7 +69,7 @@ def turn(run_folder: Path, tell: Tell) -> Iterator[None]:
 def answers(job: Job, author: str) -> Iterator[store.Answers]:
     """For a job that is `placed`."""
     labels = job.labels()
-    steps = {labels[at]: keys.digest(_content(step, job)) for at, step in job.all_steps()}
+    steps = {labels[at]: keys.digest(_of_step(step, job)) for at, step in job.all_steps()}
     with shared.connect(answers_file()) as db:
         yield shared.SharedAnswers(db, author, job.output.path.name, steps)
 
@@ -82,6 +84,13 @@ def make_room(current: Path) -> None:
     for old in sorted(used, key=used.__getitem__)[:-RUN_FOLDERS]:
         if not store.is_live(old):
             shutil.rmtree(old, ignore_errors=True)
+
+
+def _of_step(step: StepSpec, job: Job) -> Value:
+    """A `python` step is the same one whichever model it would ask."""
+    content = cast(Columns, _content(step, job))
+    ignored = AsksModel.model_fields if isinstance(step, AsksModel) else ()
+    return {name: value for name, value in content.items() if name not in ignored}
 
 
 def _described(job: Job, *left_out: str) -> Value:

@@ -125,17 +125,17 @@ def _dry_run(settings: EngineSettings, watcher: Watcher) -> DryRun:
 
 def _served_later(walk: Walk) -> Counter[str]:
     """The requests that pending rows have yet to make of each host, at one for each turn."""
-    plan, later = walk.plan, defaultdict[str, float](float)
-    for waiting in (each for each in walk.index.outcomes.tally() if each.status == "pending"):
-        requests = [
-            (speaker.model, rows * waiting.rows)
-            for step, rows in plan.ahead(waiting.step)
-            for speaker in [each for each in (step.user, step) if each] * _turns(step)
-        ]
-        is_asking = isinstance(plan.steps[waiting.step], ModelStep)  # and so counted already
-        for model, number in requests[is_asking:]:
-            if model.url:
-                later[model.host] += number
+    later = defaultdict[str, float](float)
+    for waiting in walk.index.outcomes.tally():
+        if waiting.status != "pending":
+            continue
+        for step, times in walk.plan.ahead(waiting.step):
+            for speaker in step.model_steps:
+                requests = times * _turns(step)
+                if step.number == waiting.step and speaker is step.model_steps[0]:
+                    requests -= 1  # the one that it waits for is counted already
+                if speaker.model.url and requests:
+                    later[speaker.model.host] += requests * waiting.rows
     return Counter({host: round(number) for host, number in later.items()})
 
 

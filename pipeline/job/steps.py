@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import chain, count
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import (
     BeforeValidator,
@@ -129,7 +129,10 @@ class StepSpec(Section):
     makes_pieces: ClassVar[bool] = False
     compares_rows: ClassVar[bool] = False  # with others from all over the input
 
-    name: Name | None = None
+    if TYPE_CHECKING:
+        # Each kind declares it, since a stored job is known by a hash of its keys in their order.
+        @property
+        def name(self) -> str | None: ...
 
     @classmethod
     def ruled_out(cls, written: Mapping[str, object]) -> Iterator[str]:
@@ -254,8 +257,6 @@ class GenerateSpec(Generating, StepSpec):
     """Adds the model's answer as a column."""
 
     kind: ClassVar[str] = "generate"
-    name: Name = "response"
-    """The column that holds the answer."""
 
 
 class Simulation(Section):

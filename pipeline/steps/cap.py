@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from pipeline.job.fields import Count, Text
+from pipeline.job.fields import Count, Name, Text
 from pipeline.job.job import Location
 from pipeline.job.steps import (
     Conditional,
@@ -24,6 +24,7 @@ class CapSpec(Conditional, StepSpec):
     cap: Count
     by: Text
     """An expression for the value."""
+    name: Name | None = None
 
 
 class Cap(Step):

@@ -31,6 +31,7 @@ class KeepSpec(Conditional, StepSpec):
     kind: ClassVar[str] = "keep"
     keep: Text
     """An expression that is true for the rows to keep."""
+    name: Name | None = None
 
 
 class Keep(Step):

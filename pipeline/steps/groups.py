@@ -237,6 +237,7 @@ class BestSpec(Conditional, StepSpec):
     """An expression that names the group. By default, the samples of the latest n."""
     top: Count | None = None
     """Keep this many of each group."""
+    name: Name | None = None
 
 
 class Best(Ranking):

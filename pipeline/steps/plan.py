@@ -70,17 +70,25 @@ class Plan:
         return all(step.fan_out for step in self.steps)
 
     def ahead(self, start: int) -> Iterator[tuple[ModelStep, float]]:
-        """The generating steps from that one on, each with the rows that one item comes to there.
+        """The generating steps that an item at that step has ahead, each with how often.
 
-        A piece counts as one row. What follows a `collect` is left to the row that waits there.
+        A piece counts as one row, and a loop may have all its rounds left. What follows a `collect`
+        is left to the row that waits there.
         """
-        first = self.steps[start]
-        collected = {split for split in self._inside[first] if split.is_collected}
-        for step in self.steps[start:]:
-            if not collected.issubset(self._inside[step]):
-                return
-            if isinstance(step, ModelStep):
-                yield step, self._samples(step) / self._samples(first)
+        here = self.steps[start]
+        collected = {split for split in self._inside[here] if split.is_collected}
+        loops = self._loops_around(start)
+        for step in self.steps[loops[0].number if loops else start :]:
+            if isinstance(step, ModelStep) and collected.issubset(self._inside[step]):
+                rounds = math.prod(loop.most_rounds for loop in self._loops_around(step.number))
+                if step.number < start:
+                    rounds -= 1
+                yield step, rounds * self._samples(step) / self._samples(here)
+
+    def _loops_around(self, number: int) -> list[Loop]:
+        """Outermost first."""
+        around = (stage.step for stage in self.stages[: number + 1] if stage.last >= number)
+        return [step for step in around if isinstance(step, Loop)]
 
     def _samples(self, step: Step) -> int:
         return math.prod(split.n for split in self._inside[step])
@@ -158,11 +166,9 @@ class Plan:
     def note_failure(self, item: Item) -> None:
         """A row that fails is wrong for each step with a `gold` that it has never got through."""
         first = item.step
-        around = (s for s in self.stages[: item.step + 1] if s.last >= item.step)
-        loops = (stage for stage in around if isinstance(stage.step, Loop))
-        for loop, latest in zip(loops, item.rounds, strict=False):
+        for loop, latest in zip(self._loops_around(item.step), item.rounds, strict=False):
             if latest.number > 1:
-                first = max(first, loop.last + 1)
+                first = max(first, self.stages[loop.number].last + 1)
         for gold in self.golds:
             if gold.step.number >= first:
                 gold.note_failure(item)

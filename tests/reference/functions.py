@@ -11,12 +11,22 @@ calls = []
 def checksum(row):
     """Depends on every column, and on the row's identity. It fails for one row in eight."""
     calls.append("checksum")
-    columns = {name: row[name] for name in row if name != "_meta" and "_messages" not in name}
+    columns = _without_companions({name: row[name] for name in row if name != "_meta"})
     seen = [columns, row["_meta"]["id"], row["_meta"]["sample"]]
     number = zlib.crc32(json.dumps(seen, sort_keys=True).encode())
     if number % 8 == 0:
         raise ValueError("an unlucky row")
     return number // 8 % 4
+
+
+def _without_companions(value):
+    """Those of a column that was replaced may be null or absent."""
+    if isinstance(value, list):
+        return [_without_companions(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    names = [name for name in value if not name.endswith(("_messages", "_calls"))]
+    return {name: _without_companions(value[name]) for name in names}
 
 
 def double(row):

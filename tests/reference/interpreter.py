@@ -49,6 +49,7 @@ class Row:
     place: tuple  # its input row's number, then its number in each split that it has been through
     splits: tuple = ()  # the open ones, the latest last
     status: str | None = None  # of a rejected row
+    ended_at: int = 0  # the number of the step that rejected it
     round: int | None = None  # of the innermost loop
     written: frozenset = frozenset()  # the columns that this round has set
     is_best_sample: bool = False  # whether a `best` closed its `n`, and it is not split since
@@ -132,7 +133,7 @@ class Interpreter:
         return rows
 
     def reject(self, step, row, status):
-        row = replace(row, status=status)
+        row = replace(row, status=status, ended_at=step["number"])
         self.result.rejected.append((step["label"], row))
         self.result.funnel[step["label"]][status] += 1
         return row
@@ -450,7 +451,8 @@ class Interpreter:
         if "by" in step:
             places = {row.place for row in merged}
             rest = [row for row in rows if row.place not in places]
-            merged += [replace(row, status=row.status or COLLECTED) for row in rest]
+            taken = {"status": COLLECTED, "ended_at": step["number"]}
+            merged += [row if row.status else replace(row, **taken) for row in rest]
         return in_order(merged)
 
 
@@ -471,11 +473,15 @@ def groups(step, rows, reach):
                 found[key(value(step["by"], row))].append(row)
             except Failure:  # a rejected row that lacks the columns
                 continue
-        elif row.splits:
+        elif row.splits and (row.round or reach is latest_split or has_samples(row)):
             found[row.splits[reach(row)]].append(row)
         else:
-            found[row.place].append(row)
+            found[row.place[0]].append(row)  # one input row
     return list(found.values())
+
+
+def has_samples(row):
+    return any(split.is_samples or split.parent.is_best_sample for split in row.splits)
 
 
 def latest_split(row):
@@ -491,19 +497,14 @@ def reach_of_best(row):
 
 
 def closed(group, reach):
-    """What stands for a group once its splits are closed: its winner, or else one rejected row."""
+    """What stands for a group once its splits are closed: its winner, or else the furthest."""
     if not group[0].splits:
-        return group
+        return live(group) or [max(group, key=lambda row: row.ended_at)]
     depth = reach(group[0])
     split = group[0].splits[depth]
-    if live(group):
-        is_best_sample = reach is reach_of_best and split.is_samples
-        splits = split.parent.splits
-        return [replace(row, splits=splits, is_best_sample=is_best_sample) for row in live(group)]
-    statuses = {row.status for row in group}
-    status = next(each for each in (FAILED, FILTERED, COLLECTED) if each in statuses)
+    left = live(group) or [max(group, key=lambda row: row.ended_at)]
     is_best_sample = reach is reach_of_best and split.is_samples
-    return [replace(split.parent, status=status, is_best_sample=is_best_sample)]
+    return [replace(row, splits=split.parent.splits, is_best_sample=is_best_sample) for row in left]
 
 
 # What a job says
@@ -527,7 +528,7 @@ def labelled(steps, taken):
             number += 1
             label = f"{name} {number}"
         taken.add(label)
-        step = step | {"label": label}
+        step = step | {"label": label, "number": len(taken)}
         if "steps" in step:
             step["steps"] = labelled(step["steps"], taken)
         result.append(step)

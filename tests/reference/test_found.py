@@ -8,6 +8,18 @@ from tests.reference.jobs import Case
 ROWS = [{"id": "r0", "x": 2, "items": [0, 1]}, {"id": "r1", "x": 0, "items": [1, 2]}]
 PIECES = {"name": "piece", "explode": "items"}
 JOBS = {
+    "with no split open, best chooses within an input row": [
+        PIECES,
+        {"best": "1", "when": "0"},
+        {"best": "piece"},
+    ],
+    "a closed split that has no winner counts as the member that got furthest": [
+        PIECES,
+        {"name": "inner", "explode": "[0, 1]"},
+        {"name": "half", "set": "1 // inner"},
+        {"vote": "none"},
+        {"name": "all", "collect": "1"},
+    ],
     "a skipped split leaves no null after its collect": [
         {"name": "a", "prompt": "Hi", "sampling": {"temperature": 1, "n": 2}, "when": "0"},
         {"name": "all", "collect": "1"},

@@ -19,7 +19,7 @@ from pydantic import BaseModel, field_validator
 
 import pipeline
 from pipeline import JobError, RunError
-from pipeline.usercode.calling import perform
+from pipeline.usercode.calling import Target
 
 CALL = {"name": "result", "python": "tools:step"}
 
@@ -309,7 +309,9 @@ def test_a_file_that_a_validator_reads_is_watched(coded):
     ],
 )
 def test_a_call_can_say_which_columns_it_read(function, reads):
-    assert perform(function, "f", "call and track", {"a": "x", "b": "y"}).reads == reads
+    arguments = {"options": {}, "history": [], "after": "", "key": ""}
+    reply = Target(function, "f").perform("call and track", {"a": "x", "b": "y"}, arguments)
+    assert reply.reads == reads
 
 
 def test_a_job_file_ignores_a_stale_import_in_this_process(coded, monkeypatch):

@@ -58,6 +58,7 @@ SAMPLED = {"name": "a", "prompt": "{{ first }}", "sampling": {"temperature": 1, 
         ([SAMPLED, {"vote": "a"}], 10),
         ([SAMPLED, {"collect": "a", "name": "all"}], 10),
         ([{"while": True, "rounds": 2, "steps": [SAMPLED, {"best": "a | length"}]}], 16),
+        ([{"while": True, "rounds": 3, "steps": [SAMPLED, {"vote": "a"}]}], 22),
     ],
 )
 def test_check_follows_splits_as_they_open_and_close(project, server, steps, requests):

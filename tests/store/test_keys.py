@@ -7,6 +7,8 @@ from contextlib import closing
 
 import pytest
 
+from pipeline.job.steps import spec_class
+
 MODEL = {"name": "./model", "kv_bits": 8, "template_args": {"a": 1}, "eos_tokens": ["END"]}
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "stop": "X", "logit_bias": {5: -1}, "seed": 3}
 BODY = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 1, "max_tokens": 9}
@@ -57,3 +59,24 @@ def test_python_results_have_their_released_keys(project, before, released):
     with closing(sqlite3.connect(project.run_folder / "checkpoint.sqlite")) as db:
         results = "SELECT min(key) FROM answers WHERE record LIKE '%\"value\"%'"
         assert db.execute(results).fetchone() == (released,)
+
+
+def test_the_keys_of_each_kind_of_step_keep_their_order():
+    """A run folder's owner, and a call in `generate`'s cache, are known by a hash of them."""
+    released = {
+        "generate": "when gold timeout concurrency name system prompt messages turns",
+        "keep": "when keep name",
+        "dedup": "when dedup similarity embedding ngram against name",
+        "set": "when gold set name",
+        "python": "when gold timeout concurrency python name",
+        "explode": "when explode name",
+        "chunk": "when chunk name size overlap unit model sections",
+        "best": "when best by top name",
+        "vote": "when gold vote by name",
+        "collect": "collect by name",
+        "cap": "when cap by name",
+        "while": "when while_ rounds steps name",
+    }
+    for kind, names in released.items():
+        fields = spec_class(kind).model_fields
+        assert [name for name in fields if name in names.split()] == names.split()

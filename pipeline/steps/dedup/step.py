@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
 from pipeline.feedback.wording import count, file_line, public_name
-from pipeline.job.fields import Count, Fraction, Text
+from pipeline.job.fields import Count, Fraction, Name, Text
 from pipeline.job.generation import EmbedderOrName
 from pipeline.job.input import Input, References
 from pipeline.job.job import Location
@@ -49,6 +49,7 @@ class DedupSpec(Conditional, StepSpec):
     """Drop texts that share a run of this many words."""
     against: References | None = None
     """Compare each row with this input, instead of with earlier rows."""
+    name: Name | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
