@@ -49,7 +49,11 @@ def preview(
         return
     _show(shown)
     if estimate is None:
-        say("These rows give no ground for an estimate; try more with --rows.", out=True)
+        say(
+            "These rows give no ground for an estimate: they did not reach the requests that are "
+            "left, or your own code has yet to make those.",
+            out=True,
+        )
     elif not estimate.requests:
         say("Nothing else is left to generate.", out=True)
     else:

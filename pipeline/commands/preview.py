@@ -65,7 +65,7 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimat
         shown = _generate(head, models, checkpoint, signals, watcher)
         upcoming, count = _upcoming(whole, head, shown)
         if not upcoming:
-            return shown, Estimate(0, 0, 0)
+            return shown, None if _waits_for_code(whole) else Estimate(0, 0, 0)
         if not count or all(request.priority != upcoming[0].priority for request, _ in shown.asked):
             return shown, None
         batch_size = job.run.batch_size
@@ -95,6 +95,13 @@ def _generate(
         watcher.notice(warning)
     outcomes = session.index.outcomes.read("kept", "filtered", "failed")
     return PreviewRows(list(outcomes), [step.label for step in plan.steps], asked, prompts)
+
+
+def _waits_for_code(whole: Session) -> bool:
+    """Whether requests may follow that only the user's code can tell."""
+    waiting = (each.step for each in whole.index.outcomes.tally() if each.status == "pending")
+    steps = whole.plan.steps
+    return any(step.model_steps for step in steps[min(waiting, default=len(steps)) :])
 
 
 def _upcoming(whole: Session, head: Session, shown: PreviewRows) -> tuple[list[Request], float]:

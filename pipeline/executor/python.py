@@ -37,7 +37,7 @@ class PythonBackend(ThreadedBackend[Invocation, Returned]):
         kind = ToolInspection if code.is_tool else Inspection
         subject = (kind, code.reference, code.version, id(code.live), repr(code.options))
         if subject not in self._inspected:
-            self.submit([kind("", code, [code.options or {}])])
+            self.submit([kind("", code)])
         while subject not in self._inspected:
             for result in super().poll(POLL_SECONDS):
                 if result.key:
@@ -60,7 +60,10 @@ class PythonBackend(ThreadedBackend[Invocation, Returned]):
         self._end(EXIT_SECONDS + 0.5)
 
     def _pool_for(self, call: Invocation) -> tuple[Hashable, int]:
-        return call.code.step, call.code.concurrency
+        step = call.code.step
+        if call.lane is None:
+            return step, call.code.concurrency
+        return (step, call.lane) if call.lane else step, 1  # the first is where it was inspected
 
     @contextmanager
     def _caller(self) -> Iterator[Callable[[Invocation], Returned]]:

@@ -53,13 +53,13 @@ class Code:
         return self.pool or self
 
 
-class Arguments(TypedDict):
-    """What a `python` step's function is called with, beside its row."""
+class Stretch(TypedDict):
+    """One call of a `python` step's function: all of it, or of a generator up to its next yield."""
 
-    options: Columns
-    history: list[tuple[str, Value]]  # of a generator: each `Asked.digest` so far, and its answer
-    after: str  # the key of the call that returned the last of those
-    key: str  # of this call
+    key: str
+    after: str  # the key of the call before it
+    history: list[tuple[str, Value]]  # each `Asked.digest` so far, and its answer
+    abandoned: list[str]  # the keys at which other rows' generators wait, and never will go on
 
 
 class Asked(NamedTuple):
@@ -82,7 +82,8 @@ class Invocation:
     row: str = ""  # the id of the input row that asks
     tracks_reads: bool = False  # whether the result should say which columns were read
     former_keys: tuple[str, ...] = ()  # under which an earlier format stored its result
-    arguments: Arguments | None = None
+    stretch: Stretch | None = None
+    lane: int | None = None  # which of its step's processes must make it, if that matters
 
 
 class Validation(Invocation):

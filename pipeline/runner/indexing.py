@@ -132,7 +132,7 @@ def _reset_outcomes(plan: Plan, index: Store, tick: Tick) -> None:
     facts = index.facts
     facts.checks = [check for step in plan.steps if (check := step.prepare(tick))]
     facts.steps = [step.label for step in plan.steps]
-    facts.scored = 0
+    facts.gathered = 0
     facts.modules = []
     facts.retry = facts.walk_again = False
 

@@ -47,7 +47,8 @@ def ignore(*arguments: object) -> None:
 
 
 class Session:
-    """Call `read_input` and `begin`, and then `run`, or `generate` if models may be asked."""
+    """Call `read_input` and `begin`. Then `generate` asks the models for what is missing, while
+    `run` and `survey` only go as far as the stored answers do."""
 
     walk: Walk
 

@@ -1,7 +1,8 @@
 """Runs the coroutines of a window of rows, as far as the executor's results take them.
 
-A task yields one of four things: a call, a `Turn`, a `Fork` or an `End`. `Walk._resume` is where
-each is handled, and the rest is about which task goes next.
+A task is an item, which is one row, and the coroutine that takes it through the steps. It yields a
+call, a `Lookup` of a stored answer, a `Turn`, a `Fork` or an `End`. `Walk._resume` is where each is
+handled, and the rest is about which task goes next.
 """
 
 from __future__ import annotations
@@ -85,7 +86,7 @@ class Walk:
 
         with time_limits(meanwhile):
             self._advance(time.monotonic() + SLICE_SECONDS)
-        has_work = self._release(flush=True) or self._may_admit(capacity - SUBMIT_BATCH)
+        has_work = self._wake(flush=True) or self._may_admit(capacity - SUBMIT_BATCH)
         self.recorder.save()
         if not self.done:
             is_idle = self.window.rows and not has_work
@@ -207,7 +208,7 @@ class Walk:
         children.finished += 1
         if children.fork.until < len(self.plan.steps):  # or else no step is left to want them
             children.results[task.number] = results
-            self.window.hold(parent, sum(ITEM_BYTES + item.size for item in results))
+            self.window.hold_results(parent, sum(ITEM_BYTES + item.size for item in results))
         if children.finished == children.fork.children:
             in_order = (items for _, items in sorted(children.results.items()))
             self._ready.append((parent, [item for items in in_order for item in items]))
@@ -276,13 +277,13 @@ class Walk:
         self._run_ready(end, flush=True)
 
     def _run_ready(self, end: float, flush: bool = False) -> None:
-        while (self._ready or self._release(flush)) and time.monotonic() < end:
+        while (self._ready or self._wake(flush)) and time.monotonic() < end:
             task, response = self._ready.popleft()
             if task.children:
-                self.window.release(task)
+                self.window.drop_results(task)
             self._resume(task, response)
 
-    def _release(self, flush: bool) -> bool:
+    def _wake(self, flush: bool) -> bool:
         """If no task is ready, let some go on that wait for their turn or for room."""
         if self._target:
             self._fill_target(self._target)
@@ -307,6 +308,7 @@ class Walk:
         return self.window.may_admit(capacity)
 
     def _admit(self) -> None:
+        """Open the next input row: its columns become an item, and that gets its coroutine."""
         row, queued = self.window.admit()
         item = self.plan.first_item(queued)
         task = Task(row.rank.to_bytes(8), row, item, run_steps(self.plan.tree, item))
@@ -336,7 +338,7 @@ class Walk:
         self._incomplete: list[int] = []  # the `by` steps that have yet to see all rows
         for step in steps:
             if isinstance(step, GroupStep) and step.by:
-                step.has_all_members = step.number <= self.index.facts.scored
+                step.has_all_members = step.number <= self.index.facts.gathered
                 if not step.has_all_members:
                     self._incomplete.append(step.number)
         self._target = Target(self.plan, wanted, kept) if wanted else None
@@ -359,7 +361,7 @@ class Walk:
         self.plan.context.retry_failed = False  # once is enough
         self.executor.retry_failed = False
         with self.index.transaction():
-            self.index.facts.scored = step
+            self.index.facts.gathered = step
             self.index.facts.walk_again = False
             self.index.outcomes.clear()
             self.index.spool.enqueue()

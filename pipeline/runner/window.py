@@ -50,7 +50,8 @@ class Task:
 
     @property
     def step(self) -> int:
-        """The first that it may yet have to take itself."""
+        """Where it stands in a gate's line. A parent leaves its children's steps to them, so it
+        stands after those, or they would wait for it at a gate while it waits for them."""
         return self.children.fork.until + 1 if self.children else self.item.step
 
 
@@ -149,13 +150,13 @@ class Window:
         self._bytes += task.item.size - task.size
         task.size = task.item.size
 
-    def hold(self, parent: Task, size: int) -> None:
+    def hold_results(self, parent: Task, size: int) -> None:
         """Count what a child has returned, until its parent goes on."""
         assert parent.children
         parent.children.size += size
         self._bytes += size
 
-    def release(self, parent: Task) -> None:
+    def drop_results(self, parent: Task) -> None:
         """Its children have all returned, and it goes on."""
         assert parent.children
         self._bytes -= parent.children.size

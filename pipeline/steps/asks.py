@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from pipeline.feedback.errors import JobError
 from pipeline.job import served
+from pipeline.job.hints import hint
 from pipeline.job.job import inherit
 from pipeline.job.steps import AsksModel, GenerateSpec, is_reference
 from pipeline.records.values import Columns, Value, to_json
@@ -94,7 +95,9 @@ class Asker:
         except ValidationError as error:
             first = error.errors()[0]
             is_unknown = first["type"] == "extra_forbidden"
-            cause = "unknown key" if is_unknown else first["msg"].removeprefix("Value error, ")
+            cause = first["msg"].removeprefix("Value error, ")
+            if is_unknown:
+                cause = f"unknown key; {hint({'steps': [keys]}, ('steps', 0, *first['loc']))}"
             where = ".".join(map(str, ("Ask", *first["loc"])))
             raise Failed(f"{where}: {cause}") from None
         if not spec.has_prompt and spec.likelihood is None:

@@ -16,7 +16,7 @@ from pipeline.job.steps import KINDS, GenerateSpec, LoopSpec, StepSpec
 from pipeline.steps.base import Context, Step
 from pipeline.steps.columns import Read
 from pipeline.steps.exports import ADDED_META_KEYS, Chat, export_step
-from pipeline.steps.flow import Action, Loop, Node, Stage, keep
+from pipeline.steps.flow import Action, Loop, Node, Stage, end_as_kept
 from pipeline.steps.gold import Gold
 from pipeline.steps.groups import Collect, Group, GroupStep, Ranking
 from pipeline.steps.model_step import ModelStep
@@ -87,7 +87,7 @@ class Compiler:
             self._add(scope, location, spec)
         self._add_export(scope)
         self._screen_before_decisions()
-        self.tree = [*scope.nodes, Action(keep, len(self.stages))]
+        self.tree = [*scope.nodes, Action(end_as_kept, len(self.stages))]
         self.sources = scope.sources
 
     def _add(self, scope: _Scope, location: Location, spec: StepSpec) -> None:

@@ -2,12 +2,16 @@
 
 `when` is an `if`, `while` is a loop, and a split runs its children side by side. `groups.py` has
 the other kind of node, which gathers them again.
+
+A step changes its `Item`, and raises an `Ended`, such as `Filtered` or `Failed`, to stop it. One
+that must wait is a `Routine`: a generator that yields a call, and is sent the result.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import GeneratorType
 from typing import Protocol, cast
 
 from pipeline.job.job import Location
@@ -55,15 +59,14 @@ def run_steps(nodes: Sequence[Node], item: Item) -> Routine[list[Item]]:
             node.miss(item)
             continue
         try:
-            split = node.run(item)
-            if split is not None and not isinstance(split, Split):
-                split = yield from split
+            applied = node.run(item)
+            split = (yield from applied) if isinstance(applied, GeneratorType) else applied
         except (Ended, RenderError, TooSlow) as ending:
             end(item, ending)
             yield End(item)
             node.miss(item)
             continue
-        if split:
+        if isinstance(split, Split):
             return (yield from _fork(split, node, nodes[at + 1 :]))
     return [item]
 
@@ -81,7 +84,7 @@ def _fork(split: Split, node: Node, rest: Sequence[Node]) -> Routine[list[Item]]
     return result_of(Fork(split.size, start, until, split.stored))
 
 
-def keep(item: Item) -> None:
+def end_as_kept(item: Item) -> None:
     """What comes after a job's last step."""
     raise Kept
 
@@ -142,7 +145,7 @@ class Stage:
 
 
 def _graded(applied: Applied, gold: Gold, item: Item) -> Routine[None]:
-    if applied is not None and not isinstance(applied, Split):
+    if isinstance(applied, GeneratorType):
         yield from applied
     if not item.ballot:  # or else its group has yet to decide
         gold.grade(item)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, ClassVar, Self, cast
@@ -14,10 +14,10 @@ from pipeline.job.fields import Name
 from pipeline.job.job import Location
 from pipeline.job.steps import AsksModel, CallsCode, Graded, StepSpec, function_reference
 from pipeline.records import keys
-from pipeline.records.calls import Arguments, Asked, Invocation, Returned
+from pipeline.records.calls import Asked, Invocation, Returned, Stretch
 from pipeline.records.values import Columns, Value
 from pipeline.steps.asks import Asker, answer_of
-from pipeline.steps.base import Context, Failed, Filtered, Routine, Step, result_of
+from pipeline.steps.base import Context, Ended, Failed, Filtered, Routine, Step, result_of
 from pipeline.steps.item import Item, Place
 from pipeline.steps.model_step import ModelStep
 from pipeline.store.redos import Redo
@@ -51,9 +51,11 @@ class Python(Step):
         self._code, found = self.load(spec.python, spec, "python", options=dict(spec.with_))
         if not found["callable"]:
             raise JobError(f"{self.where('python')}: {spec.python} is not a function")
-        if "fault" in found:
-            raise JobError(f"{self.where('with')}: {spec.python} {found['fault']}")
+        if "call_fault" in found:
+            where = self.where("with" if spec.with_ else "python")
+            raise JobError(f"{where}: {spec.python} {found['call_fault']}")
         self._asker = Asker(self, spec) if found.get("asks") else None
+        self._abandoned = defaultdict[int | None, list[str]](list)  # by lane; see `Stretch`
         self._names = set(found.get("origin_words", ()))
         self._row_keys: dict[Redo | None, keys.RowKeys] = {}
         self.columns[name] = {}
@@ -66,8 +68,8 @@ class Python(Step):
         call = self._first_call(item)
         returned = yield from result_of(call)
         cut = None
-        if self._asker:
-            returned, cut = yield from _answer_asks(self._asker, item, call, returned)
+        if returned.kind == "asked":
+            returned, cut = yield from self._answer_asks(item, call, returned)
         if returned.error is not None:
             raise Failed(returned.error)
         if returned.kind == "dropped":
@@ -88,6 +90,8 @@ class Python(Step):
             return [hashed([*layers, item.variables | {"_meta": each}]) for each in metas]
 
         key, *former = keys_under(self.redo_of(item, None, keys_under))
+        # A generator stays in the process that started it.
+        lane = int(key, 16) % self._code.concurrency if self._asker else None
         return Invocation(
             key,
             self._code,
@@ -96,7 +100,8 @@ class Python(Step):
             item.origin.name,
             tracks_reads=bool(item.cuts),
             former_keys=tuple(former),
-            arguments=Arguments(options=self._code.options or {}, history=[], after="", key=key),
+            stretch=Stretch(key=key, after="", history=[], abandoned=self._abandoned.pop(lane, [])),
+            lane=lane,
         )
 
     def _in_key(self, item: Item) -> Columns:
@@ -123,33 +128,37 @@ class Python(Step):
             self._row_keys[redo] = keys.RowKeys(version)
         return self._row_keys[redo]
 
+    def _answer_asks(
+        self, item: Item, call: Invocation, returned: Returned
+    ) -> Routine[tuple[Returned, str | None]]:
+        """Go on until the generator ends. Also returns why an answer was truncated, if one was."""
+        if not self._asker:
+            raise Failed("it returned a generator, but nothing in its own code makes an Ask")
+        history: list[tuple[str, Value]] = []
+        earlier = Counter[str]()
+        cut = None
+        for _ in range(MAX_YIELDS):
+            asked = Asked(*cast(Asked, returned.value))
+            try:
+                questions = yield from self._asker.answers(item, asked.asks, earlier)
+            except Ended:
+                self._abandoned[call.lane].append(call.key)
+                raise
+            for question in questions:
+                cut = cut or next(iter(question.cuts.values()), None)
+            answers = [answer_of(question) for question in questions]
+            exchange = (asked.digest, answers if asked.is_list else answers[0])
+            history = [*history[: asked.number], exchange]
 
-def _answer_asks(
-    asker: Asker, item: Item, call: Invocation, returned: Returned
-) -> Routine[tuple[Returned, str | None]]:
-    """Go on until the generator ends. Also returns why an answer was truncated, if one was."""
-    history: list[tuple[str, Value]] = []
-    earlier = Counter[str]()
-    cut = None
-    yields = 0
-    while returned.kind == "asked":
-        yields += 1
-        if yields > MAX_YIELDS:
-            raise Failed(f"it has yielded {MAX_YIELDS:,} times, and has not returned")
-        asked = Asked(*cast(Asked, returned.value))
-        questions = yield from asker.answers(item, asked.asks, earlier)
-        for question in questions:
-            cut = cut or next(iter(question.cuts.values()), None)
-        answers = [answer_of(question) for question in questions]
-        exchange = (asked.digest, answers if asked.is_list else answers[0])
-        history = [*history[: asked.number], exchange]
-
-        key = keys.digest([call.key, exchange])
-        options = call.code.options or {}
-        arguments = Arguments(options=options, history=history, after=call.key, key=key)
-        call = replace(call, key=key, former_keys=(), arguments=arguments)
-        returned = yield from result_of(call)
-    return returned, cut
+            key = keys.digest([call.key, exchange])
+            abandoned = self._abandoned.pop(call.lane, [])
+            stretch = Stretch(key=key, after=call.key, history=history, abandoned=abandoned)
+            call = replace(call, key=key, former_keys=(), stretch=stretch)
+            returned = yield from result_of(call)
+            if returned.kind != "asked":
+                return returned, cut
+        self._abandoned[call.lane].append(call.key)
+        raise Failed(f"it has yielded {MAX_YIELDS:,} times, and has not returned")
 
 
 def _cut_that_was_read(item: Item, returned: Returned) -> str | None:

@@ -42,7 +42,7 @@ class Facts:
     steps = _Fact[Sequence[str]](())  # their labels
     checks = _Fact[Sequence[DuplicateCheck]](())
     events = _Fact[Sequence[tuple[int, str | int, int]]](())  # counted for the funnel
-    scored = _Fact(0)  # the last `by` step that every row has reached
+    gathered = _Fact(0)  # the last `by` step that every row has reached
     modules = _Fact[Sequence[str]](())  # keys of the lists of the user's files that results rest on
     retry = _Fact(False)  # whether some rows failed for a passing reason
     walk_again = _Fact(False)  # whether a row that is kept has turned out to repeat an earlier one

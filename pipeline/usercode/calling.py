@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import re
-from functools import cached_property
-from typing import Literal, NamedTuple, TypedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple, TypedDict, cast
 
-from pipeline.records.calls import Arguments, Asked, ResultKind
+from pipeline.records.calls import Asked, ResultKind, Stretch
 from pipeline.records.values import Columns
 from pipeline.usercode.asking import Drop
 from pipeline.usercode.modules import describe
-from pipeline.usercode.reach import origin_words
+from pipeline.usercode.reach import may_ask, origin_words
 from pipeline.usercode.row_copy import TrackedRow, copy_of
 from pipeline.usercode.step_function import StepFunction
 
@@ -32,21 +34,23 @@ class CallReply(NamedTuple):
 
 class Inspected(TypedDict, total=False):
     callable: bool
-    asks: bool  # whether it is a generator
+    asks: bool  # whether it may yield an `Ask`
     origin_words: list[str]
     schemas: list[Columns]  # of a pydantic class: for what it reads, and for what it writes
     definition: Columns  # of a tool
-    fault: str  # why it has neither, or cannot be called with its options
+    fault: str  # why it has neither
+    call_fault: str  # why it cannot be called with a row and its options
 
 
 class Target:
     """A function, a tool or a pydantic class of the user's, once it is loaded."""
 
-    def __init__(self, code: object, reference: str) -> None:
+    def __init__(self, code: object, reference: str, options: Columns, folder: Path) -> None:
         self._code = code
         self._reference = reference
+        self._function = StepFunction(cast(Callable[..., object], code), reference, options, folder)
 
-    def perform(self, action: Action, row: Columns, arguments: Arguments | None) -> CallReply:
+    def perform(self, action: Action, row: Columns, stretch: Stretch | None) -> CallReply:
         """Only a `KeyboardInterrupt` gets out."""
         code = self._code
         reference = self._reference
@@ -55,7 +59,7 @@ class Target:
                 case "load":
                     return CallReply()
                 case "inspect":
-                    return _encode(self._inspect(options=row), reference)
+                    return _encode(self._inspect(), reference)
                 case "inspect tool":
                     return _encode(_inspect_tool(code, reference), reference)
                 case "validate":
@@ -65,23 +69,18 @@ class Target:
                 from pipeline.usercode import tools  # pydantic is slow to import
 
                 return _encode(tools.call(code, copy_of(row)), reference)
-            if not arguments:
+            if not stretch:
                 return _encode(code(copy_of(row)), reference)
             given = TrackedRow(row) if action == "call and track" else copy_of(row)
-            return self._call_step(given, arguments)
+            return self._call_step(given, stretch)
         except KeyboardInterrupt:
             raise
         except BaseException as error:
             return CallReply(error=describe(error))
 
-    @cached_property
-    def _function(self) -> StepFunction:
-        assert callable(self._code)
-        return StepFunction(self._code, self._reference)
-
-    def _call_step(self, row: Columns, arguments: Arguments) -> CallReply:
+    def _call_step(self, row: Columns, stretch: Stretch) -> CallReply:
         try:
-            result, row = self._function.call(row, arguments)
+            result, row = self._function.call(row, stretch)
         except Drop as drop:
             reason = str(drop) or f"dropped by {self._reference}"
             return CallReply(json.dumps(reason), kind="dropped")
@@ -93,16 +92,17 @@ class Target:
             return reply._replace(reads=sorted(row.reads & row.given) or None)
         return reply
 
-    def _inspect(self, options: Columns) -> Inspected:
+    def _inspect(self) -> Inspected:
         found = _inspect_class(self._code)
         found["callable"] = callable(self._code)
         found["origin_words"] = origin_words(self._code)
-        if found["callable"] and not isinstance(self._code, type):
-            found["asks"] = self._function.is_generator
-            try:
-                self._function.check(options)
-            except ValueError as error:
-                found["fault"] = str(error)
+        found["asks"] = may_ask(self._code)
+        try:
+            _ = self._function.arguments
+        except ValueError as error:
+            found["call_fault"] = str(error)
+        if inspect.iscoroutinefunction(self._code):
+            found["call_fault"] = "is async; wrap it in a function that calls asyncio.run"
         return found
 
 

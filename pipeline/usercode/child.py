@@ -31,15 +31,17 @@ def main() -> None:
     layers: list[values.Columns] = []
     with suppress(EOFError):
         while True:
-            action, reference, source, same, others, arguments = values.loads(connection.recv())
+            action, reference, source, same, others, stretch = values.loads(connection.recv())
             layers[same:] = others
             try:
                 if action == "load":
                     with unwatched():  # the module's own source is in each result's key
                         file = modules.beside(reference.partition(":")[0], folder)
                     code = modules.load(reference, folder, file, source)
-                    targets.setdefault(reference, Target(code, reference))
-                reply = targets[reference].perform(action, merged(layers), arguments)
+                    options = merged(layers)
+                    watch.note_names_in(options)
+                    targets.setdefault(reference, Target(code, reference, options, folder))
+                reply = targets[reference].perform(action, merged(layers), stretch)
             except JobError as error:
                 reply = CallReply(error=str(error))
             connection.send((reply, watch.take_news()))

@@ -7,13 +7,14 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from types import CodeType
 
 from pipeline.records.calls import FileNews
+from pipeline.records.values import Columns
 from pipeline.usercode.file_versions import MADE_FOLDERS, stamp_of, version_of
 from pipeline.usercode.modules import is_users
 
@@ -75,8 +76,9 @@ class FileWatch:
                 case str() | bytes() | os.PathLike() | None as path:
                     self._note_event(event, _absolute(path or "."), arguments[1:])
 
-    def note_names_in(self, code: CodeType) -> None:
-        for name in islice(_file_names_in(code.co_consts), _MAX_FILE_NAMES):
+    def note_names_in(self, source: CodeType | Columns) -> None:
+        """The files that some code spells out, or a step's options."""
+        for name in islice(_file_names_in([source]), _MAX_FILE_NAMES):
             with unwatched():
                 self._note_read_or_write(_absolute(self._folder / name))
                 self._note_read_or_write(_absolute(name))
@@ -171,12 +173,14 @@ def _absolute(path: str | bytes | os.PathLike[str]) -> Path:
     return Path(os.path.normpath(Path(text).absolute()))
 
 
-def _file_names_in(constants: tuple[object, ...]) -> Iterator[str]:
+def _file_names_in(constants: Iterable[object]) -> Iterator[str]:
     for constant in constants:
         if isinstance(constant, CodeType):
             yield from _file_names_in(constant.co_consts)
-        elif isinstance(constant, tuple):
+        elif isinstance(constant, tuple | list):
             yield from _file_names_in(constant)
+        elif isinstance(constant, dict):
+            yield from _file_names_in(constant.values())
         elif isinstance(constant, str) and _FILE_NAME.fullmatch(constant):
             yield constant
 

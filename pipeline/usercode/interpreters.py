@@ -69,6 +69,7 @@ class Caller:
         self._is_ending = is_ending
         self._interpreter: _Interpreter | None = None
         self._loaded: set[Code] = set()
+        self._waiting: set[str] = set()  # the keys at which the interpreter holds generators
         self._is_idle = True
 
     def call(self, call: Invocation, timeout: float) -> Returned:
@@ -84,6 +85,7 @@ class Caller:
             self._interpreter.close(self._is_idle)
         self._interpreter = None
         self._loaded = set()
+        self._waiting = set()
 
     def _attempt(self, call: Invocation, timeout: float) -> Returned:
         interpreter = self._interpreter or _start(call.code)
@@ -91,18 +93,31 @@ class Caller:
         if call.code not in self._loaded:
             self._loaded.add(call.code)
             # Importing is not part of a call's time.
-            loaded = self._exchange(interpreter, _Loading(call.key, call.code), DEFAULT_TIMEOUT)
+            loading = _Loading(call.key, call.code, [call.code.options or {}])
+            loaded = self._exchange(interpreter, loading, DEFAULT_TIMEOUT)
             if loaded.error is not None:
                 self.close()
                 # Only the inspection before a run has no key. If that loaded it, a later run may.
                 return replace(loaded, transient=loaded.transient or bool(call.key))
-        result = self._exchange(interpreter, call, timeout)
+        result = self._exchange(interpreter, call, timeout * self._stretches(call))
+        if result.kind == "asked":
+            self._waiting.add(call.key)
         if call.key:  # an inspection is not stored, so what it read goes with the first result
             result = replace(result, files=interpreter.files)
             interpreter.files = {}
         if not self._is_idle:
             self.close()
         return result
+
+    def _stretches(self, call: Invocation) -> int:
+        """A generator that is not waiting here must first be run again through its earlier ones."""
+        if not call.stretch:
+            return 1
+        self._waiting.difference_update(call.stretch["abandoned"])
+        if call.stretch["after"] in self._waiting:
+            self._waiting.remove(call.stretch["after"])
+            return 1
+        return 1 + len(call.stretch["history"])
 
     def _exchange(self, interpreter: _Interpreter, call: Invocation, timeout: float) -> Returned:
         action = "call and track" if call.tracks_reads else _ACTIONS[type(call)]
@@ -164,7 +179,7 @@ class _ChildInterpreter:
         same = common_layers(self._sent, call.layers)
         self._sent = call.layers
         source = code.source if action == "load" else None
-        message = [action, code.reference, source, same, call.layers[same:], call.arguments]
+        message = [action, code.reference, source, same, call.layers[same:], call.stretch]
         self._child.send(values.dumps(message))
 
     def receive(self, timeout: float) -> CallReply | None:
@@ -204,11 +219,13 @@ class _ThreadInterpreter:
     def send(self, action: Action, call: Invocation) -> None:
         code = call.code
         if code not in self._targets:
-            self._targets[code] = Target(code.live, code.reference)
+            options = code.options or {}
+            self._targets[code] = Target(code.live, code.reference, options, code.folder)
+            self._watch.note_names_in(options)
         if action == "load" and isinstance(code.live, FunctionType):
             self._watch.note_names_in(code.live.__code__)
         self._calls.put(
-            partial(self._targets[code].perform, action, merged(call.layers), call.arguments)
+            partial(self._targets[code].perform, action, merged(call.layers), call.stretch)
         )
 
     def receive(self, timeout: float) -> CallReply | None:

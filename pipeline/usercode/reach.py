@@ -14,6 +14,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 
 from pipeline.usercode import modules
+from pipeline.usercode.asking import Ask
 
 _ORIGIN_WORDS = {"id", "source", "file", "line", "input"}
 
@@ -26,6 +27,14 @@ def origin_words(function: object) -> list[str]:
     for thing in filter(is_constant, things):
         words.update(re.findall(r"\w+", repr(thing)))
     return sorted(words & _ORIGIN_WORDS) if "_meta" in words else []
+
+
+def may_ask(function: object) -> bool:
+    """Whether any code that it may run names `Ask`, or it is a generator."""
+    things = list(used_by(function, parts_of, set()))
+    codes = (each for each in things if isinstance(each, CodeType))
+    names_ask = any("Ask" in code.co_names for code in codes) or any(t is Ask for t in things)
+    return names_ask or inspect.isgeneratorfunction(function)
 
 
 def used_by(

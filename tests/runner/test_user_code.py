@@ -309,8 +309,8 @@ def test_a_file_that_a_validator_reads_is_watched(coded):
     ],
 )
 def test_a_call_can_say_which_columns_it_read(function, reads):
-    arguments = {"options": {}, "history": [], "after": "", "key": ""}
-    reply = Target(function, "f").perform("call and track", {"a": "x", "b": "y"}, arguments)
+    stretch = {"key": "", "after": "", "history": [], "abandoned": []}
+    reply = Target(function, "f", {}, None).perform("call and track", {"a": "x", "b": "y"}, stretch)
     assert reply.reads == reads
 
 

@@ -67,21 +67,110 @@ def test_an_edit_asks_only_what_is_new(own):
 def test_options_are_checked_before_anything_is_generated(own, options, message):
     own.write("mine.py", SHOUT)
     own.job(steps=[{"prompt": "{{ word }}"}, {"name": "b", "python": "mine:step", "with": options}])
-    with pytest.raises(pipeline.JobError, match=rf"job.yaml:\d+: steps.1.with: .*{message}"):
+    with pytest.raises(
+        pipeline.JobError, match=rf"job.yaml:\d+: steps.1.(with|python): .*{message}"
+    ):
         own.run()
     assert not own.requests()
 
 
-def test_an_option_comes_as_its_hint_has_it_and_fresh_for_each_row(own):
-    source = (
-        "from pathlib import Path\n"
-        "def step(row, file: Path, seen: list):\n"
-        "    seen.append(1)\n"
-        "    return [file.suffix, seen]\n"
-    )
-    own.step(source, **{"with": {"file": "a.txt", "seen": []}})
+HINTED = """
+from __future__ import annotations
+import functools
+from pathlib import Path
+
+def plain(row: OnlyForCheckers, file: Path, times: int, given=None):
+    return file.read_text() * times
+
+class Object:
+    def __call__(self, row, file: Path, times: int):
+        return plain(row, file, times)
+
+@functools.wraps(plain)
+def passing_on(*arguments, **options):
+    return plain(*arguments, **options)
+
+"""
+
+
+@pytest.mark.parametrize(
+    "function", ["plain", "Object()", "functools.partial(plain, given=1)", "passing_on"]
+)
+def test_an_option_comes_as_hinted_and_a_file_that_it_names_is_watched(own, function):
+    own.write("job/mine.py", f"{HINTED}step = {function}")
+    own.file = own.folder / "job/job.yaml"
+    own.job(model=None, input="../in.jsonl", output="../out/rows.jsonl")
+    step = {"name": "result", "python": "mine:step", "with": {"file": "../a.txt", "times": "2"}}
+    for text in "a", "bc":
+        own.write("a.txt", text)
+        own.run(steps=[step])
+        assert own.column("result") == [text * 2] * 2
+    with pytest.raises(pipeline.JobError, match="option times"):
+        own.run(steps=[step | {"with": {"file": "a", "times": "two"}}])
+
+
+WRAPPED = """
+import functools
+from pipeline import Ask
+
+def asking(row, word):
+    return (yield Ask(f"[[say {word}]]"))
+
+class Object:
+    def __call__(self, row):
+        return (yield Ask("[[say ok]]"))
+
+@functools.wraps(asking)
+def supplying(row):
+    return asking(row, "ok")
+
+"""
+
+
+@pytest.mark.parametrize(
+    "function",
+    ["Object()", "supplying", "functools.partial(asking, word='ok')", "lambda r: asking(r, 'ok')"],
+)
+def test_whatever_returns_a_generator_can_ask(own, function):
+    own.step("return 1")
+    own.write("mine.py", f"{WRAPPED}step = {function}")
     own.run()
-    assert own.column("result") == [[".txt", [1]]] * 2
+    assert own.column("result") == ["ok", "ok"]
+
+
+def test_a_generator_stays_in_its_process(own):
+    own.input([{"id": number} for number in range(8)])
+    own.step(
+        "for _ in range(5): yield Ask(str(random.random()))", "return os.getpid()", concurrency=3
+    )
+    assert own.generated() == 8 * 5
+    assert len(set(own.column("result"))) > 1
+
+
+def test_running_a_generator_again_has_a_timeout_for_each_yield(own, monkeypatch):
+    own.input([{"id": 1}])
+    slowly = "for turn in range(4): __import__('time').sleep(0.6); yield Ask(str(turn))"
+    own.step(slowly, "return os.environ['IS_MENDED']", timeout="2s")
+    assert own.run()["rows"]["failed"] == 1
+    monkeypatch.setenv("IS_MENDED", "yes")
+    assert own.run(retry_failed=True)["rows"]["kept"] == 1
+
+
+def test_a_generator_whose_ask_failed_is_closed(own):
+    own.step(
+        "try: yield Ask('[[error]]' if row['id'] == 1 else 'a')",
+        "finally: globals().setdefault('closed', []).append(row['id'])",
+        "for turn in range(3): yield Ask(str(turn))",
+        "return sorted(closed)",
+    )
+    own.run()
+    assert own.column("result") == [[1, 2]]
+
+
+def test_preview_does_not_take_rows_that_wait_for_a_function_for_done(own):
+    own.input([{"id": number} for number in range(20)])
+    own.step("return (yield Ask(str(row['id'])))")
+    assert "your own code has yet to make" in own.cli("preview", "--rows=2").stdout
 
 
 def test_a_prompt_is_plain_text(own):
@@ -134,6 +223,7 @@ def test_a_list_is_asked_side_by_side_and_each_is_sampled_anew(own):
     [
         ("yield 'text'", "yield a pipeline.Ask or a list of them, not a str"),
         ("yield Ask('a', colour=1)", "Ask.colour: unknown key"),
+        ("yield Ask('a', max_tokens=1)", "it belongs under sampling"),
         ("yield Ask('a', sampling={'top_p': 7})", "Ask.sampling.top_p: Input should be less"),
         ("yield Ask('a', sampling={'n': 2})", "yield a list of them"),
         ("yield Ask('a', model='org/other')", "an Ask's model must be that of a step"),
