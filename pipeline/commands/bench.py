@@ -24,9 +24,13 @@ if TYPE_CHECKING:
     from pipeline.engine.baseline import MlxLm
     from pipeline.engine.engine import Engine
 
-SINGLE, BATCHED, PLAIN, OURS = "mlx-lm", "mlx-lm batched", "pipeline, no speculation", "pipeline"
+SINGLE = "mlx-lm"
+BATCHED = "mlx-lm batched"
+PLAIN = "pipeline, no speculation"
+OURS = "pipeline"
 
-_LEAST_BATCH, _LARGEST_BATCH = 4, 256
+_LEAST_BATCH = 4
+_LARGEST_BATCH = 256
 
 
 def compare(
@@ -60,7 +64,8 @@ def _agreement(texts: Texts, reference: Texts) -> Result:
 
 def _at_best_batch_size(load: Callable[[], Job], rows: int, requests: int) -> tuple[Result, Texts]:
     """Starts with every request in one batch, and halves that for as long as it is faster."""
-    size, tried = min(1 << (requests - 1).bit_length(), _LARGEST_BATCH), []
+    size = min(1 << (requests - 1).bit_length(), _LARGEST_BATCH)
+    tried = []
     best: tuple[Result, Texts] | None = None
     while size >= _LEAST_BATCH or not best:
         try:

@@ -51,7 +51,9 @@ class Checked:
 
 def check(job: Job, watcher: Watcher) -> Checked:
     """Changes nothing on disk, calls no `python` step, and asks no server."""
-    checked, folder, counted = Checked(), answers_folder(job), set[str]()
+    checked = Checked()
+    folder = answers_folder(job)
+    counted = set[str]()
 
     def count(requests: list[Request], sizes: Iterable[int | str]) -> list[Result]:
         """Each size is a prompt's tokens, or what is wrong with its request."""
@@ -77,7 +79,8 @@ def check(job: Job, watcher: Watcher) -> Checked:
         watcher.notice(warning)
     with store.explained(folder), store.reading(folder) as checkpoint:
         pins = Pins(job, checkpoint.answers)
-        answers, tick = checkpoint.answers, watcher.indexing
+        answers = checkpoint.answers
+        tick = watcher.indexing
         with scratch_session(job, answers, pins, VALIDATORS, tick, watcher.notice) as session:
             walk = session.walk
             plan = session.plan
@@ -92,7 +95,8 @@ def check(job: Job, watcher: Watcher) -> Checked:
             for advise in advice.on_identity, advice.on_repeated_columns, advice.on_small_splits:
                 if text := advise(plan, index):
                     watcher.notice(text)
-            checked.input_rows, checked.causes = len(index.spool), causes(index)
+            checked.input_rows = len(index.spool)
+            checked.causes = causes(index)
             waiting = [count.step for count in index.outcomes.tally() if count.status == "pending"]
             checked.more_follow = bool(waiting) and _asks_more(plan, min(waiting))
             checked.downloads = [model.name for model in settings.models if not hub.on_disk(model)]

@@ -28,8 +28,10 @@ class Comparison:
     """The variants go one after another through one engine, so a model is loaded once."""
 
     def __init__(self, variants: list[Variant], watcher: Watcher) -> None:
-        self._variants, self._watcher = variants, watcher
-        self._tell, self._signals = once_each(watcher.notice), Signals()
+        self._variants = variants
+        self._watcher = watcher
+        self._tell = once_each(watcher.notice)
+        self._signals = Signals()
         self._input: str | None = None  # its fingerprint
 
     def execute(self) -> list[VariantSummary]:
@@ -47,7 +49,8 @@ class Comparison:
                 lambda event: self._tell(text_of(event)),
             )
             stack.enter_context(closing(models))
-            summaries, baseline = [], None
+            summaries = []
+            baseline = None
             for number, variant in enumerate(self._variants, 1):
                 self._watcher.variant(number, len(self._variants))
                 with self._session(variant) as session:
@@ -62,7 +65,8 @@ class Comparison:
     @contextmanager
     def _session(self, variant: Variant) -> Iterator[Session]:
         """Without the target, which each variant would reach after other rows."""
-        job, answers = variant.job.model_copy(update={"target": None}), self._store.answers
+        job = variant.job.model_copy(update={"target": None})
+        answers = self._store.answers
         pins = Pins(job, answers)
         tick = self._watcher.indexing
         with scratch_session(job, answers, pins, ALL_CODE, tick, self._tell) as session:
@@ -74,7 +78,8 @@ class Comparison:
 
     def _validate(self) -> tuple[EngineSettings, list[Model]]:
         """Compile every variant. Returns their one engine's settings, and their served models."""
-        each, served = [], []
+        each = []
+        served = []
         for variant in self._variants:
             with blaming(variant.values), self._session(variant) as session:
                 each.append(settings_of(session.plan))

@@ -54,7 +54,8 @@ def estimate(
     sample = [pair for pair in sample if pair[0].priority >= upcoming[0].priority]
     rows = count / sum(request.priority == upcoming[0].priority for request, _ in sample)
     served = [pair for pair in sample if pair[0].model.url]
-    seconds, memory = 0.0, 0
+    seconds = 0.0
+    memory = 0
     if local := [pair for pair in sample if not pair[0].model.url]:
         seconds, memory = _of_engine(worker(), upcoming, rows, local, batch_size)
     by_model = Counter(request.model for request, _ in served)
@@ -95,7 +96,8 @@ def _of_engine(
     later = _distinct(request for request, _ in sample) - _distinct(first)
     characters = _distinct(upcoming) * count / len(upcoming) + later * rows
     lengths = [_decoded(*pair) for pair in sample]
-    decoded, batch = sum(lengths) * rows, min(batch_size or BATCH, max(round(count), 1))
+    decoded = sum(lengths) * rows
+    batch = min(batch_size or BATCH, max(round(count), 1))
 
     probes = _cold(upcoming)
     _measure(worker, [replace(probes[0], messages=[{"role": "user", "content": "Hi"}])], 2, 2)
@@ -113,7 +115,8 @@ def _of_engine(
     steps = max(decoded / batch + max(lengths) / 2, max(lengths))
     seconds = prefilled * per_prefilled + decoded * per_token + steps * per_step
 
-    usage, requests = worker.usage, round(len(sample) * rows)
+    usage = worker.usage
+    requests = round(len(sample) * rows)
     held = SLACK * batch * (prefilled + decoded) / max(requests, 1)
     memory = usage.peak_memory_bytes + round(held * usage.kv_bytes_per_token)
     return seconds, min(memory, usage.memory_budget_bytes or memory)
@@ -153,12 +156,14 @@ def _cold(upcoming: list[Request]) -> list[Request]:
 
 
 def _measure(worker: Worker, probes: list[Request], count: int, tokens: int) -> _Cost:
-    sampling, began = Sampling(max_tokens=tokens), time.monotonic()
+    sampling = Sampling(max_tokens=tokens)
+    began = time.monotonic()
     requests = [
         replace(probes[n % len(probes)], key=f"probe {began} {n}", sampling=sampling)
         for n in range(count)
     ]
-    before, waiting = replace(worker.usage), {request.key for request in requests}
+    before = replace(worker.usage)
+    waiting = {request.key for request in requests}
     worker.send(Submit(requests))
     while waiting:
         waiting -= {event.key for event in worker.poll(0.25) if isinstance(event, Answer)}

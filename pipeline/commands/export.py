@@ -23,7 +23,8 @@ def export(job: Job, watcher: Watcher, limited: bool = False) -> Summary:
     begun = begun_folder(job)
     folder = folder_to_export_in(job)
     with store.explained(begun), store.reading(begun) as checkpoint, ExitStack() as stack:
-        answers, runs = checkpoint.answers, checkpoint.history.runs()
+        answers = checkpoint.answers
+        runs = checkpoint.history.runs()
         pins = Pins(job, answers, trusting=True)
         version = fingerprint.of_job(job, source, pins, answers)
         is_current = fingerprint.index_holds(job, version, answers, checkpoint)

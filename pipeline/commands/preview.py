@@ -45,7 +45,8 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimat
     with signals.handled(), claimed(job, watcher.notice) as folder, ExitStack() as stack:
         checkpoint = stack.enter_context(store.writing(folder))
         stack.callback(checkpoint.commit)
-        answers, pins = checkpoint.answers, Pins(job, checkpoint.answers)
+        answers = checkpoint.answers
+        pins = Pins(job, checkpoint.answers)
         whole = stack.enter_context(
             scratch_session(job, answers, pins, VALIDATORS, watcher.indexing, watcher.notice)
         )

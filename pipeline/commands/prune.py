@@ -35,7 +35,8 @@ def prune(
     """`whole` is the job without a limit that the command has set. With `force`, unreached answers
     go too. Returns the bytes freed, or None if not confirmed."""
     with claimed_alone(job) as folder, store.writing(folder) as checkpoint, ExitStack() as stack:
-        file, answers = folder / store.CHECKPOINT, checkpoint.answers
+        file = folder / store.CHECKPOINT
+        answers = checkpoint.answers
         before = file.stat().st_size
         stack.enter_context(answers.noting_uses())
         pins = Pins(job, answers)
@@ -69,7 +70,8 @@ def prune(
 
 def _spare_unreached(walk: Walk, answers: store.Answers) -> None:
     """Unless every row got through, only the answers of those that did are known to be unused."""
-    index, steps = walk.index, walk.plan.steps
+    index = walk.index
+    steps = walk.plan.steps
     last_call = max((number for number, step in enumerate(steps) if step.calls), default=-1)
     settled = sum(1 for _ in index.outcomes.settled_rows(last_call))
     # Another output of the job file may be of another input, given by `--set`.

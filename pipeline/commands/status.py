@@ -40,7 +40,8 @@ def status(job: Job) -> Status:
             return Status(summary | {"state": "running", "error": None}, updated)
         note = None if last else "It has not been run yet."
         if summary["state"] == "running":
-            summary["state"], note = "stopped", "Its last run was killed. Finished rows are safe."
+            summary["state"] = "stopped"
+            note = "Its last run was killed. Finished rows are safe."
         try:
             if _recount(job, checkpoint, last, summary) and summary["metrics"]:
                 note = "The job or its input is not what was last run; the metrics are that run's."
@@ -59,7 +60,8 @@ def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary:
     if any(each.dataset and not Path(each.dataset).is_absolute() for each in read):
         return False  # its version would have to be asked of the Hub
     pins = Pins(job, checkpoint.answers, trusting=True)
-    answers, source = checkpoint.answers, inputs.open_input(job.input, job.folder)
+    answers = checkpoint.answers
+    source = inputs.open_input(job.input, job.folder)
     version = fingerprint.of_job(job, source, pins, answers)
     if last and last.job == version and fingerprint.are_imports_unchanged(job, answers, checkpoint):
         return False
@@ -75,8 +77,10 @@ def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary:
 
     with scratch_session(job, answers, pins, VALIDATORS, hurry) as session:
         now = session.survey(hurry)
-    summary["rows"], summary["funnel"] = now["rows"], now["funnel"]
-    summary["truncated"], summary["target"] = now["truncated"], now["target"]
+    summary["rows"] = now["rows"]
+    summary["funnel"] = now["funnel"]
+    summary["truncated"] = now["truncated"]
+    summary["target"] = now["target"]
     if summary["state"] != "failed":
         summary["state"] = now["state"] if last else "stopped"
     return True

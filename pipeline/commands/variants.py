@@ -42,7 +42,8 @@ def blaming(values: dict[str, str]) -> Iterator[None]:
 
 def load_variants(file: str, overrides: Sequence[str], varied: Sequence[str]) -> list[Variant]:
     """Every combination, with the first key changing slowest."""
-    alternatives, variants = _alternatives(varied), list[Variant]()
+    alternatives = _alternatives(varied)
+    variants = list[Variant]()
     for combination in itertools.product(*alternatives.values()):
         values = dict(zip(alternatives, combination, strict=True))
         with blaming(values):

@@ -49,9 +49,11 @@ class Executor(Generic[W]):
     """A call of a kind that has no backend is `Unavailable`, unless its result is stored."""
 
     def __init__(self, answers: Answers, index: Store, retry_failed: bool = False) -> None:
-        self.retry_failed, self._facts = retry_failed, index.facts
+        self.retry_failed = retry_failed
+        self._facts = index.facts
         self.sent = 0
-        self._answers, self._returns = StoredAnswers(answers), StoredReturns(answers, index.facts)
+        self._answers = StoredAnswers(answers)
+        self._returns = StoredReturns(answers, index.facts)
         self._backends: dict[type, CallBackend[Call]] = {}
         self._outbox: defaultdict[CallBackend[Call], list[Call]] = defaultdict(list)
         self._open: Counter[CallBackend[Call]] = Counter()
@@ -75,7 +77,8 @@ class Executor(Generic[W]):
         if isinstance(call, Invocation):
             found = self._returns.find(call)
         elif (found := self._answers.find(call)) and found.finish_reason == "unfinished":
-            call, found = replace(call, resume=found), None
+            call = replace(call, resume=found)
+            found = None
         if found and not (found.error is not None and self.retry_failed):
             return found
         if not (backend := self._backends.get(kind_of(call))):

@@ -85,7 +85,8 @@ def _section_at(job: _Written, location: Location) -> tuple[type[BaseModel], _Wr
             value = value[part]
             section = spec_class(kind_of(value))
         elif isinstance(value, dict):
-            section, value = next(_sections(_fields(section)[str(part)])), value[part]
+            section = next(_sections(_fields(section)[str(part)]))
+            value = value[part]
     return section, value if isinstance(value, dict) else {}
 
 

@@ -122,7 +122,8 @@ class Job(Generating):
     def _check(self, info: ValidationInfo) -> Self:
         context = info.context or {}
         self._folder = self._folder or job_folder(info)
-        self._file, self._where = context.get("file"), context.get("where")
+        self._file = context.get("file")
+        self._where = context.get("where")
         self._has_given_rows = context.get("has_given_rows", False)
         stray = sorted(self.model_fields_set & STEP_KEYS)
         if self.steps is not None and stray:

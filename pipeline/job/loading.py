@@ -73,7 +73,9 @@ class _RawJob:
     """A job's values before validation."""
 
     def __init__(self, name: str, values: dict[str, Value], places: dict[Location, Origin]) -> None:
-        self.name, self.values, self.places = name, values, places
+        self.name = name
+        self.values = values
+        self.places = places
 
     def where(self, location: Location) -> str:
         written = (location[:end] for end in range(len(location), 0, -1))
@@ -98,7 +100,8 @@ class _RawJob:
                 child = {_SHORTHANDS[key]: child}
             inner: _Container = child if isinstance(child, dict | list) else {}
             _put(parent, slot, inner)
-            parent, location = inner, (*location, slot)
+            parent = inner
+            location = (*location, slot)
             self.places.setdefault(location, Origin(flag))
         slot = _slot(parent, keys[-1], f"{flag} {dotted}")
         location = (*location, slot)
@@ -128,7 +131,8 @@ class _RawJob:
             if (isinstance(value, dict) and key in value) or (
                 isinstance(value, list) and isinstance(key, int)
             ):
-                location, value = (*location, key), _get(value, key)
+                location = (*location, key)
+                value = _get(value, key)
         return (*location, error["loc"][-1]) if error["type"] == "missing" else location
 
     def _retype(self, location: Location, error: ErrorDetails) -> bool:

@@ -329,7 +329,8 @@ Step = Annotated[StepSpec, PlainValidator(_step), WithJsonSchema(ANY_STEP), Seri
 
 def labels(steps: list[tuple[str | None, str]]) -> list[str]:
     """What each is called, from its name and its kind: `answer`, `keep`, `answer 2`, `keep 2`."""
-    names, taken = {name for name, _ in steps}, dict[str, None]()
+    names = {name for name, _ in steps}
+    taken = dict[str, None]()
     for name, kind in steps:
         numbered = (f"{name or kind} {number}" for number in count(2))
         options = chain([name] if name else [] if kind in names else [kind], numbered)

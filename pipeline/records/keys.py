@@ -67,14 +67,16 @@ class RowKeys:
     """`digest([version, row])`, in which a long text is hashed once for all its pieces."""
 
     def __init__(self, version: str) -> None:
-        self._version, self._size = version, -1
+        self._version = version
+        self._size = -1
         self._hashed: list[tuple[Columns, hashlib.blake2b]] = []  # the last row, layer by layer
 
     def __call__(self, layers: Layers) -> str:
         if (size := sum(map(len, layers))) != self._size:
             opening = [_PACKER.pack_array_header(2), values.dumps(self._version)]
             start = b"".join([*opening, _PACKER.pack_map_header(size)])
-            self._size, self._hashed = size, [({}, hashlib.blake2b(start, digest_size=16))]
+            self._size = size
+            self._hashed = [({}, hashlib.blake2b(start, digest_size=16))]
         same = common_layers([layer for layer, _ in self._hashed[1:]], layers)
         del self._hashed[1 + same :]
         for layer in layers[same:]:
@@ -114,7 +116,8 @@ def _defaults(kind: type) -> list[tuple[str, object]]:
 @functools.lru_cache(maxsize=256)
 def _settings(model: Model, sampling: Sampling, constraint: Constraint | None) -> tuple[str, str]:
     """With the limits, and without."""
-    identity, shape = model_identity(model), changed_fields(constraint) if constraint else None
+    identity = model_identity(model)
+    shape = changed_fields(constraint) if constraint else None
     options = changed_fields(sampling)
     if sampling.max_tokens == _FORMAT_1_MAX_TOKENS:
         del options["max_tokens"]

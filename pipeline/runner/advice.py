@@ -16,7 +16,8 @@ TELLING_ROWS = 50  # enough to judge a step by, while more are to come
 
 
 def on_identity(plan: Plan, index: Store) -> str | None:
-    spec, columns = plan.context.job.input, index.facts.columns
+    spec = plan.context.job.input
+    columns = index.facts.columns
     has_id = spec.id or find_column(columns, "id") or find_column(columns, "custom_id")
     sampled = any(step.spec.sampling.temperature for step in plan.model_steps)
     if has_id or not sampled or not (spec.path or spec.dataset):
@@ -28,7 +29,8 @@ def on_identity(plan: Plan, index: Store) -> str | None:
 
 
 def on_repeated_columns(plan: Plan, index: Store) -> str | None:
-    output, repeated = plan.context.job.output, index.outcomes.repeated()
+    output = plan.context.job.output
+    repeated = index.outcomes.repeated()
     names = list(repeated) if output.format in ("jsonl", "parquet") else []
     if output.columns is not None:
         picked = output.computed_columns.values() or output.columns

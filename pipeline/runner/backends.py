@@ -42,7 +42,8 @@ class ModelBackends:
 
     def count_work(self, summary: Summary) -> None:
         """Fill in what the models have done in this run."""
-        usage, (load, generate) = self.engine.usage, self.engine.seconds()
+        usage = self.engine.usage
+        (load, generate) = self.engine.seconds()
         generate = max(generate, self.servers.seconds())
         summary["requests"]["generated"] = self.generated
         summary["tokens"] = {name: getattr(usage, name) for name in summary["tokens"]}
@@ -71,7 +72,8 @@ class Inspector:
         """They were answered as they came."""
 
     def poll(self, timeout: float) -> list[Result]:
-        results, self._results = self._results, []
+        results = self._results
+        self._results = []
         return results
 
     def stop(self) -> list[Result]:

@@ -73,7 +73,8 @@ def causes(index: Store, limit: int = 2000) -> list[tuple[int, str]]:
     counts: Counter[tuple[int, str]] = Counter()
     examples: dict[tuple[int, str], str] = {}
     for failure in islice(index.outcomes.read("failed"), limit):
-        reason, source = failure.reason or "", failure.meta["source"]
+        reason = failure.reason or ""
+        source = failure.meta["source"]
         cause = failure.step, re.sub(r"\d+", "", reason.partition(": ")[0])
         counts[cause] += 1
         place = file_line(places.get(source["file"], source["file"]), source["line"])

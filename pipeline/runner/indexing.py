@@ -84,7 +84,8 @@ def queue_rows(plan: Plan, source: inputs.Source, tick: Tick, restart: bool = Fa
 
 
 def _copy_input(plan: Plan, source: inputs.Source, index: Store, tick: Tick, tell: Tell) -> int:
-    job, extractions = plan.context.job, plan.context.extractions
+    job = plan.context.job
+    extractions = plan.context.extractions
     answers = plan.context.answers
     # A long copy commits as it goes, so one that is cut short must not be taken for whole.
     index.facts.input = index.facts.job = None

@@ -23,7 +23,8 @@ class _LogFile(logging.FileHandler):
 
 @contextmanager
 def logged(folder: Path) -> Iterator[None]:
-    handler, level = _LogFile(folder / "run.log", encoding="utf-8"), log.level
+    handler = _LogFile(folder / "run.log", encoding="utf-8")
+    level = log.level
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -32,7 +32,9 @@ class Pins:
     """
 
     def __init__(self, job: Job, answers: Answers | None, trusting: bool = False) -> None:
-        self._job, self._answers, self._trusting = job, answers, trusting
+        self._job = job
+        self._answers = answers
+        self._trusting = trusting
         self._found: dict[Model, Model] = {}
         self._served: dict[Model, None] = {}  # each once, in the order of first use
 
@@ -115,7 +117,8 @@ def check_addresses(models: Iterable[Model], where: str) -> None:
 
 
 def settings_of(plan: Plan) -> EngineSettings:
-    job, run = plan.context.job, plan.context.job.run
+    job = plan.context.job
+    run = plan.context.job.run
     local = [step for step in plan.model_steps if not step.model.url]
     constraints = [(step.model, each) for step in local for each in step.constraints]
     settings = EngineSettings(

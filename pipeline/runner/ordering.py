@@ -12,7 +12,9 @@ from pipeline.store import Store
 _TICK_ROWS = 256
 _SORTED_ABOVE = 256  # fewer rows go to the engine together, and it groups them itself
 # A prompt's sketch is every 16th character. Twelve alike mean some 200 characters shared.
-_STRIDE, _SHARED, _SKETCH = 16, 12, 4096
+_STRIDE = 16
+_SHARED = 12
+_SKETCH = 4096
 
 
 def enqueue(plan: Plan, index: Store, tick: Callable[[int], object]) -> None:

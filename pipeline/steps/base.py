@@ -172,7 +172,9 @@ class Step:
     may_replace = False  # whether its column may be one that the row has already
 
     def __init__(self, context: Context, location: Location, name: str) -> None:
-        self.context, self.location, self.name = context, location, name
+        self.context = context
+        self.location = location
+        self.name = name
         self.label = context.labels.get(location, name)  # `name 2`, if it is the second so named
         self.number = 0  # in the plan's list of steps, once it is there
         self.columns: dict[str, Value] = {}  # that it adds to every item, with their JSON Schemas

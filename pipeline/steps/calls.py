@@ -23,7 +23,8 @@ _ID_LENGTH = 9  # Mistral's templates take no other
 
 def calls_in(answer: Answer, request: Request) -> list[ToolCall]:
     """In OpenAI's shape. Raises ValueError if any call is invalid, or `tool_choice` is not met."""
-    given, choice = answer.tool_calls or [], request.tool_choice
+    given = answer.tool_calls or []
+    choice = request.tool_choice
     if answer.is_truncated and (given or answer.call_error):
         is_loop = answer.finish_reason == "repetition"
         cause = (

@@ -65,7 +65,8 @@ class Tokens:
 
         from pipeline.system import hub
 
-        folder, trust = hub.folder(model, weights=False), model.trust_remote_code
+        folder = hub.folder(model, weights=False)
+        trust = model.trust_remote_code
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=trust

@@ -60,7 +60,8 @@ class Generate(ModelStep):
             )
             if self.user.prompter.from_row:
                 raise JobError(f"{self.user.where()}: a simulated user needs prompt or messages")
-            self.user.prompter.takes_tools, self.user.label = False, self.label
+            self.user.prompter.takes_tools = False
+            self.user.label = self.label
         schema = self.formats.fixed.schema if self.formats.fixed else {}
         # A row that holds its own request may hold turns, or a schema.
         self._declare({} if spec.turns is not None else schema)
@@ -92,7 +93,8 @@ class Generate(ModelStep):
         self._finish(conversation, has_turns=bool(turns))
 
     def _converse(self, conversation: _Conversation, turns: int) -> Routine[None]:
-        item, prompt = conversation.scope.item, conversation.prompt
+        item = conversation.scope.item
+        prompt = conversation.prompt
         for turn in range(turns or 1):
             if self.user:
                 question = yield from self.user.write_user_turn(item, prompt.messages, turn)
@@ -109,7 +111,9 @@ class Generate(ModelStep):
 
     def _finish(self, conversation: _Conversation, has_turns: bool) -> None:
         """Put the conversation into the item's columns and `_meta`."""
-        item, prompt, replies = conversation.scope.item, conversation.prompt, conversation.replies
+        item = conversation.scope.item
+        prompt = conversation.prompt
+        replies = conversation.replies
         answers = [each.answer for each in prompt.messages if each.answer]
         meta = self._set_columns(item, replies, listed=has_turns, answers=answers)
         if conversation.questions:
@@ -177,7 +181,8 @@ class Generate(ModelStep):
         turn: int,
         is_last: bool,
     ) -> Routine[Reply]:
-        item, messages = conversation.scope.item, conversation.prompt.messages
+        item = conversation.scope.item
+        messages = conversation.prompt.messages
         continues = not is_last or any(tool.code for tool in toolset.tools.values())
         ask = partial(self._ask, item, conversation.prompt, turn=turn, continues=continues)
         for rounds in itertools.count():

@@ -59,7 +59,8 @@ def _check(
 
 
 def _answer(step: ModelStep) -> Schema:
-    spec, shape = step.spec, step.formats.fixed
+    spec = step.spec
+    shape = step.formats.fixed
     if shape is None:  # each row has its own choices or schema
         return _NEVER_EMPTY if spec.choices else Schema()
     if spec.regex and (words := _WORDS.fullmatch(spec.regex)):

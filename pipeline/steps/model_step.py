@@ -121,7 +121,9 @@ class ModelStep(Step):
     ) -> None:
         super().__init__(context, location, name)
         assert spec.model
-        self.spec, self.seed, self._repeat = spec, spec.sampling.seed, repeat
+        self.spec = spec
+        self.seed = spec.sampling.seed
+        self._repeat = repeat
         self.model = context.pin(spec.model)
         self.prompter = Prompter(self, spec, raw=self.model.chat_template is False)
         self.formats = FormatSource(self, spec)

@@ -25,7 +25,8 @@ from pipeline.templates import Compiled
 
 class Plan:
     def __init__(self, context: Context) -> None:
-        self.context, job = context, context.job
+        self.context = context
+        job = context.job
         self.guesses = inputs.Guesses()  # at the shape of a table's file
         self.table_files = [
             inputs.open_input(Input(path=[path]), job.folder) for path in job.tables.values()
@@ -99,7 +100,8 @@ class Plan:
 
     def first_item(self, queued: Queued) -> Item:
         """An input row, before any step."""
-        row, spec = queued.row, self.context.job.input
+        row = queued.row
+        spec = self.context.job.input
         row_id = row_name(queued.id, queued.occurrence)
         name = queued.alias or row_id
         meta: Columns = {"id": row_id, "sample": 0, "source": {"file": row.file, "line": row.line}}

@@ -65,7 +65,8 @@ def add_reply(
     cut: str | None = None,
 ) -> None:
     """A reply is a new message, or else completes a last one from the assistant."""
-    last, text = messages[-1], answer.beside_calls if calls else answer.text
+    last = messages[-1]
+    text = answer.beside_calls if calls else answer.text
     if last.message["role"] != "assistant":
         messages.append(RenderedMessage({"role": "assistant", "content": text}))
     elif answer.reasoning is not None:  # which that message began
@@ -127,7 +128,9 @@ class Prompter:
     """Builds the prompts of one generating step."""
 
     def __init__(self, step: Step, spec: GenerateSpec, raw: bool) -> None:
-        self._step, self._spec, self._raw = step, spec, raw
+        self._step = step
+        self._spec = spec
+        self._raw = raw
         self._system = None if spec.system is None else step.template(spec.system, "system")
         self._prompt = None if spec.prompt is None else step.template(spec.prompt, "prompt")
         self._messages = None if spec.messages is None else MessageList(step, spec.messages)
@@ -191,7 +194,8 @@ class Prompter:
         opening = [RenderedMessage(message) for message in own.messages]
         if opening and (self._raw or own.raw):
             # A raw prompt spells out its own control tokens.
-            columns, text = self._step.context.unpadded(item), opening[-1].message["content"]
+            columns = self._step.context.unpadded(item)
+            text = opening[-1].message["content"]
             if own.raw or columns.get(find_column(columns, "prompt") or "") == text:
                 opening[-1].trusted = [(0, len(text))]
         return Prompt(opening, _user_turns(own.turns) if own.turns else [], own.tools, own)
@@ -234,7 +238,8 @@ def _render_tree(
     tree: dict[str, object], scope: Item | View
 ) -> tuple[dict[str, object], list[tuple[int, int]]]:
     """One message as the job gives it, and the ranges of its content that the job wrote."""
-    message, trusted = dict[str, object](), list[tuple[int, int]]()
+    message = dict[str, object]()
+    trusted = list[tuple[int, int]]()
     for key, part in tree.items():
         if key == "content" and isinstance(part, Template):
             message[key], trusted = part.render_spans(scope)

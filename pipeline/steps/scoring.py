@@ -92,10 +92,8 @@ class Probabilities(Scoring):
             raise Failed("this row has turns, and probabilities scores one answer; give a prompt")
         choices = tuple(dict.fromkeys(cast(list[str], self.formats.of(scope).schema["enum"])))
         answer, likelihoods = yield from self._score(item, prompt, choices)
-        label, figures = (
-            choices[likelihoods.index(max(likelihoods))],
-            _figures(choices, likelihoods),
-        )
+        label = choices[likelihoods.index(max(likelihoods))]
+        figures = _figures(choices, likelihoods)
         self._set_columns(item, [Reply(answer, label)]).update(figures)
         add_reply(prompt.messages, replace(answer, text=label))
         item.exchanges[self.name] = prompt.exchange()

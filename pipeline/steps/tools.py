@@ -50,7 +50,8 @@ class Toolset(NamedTuple):
 
 class ToolSource:
     def __init__(self, step: Step, spec: GenerateSpec) -> None:
-        self._step, self._spec = step, spec
+        self._step = step
+        self._spec = spec
         self._parts: list[Tool | Expression] = []
         entries = spec.tools or []
         for number, entry in enumerate(entries):

@@ -14,7 +14,8 @@ class Seen:
     """The texts that were let through, found by their hashes, their parts' hashes or vectors."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
-        self._db, self._cursor = db, db.cursor()
+        self._db = db
+        self._cursor = db.cursor()
 
     def first(self, text: int, before: bytes) -> str | None:
         """The earlier row that had a text's hash."""

@@ -37,10 +37,15 @@ class Store:
         self._db = db
         self._digest = digest
         self._check_present = check_present
-        self.answers, self.history = Answers(db, writable), History(db)
-        self.facts, self.spool, self.outcomes = Facts(db), Spool(db), Outcomes(db)
-        self.seen, self.neighbours = Seen(db), Neighbours(db)
-        self.quotas, self.groups = Quotas(db), Groups(db)
+        self.answers = Answers(db, writable)
+        self.history = History(db)
+        self.facts = Facts(db)
+        self.spool = Spool(db)
+        self.outcomes = Outcomes(db)
+        self.seen = Seen(db)
+        self.neighbours = Neighbours(db)
+        self.quotas = Quotas(db)
+        self.groups = Groups(db)
         self.row_names = RowNames(db)
 
     def commit(self) -> None:

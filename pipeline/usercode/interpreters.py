@@ -211,7 +211,7 @@ class _ThreadInterpreter:
         self._targets: dict[Code, Target] = {}
         self._replies: SimpleQueue[CallReply | None] = SimpleQueue()
         # During `os.system` this whole process ignores Ctrl-C. Another one in its group does not.
-        self._witness = subprocess.Popen(
+        self._bystander = subprocess.Popen(
             ["/bin/cat"], bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         threading.Thread(target=self._serve, daemon=True).start()
@@ -234,20 +234,20 @@ class _ThreadInterpreter:
                 raise KeyboardInterrupt
         except Empty:
             reply = None
-        if not self._witness_answers() and self._witness.wait() == -signal.SIGINT:
+        if not self._bystander_answers() and self._bystander.wait() == -signal.SIGINT:
             raise KeyboardInterrupt
         return reply
 
     def close(self, idle: bool) -> None:
         self._calls.put(None)
-        with self._witness:
-            self._witness.kill()
+        with self._bystander:
+            self._bystander.kill()
 
-    def _witness_answers(self) -> bool:
-        assert self._witness.stdin and self._witness.stdout
+    def _bystander_answers(self) -> bool:
+        assert self._bystander.stdin and self._bystander.stdout
         with suppress(BrokenPipeError):
-            self._witness.stdin.write(b".")
-        return bool(self._witness.stdout.read(1))
+            self._bystander.stdin.write(b".")
+        return bool(self._bystander.stdout.read(1))
 
     def _serve(self) -> None:
         self._watch.watch_this_thread()

@@ -27,8 +27,10 @@ from pipeline.usercode import modules, notebooks, reach
 def resolve(reference: str, job: Job) -> Code:
     """Runs none of the code, unless this process has it already."""
     name, _, dotted = reference.partition(":")
-    text, file = str(reference), modules.beside(name, job.folder)
-    module, imported = sys.modules.get(name), None
+    text = str(reference)
+    file = modules.beside(name, job.folder)
+    module = sys.modules.get(name)
+    imported = None
     with suppress(AttributeError):
         imported = modules.attribute(module, dotted) if module else None
     origin = getattr(module, "__file__", None)

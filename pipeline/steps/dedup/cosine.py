@@ -50,7 +50,8 @@ class Vectors:
 
     def nearest(self, queries: np.ndarray, start: int, end: int) -> list[_Nearest]:
         """To each query, among the vectors from `start` to `end`."""
-        best, numbers = np.full(len(queries), -np.inf), np.full(len(queries), -1)
+        best = np.full(len(queries), -np.inf)
+        numbers = np.full(len(queries), -1)
         for first, page in self._slices(start, end):
             cosines = queries @ page.T
             at = cosines.argmax(axis=1)
@@ -102,7 +103,8 @@ class CosineIndex(TextIndex):
             return None
         # A product's rounding depends on its shape, so the deciding cosine is computed alone.
         cosine = _similarity(vectors.windows(nearest.number), windows)
-        seen, other = self._store.seen, vectors.texts[nearest.number]
+        seen = self._store.seen
+        other = vectors.texts[nearest.number]
         self._store.neighbours.add(self._step, passage.sort_key, passage.text, cosine, other)
         if cosine < self._threshold:
             return None

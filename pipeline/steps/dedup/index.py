@@ -30,7 +30,9 @@ class TextIndex:
     method: str  # for people: what makes two texts duplicates
 
     def __init__(self, store: Store, step: str) -> None:
-        self._store, self._step, self._salt = store, step, step.encode()
+        self._store = store
+        self._step = step
+        self._salt = step.encode()
 
     def find(self, passage: Passage) -> str | None:
         """Why it is a duplicate of a passage from an earlier place, if it is."""

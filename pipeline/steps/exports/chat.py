@@ -84,14 +84,16 @@ def _reads(step: ModelStep) -> set[str]:
 
 def _may_have_examples(step: ModelStep) -> bool:
     """Whether the job itself, or one of its tables, gives the step messages."""
-    written, tables = step.spec.messages, step.context.job.tables
+    written = step.spec.messages
+    tables = step.context.job.tables
     return isinstance(written, list) or bool(written and _reads(step) & tables.keys())
 
 
 def _align(messages: list[Message], transcript: list[Message]) -> dict[int, int]:
     """Where each message stands in the transcript, which the output may have cut or added to."""
     rest = [(each["role"], each["content"]) for each in transcript]
-    origins, start = {}, 0
+    origins = {}
+    start = 0
     for at, message in enumerate(messages):
         if (said := (message["role"], message["content"])) in rest[start:]:
             origins[at] = rest.index(said, start)

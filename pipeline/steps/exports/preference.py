@@ -90,7 +90,8 @@ class RankedPair(_Pair, Ranking):
         for each in rest:
             highest = each if each.score > highest.score else highest
             lowest = each if each.score < lowest.score else lowest
-        chosen, rejected = json.loads(highest.messages), json.loads(lowest.messages)
+        chosen = json.loads(highest.messages)
+        rejected = json.loads(lowest.messages)
         gap = round(highest.score - lowest.score, 9)  # 0.3 - 0.1 reaches a margin of 0.2
         if highest.score == lowest.score or comparable(chosen[-1]) == comparable(rejected[-1]):
             return {OTHERS: Verdict("filtered", "its group is a tie")}
@@ -125,7 +126,8 @@ class RankedPair(_Pair, Ranking):
         self, chosen: list[Message], rejected: list[Message]
     ) -> tuple[list[Message], list[Message]]:
         """Each from the first answer in which they differ, which under `turns` is not the last."""
-        chosen, rejected = without_system(chosen), without_system(rejected)
+        chosen = without_system(chosen)
+        rejected = without_system(rejected)
         for start, (ours, theirs) in enumerate(zip(chosen, rejected, strict=False)):
             if ours != theirs:
                 if ours["role"] == theirs["role"] == "assistant":
