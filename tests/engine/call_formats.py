@@ -194,6 +194,7 @@ class ScriptedEngine:
         self.tokenizer, self.prompts = tokenizer_of(model), []
         self._step_loop = fake_model.step_loop(model, lambda tokens: self._say(tokens), step=4096)
         self.usage, self.step = self._step_loop.usage, self._step_loop.step
+        self.withdraw = self._step_loop.withdraw
 
     @property
     def pending(self):

@@ -8,6 +8,12 @@ from tests.reference.jobs import Case
 ROWS = [{"id": "r0", "x": 2, "items": [0, 1]}, {"id": "r1", "x": 0, "items": [1, 2]}]
 PIECES = {"name": "piece", "explode": "items"}
 JOBS = {
+    "rows that a skipped vote lets pass are each a member of the next vote": [
+        PIECES,
+        {"name": "inner", "explode": "[0, 1]"},
+        {"vote": "1", "when": "0"},
+        {"name": "share", "vote": "1 // (piece * inner)"},
+    ],
     "with no split open, best chooses within an input row": [
         PIECES,
         {"best": "1", "when": "0"},
