@@ -103,7 +103,10 @@ class Comparison:
         bill = _Bill()
         walk.on_answer = bill.add
         before = models.generated
-        session.generate(models, self._store, self._signals, progress, self._watcher.progress)
+        date = self._store.pin_date()
+        session.generate(
+            models, date, self._store.commit, self._signals, progress, self._watcher.progress
+        )
         rows = progress["rows"]
         gathered = predictions(walk)
         summary: VariantSummary = {

@@ -90,7 +90,8 @@ def _generate(
         prompts.setdefault(step, request)
 
     session.walk.on_answer = note
-    session.generate(models, checkpoint, signals, summary, watcher.progress)
+    date = checkpoint.pin_date()
+    session.generate(models, date, checkpoint.commit, signals, summary, watcher.progress)
     watcher.progress(summary)
     for warning in advice.on_low_mass(plan, is_final=True):
         watcher.notice(warning)

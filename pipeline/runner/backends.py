@@ -43,7 +43,7 @@ class ModelBackends:
     def count_work(self, summary: Summary) -> None:
         """Fill in what the models have done in this run."""
         usage = self.engine.usage
-        (load, generate) = self.engine.seconds()
+        load, generate = self.engine.seconds()
         generate = max(generate, self.servers.seconds())
         summary["requests"]["generated"] = self.generated
         summary["tokens"] = {name: getattr(usage, name) for name in summary["tokens"]}

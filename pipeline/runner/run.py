@@ -262,12 +262,13 @@ class Run:
         """Until the walk is done or the deadline comes."""
         plan = session.plan
         walk = self._walk = session.walk
+        date = self._checkpoint.pin_date()
         models = ModelBackends(
             lambda: self.start_engine(settings_of(plan)), served_models(plan), self._on_worker_event
         )
 
         def on_progress(summary: Summary) -> None:
-            self._show_progress()
+            self._watcher.progress(summary)
             check_error_rate(walk)
 
         def check_in() -> None:
@@ -277,10 +278,10 @@ class Run:
         with self._signals.deferred(), closing(models), suppress(OutOfTime):
             try:
                 session.generate(
-                    models, self._checkpoint, self._signals, self.summary, on_progress, check_in
+                    models, date, self._commit, self._signals, self.summary, on_progress, check_in
                 )
             finally:
-                self._show_progress()
+                self._watcher.progress(self.summary)
                 self._checkpoint.history.sample(self._run_id, self.summary)
                 count_metrics(self.summary, walk, HURRIED_VALUES)
         if any("sampled" in each for each in self.summary["metrics"].values()) and walk.done:
@@ -326,10 +327,6 @@ class Run:
         for notice in self.write(walk.plan, self._checkpoint, source):
             self._tell(notice)
         self.summary["state"] = "complete" if walk.done else "stopped"
-
-    def _show_progress(self) -> None:
-        self._commit()
-        self._watcher.progress(self.summary)
 
     def _commit(self) -> None:
         self.summary["seconds"]["total"] = round(time.monotonic() - self._began, 3)

@@ -91,7 +91,7 @@ class Session:
     def begin(self, calls: Calls, restart: bool = False) -> None:
         """Queue the rows that have work."""
         indexing.queue_rows(self.plan, self.source, self._tick, restart)
-        self.walk = Walk(self.plan, self.plan.context.answers, self.index)
+        self.walk = Walk(self.plan)
         self.walk.executor.attach(self._python, *calls)
 
     def run(self, check_in: CheckIn = ignore, until: Callable[[], bool] = lambda: False) -> None:
@@ -112,7 +112,8 @@ class Session:
     def generate(
         self,
         models: ModelBackends,
-        checkpoint: store.Store,
+        date: str,
+        commit: Callable[[], object],
         signals: Signals,
         summary: Summary,
         on_progress: Callable[[Summary], object],
@@ -121,20 +122,20 @@ class Session:
         """Run with the models. However it ends, what was generated is committed and counted."""
         self._models = models
         models.attach(self.walk)
-        self.plan.context.date = checkpoint.pin_date()
+        self.plan.context.date = date
         committed = -float("inf")
 
-        def commit() -> None:
+        def count_and_commit() -> None:
             count_rows(summary, self.walk)
             models.count_work(summary)
-            checkpoint.commit()
+            commit()
 
         def commit_now_and_then() -> None:
             nonlocal committed
             signals.check()
             if time.monotonic() - committed > COMMIT_SECONDS:
                 committed = time.monotonic()
-                commit()
+                count_and_commit()
                 on_progress(summary)
             check_in()
 
@@ -145,7 +146,7 @@ class Session:
                 self.walk.stop()
                 raise
             finally:
-                commit()
+                count_and_commit()
 
 
 LookAhead = Callable[[Calls], AbstractContextManager[Session]]

@@ -23,7 +23,6 @@ from pipeline.steps.flow import run_steps
 from pipeline.steps.groups import GroupStep
 from pipeline.steps.item import Item, extended
 from pipeline.steps.plan import Plan
-from pipeline.store import Answers, Store
 from pipeline.system.time_limit import time_limits
 from pipeline.templates.sizes import size_of
 from pipeline.workers.base import ENGINE_CAPACITY
@@ -37,18 +36,14 @@ SLICE_SECONDS = 0.25  # the longest that the caller waits to commit and to look 
 
 
 class Walk:
-    """Attach backends to `executor`, and call `tick` until it is `done`.
+    """Attach backends to `executor`, and call `tick` until it is `done`."""
 
-    `answers` is given apart from `index`, because `preview` and `compare` walk a scratch index over
-    the job's real answers.
-    """
-
-    def __init__(self, plan: Plan, answers: Answers, index: Store) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.answers = answers
-        self.index = index
-        self.recorder = Recorder(index)
-        self.executor = Executor[Task](answers, index, plan.context.retry_failed)
+        self.answers = plan.context.answers
+        self.index = plan.context.index
+        self.recorder = Recorder(self.index)
+        self.executor = Executor[Task](self.answers, self.index, plan.context.retry_failed)
         # Hears of each answer, stored ones too, with the label of its step and the row that asked.
         self.on_answer: Callable[[str, Item, Request, Answer], None] | None = None
         self.on_end: Callable[[Item], None] | None = None
@@ -187,7 +182,6 @@ class Walk:
         children.made += 1
         item, routine = children.fork.start(number)
         child = Task(extended(parent.key, number), parent.row, item, routine, parent, number)
-        child.is_row = children.fork.are_rows
         self._open(child, children.fork.until)
         self.window.park(child)
 

@@ -46,7 +46,12 @@ class Task:
     call: Call | None = None
     turn: Turn | None = None
     children: Children | None = None
-    is_row: bool = True
+
+    @property
+    def is_row(self) -> bool:
+        """Whether it counts as one, which a question that a row asks does not."""
+        siblings = self.parent.children if self.parent else None
+        return not siblings or siblings.fork.are_rows
 
     @property
     def step(self) -> int:
