@@ -92,6 +92,8 @@ class RunSpec(Section):
     """Keep long prefixes on disk: true, a size, or files from `pipeline cache`."""
     attention: Literal["auto", "shared", "fused"] = "auto"
     speculate: Annotated[Literal["auto", "ngram", False] | Draft, BeforeValidator(switch)] = "auto"
+    optimize: bool = True
+    """Skip the work whose result is sure to be thrown away. The dataset is the same."""
     until: Clock | None = None
     """Stop at this time of day."""
     duration: Duration | None = None
