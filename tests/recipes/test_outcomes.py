@@ -101,6 +101,17 @@ def test_self_consistency_keeps_a_solution_that_most_samples_agree_with(run):
     assert row["messages"][-1]["content"].endswith("answer is 24.") and row["agreement"] == 0.6
 
 
+def test_rejection_sampling_keeps_two_right_solutions_of_each_problem(run):
+    script = {
+        "6 eggs": ["It is 10.", "No idea.", CUT, "6 * 4 = 24. The answer is 24."],
+        "A bus": ["23 - 8 = 15. The answer is 16."],
+        "A pencil": ["It is 21.0 dollars."],
+    }
+    rows = run("rejection-sampling", script, "input.limit=3")
+    solutions = [solution for _, solution in turns(rows)]
+    assert solutions == ["6 * 4 = 24. The answer is 24."] * 2 + ["It is 21.0 dollars."] * 2
+
+
 def test_repair_shows_the_error_and_keeps_only_code_that_passes(run, project):
     right = "\ndef count_vowels(text): return sum(c in 'aeiou' for c in text.lower())"
     script = {
