@@ -25,7 +25,7 @@ from tokenizers import Tokenizer
 from benchmarks import harness
 from pipeline.answers.loops import LEAST_TOKENS, WINDOW, has_loop
 from pipeline.records.requests import ANSWER_TOKENS
-from pipeline.text.completion import LOOK_INTERVAL
+from pipeline.text.watches import LOOK_INTERVAL
 
 
 def ends_in_a_cycle(text: str) -> bool:

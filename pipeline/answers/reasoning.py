@@ -166,6 +166,14 @@ _FORMATS = (
     _tagged("<think>", "</think>", "<response>", "</response>"),  # Granite 3
     _tagged("<think>", "</think>", "<answer>", "</answer>"),  # Hunyuan
 )
+CLOSING_MARKERS = tuple(dict.fromkeys(markers.close for markers in _FORMATS))
+
+
+def may_open_reasoning(beginning: str) -> bool:
+    """Whether a text that begins so may turn out to begin with reasoning, in any format."""
+    head = beginning.lstrip()
+    openings = ("<|start|>", *(markers.open for markers in _FORMATS))
+    return any(head.startswith(each) or each.startswith(head) for each in openings)
 
 
 def find_markers(vocab: Container[str], template: str) -> Markers:

@@ -9,7 +9,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pipeline.answers.loops import LEAST_TOKENS, has_loop
-from pipeline.answers.reasoning import THINK, find_marker, split_reasoning
+from pipeline.answers.reasoning import (
+    CLOSING_MARKERS,
+    THINK,
+    find_marker,
+    may_open_reasoning,
+    split_reasoning,
+)
 from pipeline.records import Answer, Request, Score
 
 # The commonest chat templates' tokens, which a server that does not know them leaves in the text.
@@ -26,6 +32,29 @@ def examined(answer: Answer, request: Request) -> Answer:
     if request.sampling.stop_repetition and _loops(answer, request):
         return replace(answer, finish_reason="repetition")
     return answer
+
+
+def sure_beginning(text: str, request: Request, closing_tag: str = "") -> str:
+    """As much of an unfinished answer as the examined one is sure to begin with.
+
+    The rest is, or may become, a stop string, the end of a turn or half a character.
+    """
+    endings = list(request.sampling.stop)
+    if not request.constraint:
+        if may_open_reasoning(text):
+            return ""
+        endings += [*_TURN_ENDS, *CLOSING_MARKERS]
+    for ending in filter(None, [*endings, closing_tag]):
+        text = text.partition(ending)[0]
+    begun = (
+        size
+        for ending in (*endings, closing_tag)
+        for size in range(1, len(ending))
+        if text.endswith(ending[:size])
+    )
+    text = text[: len(text) - max(begun, default=0)]
+    text = text.rstrip("\ufffdΣ")  # a sigma's lower case depends on what follows
+    return text.rstrip() if closing_tag else text
 
 
 def fault(answer: Answer, request: Request) -> str | None:

@@ -27,7 +27,7 @@ def check(file: str, overrides: tuple[str, ...], limit: int | None, as_json: boo
     rows = checked.summary["rows"]
     reused = checked.summary["requests"]["reused"]
     generated = f"{checked.requests:,}"
-    if job.target and checked.requests:
+    if checked.may_stop_early and checked.requests:
         generated = f"up to {generated}"
     if checked.more_follow:
         generated += ", then what later steps and turns ask for"
@@ -46,6 +46,9 @@ def check(file: str, overrides: tuple[str, ...], limit: int | None, as_json: boo
         for host, requests in (checked.served + checked.served_later).items()
     }
     lines += [_traffic(host, **each, has_target=bool(job.target)) for host, each in servers.items()]
+    if checked.savings:
+        lines.append("It would skip work that cannot change the dataset:")
+        lines += [f"  {saving}" for saving in checked.savings]
     if rows["failed"]:
         lines.append(f"{count(rows['failed'], 'row')} would fail:")
         lines += [f"  {number:,} like {example}" for number, example in checked.causes[:10]]
@@ -53,7 +56,9 @@ def check(file: str, overrides: tuple[str, ...], limit: int | None, as_json: boo
         say(line, out=not as_json)
     if as_json:
         requests = {"generated": checked.requests, "reused": reused}
-        print_json({"rows": rows, "requests": requests, "servers": servers})
+        print_json(
+            {"rows": rows, "requests": requests, "servers": servers, "skips": checked.savings}
+        )
     if checked.fatal:
         raise type(checked.fatal)(f"A run would stop. {checked.fatal}")
 

@@ -44,6 +44,8 @@ class Checked:
     prompt_tokens: int = 0  # of those for local models
     longest_prompt: int = 0
     more_follow: bool = False  # whether some requests depend on work that is not done
+    may_stop_early: bool = False  # whether some of the requests may turn out not to be needed
+    savings: list[str] = field(default_factory=list)  # in words
     downloads: list[str] = field(default_factory=list)
     causes: list[tuple[int, str]] = field(default_factory=list)
     fatal: JobError | RunError | None = None  # why a run would stop
@@ -99,6 +101,8 @@ def check(job: Job, watcher: Watcher) -> Checked:
             checked.causes = causes(index)
             waiting = [count.step for count in index.outcomes.tally() if count.status == "pending"]
             checked.more_follow = bool(waiting) and _asks_more(plan, min(waiting))
+            checked.may_stop_early = bool(walk.demands.yields or job.target)
+            checked.savings = plan.savings if job.run.optimize else []
             checked.downloads = [model.name for model in settings.models if not hub.on_disk(model)]
             checked.served_later = _served_later(walk)
             try:

@@ -19,7 +19,14 @@ from pipeline.runner.claims import claimed
 from pipeline.runner.counts import row_counts
 from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.run_folder import check_output
-from pipeline.runner.session import ALL_CODE, VALIDATORS, Session, first_rows, scratch_session
+from pipeline.runner.session import (
+    ALL_CODE,
+    VALIDATORS,
+    Session,
+    first_rows,
+    scratch_session,
+    unoptimized,
+)
 from pipeline.runner.signals import Signals
 from pipeline.runner.watcher import Watcher
 from pipeline.steps.item import Item
@@ -50,7 +57,8 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimat
         whole = stack.enter_context(
             scratch_session(job, answers, pins, VALIDATORS, watcher.indexing, watcher.notice)
         )
-        head = stack.enter_context(scratch_session(first_rows(job, rows), answers, pins, ALL_CODE))
+        first = unoptimized(first_rows(job, rows))
+        head = stack.enter_context(scratch_session(first, answers, pins, ALL_CODE))
         pins.save(answers)
 
         @functools.cache
@@ -121,7 +129,7 @@ def _upcoming(whole: Session, head: Session, shown: PreviewRows) -> tuple[list[R
     in_sample = sum(request.priority == priority for request, _ in shown.asked)
     unseen = whole.walk.window.queued
     count = len(upcoming) + unseen * in_sample / len(head.index.spool)
-    if target := whole.plan.context.job.target:
+    if target := whole.plan.context.job.total_target:
         kept = sum(outcome.status == "kept" for outcome in shown.outcomes)
         count = min(count, (target - row_counts(whole.walk)["kept"]) * in_sample / max(kept, 0.5))
     return upcoming, count

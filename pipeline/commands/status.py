@@ -81,6 +81,7 @@ def _recount(job: Job, checkpoint: store.Store, last: RunRecord | None, summary:
     summary["funnel"] = now["funnel"]
     summary["truncated"] = now["truncated"]
     summary["target"] = now["target"]
+    summary["target_by"] = now["target_by"]
     if summary["state"] != "failed":
         summary["state"] = now["state"] if last else "stopped"
     return True

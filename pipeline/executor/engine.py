@@ -36,6 +36,11 @@ class EngineBackend:
         return self._worker.capacity if self._worker else ENGINE_CAPACITY
 
     @property
+    def width(self) -> int:
+        engines = max(self.capacity // ENGINE_CAPACITY, 1)
+        return engines * self.usage.batch_size
+
+    @property
     def usage(self) -> Usage:
         return self._worker.usage if self._worker else Usage()
 

@@ -22,6 +22,10 @@ _TURN_SECONDS = 0.01  # spent waiting for one backend while another is busy too
 class CallBackend(Protocol[C]):
     """Makes calls elsewhere, so that a slow one holds nothing else up."""
 
+    @property
+    def width(self) -> int:
+        """How many calls it works on at once; 0 if none should be made only to keep it busy."""
+
     def submit(self, calls: list[C]) -> None:
         """Queue calls, of the kinds that it was attached for, without waiting."""
 
@@ -62,6 +66,13 @@ class Executor(Generic[W]):
 
     def attach(self, backend: CallBackend[C], *kinds: type[C]) -> None:
         self._backends |= dict.fromkeys(kinds, cast(CallBackend[Call], backend))
+
+    @property
+    def idle_places(self) -> int:
+        """How many more calls a backend could work on at once. Only one that is busy counts, so
+        that a job whose answers are all stored starts none."""
+        under_way = self._open + Counter({each: len(calls) for each, calls in self._outbox.items()})
+        return max([0, *(backend.width - calls for backend, calls in under_way.items())])
 
     def look_up(self, request: Request) -> Answer:
         """The stored answer, or else one that `is_missing`."""
@@ -165,5 +176,5 @@ def kind_of(call: Call) -> type[Call]:
 def _coalescing_key(call: Call) -> Hashable:
     """Equal for calls that one result serves."""
     if isinstance(call, Request):
-        return call.text_key, call.sampling.max_tokens, call.sampling.stop_repetition
+        return call.text_key, call.sampling.max_tokens, call.sampling.stop_repetition, call.doom
     return call.key

@@ -18,6 +18,8 @@ SLOW_FACTOR = 10  # with no `timeout`, a call also gets this many times its step
 class PythonBackend(ThreadedBackend[Invocation, Returned]):
     """A withdrawn call that has begun runs to its end, since the code may be writing a file."""
 
+    width = 0
+
     def __init__(
         self,
         interrupted: Callable[[], bool] = lambda: False,

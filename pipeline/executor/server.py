@@ -61,6 +61,10 @@ class ServerBackend(ThreadedBackend[Request, Answer]):
         with self._counting:
             return {host: usage.copy() for host, usage in self._usage.items()}
 
+    @property
+    def width(self) -> int:
+        return max((each.concurrency for each in self._endpoints.values()), default=0)
+
     def seconds(self) -> float:
         return time.monotonic() - self._started_at if self._started_at else 0.0
 

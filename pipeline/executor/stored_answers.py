@@ -66,11 +66,21 @@ class StoredAnswers:
     def _replace(self, key: str, record: StoredRecord) -> None:
         limit = record["max_tokens"]
         other = self._answers.get(key) or record
+        if other["max_tokens"] == limit and _says_less(record, other):
+            return
         if other["max_tokens"] > limit:
             key = _key_for_limit(key, limit)
         elif other["max_tokens"] < limit:
             self._answers.put(_key_for_limit(key, other["max_tokens"]), other)
         self._answers.put(key, record)
+
+
+def _says_less(record: StoredRecord, other: StoredRecord) -> bool:
+    """Rows that share an answer may abandon it at different places, or one of them not at all."""
+    if record.get("finish_reason") not in ("abandoned", "unfinished"):
+        return False
+    has_ended = other.get("finish_reason") not in ("unfinished", "error")
+    return has_ended and other.get("completion_tokens", 0) > record.get("completion_tokens", 0)
 
 
 def _of_format_1(request: Request, record: StoredRecord | None) -> Answer | None:
@@ -93,6 +103,9 @@ def _under_limit(request: Request, record: StoredRecord, limit: int) -> Answer |
     answer = Answer(request.key, **record)
     if answer.finish_reason == "repetition" and not request.sampling.stop_repetition:
         return _to_continue(answer) if answer.completion_tokens < limit else None
+    if answer.finish_reason == "abandoned" and answer.completion_tokens <= limit:
+        is_doomed = request.doom and request.doom.is_met(answer.text, answer.completion_tokens)
+        return answer if is_doomed else _to_continue(answer)
     if stored_limit == limit:
         return answer
     if answer.finish_reason == "error" or answer.completion_tokens > limit:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Iterator
+from itertools import islice
 from typing import Literal, NotRequired, TypedDict
 
 from pipeline.feedback.wording import (
@@ -13,6 +14,7 @@ from pipeline.feedback.wording import (
     duration,
     figure,
     file_line,
+    listing,
     one_line,
     percent,
     size,
@@ -28,13 +30,30 @@ _Flow = TypedDict("_Flow", {"step": str, "in": int, "out": int, "filtered": int,
 _MISTAKES = 3
 _THRESHOLDS = 5
 _FIELDS = 12
+_VALUES = 10
 
 
-class Stage(_Flow, total=False):
-    """The finished rows that went into one step, and what became of them."""
+class Cost(TypedDict):
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
 
+
+class Stage(_Flow, Cost, total=False):
+    """The finished rows that went into one step, what became of them, and what they cost."""
+
+    spared: int  # rows that did not finish it, and that a later step counts as filtered
     skipped: int  # by its `when`; they are among those that came out
     rounds: list[int]  # of a loop: the rows that ran each
+
+
+class TargetValues(TypedDict):
+    """How far the values of `target.by` are."""
+
+    rows: int  # that are wanted of each
+    values: int  # that have come up
+    short: int  # of those, the ones that have fewer rows
+    rarest: dict[str, int]  # the rows of each of those, or of the first thousand
 
 
 # In `confusion`: for rows that have no answer, and for the rarer answers that are no row's gold.
@@ -105,14 +124,9 @@ class Summary(TypedDict):
     departed: int  # rows of the previous run that are no longer in the input
     restarts: int
     target: int | None
+    target_by: TargetValues | None
     output: str | None
     error: str | None
-
-
-class Cost(TypedDict):
-    requests: int
-    prompt_tokens: int
-    completion_tokens: int
 
 
 class Difference(TypedDict):
@@ -173,6 +187,7 @@ def new_summary(state: State, error: str | None = None) -> Summary:
         "departed": 0,
         "restarts": 0,
         "target": None,
+        "target_by": None,
         "output": None,
         "error": error,
     }
@@ -190,19 +205,9 @@ def rows_line(summary: Summary) -> str:
 
 def details(summary: Summary) -> Iterator[str]:
     """The funnel, and whatever the counts of rows leave out."""
-    stages = summary["funnel"]
-    if len(stages) > 1:
-        width = max(len(stage["step"]) for stage in stages)
-        digits = len(f"{max(max(stage['in'], stage['out']) for stage in stages):,}")
-        for stage in stages:
-            lost = {"filtered": stage["filtered"], "failed": stage["failed"]}
-            lost["skipped"] = stage.get("skipped", 0)
-            note = "".join(f"   {number:,} {name}" for name, number in lost.items() if number)
-            if "rounds" in stage:
-                each = ", ".join(map(str, stage["rounds"])) or "none"
-                note += f"   rows in each round: {textwrap.shorten(each, 60)}"
-            flow = f"{stage['in']:>{digits},} -> {stage['out']:>{digits},}"
-            yield f"  {stage['step']:<{width}}  {flow}{note}"
+    if len(summary["funnel"]) > 1:
+        yield from _funnel(summary["funnel"])
+        yield from _costs(summary["funnel"])
     if summary["truncated"]:
         yield f"Kept, with text that is cut or loops: {count(summary['truncated'], 'row')}."
     if summary["departed"]:
@@ -210,8 +215,52 @@ def details(summary: Summary) -> Iterator[str]:
     target = summary["target"]
     if target and summary["state"] == "complete" and summary["rows"]["kept"] < target:
         yield f"The input ran out before the target of {target:,}; add rows, or raise input.repeat."
+    if short := short_values(summary):
+        yield short
     for step, metrics in summary["metrics"].items():
         yield from _against_gold(step, metrics)
+
+
+def _funnel(stages: list[Stage]) -> Iterator[str]:
+    width = max(len(stage["step"]) for stage in stages)
+    digits = len(f"{max(max(stage['in'], stage['out']) for stage in stages):,}")
+    for stage in stages:
+        lost = {
+            "filtered": stage["filtered"],
+            "failed": stage["failed"],
+            "not needed": stage.get("spared", 0),
+            "skipped": stage.get("skipped", 0),
+        }
+        note = "".join(f"   {number:,} {name}" for name, number in lost.items() if number)
+        if "rounds" in stage:
+            each = ", ".join(map(str, stage["rounds"])) or "none"
+            note += f"   rows in each round: {textwrap.shorten(each, 60)}"
+        flow = f"{stage['in']:>{digits},} -> {stage['out']:>{digits},}"
+        yield f"  {stage['step']:<{width}}  {flow}{note}"
+
+
+def _costs(stages: list[Stage]) -> Iterator[str]:
+    rows = [["  Cost", "requests", "tokens in", "tokens out"]]
+    for stage in stages:
+        if stage.get("requests"):  # a summary that an earlier release stored has no such key
+            cost = stage["requests"], stage["prompt_tokens"], stage["completion_tokens"]
+            rows.append([f"  {stage['step']}", *(f"{each:,}" for each in cost)])
+    if len(rows) > 1:
+        yield from table(rows)
+
+
+def short_values(summary: Summary) -> str | None:
+    """Which values of `target.by` the input ran out of."""
+    target = summary.get("target_by")
+    if summary["state"] != "complete" or not target or not target["short"]:
+        return None
+    named = [f"{value} has {rows:,}" for value, rows in islice(target["rarest"].items(), _VALUES)]
+    if others := target["short"] - len(named):
+        named.append(f"{others:,} more have too few")
+    return (
+        f"The input ran out before the target of {target['rows']:,} for {target['short']:,} of "
+        f"{count(target['values'], 'value')}: {listing(named)}. Add rows, or raise input.repeat."
+    )
 
 
 def _against_gold(step: str, metrics: Metrics) -> Iterator[str]:

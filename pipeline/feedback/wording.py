@@ -1,7 +1,7 @@
 """Text for people: its safe form, and quantities in words."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PureWindowsPath
 
 # Control characters, and those that reorder a line or have no encoding.
@@ -21,6 +21,12 @@ def printable(text: str) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(words: Iterable[str]) -> str:
+    """As in "a, b and c"."""
+    *others, last = [*words] or [""]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def percent(share: float | None) -> str:

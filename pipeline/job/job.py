@@ -10,7 +10,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
 from pipeline.job import served
 from pipeline.job.document import Location
-from pipeline.job.fields import Count, JobPath, Name, Section, job_folder, shorthand
+from pipeline.job.fields import Count, JobPath, Name, Section, Text, job_folder, shorthand
 from pipeline.job.generation import ModelSpec, SamplingSpec
 from pipeline.job.input import Input
 from pipeline.job.output import Output
@@ -32,6 +32,14 @@ M = TypeVar("M", GenerateSpec, AsksModel)
 STEP_KEYS = frozenset(Generating.model_fields) - {"model", "sampling"}
 
 
+class TargetByValue(Section):
+    """A number of kept rows for each value."""
+
+    rows: Count
+    by: Text
+    """An expression for the value. It reads only what is known before the first model step."""
+
+
 class Job(Generating):
     """A dataset to generate: its input, its steps and its output."""
 
@@ -39,8 +47,8 @@ class Job(Generating):
     tables: dict[Name, JobPath] = Field(default={})
     """Small files by name, for templates."""
     steps: Annotated[list[Step], Field(min_length=1)] | None = None
-    target: Count | None = None
-    """Stop once this many rows are kept."""
+    target: Count | TargetByValue | None = None
+    """Stop once this many rows are kept, in all or of each value."""
     output: Annotated[Output, shorthand(lambda path: {"path": path}, str | Output)]
     run: RunSpec = Field(default_factory=RunSpec)
 
@@ -63,6 +71,11 @@ class Job(Generating):
     def has_given_rows(self) -> bool:
         """Whether `pipeline.generate` made it, for rows in memory."""
         return self._has_given_rows
+
+    @property
+    def total_target(self) -> int | None:
+        """How many rows it wants in all, if it says so."""
+        return self.target if isinstance(self.target, int) else None
 
     def where(self, *location: str | int) -> str:
         """A key's place, to begin a message with: `job.yaml:12: steps.2.prompt`."""

@@ -22,6 +22,7 @@ class Usage:
     rounds: dict[int, int] = field(default_factory=dict)  # tokens kept in a round -> how often
     peak_memory_bytes: int = 0
     memory_budget_bytes: int = 0
+    batch_size: int = 0  # the largest of the loaded models'
     kv_bytes_per_token: int = 0  # of the costliest model loaded so far
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Hashable
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, Protocol, TypedDict
 from urllib.parse import urlsplit
 
 from pipeline.records.messages import Message
@@ -17,7 +18,7 @@ ANSWER_TOKENS = 2048
 REASONING_TOKENS = 8192
 MAX_TOKEN_COUNT = 10**8  # a server that reports more, or fewer than 0, has not counted
 
-FinishReason = Literal["stop", "length", "repetition", "error", "unfinished"]
+FinishReason = Literal["stop", "length", "repetition", "error", "unfinished", "abandoned"]
 TRUNCATED = ("length", "repetition")  # the finish reasons of an answer that is not whole
 FieldPath = list[str | int]  # the keys that lead to one place in a JSON value
 
@@ -119,6 +120,19 @@ class Constraint:
         return cls("tools", json.dumps([tools, choice]), origin)
 
 
+class Doom(Hashable, Protocol):
+    """Tells from an answer's beginning that the job will drop it, however it goes on."""
+
+    @property
+    def most_tokens(self) -> float:
+        """An answer that has more is doomed."""
+
+    def shortfall(self, text: str) -> float:
+        """The fewest characters that must follow before the text can be doomed; 0 if it is."""
+
+    def is_met(self, text: str, tokens: int) -> bool: ...
+
+
 # A Request, Score or Answer is never changed, but a frozen one is five times as slow to build.
 @dataclass(slots=True)
 class Request:
@@ -150,6 +164,7 @@ class Request:
     states_temperature: bool = True  # false if it is 0 only because the job sets none
     # By the number of the message, the calls as its server returned them, with their signatures.
     served_calls: dict[int, list[ServedCall]] | None = None
+    doom: Doom | None = None  # an engine abandons an answer that meets it; it is in no key
 
     def __reduce__(self) -> tuple[type[Request], tuple[object, ...]]:
         return type(self), _FIELDS[type(self)](self)  # several times faster than a dataclass's own
@@ -194,7 +209,10 @@ class Score(Request):
 
 @dataclass(slots=True)
 class Answer:
-    """A request's raw result. An "error" has only `error`, and an "unfinished" one no text."""
+    """A request's raw result. An "error" has only `error`, and an "unfinished" one no text.
+
+    An "abandoned" one has met its request's `doom`, and can be continued like one that was cut.
+    """
 
     key: str
     text: str = ""
@@ -218,6 +236,7 @@ class Answer:
     call_error: str | None = None
     cut_strings: list[FieldPath] | None = None  # that `maxLength` ended, if the engine looked
     stray_token: str | None = None  # a chat template's token or a reasoning marker in the text
+    beginning: str | None = None  # what looked like the answer, until a marker made it reasoning
     served_by: str | None = None  # the model that a server's reply names
 
     @property

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from pipeline.feedback import wording
-from pipeline.feedback.summary import NO_ANSWER, new_summary, statistics
+from pipeline.feedback.summary import NO_ANSWER, new_summary, short_values, statistics
 from pipeline.report import charts
 from pipeline.report.profiles import Causes, Profile, cell, thresholds, variety
 from pipeline.system.atomic import atomic_file
@@ -74,6 +74,7 @@ def write_report(
         nonce=secrets.token_hex(16),
         state=state,
         summary=summary,
+        short_values=short_values(summary),
         runs=runs,
         servers=_servers(runs),
         totals=totals,

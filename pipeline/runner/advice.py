@@ -61,7 +61,7 @@ def on_small_splits(plan: Plan, index: Store) -> str | None:
     """From the shares alone. Writing the dataset tells the exact sizes."""
     job = plan.context.job
     most = len(index.spool) * plan.weights[0] if plan.final_weights else None
-    rows = min(filter(None, [most, job.target]), default=0)
+    rows = min(filter(None, [most, job.total_target]), default=0)
     if not rows or job.output.each_turn:  # whose rows are several lines each
         return None
     valid, test = (split.valid, split.test) if (split := job.output.split) else (0, 0)

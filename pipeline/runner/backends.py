@@ -59,6 +59,8 @@ class ModelBackends:
 class Inspector:
     """Stands in for the model, and shows each block of missing requests to a function."""
 
+    width = 0
+
     def __init__(self, inspect: Callable[[list[Request]], list[Result]]) -> None:
         """`inspect` may answer some of them."""
         self._inspect = inspect

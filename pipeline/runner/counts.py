@@ -8,14 +8,16 @@ from collections import Counter
 from itertools import islice
 
 from pipeline.feedback.errors import RunError
-from pipeline.feedback.summary import Metrics, Stage, Summary
+from pipeline.feedback.summary import Metrics, Stage, Summary, TargetValues
 from pipeline.feedback.wording import file_line
 from pipeline.metrics.predictions import Predictions, counted_marks
 from pipeline.runner.walk import Walk
 from pipeline.steps.flow import Loop
+from pipeline.steps.plan import Plan
 from pipeline.store import Store
 
 LEAST_ROWS = 20  # under the default error rate, a smaller job always finishes
+MOST_SHORT_VALUES = 1000  # that a summary names
 
 
 def row_counts(walk: Walk) -> dict[str, int]:
@@ -35,7 +37,21 @@ def count_rows(summary: Summary, walk: Walk) -> None:
     summary["requests"]["reused"] = walk.recorder.reused
     summary["funnel"] = funnel(walk)
     summary["truncated"] = sum(count.truncated for count in tally if count.status == "kept")
-    summary["target"] = walk.plan.context.job.target
+    summary["target"] = walk.plan.context.job.total_target
+
+
+def count_values(summary: Summary, plan: Plan) -> None:
+    """Under `target.by`, which values are short of rows. That takes a look at each."""
+    if not plan.target:
+        return
+    wanted = plan.target.quota.most
+    found = TargetValues(rows=wanted, values=0, short=0, rarest={})
+    for value, rows in plan.target.quota.counts():
+        found["values"] += 1
+        found["short"] += rows < wanted
+        if rows < wanted and len(found["rarest"]) < MOST_SHORT_VALUES:
+            found["rarest"][value] = rows
+    summary["target_by"] = found
 
 
 def funnel(walk: Walk) -> list[Stage]:
@@ -46,15 +62,20 @@ def funnel(walk: Walk) -> list[Stage]:
         number = node.step.number
         out = events[number, "in"]
         for inside in range(number, node.last + 1):  # which for a loop takes in its steps
-            out += events[inside, "born"]
+            out += events[inside, "born"] + events[inside, "early"] - events[inside, "spared"]
             out -= sum(events[inside, end] for end in ("filtered", "failed", "merged", "pending"))
         stage: Stage = {
             "step": node.step.label,
-            "in": events[number, "in"],
+            "in": events[number, "in"] + events[number, "early"],
             "out": out,
             "filtered": events[number, "filtered"],
             "failed": events[number, "failed"],
+            "requests": events[number, "requests"],
+            "prompt_tokens": events[number, "prompt_tokens"],
+            "completion_tokens": events[number, "completion_tokens"],
         }
+        if spared := events[number, "spared"]:
+            stage["spared"] = spared
         if node.when:
             stage["skipped"] = events[number, "skipped"]
         if isinstance(node.step, Loop):
@@ -101,6 +122,8 @@ def check_error_rate(walk: Walk) -> None:
     if not total_is_known or total < least or failed <= rate * total:
         total = walk.recorder.attempted + sum(item.attempted for item in walk.window.items())
         failed = walk.recorder.attempted_failures
+        if failed < total:  # rows are spared where others succeed, which would inflate the share
+            total += walk.recorder.spared
         three_sigma = 3 * math.sqrt(total * rate * (1 - rate))
         if walk.done or total < LEAST_ROWS or failed <= rate * total + three_sigma:
             return

@@ -39,7 +39,8 @@ def of_job(job: Job, source: inputs.Source, pin: Pin, answers: Answers) -> str:
     if output["format"] in ("jsonl", "parquet"):  # the same rows, written another way
         del output["format"]
     labelled = [steps, list(job.labels().values())]  # the index knows a step by its number in these
-    parts = [of_input(job, source), labelled, of_tables(job), job.sampling.seed, job.target, output]
+    parts = [of_input(job, source), labelled, of_tables(job), job.sampling.seed, output]
+    parts += [of_value(job.target, "target", job, pin), job.run.optimize]
     return keys.digest([*parts, Redos(answers, signatures(job)).version()])
 
 

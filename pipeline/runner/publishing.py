@@ -37,7 +37,7 @@ def publish(
     info = outputs.DatasetInfo(
         job=outputs.public_job(job),
         models=list(dict.fromkeys(step.model for step in plan.model_steps)),
-        counts=summary["rows"],
+        counts=_counts(plan, summary),
         input_types={name: kind for name, kind in source.schema().items() if name not in schemas},
         step_schemas=schemas,
         checks=[(each, dropped.get(each["step"], 0)) for each in index.facts.checks],
@@ -51,6 +51,12 @@ def publish(
     )
     summary["output"] = str(written.path)
     return notices + written.notices
+
+
+def _counts(plan: Plan, summary: Summary) -> dict[str, int]:
+    """For the card. Where work is skipped, how many rows were lost depends on how much was."""
+    rows = summary["rows"]
+    return {name: rows[name] for name in ("kept", "pending")} if plan.savings else rows
 
 
 def write_rejected(folder: Path, index: Store) -> None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from pipeline.runner.window import OpenRow
+from pipeline.steps.item import Item
 from pipeline.store import Event, NewOutcome, Parent, Store
 
 
@@ -16,6 +17,7 @@ class Recorder:
         self.answers_generated = 0  # of those
         self.attempted = 0  # among the items that have ended
         self.attempted_failures = 0
+        self.spared = 0
         self.parents: list[Parent] = []
         self.outcomes: list[NewOutcome] = []
         self._closed: list[int] = []
@@ -33,14 +35,24 @@ class Recorder:
         self.answers_used = sum(count.requests for count in tally)
         return sum(count.rows for count in tally if count.status == "kept")
 
+    def count_attempt(self, item: Item) -> None:
+        """For the error rate, as an item ends."""
+        if item.was_spared:
+            self.spared += 1
+        elif item.attempted:
+            self.attempted += 1
+            self.attempted_failures += item.status == "failed"
+
     def close(self, row: OpenRow) -> None:
-        self._events.update(row.events)
+        _add_row(self._events, row)
         self._closed.append(row.rank)
 
     def events(self, open_rows: Iterable[OpenRow]) -> Counter[Event]:
         """Those of every outcome so far."""
         events = self._events.copy()
-        events.update(event for row in open_rows for event in row.events)
+        for row in open_rows:
+            if row.events:
+                _add_row(events, row)
         return events
 
     def save(self) -> None:
@@ -53,3 +65,11 @@ class Recorder:
         self.parents = []
         self.outcomes = []
         self._closed = []
+
+
+def _add_row(events: Counter[Event], row: OpenRow) -> None:
+    events.update(row.events)
+    for step, prompt_tokens, completion_tokens in row.costs:
+        events[step, "requests"] += 1
+        events[step, "prompt_tokens"] += prompt_tokens
+        events[step, "completion_tokens"] += completion_tokens

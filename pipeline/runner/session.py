@@ -19,7 +19,7 @@ from pipeline.job import Job
 from pipeline.records.calls import Embed, Invocation, ToolInvocation, Validation
 from pipeline.runner import indexing
 from pipeline.runner.backends import ModelBackends
-from pipeline.runner.counts import count_rows
+from pipeline.runner.counts import count_rows, count_values
 from pipeline.runner.models import Pins
 from pipeline.runner.signals import Signals
 from pipeline.runner.walk import Walk
@@ -105,6 +105,7 @@ class Session:
         self.run(check_in)
         summary = new_summary("stopped")
         count_rows(summary, self.walk)
+        count_values(summary, self.plan)
         if not summary["rows"]["pending"]:
             summary["state"] = "complete"
         return summary
@@ -146,6 +147,7 @@ class Session:
                 self.walk.stop()
                 raise
             finally:
+                count_values(summary, self.plan)
                 count_and_commit()
 
 
@@ -176,6 +178,10 @@ def first_rows(job: Job, count: int) -> Job:
     """The job on the head of its input, with no target to stop it sooner."""
     spec = job.input.model_copy(update={"limit": min(count, job.input.limit or count)})
     return job.model_copy(update={"input": spec, "target": None})
+
+
+def unoptimized(job: Job) -> Job:
+    return job.model_copy(update={"run": job.run.model_copy(update={"optimize": False})})
 
 
 @contextmanager

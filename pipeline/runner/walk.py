@@ -1,8 +1,8 @@
 """Runs the coroutines of a window of rows, as far as the executor's results take them.
 
 A task is an item, which is one row, and the coroutine that takes it through the steps. It yields a
-call, a `Lookup` of a stored answer, a `Turn`, a `Fork` or an `End`. `Walk._resume` is where each is
-handled, and the rest is about which task goes next.
+call, a `Lookup` of a stored answer, a `Turn`, an `Offer`, a `Fork` or an `End`. `Walk._resume` is
+where each is handled, and the rest is about which task goes next.
 """
 
 from __future__ import annotations
@@ -15,13 +15,15 @@ from contextlib import suppress
 from pipeline.executor import Delivery, Executor, Served, kind_of
 from pipeline.records import Answer, Request
 from pipeline.records.calls import Call, Invocation, Lookup, Result, Returned, Unavailable
-from pipeline.runner.gates import Ending, Gate, Line, Target
+from pipeline.runner.demands import Demands
+from pipeline.runner.gates import Gate, Line
 from pipeline.runner.recorder import Recorder
+from pipeline.runner.targets import ByValue, Ending, Target, Total
 from pipeline.runner.window import ITEM_BYTES, Children, OpenRow, Task, Window
-from pipeline.steps.base import End, Fork, Pending, Response, Turn
+from pipeline.steps.base import End, Fork, Offer, Pending, Response, Turn, Unwanted
 from pipeline.steps.flow import run_steps
 from pipeline.steps.groups import GroupStep
-from pipeline.steps.item import Item, extended
+from pipeline.steps.item import Cost, Item, extended
 from pipeline.steps.plan import Plan
 from pipeline.system.time_limit import time_limits
 from pipeline.templates.sizes import size_of
@@ -73,6 +75,9 @@ class Walk:
         Only a slow template can make it longer. `check_in` is then called often, and may raise.
         """
         check_in()
+        # Rows that are held back make no calls, so they must not keep out the rows that would.
+        if self.window.held_back and self.executor.idle_places:
+            capacity += self.window.held_back
         self._capacity = capacity
 
         def meanwhile() -> None:
@@ -81,6 +86,7 @@ class Walk:
 
         with time_limits(meanwhile):
             self._advance(time.monotonic() + SLICE_SECONDS)
+            self._fill_idle_places(time.monotonic() + SLICE_SECONDS)
         has_work = self._wake(flush=True) or self._may_admit(capacity - SUBMIT_BATCH)
         self.recorder.save()
         if not self.done:
@@ -99,12 +105,14 @@ class Walk:
 
     # One task
 
-    def _resume(self, task: Task, response: Response | Unavailable) -> None:
+    def _resume(self, task: Task, response: Response | Unavailable | Unwanted) -> None:
         """Run a task until it waits or returns."""
         while True:
             try:
                 if isinstance(response, Unavailable):
                     effect = task.routine.throw(Pending())
+                elif isinstance(response, Unwanted):
+                    effect = task.routine.throw(Unwanted(str(response), response.step))
                 else:
                     effect = task.routine.send(response)
             except StopIteration as stop:
@@ -117,6 +125,12 @@ class Walk:
                 task.turn = effect
             elif isinstance(effect, Fork):
                 self._fork(task, effect)
+            elif ending := task.inherited_ending:
+                response = ending
+            elif isinstance(effect, Offer):
+                if not self.demands.offer(task, effect):
+                    continue
+                self.window.held_back += 1
             elif isinstance(effect, Lookup):
                 response = self.executor.look_up(effect.request)
             elif isinstance(effect, Invocation) and not self.window.may_go_on(task, self._capacity):
@@ -125,6 +139,8 @@ class Walk:
             else:
                 response = self._ask(task, effect)
             if response is None:
+                if task.offers:
+                    self.demands.note_progress(task)
                 return self.window.measure(task)
 
     def _ask(self, task: Task, call: Call) -> Result | None:
@@ -159,7 +175,8 @@ class Walk:
 
     def _count(self, item: Item, call: Call, result: Result) -> None:
         if isinstance(call, Request) and isinstance(result, Answer):
-            item.account.requests += 1
+            cost = Cost(item.step, result.prompt_tokens, result.completion_tokens)
+            item.account.costs.append(cost)
             self.recorder.answers_used += 1
             if self.on_answer:
                 self.on_answer(self.plan.steps[item.step].label, item, call, result)
@@ -193,6 +210,8 @@ class Walk:
 
     def _finish(self, task: Task, results: list[Item]) -> None:
         self.window.remove(task)
+        if task.offers:
+            self.demands.note_progress(task, has_finished=True)
         for line in self._lines:
             line.leave(task)
         parent = task.parent
@@ -215,21 +234,18 @@ class Walk:
             self.plan.note_failure(item)
         if self.on_end:
             self.on_end(item)
-        self.recorder.attempted += item.attempted
-        self.recorder.attempted_failures += item.attempted and item.status == "failed"
-        ending = item.outcome(), item.account.events, row
-        if self._target and not self._target.has_room_for(len(self.window.rows)):
+        self.recorder.count_attempt(item)
+        ending = Ending(item.outcome(), item.account, row, item.share)
+        if self._target and self._target.hold(ending, len(self.window.rows)):
             row.holds += 1
-            self._target.hold(ending)
         else:
             self._record(ending)
 
     def _record(self, ending: Ending) -> None:
-        outcome, events, row = ending
-        self.recorder.outcomes.append(outcome)
-        row.events += events
-        if self._target:
-            self._target.kept += outcome.status == "kept"
+        if not self._target or self._target.count(ending):
+            self.recorder.outcomes.append(ending.outcome)
+            ending.row.events += ending.account.events
+            ending.row.costs += ending.account.costs
 
     def _let_go(self, row: OpenRow) -> None:
         row.holds -= 1
@@ -240,7 +256,7 @@ class Walk:
     def _fill_target(self, target: Target) -> None:
         while not target.is_reached and (ending := target.release()):
             self._record(ending)
-            self._let_go(ending[2])
+            self._let_go(ending.row)
         if target.is_reached and not self.window.is_empty:
             self._drop_the_rest()
 
@@ -253,6 +269,7 @@ class Walk:
         self.window.clear()
         self._ready.clear()
         self._gates.clear()
+        self.demands = Demands()
         self._target = None
 
     # Which task goes next
@@ -278,15 +295,42 @@ class Walk:
             self._resume(task, response)
 
     def _wake(self, flush: bool) -> bool:
-        """If no task is ready, let some go on that wait for their turn or for room."""
+        """If no task is ready, let some go on that wait for their turn, a demand or room."""
         if self._target:
             self._fill_target(self._target)
         for gate in self._gates:
             if not self._ready:
-                self._ready.extend((task, None) for task in gate.release(flush))
+                self._ready.extend((task, task.ending) for task in gate.release(flush))
+        # Children that are about to start may be all that a demand still lacks.
+        is_quiet = not self._ready and not self.window.is_unparking(self._capacity)
+        if is_quiet and self.demands.have_changed:
+            self._meet_demands()
         while not self._ready and self.window.may_unpark(self._capacity):
             self._unpark(self.window.unpark())
         return bool(self._ready)
+
+    def _meet_demands(self) -> None:
+        cancelled: list[tuple[Call, Task]] = []
+        for task, was_held_back in self.demands.decide():
+            if was_held_back:
+                self._let_on(task)
+            elif isinstance(task.call, Request):
+                cancelled.append((task.call, task))
+                self.window.answered(task.call, 0)
+                task.call = None
+                self._ready.append((task, task.ending))
+        if cancelled:
+            self.executor.withdraw(cancelled)
+
+    def _fill_idle_places(self, end: float) -> None:
+        if self.window.held_back and not self._wake(flush=True):
+            for task in self.demands.speculate(self.executor.idle_places):
+                self._let_on(task)
+            self._run_ready(end, flush=True)
+
+    def _let_on(self, task: Task) -> None:
+        self.window.held_back -= 1
+        self._ready.append((task, task.ending))
 
     def _unpark(self, task: Task) -> None:
         if task.call:
@@ -323,11 +367,16 @@ class Walk:
 
     def _begin_pass(self) -> None:
         kept = self.recorder.begin_pass()
-        wanted = self.plan.context.job.target
         steps = self.plan.steps
         self.window = Window(self.index.spool)
-        self._ready: deque[tuple[Task, Response | Unavailable]] = deque()
-        self._gates = [Gate(step) for step in steps if step.is_ordered]
+        self.demands = Demands()
+        self._ready: deque[tuple[Task, Response | Unavailable | Unwanted]] = deque()
+        if wanted := self.plan.context.job.total_target:
+            self._target = Total(self.plan, wanted, kept)
+        elif self.plan.target:
+            self._target = ByValue(self.plan)
+        new_gate = self._target.gate if self._target else Gate
+        self._gates = [new_gate(step) for step in steps if step.is_ordered]
         self._lines: list[Line] = [*self._gates]
         self._incomplete: list[int] = []  # the `by` steps that have yet to see all rows
         for step in steps:
@@ -335,7 +384,6 @@ class Walk:
                 step.has_all_members = step.number <= self.index.facts.gathered
                 if not step.has_all_members:
                     self._incomplete.append(step.number)
-        self._target = Target(self.plan, wanted, kept) if wanted else None
         if self._target:
             self._lines.append(self._target)
             self._fill_target(self._target)
@@ -358,5 +406,6 @@ class Walk:
             self.index.facts.gathered = step
             self.index.facts.walk_again = False
             self.index.outcomes.clear()
+            self.index.quotas.clear(len(self.plan.steps))  # the target's
             self.index.spool.enqueue()
         self._begin_pass()

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pipeline.records.calls import Call, Invocation
-from pipeline.steps.base import Fork, Routine, Turn
-from pipeline.steps.item import Item
+from pipeline.steps.base import Demand, Fork, Offer, Routine, Turn, Unwanted
+from pipeline.steps.item import Cost, Item
 from pipeline.store import Event, Queued
 from pipeline.store.spool import Spool
 
 WINDOW_BYTES = 128 * 1024**2
 ITEM_BYTES = 1024  # what any item takes, beside its columns
+TASK_BYTES = 4096  # an item with its coroutine; counted only where `capacity` does not bound them
 # Rows that are open may go on to this many times the limits at which new ones are admitted.
 SLACK_TASKS = 2
 SLACK_BYTES = 1.5
@@ -30,11 +31,12 @@ class OpenRow:
     size: int
     holds: int = 1  # its task, and its outcomes that wait for a `target`
     events: list[Event] = field(default_factory=list)
+    costs: list[Cost] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """An item and its coroutine. It waits for a call, for its turn, or for its children."""
+    """An item and its coroutine. It waits for a call, its turn, a demand or its children."""
 
     key: bytes  # in the order that the rows were admitted, and then in input order
     row: OpenRow
@@ -46,6 +48,13 @@ class Task:
     call: Call | None = None
     turn: Turn | None = None
     children: Children | None = None
+    offers: dict[Demand, Offer] = field(default_factory=dict)  # that it waits for, or is meeting
+    ending: Unwanted | None = None  # once it is known that nothing will come of it
+
+    @property
+    def inherited_ending(self) -> Unwanted | None:
+        """Its own, or that of a row that it was split from."""
+        return self.ending or (self.parent.inherited_ending if self.parent else None)
 
     @property
     def is_row(self) -> bool:
@@ -79,6 +88,7 @@ class Window:
         self.rows: dict[int, OpenRow] = {}  # by position, the earliest admitted first
         self.tasks: set[Task] = set()
         self._parked: list[tuple[bytes, Task]] = []  # a heap of those that wait for room
+        self.held_back = 0  # the tasks that wait for a demand
         self._bytes = 0
         self._calls = 0  # under way
         self._invocations = 0  # among those
@@ -125,11 +135,19 @@ class Window:
 
     def may_go_on(self, task: Task, capacity: int) -> bool:
         """Whether a task may start, or call the user's code. Either can take much memory."""
-        running = len(self.tasks) - len(self._parked)
-        if running <= SLACK_TASKS * capacity and self._used < SLACK_BYTES * WINDOW_BYTES:
+        if self._has_room(capacity):
             return True
-        is_earliest = task.row is next(iter(self.rows.values()))
-        return is_earliest and self._calls < min(capacity, LEAST_CALLS)
+        if task.row is not next(iter(self.rows.values())):
+            return False
+        return not self._calls or self._calls + self.held_back < min(capacity, LEAST_CALLS)
+
+    def is_unparking(self, capacity: int) -> bool:
+        """Whether there is room for a task that waits for some."""
+        return bool(self._parked) and self._has_room(capacity)
+
+    def _has_room(self, capacity: int) -> bool:
+        running = len(self.tasks) - len(self._parked)
+        return running <= SLACK_TASKS * capacity and self._used < SLACK_BYTES * WINDOW_BYTES
 
     def park(self, task: Task) -> None:
         heapq.heappush(self._parked, (task.key, task))
@@ -176,7 +194,9 @@ class Window:
         self.rows.clear()
         self.tasks.clear()
         self._parked.clear()
+        self.held_back = 0
 
     @property
     def _used(self) -> float:
-        return self._bytes + self._invocations * self._result_bytes
+        expected = self._invocations * self._result_bytes
+        return self._bytes + expected + self.held_back * TASK_BYTES

@@ -61,7 +61,7 @@ class Asker:
         if asks:
             yield from result_of(Fork(len(asks), start, item.step, are_rows=False))
         for question in questions:
-            item.account.requests += question.account.requests
+            item.account.costs += question.account.costs
             item.attempted |= question.attempted
             item.calls += question.calls
         for question in questions:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple, TypeVar, cast, overload
+from typing import ClassVar, NamedTuple, Protocol, TypeVar, cast, overload
 
 from pipeline.documents.extractions import Extractions
 from pipeline.feedback.errors import JobError, Tell
@@ -38,6 +38,28 @@ class Turn(NamedTuple):
     preview: object = None  # for the step's `look_ahead`
 
 
+class Demand(Protocol):
+    """What a later step still wants: rows of one value of a `cap`, or members of one `vote`."""
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def reason(self) -> str:
+        """Why a row is dropped, once no more are wanted."""
+
+    def missing(self, sort_key: bytes) -> int:
+        """How many more must come, at least, after those that have come before this row."""
+
+
+class Offer(NamedTuple):
+    """Waits until the demand wants this row. `Unwanted` is raised if it never will."""
+
+    demand: Demand
+    most: float  # how many rows this one may have become by then
+    guess: float  # at how much of the demand it will meet, until others have shown
+
+
 class Fork(NamedTuple):
     """Runs children side by side. They are made one by one, as there is room for them."""
 
@@ -54,7 +76,7 @@ class End(NamedTuple):
     item: Item
 
 
-Effect = Call | Lookup | Turn | Fork | End
+Effect = Call | Lookup | Turn | Offer | Fork | End
 Response = Answer | Returned | list[Item] | None
 
 # A generator that yields effects, and is sent the response to each. `runner/walk.py` runs them.
@@ -99,6 +121,14 @@ class Filtered(Ended):
     status = "filtered"
 
 
+class Unwanted(Filtered):
+    """Filtered by a later step, and spared the way there."""
+
+    def __init__(self, reason: str, step: int) -> None:
+        super().__init__(reason)
+        self.step = step
+
+
 class Failed(Ended):
     status = "failed"
 
@@ -120,6 +150,11 @@ def end(item: Item, ending: BaseException) -> None:
     item.status = ending.status if isinstance(ending, Ended) else "failed"
     item.reason = str(ending) or None
     item.attempted |= isinstance(ending, TooSlow)
+    if isinstance(ending, Unwanted):
+        item.was_spared = True
+        item.note("spared")
+        item.step = ending.step
+        item.note("early")
     item.note(item.status)
 
 
@@ -166,6 +201,8 @@ class Step:
 
     Spec: ClassVar[type[StepSpec]]  # its keys in a job file
     is_ordered = False  # whether it compares a row with earlier ones, and so yields a `Turn`
+    sees_each_row = False  # whether it would be noticed if a row that is dropped later missed it
+    runs_user_code = False
     batch_size = 1  # how many turns it would rather be shown at once, by `look_ahead`
     calls = False  # whether it makes calls, whose results are stored
     fan_out: int | None = 1  # how many rows one becomes, if that is known beforehand
@@ -255,6 +292,7 @@ class Step:
         options: Columns | None = None,
     ) -> tuple[Code, Inspected]:
         """The user's code that those keys name. Raises `JobError`."""
+        self.runs_user_code = True
         code = versions.resolve(reference, self.context.job)
         code = replace(code, timeout=spec.timeout, concurrency=spec.concurrency, options=options)
         code = replace(code, pool=(self.label, "tools" if is_tool else reference), is_tool=is_tool)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import ClassVar
 
 from pipeline.job.fields import Count, Name, Text
 from pipeline.job.job import Location
-from pipeline.job.steps import (
-    Conditional,
-    StepSpec,
-)
+from pipeline.job.steps import Conditional, StepSpec
 from pipeline.steps.base import Context, Filtered, Routine, Step, Turn, brief
 from pipeline.steps.groups import value_key
 from pipeline.steps.item import Item
+from pipeline.store.quotas import Quota, Share
 from pipeline.templates import expression_or_template
 
 
@@ -30,15 +29,29 @@ class CapSpec(Conditional, StepSpec):
 class Cap(Step):
     Spec = CapSpec
     is_ordered = True
+    sees_each_row = True
 
     def __init__(self, context: Context, location: Location, name: str, spec: CapSpec) -> None:
         super().__init__(context, location, name)
-        self._most = spec.cap
-        self._by = self.compile(expression_or_template, spec.by, "by")
+        self.most = spec.cap
+        self.by = self.compile(expression_or_template, spec.by, "by")
+
+    @cached_property
+    def _quota(self) -> Quota:
+        reason = f"over the cap of {self.most:,}"
+        return Quota(self.context.index.quotas, self.number, self.most, reason)
+
+    def share_of(self, item: Item) -> Share:
+        within = item.share.name if item.share else None
+        value = self.by.evaluate(item)
+        return self._quota.share(value_key(value), brief(value), within)
 
     def apply(self, item: Item) -> Routine[None]:
-        value = self._by.evaluate(item)
-        yield Turn()
-        name = f"{item.step} {value_key(value)}"
-        if not self.context.index.quotas.claim(name, item.sort_key, self._most):
-            raise Filtered(f"over the cap of {self._most:,}: {brief(value)}")
+        share = self.share_of(item)
+        share.arrive(item.sort_key)
+        try:
+            yield Turn()
+        finally:
+            share.leave(item.sort_key)
+        if not share.claim(item.sort_key):
+            raise Filtered(share.reason)

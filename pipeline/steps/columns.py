@@ -14,7 +14,7 @@ from pipeline.job.steps import (
 from pipeline.steps.base import Context, Failed, Filtered, Step, storable
 from pipeline.steps.item import Item
 from pipeline.steps.truncation import trace
-from pipeline.templates import expression_or_template
+from pipeline.templates import Condition, expression_or_template
 
 
 class Read(Step):
@@ -39,11 +39,15 @@ class Keep(Step):
 
     def __init__(self, context: Context, location: Location, name: str, spec: KeepSpec) -> None:
         super().__init__(context, location, name)
-        self._test = self.condition(spec.keep, "keep")
+        self.test = self.condition(spec.keep, "keep")
 
     def apply(self, item: Item) -> None:
-        if not self._test.evaluate(item):
-            raise Filtered(f"not true: {self._test.source}")
+        if not self.test.evaluate(item):
+            raise Filtered(refusal(self.test))
+
+
+def refusal(test: Condition) -> str:
+    return f"not true: {test.source}"
 
 
 class SetSpec(Graded, StepSpec):

@@ -68,16 +68,21 @@ class _Scope:
     def close(self, level: _Level) -> None:
         del self.levels[self.levels.index(level) :]
 
-    def gather(self, decider: Stage, start: int, closes: bool) -> None:
+    def gather(self, decider: Stage, start: int, closes: bool) -> Group:
         """Put the nodes from step `start` on into a group."""
-        first = next(at for at, node in enumerate(self.nodes) if node.last >= start)
-        self.nodes[first:] = [Group(self.nodes[first:], decider, start, closes)]
+        at = next(at for at, node in enumerate(self.nodes) if node.last >= start)
+        opening = self.nodes[at]
+        first = min(opening.first, start) if isinstance(opening, Group) else start
+        group = Group(self.nodes[at:], decider, start, closes, first)
+        self.nodes[at:] = [group]
+        return group
 
 
 class Compiler:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.stages: list[Stage] = []  # by the numbers of their steps
+        self.groups: list[Group] = []
         self.generating: list[ModelStep] = []
         self.visible: dict[Step, list[str]] = {}  # what each can read, beside the input and tables
         self.inside: dict[Step, list[Splitting]] = {}  # the splits that are open after each
@@ -147,7 +152,7 @@ class Compiler:
             stage.opens_split = True
             scope.levels.append(_Level(split, scope.sources))
         elif isinstance(step, Ranking) and not step.by:
-            _rank(scope, stage, step)
+            self.groups.append(_rank(scope, stage, step))
         elif isinstance(step, GroupStep) and not step.by:
             self._join(scope, stage)
 
@@ -167,7 +172,7 @@ class Compiler:
             raise _one_row_groups(scope, stage.step, "collect" if is_collect else "vote")
         level = scope.open_levels[-1]
         scope.close(level)
-        scope.gather(stage, level.split.number, closes=True)
+        self.groups.append(scope.gather(stage, level.split.number, closes=True))
         if is_collect:
             level.split.is_collected = True
             self.stages[level.split.number].step.fan_out = None
@@ -226,18 +231,18 @@ def _begin_alike(first: ModelStep, second: ModelStep) -> bool:
     return first.model == second.model and "}}" in os.path.commonprefix(texts)  # noqa: RUF071
 
 
-def _rank(scope: _Scope, stage: Stage, step: Ranking) -> None:
+def _rank(scope: _Scope, stage: Stage, step: Ranking) -> Group:
     """Find the group of a `best` or a `preference`."""
     spanned = scope.ranked_levels()
     if not spanned and (step.top or scope.outer):
         raise _one_row_groups(scope, step, "top" if step.top else "best")
     has_samples = bool(spanned) and isinstance(spanned[0].split, Samples)
     start = spanned[0].split.number if has_samples or scope.outer else 0
-    scope.gather(stage, start, closes=not step.top)
     if spanned and not step.top:
         scope.close(spanned[0])
         if has_samples:
             scope.levels.append(replace(spanned[0], is_open=False))
+    return scope.gather(stage, start, closes=not step.top)
 
 
 def _columns(sources: list[Step], optional: bool = False) -> list[str]:

@@ -9,7 +9,7 @@ that must wait is a `Routine`: a generator that yields a call, and is sent the r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from types import GeneratorType
 from typing import Protocol, cast
@@ -24,9 +24,11 @@ from pipeline.steps.base import (
     Ended,
     Fork,
     Kept,
+    Offer,
     Routine,
     Split,
     Step,
+    Turn,
     end,
     result_of,
 )
@@ -35,6 +37,9 @@ from pipeline.steps.item import COMPANIONS, Item, Round, extended
 from pipeline.steps.truncation import under
 from pipeline.system.time_limit import TooSlow
 from pipeline.templates import Condition, RenderError
+
+# Stands before a step. It may raise `Unwanted`, or give something to wait for.
+Check = Callable[[Item], Offer | Turn | None]
 
 
 class Node(Protocol):
@@ -112,18 +117,43 @@ class Stage:
     opens_split: bool = False
     gold: Gold | None = None
     screen: Callable[[Item], None] | None = None  # may fail the item before the step sees it
+    checks: list[Check] = field(default_factory=list)  # of a row, as it comes; see `savings.py`
+    checks_of_each: list[Check] = field(default_factory=list)  # of its samples, once they are made
 
     def run(self, item: Item) -> Applied:
-        item.step = self.step.number
-        item.note("in")
-        if self.when and not self.when.evaluate(item):
-            return self._skip(item)
-        if self.samples and isinstance(split := self.samples.apply(item), Split):
-            return split._replace(then=self._apply)
-        return self._apply(item)
+        if self.checks:
+            return self._check_row(item)
+        self._enter(item)
+        return self._begin(item)
 
     def miss(self, item: Item) -> None:
         self.step.miss(item)
+
+    def applies_to(self, item: Item) -> bool:
+        return not self.when or self.when.evaluate(item)
+
+    def _check_row(self, item: Item) -> Routine[Split | None]:
+        try:
+            yield from _waits(self.checks, item)
+        finally:  # it ends here if it is dropped, but while it waits it has yet to be split
+            self._enter(item)
+        return (yield from _awaited(self._begin(item)))
+
+    def _enter(self, item: Item) -> None:
+        item.step = self.step.number
+        item.note("in")
+
+    def _begin(self, item: Item) -> Applied:
+        if not self.applies_to(item):
+            return self._skip(item)
+        then = self._check_sample if self.checks_of_each else self._apply
+        if self.samples and isinstance(split := self.samples.apply(item), Split):
+            return split._replace(then=then)
+        return then(item)
+
+    def _check_sample(self, item: Item) -> Routine[Split | None]:
+        yield from _waits(self.checks_of_each, item)
+        return (yield from _awaited(self._apply(item)))
 
     def _apply(self, item: Item) -> Applied:
         if self.gold:
@@ -139,14 +169,25 @@ class Stage:
         if not self.opens_split:
             item.add_nulls(self.new_columns)
             return None
-        whole = item.child(0)  # which is the only member of the split
+        whole = item.child(0, of=1)  # which is the only member of the split
         whole.add_nulls(self.new_columns)
         return Split(1, lambda _: whole)
 
 
+def _waits(checks: list[Check], item: Item) -> Routine[None]:
+    for check in checks:
+        if wait := check(item):
+            yield wait
+
+
+def _awaited(applied: Applied) -> Routine[Split | None]:
+    if isinstance(applied, Generator):
+        return (yield from applied)
+    return applied
+
+
 def _graded(applied: Applied, gold: Gold, item: Item) -> Routine[None]:
-    if isinstance(applied, GeneratorType):
-        yield from applied
+    yield from _awaited(applied)
     if not item.ballot:  # or else its group has yet to decide
         gold.grade(item)
 

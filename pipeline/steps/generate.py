@@ -16,6 +16,7 @@ from pipeline.records import Constraint, Message, Request
 from pipeline.records.messages import ToolCall, as_objects, function_of
 from pipeline.records.values import Columns, Value
 from pipeline.steps import calls, constraints
+from pipeline.steps.abandoning import RowDoom, StepRule, doom_of
 from pipeline.steps.base import Context, Failed, Routine
 from pipeline.steps.constraints import AnswerFormat
 from pipeline.steps.item import Item, View
@@ -66,6 +67,7 @@ class Generate(ModelStep):
         # A row that holds its own request may hold turns, or a schema.
         self._declare({} if spec.turns is not None else schema)
         self._tools = ToolSource(self, spec) if spec.uses_tools else None
+        self.stop_rules: list[StepRule] = []  # from later filters; see `savings.py`
         self._call_columns = [f"{name}_calls", f"{name}_messages"]
         if self._tools:
             self.columns |= {column: {} for column in self._call_columns}
@@ -80,6 +82,11 @@ class Generate(ModelStep):
     @property
     def constraints(self) -> list[Constraint]:
         return super().constraints + ([self._tools.constraint] if self._tools else [])
+
+    @property
+    def may_be_abandoned(self) -> bool:
+        """Whether its column is one answer, whose beginning a filter could judge."""
+        return self.spec.turns is None and not (self._tools or self.spec.choices)
 
     def apply(self, item: Item) -> Routine[None]:
         scope = self._scope(item)
@@ -164,7 +171,10 @@ class Generate(ModelStep):
         if choice:  # which demands a call, and so leaves no room for a constraint
             answer_format = constraints.PLAIN_TEXT
         item = conversation.scope.item
-        reply = yield from self._ask(item, prompt, answer_format, turn, not is_last, choice)
+        doom = None
+        if self.stop_rules and not (prompt.turns or prompt.tools):
+            doom = doom_of(self.stop_rules, item, answer_format.constraint)
+        reply = yield from self._ask(item, prompt, answer_format, turn, not is_last, choice, doom)
         add_reply(prompt.messages, reply.answer, reply.calls, reply.cut(self.name))
         if not reply.calls:
             return reply
@@ -241,9 +251,10 @@ class Generate(ModelStep):
         turn: int,
         continues: bool,
         choice: str | None = None,
+        doom: RowDoom | None = None,
     ) -> Routine[Reply]:
         def request_for(decoding: Decoding, attempt: int) -> Request:
-            return self._request(
+            request = self._request(
                 item,
                 prompt,
                 decoding,
@@ -253,9 +264,14 @@ class Generate(ModelStep):
                 continues,
                 choice=choice,
             )
+            if doom and self.context.job.run.optimize and not self.model.url:
+                request.doom = doom.conditions
+            return request
 
         retries_cut = bool(answer_format.constraint or choice)
-        return self._attempts(item, request_for, self._decoding(prompt), answer_format, retries_cut)
+        return self._attempts(
+            item, request_for, self._decoding(prompt), answer_format, retries_cut, doom
+        )
 
 
 def _if_meets_constraint(

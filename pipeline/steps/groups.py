@@ -35,6 +35,7 @@ from pipeline.steps.base import (
 )
 from pipeline.steps.flow import Action, Node, Stage, run_steps
 from pipeline.steps.item import Branch, Calls, Cuts, Item, Place, extended
+from pipeline.steps.polls import Poll
 from pipeline.steps.truncation import trace
 from pipeline.store import OTHERS, Member, Verdict, Verdicts
 from pipeline.system.time_limit import TooSlow
@@ -121,6 +122,7 @@ class Group:
     decider: Stage
     start: int  # the number of the first step whose splits it spans
     closes: bool  # whether it ends those splits
+    first: int  # of its first step that may split a row; before `start` if it holds a `top`
 
     @property
     def last(self) -> int:
@@ -282,9 +284,39 @@ class Vote(GroupStep):
         self.group_by(spec.by)
         if spec.name:
             self.columns[name] = {"type": "number"}
+        self.polled_split: int | None = None  # if its members are asked only until it is settled
+        self._polls: dict[bytes, Poll] = {}  # by the sort key of the row that was split
 
     def value(self, item: Item) -> Value:
-        return storable(self._vote.evaluate(item))
+        vote = storable(self._vote.evaluate(item))
+        self._tell_poll(item, None if vote is None else value_key(vote))
+        return vote
+
+    def miss(self, item: Item) -> None:
+        super().miss(item)
+        self._tell_poll(item, None)
+
+    def poll_of(self, item: Item) -> Poll | None:
+        branch = self._branch(item)
+        if not branch:
+            return None
+        if branch.parent.sort_key not in self._polls:
+            self._polls[branch.parent.sort_key] = Poll(self.number, branch.of)
+        return self._polls[branch.parent.sort_key]
+
+    def _branch(self, item: Item) -> Branch | None:
+        return next((each for each in item.route if each.split == self.polled_split), None)
+
+    def _tell_poll(self, item: Item, ballot: str | None) -> None:
+        poll = self.poll_of(item)
+        branch = self._branch(item)
+        if not (poll and branch):
+            return
+        if item.status != "pending":
+            poll.note(branch.number, ballot)
+        poll.unheard -= 1
+        if not poll.unheard:
+            del self._polls[branch.parent.sort_key]
 
     def decide(self, members: Iterable[Member]) -> Verdicts:
         size = 0
@@ -308,7 +340,7 @@ class Vote(GroupStep):
         super().accept(item, verdict)
         if self.columns:
             _, share = self.prediction(item)
-            self.put(item, share)
+            self.put(item, share if self.polled_split is None else None)
 
     def prediction(self, item: Item) -> tuple[Value, float]:
         winner, share = cast(tuple[Value, float], item.verdict)

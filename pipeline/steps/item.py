@@ -10,6 +10,7 @@ from pipeline.records import Message, values
 from pipeline.records.rows import Exported, FileLine, Mark
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.store import LARGE_BYTES, Event, Member, NewOutcome, Parent, Status
+from pipeline.store.quotas import Share
 from pipeline.store.redos import AskedCall
 
 COMPANIONS = ("reasoning", "messages", "calls")  # a step may add `NAME_reasoning` beside `NAME`
@@ -36,6 +37,7 @@ class Branch(NamedTuple):
     parent: Item
     split: int  # the number of the step that made it
     number: int
+    of: int  # how many the split makes
     stored: Parent | None  # what the index holds of the parent, if these are its pieces
 
 
@@ -47,11 +49,17 @@ class Round(NamedTuple):
     columns_set: frozenset[str] = frozenset()
 
 
+class Cost(NamedTuple):
+    step: int
+    prompt_tokens: int
+    completion_tokens: int
+
+
 @dataclass(slots=True)
 class Account:
     """What is counted when an item ends. In a split, the first child takes it over."""
 
-    requests: int = 0
+    costs: list[Cost] = field(default_factory=list)  # of each answer that it has used
     events: list[Event] = field(default_factory=list)  # for the funnel
     marks: list[Mark] = field(default_factory=list)  # for `gold`
 
@@ -104,11 +112,14 @@ class Item:
     verdict: Value = None  # what its latest group decided, if it went on
     status: Status | None = None  # once it has ended
     reason: str | None = None
+    share: Share | None = None  # of its value, under `target.by`
 
     # What the run keeps track of.
     account: Account = field(default_factory=Account)
     size: int = 0  # about how many bytes its steps have made
     block: int = 0  # orders its calls among those of other items
+    is_follow_up: bool = False  # whether it is asked because earlier rows were not enough
+    was_spared: bool = False
     calls: Calls = ()  # that led to it, if `--where` wants to know
     # Whether it counts towards the error rate: this run made a call for it, or waited out a limit.
     attempted: bool = False
@@ -192,7 +203,7 @@ class Item:
         """Count something that happens to it at this step."""
         self.account.events.append((self.step, event))
 
-    def child(self, number: int, stored: Parent | None = None) -> Item:
+    def child(self, number: int, of: int, stored: Parent | None = None) -> Item:
         """A copy, as one of those that this step splits it into."""
         child = Item(
             self.origin,
@@ -205,9 +216,10 @@ class Item:
             exchanges=dict(self.exchanges),
             cuts=self.cuts,
             step=self.step,
-            route=(*self.route, Branch(self, self.step, number, stored)),
+            route=(*self.route, Branch(self, self.step, number, of, stored)),
             rounds=self.rounds,
             samples=self.samples,
+            share=self.share,
             block=self.block,
             calls=self.calls,
             attempted=self.attempted,
@@ -257,7 +269,7 @@ class Item:
             self.sort_key,
             self.status,
             self.step,
-            self.account.requests,
+            len(self.account.costs),
             bool(self.cuts),
             self.reason,
             own | {"_meta": self.meta},

@@ -21,6 +21,7 @@ from pipeline.records.calls import Lookup
 from pipeline.records.messages import ToolCall
 from pipeline.records.values import Columns, Value
 from pipeline.steps import calls, constraints, truncation
+from pipeline.steps.abandoning import RowDoom
 from pipeline.steps.base import Context, Failed, Routine, Step, result_of
 from pipeline.steps.constraints import AnswerFormat, FormatSource
 from pipeline.steps.item import Cuts, Item, View
@@ -187,7 +188,7 @@ class ModelStep(Step):
         messages = [each.sent for each in prompt.messages]
         raw = prompt.row_request.raw if prompt.row_request else not messages
         has_begun = attempt or self.user or any(each.answer for each in prompt.messages)
-        if item.rounds and max(item.round_numbers) > 1:
+        if item.is_follow_up or (item.rounds and max(item.round_numbers) > 1):
             has_begun = True
         redo = decoding.redo
         key, text_key, seed = keys.of_request(
@@ -251,11 +252,13 @@ class ModelStep(Step):
         decoding: Decoding,
         answer_format: AnswerFormat,
         retries_cut: bool,
+        doom: RowDoom | None = None,
     ) -> Routine[Reply]:
         """Go through the stored attempts, and make new ones while that can help.
 
         Free text that is cut is not tried again, which would only favour short answers. If every
-        attempt loops, the last is the reply, and is marked as truncated.
+        attempt loops, the last is the reply, and is marked as truncated. One whose beginning
+        meets the `doom` is final.
         """
 
         def keys_under(redo: Redo | None) -> tuple[str, str]:
@@ -270,8 +273,15 @@ class ModelStep(Step):
         budget = _Budget(may_renew=self.context.retry_failed)
         for attempt in itertools.count(first):
             request = request_for(decoding, attempt)
-            answer = whole.examined((yield from _answer(request)), request)
+            answer = yield from _answer(request)
+            if doom and answer.finish_reason == "abandoned":
+                doom.check(answer, item)
+            answer = whole.examined(answer, request)
             outcome = yield from _outcome(answer, request, answer_format, item)
+            # A sound answer goes on to the filter itself, so that the rejected row shows it whole.
+            is_sound = isinstance(outcome, Reply) and answer.finish_reason != "repetition"
+            if doom and (answer.beginning or not is_sound):
+                doom.check(answer, item)
             if answer.finish_reason == "repetition":
                 decoding = decoding.after_loop(self.model)
             elif isinstance(outcome, Reply):

@@ -10,6 +10,7 @@ from functools import cached_property
 from pipeline import inputs
 from pipeline.feedback.errors import JobError
 from pipeline.job import Input
+from pipeline.job.job import TargetByValue
 from pipeline.records.values import Columns, Value, find_column
 from pipeline.steps.base import Context, Step
 from pipeline.steps.compiler import Compiler
@@ -18,6 +19,9 @@ from pipeline.steps.flow import Loop
 from pipeline.steps.item import Cuts, Item, Origin
 from pipeline.steps.lint import lint, templates_of_user
 from pipeline.steps.model_step import ModelStep
+from pipeline.steps.reach import Reach
+from pipeline.steps.savings import Savings
+from pipeline.steps.target import ValueTarget
 from pipeline.steps.truncation import of_earlier_job
 from pipeline.store import Queued, row_name
 from pipeline.templates import Compiled
@@ -44,6 +48,11 @@ class Plan:
         self._visible = compiled.visible
         self._sources = compiled.sources
         self._inside = compiled.inside
+        self.reach = Reach(self.stages, compiled.groups)
+        self.target: ValueTarget | None = None
+        if isinstance(job.target, TargetByValue):
+            self.target = ValueTarget(job.target, self.stages, self.reach)
+        self.savings = Savings(self.stages, compiled.groups, self.reach).descriptions
         # How many rows an item that is at each step will come to, as far as is known.
         fan_outs = [step.fan_out or 1 for step in self.steps]
         self.weights = [math.prod(fan_outs[at + 1 :]) for at in range(len(fan_outs))]
@@ -148,6 +157,10 @@ class Plan:
             for name in job.output.columns:
                 if fault := _undefined(name, at_end, spare):
                     raise JobError(f"{job.where('output', 'columns')}: {fault}")
+        if self.target:
+            early = [*given, *self._visible[self.target.first_model_step]]
+            self.target.check_reads(early)
+            _check_needs(self.target.by, early, [])
         lint(self._visible, columns)
 
     def check_reads(self, expression: Compiled) -> None:

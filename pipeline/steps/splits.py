@@ -40,6 +40,12 @@ class Samples(Splitting):
         self.step = step
         self.n = step.spec.sampling.n
 
+    @property
+    def may_be_rows_own(self) -> bool:
+        """Whether a row may say how many samples it wants, as an OpenAI Batch request does."""
+        columns = self.context.index.facts.columns
+        return self.step.prompter.from_row and bool(find_column(columns, "body"))
+
     def apply(self, item: Item) -> Split | None:
         n = self.n
         if self.step.prompter.from_row and find_column(item.inherited, "body"):
@@ -51,7 +57,7 @@ class Samples(Splitting):
             return None
 
         def sample(number: int) -> Item:
-            child = item.child(number)
+            child = item.child(number, of=n)
             child.meta["sample"] = item.sample * n + number
             if number:
                 child.samples += ((self.step.lasting_name, number),)
@@ -85,7 +91,7 @@ class Pieces(Splitting):
         layers = (*item.layers, dict(item.added))
 
         def piece(number: int) -> Item:
-            child = item.child(number, stored)
+            child = item.child(number, of=len(pieces), stored=stored)
             child.inherited = inherited
             child.layers = layers
             child.added = {}

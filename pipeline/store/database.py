@@ -33,7 +33,8 @@ _CACHE_KIB = 128 * 1024
 #   outcomes, tally, parents                   outcomes.py: how each row ended
 #   firsts, bands, texts, vectors, neighbours  seen.py: what `dedup` has seen
 #   crowds, sketches                           seen.py: the texts that share a passage
-#   quotas, members, verdicts                  ledgers.py: what `cap` and `by` have seen
+#   quotas                                     quotas.py: what `cap` and `target.by` have counted
+#   members, verdicts                          ledgers.py: the groups of `by`
 #   facts                                      facts.py
 #
 # Each statement's text is part of the format, since it is compared with the file's. `place` is an

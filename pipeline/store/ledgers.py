@@ -1,6 +1,6 @@
-"""What steps that compare rows know of the whole job, kept on disk so that memory stays flat.
+"""What a step with `by` knows of its groups, kept on disk so that memory stays flat.
 
-The ledgers give the same answers when a row is entered a second time, as it is after a resume.
+The ledger gives the same answers when a row is entered a second time, as it is after a resume.
 """
 
 from __future__ import annotations
@@ -13,24 +13,6 @@ from pipeline.records import values
 from pipeline.records.values import Value
 from pipeline.store.database import decode
 from pipeline.store.outcomes import Status
-
-
-class Quotas:
-    """The rows that `cap` has let through, each with its rank among those of its value."""
-
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
-
-    def claim(self, name: str, sort_key: bytes, most: int) -> bool:
-        query = "SELECT rank FROM quotas WHERE name = ? AND place < ? ORDER BY place DESC LIMIT 1"
-        (before,) = self._db.execute(query, (name, sort_key)).fetchone() or (0,)
-        if before < most:
-            insert = "INSERT OR REPLACE INTO quotas VALUES (?, ?, ?)"
-            self._db.execute(insert, (name, sort_key, before + 1))
-        return before < most
-
-    def clear(self) -> None:
-        self._db.execute("DELETE FROM quotas")
 
 
 class Member(NamedTuple):

@@ -20,6 +20,8 @@ from pipeline.store.spool import row_name
 # A row that is `merged` goes on only as a value in a `collect`.
 Status = Literal["kept", "filtered", "failed", "pending", "merged"]
 # A step's number, and what happened to a row there: `in`, `born`, `skipped`, a status, or a round.
+# A row is `spared` a step and comes `early` to a later one, which filters it. A step's `requests`,
+# `prompt_tokens` and `completion_tokens` are counted in the same way.
 Event = tuple[int, str | int]
 
 LARGE_BYTES = 8192  # of a column that is worth not repeating

@@ -15,9 +15,10 @@ from pipeline.store.checks import Digest
 from pipeline.store.database import CHECKPOINT, is_live
 from pipeline.store.facts import Facts, NoFacts
 from pipeline.store.history import History
-from pipeline.store.ledgers import Groups, Quotas
+from pipeline.store.ledgers import Groups
 from pipeline.store.moving import watched
 from pipeline.store.outcomes import Outcomes
+from pipeline.store.quotas import Quotas
 from pipeline.store.row_names import RowNames
 from pipeline.store.seen import Neighbours, Seen
 from pipeline.store.spool import Spool

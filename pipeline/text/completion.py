@@ -5,24 +5,22 @@ import sys
 from array import array
 from base64 import b64decode, b64encode
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
-from pipeline.answers.loops import LEAST_TOKENS, WINDOW, has_loop
-from pipeline.answers.reasoning import MARKER_TOKENS, Channels, Phase
+from pipeline.answers.reasoning import CLOSING_MARKERS, MARKER_TOKENS, Channels, Phase
+from pipeline.answers.whole import sure_beginning
 from pipeline.records import Answer, Request, Score
 from pipeline.records.requests import FieldPath, FinishReason, TokenLogprob
 from pipeline.text.calls import Harmony
 from pipeline.text.grammar import Matcher
 from pipeline.text.matchers import CutStrings
 from pipeline.text.tokenizer import Tokenizer
+from pipeline.text.watches import DoomWatch, LoopWatch
 
 _CHARACTER_TOKENS = 4  # enough to finish any UTF-8 character
 _NOT_NUMBERS = "the model's logits are not numbers; if model.dtype is float16, try bfloat16"
 _LOGPROB = struct.Struct("<i?f")  # a token, whether it was chosen, and its log probability
-LOOK_INTERVAL = 32  # tokens from one look for a loop to the next
-_MOST_HELD_BACK = 8  # tokens that wait for the next look, because they end inside a character
 
 
 class Completion:
@@ -45,9 +43,12 @@ class Completion:
         self.ended_on_stop_token = False  # which is counted, but is not in `tokens`
         self._longest_stop = max((len(s.encode()) for s in self.sampling.stop), default=0)
         self._set_first_phase(prompt)
+        self._doom = DoomWatch(request.doom, tokenizer) if request.doom else None
         self._keep_to_budget()
         self._check_length()  # text written for the model may have used up max_tokens
-        self._needs_no_checks = self.phase is Phase.ANSWER and not (matcher or self._longest_stop)
+        self._needs_no_checks = self.phase is Phase.ANSWER and not (
+            matcher or self._longest_stop or self._doom
+        )
         if request.resume:
             self._replay(request.resume)
 
@@ -159,6 +160,8 @@ class Completion:
                 self.finish_reason, self.ended_on_stop_token = "stop", len(self.tokens) < self.limit
         if not self.finish_reason:
             self._check_length()
+        if self._doom and not self.finish_reason and self._is_doomed(self._doom):
+            self.finish_reason = "abandoned"
         return not self.finish_reason and self.phase is phase and len(self.tokens) == length
 
     def _check_length(self) -> None:
@@ -171,6 +174,36 @@ class Completion:
                 self._allow_for_reasoning()
             if length >= self.limit:
                 self.finish_reason = "length"
+
+    def _is_doomed(self, watch: DoomWatch) -> bool:
+        if len(self.tokens) - self.prompt_length > watch.doom.most_tokens:
+            return True
+        return self._is_answering and watch.sees_doom(self.tokens, self._answer_so_far)
+
+    @property
+    def _is_answering(self) -> bool:
+        """Whether it is writing its answer, and not reasoning that it has only left unopened."""
+        if self.phase is not Phase.ANSWER:
+            return False
+        return self._reasoned or bool(self.matcher) or self._skips_reasoning
+
+    @cached_property
+    def _skips_reasoning(self) -> bool:
+        tokenizer = self._tokenizer
+        close = tokenizer.markers.close
+        can_reason = tokenizer.mentions_thinking or close in tokenizer.vocab
+        tail = self.tokens[max(self.prompt_length - MARKER_TOKENS, 0) : self.prompt_length]
+        return not can_reason or self.request.thinking is False or close in tokenizer.decode(tail)
+
+    def _answer_so_far(self) -> tuple[str, str]:
+        """Its text, and the part of that which nothing can take back."""
+        markers = self._tokenizer.markers
+        text = self._decode(self.prompt_length)
+        if self._reasoned or markers.answer_close in self._tokenizer.vocab:
+            text = self._split(text)[1] if self._reasoned else markers.untagged(text)
+            if markers.answer_open.startswith(text.lstrip()):
+                return "", ""
+        return text, sure_beginning(text, self.request, markers.answer_close)
 
     def note_likeliest(self, token: int) -> None:
         """The model's own first choice, where another token is about to be appended."""
@@ -306,6 +339,11 @@ class Completion:
             logprobs=None if self.sampling.logprobs is None else self._logprobs(),
             cut_strings=self._cut_paths(),
         )
+        if self.finish_reason == "abandoned":
+            answer.text = self._answer_so_far()[1] if self._is_answering else ""
+            return answer
+        if _closes(whole) and self._is_answering and not (self._reasoned or self.matcher):
+            answer.beginning = self._answer_so_far()[1] or None
         if self._may_call and answered:
             answer = self._with_calls(answer, whole)
         # A constraint has its own say in what a text may hold, and a broken call its own error.
@@ -324,25 +362,5 @@ class Completion:
         return replace(answer, content=content, tool_calls=calls) if calls else answer
 
 
-class LoopWatch:
-    """Looks for a loop in an answer while it is being written.
-
-    Where it looks follows from the tokens alone, so no batch, draft or resume moves a stop.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, prompt_length: int) -> None:
-        self._tokenizer = tokenizer
-        self._decoded = prompt_length
-        self._text = ""
-        self.due = prompt_length + LEAST_TOKENS + 1  # the length at which it next looks
-
-    def sees_loop(self, tokens: Sequence[int]) -> bool:
-        """`tokens` are the prompt and the answer so far. Only the new ones are decoded."""
-        for end in range(len(tokens), len(tokens) - _MOST_HELD_BACK, -1):
-            new = self._tokenizer.decode_continuation(tokens[self._decoded : end])
-            if not new.endswith("\ufffd"):
-                break
-        self._decoded = end
-        self._text = (self._text + new)[-WINDOW:]
-        self.due = len(tokens) + LOOK_INTERVAL
-        return has_loop(self._text)
+def _closes(text: str) -> bool:
+    return any(marker in text for marker in CLOSING_MARKERS)

@@ -13,8 +13,9 @@ from pipeline.answers.loops import LEAST_TOKENS
 from pipeline.engine.model import weights
 from pipeline.records import Constraint, Model
 from pipeline.system import hub
-from pipeline.text.completion import Completion, LoopWatch
+from pipeline.text.completion import Completion
 from pipeline.text.tokenizer import context_length, tokenizer_of
+from pipeline.text.watches import LoopWatch
 from tests.engine import tiny
 from tests.engine.fake_model import STEPPED, FakeLayout, say, scripted, step_loop, with_tokens
 from tests.engine.oracle import ask, drain, start, text

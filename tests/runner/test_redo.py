@@ -150,7 +150,7 @@ def test_where_follows_a_row_through_its_splits(done):
 
 
 def test_where_sees_rows_that_were_filtered(done):
-    done.run(steps=[A, {"keep": "id > 1"}, B])
+    done.run(steps=[A, {"keep": "a and id > 1 or not a"}, B])
     assert generated(done, "--redo=a", "--where=a and id == 0") == 1
     assert generated(done, "--redo=a", "--where=b and id < 3") == 2
 

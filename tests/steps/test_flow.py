@@ -13,13 +13,18 @@ COUNTDOWN = {"while": "left > 0", "rounds": 3, "steps": [{"name": "left", "set":
 
 
 def stages(summary):
-    return {stage.pop("step"): stage for stage in json.loads(json.dumps(summary["funnel"]))}
+    """Without their costs."""
+    left_out = ("step", "requests", "prompt_tokens", "completion_tokens")
+    return {
+        stage["step"]: {key: each for key, each in stage.items() if key not in left_out}
+        for stage in json.loads(json.dumps(summary["funnel"]))
+    }
 
 
 def test_when_asks_the_model_only_for_rows_that_need_it(project):
     project.input([{"q": f"q{n}", "hard": n % 3 == 0} for n in range(6)])
     step = {"name": "a", "prompt": "{{ q }}", "when": "hard"}
-    summary = project.run(steps=[step, {"keep": "false", "when": "q == 'q1'"}])
+    summary = project.run(steps=[step, {"keep": "false", "when": "q == 'q1' and not a"}])
     assert sorted(project.prompts()) == ["q0", "q3"]
     assert [(row["q"], row["a"] is None) for row in project.rows()] == [
         ("q0", False), ("q2", True), ("q3", False), ("q4", True), ("q5", True),

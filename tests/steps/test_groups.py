@@ -152,9 +152,10 @@ def test_cap_keeps_the_first_of_each_value_and_spares_the_model_the_rest(project
     monkeypatch.setenv("FAKE_STEP_SECONDS", "0.001")
     project.input([{"n": n, "label": "ab"[n % 5 == 0]} for n in range(20)])
     first, second = ({"name": name, "prompt": name + " {{ n }}"} for name in ("x", "y"))
-    assert project.generated(steps=[first, {"cap": 3, "by": "label"}, second]) == 26
+    assert project.generated(steps=[first, {"cap": 3, "by": "label"}, second]) == 6 + 6
     assert project.column("n") == [0, 1, 2, 3, 5, 10]
     assert project.rejected()[0]["reason"] == "over the cap of 3: 'a'"
+    assert project.generated(run={"optimize": False}) == 20 - 6
 
 
 @pytest.mark.parametrize(
@@ -242,6 +243,6 @@ def test_any_nesting_gives_what_plain_python_would(project, monkeypatch, seed):
     rows = [w for v in range(11) for w in run(v)]
     capped = [v for n, v in enumerate(rows) if rows[:n].count(v) < 2]
     assert project.column("v") == capped[:7]
-    summary = project.run(target=None)
+    summary = project.run(target=None, run={"optimize": False})
     assert sum(stage["filtered"] for stage in summary["funnel"]) == summary["rows"]["filtered"]
     assert summary["funnel"][0]["in"] == 11 and summary["funnel"][-1]["in"] == len(rows)

@@ -162,7 +162,9 @@ def test_a_run_warns_of_every_step_and_the_output_and_goes_on(project):
         {"name": "chat", "turns": {"count": 2, "user": {"prompt": "{{ pair.qestion }}"}}},
     ]
     output = {"path": "out/set", "format": "chat", "prompt": "{{ review.scor }}"}
-    project.job(steps=steps, output=output | {"completion": "{{ chat.text }}"})
+    project.job(
+        steps=steps, output=output | {"completion": "{{ chat.text }}"}, run={"optimize": False}
+    )
     result = project.cli("run")
     told = " ".join(result.stderr.split())
     for warning in (

@@ -21,7 +21,7 @@ def test_set_keep_and_explode_with_their_funnel(project):
         ("a/1", 20),
         ("a/2", 30),
     ]
-    assert [tuple(stage.values()) for stage in summary["funnel"]] == [
+    assert [tuple(stage.values())[:5] for stage in summary["funnel"]] == [
         ("item", 3, 3, 1, 1),
         ("ten", 3, 3, 0, 0),
         ("keep", 3, 2, 1, 0),

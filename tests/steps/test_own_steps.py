@@ -41,7 +41,8 @@ def test_a_function_takes_options_asks_and_drops(own):
         ("filtered", "nothing to shout")
     ]
     assert summary["requests"] == {"generated": 1, "reused": 0}
-    assert summary["funnel"] == [{"step": "result", "in": 2, "out": 1, "filtered": 1, "failed": 0}]
+    flow = {"step": "result", "in": 2, "out": 1, "filtered": 1, "failed": 0}
+    assert summary["funnel"] == [flow | {"requests": 1, "prompt_tokens": 3, "completion_tokens": 1}]
 
 
 def test_an_edit_asks_only_what_is_new(own):

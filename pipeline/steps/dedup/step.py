@@ -79,6 +79,7 @@ class DedupSpec(Conditional, StepSpec):
 
 class Dedup(Step):
     Spec = DedupSpec
+    sees_each_row = True  # with `against` too, since the dataset's card says how many it dropped
 
     def __init__(self, context: Context, location: Location, name: str, spec: DedupSpec) -> None:
         super().__init__(context, location, name)
