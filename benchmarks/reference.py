@@ -3,6 +3,8 @@
 python -m benchmarks.reference --jobs 20000 --seed 0
 python -m benchmarks.reference --jobs 2000 --against FOLDER
 
+Each job runs without `run.optimize` and with it. The last lines count how often work was saved.
+
 With --against, the comparison is with the `pipeline` package in that folder instead. This tree must
 give the same results from that one's checkpoint, with nothing asked again, and from scratch.
 """
@@ -11,6 +13,7 @@ import argparse
 import sys
 import time
 from collections import Counter
+from functools import partial
 
 from tests.reference import compare, jobs, trees
 
@@ -27,12 +30,16 @@ def main() -> int:
     parser.add_argument("--show", type=int, default=3, help="jobs to shrink, for each difference")
     options = parser.parse_args()
 
-    check = trees.OtherTree(options.against).disagreement if options.against else None
-    check = check or compare.disagreement
+    tally: Counter[str] = Counter()
+    if options.against:
+        check = check_and_count = trees.OtherTree(options.against).disagreement
+    else:
+        check = compare.disagreement
+        check_and_count = partial(check, tally=tally)
     kinds: Counter[str] = Counter()
     for seed in range(options.seed, options.seed + options.jobs):
-        case = jobs.make_case(seed, asks=not options.against)
-        found = check(case)
+        case = jobs.make_case(seed, is_portable=bool(options.against))
+        found = check_and_count(case)
         if not found:
             continue
         kinds[found.kind] += 1
@@ -41,6 +48,8 @@ def main() -> int:
         else:
             print(f"seed {seed}, {found.kind}", flush=True)
     print(f"{kinds.total()} of {options.jobs} jobs disagree: {dict(kinds)}")
+    for what, count in sorted(tally.items()):
+        print(f"{count:6} {what}")
     print(f"{time.process_time():.0f} s of CPU time")
     return 1 if kinds else 0
 

@@ -1,16 +1,16 @@
-"""Compares a run with the reference, and shrinks a case on which they disagree."""
+"""Compares a case's runs with the reference and with each other, and shrinks one that disagrees."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import pipeline
 from tests.reference import runs
-from tests.reference.interpreter import interpret
+from tests.reference.interpreter import NotCovered, interpret
 from tests.reference.model import Model
 
 COUNTS = ("in", "out", "filtered", "failed", "skipped")
 COMPANIONS = ("_calls", "_messages")
-REQUIRED = {"prompt", "turns", "rounds", "steps", "size", "temperature", "path", "with"}
 
 
 @dataclass
@@ -20,17 +20,79 @@ class Disagreement:
     got: object
 
 
-def disagreement(case):
-    """The first way in which a run differs from the reference, if it does."""
+def disagreement(case, tally=None):
+    """The first way in which a case's runs go wrong, if they do. `tally` counts what they did."""
+    result = reference(case)
     try:
-        with runs.scratch() as folder:
-            ran = runs.run(case, folder)
+        return _run_both_ways(case, result, Counter() if tally is None else tally)
     except pipeline.JobError as error:
         return Disagreement("refused", "a run", str(error))
     except Exception as error:
         return Disagreement(f"raised {type(error).__name__}", "a run", str(error))
-    result = interpret(case.job, case.rows, Model())
-    return first_difference(_expected(result), _observed(ran, result))
+
+
+def reference(case):
+    """What the interpreter makes of a case, or None if it does not cover it."""
+    try:
+        return interpret(case.job(), case.rows, Model)
+    except NotCovered:
+        return None
+
+
+def _run_both_ways(case, result, tally):
+    script = runs.script_of(case, by_seed=not result)
+    with runs.scratch() as folder:
+        plain = runs.run(case, folder, script, optimize=False)
+    if result:
+        tally["are covered by the reference"] += 1
+        found = first_difference(_expected(case, result), _observed(case, plain, result))
+        if found:
+            return found
+
+    with runs.scratch() as folder:
+        optimized = runs.run(case, folder, script)
+        _count_savings(tally, case, plain["work"], optimized["work"])
+        found = first_difference(_unchanged(case, plain), _unchanged(case, optimized))
+        return found or _afterwards(replace(case, stops=[]), folder, script, optimized, tally)
+
+
+def _unchanged(case, ran):
+    """What `run.optimize` may not change. How far rows past a target get is a matter of timing."""
+    return {
+        "optimized dataset": ran["text"].splitlines(),
+        "optimized metrics": ran["summary"]["metrics"],
+        "optimized calls": None if "target" in case.keys else ran["calls"],
+    }
+
+
+def _afterwards(case, folder, script, optimized, tally):
+    """The stored answers alone give the dataset, and what was skipped can be made up for."""
+    runs.forget_outcomes(folder)
+    exported = runs.export(case, folder)
+    rebuilt = runs.run(case, folder, script)
+    got = {
+        "exported dataset": exported.splitlines(),
+        "rebuilt dataset": rebuilt["text"].splitlines(),
+        "requests for a rebuilt index": rebuilt["work"]["submitted"],
+    }
+    dataset = optimized["text"].splitlines()
+    expected = dict.fromkeys(got, dataset) | {"requests for a rebuilt index": 0}
+    if optimized["work"]["abandoned"]:
+        runs.forget_outcomes(folder)
+        completed = runs.run(case, folder, script, optimize=False)
+        tally["continue an abandoned answer"] += bool(completed["work"]["resumed"])
+        expected["completed dataset"] = dataset
+        got["completed dataset"] = completed["text"].splitlines()
+    return first_difference(expected, got)
+
+
+def _count_savings(tally, case, plain, optimized):
+    has_fewer = optimized["submitted"] < plain["submitted"]
+    tally["submit fewer requests"] += has_fewer
+    tally["abandon an answer"] += bool(optimized["abandoned"])
+    if case.waste and "target" not in case.keys and not case.stops:
+        saves = has_fewer or optimized["abandoned"]
+        tally[f"have a {case.waste}, and {'save' if saves else 'save nothing'}"] += 1
 
 
 def first_difference(expected, got):
@@ -46,16 +108,18 @@ def first_difference(expected, got):
     return None
 
 
-def _expected(result):
+def _expected(case, result):
     rejected = [
         {"status": row.status, "step": label, "row": _documented(row.as_written())}
         for label, row in result.rejected
+        if row.quota not in result.filled or row.place < result.filled[row.quota]
     ]
-    expected = {
-        "dataset": [_documented(row.as_written()) for row in result.kept],
-        "rejected": _comparable(rejected, result),
-    }
-    if not result.last:
+    dataset = [row.as_written() for row in result.kept]
+    columns = case.job()["output"].get("columns")
+    if columns:
+        dataset = [{name: row.get(name) for name in columns} for row in dataset]
+    expected = {"dataset": _documented(dataset), "rejected": _comparable(case, rejected, result)}
+    if not result.filled:
         expected["funnel"] = [
             {"step": label}
             | {name: counts[name] for name in COUNTS}
@@ -67,7 +131,7 @@ def _expected(result):
     return expected
 
 
-def _observed(ran, result):
+def _observed(case, ran, result):
     rejected = [
         {"status": each["status"], "step": each["step"], "row": _documented(each["row"])}
         for each in ran["rejected"]
@@ -80,17 +144,19 @@ def _observed(ran, result):
         if entry["in"]
     ]
     return {
-        "dataset": [_documented(row) for row in ran["kept"]],
-        "rejected": _comparable(rejected, result),
+        "dataset": _documented(ran["kept"]),
+        "rejected": _comparable(case, rejected, result),
         "funnel": sorted(funnel, key=lambda entry: entry["step"]),
     }
 
 
-def _comparable(rejected, result):
-    """The docs give the rejected rows no order."""
-    if result.last:
-        line = result.last.place[0]
-        rejected = [each for each in rejected if each["row"]["_meta"]["source"]["line"] < line]
+def _comparable(case, rejected, result):
+    """The docs give the rejected rows no order. Nor do they say which have an outcome in an input
+    row that fills a target, or after it if a `by` group has seen them."""
+    lines = {place[0] for place in result.filled.values()}
+    if lines and any(not place for _, place in result.groups):
+        lines = range(min(lines), len(case.rows) + 1)
+    rejected = [each for each in rejected if each["row"]["_meta"]["source"]["line"] not in lines]
     return sorted(rejected, key=lambda each: json.dumps(each, sort_keys=True))
 
 
@@ -133,6 +199,8 @@ def _smaller_cases(case):
     if case.stops:
         yield replace(case, stops=[])
         yield from (replace(case, stops=stops) for stops in _without_one(case.stops))
+    if case.batch_size:
+        yield replace(case, batch_size=None)
     if case.window:
         yield replace(case, window=None)
     for name in case.keys:
@@ -160,6 +228,9 @@ def _smaller_steps(step):
     for name in ("when", "gold", "top", "retries", "concurrency", "sampling", "thinking"):
         if name in step:
             yield _without(step, name)
+    if " and " in step.get("keep", ""):
+        clauses = step["keep"].split(" and ")
+        yield from (step | {"keep": " and ".join(rest)} for rest in _without_one(clauses))
     if "tools" in step:
         yield _without(_without(step, "tools"), "tool_rounds")
     if "by" in step and "cap" not in step:
@@ -169,7 +240,7 @@ def _smaller_steps(step):
     if "n" in step.get("sampling", {}):
         yield step | {"sampling": _without(step["sampling"], "n")}
         if step["sampling"]["n"] > 2:
-            yield step | {"sampling": step["sampling"] | {"n": 2}}
+            yield step | {"sampling": step["sampling"] | {"n": step["sampling"]["n"] - 1}}
     if step.get("rounds", 1) > 1:
         yield step | {"rounds": step["rounds"] - 1}
     if "steps" in step:
@@ -191,7 +262,8 @@ def _without_one(items):
 def describe(case, found):
     lines = [f"{found.kind}:", *(f"  - {json.dumps(step)}" for step in case.steps)]
     lines += [f"  row {json.dumps(row)}" for row in case.rows]
-    lines.append(f"  keys={case.keys} window={case.window} stops={case.stops} order={case.order}")
+    lines.append(f"  keys={case.keys} window={case.window} batch_size={case.batch_size}")
+    lines.append(f"  stops={case.stops} order={case.order}")
     lines.append(f"  expected {json.dumps(found.expected)}")
     lines.append(f"  got      {json.dumps(found.got)}")
     return "\n".join(lines)

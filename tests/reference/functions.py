@@ -5,14 +5,22 @@ import zlib
 
 import pipeline
 
-calls = []
+calls = []  # each as JSON: the function's name, and what it was given
+
+
+def _note(*call):
+    calls.append(json.dumps(call, sort_keys=True))
+
+
+def _columns(row):
+    """Rows that differ only in their `_meta` may share a stored result."""
+    return _without_companions({name: row[name] for name in row if name != "_meta"})
 
 
 def checksum(row):
     """Depends on every column, and on the row's identity. It fails for one row in eight."""
-    calls.append("checksum")
-    columns = _without_companions({name: row[name] for name in row if name != "_meta"})
-    seen = [columns, row["_meta"]["id"], row["_meta"]["sample"]]
+    seen = [_columns(row), row["_meta"]["id"], row["_meta"]["sample"]]
+    _note("checksum", seen)
     number = zlib.crc32(json.dumps(seen, sort_keys=True).encode())
     if number % 8 == 0:
         raise ValueError("an unlucky row")
@@ -30,14 +38,14 @@ def _without_companions(value):
 
 
 def double(row):
-    calls.append("double")
+    _note("double", _columns(row))
     return row["x"] * 2
 
 
 def debate(row, rounds: int, step: int):
     """Asks one question after another, and then several at once. It drops some rows."""
-    calls.append("debate")
     about = f"Ask {step} for {row['_meta']['id']}, {row['_meta']['sample']}"
+    _note("debate", about, _columns(row))
     said = ""
     for _ in range(rounds):
         said = yield pipeline.Ask(f"{about} (shaky): {said}")
@@ -48,9 +56,9 @@ def debate(row, rounds: int, step: int):
     return sum(map(int, votes))
 
 
-def halve(number: int) -> int:
+def halve(number: int, asker: int) -> int:
     """Halve an even number."""
-    calls.append("halve")
+    _note("halve", number, asker)
     if number % 2:
         raise ValueError("it is odd")
     return number // 2

@@ -10,6 +10,7 @@ changes it.
 import inspect
 import json
 import pkgutil
+import re
 import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from functools import cache
 
 import jsonschema
 
-from pipeline import Drop
+import pipeline
 from pipeline.templates import Condition, Expression, RenderError, Template, as_number
 
 KINDS = (
@@ -36,10 +37,15 @@ KINDS = (
 FILTERED = "filtered"
 FAILED = "failed"
 COLLECTED = "collected"
+HIDDEN = "hidden"  # earlier rows have filled its target, so it has no outcome
 
 
 class Failure(Exception):
     """Fails one row."""
+
+
+class NotCovered(Exception):
+    """The job meets a rule that is not spelled out here. Its runs are compared with each other."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,7 @@ class Row:
     round: int | None = None  # of the innermost loop
     written: frozenset = frozenset()  # the columns that this round has set
     is_best_sample: bool = False  # whether a `best` closed its `n`, and it is not split since
+    quota: str | None = None  # its value under the target, once that is known
 
     identity = None  # would seed a template's random draws, which the docs do not spell out
 
@@ -98,31 +105,56 @@ class Result:
     kept: list = field(default_factory=list)
     rejected: list = field(default_factory=list)  # of (label, row)
     funnel: dict = field(default_factory=lambda: defaultdict(Counter))
-    last: Row | None = None  # the row that reached the target
+    filled: dict = field(default_factory=dict)  # by value, the place of the last row that it wanted
+    groups: set = field(default_factory=set)  # of (the number of the step that decides, its place)
 
 
-def interpret(job, inputs, model):
-    """`model.ask(messages, step)` gives a reply. Each input row has an `id` of its own."""
+def interpret(job, inputs, new_model):
+    """A model's `ask(messages, step)` gives a reply. Each input row has an `id` of its own.
+
+    What a target hides depends on which earlier rows are kept in the end. So the job is gone
+    through again with what the last time showed, until that stays the same.
+    """
+    if job["output"].get("format"):
+        raise NotCovered("an output that is no plain list of rows")
     inputs = inputs[: job["input"].get("limit")]
     rows = []
     for line, columns in enumerate(inputs, 1):
         source = {"file": job["input"]["path"], "line": line}
         rows.append(Row(columns, {"id": columns["id"], "sample": 0, "source": source}, (line,)))
 
-    interpreter = Interpreter(model)
-    rows = interpreter.run_steps(labelled(job["steps"], set()), rows)
-
-    result = interpreter.result
-    result.kept = [row for row in rows if not row.status][: job.get("target")]
-    if len(result.kept) == job.get("target"):
-        result.last = result.kept[-1]
-    return result
+    earlier = Result()
+    while True:
+        result = Interpreter(job, new_model(), earlier).run(rows)
+        if result.filled == earlier.filled:
+            return result
+        earlier = result
 
 
 class Interpreter:
-    def __init__(self, model):
+    def __init__(self, job, model, earlier):
+        self.steps = labelled(job["steps"], set())
+        self.target = target_of(job)
+        self.filtered_columns = columns_in_keeps(self.steps)
         self.model = model
+        self.earlier = earlier
         self.result = Result()
+
+    def run(self, rows):
+        count = steps_before_quota(self.steps, self.target)
+        rows = self.run_steps(self.steps[:count], rows)
+        rows = self.each({"label": "target", "number": count}, rows, self.evaluate_quota)
+        rows = self.run_steps(self.steps[count:], rows)
+
+        kept = Counter()
+        for row in live(rows):
+            if row.quota in self.result.filled:
+                continue
+            self.result.kept.append(row)
+            kept[row.quota] += 1
+            if self.target and kept[row.quota] == self.target["rows"]:
+                self.result.filled[row.quota] = row.place
+        return self.result
 
     def run_steps(self, steps, rows):
         for step in steps:
@@ -172,7 +204,7 @@ class Interpreter:
                 result = function(row.as_seen(), **step.get("with", {}))
                 if inspect.isgenerator(result):
                     result = self.answer_asks(result)
-            except Drop:
+            except pipeline.Drop:
                 return self.reject(step, row, FILTERED)
             except Exception as error:
                 raise Failure from error
@@ -227,7 +259,8 @@ class Interpreter:
         """Answer the last message, after any rounds of tool calls."""
         for _ in range(step.get("tool_rounds", 5) + 1):
             reply, answer = self.ask(step, messages)
-            meta.update(prompt_tokens=reply.prompt_tokens, completion_tokens=reply.tokens)
+            meta.update(prompt_tokens=reply.prompt_tokens)
+            meta.update(completion_tokens=reply.completion_tokens)
             messages.append({"role": "assistant", "content": reply.text})
             if not reply.calls:
                 return answer
@@ -249,12 +282,16 @@ class Interpreter:
         retries = step.get("retries", 2) if is_sampled else 0
         for _ in range(1 + retries):
             reply = self.model.ask(messages, step)
-            if reply.error:
+            if reply.finish_reason == "error":
                 break
+            if reply.finish_reason != "stop":
+                raise NotCovered("an answer that is cut or loops")
             if reply.calls:
                 return reply, None
             if is_valid(step, reply.text):
                 return reply, json.loads(reply.text) if "schema" in step else reply.text
+            if reply.text and step.get("name") in self.filtered_columns:
+                raise NotCovered("an invalid answer whose beginning may settle a filter")
         raise Failure
 
     # Filters
@@ -280,7 +317,38 @@ class Interpreter:
             seen[key_of(row)] += 1
             return seen[key_of(row)] <= most
 
+        rows = [replace(row, status=HIDDEN) if self.is_hidden(step, row) else row for row in rows]
         return self.filter(step, rows, has_room)
+
+    # The target
+
+    def evaluate_quota(self, row):
+        if not self.target:
+            return row
+        return replace(row, quota=key(value(self.target["by"], row)))
+
+    def is_hidden(self, step, row):
+        """Whether rows before it have filled its value.
+
+        A member of a group that is still undecided is at its group's place. A `by` group is
+        decided before anything is kept, so nothing is hidden from the steps up to it.
+        """
+        filled_at = self.earlier.filled.get(row.quota)
+        if row.status or not filled_at:
+            return False
+        undecided = [place for number, place in self.earlier.groups if number > step["number"]]
+        around = [place for place in undecided if row.place[: len(place)] == place]
+        return filled_at < min(around, default=row.place)
+
+    def note_groups(self, step, rows, reach):
+        for row in rows:
+            if "by" in step:
+                place = ()
+            elif has_split_as_group(row, reach):
+                place = row.splits[reach(row)].parent.place
+            else:
+                place = row.place[:1]
+            self.result.groups.add((step["number"], place))
 
     # Loops
 
@@ -408,6 +476,7 @@ class Interpreter:
     def decide(self, step, rows, value_of, choose, reach):
         """`choose` is given a group's entries and all its members, and returns the winners."""
         entries = {}
+        self.note_groups(step, rows, reach)
 
         def enter(row):
             group = key(value(step["by"], row)) if "by" in step else None
@@ -415,7 +484,8 @@ class Interpreter:
             return row
 
         rows = self.each(step, rows, enter)
-        members = [row for row in rows if row.status in (FILTERED, FAILED) or row.place in entries]
+        rejected = (FILTERED, FAILED, HIDDEN)
+        members = [row for row in rows if row.status in rejected or row.place in entries]
         winners = {}
         for group in groups(step, members, reach):
             winners |= choose({row.place: entries[row.place] for row in live(group)}, group)
@@ -431,6 +501,7 @@ class Interpreter:
 
     def run_collect(self, step, rows):
         values = {}
+        self.note_groups(step, rows, latest_split)
 
         def enter(row):
             if "by" in step:
@@ -473,11 +544,15 @@ def groups(step, rows, reach):
                 found[key(value(step["by"], row))].append(row)
             except Failure:  # a rejected row that lacks the columns
                 continue
-        elif row.splits and (row.round or reach is latest_split or has_samples(row)):
+        elif has_split_as_group(row, reach):
             found[row.splits[reach(row)]].append(row)
         else:
             found[row.place[0]].append(row)  # one input row
     return list(found.values())
+
+
+def has_split_as_group(row, reach):
+    return row.splits and (row.round or reach is latest_split or has_samples(row))
 
 
 def has_samples(row):
@@ -512,6 +587,30 @@ def closed(group, reach):
 
 def kind_of(step):
     return next((kind for kind in KINDS if kind in step), "generate")
+
+
+def target_of(job):
+    """A plain number is a target of one value."""
+    target = job.get("target")
+    return {"rows": target, "by": "0"} if isinstance(target, int) else target
+
+
+def names_in(expression):
+    return set(re.findall(r"\w+", expression))
+
+
+def columns_in_keeps(steps):
+    names = set()
+    for step in steps:
+        names |= names_in(step.get("keep", "")) | columns_in_keeps(step.get("steps", []))
+    return names
+
+
+def steps_before_quota(steps, target):
+    """A target's `by` is evaluated as soon as its columns exist."""
+    read = names_in(target["by"]) if target else set()
+    counts = [count for count, step in enumerate(steps, 1) if read & set(columns_of(step))]
+    return max(counts, default=0)
 
 
 def without_when(step):

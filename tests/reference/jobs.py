@@ -2,8 +2,10 @@
 
 import random
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
-from tests.reference.model import SHAKY, UNIQUE, WORDS
+from tests.reference.interpreter import kind_of
+from tests.reference.model import SHAKY, SPOILED, UNIQUE, WORDS, WORDY
 
 FUNCTIONS = "tests.reference.functions"
 SCHEMA = {
@@ -12,6 +14,8 @@ SCHEMA = {
     "required": ["score", "tags"],
 }
 INPUT_COLUMNS = {"x": "number", "maybe": "number", "text": "text", "items": "list"}
+FORMS = ("choices", "choices", "schema", "text", "text", "turns", "tools")  # of a generating step
+ASKING_KINDS = ("generate", "python", "while")  # of the steps that may ask the model
 MOST_GROWTH = 24  # roughly, the rows that one input row may become
 WEIGHTS = {
     "generate": 6,
@@ -27,6 +31,69 @@ WEIGHTS = {
     "vote": 3,
     "collect": 3,
 }
+# What a job may generate and then throw away, and the forms of the step that generates it.
+WASTES = {
+    "late filter": FORMS,
+    "cap": FORMS,
+    "vote": ("choices", "choices", "choices", "schema", "text"),
+    "filter of an answer": ("text", "text", "text", "text", "schema", "schema", "schema", "tools"),
+}
+# A beginning of the answer can settle the first of each, and never the second.
+TEXT_CLAUSES = (
+    [
+        "@ | length < 12",
+        "@ | length <= 9",
+        "14 > @ | length",
+        "@ | length < 4 + 5 * x",
+        "@ | length < 9 * maybe",
+        "@ | wordcount <= 2",
+        "@ | wordcount < x + 2",
+        "@ | trim | length < 11",
+        "_meta.@.completion_tokens < 5",
+        "_meta.@.completion_tokens <= 3",
+        '"ash" not in @',
+        '"ash" not in @ | lower',
+        '"elm" not in @ | lower',
+        '"r b" not in @',
+        'not "birch" in @',
+        "text not in @",
+    ],
+    [
+        "@ | length > 7",
+        "@ | wordcount != 1",
+        "@ | wordcount == 3",
+        "(@ | length < 9 or x > 1)",
+        "not (@ | length < 9)",
+        '"elm" in @',
+        '@ not in "ash birch cedar"',
+        'not @.endswith("ash")',
+        '"ash" not in @[-3:]',
+        '@ | replace("birch", "") | length < 5',
+        "@ | length % 4 < 2",
+        "_meta.@.completion_tokens > 3",
+        '_meta.@.finish_reason == "stop"',
+    ],
+)
+OBJECT_CLAUSES = (
+    [
+        "@.score > 0",
+        "@.score > 1",
+        "@.score != 1",
+        "@.score == x",
+        "@.score >= maybe",
+        '@["score"] in [1, 21]',
+        "2 // @.score > 0",
+        "(@.score == 0 or x > 2)",
+        "_meta.@.completion_tokens < 20",
+    ],
+    [
+        "@.tags | length > 0",
+        "(@.score > 1 or @.tags | length > 0)",
+        "@ | length == 2",
+        '"ash" in @ | tojson',
+    ],
+)
+INPUT_CLAUSES = ["x > 0", "x != 2", "x % 2", "maybe", "maybe > 0", "2 // x > 0", '"ash" in text']
 
 
 @dataclass
@@ -37,27 +104,42 @@ class Case:
     window: int | None = None  # the requests that the engine asks for at a time
     stops: list = field(default_factory=list)  # the answers after which each run is interrupted
     order: int = 0  # seeds the order of the answers
+    batch_size: int | None = None
+    waste: str | None = None  # what it was made to throw away, as a key of `WASTES`
 
-    @property
-    def job(self):
-        job = {"model": "./model", "output": "out.jsonl", "steps": self.steps} | self.keys
+    def job(self, **settings):
+        """`settings` go under `run`."""
+        job = {"model": "./model", "steps": self.steps} | self.keys
         job["input"] = {"path": "in.jsonl"} | self.keys.get("input", {})
-        job["run"] = {"max_error_rate": 1}
+        job["output"] = {"path": "out.jsonl"} | self.keys.get("output", {})
+        job["run"] = {"max_error_rate": 1, "batch_size": self.batch_size or "auto"} | settings
         return job
 
 
-def make_case(seed, asks=True):
-    """Without `asks`, no `python` step asks the model, as none could in 0.2.0."""
+def make_case(seed, is_portable=False):
+    """A portable case has only what 0.2.0 had: no `python` step that asks, and no `target.by`."""
     rng = random.Random(seed)
-    rows = [make_row(rng, number) for number in range(rng.randint(1, 6))]
-    steps = Writer(rng, asks).steps(rng.randint(1, 7), Scope(dict(INPUT_COLUMNS)))
+    writer = Writer(rng, asks=not is_portable)
+    scope = Scope(dict(INPUT_COLUMNS))
+    waste = rng.choice([None, None, None, *WASTES, *WASTES])
+    if waste:
+        rows = [make_row(rng, number) for number in range(rng.randint(2, 9))]
+        steps = writer.wasteful_steps(waste, scope)
+    else:
+        rows = [make_row(rng, number) for number in range(rng.randint(1, 6))]
+        steps = writer.steps(rng.randint(1, 7), scope)
+
     keys = {}
-    if rng.random() < 0.25:
+    if writer.chance(0.15):
         keys["target"] = rng.randint(1, 5)
-    if rng.random() < 0.1:
+    if writer.chance(0.1):
         keys["input"] = {"limit": rng.randint(1, 4)}
-    stops = [rng.randrange(12) for _ in range(rng.choice([0, 0, 0, 1, 1, 2]))]
-    return Case(steps, rows, keys, rng.choice([1, 2, 3, 8, None]), stops, seed)
+    if writer.chance(0.5 if waste == "vote" else 0.2):
+        keys["output"] = writer.output(scope)
+    window = rng.choice([1, 2, 3, 8, None, None, None])
+    stops = [rng.randrange(12) for _ in range(rng.choice([0, 0, 0, 0, 1, 1, 2]))]
+    batch_size = rng.choice([1, 1, 1, 2, 2, 4, 8, None])
+    return Case(steps, rows, keys, window, stops, seed, batch_size, waste)
 
 
 def make_row(rng, number):
@@ -109,6 +191,8 @@ class Writer:
         self.branches = self.chance(0.2)  # whether several rows may come out of a loop's round
         self.has_twins = self.branches  # whether two rows may have one id and sample number
         self.is_conditional = False  # whether the step that is being written has a `when`
+        self.answers = set()  # the columns whose latest step generates
+        self.spoils = self.chance(0.3)  # whether answers may loop or be cut
 
     def chance(self, share):
         return self.rng.random() < share
@@ -121,7 +205,26 @@ class Writer:
                 steps.append(step)
         return steps
 
-    def step(self, kind, scope):
+    def wasteful_steps(self, waste, scope):
+        """A generating step and one that throws some of it away, among others that may matter."""
+        steps = self.steps(self.rng.choice([0, 0, 0, 1, 1, 2]), scope)
+        n = self.rng.choice([2, 3, 5, 7] if waste == "vote" else [1, 1, 1, 2, 4, 6])
+        form = self.rng.choice(WASTES[waste])
+        steps.append(self.step("generate", scope, n=n, form=form))
+        answer = steps[-1]["name"]
+        steps += self.steps(self.rng.choice([0, 0, 0, 1, 1, 2]), scope)
+        if waste == "late filter":
+            steps.append(self.step("keep", scope, first=self.rng.choice(INPUT_CLAUSES)))
+        elif waste == "filter of an answer":
+            steps.append(self.step("keep", scope, first=self.answer_clause(scope, answer)))
+        else:
+            if self.chance(0.4):
+                steps.append(self.step("keep", scope))
+            steps.append(self.step(waste, scope))
+        steps += self.steps(self.rng.choice([0, 0, 0, 1, 1, 2]), scope)
+        return [step for step in steps if step]
+
+    def step(self, kind, scope, **wishes):
         """None where that kind of step cannot stand."""
         self.count += 1
         share = 0.2
@@ -129,7 +232,7 @@ class Writer:
             share = 0
         when = {"when": self.condition(scope)} if self.chance(share) else {}
         self.is_conditional = bool(when)
-        step = getattr(self, f"write_{kind}")(scope, bool(when or scope.loops))
+        step = getattr(self, f"write_{kind}")(scope, bool(when or scope.loops), **wishes)
         return step and step | when
 
     def name(self, scope, kind, may_replace):
@@ -139,7 +242,28 @@ class Writer:
         if may_replace and same and self.chance(0.4):
             name = self.rng.choice(same)
         scope.columns[name] = kind
+        self.answers.discard(name)
         return name
+
+    def target_by(self, steps, scope):
+        """It reads the input, or a number that is made before the model is first asked."""
+        early = list(takewhile(lambda step: kind_of(step) not in ASKING_KINDS, steps))
+        names = [step["name"] for step in early if "name" in step]
+        made = [name for name in names if scope.columns.get(name) == "number"]
+        made = [name for name in made if names.count(name) == 1 and name not in INPUT_COLUMNS]
+        if made and self.chance(0.7):
+            return self.rng.choice(made)
+        choices = {"x % 2": "x", "x": "x", "2 // x": "x", "maybe": "maybe", "id": "id", "'all'": ""}
+        return self.rng.choice([by for by, column in choices.items() if column not in names])
+
+    def output(self, scope):
+        """Where it leaves a column out, nothing may read that column at all."""
+        if self.chance(0.15) and "text" in scope.columns:
+            completion = f"{{{{ {self.value(scope)} }}}} {{{{ _meta.id }}}}, {{{{ _meta.sample }}}}"
+            keys = {"prompt": "{{ id }}", "completion": completion, "score": self.number(scope)}
+            return {"path": "out", "format": "preference"} | keys
+        names = [name for name in scope.columns if self.chance(0.5)]
+        return {"columns": ["id", *names, *["_meta"] * self.chance(0.6)]}
 
     # Expressions
 
@@ -165,45 +289,72 @@ class Writer:
     def condition(self, scope):
         return self.number(scope) + self.rng.choice([" > 0", " < 2", " != 1", " < 3"])
 
+    def clause(self, scope):
+        """A part of a `keep`, which reads the input, any column, or an answer as text."""
+        answers = [name for name in scope.columns if name in self.answers]
+        if answers and self.chance(0.4):
+            return self.answer_clause(scope, self.rng.choice(answers))
+        return self.rng.choice(INPUT_CLAUSES) if self.chance(0.3) else self.condition(scope)
+
+    def answer_clause(self, scope, name):
+        kind = scope.columns.get(name) if name in self.answers else None
+        if kind not in ("text", "object"):
+            return self.condition(scope)
+        settling, other = TEXT_CLAUSES if kind == "text" else OBJECT_CLAUSES
+        return self.rng.choice(settling if self.chance(0.75) else other).replace("@", name)
+
     def value(self, scope):
         return self.column(scope, "text", "digit") if self.chance(0.25) else self.number(scope)
 
     def by(self, scope):
-        return self.rng.choice(["'all'", "x % 2", "id", self.value(scope), self.value(scope)])
+        return self.rng.choice(
+            ["'all'", "x % 2", "x % 2", "id", "id", self.value(scope), self.value(scope)]
+        )
 
     def gold(self, scope):
         return {"gold": self.rng.choice(["x", "maybe", "1"])} if self.chance(0.15) else {}
 
     # Steps
 
-    def write_generate(self, scope, may_replace):
+    def write_generate(self, scope, may_replace, n=None, form=None):
+        n = n or self.rng.choice([1, 1, 1, 2, 3])
+        if scope.growth * n > MOST_GROWTH:
+            n = 1
+        form = form or self.rng.choice(FORMS)
         prompt = f"Step {self.count}: {{{{ {self.value(scope)} }}}}"
         if self.chance(0.3):
             prompt += f" {SHAKY}"
+        if self.chance(0.5):
+            prompt += f" {WORDY}"
+        if self.spoils and self.chance(0.6):
+            prompt += f" {SPOILED}"
+
         step = self.gold(scope)
-        if self.chance(0.7):
+        if n > 1 or self.chance(0.6):
             prompt += " for {{ _meta.id }}, {{ _meta.sample }}"
             step["sampling"] = {"temperature": 1}
-            if self.chance(0.6) and scope.growth * 2 <= MOST_GROWTH:
-                step["sampling"]["n"] = self.rng.randint(2, 3)
-                scope.open(step["sampling"]["n"], is_samples=True)
+            if n > 1:
+                step["sampling"]["n"] = n
+                scope.open(n, is_samples=True)
                 self.has_twins |= self.is_conditional
+            if self.spoils and self.chance(0.3):
+                step["sampling"]["max_tokens"] = 22 if form == "schema" else 5
             if not self.has_twins:
                 prompt += f" {UNIQUE}"
             if self.chance(0.3):
                 step["retries"] = self.rng.randint(0, 1)
-        kind, keys = self.rng.choice(
-            [
-                ("digit", {"prompt": prompt, "choices": ["0", "1", "2"]}),
-                ("digit", {"prompt": prompt, "choices": ["0", "1", "2"]}),
-                ("object", {"prompt": prompt, "schema": SCHEMA}),
-                ("text", {"prompt": prompt}),
-                ("text", {"prompt": prompt}),
-                ("list", {"turns": [prompt, "Go on."]}),
-                ("text", {"prompt": prompt, "tools": [f"{FUNCTIONS}:halve"], "tool_rounds": 2}),
-            ]
-        )
-        return {"name": self.name(scope, kind, may_replace)} | keys | step
+
+        tools = {"tools": [f"{FUNCTIONS}:halve"], "tool_rounds": 2}
+        kind, keys = {
+            "choices": ("digit", {"prompt": prompt, "choices": ["0", "1", "2"]}),
+            "schema": ("object", {"prompt": prompt, "schema": SCHEMA}),
+            "text": ("text", {"prompt": prompt}),
+            "turns": ("list", {"turns": [prompt, "Go on."]}),
+            "tools": ("text", {"prompt": prompt} | tools),
+        }[form]
+        name = self.name(scope, kind, may_replace)
+        self.answers.add(name)
+        return {"name": name} | keys | step
 
     def write_set(self, scope, may_replace):
         step = {"set": self.number(scope)} | self.gold(scope)
@@ -218,8 +369,11 @@ class Writer:
             step["concurrency"] = 3
         return step | self.gold(scope) | {"name": self.name(scope, "number", may_replace)}
 
-    def write_keep(self, scope, may_replace):
-        return {"keep": self.condition(scope)}
+    def write_keep(self, scope, may_replace, first=None):
+        clauses = [first or self.clause(scope)]
+        clauses += [self.clause(scope) for _ in range(self.rng.choice([0, 0, 0, 1, 1, 2]))]
+        self.rng.shuffle(clauses)
+        return {"keep": " and ".join(clauses)}
 
     def write_dedup(self, scope, may_replace):
         if scope.loops:
@@ -250,7 +404,10 @@ class Writer:
         inner = Scope(dict(scope.columns), [], scope.loops + 1, scope.growth * rounds)
         before = replace(inner, columns=dict(inner.columns))
         name = f"c{self.count}"
-        steps = self.steps(self.rng.randint(1, 3), inner)
+        if self.chance(0.3):
+            steps = self.wasteful_steps(self.rng.choice(list(WASTES)), inner)
+        else:
+            steps = self.steps(self.rng.randint(1, 3), inner)
         while inner.splits:
             self.count += 1
             steps.append(self.closing(inner))
@@ -292,7 +449,7 @@ class Writer:
         step |= {"vote": self.value(scope)} | self.gold(scope)
         if "by" not in step:
             scope.close()
-        if self.chance(0.7):
+        if self.chance(0.6):
             step["name"] = self.name(scope, "share", may_replace)
         return step
 

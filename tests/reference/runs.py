@@ -7,14 +7,17 @@ import random
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import pipeline
+from pipeline import store
+from pipeline.runner.watcher import Watcher
 from tests import fakes
-from tests.reference import functions  # noqa: F401  once imported, they run in threads
+from tests.reference import functions  # once imported, they run in threads
 from tests.reference.jobs import Case
 from tests.reference.model import Engine, Script
 
@@ -30,14 +33,20 @@ def scratch():
         shutil.rmtree(folder)
 
 
-def run(case, folder, by_seed=False):
-    """Its dataset, rejected rows and summary. A folder that has been used is resumed."""
+def run(case, folder, script=None, **settings):
+    """Its dataset, rejected rows, summary and work. A folder that has been used is resumed.
+
+    `settings` go under the job's `run`.
+    """
     if not (folder / "in.jsonl").exists():
         fakes.fake_model(folder / "model")
         (folder / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in case.rows))
-    script = Script(random.Random(case.order), by_seed)
+    dataset = _cleared_dataset(case, folder)
+    script = script or script_of(case)
+    script.work = Counter()
     with _surroundings(folder, script, case.window):
-        job = pipeline.Job(**case.job)
+        functions.calls.clear()
+        job = pipeline.Job(**case.job(**settings))
         summary = None
         for stop in case.stops:
             script.stop_after = stop
@@ -47,15 +56,52 @@ def run(case, folder, by_seed=False):
         script.stop_after = None
         summary = summary or pipeline.run(job)
     return {
-        "kept": _lines(folder / "out.jsonl"),
+        "kept": _lines(dataset),
+        "text": _text(dataset),
         "rejected": _lines(folder / "out.run/rejected.jsonl"),
         "summary": summary,
+        "calls": sorted(set(functions.calls)),
+        "work": script.work,
         "most_pending": script.most_pending,
     }
 
 
+def script_of(case, by_seed=False):
+    return Script(random.Random(case.order), by_seed)
+
+
+def export(case, folder):
+    """The dataset's text, as `pipeline export` writes it."""
+    from pipeline.commands.export import export as export_command  # an older tree has it elsewhere
+
+    dataset = _cleared_dataset(case, folder)
+    with _surroundings(folder, None, case.window):
+        export_command(pipeline.Job(**case.job()), Watcher())
+    return _text(dataset)
+
+
+def forget_outcomes(folder):
+    """The next command then has only the stored answers to go by."""
+    with store.writing(folder / "out.run") as checkpoint:
+        checkpoint.facts.job = None
+        checkpoint.commit()
+
+
+def _cleared_dataset(case, folder):
+    """The file that the job will write, which an earlier run may have left."""
+    path = folder / case.job()["output"]["path"]
+    if not path.suffix:
+        path /= "train.jsonl"
+    path.unlink(missing_ok=True)
+    return path
+
+
+def _text(path):
+    return path.read_text() if path.exists() else ""
+
+
 def _lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [json.loads(line) for line in _text(path).splitlines()]
 
 
 @contextmanager
@@ -82,8 +128,8 @@ def _surroundings(folder, script, window):
 def _capacities():
     """Where the package says how many requests an engine wants, and so how many rows to open.
 
-    No key of a job makes the window small, so this is all that is known here of the package's
-    inside. `test_a_small_window_holds_rows_back` fails if it stops working.
+    No key of a job makes the window small. `test_a_small_window_holds_rows_back` fails if this
+    stops working.
     """
     with scratch() as folder:  # a run imports what it needs
         run(Case([{"prompt": "Hello"}], [{"id": "r0"}]), folder)

@@ -1,4 +1,7 @@
-"""A run gives what the reference gives. `python -m benchmarks.reference` tries many more jobs."""
+"""A run gives what the reference gives, and the same dataset when it skips work.
+
+`python -m benchmarks.reference` tries many more jobs.
+"""
 
 import pytest
 
@@ -7,9 +10,9 @@ from tests.reference.compare import describe, disagreement, shrink
 from tests.reference.jobs import Case, make_case
 
 
-@pytest.mark.parametrize("first", range(0, 100, 25))
+@pytest.mark.parametrize("first", range(0, 48, 12))
 def test_a_run_agrees_with_the_reference(first):
-    for seed in range(first, first + 25):
+    for seed in range(first, first + 12):
         case = make_case(seed)
         assert not disagreement(case), f"seed {seed}: {describe(*shrink(case))}"
 

@@ -7,11 +7,13 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from tests.reference import functions, runs
-from tests.reference.compare import Disagreement, first_difference
+import pipeline
+from tests.reference import runs
+from tests.reference.compare import COUNTS, Disagreement, first_difference, reference
 from tests.reference.jobs import Case
 
 ROOT = Path(__file__).parents[2]
+_FUNNEL = ("step", "rounds", *COUNTS)
 # The package comes from the other tree, and these helpers from this one.
 _CHILD = """
 import sys
@@ -44,20 +46,19 @@ class OtherTree:
         return json.loads(self._child.stdout.readline())
 
     def disagreement(self, case):
+        if not reference(case):  # versions differ in whether a doomed attempt is tried again
+            return None
         with runs.scratch() as folder:
             theirs = self.run(replace(case, stops=[]), folder)
-            (folder / "out.jsonl").unlink(missing_ok=True)
-            functions.calls.clear()
             resumed = _outcome(replace(case, stops=[]), folder)
-            calls = len(functions.calls)
         with runs.scratch() as folder:
             fresh = _outcome(case, folder)
 
         for origin, ours in ("checkpoint", resumed), ("scratch", fresh):
             if found := first_difference(_compared(theirs), _compared(ours)):
                 return replace(found, kind=f"{found.kind} from {origin}")
-        if resumed.get("generated") or calls:
-            return Disagreement("asked again", [0, 0], [resumed["generated"], calls])
+        if resumed.get("generated") or resumed.get("calls"):
+            return Disagreement("asked again", [0, []], [resumed["generated"], resumed["calls"]])
         return None
 
 
@@ -68,8 +69,10 @@ def serve():
 
 
 def _outcome(case, folder):
+    run_keys = pipeline.Job.model_fields["run"].annotation.model_fields
+    settings = {"optimize": False} if "optimize" in run_keys else {}
     try:
-        ran = runs.run(case, folder, by_seed=True)
+        ran = runs.run(case, folder, runs.script_of(case, by_seed=True), **settings)
     except Exception as error:
         return {"error": f"{type(error).__name__}: {error}"}
     summary = ran["summary"]
@@ -77,10 +80,11 @@ def _outcome(case, folder):
         "dataset": ran["kept"],
         "column order": [list(row) for row in ran["kept"]],
         "rejected": sorted(ran["rejected"], key=json.dumps),  # the docs give them no order
-        "funnel": summary["funnel"],
+        "funnel": [[each.get(name) for name in _FUNNEL] for each in summary["funnel"]],
         "rows": summary["rows"],
         "metrics": json.loads(json.dumps(summary["metrics"])),
         "generated": summary["requests"]["generated"],
+        "calls": ran["calls"],
     }
 
 
