@@ -17,7 +17,7 @@ TOPICS = ["hard", "plain", "easy", "simple"]
 ROOT = Path(__file__).parents[2]
 NOTES = ROOT / "data/notes.jsonl"
 TIME_NOISE = 0.02
-LONGEST = 110  # characters
+LONGEST = 80  # characters
 
 
 @dataclass(frozen=True)

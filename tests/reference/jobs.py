@@ -4,7 +4,6 @@ import random
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from tests.reference.interpreter import kind_of
 from tests.reference.model import SHAKY, SPOILED, UNIQUE, WORDS, WORDY
 
 FUNCTIONS = "tests.reference.functions"
@@ -15,7 +14,7 @@ SCHEMA = {
 }
 INPUT_COLUMNS = {"x": "number", "maybe": "number", "text": "text", "items": "list"}
 FORMS = ("choices", "choices", "schema", "text", "text", "turns", "tools")  # of a generating step
-ASKING_KINDS = ("generate", "python", "while")  # of the steps that may ask the model
+ASKING_KEYS = {"prompt", "turns", "python", "while"}  # of the steps that may ask the model
 MOST_GROWTH = 24  # roughly, the rows that one input row may become
 WEIGHTS = {
     "generate": 6,
@@ -247,7 +246,7 @@ class Writer:
 
     def target_by(self, steps, scope):
         """It reads the input, or a number that is made before the model is first asked."""
-        early = list(takewhile(lambda step: kind_of(step) not in ASKING_KINDS, steps))
+        early = list(takewhile(lambda step: ASKING_KEYS.isdisjoint(step), steps))
         names = [step["name"] for step in early if "name" in step]
         made = [name for name in names if scope.columns.get(name) == "number"]
         made = [name for name in made if names.count(name) == 1 and name not in INPUT_COLUMNS]

@@ -15,7 +15,6 @@ from unittest import mock
 
 import pipeline
 from pipeline import store
-from pipeline.runner.watcher import Watcher
 from tests import fakes
 from tests.reference import functions  # once imported, they run in threads
 from tests.reference.jobs import Case
@@ -72,7 +71,9 @@ def script_of(case, by_seed=False):
 
 def export(case, folder):
     """The dataset's text, as `pipeline export` writes it."""
-    from pipeline.commands.export import export as export_command  # an older tree has it elsewhere
+    # An older tree, which also runs this file, has these elsewhere.
+    from pipeline.commands.export import export as export_command
+    from pipeline.runner.watcher import Watcher
 
     dataset = _cleared_dataset(case, folder)
     with _surroundings(folder, None, case.window):

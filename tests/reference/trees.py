@@ -7,20 +7,18 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import pipeline
 from tests.reference import runs
-from tests.reference.compare import COUNTS, Disagreement, first_difference, reference
-from tests.reference.jobs import Case
+from tests.reference.compare import Disagreement, first_difference, reference
+from tests.reference.tree_process import outcome
 
 ROOT = Path(__file__).parents[2]
-_FUNNEL = ("step", "rounds", *COUNTS)
 # The package comes from the other tree, and these helpers from this one.
 _CHILD = """
 import sys
 import pipeline
 sys.path.insert(0, sys.argv[1])
-from tests.reference import trees
-trees.serve()
+from tests.reference import tree_process
+tree_process.serve()
 """
 
 
@@ -50,9 +48,9 @@ class OtherTree:
             return None
         with runs.scratch() as folder:
             theirs = self.run(replace(case, stops=[]), folder)
-            resumed = _outcome(replace(case, stops=[]), folder)
+            resumed = outcome(replace(case, stops=[]), folder)
         with runs.scratch() as folder:
-            fresh = _outcome(case, folder)
+            fresh = outcome(case, folder)
 
         for origin, ours in ("checkpoint", resumed), ("scratch", fresh):
             if found := first_difference(_compared(theirs), _compared(ours)):
@@ -62,32 +60,6 @@ class OtherTree:
         return None
 
 
-def serve():
-    for line in sys.stdin:
-        case, folder = json.loads(line)
-        print(json.dumps(_outcome(Case(**case), Path(folder))), flush=True)
-
-
-def _outcome(case, folder):
-    run_keys = pipeline.Job.model_fields["run"].annotation.model_fields
-    settings = {"optimize": False} if "optimize" in run_keys else {}
-    try:
-        ran = runs.run(case, folder, runs.script_of(case, by_seed=True), **settings)
-    except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}"}
-    summary = ran["summary"]
-    return {
-        "dataset": ran["kept"],
-        "column order": [list(row) for row in ran["kept"]],
-        "rejected": sorted(ran["rejected"], key=json.dumps),  # the docs give them no order
-        "funnel": [[each.get(name) for name in _FUNNEL] for each in summary["funnel"]],
-        "rows": summary["rows"],
-        "metrics": json.loads(json.dumps(summary["metrics"])),
-        "generated": summary["requests"]["generated"],
-        "calls": ran["calls"],
-    }
-
-
-def _compared(outcome):
+def _compared(ran):
     parts = "error", "dataset", "column order", "rejected", "funnel", "rows", "metrics"
-    return {part: outcome.get(part) for part in parts}
+    return {part: ran.get(part) for part in parts}
