@@ -166,12 +166,15 @@ class StepLoop:
                 )
         for caution in cautions.about_request(request, prompt, self._tokenizer):
             self.warn(caution)
+        sequence: Sequence
         if isinstance(request, Score):
-            return ScoredSequence(request, prompt, self._tokenizer)
-        matcher = None
-        if request.constraint or request.tool_choice:
-            matcher = self.grammars.of(request)
-        return Sequence(request, prompt, self._tokenizer, matcher)
+            sequence = ScoredSequence(request, prompt, self._tokenizer)
+        else:
+            is_constrained = request.constraint or request.tool_choice
+            matcher = self.grammars.of(request) if is_constrained else None
+            sequence = Sequence(request, prompt, self._tokenizer, matcher)
+        sequence.reused_lengths = self._tokenizer.reused_lengths(request, prompt)
+        return sequence
 
     def _refuse(self, request: Request, reason: str, transient: bool = False) -> None:
         refusal = Answer(request.key, finish_reason="error", error=reason, transient=transient)
@@ -181,6 +184,7 @@ class StepLoop:
         for sequence in filter(None, map(self.scheduler.find, keys)):
             self.scheduler.remove(sequence)
             self._speculator.forget(sequence)
+        self.scheduler.release(keys)
         gone = set(keys)
         self._refusals = [answer for answer in self._refusals if answer.key not in gone]
         self._finished = deque(s for s in self._finished if s.request.key not in gone)

@@ -26,6 +26,7 @@ class EngineBackend:
         self._on_event = on_event
         self._worker: Worker | None = None
         self._unanswered: set[str] = set()
+        self._held: set[str] = set()  # the requests whose KV stays until they are withdrawn
         self._saves_owed = 0
         self._started_at: float | None = None
         self._ready_at: float | None = None
@@ -51,11 +52,13 @@ class EngineBackend:
             self._started_at = time.monotonic()
             self._worker = self._start()
         self._unanswered.update(call.key for call in calls)
+        self._held.update(call.key for call in calls if call.reuse)
         self._worker.send(Submit(list(calls)))
 
     def withdraw(self, keys: list[str]) -> None:
         if self._worker:
             self._unanswered.difference_update(keys)
+            self._held.difference_update(keys)
             self._worker.send(Withdraw(list(keys)))
 
     def poll(self, timeout: float) -> list[Answer]:
@@ -95,7 +98,7 @@ class EngineBackend:
 
     def close(self) -> None:
         if self._worker:
-            self.withdraw(list(self._unanswered))  # a resident engine outlives the run
+            self.withdraw(list(self._unanswered | self._held))  # a resident engine outlives the run
             self._worker.close()
 
     def _save(self) -> None:

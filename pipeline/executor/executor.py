@@ -59,6 +59,7 @@ class Executor(Generic[W]):
         self._open: Counter[CallBackend[Call]] = Counter()
         self._calls: dict[str, Call] = {}
         self._waiters: dict[Hashable, tuple[Call, list[W]]] = {}  # with the call that was sent
+        self._released: list[str] = []
 
     def attach(self, backend: CallBackend[C], *kinds: type[C]) -> None:
         self._backends |= dict.fromkeys(kinds, cast(CallBackend[Call], backend))
@@ -109,8 +110,15 @@ class Executor(Generic[W]):
                 backend.withdraw(sorted(submitted))
                 self._open[backend] -= len(submitted)
 
+    def release(self, key: str) -> None:
+        """The engine need no longer hold the KV of this answered request; see `Reuse`."""
+        self._released.append(key)
+
     def poll(self, timeout: float) -> list[Delivery[W]]:
         """Send the calls gathered so far, and wait up to `timeout` seconds for a result."""
+        if self._released:
+            self._backends[Request].withdraw(self._released)
+            self._released = []
         while self._outbox:
             backend, calls = self._outbox.popitem()
             backend.submit(calls)

@@ -77,7 +77,10 @@ class Engine(Protocol):
         """Queue requests. Those given together are sorted and grouped by prefix together."""
 
     def withdraw(self, keys: list[str]) -> None:
-        """Drop requests, running or queued. A key may be unknown, and may be submitted again."""
+        """Drop requests, running or queued, and the KV that is held for their `reuse`.
+
+        A key may be answered already or unknown, and may be submitted again.
+        """
 
     def step(self) -> list[Answer]:
         """Do one bounded piece of work, and return the answers that it finished."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 from urllib.parse import urlsplit
 
 from pipeline.records.messages import Message
@@ -119,6 +119,16 @@ class Constraint:
         return cls("tools", json.dumps([tools, choice]), origin)
 
 
+class Reuse(NamedTuple):
+    """The beginnings of a request that later steps of its row will begin with too.
+
+    An engine holds their KV until the request is withdrawn, which may be long after its answer.
+    """
+
+    lengths: tuple[int, ...]  # in characters of the messages' contents, shortest first
+    until: int  # the number of the step by which the row is done with them
+
+
 # A Request, Score or Answer is never changed, but a frozen one is five times as slow to build.
 @dataclass(slots=True)
 class Request:
@@ -138,7 +148,8 @@ class Request:
     trusted: tuple[tuple[int, int, int], ...] = ()
     priority: int = 0  # higher goes first
     block: int = 0  # then the lowest block; within one, an engine may choose the order
-    continues: bool = False  # a later request will begin the same way, so the KV is worth keeping
+    continues: bool = False  # its conversation has a next turn, so the KV is worth keeping
+    reuse: Reuse | None = None
     resume: Answer | None = None  # an unfinished or cut answer, to go on from
     text_key: str = ""  # shared by the requests that write the same text, however far they go
     row: str = ""  # the id of the input row that asks

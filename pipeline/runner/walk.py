@@ -16,6 +16,7 @@ from pipeline.executor import Delivery, Executor, Served, kind_of
 from pipeline.records import Answer, Request
 from pipeline.records.calls import Call, Invocation, Lookup, Result, Returned, Unavailable
 from pipeline.runner.gates import Ending, Gate, Line, Target
+from pipeline.runner.holds import Holds
 from pipeline.runner.recorder import Recorder
 from pipeline.runner.window import ITEM_BYTES, Children, OpenRow, Task, Window
 from pipeline.steps.base import End, Fork, Pending, Response, Turn
@@ -44,6 +45,7 @@ class Walk:
         self.index = plan.context.index
         self.recorder = Recorder(self.index)
         self.executor = Executor[Task](self.answers, self.index, plan.context.retry_failed)
+        self._holds = Holds(self.executor)
         # Hears of each answer, stored ones too, with the label of its step and the row that asked.
         self.on_answer: Callable[[str, Item, Request, Answer], None] | None = None
         self.on_end: Callable[[Item], None] | None = None
@@ -154,6 +156,8 @@ class Walk:
                 self.recorder.answers_generated += was_sent
             elif isinstance(result, Returned):
                 task.item.attempted |= result.transient or result.timed_out is not None
+            if isinstance(call, Request):
+                self._holds.note_answer(task, call, was_sent)
             self._count(task.item, call, result)
             self._ready.append((task, result))
 
@@ -193,6 +197,7 @@ class Walk:
 
     def _finish(self, task: Task, results: list[Item]) -> None:
         self.window.remove(task)
+        self._holds.note_end(task, results)
         for line in self._lines:
             line.leave(task)
         parent = task.parent

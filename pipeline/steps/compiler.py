@@ -6,7 +6,6 @@ whose group could not be meant.
 
 from __future__ import annotations
 
-import os
 import pkgutil
 from dataclasses import dataclass, field, replace
 
@@ -20,6 +19,7 @@ from pipeline.steps.flow import Action, Loop, Node, Stage, end_as_kept
 from pipeline.steps.gold import Gold
 from pipeline.steps.groups import Collect, Group, GroupStep, Ranking
 from pipeline.steps.model_step import ModelStep
+from pipeline.steps.reuse import plan_reuse
 from pipeline.steps.scoring import model_step
 from pipeline.steps.splits import Pieces, Samples, Splitting
 
@@ -87,6 +87,7 @@ class Compiler:
             self._add(scope, location, spec)
         self._add_export(scope)
         self._screen_before_decisions()
+        plan_reuse(self.stages)
         self.tree = [*scope.nodes, Action(end_as_kept, len(self.stages))]
         self.sources = scope.sources
 
@@ -210,20 +211,12 @@ class Compiler:
             raise JobError(f"{where}: _meta.{spec.name} is taken, so choose another name")
         repeat = sum(_asks(step.spec) == _asks(spec) for step in self.generating)
         step = model_step(self._context, location, spec.name, spec, repeat)
-        if self.generating:
-            self.generating[-1].is_continued = _begin_alike(self.generating[-1], step)
         self.generating.append(step)
         return step
 
 
 def _asks(spec: GenerateSpec) -> tuple[object, ...]:
     return spec.system, spec.prompt, spec.messages, spec.turns, spec.likelihood
-
-
-def _begin_alike(first: ModelStep, second: ModelStep) -> bool:
-    """Whether two steps' prompts share a row's own text, as a writer's and its judge's may."""
-    texts = [f"{step.spec.system}\0{step.spec.prompt}" for step in (first, second)]
-    return first.model == second.model and "}}" in os.path.commonprefix(texts)  # noqa: RUF071
 
 
 def _rank(scope: _Scope, stage: Stage, step: Ranking) -> None:

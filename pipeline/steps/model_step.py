@@ -19,6 +19,7 @@ from pipeline.job.steps import GenerateSpec
 from pipeline.records import Answer, Constraint, Model, Request, Sampling, keys
 from pipeline.records.calls import Lookup
 from pipeline.records.messages import ToolCall
+from pipeline.records.requests import Reuse
 from pipeline.records.values import Columns, Value
 from pipeline.steps import calls, constraints, truncation
 from pipeline.steps.base import Context, Failed, Routine, Step, result_of
@@ -130,7 +131,7 @@ class ModelStep(Step):
         self._sampling = _sampling(spec.sampling)
         self._thinking = None if spec.thinking is None else bool(spec.thinking)
         self._budget = getattr(spec.thinking, "budget", None)
-        self.is_continued = False  # whether the next step's prompt begins as this one's does
+        self.find_reuse: Callable[[Item, Prompt], Reuse | None] | None = None  # see `reuse.py`
         steps = (each for _, each in context.job.all_steps())
         answering = (s.name for s in steps if isinstance(s, GenerateSpec) and not s.likelihood)
         if self.formats.fixed is not constraints.PLAIN_TEXT and next(answering, name) != name:
@@ -226,7 +227,8 @@ class ModelStep(Step):
             # Rows that are nearer their end go first, so that a stopped job holds whole rows.
             priority=2 * item.step + bool(turn or has_begun),
             block=item.block,
-            continues=continues or self.is_continued,
+            continues=continues,
+            reuse=self.find_reuse(item, prompt) if self.find_reuse else None,
             text_key=text_key,
             row=item.origin.name,
             reasoning_effort=decoding.reasoning_effort,

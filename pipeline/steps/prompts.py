@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from pipeline import inputs
@@ -15,7 +16,13 @@ from pipeline.records.values import Columns, find_column
 from pipeline.steps import truncation
 from pipeline.steps.base import Failed, Step, brief
 from pipeline.steps.item import Exchange, Item, View
-from pipeline.templates import Expression, Template
+from pipeline.system.time_limit import TooSlow
+from pipeline.templates import Expression, RenderError, Template
+from pipeline.templates.compiled import Scope
+
+# A role and its message's template. An expression gives several messages, and so does the row's own
+# request, for which None stands.
+Source = tuple[str, Template | Expression | None]
 
 
 @dataclass(slots=True)
@@ -102,6 +109,18 @@ class MessageList:
             ]
         self.from_row = isinstance(spec, str)
 
+    def sources(self) -> Iterator[Source]:
+        """Up to the first message that is more than a fixed role and a text."""
+        if isinstance(self._written, Expression):
+            yield "", self._written
+            return
+        for message in self._written:
+            role = message.get("role")
+            content = message.get("content")
+            if not (isinstance(role, Template) and isinstance(content, Template)) or role.reads:
+                return
+            yield role.source, content
+
     def render(self, scope: Item | View) -> list[RenderedMessage]:
         if isinstance(self._written, Expression):
             value = self._written.evaluate(scope)
@@ -140,8 +159,52 @@ class Prompter:
         elif isinstance(spec.turns, list):
             self._turns = [step.template(t, "turns", n) for n, t in enumerate(spec.turns)]
         self.from_row = not spec.has_prompt and spec.likelihood is None
+        self.sources = self._sources()  # of its first request's messages
         reads = [name for template in step.templates for name in template.reads]
         self.takes_tools = not find_column(reads, "tools")  # or else its templates place them
+
+    def _sources(self) -> list[Source]:
+        sources: list[Source]
+        if self.from_row:
+            sources = [("", None)]
+        elif self._prompt:
+            sources = [("user", self._prompt)]
+        elif self._messages:
+            sources = list(self._messages.sources())
+        elif isinstance(self._turns, Expression):
+            sources = [("user", self._turns)]
+        else:
+            sources = [("user", turn) for turn in self._turns[:1]]
+        has_own = sources and sources[0][0] == "system"
+        if self._system and not has_own:
+            sources.insert(0, ("system", self._system))
+        return sources
+
+    def beginning(self, item: Item, scope: Scope) -> list[Message]:
+        """Its first request's messages, as far as the scope's columns go. It never fails a row."""
+        messages: list[Message] = []
+        with suppress(Failed, RenderError, TooSlow):
+            for role, source in self.sources:
+                if isinstance(source, Template):
+                    content, is_whole = source.render_beginning(scope)
+                    messages.append({"role": role, "content": content})
+                    if not is_whole:
+                        break
+                    continue
+                given = self._given(item, source, scope)
+                has_own_system = given and given[0]["role"] == "system"
+                messages = given if has_own_system else messages + given
+        return messages
+
+    def _given(self, item: Item, source: Expression | None, scope: Scope) -> list[Message]:
+        """The messages that come whole from the row."""
+        if source is None:
+            own = self.conversation(item)
+            turns = _user_turns(own.turns) if own.turns else []
+            return [*own.messages, *(turn.message for turn in turns)]
+        if source is self._turns:
+            return [turn.message for turn in _user_turns(source.evaluate(scope))]
+        return _normal(source.evaluate(scope))
 
     def build(self, scope: View) -> Prompt:
         """Each message knows whether it holds text that is truncated in the row."""

@@ -156,14 +156,14 @@ class Template(Compiled):
         if self._constant:
             return self._constant
         spans: Spans = []
-        chunks = []
+        chunks: list[str] = []
         end = 0
         try:
-            for chunk in self._chunks(scope):
+            self._add_chunks(scope, chunks)
+            for chunk in chunks:
                 start = end
                 end += len(chunk)
                 check_length(end)
-                chunks.append(chunk)
                 if type(chunk) is Literal:
                     spans.append(
                         (spans.pop()[0] if spans and spans[-1][1] == start else start, end)
@@ -171,6 +171,16 @@ class Template(Compiled):
         except Exception as error:
             raise self._failure(error, scope) from None
         return "".join(chunks), spans
+
+    @time_limited
+    def render_beginning(self, scope: Scope) -> tuple[str, bool]:
+        """The text up to where it fails, as at a missing column, and whether that is all of it."""
+        chunks: list[str] = []
+        try:
+            self._add_chunks(scope, chunks)
+        except Exception:
+            return "".join(chunks), False
+        return "".join(chunks), True
 
     def evaluate(self, scope: Scope) -> str:
         return self.render(scope)
@@ -181,19 +191,20 @@ class Template(Compiled):
     def _rewrite(self, tree: nodes.Template) -> nodes.Template:
         return Rewriter().visit(tree)
 
-    def _chunks(self, scope: Scope) -> Iterable[str]:
+    def _add_chunks(self, scope: Scope, chunks: list[str]) -> None:
         """Most templates only put texts into their words, which is quicker without Jinja."""
         if self._parts is not None:
             try:
                 found = [p if type(p) is Literal else scope.lookup(p) for p in self._parts]
                 if _TEXTS.issuperset(map(type, found)):
-                    return cast("list[str]", found)
+                    chunks.extend(cast("list[str]", found))
+                    return
             except KeyError:
                 pass
         columns = self._columns(scope)
         token = LIMIT.set(Limit(columns))
         try:
-            return list(self._program.root_render_func(self._context(scope, columns)))
+            chunks.extend(self._program.root_render_func(self._context(scope, columns)))
         finally:
             LIMIT.reset(token)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import cast
 
+import numpy as np
 from mlx_lm.utils import load_config, load_tokenizer
 
 from pipeline.answers.reasoning import MARKER_TOKENS, Phase, find_markers
@@ -21,6 +22,7 @@ from pipeline.text.controls import Controls
 from pipeline.text.omissions import BESIDE_CALL, Omissions
 
 _LONGEST_TOKEN = 100  # characters; text longer than a context of these is refused untokenized
+_WORD_MARGIN = 4  # tokens at a text's end that may be split differently before other text
 # A tab, and Unicode's space separators.
 _SPACES = "\t \u00a0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
@@ -153,6 +155,19 @@ class Tokenizer:
             for index, tokens in zip(texts, encoded, strict=True):
                 results[index] = self._checked(tokens, requests[index])
         return results
+
+    def reused_lengths(self, request: Request, prompt: list[int]) -> list[int]:
+        """For each length of a request's `reuse`, how many of its prompt's tokens will recur."""
+        if not request.reuse:
+            return []
+        parted = [_parting_at(request, length) for length in request.reuse.lengths]
+        lengths = []
+        for other in self.prompts(parted):
+            if not isinstance(other, ValueError):
+                size = min(len(prompt), len(other))
+                differs = np.append(np.not_equal(prompt[:size], other[:size]), True)
+                lengths.append(max(int(differs.argmax()) - _WORD_MARGIN, 0))
+        return lengths
 
     def split_at_answer(self, score: Score) -> tuple[str, str]:
         """The prompt's text, and the white space after it that is scored with the answer.
@@ -305,6 +320,19 @@ class Tokenizer:
     def _opening(self) -> list[int]:
         bos = self.hf.bos_token_id
         return [bos] if self.hf.encode("a")[:1] == [bos] else []
+
+
+def _parting_at(request: Request, length: int) -> Request:
+    """One that differs after so many characters. It keeps its messages, as a template may need."""
+    messages = list(request.messages)
+    for index, message in enumerate(messages):
+        content = message["content"]
+        if length <= len(content):
+            other = "#" if content.startswith("~", length) else "~"
+            messages[index] = message | {"content": content[:length] + other}
+            break
+        length -= len(content)
+    return replace(request, messages=messages)
 
 
 def _hides_tools(request: Request) -> bool:

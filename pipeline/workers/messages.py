@@ -23,7 +23,10 @@ class Submit:
 
 @dataclass(frozen=True, slots=True)
 class Withdraw:
-    """Drops requests, running or queued. An answer that is already on its way may still arrive."""
+    """Drops requests, running or queued, and the KV that is held for them or for answered ones.
+
+    An answer that is already on its way may still arrive.
+    """
 
     keys: list[str]
 

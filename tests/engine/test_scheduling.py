@@ -7,6 +7,7 @@ import pytest
 
 from pipeline.engine.schedule.prefix_tree import PrefixTree
 from pipeline.records import Constraint
+from pipeline.records.requests import Reuse
 from pipeline.text.tokenizer import tokenizer_of
 from tests.engine.fake_model import FLAT, STEPPED, step_loop
 from tests.engine.oracle import ask, drain, text, texts
@@ -26,7 +27,11 @@ def random_requests(model, rng):
             "".join(rng.choices(stems, k=rng.randrange(3))) + text(rng.randrange(3) * 9, key),
             seed=key,
             constraint=rng.choice([None, None, Constraint("regex", "[abc]{2,9}-fixed text-[ab]+")]),
-            options={"priority": rng.randrange(2), "continues": rng.random() < 0.3},
+            options={
+                "priority": rng.randrange(2),
+                "continues": rng.random() < 0.3,
+                "reuse": rng.choice([None, Reuse((25, rng.randrange(25, 90)), 0)]),
+            },
             max_tokens=rng.choice([1, 5, 30, 90]),
             temperature=rng.choice([0, 0.7]),
             top_p=rng.choice([1, 0.8]),
@@ -39,7 +44,9 @@ def random_requests(model, rng):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_no_setting_arrival_order_or_shortage_changes_an_answer(model, seed):
+def test_no_setting_arrival_order_or_shortage_changes_an_answer(model, monkeypatch, seed):
+    # So that even these short prefixes are held at the cost of other rows.
+    monkeypatch.setattr("pipeline.engine.schedule.scheduler._DECODING_COST", 0)
     rng = random.Random(seed)
     requests = random_requests(model, rng)
     alone = [drain(step_loop(model, batch=1, step=999), [request])[0] for request in requests]
@@ -67,6 +74,7 @@ def test_no_setting_arrival_order_or_shortage_changes_an_answer(model, seed):
         if not waiting and not engine.pending:
             break
     assert sorted(answers, key=lambda answer: int(answer.key)) == alone
+    engine.withdraw([request.key for request in requests])
     while engine.scheduler._prefixes.evict():
         pass
     assert not engine.layout.held

@@ -75,13 +75,6 @@ def test_later_steps_go_first(project, submitted):
     assert submitted[1][0].priority > submitted[0][0].priority
 
 
-def test_a_prompt_that_the_next_step_begins_with_is_worth_keeping(project, submitted):
-    project.input([{"text": "a"}])
-    prompts = ["{{ text }} Ask.", "{{ text }} Judge.", "Sum up {{ text }}"]
-    project.run(steps=[{"name": f"s{n}", "prompt": each} for n, each in enumerate(prompts)])
-    assert [block[0].continues for block in submitted] == [True, False, False]
-
-
 def test_a_target_takes_the_first_kept_rows_and_wastes_little(project, monkeypatch):
     monkeypatch.setenv("FAKE_STEP_SECONDS", "0.0001")
     steps = [{"prompt": "p", "choices": list("abc")}, {"keep": "response == 'a'"}]

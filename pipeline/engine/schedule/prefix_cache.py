@@ -13,6 +13,7 @@ _WORTH_SHARING = 16  # tokens that a snapshot must spare other rows
 _BYTES_PER_TOKEN = 1 << 19  # and one more for each so many bytes that it takes at any length
 _WORTH_SAVING = 256  # tokens that a file must add to those already on disk
 _RECENT = 32  # finished prompts that stay in the tree, for rows that arrive one by one
+_MOST_IDLE = 512  # held snapshots that nothing uses yet. Each has buffers, which Metal limits
 
 
 class PrefixCache:
@@ -26,6 +27,7 @@ class PrefixCache:
         self.tree = PrefixTree()
         self._lru: dict[Node, None] = {}  # nodes with a snapshot, least recently used first
         self._conversations: dict[Node, None] = {}  # that wait for a next turn, oldest first
+        self._holds: dict[str, list[Node]] = {}  # by the key of the request that asked for them
         self._recent: deque[Node] = deque()
         if disk:
             for tokens, path in disk.index():
@@ -33,25 +35,30 @@ class PrefixCache:
                 node.saved = path
                 node.offer_to_ancestors()
 
-    def ranks(self, leaf: Node, arrival: int) -> list[Rank]:
+    def ranks(self, leaf: Node, arrival: int, longest_first: bool) -> list[Rank]:
         """A prompt's place in the queue: that of each prefix that it shares, and then its own.
 
         A prefix keeps the place of the first row that had it. So a row that arrives later joins
         that one, and a snapshot is held only while its rows start.
         """
+
+        def new_rank(node: Node) -> Rank:
+            return Rank(arrival, -node.depth if longest_first else 0, node.serial)
+
         path = leaf.path()
-        own = Rank(arrival, -leaf.depth, leaf.serial)
+        own = new_rank(leaf)
         ranks = []
         for node in _shared_nodes(path, 0, _WORTH_SHARING):
-            node.rank = node.rank or Rank(arrival, -node.depth, node.serial)
+            node.rank = node.rank or new_rank(node)
             ranks.append(node.rank)
         for node in path:
             node.rank = node.rank or own
         return [*ranks, own]
 
     def snapshot_nodes(self, path: list[Node], start: int) -> list[Node]:
-        """The nodes past `start` where enough other rows branch off to pay for a snapshot."""
-        return _shared_nodes(path, start, self._price)
+        """The nodes past `start` that are held, or where enough rows branch off to pay."""
+        shared = _shared_nodes(path, start, self._price)
+        return [node for node in path if node in shared or (node.holds and node.depth > start)]
 
     def match_prefix(self, path: list[Node]) -> tuple[Node | None, int]:
         """The node whose KV gives most of the path, and how many tokens it gives."""
@@ -118,6 +125,43 @@ class PrefixCache:
             del self._conversations[node]
             self._remove(node)
 
+    def hold(self, key: str, leaf: Node, tokens: "array[int]", lengths: list[int]) -> None:
+        """Keep these prefixes of a prompt, once they are computed, until the key is released."""
+        self.release(key)
+        nodes = []
+        for length in lengths:
+            if length < self._price:
+                continue
+            # One that is nearly as long saves a second snapshot.
+            near = (n for n in leaf.ancestry() if 0 <= length - n.depth < self._price)
+            depth = next((n.depth for n in near if n.holds or n.has_kv), length)
+            node = self.tree.insert(tokens[:depth], live=False)
+            node.holds += 1
+            nodes.append(node)
+        if nodes:
+            self._holds[key] = nodes
+
+    def release(self, key: str) -> None:
+        for node in self._holds.pop(key, []):
+            node.holds -= 1
+            self._remove(node)
+
+    @property
+    def has_holds(self) -> bool:
+        return bool(self._holds)
+
+    def give_up_hold(self, most: int, shortest: int = 0, protect: Node | None = None) -> bool:
+        """Of the held snapshots that nothing uses yet, drop one that is too short or too many.
+
+        The newest goes, since its row's turn comes last.
+        """
+        idle = [n for n in self._lru if n.holds and not n.live and n is not protect]
+        unwanted = [node for node in idle if node.depth < shortest]
+        if not unwanted and len(idle) <= most:
+            return False
+        self._drop(max(unwanted or idle, key=lambda node: node.serial))
+        return True
+
     def finish_prompt(self, leaf: Node) -> None:
         for node in leaf.ancestry():
             node.live -= 1
@@ -126,6 +170,8 @@ class PrefixCache:
         self._recent.append(leaf)
         if len(self._recent) > _RECENT:
             self._remove(self._recent.popleft())
+        if len(self._holds) > _MOST_IDLE and len(self._lru) > _MOST_IDLE:
+            self.give_up_hold(_MOST_IDLE)
 
     def _remove(self, leaf: Node) -> None:
         for node in self.tree.remove(leaf):
@@ -144,14 +190,21 @@ class PrefixCache:
         One with recurrent state takes about a row's memory, so they may not outnumber the rows.
         """
         has_state = self._layout.snapshot_bytes(0) > 0
-        return not running or (has_state and len(self._lru) > running)
+        return not running or (has_state and sum(not n.holds for n in self._lru) > running)
 
-    def evict(self, even_if_needed: bool = False, protect: Node | None = None) -> bool:
+    def evict(
+        self, even_if_needed: bool = False, protect: Node | None = None, even_if_held: bool = True
+    ) -> bool:
         """Drop the snapshot that is worth least, and the oldest among equals.
 
-        One that an unfinished sequence could start from is dropped only `even_if_needed`.
+        One that an unfinished sequence could start from, or that is held, is dropped only
+        `even_if_needed`.
         """
-        nodes = [n for n in self._lru if n is not protect and (even_if_needed or not n.live)]
+        nodes = [node for node in self._lru if node is not protect]
+        if not even_if_needed:
+            nodes = [node for node in nodes if not node.live]
+        if not (even_if_needed and even_if_held):
+            nodes = [node for node in nodes if not node.holds]
         if not nodes:
             return False
         self._drop(min(nodes, key=self._worth))
@@ -159,7 +212,7 @@ class PrefixCache:
 
     def _worth(self, node: Node) -> float:
         """The tokens of prefill that a snapshot is known to save, for each of its bytes."""
-        uses = node.live
+        uses = node.live + bool(node.holds)
         if node in self._conversations:
             uses += 1
         if not uses:

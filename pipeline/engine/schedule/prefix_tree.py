@@ -34,6 +34,7 @@ class Node:
     ref_count: int = 0  # insertions that pass through it
     live: int = 0  # those of them that are unfinished rows
     rank: Rank | None = None  # their place in the queue
+    holds: int = 0  # the requests whose rows will come back to it in a later step
     snapshot: SnapshotHandle | None = None
     saved: Path | None = None
     pending: bool = False  # a running sequence is about to leave a snapshot here

@@ -30,6 +30,7 @@ Logprobs = list[list[tuple[int, float]]]
 
 _TURN_MARGIN = 8  # tokens at a prompt's end that the next turn's template may write differently
 _LENGTH_MARGIN = 16  # tokens added to the moving average of the answers' lengths
+_DECODING_COST = 2  # of a token in a small batch, in tokens of prefill
 _MOST_RESTING = 64  # sequences beyond the batch, while they take turns
 _STEPS_PER_RANKING = 8  # ranking takes the host's time, and the ranks change slowly
 
@@ -101,14 +102,20 @@ class Scheduler:
         # The last token is left out of the tree: feeding it is what gives the first logits.
         for sequence in sequences:
             sequence.leaf = self._prefixes.tree.insert(sequence.tokens[:-1], live=True)
+            if lengths := sequence.reused_lengths:
+                self._prefixes.hold(sequence.request.key, sequence.leaf, sequence.tokens, lengths)
+        if self._prefixes.has_holds:  # a row's next step needs less room than a new row
+            self._out_of_memory = False
         arrival = next(self._arrivals)
         for index, sequence in enumerate(sequences):
             request = sequence.request
+            # A row of a block will wait for the earlier ones, and would hold its KV meanwhile.
+            keeps_order = bool(request.reuse and request.block)
             sequence.queue_key = QueueKey(
                 minus_priority=-request.priority,
                 is_new=not request.resume,
                 block=request.block,
-                prefixes=self._prefixes.ranks(sequence.leaf, arrival),
+                prefixes=self._prefixes.ranks(sequence.leaf, arrival, not keeps_order),
                 number=index,
             )
             self._sequences[request.key] = sequence
@@ -118,6 +125,13 @@ class Scheduler:
         for sequence in not_begun:
             self._admitted.remove(sequence)
             heapq.heappush(self._waiting, (sequence.queue_key, sequence))
+
+    def release(self, keys: list[str]) -> None:
+        """No later step will begin as these requests did."""
+        if self._prefixes.has_holds:
+            self._out_of_memory = False
+        for key in keys:
+            self._prefixes.release(key)
 
     def admit(self) -> list[Sequence]:
         """Fill the batch. Returns the sequences that the next step may touch."""
@@ -194,7 +208,7 @@ class Scheduler:
                 break
             if not sequence.kv and not self._start(sequence):
                 continue
-            if not self._save_backtrack_point(sequence):
+            if not (self._save_held_prefix(sequence) and self._save_backtrack_point(sequence)):
                 continue
 
             start = sequence.computed
@@ -229,6 +243,33 @@ class Scheduler:
         boundaries += [node.depth for node in sequence.snapshot_nodes]
         boundaries += self._backtracker.wanted(sequence)
         return min(boundary for boundary in boundaries if boundary > sequence.computed)
+
+    @property
+    def _worth_room(self) -> int:
+        """The length from which a held prefix saves more than a smaller batch would cost."""
+        return int(_DECODING_COST * self._mean_answer_length)
+
+    def _leave_snapshot(self, sequence: Sequence, may_wait: bool) -> bool:
+        """Leave the snapshot that is due, if one is. False if it is a held one that needs room."""
+        nodes = sequence.snapshot_nodes
+        if not nodes or nodes[0].depth != sequence.computed:
+            return True
+        node = nodes[0]
+        self._prefixes.store_snapshot(node, sequence.kv, sequence.tokens)
+        is_worth_room = node.holds and node.depth >= self._worth_room
+        if may_wait and is_worth_room and node.snapshot is None:
+            return False
+        node.pending = False
+        del nodes[0]
+        return True
+
+    def _save_held_prefix(self, sequence: Sequence) -> bool:
+        """Whether it may go on. With no room for a snapshot, all but the oldest wait for some."""
+        is_oldest = sequence is next(iter(self._running))
+        if self._leave_snapshot(sequence, may_wait=not is_oldest):
+            return True
+        self._out_of_memory = True
+        return False
 
     def _save_backtrack_point(self, sequence: Sequence) -> bool:
         """Whether it may go on. With no room for a snapshot, all but the oldest wait for some."""
@@ -295,8 +336,7 @@ class Scheduler:
                 sequence.kv = kv
                 sequence.computed = cached
                 return True
-            is_crowded = self._prefixes.crowds_out(len(self._running))
-            if self._prefixes.evict(even_if_needed=is_crowded, protect=source):
+            if self._make_room_to_start(source):
                 continue
             if self._running:  # one of them will finish
                 self._out_of_memory = True
@@ -309,6 +349,16 @@ class Scheduler:
             else:
                 self._refuse(sequence)
                 return False
+
+    def _make_room_to_start(self, source: Node | None) -> bool:
+        prefixes = self._prefixes
+        running = len(self._running)
+        if prefixes.evict(prefixes.crowds_out(running), source, even_if_held=False):
+            return True
+        # Held KV that outnumbered the running rows would take over half of the memory.
+        if prefixes.give_up_hold(running, self._worth_room, source):
+            return True
+        return not running and prefixes.evict(even_if_needed=True, protect=source)
 
     def _reserve(self, sequence: Sequence, size: int) -> int:
         """Reserve KV for up to `size` more tokens, and return for how many."""
@@ -346,10 +396,7 @@ class Scheduler:
             sampled += entry.num_samples
             if entry.start < sequence.prompt_length:
                 self._usage.prompt_computed += min(entry.end, sequence.prompt_length) - entry.start
-            if sequence.snapshot_nodes and sequence.snapshot_nodes[0].depth == entry.end:
-                node = sequence.snapshot_nodes.pop(0)
-                node.pending = False
-                self._prefixes.store_snapshot(node, sequence.kv, sequence.tokens)
+            self._leave_snapshot(sequence, may_wait=sequence.needs_prefill)
             if self._turn_boundary(sequence) == entry.end:
                 self._prefixes.keep_conversation(sequence.kv, sequence.tokens[: entry.end])
 

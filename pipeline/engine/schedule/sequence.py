@@ -29,6 +29,7 @@ class Sequence(Completion):
 
     leaf: Node  # its prompt, in the prefix tree
     snapshot_nodes: list[Node]  # where it is to leave a snapshot
+    reused_lengths: list[int]  # of the prefixes that its row's later steps will begin with
     queue_key: QueueKey
     decode_rank: tuple[int, int]  # when a step cannot take every sequence, the lowest go first
     kv: KVHandle | None = None  # while it runs

@@ -106,8 +106,9 @@ class Coordinator(BackgroundWorker):
                     by_owner[self._dispatcher.owner(key)].append(key)
                     self._dispatcher.remove(key)
                 for address, link in self._links.items():
-                    if address in by_owner:
-                        link.send(Withdraw(by_owner[address]))
+                    # An answered request has no owner, and any worker may hold its KV.
+                    if withdrawn := by_owner[address] + by_owner[None]:
+                        link.send(Withdraw(withdrawn))
             case Save():
                 self._saving = {link for link in self._links.values() if link.ready}
                 for link in self._saving:
