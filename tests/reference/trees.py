@@ -7,9 +7,9 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from tests.reference import functions, runs
-from tests.reference.compare import Disagreement, first_difference
-from tests.reference.jobs import Case
+from tests.reference import runs
+from tests.reference.compare import Disagreement, first_difference, reference
+from tests.reference.tree_process import outcome
 
 ROOT = Path(__file__).parents[2]
 # The package comes from the other tree, and these helpers from this one.
@@ -17,8 +17,8 @@ _CHILD = """
 import sys
 import pipeline
 sys.path.insert(0, sys.argv[1])
-from tests.reference import trees
-trees.serve()
+from tests.reference import tree_process
+tree_process.serve()
 """
 
 
@@ -44,46 +44,22 @@ class OtherTree:
         return json.loads(self._child.stdout.readline())
 
     def disagreement(self, case):
+        if not reference(case):  # versions differ in whether a doomed attempt is tried again
+            return None
         with runs.scratch() as folder:
             theirs = self.run(replace(case, stops=[]), folder)
-            (folder / "out.jsonl").unlink(missing_ok=True)
-            functions.calls.clear()
-            resumed = _outcome(replace(case, stops=[]), folder)
-            calls = len(functions.calls)
+            resumed = outcome(replace(case, stops=[]), folder)
         with runs.scratch() as folder:
-            fresh = _outcome(case, folder)
+            fresh = outcome(case, folder)
 
         for origin, ours in ("checkpoint", resumed), ("scratch", fresh):
             if found := first_difference(_compared(theirs), _compared(ours)):
                 return replace(found, kind=f"{found.kind} from {origin}")
-        if resumed.get("generated") or calls:
-            return Disagreement("asked again", [0, 0], [resumed["generated"], calls])
+        if resumed.get("generated") or resumed.get("calls"):
+            return Disagreement("asked again", [0, []], [resumed["generated"], resumed["calls"]])
         return None
 
 
-def serve():
-    for line in sys.stdin:
-        case, folder = json.loads(line)
-        print(json.dumps(_outcome(Case(**case), Path(folder))), flush=True)
-
-
-def _outcome(case, folder):
-    try:
-        ran = runs.run(case, folder, by_seed=True)
-    except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}"}
-    summary = ran["summary"]
-    return {
-        "dataset": ran["kept"],
-        "column order": [list(row) for row in ran["kept"]],
-        "rejected": sorted(ran["rejected"], key=json.dumps),  # the docs give them no order
-        "funnel": summary["funnel"],
-        "rows": summary["rows"],
-        "metrics": json.loads(json.dumps(summary["metrics"])),
-        "generated": summary["requests"]["generated"],
-    }
-
-
-def _compared(outcome):
+def _compared(ran):
     parts = "error", "dataset", "column order", "rejected", "funnel", "rows", "metrics"
-    return {part: outcome.get(part) for part in parts}
+    return {part: ran.get(part) for part in parts}
