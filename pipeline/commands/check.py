@@ -11,6 +11,7 @@ from pipeline import store
 from pipeline.executor import Served
 from pipeline.feedback.errors import JobError, RunError, once_each
 from pipeline.feedback.summary import Summary, new_summary
+from pipeline.feedback.wording import count, listing
 from pipeline.job import Job
 from pipeline.job.steps import Simulation
 from pipeline.overnight.places import on_synced_checkpoint
@@ -28,6 +29,7 @@ from pipeline.servers.bodies import inexpressible
 from pipeline.servers.keys import check_keys
 from pipeline.steps.model_step import ModelStep
 from pipeline.steps.plan import Plan
+from pipeline.steps.reuse import reused_beginnings
 from pipeline.system import hub
 
 if TYPE_CHECKING:
@@ -57,7 +59,7 @@ def check(job: Job, watcher: Watcher) -> Checked:
     folder = answers_folder(job)
     counted = set[str]()
 
-    def count(requests: list[Request], sizes: Iterable[int | str]) -> list[Result]:
+    def count_requests(requests: list[Request], sizes: Iterable[int | str]) -> list[Result]:
         """Each size is a prompt's tokens, or what is wrong with its request."""
         errors: list[Result] = []
         for request, size in zip(requests, sizes, strict=True):
@@ -74,7 +76,7 @@ def check(job: Job, watcher: Watcher) -> Checked:
         return errors
 
     def count_served(requests: list[Request]) -> list[Result]:
-        return count(requests, (inexpressible(each) or 0 for each in requests))
+        return count_requests(requests, (inexpressible(each) or 0 for each in requests))
 
     check_output(job)
     for warning in on_synced_checkpoint(folder):
@@ -91,7 +93,9 @@ def check(job: Job, watcher: Watcher) -> Checked:
             walk.executor.attach(Inspector(count_served), Served)
             if settings.models:
                 dry_run = _dry_run(settings, watcher)
-                inspector = Inspector(lambda requests: count(requests, dry_run.requests(requests)))
+                inspector = Inspector(
+                    lambda requests: count_requests(requests, dry_run.requests(requests))
+                )
                 walk.executor.attach(inspector, Request, Score)
             checked.summary = session.survey()
             for advise in advice.on_identity, advice.on_repeated_columns, advice.on_small_splits:
@@ -99,10 +103,10 @@ def check(job: Job, watcher: Watcher) -> Checked:
                     watcher.notice(text)
             checked.input_rows = len(index.spool)
             checked.causes = causes(index)
-            waiting = [count.step for count in index.outcomes.tally() if count.status == "pending"]
+            waiting = [each.step for each in index.outcomes.tally() if each.status == "pending"]
             checked.more_follow = bool(waiting) and _asks_more(plan, min(waiting))
             checked.may_stop_early = bool(walk.demands.yields or job.target)
-            checked.savings = plan.savings if job.run.optimize else []
+            checked.savings = _savings(plan)
             checked.downloads = [model.name for model in settings.models if not hub.on_disk(model)]
             checked.served_later = _served_later(walk)
             try:
@@ -112,6 +116,18 @@ def check(job: Job, watcher: Watcher) -> Checked:
             except (JobError, RunError) as error:
                 checked.fatal = error
     return checked
+
+
+def _savings(plan: Plan) -> list[str]:
+    found = list(plan.savings) if plan.context.job.run.optimize else []
+    for first, later in reused_beginnings(plan.stages).items():
+        found.append(
+            f"{listing(later)}: the row's text that {first} begins with is not read again."
+        )
+    if target := plan.target:
+        rows = count(target.quota.most, "row")
+        found.append(f"target: once a value of {target.by.source} has {rows}, no more are started.")
+    return found
 
 
 def _asks_more(plan: Plan, first: int) -> bool:

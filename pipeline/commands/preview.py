@@ -1,10 +1,17 @@
-"""Takes a few rows through every step, keeping their answers for the real run."""
+"""Takes a few rows through every step, keeping their answers for the real run.
+
+It skips nothing for those rows, so that the user sees what a filter drops. Its estimate does.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline import store
 from pipeline.commands.estimate import Estimate, estimate
@@ -17,6 +24,7 @@ from pipeline.runner import advice
 from pipeline.runner.backends import Inspector, ModelBackends, text_of
 from pipeline.runner.claims import claimed
 from pipeline.runner.counts import row_counts
+from pipeline.runner.demands import Yield
 from pipeline.runner.models import Pins, served_models, settings_of
 from pipeline.runner.run_folder import check_output
 from pipeline.runner.session import (
@@ -33,6 +41,7 @@ from pipeline.steps.item import Item
 from pipeline.workers import Notice, Restart, Worker, start_worker
 
 UPCOMING = 2000  # the requests whose prompts are looked at for shared prefixes
+SURVEYED_ROWS = 100_000  # that are gone through to see how soon a cap or a target is filled
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,13 +81,21 @@ def preview(job: Job, rows: int, watcher: Watcher) -> tuple[PreviewRows, Estimat
         models = ModelBackends(worker, served_models(head.plan), tell)
         stack.callback(models.servers.close)
         shown = _generate(head, models, checkpoint, signals, watcher)
-        upcoming, count = _upcoming(whole, head, shown)
+        sample, whole.walk.demands.assumed_yields = _as_optimized(job, rows, answers, pins)
+        upcoming, count = _upcoming(whole)
         if not upcoming:
             return shown, None if _waits_for_code(whole) else Estimate(0, 0, 0)
-        if not count or all(request.priority != upcoming[0].priority for request, _ in shown.asked):
+        if not _count_like(upcoming[0], sample):  # a run would have dropped all these rows
+            sample = shown.asked
+        in_sample = _count_like(upcoming[0], sample)
+        if target := job.total_target:
+            kept = sum(outcome.status == "kept" for outcome in shown.outcomes)
+            wanted = target - row_counts(whole.walk)["kept"]
+            count = min(count, wanted * in_sample / max(kept, 0.5))
+        if not count or not in_sample:
             return shown, None
         batch_size = job.run.batch_size
-        return shown, estimate(worker, models.servers, upcoming, count, shown.asked, batch_size)
+        return shown, estimate(worker, models.servers, upcoming, count, sample, batch_size)
 
 
 def _generate(
@@ -114,22 +131,73 @@ def _waits_for_code(whole: Session) -> bool:
     return any(step.model_steps for step in steps[min(waiting, default=len(steps)) :])
 
 
-def _upcoming(whole: Session, head: Session, shown: PreviewRows) -> tuple[list[Request], float]:
+def _as_optimized(
+    job: Job, rows: int, answers: store.Answers, pins: Pins
+) -> tuple[list[tuple[Request, Answer]], Mapping[int, Yield]]:
+    """What a run would have asked for the preview's rows, and what they gave each demand."""
+    head = first_rows(job, rows)
+    if not job.total_target:
+        head = head.model_copy(update={"target": job.target})
+    asked: list[tuple[Request, Answer]] = []
+
+    def note(step: str, item: Item, request: Request, answer: Answer) -> None:
+        asked.append((request, _up_to_doom(request, answer)))
+
+    with scratch_session(head, answers, pins, VALIDATORS) as session:
+        session.walk.on_answer = note
+        session.run()
+        return asked, session.walk.demands.yields
+
+
+def _up_to_doom(request: Request, answer: Answer) -> Answer:
+    """With as many tokens as an engine would have written, taking all to be of one length."""
+    doom = request.doom
+    if not doom or not answer.text:
+        return answer
+    text = answer.text
+    needed = bisect_left(range(len(text)), True, key=lambda end: not doom.shortfall(text[:end]))
+    reasoning = len(answer.reasoning or "")
+    tokens = answer.completion_tokens * (reasoning + needed) / (reasoning + len(text))
+    return replace(answer, completion_tokens=math.ceil(min(tokens, doom.most_tokens + 1)))
+
+
+def _upcoming(whole: Session) -> tuple[list[Request], float]:
     """Missing requests of the earliest step that has any, and how many such the job has."""
-    missing: list[Request] = []
+    walk = whole.walk
+    upcoming: dict[int, list[Request]] = defaultdict(list)  # by priority, as are the counts
+    missing = Counter[int]()
+    stored = Counter[int]()
+    marks = [(0, Counter[int]())]  # how many rows had been opened, and what they had asked
 
     def collect(requests: list[Request]) -> list[Result]:
-        missing.extend(requests)
+        for request in requests:
+            missing[request.priority] += 1
+            if missing[request.priority] <= UPCOMING:
+                upcoming[request.priority].append(request)
         return []
 
-    whole.walk.executor.attach(Inspector(collect), Request, Score, Served)
-    whole.run(until=lambda: len(missing) >= UPCOMING)
-    priority = min((request.priority for request in missing), default=0)
-    upcoming = [request for request in missing if request.priority == priority]
-    in_sample = sum(request.priority == priority for request, _ in shown.asked)
-    unseen = whole.walk.window.queued
-    count = len(upcoming) + unseen * in_sample / len(head.index.spool)
-    if target := whole.plan.context.job.total_target:
-        kept = sum(outcome.status == "kept" for outcome in shown.outcomes)
-        count = min(count, (target - row_counts(whole.walk)["kept"]) * in_sample / max(kept, 0.5))
-    return upcoming, count
+    def note_stored(step: str, item: Item, request: Request, answer: Answer) -> None:
+        stored[request.priority] += 1
+
+    def has_seen_enough() -> bool:
+        opened = len(whole.index.spool) - walk.window.queued
+        marks.append((opened, missing + stored))
+        if walk.demands.yields or walk.window.held_back:  # later rows may well need less
+            return opened >= SURVEYED_ROWS and bool(missing)
+        return missing.total() >= UPCOMING
+
+    walk.executor.attach(Inspector(collect), Request, Score, Served)
+    walk.on_answer = note_stored
+    whole.run(until=has_seen_enough)
+    priority = min(missing, default=0)
+    count: float = missing[priority]
+    if walk.window.queued:
+        opened, asked = marks[-1]
+        half, asked_by_then = [mark for mark in marks if 2 * mark[0] <= opened][-1]
+        count += walk.window.queued * (asked[priority] - asked_by_then[priority]) / (opened - half)
+    return upcoming[priority], count
+
+
+def _count_like(request: Request, asked: list[tuple[Request, Answer]]) -> int:
+    """How many of those were made at the same point of the job."""
+    return sum(other.priority == request.priority for other, _ in asked)

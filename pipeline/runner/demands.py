@@ -49,7 +49,7 @@ class Demands:
     def __init__(self) -> None:
         self.yields = defaultdict[int, Yield](Yield)  # by step
         # For an estimate: by step, what a row is taken to yield if its answer is missing.
-        self.assumed_yields: Mapping[int, Yield] = {}
+        self.assumed_yields: Mapping[int, Yield] | None = None
         self._queues: dict[Demand, _Queue] = {}
         self._changed: dict[_Queue, None] = {}
 
@@ -79,8 +79,8 @@ class Demands:
                 self._remove(task, queue)
                 for each in queue.own_yield, self.yields[demand.step]:
                     each.tried[offer.most] += 1
-                assumed = self.assumed_yields.get(demand.step)
-                if assumed and task.item.status == "pending":
+                if self.assumed_yields is not None and task.item.status == "pending":
+                    assumed = self.assumed_yields.get(demand.step, Yield())
                     queue.assumed += assumed.of_one(offer.most, offer.guess)
 
     def decide(self) -> Iterator[tuple[Task, bool]]:
@@ -131,7 +131,8 @@ class Demands:
     def _start(self, queue: _Queue) -> Task:
         key, task = heapq.heappop(queue.waiting)
         insort(queue.started, (key, task))
-        task.item.is_follow_up |= bool(queue.own_yield.tried)
+        if queue.own_yield.tried:  # it makes up for an earlier row, so it goes before new ones
+            task.item.block -= 1
         return task
 
     def _is_unwanted(self, queue: _Queue, task: Task) -> bool:

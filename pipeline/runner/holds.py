@@ -17,10 +17,19 @@ class Holds:
 
     def note_answer(self, task: Task, request: Request, was_sent: bool) -> None:
         if request.reuse and was_sent:
-            self._held.setdefault(task, {})[request.key] = request.reuse.until
+            holder = task.parent if request.reuse.is_for_samples and task.parent else task
+            self._held.setdefault(holder, {})[request.key] = request.reuse.until
+        self._release(task, task.item.step)
+
+    def note_unwanted(self, task: Task) -> None:
+        """Once one sample is not asked, no later one is."""
+        if task.parent:
+            self._release(task.parent, task.item.step)
+
+    def _release(self, task: Task, step: int) -> None:
         held = self._held.get(task, {})
         for key, until in list(held.items()):
-            if until <= task.item.step:
+            if until <= step:
                 del held[key]
                 self._executor.release(key)
 

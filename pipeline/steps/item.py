@@ -118,7 +118,6 @@ class Item:
     account: Account = field(default_factory=Account)
     size: int = 0  # about how many bytes its steps have made
     block: int = 0  # orders its calls among those of other items
-    is_follow_up: bool = False  # whether it is asked because earlier rows were not enough
     was_spared: bool = False
     calls: Calls = ()  # that led to it, if `--where` wants to know
     # Whether it counts towards the error rate: this run made a call for it, or waited out a limit.

@@ -189,7 +189,7 @@ class ModelStep(Step):
         messages = [each.sent for each in prompt.messages]
         raw = prompt.row_request.raw if prompt.row_request else not messages
         has_begun = attempt or self.user or any(each.answer for each in prompt.messages)
-        if item.is_follow_up or (item.rounds and max(item.round_numbers) > 1):
+        if item.rounds and max(item.round_numbers) > 1:
             has_begun = True
         redo = decoding.redo
         key, text_key, seed = keys.of_request(
