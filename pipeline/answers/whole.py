@@ -39,20 +39,12 @@ def sure_beginning(text: str, request: Request, closing_tag: str = "") -> str:
 
     The rest is, or may become, a stop string, the end of a turn or half a character.
     """
-    endings = list(request.sampling.stop)
+    endings = [*request.sampling.stop, closing_tag]
     if not request.constraint:
         if may_open_reasoning(text):
             return ""
         endings += [*_TURN_ENDS, *CLOSING_MARKERS]
-    for ending in filter(None, [*endings, closing_tag]):
-        text = text.partition(ending)[0]
-    begun = (
-        size
-        for ending in (*endings, closing_tag)
-        for size in range(1, len(ending))
-        if text.endswith(ending[:size])
-    )
-    text = text[: len(text) - max(begun, default=0)]
+    text = text[: min(_start_of(ending, text) for ending in endings)]
     text = text.rstrip("\ufffdΣ")  # a sigma's lower case depends on what follows
     return text.rstrip() if closing_tag else text
 
@@ -81,6 +73,14 @@ def truncation(answer: Answer, request: Request) -> str:
     """What became of a truncated answer, with the remedy. It follows the answer's name."""
     verb = "was " if answer.finish_reason == "length" else ""
     return f"{verb}{_ending(answer, request)}; {_remedy(answer, request)}"
+
+
+def _start_of(ending: str, text: str) -> int:
+    """Where the text has it, or may be beginning to, or else the text's length."""
+    if ending and ending in text:
+        return text.index(ending)
+    begun = (size for size in range(1, len(ending)) if text.endswith(ending[:size]))
+    return len(text) - max(begun, default=0)
 
 
 def _within_its_turn(answer: Answer, request: Request) -> Answer:

@@ -45,7 +45,9 @@ def check(file: str, overrides: tuple[str, ...], limit: int | None, as_json: boo
         host: {"requests": requests, "later": checked.served_later[host]}
         for host, requests in (checked.served + checked.served_later).items()
     }
-    lines += [_traffic(host, **each, has_target=bool(job.target)) for host, each in servers.items()]
+    lines += [
+        _traffic(host, **each, at_most=checked.may_stop_early) for host, each in servers.items()
+    ]
     if checked.savings:
         lines.append("It would skip work that cannot change the dataset:")
         lines += [f"  {saving}" for saving in checked.savings]
@@ -63,12 +65,12 @@ def check(file: str, overrides: tuple[str, ...], limit: int | None, as_json: boo
         raise type(checked.fatal)(f"A run would stop. {checked.fatal}")
 
 
-def _traffic(host: str, requests: int, later: int, has_target: bool) -> str:
+def _traffic(host: str, requests: int, later: int, at_most: bool) -> str:
     line = f"{count(requests, 'request')} would go to {host}"
     if later:
         line += f", if every row gets that far; {later:,} of them wait for earlier results"
-    if has_target:
-        line += ", unless the target is reached first"
+    if at_most:
+        line += ", unless a target, a cap or a vote needs fewer"
     return f"{line}."
 
 

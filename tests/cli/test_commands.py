@@ -167,6 +167,49 @@ def test_preview_shows_rows_that_the_run_reuses(project, monkeypatch):
     assert "Nothing else is left" in project.cli("preview").stdout
 
 
+def test_check_says_what_will_be_skipped(project, counted_words):
+    project.input([{"doc": "Text", "lang": "en"}])
+    steps = [
+        {"name": "draft", "prompt": "{{ doc }} Ask.", "sampling": {"temperature": 1, "n": 5}},
+        {"vote": "draft"},
+        {"name": "answer", "prompt": "{{doc}} {{ draft }}"},
+        {"keep": "lang == 'en' and answer | length < 99"},
+        {"cap": 2, "by": "lang"},
+    ]
+    project.job(steps=steps)
+    assert json.loads(project.cli("check", "--json").stdout)["skips"] == [
+        "keep: a row that fails its test of lang is dropped before draft and answer.",
+        "keep: answer stops as soon as its answer is too long.",
+        "cap: once a value of lang has 2, its later rows are dropped before draft and answer.",
+        "vote: once the first members of a group have settled it, "
+        "the others are dropped before draft.",
+        "answer: the row's text that draft begins with is not read again.",
+    ]
+    assert "generate up to 5," in project.cli("check").stdout
+    assert "skip" not in project.cli("check", "--set", "run.optimize=false").stdout.split()
+
+
+SAMPLES = {"sampling": {"temperature": 1, "n": 16}}
+
+
+@pytest.mark.parametrize(
+    ("steps", "keys"),
+    [
+        ([{}, {"keep": "n % 5 == 4"}], {}),
+        ([{}, {"name": "judge", "prompt": "{{ response }}"}, {"cap": 20, "by": "n % 4"}], {}),
+        ([SAMPLES, {"keep": "response | length % 4"}, {"cap": 2, "by": "n"}], {}),
+        ([SAMPLES, {"vote": "response | length % 8 > 0"}], {}),
+        ([{}], {"target": {"rows": 30, "by": "n % 3"}}),
+    ],
+)
+def test_preview_skips_nothing_but_its_estimate_does(project, steps, keys):
+    project.input([{"prompt": f"Row {n}", "n": n} for n in range(300)])
+    project.job(steps=steps, **keys)
+    shown = json.loads(project.cli("preview", "--json", "--rows", "16").stdout)
+    assert all("response" in each["row"] for each in shown["rejected"])
+    assert shown["estimate"]["requests"] == pytest.approx(project.generated(), rel=0.25)
+
+
 def test_preview_tells_pieces_apart_and_shows_their_row_once(project):
     project.input([{"id": "a", "words": ["x", "y"]}, {"id": "b", "words": ["x", "y"]}])
     project.job(steps=[{"explode": "words", "name": "word"}, {"prompt": "{{ word }}"}])

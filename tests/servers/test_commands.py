@@ -65,7 +65,8 @@ def test_check_follows_splits_as_they_open_and_close(project, server, steps, req
     project.input(["a", "b"])
     project.job(steps=[{"name": "first"}, *steps, {"name": "last", "prompt": "{{ first }}!"}])
     checked = json.loads(project.cli("check", "--json").stdout)
-    assert checked["servers"][server.host]["requests"] == requests == project.generated()
+    assert checked["servers"][server.host]["requests"] == requests
+    assert project.generated(run={"optimize": False}) == requests
 
 
 def test_preview_estimates_the_servers_share_with_no_request_of_its_own(project, server, judged):

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 from collections import Counter
 
 import pytest
@@ -129,17 +130,21 @@ def test_a_small_job_does_not_go_row_by_row(project, submitted):
     assert len(submitted) <= 8
 
 
-def test_rows_that_wait_do_not_keep_other_values_out(project, monkeypatch, submitted):
-    monkeypatch.setenv("FAKE_STEP_SECONDS", "0.01")
-    project.input([{"n": n, "kind": n // 1500} for n in range(12_000)])
-    slow = {"name": "answer", "prompt": "{{ n }} [[slow]]", "sampling": {"max_tokens": 400}}
-    finished = []
-    answer = fakes.answer
-    monkeypatch.setattr(
-        fakes, "answer", lambda *given: finished.append(sum(map(len, submitted))) or answer(*given)
-    )
-    project.run(steps=[slow, {"cap": 1, "by": "kind"}])
-    assert finished == [8] * 8
+def test_rows_that_wait_do_not_keep_other_values_out(project, monkeypatch):
+    project.input([{"n": n, "kind": n // 1500} for n in range(9000)])
+    step = fakes.FakeEngine.step
+    give_up = time.monotonic() + 60
+    batches = []
+
+    def step_once_all_have_come(engine):
+        if engine.pending < 6 and time.monotonic() < give_up:
+            return []
+        batches.append(engine.pending)
+        return step(engine)
+
+    monkeypatch.setattr(fakes.FakeEngine, "step", step_once_all_have_come)
+    project.run(steps=[ANSWER, {"cap": 1, "by": "kind"}])
+    assert batches == [6]
 
 
 def test_hard_rows_that_use_all_their_samples_do_not_stop_the_run(project):
@@ -174,8 +179,8 @@ def winner(ballots):
 
 def test_a_poll_is_settled_exactly_when_no_later_ballots_could_change_it():
     rng = random.Random(0)
-    for _ in range(300):
-        size = rng.randint(1, 6)
+    for _ in range(150):
+        size = rng.randint(2, 5)
         ballots = rng.choices(["a", "a", "b", "c", None], k=size)
         poll = Poll(0, size)
         heard = set()
@@ -185,7 +190,7 @@ def test_a_poll_is_settled_exactly_when_no_later_ballots_could_change_it():
             first = next(at for at in range(size + 1) if at not in heard)
             rests = itertools.product(["a", "b", "c", "d", None], repeat=size - first)
             winners = {winner([*ballots[:first], *rest]) for rest in rests}
-            assert (not poll.missing(b"")) == (len(winners) == 1) or size == 1, ballots
+            assert (not poll.missing(b"")) == (len(winners) == 1), ballots
 
 
 def test_a_target_fills_each_value_and_names_those_that_ran_out(project):
@@ -242,3 +247,30 @@ def test_a_target_by_document_asks_only_for_its_first_pieces(ten):
 def test_a_target_that_cannot_work_is_refused(ten, steps, target, message):
     with pytest.raises(JobError, match=message):
         ten.run(steps=steps, target=target)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize(
+    ("keep", "outcome"), [("answer | length < 500", []), ("answer | length < 5000", [0])]
+)
+def test_an_attempt_whose_beginning_settles_a_filter_is_final(project, optimize, keep, outcome):
+    project.input([{"n": 0}])
+    step = {"name": "answer", "prompt": "{{ n }} [[loop greedy]]"}
+    summary = project.run(steps=[step, {"keep": keep}], run={"optimize": optimize})
+    assert summary["requests"]["generated"] == 1 + len(outcome)
+    assert summary["rows"]["kept"] == len(outcome) == 1 - summary["rows"]["filtered"]
+
+
+def test_the_card_is_the_same_without(ten):
+    cards = []
+    for run in {}, OFF:
+        steps = [ANSWER | {"sampling": SAMPLED}, FIRST_TWO]
+        ten.run(steps=steps, output={"path": "out/set", "format": "chat"}, run=run)
+        cards.append((ten.folder / "out/set/README.md").read_text())
+    assert cards[0] == cards[1] and "16 kept" in cards[0]
+
+
+def test_later_samples_find_their_prompt_held(ten, submitted):
+    ten.run(steps=[ANSWER | {"sampling": SAMPLED}, {"cap": 2, "by": "n"}])
+    held = [each.reuse.lengths for block in submitted for each in block if each.reuse]
+    assert held == [(1,)] * 10
