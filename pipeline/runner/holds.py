@@ -25,10 +25,14 @@ class Holds:
                 self._executor.release(key)
 
     def note_end(self, task: Task, results: list[Item]) -> None:
-        """A task that gathers its children goes on with what they held."""
-        held = self._held.pop(task, {})
-        if held and task.parent and any(not item.status for item in results):
-            self._held.setdefault(task.parent, {}).update(held)
+        """A parent takes over for a child that goes on, and for a sample, which has siblings."""
+        held = self._held.pop(task, None)
+        if not held:
+            return
+        parent = task.parent
+        is_sample = parent and parent.children and not parent.children.fork.stored
+        if parent and (is_sample or any(not item.status for item in results)):
+            self._held.setdefault(parent, {}).update(held)
         else:
             for key in held:
                 self._executor.release(key)

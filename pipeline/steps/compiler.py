@@ -19,7 +19,6 @@ from pipeline.steps.flow import Action, Loop, Node, Stage, end_as_kept
 from pipeline.steps.gold import Gold
 from pipeline.steps.groups import Collect, Group, GroupStep, Ranking
 from pipeline.steps.model_step import ModelStep
-from pipeline.steps.reuse import plan_reuse
 from pipeline.steps.scoring import model_step
 from pipeline.steps.splits import Pieces, Samples, Splitting
 
@@ -92,7 +91,6 @@ class Compiler:
             self._add(scope, location, spec)
         self._add_export(scope)
         self._screen_before_decisions()
-        plan_reuse(self.stages)
         self.tree = [*scope.nodes, Action(end_as_kept, len(self.stages))]
         self.sources = scope.sources
 

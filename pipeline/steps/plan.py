@@ -20,6 +20,7 @@ from pipeline.steps.item import Cuts, Item, Origin
 from pipeline.steps.lint import lint, templates_of_user
 from pipeline.steps.model_step import ModelStep
 from pipeline.steps.reach import Reach
+from pipeline.steps.reuse import plan_reuse
 from pipeline.steps.savings import Savings
 from pipeline.steps.target import ValueTarget
 from pipeline.steps.truncation import of_earlier_job
@@ -53,6 +54,7 @@ class Plan:
         if isinstance(job.target, TargetByValue):
             self.target = ValueTarget(job.target, self.stages, self.reach)
         self.savings = Savings(self.stages, compiled.groups, self.reach).descriptions
+        plan_reuse(self.stages)
         # How many rows an item that is at each step will come to, as far as is known.
         fan_outs = [step.fan_out or 1 for step in self.steps]
         self.weights = [math.prod(fan_outs[at + 1 :]) for at in range(len(fan_outs))]

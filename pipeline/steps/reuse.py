@@ -50,7 +50,7 @@ def plan_reuse(stages: Sequence[Stage]) -> None:
 def reused_beginnings(stages: Sequence[Stage]) -> dict[str, list[str]]:
     """For each step's label, those of the steps that will begin with its row's text.
 
-    A step is listed once, under the first with that beginning, or in a loop perhaps under itself.
+    A step is listed once, under the first with that beginning or under itself if it is asked again.
     """
     sources: dict[str, str] = {}
     for step, reusers in _reusers(stages):
@@ -91,6 +91,8 @@ def _later_steps(
             body = stages[stage.step.number : stage.last + 1]
             for step in _model_steps(body):
                 yield step, _set_by(body), stage.last + 1
+    if stages[number].checks_of_each:  # its later samples may be asked for much later
+        yield first, _set_by([]), len(stages)
     if first.user:  # who is asked anew in each turn
         yield first.user, _set_by([]), number + 1
 

@@ -169,7 +169,7 @@ def test_a_loop_computes_the_document_once(run):
     "between",
     [[], [{"dedup": "{{ doc }}"}], [{"keep": "number % 5 == 0 and s0"}, {"dedup": "{{ doc }}"}]],
 )
-@pytest.mark.parametrize(("documents", "most", "batch"), [(24, 1.05, 6), (10, 1.4, 3.5)])
+@pytest.mark.parametrize(("documents", "most", "batch"), [(24, 1.05, 5), (10, 1.4, 3.5)])
 def test_many_rows_in_little_memory(run, between, documents, most, batch):
     """This layout copies a snapshot, so a running row takes the room of two documents."""
     first, *rest = four_steps()
@@ -228,3 +228,15 @@ def test_a_real_tokenizer_may_join_the_documents_end_to_what_follows(smol):
     (length,) = tokenizer.reused_lengths(first, prompt)
     assert prompt[:length] == later[:length]
     assert "committee met" in tokenizer.decode(prompt[:length])
+
+
+@pytest.mark.parametrize("judge", [[], [ASIDE]])
+def test_samples_that_are_asked_for_on_demand_share_their_prompt(run, judge):
+    column = "s1" if judge else "s0"
+    steps = [
+        ON_DOCUMENT[0] | {"sampling": {"n": 6, "temperature": 1}},
+        *judge,
+        {"keep": f"{column}[0] < 'k'"},
+        {"cap": 1, "by": "number"},
+    ]
+    assert run(steps, rows=100, batch=32, can_truncate=False) == 1

@@ -3,7 +3,7 @@
 import pytest
 
 from pipeline.records.requests import Reuse
-from pipeline.steps import compiler
+from pipeline.steps import plan
 from pipeline.steps.reuse import reused_beginnings
 from tests import fakes
 
@@ -122,6 +122,6 @@ def test_a_later_template_that_fails_does_so_at_its_own_step(project, submitted)
 )
 def test_the_plan_says_which_steps_reuse_a_beginning(hints, monkeypatch, steps, expected):
     found = []
-    monkeypatch.setattr(compiler, "plan_reuse", lambda s: found.append(reused_beginnings(s)))
+    monkeypatch.setattr(plan, "plan_reuse", lambda s: found.append(reused_beginnings(s)))
     hints(*steps)
     assert found[-1] == expected

@@ -16,8 +16,8 @@ from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Cluster, Tls
 from pipeline.records import EngineSettings, Model
 from pipeline.system import hub
-from pipeline.workers import Notice, Ready, Restart, Submit, start_worker
-from pipeline.workers.cluster import connection, coordinator, shipping
+from pipeline.workers import Notice, Ready, Restart, Submit, Withdraw, start_worker
+from pipeline.workers.cluster import connection, coordinator, link, shipping
 from tests.fakes import answer, fake_model, read_log
 from tests.workers.clusters import ROOT, Dask
 from tests.workers.helpers import by_key, collect, of, requests, settings, wait_for
@@ -185,3 +185,16 @@ def test_folders_are_copied_once_to_a_worker_that_lacks_them(tmp_path, monkeypat
     copy = shipping.localize(model)
     assert Path(copy.name).is_relative_to(tmp_path / "cache")
     assert hub.pin(replace(copy, fingerprint="")) == copy
+
+
+def test_every_worker_hears_that_an_answered_request_is_withdrawn(monkeypatch):
+    """Any of them may hold its KV."""
+    sent = []
+    send = link.Link.send
+    monkeypatch.setattr(link.Link, "send", lambda to, each: (sent.append(each), send(to, each)))
+    with closing(start_worker(settings(), Cluster(workers=2))) as worker:
+        until_notice(worker, "has joined")
+        worker.send(Submit(requests(1)))
+        collect(worker, 1)
+        worker.send(Withdraw(["k0"]))
+        wait_for(lambda: sent.count(Withdraw(["k0"])) == 2)
