@@ -121,9 +121,8 @@ def check(job: Job, watcher: Watcher) -> Checked:
 def _savings(plan: Plan) -> list[str]:
     found = list(plan.savings) if plan.context.job.run.optimize else []
     for first, later in reused_beginnings(plan.stages).items():
-        found.append(
-            f"{listing(later)}: the row's text that {first} begins with is not read again."
-        )
+        if others := [label for label in later if label != first]:
+            found.append(f"{listing(others)}: the row's text that {first} has read is reused.")
     if target := plan.target:
         rows = count(target.quota.most, "row")
         found.append(f"target: once a value of {target.by.source} has {rows}, no more are started.")

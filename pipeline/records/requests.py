@@ -141,7 +141,6 @@ class Reuse(NamedTuple):
 
     lengths: tuple[int, ...]  # in characters of the messages' contents, shortest first
     until: int  # the number of the step by which the row is done with them
-    is_for_samples: bool = False  # whether the step's other samples, asked later, want them too
 
 
 # A Request, Score or Answer is never changed, but a frozen one is five times as slow to build.

@@ -17,19 +17,10 @@ class Holds:
 
     def note_answer(self, task: Task, request: Request, was_sent: bool) -> None:
         if request.reuse and was_sent:
-            holder = task.parent if request.reuse.is_for_samples and task.parent else task
-            self._held.setdefault(holder, {})[request.key] = request.reuse.until
-        self._release(task, task.item.step)
-
-    def note_unwanted(self, task: Task) -> None:
-        """Once one sample is not asked, no later one is."""
-        if task.parent:
-            self._release(task.parent, task.item.step)
-
-    def _release(self, task: Task, step: int) -> None:
+            self._held.setdefault(task, {})[request.key] = request.reuse.until
         held = self._held.get(task, {})
         for key, until in list(held.items()):
-            if until <= step:
+            if until <= task.item.step:
                 del held[key]
                 self._executor.release(key)
 

@@ -335,8 +335,6 @@ class Walk:
 
     def _let_on(self, task: Task) -> None:
         self.window.held_back -= 1
-        if task.ending:
-            self._holds.note_unwanted(task)
         self._ready.append((task, task.ending))
 
     def _unpark(self, task: Task) -> None:

@@ -45,9 +45,6 @@ def plan_reuse(stages: Sequence[Stage]) -> None:
     for step, reusers in _reusers(stages):
         if reusers:
             step.find_reuse = partial(_find_reuse, reusers)
-        stage = stages[step.number]
-        if stage.step is step and stage.samples and stage.checks_of_each:
-            step.find_reuse = partial(_with_later_samples, reusers)
 
 
 def reused_beginnings(stages: Sequence[Stage]) -> dict[str, list[str]]:
@@ -193,17 +190,6 @@ def _find_reuse(reusers: list[Reuser], item: Item, prompt: Prompt) -> Reuse | No
             lengths.add(length)
             until = max(until, reuser.until)
     return Reuse(tuple(sorted(lengths)), until) if lengths else None
-
-
-def _with_later_samples(reusers: list[Reuser], item: Item, prompt: Prompt) -> Reuse | None:
-    """Samples that are asked on demand come after the first has finished, with its whole prompt."""
-    reuse = _find_reuse(reusers, item, prompt)
-    is_first = item.route and item.route[-1].split == item.step and not item.route[-1].number
-    if not is_first or any(each.answer for each in prompt.messages):
-        return reuse
-    lengths, until, _ = reuse or Reuse((), item.step)
-    whole = sum(len(each.message["content"]) for each in prompt.messages)
-    return Reuse(tuple(sorted({*lengths, whole})), until, is_for_samples=True)
 
 
 def _authors_opening(messages: list[RenderedMessage]) -> int:

@@ -183,7 +183,7 @@ def test_check_says_what_will_be_skipped(project, counted_words):
         "cap: once a value of lang has 2, its later rows are dropped before draft and answer.",
         "vote: once the first members of a group have settled it, "
         "the others are dropped before draft.",
-        "answer: the row's text that draft begins with is not read again.",
+        "answer: the row's text that draft has read is reused.",
     ]
     assert "generate up to 5," in project.cli("check").stdout
     assert "skip" not in project.cli("check", "--set", "run.optimize=false").stdout.split()

@@ -143,6 +143,7 @@ def test_an_answer_is_abandoned_only_if_the_whole_one_is_dropped_too(smol, tmp_p
     pieces = [*tags, "<|eot_id|>", "END", "E", "<", " ", "\n", "né", "海", "ΑΣ", "a b", "Sorry"]
     keeps = ["a | length < 9", "a | trim | length < 5", "a | wordcount < 3", "'E' not in a"]
     keeps += ["'<' not in a", "'ς' not in a | lower", "'\\n' not in a", "'海' not in a"]
+    compiled = {keep: (doom_of(keep), Condition(keep, "keep")) for keep in keeps}
     rng = random.Random(0)
     abandoned = 0
     for _ in range(3000):
@@ -153,7 +154,7 @@ def test_an_answer_is_abandoned_only_if_the_whole_one_is_dropped_too(smol, tmp_p
             script = "Hm</think>" + script
         tokens = tokenizer_of(model).encode(script)
         keep = rng.choice(keeps)
-        doom = doom_of(keep)
+        doom, test = compiled[keep]
         stopped = written(replace(request, doom=doom), tokens)
         unstopped = written(request, tokens)
         if stopped.finish_reason != "abandoned":
@@ -164,7 +165,7 @@ def test_an_answer_is_abandoned_only_if_the_whole_one_is_dropped_too(smol, tmp_p
         answer = whole.examined(unstopped, request)
         if not doom.is_met(answer.beginning or "", 0):
             assert doom.is_met(answer.text, 0), (script, keep)
-            assert not Condition(keep, "keep").evaluate(row(a=answer.text))
+            assert not test.evaluate(row(a=answer.text))
     assert abandoned > 500
 
 

@@ -268,9 +268,3 @@ def test_the_card_is_the_same_without(ten):
         ten.run(steps=steps, output={"path": "out/set", "format": "chat"}, run=run)
         cards.append((ten.folder / "out/set/README.md").read_text())
     assert cards[0] == cards[1] and "16 kept" in cards[0]
-
-
-def test_later_samples_find_their_prompt_held(ten, submitted):
-    ten.run(steps=[ANSWER | {"sampling": SAMPLED}, {"cap": 2, "by": "n"}])
-    held = [each.reuse.lengths for block in submitted for each in block if each.reuse]
-    assert held == [(1,)] * 10
