@@ -131,6 +131,8 @@ def make_case(seed, is_portable=False):
     keys = {}
     if writer.chance(0.15):
         keys["target"] = rng.randint(1, 5)
+    elif writer.chance(0.25) and not is_portable:
+        keys["target"] = {"rows": rng.randint(1, 3), "by": writer.target_by(steps, scope)}
     if writer.chance(0.1):
         keys["input"] = {"limit": rng.randint(1, 4)}
     if writer.chance(0.5 if waste == "vote" else 0.2):
