@@ -15,6 +15,7 @@ import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import takewhile
 
 import jsonschema
 
@@ -143,7 +144,8 @@ class Interpreter:
     def run(self, rows):
         count = steps_before_quota(self.steps, self.target)
         rows = self.run_steps(self.steps[:count], rows)
-        rows = self.each({"label": "target", "number": count}, rows, self.evaluate_quota)
+        if self.target:
+            rows = [self.with_quota(row, self.steps[count:]) for row in rows]
         rows = self.run_steps(self.steps[count:], rows)
 
         kept = Counter()
@@ -322,10 +324,15 @@ class Interpreter:
 
     # The target
 
-    def evaluate_quota(self, row):
-        if not self.target:
+    def with_quota(self, row, later_steps):
+        """A row that has no value fails in the next step."""
+        if row.status:
             return row
-        return replace(row, quota=key(value(self.target["by"], row)))
+        try:
+            return replace(row, quota=key(value(self.target["by"], row)))
+        except Failure:
+            self.result.funnel[later_steps[0]["label"]]["in"] += 1
+            return self.reject(later_steps[0], row, FAILED)
 
     def is_hidden(self, step, row):
         """Whether rows before it have filled its value.
@@ -607,9 +614,10 @@ def columns_in_keeps(steps):
 
 
 def steps_before_quota(steps, target):
-    """A target's `by` is evaluated as soon as its columns exist."""
+    """A target's `by` is evaluated as soon as its columns exist, which is before any model step."""
     read = names_in(target["by"]) if target else set()
-    counts = [count for count, step in enumerate(steps, 1) if read & set(columns_of(step))]
+    early = takewhile(lambda step: kind_of(step) not in ("generate", "python", "while"), steps)
+    counts = [count for count, step in enumerate(early, 1) if read & set(columns_of(step))]
     return max(counts, default=0)
 
 

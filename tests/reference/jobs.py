@@ -15,6 +15,8 @@ SCHEMA = {
 INPUT_COLUMNS = {"x": "number", "maybe": "number", "text": "text", "items": "list"}
 FORMS = ("choices", "choices", "schema", "text", "text", "turns", "tools")  # of a generating step
 ASKING_KEYS = {"prompt", "turns", "python", "while"}  # of the steps that may ask the model
+GROUP_KEYS = {"best", "vote", "collect"}
+PIECES_KEYS = {"explode", "chunk"}
 MOST_GROWTH = 24  # roughly, the rows that one input row may become
 WEIGHTS = {
     "generate": 6,
@@ -44,7 +46,7 @@ TEXT_CLAUSES = (
         "@ | length <= 9",
         "14 > @ | length",
         "@ | length < 4 + 5 * x",
-        "@ | length < 9 * maybe",
+        "@ | length < 1 + 9 * maybe",
         "@ | wordcount <= 2",
         "@ | wordcount < x + 2",
         "@ | trim | length < 11",
@@ -129,18 +131,28 @@ def make_case(seed, is_portable=False):
         steps = writer.steps(rng.randint(1, 7), scope)
 
     keys = {}
+    if writer.chance(0.6 if waste == "vote" else 0.2):
+        keys["output"] = writer.output(scope)
     if writer.chance(0.15):
         keys["target"] = rng.randint(1, 5)
     elif writer.chance(0.25) and not is_portable:
-        keys["target"] = {"rows": rng.randint(1, 3), "by": writer.target_by(steps, scope)}
+        by = writer.target_by(steps, scope, keys.get("output", {}))
+        keys["target"] = {"rows": rng.randint(1, 3), "by": by}
     if writer.chance(0.1):
         keys["input"] = {"limit": rng.randint(1, 4)}
-    if writer.chance(0.5 if waste == "vote" else 0.2):
-        keys["output"] = writer.output(scope)
     window = rng.choice([1, 2, 3, 8, None, None, None])
     stops = [rng.randrange(12) for _ in range(rng.choice([0, 0, 0, 0, 1, 1, 2]))]
     batch_size = rng.choice([1, 1, 1, 2, 2, 4, 8, None])
     return Case(steps, rows, keys, window, stops, seed, batch_size, waste)
+
+
+def names_of(steps):
+    names = []
+    for step in steps:
+        names += names_of(step.get("steps", []))
+        if "name" in step:
+            names.append(step["name"])
+    return names
 
 
 def make_row(rng, number):
@@ -193,6 +205,7 @@ class Writer:
         self.has_twins = self.branches  # whether two rows may have one id and sample number
         self.is_conditional = False  # whether the step that is being written has a `when`
         self.answers = set()  # the columns whose latest step generates
+        self.is_plain = False  # whether steps seldom have the keys that forbid a saving
         self.spoils = self.chance(0.3)  # whether answers may loop or be cut
 
     def chance(self, share):
@@ -208,22 +221,32 @@ class Writer:
 
     def wasteful_steps(self, waste, scope):
         """A generating step and one that throws some of it away, among others that may matter."""
-        steps = self.steps(self.rng.choice([0, 0, 0, 1, 1, 2]), scope)
-        n = self.rng.choice([2, 3, 5, 7] if waste == "vote" else [1, 1, 1, 2, 4, 6])
+        was_plain = self.is_plain
+        self.is_plain = self.chance(0.6)
+        steps = self.some_steps(scope)
+        n = self.rng.choice([3, 5, 6, 7] if waste == "vote" else [1, 1, 1, 2, 4, 6])
         form = self.rng.choice(WASTES[waste])
         steps.append(self.step("generate", scope, n=n, form=form))
         answer = steps[-1]["name"]
-        steps += self.steps(self.rng.choice([0, 0, 0, 1, 1, 2]), scope)
+        steps += self.some_steps(scope)
         if waste == "late filter":
             steps.append(self.step("keep", scope, first=self.rng.choice(INPUT_CLAUSES)))
         elif waste == "filter of an answer":
             steps.append(self.step("keep", scope, first=self.answer_clause(scope, answer)))
         else:
-            if self.chance(0.4):
+            if self.chance(0.3):
                 steps.append(self.step("keep", scope))
             steps.append(self.step(waste, scope))
-        steps += self.steps(self.rng.choice([0, 0, 0, 1, 1, 2]), scope)
+        steps += self.some_steps(scope)
+        self.is_plain = was_plain
         return [step for step in steps if step]
+
+    def some_steps(self, scope):
+        return self.steps(self.rng.choice([0, 0, 0, 0, 1, 1, 2]), scope)
+
+    def has_option(self, share):
+        """Whether a step gets a key that may forbid a saving."""
+        return self.chance(share / 4 if self.is_plain else share)
 
     def step(self, kind, scope, **wishes):
         """None where that kind of step cannot stand."""
@@ -231,7 +254,7 @@ class Writer:
         share = 0.2
         if kind == "collect" or (kind in ("best", "vote") and scope.loops and not self.branches):
             share = 0
-        when = {"when": self.condition(scope)} if self.chance(share) else {}
+        when = {"when": self.condition(scope)} if self.has_option(share) else {}
         self.is_conditional = bool(when)
         step = getattr(self, f"write_{kind}")(scope, bool(when or scope.loops), **wishes)
         return step and step | when
@@ -246,11 +269,16 @@ class Writer:
         self.answers.discard(name)
         return name
 
-    def target_by(self, steps, scope):
-        """It reads the input, or a number that is made before the model is first asked."""
-        early = list(takewhile(lambda step: ASKING_KEYS.isdisjoint(step), steps))
-        names = [step["name"] for step in early if "name" in step]
-        made = [name for name in names if scope.columns.get(name) == "number"]
+    def target_by(self, steps, scope, output):
+        """It reads the input, or a number that is made before the model is first asked.
+
+        The members of a group may not differ in it.
+        """
+        has_groups = "score" in output or any(GROUP_KEYS & set(step) for step in steps)
+        ends = ASKING_KEYS | PIECES_KEYS if has_groups else ASKING_KEYS
+        early = names_of(takewhile(ends.isdisjoint, steps))
+        names = names_of(takewhile({"prompt", "turns"}.isdisjoint, steps))
+        made = [name for name in early if scope.columns.get(name) == "number"]
         made = [name for name in made if names.count(name) == 1 and name not in INPUT_COLUMNS]
         if made and self.chance(0.7):
             return self.rng.choice(made)
@@ -259,7 +287,7 @@ class Writer:
 
     def output(self, scope):
         """Where it leaves a column out, nothing may read that column at all."""
-        if self.chance(0.15) and "text" in scope.columns:
+        if self.chance(0.15):
             completion = f"{{{{ {self.value(scope)} }}}} {{{{ _meta.id }}}}, {{{{ _meta.sample }}}}"
             keys = {"prompt": "{{ id }}", "completion": completion, "score": self.number(scope)}
             return {"path": "out", "format": "preference"} | keys
@@ -313,7 +341,7 @@ class Writer:
         )
 
     def gold(self, scope):
-        return {"gold": self.rng.choice(["x", "maybe", "1"])} if self.chance(0.15) else {}
+        return {"gold": self.rng.choice(["x", "maybe", "1"])} if self.has_option(0.15) else {}
 
     # Steps
 
@@ -426,7 +454,7 @@ class Writer:
 
     def grouping(self, scope):
         """The `by` of a group step, or None if it can have no group here."""
-        if not scope.loops and self.chance(0.2):
+        if not scope.loops and self.has_option(0.2):
             return {"by": self.by(scope)}
         return {} if scope.splits else None
 
@@ -450,7 +478,7 @@ class Writer:
         step |= {"vote": self.value(scope)} | self.gold(scope)
         if "by" not in step:
             scope.close()
-        if self.chance(0.6):
+        if self.has_option(0.8):
             step["name"] = self.name(scope, "share", may_replace)
         return step
 

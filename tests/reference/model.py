@@ -170,7 +170,7 @@ class Engine(fakes.FakeEngine):
         written = (request.resume and request.resume.tokens) or []
         assert written == _ids(made.tokens)[: len(written)], "it resumes another request's answer"
         self.script.work["resumed"] += bool(written)
-        doom = getattr(request, "doom", None)
+        doom = getattr(request, "doom", None)  # an older tree has none
         if not doom:
             return made
         delay = self.script.rng.choice([0, 0, 0, 1, len(made.tokens)])
