@@ -45,12 +45,15 @@ def plan_reuse(stages: Sequence[Stage]) -> None:
     for step, reusers in _reusers(stages):
         if reusers:
             step.find_reuse = partial(_find_reuse, reusers)
+        stage = stages[step.number]
+        if stage.step is step and stage.samples and stage.checks_of_each:
+            step.find_reuse = partial(_with_later_samples, reusers)
 
 
 def reused_beginnings(stages: Sequence[Stage]) -> dict[str, list[str]]:
     """For each step's label, those of the steps that will begin with its row's text.
 
-    A step is listed once, under the first with that beginning, or in a loop perhaps under itself.
+    A step is listed once, under the first with that beginning or under itself if it is asked again.
     """
     sources: dict[str, str] = {}
     for step, reusers in _reusers(stages):
@@ -91,6 +94,8 @@ def _later_steps(
             body = stages[stage.step.number : stage.last + 1]
             for step in _model_steps(body):
                 yield step, _set_by(body), stage.last + 1
+    if stages[number].checks_of_each:  # its later samples may be asked for much later
+        yield first, _set_by([]), len(stages)
     if first.user:  # who is asked anew in each turn
         yield first.user, _set_by([]), number + 1
 
@@ -188,6 +193,17 @@ def _find_reuse(reusers: list[Reuser], item: Item, prompt: Prompt) -> Reuse | No
             lengths.add(length)
             until = max(until, reuser.until)
     return Reuse(tuple(sorted(lengths)), until) if lengths else None
+
+
+def _with_later_samples(reusers: list[Reuser], item: Item, prompt: Prompt) -> Reuse | None:
+    """Samples that are asked on demand come after the first has finished, with its whole prompt."""
+    reuse = _find_reuse(reusers, item, prompt)
+    is_first = item.route and item.route[-1].split == item.step and not item.route[-1].number
+    if not is_first or any(each.answer for each in prompt.messages):
+        return reuse
+    lengths, until, _ = reuse or Reuse((), item.step)
+    whole = sum(len(each.message["content"]) for each in prompt.messages)
+    return Reuse(tuple(sorted({*lengths, whole})), until, is_for_samples=True)
 
 
 def _authors_opening(messages: list[RenderedMessage]) -> int:
