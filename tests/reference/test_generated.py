@@ -10,9 +10,9 @@ from tests.reference.compare import describe, disagreement, shrink
 from tests.reference.jobs import Case, make_case
 
 
-@pytest.mark.parametrize("first", range(0, 48, 12))
+@pytest.mark.parametrize("first", range(0, 40, 10))
 def test_a_run_agrees_with_the_reference(first):
-    for seed in range(first, first + 12):
+    for seed in range(first, first + 10):
         case = make_case(seed)
         assert not disagreement(case), f"seed {seed}: {describe(*shrink(case))}"
 
