@@ -69,6 +69,10 @@ class Executor(Generic[W]):
         self._backends |= dict.fromkeys(kinds, cast(CallBackend[Call], backend))
 
     @property
+    def width(self) -> int:
+        return max([0, *(backend.width for backend in self._backends.values())])
+
+    @property
     def idle_places(self) -> int:
         """How many more calls a backend could work on at once. Only one that is busy counts, so
         that a job whose answers are all stored starts none."""

@@ -2,7 +2,7 @@
 
 A row goes on once it is sure to be needed: when the earlier rows under way would not be enough
 even if all came through. While a backend has idle places, those that are likely to be needed go
-too, so that the batch is not starved and a small job does not go row by row.
+too, so that the batch is not starved. A job that fits in one batch is asked all at once.
 """
 
 from __future__ import annotations
@@ -100,15 +100,20 @@ class Demands:
             if not (queue.waiting or queue.started or queue.assumed):
                 del self._queues[queue.demand]
 
-    def speculate(self, places: int) -> Iterator[Task]:
-        """At most so many tasks that are likely to be needed, the earliest first."""
+    def speculate(self, places: int, at_once: bool) -> Iterator[Task]:
+        """At most so many tasks that are likely to be needed, the earliest first.
+
+        With `at_once`, also those that only may be, if a step is meant to drop some rows.
+        """
         queues = [queue for queue in self._queues.values() if queue.waiting]
         for queue in sorted(queues, key=lambda each: each.waiting[0][0]):
             short = queue.demand.missing(queue.waiting[0][1].item.sort_key)
             short_after = short - sum(self._expected(queue, task) for _, task in queue.started)
             while queue.waiting and places:
-                expected = self._expected(queue, queue.waiting[0][1])
-                if short_after <= expected / 2:
+                _, task = queue.waiting[0]
+                offer = task.offers[queue.demand]
+                expected = self._expected(queue, task)
+                if short_after <= expected / 2 and not (at_once and offer.guess < offer.most):
                     break
                 short_after -= expected
                 places -= 1

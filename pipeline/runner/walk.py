@@ -329,7 +329,11 @@ class Walk:
 
     def _fill_idle_places(self, end: float) -> None:
         if self.window.held_back and not self._wake(flush=True):
-            for task in self.demands.speculate(self.executor.idle_places):
+            places = self.executor.idle_places
+            # One batch takes hardly longer than a part of it, and several rounds take far longer.
+            unsent = self.window.held_back + self.window.queued
+            is_small = self.executor.sent + unsent <= self.executor.width
+            for task in self.demands.speculate(places, at_once=is_small):
                 self._let_on(task)
             self._run_ready(end, flush=True)
 

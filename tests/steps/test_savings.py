@@ -122,12 +122,14 @@ def test_a_higher_cap_asks_only_for_the_rest(ten):
     assert ten.generated(steps=[sampled, {"cap": 3, "by": "n"}]) == 10
 
 
-def test_a_small_job_does_not_go_row_by_row(project, submitted):
+@pytest.mark.parametrize(("batch_size", "most_rounds"), [(32, 2), (16, 8)])
+def test_a_small_job_does_not_go_row_by_row(project, submitted, batch_size, most_rounds):
+    project.job(run={"batch_size": batch_size})
     project.input([{"n": 0}])
     sampled = ANSWER | {"sampling": SAMPLED | {"n": 32}}
     project.run(steps=[sampled, {"keep": "_meta.sample > 29 or not answer"}, {"cap": 1, "by": "n"}])
     assert [row["_meta"]["sample"] for row in project.rows()] == [30]
-    assert len(submitted) <= 8
+    assert len(submitted) <= most_rounds
 
 
 def test_rows_that_wait_do_not_keep_other_values_out(project, monkeypatch):
