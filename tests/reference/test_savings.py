@@ -19,7 +19,7 @@ def model(tmp_path):
         yield name
 
 
-@pytest.mark.parametrize("name", [*SCALED, "cap"])
+@pytest.mark.parametrize("name", [*SCALED, "cap", "small"])
 def test_a_job_keeps_within_its_limit(model, name):
     workload = WORKLOADS[name]
     if name in SCALED:
