@@ -44,7 +44,9 @@ def main() -> int:
             continue
         kinds[found.kind] += 1
         if kinds[found.kind] <= options.show:
-            print(f"seed {seed}, {compare.describe(*compare.shrink(case, check))}", flush=True)
+            print(
+                f"seed {seed}, {compare.describe(*compare.shrink(case, found, check))}", flush=True
+            )
         else:
             print(f"seed {seed}, {found.kind}", flush=True)
     print(f"{kinds.total()} of {options.jobs} jobs disagree: {dict(kinds)}")

@@ -173,9 +173,8 @@ def _documented(found):
     return {name: _documented(each) for name, each in found.items() if name not in stale}
 
 
-def shrink(case, check=disagreement):
+def shrink(case, found, check=disagreement):
     """The smallest case found that disagrees in the same way, and how it does."""
-    found = check(case)
     while True:
         for smaller in _smaller_cases(case):
             try:

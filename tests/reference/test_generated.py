@@ -14,7 +14,8 @@ from tests.reference.jobs import Case, make_case
 def test_a_run_agrees_with_the_reference(first):
     for seed in range(first, first + 10):
         case = make_case(seed)
-        assert not disagreement(case), f"seed {seed}: {describe(*shrink(case))}"
+        found = disagreement(case)
+        assert not found, f"seed {seed}: {describe(*shrink(case, found))}"
 
 
 def test_a_small_window_holds_rows_back():
