@@ -8,22 +8,26 @@ from collections.abc import Iterator
 from jinja2 import nodes
 
 from pipeline.templates.compiled import Compiled, Condition, Expression
+from pipeline.templates.rewriting import ConditionRewriter
 
 _RANDOM_FILTERS = {"random", "sample", "weighted"}
 
 
 class Part(Expression):
-    """One node of another expression, to be evaluated alone."""
+    """One node of a condition, to be evaluated alone to the value that it has there."""
 
-    def __init__(self, whole: Expression, node: nodes.Expr) -> None:
+    def __init__(self, whole: Condition, node: nodes.Expr) -> None:
         self._node = node
         super().__init__(whole.source, whole.where)
 
     def _parse(self) -> nodes.Template:
         return nodes.Template([nodes.Output([copy.deepcopy(self._node)])], lineno=1)
 
+    def _rewrite_root(self, root: nodes.Expr) -> nodes.Expr:
+        return ConditionRewriter().visit(root)
 
-class Clause(Part, Condition):
+
+class Clause(Condition, Part):
     """What must be true for a condition to be. If it is false, the condition is false or fails."""
 
     def __init__(self, whole: Condition, node: nodes.Expr, number: int) -> None:

@@ -19,7 +19,7 @@ from tests.engine import tiny
 from tests.engine.fake_model import say, with_tokens
 from tests.engine.oracle import ask
 
-ROW = {"limit": "7", "banned": ["sorry", "AI"], "kind": "b"}
+ROW = {"limit": "7", "banned": ["sorry", "AI"], "kind": "b", "is_brief": "no"}
 SCHEMA = {
     "type": "object",
     "properties": {"score": {"type": "number"}, "kind": {"type": "string"}, "why": {}},
@@ -50,6 +50,9 @@ def plain(tmp_path_factory):
         ("a | length < 6", "I am  "),
         ("a | length <= 6", "I am  S"),
         ("limit >= a | length", "I am  So"),
+        ("a | length < (2 if is_brief else 6)", "I am  "),
+        ("a | length < 5 + [is_brief, 1] | select | list | length", "I am  "),
+        ("('I' if is_brief else 'AI') not in a", "I am  Sorry, an AI"),
         ("2 < a | trim | length < 6", "I am  S"),
         ("not a | length > 3", "I am"),
         ("a | wordcount < 3", "I am  S"),
