@@ -14,7 +14,7 @@ from pipeline.records import Answer, Request
 from pipeline.records.engine import Setup
 from pipeline.runner.counts import causes
 from pipeline.runner.models import Pins
-from pipeline.runner.session import ALL_CODE, Session, first_rows, scratch_session
+from pipeline.runner.session import ALL_CODE, Session, first_rows, scratch_session, unoptimized
 from pipeline.steps.item import Item
 
 Texts = dict[str, str]  # by step, row and turn, which are the same on any model
@@ -55,7 +55,7 @@ class Result(TypedDict, total=False):
 @contextmanager
 def sample_session(job: Job, rows: int) -> Iterator[Session]:
     """Over the first rows, with no stored answers. Raises `JobError` if they cannot be timed."""
-    job = first_rows(job, rows)
+    job = unoptimized(first_rows(job, rows))  # what is skipped would differ between contenders
     with (
         store.scratch() as nothing,
         scratch_session(job, nothing.answers, Pins(job, None), ALL_CODE) as session,

@@ -8,6 +8,10 @@ from collections import Counter
 import pytest
 
 from pipeline import JobError
+from pipeline.commands.bench_timing import sample_session
+from pipeline.job import load_job
+from pipeline.records import Request
+from pipeline.runner.backends import Inspector
 from pipeline.steps.polls import Poll
 from tests import fakes
 
@@ -270,3 +274,12 @@ def test_the_card_is_the_same_without(ten):
         ten.run(steps=steps, output={"path": "out/set", "format": "chat"}, run=run)
         cards.append((ten.folder / "out/set/README.md").read_text())
     assert cards[0] == cards[1] and "16 kept" in cards[0]
+
+
+def test_bench_gives_every_contender_the_same_work(ten):
+    ten.job(steps=[ANSWER, {"keep": "answer | length < 9"}, {"cap": 1, "by": "kind"}])
+    asked = []
+    with sample_session(load_job(ten.file), 10) as session:
+        session.walk.executor.attach(Inspector(lambda block: asked.append(block) or []), Request)
+        session.run()
+    assert [[request.doom for request in block] for block in asked] == [[None] * 10]
