@@ -64,17 +64,18 @@ class TooLong:
 
 
 @dataclass(frozen=True, slots=True)
-class Holds:
-    """It holds a text that it must not, or begins with one."""
+class HasText:
+    """It holds one of the texts that it must not, or begins with one."""
 
     folds: tuple[str, ...]
-    text: str
+    texts: tuple[str, ...]
     at_start: bool = False
 
     def shortfall(self, text: str) -> float:
         text = _folded(text, self.folds)
-        is_met = text.startswith(self.text) if self.at_start else self.text in text
-        return 0 if is_met else 1
+        if self.at_start:
+            return 0 if text.startswith(self.texts) else 1
+        return 0 if any(each in text for each in self.texts) else 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +101,7 @@ class FieldsFail:
         return math.inf
 
 
-StopCondition = TooManyTokens | TooLong | Holds | FieldsFail
+StopCondition = TooManyTokens | TooLong | HasText | FieldsFail
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ from jinja2 import nodes
 
 from pipeline.feedback.wording import listing
 from pipeline.records import values
-from pipeline.records.values import Columns
+from pipeline.records.values import Columns, Value
 from pipeline.templates.clauses import Clause, Part, fields_read, names_filter
 from pipeline.templates.compiled import Scope
 from pipeline.templates.reading import as_number
@@ -24,7 +24,7 @@ from pipeline.templates.rewriting import path_of
 from pipeline.templates.stop_conditions import (
     FOLDS,
     FieldsFail,
-    Holds,
+    HasText,
     StopCondition,
     TooLong,
     TooManyTokens,
@@ -35,6 +35,8 @@ _NEGATED = {"gt": "lteq", "gteq": "lt", "ne": "eq", "lt": "gteq", "lteq": "gt", 
 _LENGTHS = ("length", "count")
 _TOKENS = "tokens"
 _MAY_BE_SLOW = {"regex_search"}  # an engine has no time limit for a template
+# A list travels with every request, and an engine goes through it as it writes.
+_MOST_ITEMS = 100
 
 Folds = tuple[str, ...]
 
@@ -96,11 +98,12 @@ class _Forbidden(StopRule):
 
     def conditions(self, row: Scope) -> Iterator[StopCondition]:
         value = self.texts.evaluate(row)
-        # `startswith` takes one text, or a tuple of them.
-        is_list = self.is_list or self.at_start
-        for text in value if is_list and isinstance(value, list) else [value]:
-            if isinstance(text, str) and (isinstance(value, list) or not self.is_list):
-                yield Holds(self.folds, str(text), self.at_start)
+        takes_list = self.is_list or self.at_start  # `startswith` takes a text, or a tuple of them
+        if isinstance(value, str) and not self.is_list:
+            yield HasText(self.folds, (str(value),), self.at_start)
+        elif isinstance(value, list) and takes_list and not _is_long(value):
+            texts = tuple(str(each) for each in value if isinstance(each, str))
+            yield HasText(self.folds, texts, self.at_start)
 
 
 @dataclass(frozen=True)
@@ -121,12 +124,22 @@ class _Fields(StopRule):
             if name != self.column:
                 with suppress(KeyError):
                     columns[name] = row.lookup(name)
+        if any(map(_is_long, columns.values())):
+            return
         if any(node.name == "row" for node in self.clause.tree.find_all(nodes.Name)):
             columns["row"] = dict(columns)  # as in `row["a column"]`
         clause = self.clause
         yield FieldsFail(
             clause.source, clause.number, self.column, self.fields, values.dumps(columns)
         )
+
+
+def _is_long(value: Value) -> bool:
+    """Whether it is, or has as a field, a list or an object of too many items."""
+    if not isinstance(value, list | dict):
+        return False
+    fields = value.values() if isinstance(value, dict) else ()
+    return len(value) > _MOST_ITEMS or any(map(_is_long, fields))
 
 
 def stop_rules(clause: Clause, column: str, schema: Columns | None) -> Iterator[StopRule]:

@@ -31,10 +31,10 @@ def row(**columns):
     return SimpleNamespace(identity=0, lookup=(ROW | columns).__getitem__)
 
 
-def doom_of(keep, schema=None):
+def doom_of(keep, schema=None, **columns):
     clauses = clauses_of(Condition(keep, "keep"))
     rules = [rule for clause in clauses for rule in stop_rules(clause, "a", schema)]
-    conditions = tuple(each for rule in rules for each in rule.conditions(row()))
+    conditions = tuple(each for rule in rules for each in rule.conditions(row(**columns)))
     return AnyOf(conditions) if conditions else None
 
 
@@ -95,6 +95,20 @@ def test_no_token_is_written_past_the_one_that_settles_it(plain, keep, written, 
 )
 def test_a_clause_that_later_text_could_mend_stops_nothing(keep):
     assert doom_of(keep) is None
+
+
+@pytest.mark.parametrize(
+    ("keep", "schema"),
+    [
+        ("not words | select('in', a) | list", None),
+        ("a.kind in words", SCHEMA),
+        ("a.kind in table.words", SCHEMA),
+    ],
+)
+def test_a_long_list_is_not_sent_with_every_request(keep, schema):
+    for size, is_sent in (100, True), (101, False):
+        words = [f"word {number}" for number in range(size)]
+        assert bool(doom_of(keep, schema, words=words, table={"words": words})) is is_sent
 
 
 @pytest.mark.parametrize(
