@@ -70,8 +70,8 @@ class Total(Target):
         super().__init__(plan)
         self._wanted = wanted
         self._kept = kept
-        chooses = any(isinstance(step, GroupStep) for step in plan.steps)
-        self._best_yield = 1 if chooses else plan.weights[0]
+        self._chooses = any(isinstance(step, GroupStep) for step in plan.steps)
+        self._best_yield = 1 if self._chooses else plan.weights[0]
         self._most_kept = plan.reach.most_rows(Place(0), self.step)  # of an input row
 
     @property
@@ -84,7 +84,9 @@ class Total(Target):
         return min((self._wanted - self._kept) / row_yield, 64 + 2 * closed)
 
     def hold(self, ending: Ending, open_rows: int) -> bool:
-        all_would_fit = self._kept + open_rows * self._most_kept <= self._wanted
+        # A group that fills the target may have losers after its winner, which lie past it.
+        room = self._wanted - 1 if self._chooses else self._wanted
+        all_would_fit = self._kept + open_rows * self._most_kept <= room
         return not all_would_fit and super().hold(ending, open_rows)
 
     def count(self, ending: Ending) -> bool:

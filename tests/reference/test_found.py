@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.reference import runs
 from tests.reference.compare import describe, disagreement
 from tests.reference.jobs import Case
 
@@ -53,3 +54,19 @@ def test_a_run_agrees_with_the_reference(name):
     case = Case(JOBS[name], ROWS)
     found = disagreement(case)
     assert not found, describe(case, found)
+
+
+def test_the_losers_in_the_group_that_fills_a_target_count_alike_in_any_order():
+    steps = [
+        {"name": "a", "prompt": "{{ id }}", "sampling": {"temperature": 1, "n": 5}},
+        {"keep": "x"},
+        {"name": "b", "prompt": "Again {{ id }}, {{ _meta.sample }}", "gold": "1"},
+        {"vote": "1"},
+    ]
+    rows = [{"id": f"r{number}", "x": 1 - number % 2} for number in range(5)]
+    counted = set()
+    for order in range(8):
+        with runs.scratch() as folder:
+            ran = runs.run(Case(steps, rows, {"target": 3}, order=order), folder)
+        counted.add(ran["summary"]["metrics"]["b"]["rows"])
+    assert len(counted) == 1
