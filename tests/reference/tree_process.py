@@ -5,13 +5,19 @@ import sys
 from pathlib import Path
 
 import pipeline
+from tests import fakes
 from tests.reference import runs
 from tests.reference.jobs import Case
 
 _FUNNEL = ("step", "in", "out", "filtered", "failed", "skipped", "rounds")
 
 
+class _OpenUsage(fakes.Usage):
+    """It has no slots, so the fake engine can set fields that an older tree lacks."""
+
+
 def serve():
+    fakes.Usage = _OpenUsage
     for line in sys.stdin:
         case, folder = json.loads(line)
         print(json.dumps(outcome(Case(**case), Path(folder))), flush=True)
