@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pipeline.feedback.errors import JobError, Tell
 from pipeline.feedback.wording import count
 from pipeline.runner.session import CheckIn, Session
-from pipeline.steps.item import Calls, Item
+from pipeline.steps.item import Calls, Item, View
 from pipeline.store.redos import AskedCall
 from pipeline.templates import Condition, RenderError
 
@@ -34,7 +34,7 @@ def calls_where(
 
 def _is_true(test: Condition, item: Item) -> bool:
     try:
-        return bool(test.evaluate(item))
+        return bool(test.evaluate(View(item, item.identity, item.abandoned or {})))
     except RenderError as error:
         if item.status == "kept":
             raise JobError(f"--where cannot be evaluated for row {item.id}: {error}") from None

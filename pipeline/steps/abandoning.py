@@ -11,13 +11,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pipeline.records import Answer, Constraint
+from pipeline.records.values import Columns
 from pipeline.steps.base import Unwanted
 from pipeline.steps.columns import refusal
 from pipeline.steps.flow import Stage
 from pipeline.steps.item import Item
 from pipeline.system.time_limit import TooSlow
 from pipeline.templates import RenderError
-from pipeline.templates.stop_conditions import AnyOf
+from pipeline.templates.stop_conditions import AnyOf, whole_fields
 from pipeline.templates.stop_rules import StopRule
 
 
@@ -31,6 +32,8 @@ class RowDoom(NamedTuple):
 
     conditions: AnyOf
     sources: list[StepRule]  # of each condition
+    column: str
+    is_json: bool
 
     def check(self, answer: Answer, item: Item) -> None:
         """Raises `Unwanted`."""
@@ -39,10 +42,18 @@ class RowDoom(NamedTuple):
             for text in texts:
                 if AnyOf((condition,)).is_met(text, answer.completion_tokens):
                     item.export["answer"] = text or answer.reasoning
+                    item.abandoned = self._columns(text, answer, item)
                     raise Unwanted(refusal(rule.clause), keep.step.number)
 
+    def _columns(self, text: str, answer: Answer, item: Item) -> Columns:
+        usage: Columns = {"completion_tokens": answer.completion_tokens}
+        value = whole_fields(text) if self.is_json else text
+        return {self.column: value, "_meta": item.meta | {self.column: usage}}
 
-def doom_of(rules: Sequence[StepRule], item: Item, constraint: Constraint | None) -> RowDoom | None:
+
+def doom_of(
+    rules: Sequence[StepRule], column: str, item: Item, constraint: Constraint | None
+) -> RowDoom | None:
     is_json = bool(constraint and constraint.kind == "schema")
     conditions = []
     sources = []
@@ -52,4 +63,4 @@ def doom_of(rules: Sequence[StepRule], item: Item, constraint: Constraint | None
                 for condition in each.rule.conditions(item):
                     conditions.append(condition)
                     sources.append(each)
-    return RowDoom(AnyOf(tuple(conditions)), sources) if conditions else None
+    return RowDoom(AnyOf(tuple(conditions)), sources, column, is_json) if conditions else None

@@ -173,7 +173,7 @@ class Generate(ModelStep):
         item = conversation.scope.item
         doom = None
         if self.stop_rules and not (prompt.turns or prompt.tools):
-            doom = doom_of(self.stop_rules, item, answer_format.constraint)
+            doom = doom_of(self.stop_rules, self.name, item, answer_format.constraint)
         reply = yield from self._ask(item, prompt, answer_format, turn, not is_last, choice, doom)
         add_reply(prompt.messages, reply.answer, reply.calls, reply.cut(self.name))
         if not reply.calls:

@@ -113,6 +113,7 @@ class Item:
     status: Status | None = None  # once it has ended
     reason: str | None = None
     share: Share | None = None  # of its value, under `target.by`
+    abandoned: Columns | None = None  # what it had of an answer that ended it, for `--where`
 
     # What the run keeps track of.
     account: Account = field(default_factory=Account)

@@ -10,7 +10,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -89,7 +89,7 @@ class FieldsFail:
     row: bytes  # the other columns that it reads, packed
 
     def shortfall(self, text: str) -> float:
-        written = dict(_whole_fields(text, set(self.fields)))
+        written = whole_fields(text, self.fields)
         if not written.keys() >= set(self.fields):
             return 1
         columns: Columns = values.loads(self.row)
@@ -142,16 +142,19 @@ def _folded(text: str, folds: tuple[str, ...]) -> str:
     return text
 
 
-def _whole_fields(text: str, wanted: set[str]) -> Iterator[tuple[str, Value]]:
-    """The first fields of an object that is being written, until it has given all the wanted."""
+def whole_fields(text: str, until: Collection[str] = ()) -> Columns:
+    """The first fields of an object that is being written, or only until it has given those."""
+    fields: Columns = {}
     end = 0
-    while wanted and (name := _NAME.match(text, end)):
+    while name := _NAME.match(text, end):
         try:
             key = json.loads(name[1])
             value, end = _DECODER.raw_decode(text, name.end())
         except (ValueError, RecursionError):
-            return
+            break
         if text[end - 1].isdigit() and not _AFTER_VALUE.match(text, end):
-            return  # a number may go on
-        wanted.discard(key)
-        yield key, value
+            break  # a number may go on
+        fields[key] = value
+        if until and all(each in fields for each in until):
+            break
+    return fields

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import pipeline
 from pipeline.answers import whole
 from pipeline.records import Constraint
 from pipeline.templates import Condition
@@ -24,6 +25,11 @@ SCHEMA = {
     "type": "object",
     "properties": {"score": {"type": "number"}, "kind": {"type": "string"}, "why": {}},
     "required": ["score", "kind", "why"],
+}
+VERDICT = {
+    "type": "object",
+    "properties": {"is_good": {"const": False}, "why": {"type": "string", "minLength": 99}},
+    "required": ["is_good", "why"],
 }
 
 
@@ -184,6 +190,24 @@ def test_an_answer_is_abandoned_only_if_the_whole_one_is_dropped_too(smol, tmp_p
             assert doom.is_met(answer.text, 0), (script, keep)
             assert not test.evaluate(row(a=answer.text))
     assert abandoned > 500
+
+
+@pytest.mark.parametrize(
+    ("step", "keep", "where"),
+    [
+        ({}, "response | length < 5", "response | length >= 5"),
+        ({}, "_meta.response.completion_tokens < 5", "_meta.response.completion_tokens >= 5"),
+        ({"schema": VERDICT}, "response.is_good", "not response.is_good"),
+    ],
+)
+def test_where_sees_an_abandoned_answer(tiny_model, project, monkeypatch, step, keep, where):
+    monkeypatch.delenv("_PIPELINE_ENGINE")
+    project.input([f"Row {n}" for n in range(4)])
+    sampling = {"temperature": 1, "max_tokens": 60, "logit_bias": {127: -100}}
+    project.job(model=tiny_model().name, sampling=sampling, run={"speculate": False})
+    assert project.run(steps=[step, {"keep": keep}])["funnel"][0]["spared"] == 4
+    summary = pipeline.run(project.file, redo="response", redo_where=where)
+    assert summary["requests"]["generated"] == 4
 
 
 def test_a_looser_filter_continues_each_answer_to_the_same_text(tiny_model, project, monkeypatch):
