@@ -122,8 +122,8 @@ def check_error_rate(walk: Walk) -> None:
     if not total_is_known or total < least or failed <= rate * total:
         total = walk.recorder.attempted + sum(item.attempted for item in walk.window.items())
         failed = walk.recorder.attempted_failures
-        if failed < total:  # rows are spared where others succeed, which would inflate the share
-            total += walk.recorder.spared
+        if failed < total:  # successes spare later rows, which would inflate the share
+            total += walk.recorder.surplus
         three_sigma = 3 * math.sqrt(total * rate * (1 - rate))
         if walk.done or total < LEAST_ROWS or failed <= rate * total + three_sigma:
             return

@@ -17,7 +17,7 @@ class Recorder:
         self.answers_generated = 0  # of those
         self.attempted = 0  # among the items that have ended
         self.attempted_failures = 0
-        self.spared = 0
+        self.surplus = 0
         self.parents: list[Parent] = []
         self.outcomes: list[NewOutcome] = []
         self._closed: list[int] = []
@@ -37,8 +37,8 @@ class Recorder:
 
     def count_attempt(self, item: Item) -> None:
         """For the error rate, as an item ends."""
-        if item.was_spared:
-            self.spared += 1
+        if item.is_surplus:
+            self.surplus += 1
         elif item.attempted:
             self.attempted += 1
             self.attempted_failures += item.status == "failed"

@@ -114,6 +114,7 @@ class Walk:
                 if isinstance(response, Unavailable):
                     effect = task.routine.throw(Pending())
                 elif isinstance(response, Unwanted):
+                    task.item.is_surplus = True
                     effect = task.routine.throw(Unwanted(str(response), response.step))
                 else:
                     effect = task.routine.send(response)

@@ -151,7 +151,6 @@ def end(item: Item, ending: BaseException) -> None:
     item.reason = str(ending) or None
     item.attempted |= isinstance(ending, TooSlow)
     if isinstance(ending, Unwanted):
-        item.was_spared = True
         item.note("spared")
         item.step = ending.step
         item.note("early")

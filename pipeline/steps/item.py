@@ -119,7 +119,7 @@ class Item:
     account: Account = field(default_factory=Account)
     size: int = 0  # about how many bytes its steps have made
     block: int = 0  # orders its calls among those of other items
-    was_spared: bool = False
+    is_surplus: bool = False  # a `cap`, a `vote` or a target had enough without it
     calls: Calls = ()  # that led to it, if `--where` wants to know
     # Whether it counts towards the error rate: this run made a call for it, or waited out a limit.
     attempted: bool = False

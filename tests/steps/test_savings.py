@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from pipeline import JobError
+from pipeline import JobError, RunError
 from pipeline.commands.bench_timing import sample_session
 from pipeline.job import load_job
 from pipeline.records import Request
@@ -158,6 +158,13 @@ def test_hard_rows_that_use_all_their_samples_do_not_stop_the_run(project):
     sampled = {"name": "answer", "prompt": "{{ n }} {{ cue }}", "sampling": SAMPLED}
     summary = project.run(steps=[sampled, {"cap": 1, "by": "n"}])
     assert summary["rows"] == {"kept": 300, "filtered": 2100, "failed": 800, "pending": 0}
+
+
+def test_rows_that_a_filter_drops_early_do_not_hide_failures(project):
+    project.input([{"n": n, "says": "no digit" if n % 50 else 1} for n in range(20_000)])
+    digit = {"name": "answer", "prompt": "{{ n }} [[say {{ says }}]]", "regex": "[0-9]"}
+    with pytest.raises(RunError, match="max_error_rate"):
+        project.run(steps=[digit, {"keep": "n % 5 == 0"}])
 
 
 @pytest.mark.parametrize(
