@@ -79,7 +79,8 @@ def _says_less(record: StoredRecord, other: StoredRecord) -> bool:
     """Rows that share an answer may abandon it at different places, or one of them not at all."""
     if record.get("finish_reason") not in ("abandoned", "unfinished"):
         return False
-    has_ended = other.get("finish_reason") not in ("unfinished", "error")
+    # One that looped is being continued, and would be for ever if this did not replace it.
+    has_ended = other.get("finish_reason", "stop") in ("stop", "length", "abandoned")
     return has_ended and other.get("completion_tokens", 0) > record.get("completion_tokens", 0)
 
 

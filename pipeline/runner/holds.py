@@ -15,9 +15,10 @@ class Holds:
         self._executor = executor
         self._held: dict[Task, dict[str, int]] = {}  # each request's key, with its `until`
 
-    def note_answer(self, task: Task, request: Request, was_sent: bool) -> None:
-        if request.reuse and was_sent:
-            self._held.setdefault(task, {})[request.key] = request.reuse.until
+    def note_answer(self, task: Task, request: Request, sent_key: str | None) -> None:
+        """Rows that ask the same share one request, whose key only the first of them is given."""
+        if request.reuse and sent_key:
+            self._held.setdefault(task, {})[sent_key] = request.reuse.until
         held = self._held.get(task, {})
         for key, until in list(held.items()):
             if until <= task.item.step:

@@ -51,7 +51,7 @@ class Recorder:
         """Those of every outcome so far."""
         events = self._events.copy()
         for row in open_rows:
-            if row.events:
+            if row.events or row.costs:
                 _add_row(events, row)
         return events
 

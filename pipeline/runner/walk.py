@@ -174,7 +174,7 @@ class Walk:
             elif isinstance(result, Returned):
                 task.item.attempted |= result.transient or result.timed_out is not None
             if isinstance(call, Request):
-                self._holds.note_answer(task, call, was_sent)
+                self._holds.note_answer(task, call, result.key if was_sent else None)
             self._count(task.item, call, result)
             self._ready.append((task, result))
 
@@ -248,10 +248,10 @@ class Walk:
             self._record(ending)
 
     def _record(self, ending: Ending) -> None:
+        ending.row.costs += ending.account.costs  # which were paid, even if it does not count
         if not self._target or self._target.count(ending):
             self.recorder.outcomes.append(ending.outcome)
             ending.row.events += ending.account.events
-            ending.row.costs += ending.account.costs
 
     def _let_go(self, row: OpenRow) -> None:
         row.holds -= 1

@@ -7,7 +7,9 @@ from collections.abc import Collection
 
 from pipeline.feedback.errors import JobError, Tell
 from pipeline.feedback.wording import count
+from pipeline.records.values import find_column
 from pipeline.runner.session import CheckIn, Session
+from pipeline.steps.groups import Vote
 from pipeline.steps.item import Calls, Item, View
 from pipeline.store.redos import AskedCall
 from pipeline.templates import Condition, RenderError
@@ -19,6 +21,13 @@ def calls_where(
     """Only the calls of those steps are returned."""
     test = Condition(source, "--where")
     session.plan.check_reads(test)
+    for step in session.plan.steps:
+        is_polled = isinstance(step, Vote) and step.polled_split is not None
+        if is_polled and any(find_column(step.columns, name) for name in test.reads):
+            raise JobError(
+                f"--where reads {step.name}, which is not known, since nothing in the job reads "
+                "it and the vote stops once it is settled; first run with run.optimize: false"
+            )
     chosen: list[Calls] = []
 
     def note_end(item: Item) -> None:

@@ -22,7 +22,7 @@ from pipeline.steps.model_step import ModelStep
 from pipeline.steps.reach import Reach
 from pipeline.steps.reuse import plan_reuse
 from pipeline.steps.savings import Savings
-from pipeline.steps.target import ValueTarget
+from pipeline.steps.target import TargetChecks
 from pipeline.steps.truncation import of_earlier_job
 from pipeline.store import Queued, row_name
 from pipeline.templates import Compiled
@@ -50,9 +50,9 @@ class Plan:
         self._sources = compiled.sources
         self._inside = compiled.inside
         self.reach = Reach(self.stages, compiled.groups)
-        self.target: ValueTarget | None = None
+        self.target: TargetChecks | None = None
         if isinstance(job.target, TargetByValue):
-            self.target = ValueTarget(job.target, self.stages, self.reach)
+            self.target = TargetChecks(job.target, self.stages, self.reach)
         self.savings = Savings(self.stages, compiled.groups, self.reach).descriptions
         plan_reuse(self.stages)
         # How many rows an item that is at each step will come to, as far as is known.

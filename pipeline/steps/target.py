@@ -18,7 +18,7 @@ from pipeline.templates import RenderError, expression_or_template
 from pipeline.templates.clauses import fields_read
 
 
-class ValueTarget:
+class TargetChecks:
     """Its checks stand before any step, whatever `run.optimize` says. `runner/targets.py` counts
     the rows, and keeps those that were started in vain from changing any other."""
 

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 import pipeline
+from pipeline import store
 from pipeline.answers import whole
-from pipeline.records import Constraint
+from pipeline.executor.stored_answers import StoredAnswers
+from pipeline.records import Answer, Constraint
 from pipeline.templates import Condition
 from pipeline.templates.clauses import clauses_of
 from pipeline.templates.stop_conditions import AnyOf
@@ -233,3 +235,17 @@ def test_a_looser_filter_continues_each_answer_to_the_same_text(tiny_model, proj
     ]
     assert texts[0] == texts[1]
     assert run(5) == 0
+
+
+@pytest.mark.parametrize(("stored", "found"), [("stop", "stop"), ("repetition", "abandoned")])
+def test_an_abandoned_answer_replaces_only_one_that_would_be_continued(plain, stored, found):
+    request = ask(plain, 0, "Hi", stop_repetition=False, max_tokens=99)
+    request = replace(request, text_key="ab" * 16, key="cd" * 16, doom=doom_of("a | length < 2"))
+    with store.scratch() as checkpoint:
+        answers = StoredAnswers(checkpoint.answers)
+        for text, ending in ("long", stored), ("lo", "abandoned"):
+            tokens = [1] * len(text)
+            answers.save(
+                [(request, Answer(request.key, text, ending, 1, len(text), tokens=tokens))]
+            )
+        assert answers.find(request).finish_reason == found

@@ -290,3 +290,16 @@ def test_bench_gives_every_contender_the_same_work(ten):
         session.walk.executor.attach(Inspector(lambda block: asked.append(block) or []), Request)
         session.run()
     assert [[request.doom for request in block] for block in asked] == [[None] * 10]
+
+
+def test_where_says_why_it_cannot_read_a_share_that_was_not_counted(ten):
+    steps = [ANSWER | {"sampling": SAMPLED}, {"name": "share", "vote": "answer is string"}]
+    ten.run(steps=steps, output={"path": "out/rows.jsonl", "columns": ["answer"]})
+    result = ten.cli("run", "--redo=answer", "--where=share < 0.6")
+    assert result.exit_code == 2 and "run.optimize" in result.stderr
+
+
+def test_the_cost_counts_rows_that_were_started_for_a_value_that_filled(ten):
+    steps = [ANSWER, {"keep": "answer"}]
+    summary = ten.run(steps=steps, target={"rows": 1, "by": "kind"}, run={"batch_size": 64})
+    assert asked(summary)["answer"] == summary["requests"]["generated"] >= 2
