@@ -39,7 +39,7 @@ class ScriptedEngine(Engine):
         self.step_loops[model] = step_loop
         self._setups[model] = step_loop.setup(model.name)
         self._usage = step_loop.usage
-        self._usage.batch_size = batch_size
+        self._usage.width = step_loop.width
         ScriptedEngine.latest_usage = step_loop.usage
 
 

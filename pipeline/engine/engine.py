@@ -117,7 +117,7 @@ class Engine:
             step_loop = parts.step_loop()
             self.step_loops[sharer] = step_loop
             self._setups[sharer] = step_loop.setup(sharer.name)
-            self._usage.batch_size = max(each["batch_size"] for each in self._setups.values())
+            self._usage.width = max(self._usage.width, step_loop.width)
             for requests in self._awaiting_load.pop(sharer, []):
                 step_loop.submit(requests)
         hardware.begin_steps()

@@ -24,7 +24,7 @@ from pipeline.engine.schedule.scored import ScoredSequence
 from pipeline.engine.schedule.sequence import Scheduled, Sequence
 from pipeline.feedback.errors import Tell, once_each
 from pipeline.records import Answer, Request, Score
-from pipeline.records.engine import Setup
+from pipeline.records.engine import Setup, Width
 from pipeline.text import cautions
 from pipeline.text.grammar import Grammars
 from pipeline.text.tokenizer import Prompt, Tokenizer
@@ -137,6 +137,11 @@ class StepLoop:
             "prefill_step": self.scheduler.limits.prefill_step,
             "tile": self.scheduler.costs.tile,
         }
+
+    @property
+    def width(self) -> Width:
+        batch_size = self.scheduler.limits.batch_size
+        return Width(batch_size, self.scheduler.costs.efficient_batch(batch_size))
 
     @property
     def pending(self) -> int:

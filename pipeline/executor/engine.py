@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from pipeline.feedback.errors import PipelineError
 from pipeline.records import Answer, Request, Usage
+from pipeline.records.engine import Width
 from pipeline.workers import Notice, Ready, Restart, Save, Saved, Submit, Withdraw, Worker
 from pipeline.workers.base import ENGINE_CAPACITY
 
@@ -37,9 +38,10 @@ class EngineBackend:
         return self._worker.capacity if self._worker else ENGINE_CAPACITY
 
     @property
-    def width(self) -> int:
+    def width(self) -> Width:
         engines = max(self.capacity // ENGINE_CAPACITY, 1)
-        return engines * self.usage.batch_size
+        full, efficient = self.usage.width
+        return Width(engines * full, engines * efficient)
 
     @property
     def usage(self) -> Usage:

@@ -11,6 +11,7 @@ from pipeline.executor.stored_answers import StoredAnswers
 from pipeline.executor.stored_returns import StoredReturns
 from pipeline.records import Answer, Request
 from pipeline.records.calls import Call, Invocation, Result, Returned, Unavailable
+from pipeline.records.engine import NO_WIDTH, Width
 from pipeline.store import Answers, Store
 
 W = TypeVar("W")  # whoever waits for a result
@@ -23,8 +24,8 @@ class CallBackend(Protocol[C]):
     """Makes calls elsewhere, so that a slow one holds nothing else up."""
 
     @property
-    def width(self) -> int:
-        """How many calls it works on at once; 0 if none should be made only to keep it busy."""
+    def width(self) -> Width:
+        """`NO_WIDTH`, if no call should be made only to keep it busy."""
 
     def submit(self, calls: list[C]) -> None:
         """Queue calls, of the kinds that it was attached for, without waiting."""
@@ -69,15 +70,17 @@ class Executor(Generic[W]):
         self._backends |= dict.fromkeys(kinds, cast(CallBackend[Call], backend))
 
     @property
-    def width(self) -> int:
-        return max([0, *(backend.width for backend in self._backends.values())])
+    def width(self) -> Width:
+        return max([NO_WIDTH, *(backend.width for backend in self._backends.values())])
 
     @property
-    def idle_places(self) -> int:
+    def idle_places(self) -> Width:
         """How many more calls a backend could work on at once. Only one that is busy counts, so
         that a job whose answers are all stored starts none."""
         under_way = self._open + Counter({each: len(calls) for each, calls in self._outbox.items()})
-        return max([0, *(backend.width - calls for backend, calls in under_way.items())])
+        full = [backend.width.full - calls for backend, calls in under_way.items()]
+        efficient = [backend.width.efficient - calls for backend, calls in under_way.items()]
+        return Width(max([0, *full]), max([0, *efficient]))
 
     def look_up(self, request: Request) -> Answer:
         """The stored answer, or else one that `is_missing`."""

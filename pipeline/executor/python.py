@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from pipeline.executor.threaded import POLL_SECONDS, ThreadedBackend
 from pipeline.records.calls import Code, FileNews, Invocation, Returned
+from pipeline.records.engine import NO_WIDTH
 from pipeline.system.children import EXIT_SECONDS
 from pipeline.usercode import interpreters
 from pipeline.usercode.interpreters import Caller, Inspection, ToolInspection
@@ -18,7 +19,7 @@ SLOW_FACTOR = 10  # with no `timeout`, a call also gets this many times its step
 class PythonBackend(ThreadedBackend[Invocation, Returned]):
     """A withdrawn call that has begun runs to its end, since the code may be writing a file."""
 
-    width = 0
+    width = NO_WIDTH
 
     def __init__(
         self,

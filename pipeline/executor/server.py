@@ -15,6 +15,7 @@ from pipeline.executor.threaded import POLL_SECONDS, ThreadedBackend
 from pipeline.feedback.errors import RunError, Tell
 from pipeline.feedback.summary import ServerUsage
 from pipeline.records import Answer, Model, Request
+from pipeline.records.engine import Width
 from pipeline.servers.bodies import inexpressible
 from pipeline.servers.keys import check_keys
 from pipeline.servers.names import ServedNames
@@ -62,8 +63,9 @@ class ServerBackend(ThreadedBackend[Request, Answer]):
             return {host: usage.copy() for host, usage in self._usage.items()}
 
     @property
-    def width(self) -> int:
-        return max((each.concurrency for each in self._endpoints.values()), default=0)
+    def width(self) -> Width:
+        most = max((each.concurrency for each in self._endpoints.values()), default=0)
+        return Width(most, most)
 
     def seconds(self) -> float:
         return time.monotonic() - self._started_at if self._started_at else 0.0

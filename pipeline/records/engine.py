@@ -4,9 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypedDict
+from typing import Literal, NamedTuple, Protocol, TypedDict
 
 from pipeline.records.requests import Answer, Constraint, Model, Request
+
+
+class Width(NamedTuple):
+    """How many calls are worked on at once."""
+
+    full: int
+    efficient: int  # with fewer than this, most of the time is wasted
+
+
+NO_WIDTH = Width(0, 0)
 
 
 @dataclass(slots=True)
@@ -22,7 +32,7 @@ class Usage:
     rounds: dict[int, int] = field(default_factory=dict)  # tokens kept in a round -> how often
     peak_memory_bytes: int = 0
     memory_budget_bytes: int = 0
-    batch_size: int = 0  # the largest of the loaded models'
+    width: Width = NO_WIDTH  # the largest of the loaded models'
     kv_bytes_per_token: int = 0  # of the costliest model loaded so far
 
 

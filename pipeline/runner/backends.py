@@ -10,6 +10,7 @@ from pipeline.executor.server import ServerBackend
 from pipeline.feedback.summary import Summary
 from pipeline.records import Model, Request, Score
 from pipeline.records.calls import Result, Unavailable
+from pipeline.records.engine import NO_WIDTH
 from pipeline.runner.models import served_steps
 from pipeline.runner.walk import Walk
 from pipeline.servers.keys import check_keys
@@ -59,7 +60,7 @@ class ModelBackends:
 class Inspector:
     """Stands in for the model, and shows each block of missing requests to a function."""
 
-    width = 0
+    width = NO_WIDTH
 
     def __init__(self, inspect: Callable[[list[Request]], list[Result]]) -> None:
         """`inspect` may answer some of them."""

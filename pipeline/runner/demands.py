@@ -2,7 +2,7 @@
 
 A row goes on once it is sure to be needed: when the earlier rows under way would not be enough
 even if all came through. While a backend has idle places, those that are likely to be needed go
-too, so that the batch is not starved. A job that fits in one batch is asked all at once.
+too, so that the batch is not starved. A job that fits in one small batch is asked all at once.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from pipeline.records.engine import Width
 from pipeline.runner.window import Task
 from pipeline.steps.base import Demand, Offer, Unwanted
 
@@ -52,9 +53,14 @@ class Demands:
         self.assumed_yields: Mapping[int, Yield] | None = None
         self._queues: dict[Demand, _Queue] = {}
         self._changed: dict[_Queue, None] = {}
+        self._put_off: list[tuple[bytes, int, _Queue]] = []  # a heap, by the key of the first task
 
-    @property
-    def have_changed(self) -> bool:
+    def are_due(self, first_parked: bytes | None) -> bool:
+        """Whether there is anything to `decide`."""
+        while self._put_off and not (first_parked and first_parked < self._put_off[0][0]):
+            _, _, queue = heapq.heappop(self._put_off)
+            if queue.waiting:
+                self._changed[queue] = None
         return bool(self._changed)
 
     def offer(self, task: Task, offer: Offer) -> bool:
@@ -83,10 +89,11 @@ class Demands:
                     assumed = self.assumed_yields.get(demand.step, Yield())
                     queue.assumed += assumed.of_one(offer.most, offer.guess)
 
-    def decide(self) -> Iterator[tuple[Task, bool]]:
+    def decide(self, first_parked: bytes | None) -> Iterator[tuple[Task, bool]]:
         """The tasks that are now sure to be needed, and those that have been given an `ending`.
 
-        Each comes with whether it was waiting.
+        Each comes with whether it was waiting. None is sure to be needed while an earlier task
+        waits for room, since that one may be all that is lacking.
         """
         while self._changed:
             queue = next(iter(self._changed))
@@ -94,44 +101,53 @@ class Demands:
             while queue.started and self._is_unwanted(queue, task := queue.started[-1][1]):
                 self._remove(task, queue)
                 yield task, False
-            while queue.waiting and self._has_turn(queue, task := queue.waiting[0][1]):
+            while queue.waiting:
+                key, task = queue.waiting[0]
+                if self._is_unwanted(queue, task):
+                    heapq.heappop(queue.waiting)
+                    self._forget(task, queue)
+                elif not self._is_needed(queue, task):
+                    break
+                elif first_parked and first_parked < key:
+                    heapq.heappush(self._put_off, (key, id(queue), queue))
+                    break
+                else:
+                    self._start(queue)
                 yield task, True
             del self._changed[queue]
             if not (queue.waiting or queue.started or queue.assumed):
                 del self._queues[queue.demand]
 
-    def speculate(self, places: int, at_once: bool) -> Iterator[Task]:
-        """At most so many tasks that are likely to be needed, the earliest first.
+    def speculate(self, idle: Width, at_once: bool) -> Iterator[Task]:
+        """Tasks for the idle places, the earliest first.
 
-        With `at_once`, also those that only may be, if a step is meant to drop some rows.
+        A place is worth a task that is nearly sure to be needed. One that costs next to nothing
+        is worth a task that is likely to be, or with `at_once` any that a step might need.
         """
-        queues = [queue for queue in self._queues.values() if queue.waiting]
+        started = 0
+        queues = [queue for queue in self._queues.values() if queue.waiting] if idle.full else []
         for queue in sorted(queues, key=lambda each: each.waiting[0][0]):
-            short = queue.demand.missing(queue.waiting[0][1].item.sort_key)
-            short_after = short - sum(self._expected(queue, task) for _, task in queue.started)
-            while queue.waiting and places:
+            missing = self._missing(queue, queue.waiting[0][1])
+            coming = sum(self._expected(queue, task) for _, task in queue.started)
+            while queue.waiting and started < idle.full:
                 _, task = queue.waiting[0]
                 offer = task.offers[queue.demand]
                 expected = self._expected(queue, task)
-                if short_after <= expected / 2 and not (at_once and offer.guess < offer.most):
+                is_nearly_sure = coming + expected <= missing / 2
+                is_likely = coming + expected / 2 < missing or (
+                    at_once and offer.guess < offer.most
+                )
+                if not (is_nearly_sure or (is_likely and started < idle.efficient)):
                     break
-                short_after -= expected
-                places -= 1
+                coming += expected
+                started += 1
                 yield self._start(queue)
-            if not places:
+            if started == idle.full:
                 return
 
-    def _has_turn(self, queue: _Queue, task: Task) -> bool:
-        """Take the first task out of the heap, if it is sure to be needed, or sure not to be."""
-        if self._is_unwanted(queue, task):
-            heapq.heappop(queue.waiting)
-            self._forget(task, queue)
-            return True
+    def _is_needed(self, queue: _Queue, task: Task) -> bool:
         earlier = bisect_left(queue.started, (task.key,))
-        if earlier and earlier * task.offers[queue.demand].most >= self._missing(queue, task):
-            return False
-        self._start(queue)
-        return True
+        return not earlier or earlier * task.offers[queue.demand].most < self._missing(queue, task)
 
     def _start(self, queue: _Queue) -> Task:
         key, task = heapq.heappop(queue.waiting)

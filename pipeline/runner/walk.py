@@ -78,7 +78,7 @@ class Walk:
         """
         check_in()
         # Rows that are held back make no calls, so they must not keep out the rows that would.
-        if self.window.held_back and self.executor.idle_places:
+        if self.window.held_back and self.executor.idle_places.full:
             capacity += self.window.held_back
         self._capacity = capacity
 
@@ -309,7 +309,7 @@ class Walk:
                 self._ready.extend((task, task.ending) for task in gate.release(flush))
         # Children that are about to start may be all that a demand still lacks.
         is_quiet = not self._ready and not self.window.is_unparking(self._capacity)
-        if is_quiet and self.demands.have_changed:
+        if is_quiet and self.demands.are_due(self.window.first_parked):
             self._meet_demands()
         while not self._ready and self.window.may_unpark(self._capacity):
             self._unpark(self.window.unpark())
@@ -317,7 +317,7 @@ class Walk:
 
     def _meet_demands(self) -> None:
         cancelled: list[tuple[Call, Task]] = []
-        for task, was_held_back in self.demands.decide():
+        for task, was_held_back in self.demands.decide(self.window.first_parked):
             if was_held_back:
                 self._let_on(task)
             elif isinstance(task.call, Request):
@@ -331,9 +331,9 @@ class Walk:
     def _fill_idle_places(self, end: float) -> None:
         if self.window.held_back and not self._wake(flush=True):
             places = self.executor.idle_places
-            # One batch takes hardly longer than a part of it, and several rounds take far longer.
+            # A small batch takes hardly longer than a part of it, unlike several rounds.
             unsent = self.window.held_back + self.window.queued
-            is_small = self.executor.sent + unsent <= self.executor.width
+            is_small = self.executor.sent + unsent <= self.executor.width.efficient
             for task in self.demands.speculate(places, at_once=is_small):
                 self._let_on(task)
             self._run_ready(end, flush=True)

@@ -152,6 +152,11 @@ class Window:
     def park(self, task: Task) -> None:
         heapq.heappush(self._parked, (task.key, task))
 
+    @property
+    def first_parked(self) -> bytes | None:
+        """The key of the earliest task that waits for room."""
+        return self._parked[0][0] if self._parked else None
+
     def may_unpark(self, capacity: int) -> bool:
         return bool(self._parked) and self.may_go_on(self._parked[0][1], capacity)
 

@@ -114,7 +114,7 @@ def total(usages: Iterable[Usage]) -> Usage:
             setattr(result, name, getattr(result, name) + getattr(usage, name))
         result.rounds = dict(Counter(result.rounds) + Counter(usage.rounds))
         result.peak_memory_bytes = max(result.peak_memory_bytes, usage.peak_memory_bytes)
-        result.batch_size = max(result.batch_size, usage.batch_size)
+        result.width = max(result.width, usage.width)
         result.kv_bytes_per_token = max(result.kv_bytes_per_token, usage.kv_bytes_per_token)
         result.memory_budget_bytes = usage.memory_budget_bytes or result.memory_budget_bytes
     return result

@@ -70,3 +70,19 @@ def test_the_losers_in_the_group_that_fills_a_target_count_alike_in_any_order():
             ran = runs.run(Case(steps, rows, {"target": 3}, order=order), folder)
         counted.add(ran["summary"]["metrics"]["b"]["rows"])
     assert len(counted) == 1
+
+
+def test_no_sample_is_asked_for_while_pieces_that_would_fill_its_cap_wait_for_room():
+    prompt = "{{ id }}, {{ _meta.sample }}"
+    steps = [
+        {"name": "a", "prompt": prompt, "sampling": {"temperature": 1, "n": 6}},
+        {"name": "b", "prompt": f"Again {prompt}"},
+        PIECES,
+        {"cap": 1, "by": "id"},
+    ]
+    lists = [[0], [2], [1, 2], [0, 2], [2, 0, 0]]
+    rows = [{"id": f"r{number}", "items": items} for number, items in enumerate(lists)]
+    for order in range(4):
+        case = Case(steps, rows, window=2, order=order)
+        found = disagreement(case)
+        assert not found, describe(case, found)

@@ -11,6 +11,7 @@ from pipeline import JobError, RunError
 from pipeline.commands.bench_timing import sample_session
 from pipeline.job import load_job
 from pipeline.records import Request
+from pipeline.records.engine import Width
 from pipeline.runner.backends import Inspector
 from pipeline.steps.polls import Poll
 from tests import fakes
@@ -303,3 +304,12 @@ def test_the_cost_counts_rows_that_were_started_for_a_value_that_filled(ten):
     steps = [ANSWER, {"keep": "answer"}]
     summary = ten.run(steps=steps, target={"rows": 1, "by": "kind"}, run={"batch_size": 64})
     assert asked(summary)["answer"] == summary["requests"]["generated"] >= 2
+
+
+def test_rows_that_may_be_split_without_limit_still_fill_the_batch(project, submitted, monkeypatch):
+    monkeypatch.setenv("FAKE_STEP_SECONDS", "0.002")
+    monkeypatch.setattr(fakes, "Width", lambda full, _: Width(full, 1))
+    project.input([{"n": n} for n in range(400)])
+    steps = [ANSWER, {"name": "piece", "explode": "[1, 2]"}, {"cap": 600, "by": "1"}]
+    assert project.generated(steps=steps, run={"batch_size": 16}) <= 305
+    assert len(submitted) < 100

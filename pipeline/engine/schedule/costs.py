@@ -12,6 +12,7 @@ TILE = 32
 TILE_SIZES = (TILE, 2 * TILE)
 
 _NEARLY = 0.97  # of a step's rate: a size that comes again is worth the rest, in reused buffers
+_EFFICIENT = 2 / 3  # of the best rate
 
 
 class StepCosts:
@@ -55,6 +56,12 @@ class StepCosts:
 
     def rate(self, tokens: int) -> float:
         return tokens / float(self.seconds(tokens))
+
+    def efficient_batch(self, largest: int) -> int:
+        """The fewest rows that use the device well. Below that, one more costs little."""
+        sizes = np.arange(1, largest + 1)
+        rates = sizes / self._measured(sizes)
+        return int(sizes[np.argmax(rates >= _EFFICIENT * rates.max())])
 
     def observe(self, tokens: int, seconds: float, weight: float) -> None:
         expected = float(self._measured(tokens))
