@@ -141,7 +141,7 @@ class StepLoop:
     @property
     def width(self) -> Width:
         batch_size = self.scheduler.limits.batch_size
-        return Width(batch_size, self.scheduler.costs.efficient_batch(batch_size))
+        return Width(batch_size, min(self.scheduler.costs.efficient_batch, batch_size))
 
     @property
     def pending(self) -> int:

@@ -122,7 +122,7 @@ class Demands:
         """Tasks for the idle places, the earliest first.
 
         A place is worth a task that is nearly sure to be needed. One that costs next to nothing
-        is worth a task that is likely to be, or with `at_once` any that a step might need.
+        is worth a task that is likely to be. With `at_once`, any goes that a step might need.
         """
         started = 0
         queues = [queue for queue in self._queues.values() if queue.waiting] if idle.full else []
@@ -134,10 +134,8 @@ class Demands:
                 offer = task.offers[queue.demand]
                 expected = self._expected(queue, task)
                 is_nearly_sure = coming + expected <= missing / 2
-                is_likely = coming + expected / 2 < missing or (
-                    at_once and offer.guess < offer.most
-                )
-                if not (is_nearly_sure or (is_likely and started < idle.efficient)):
+                is_likely = coming + expected / 2 < missing and started < idle.efficient
+                if not (is_nearly_sure or is_likely or (at_once and offer.guess < offer.most)):
                     break
                 coming += expected
                 started += 1

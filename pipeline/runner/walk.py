@@ -331,9 +331,10 @@ class Walk:
     def _fill_idle_places(self, end: float) -> None:
         if self.window.held_back and not self._wake(flush=True):
             places = self.executor.idle_places
-            # A small batch takes hardly longer than a part of it, unlike several rounds.
+            # Up to this size, one batch is over sooner than a few rounds of small ones.
+            full, efficient = self.executor.width
             unsent = self.window.held_back + self.window.queued
-            is_small = self.executor.sent + unsent <= self.executor.width.efficient
+            is_small = self.executor.sent + unsent <= min(full, 2 * efficient)
             for task in self.demands.speculate(places, at_once=is_small):
                 self._let_on(task)
             self._run_ready(end, flush=True)

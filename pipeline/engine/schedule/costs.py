@@ -57,9 +57,10 @@ class StepCosts:
     def rate(self, tokens: int) -> float:
         return tokens / float(self.seconds(tokens))
 
-    def efficient_batch(self, largest: int) -> int:
+    @property
+    def efficient_batch(self) -> int:
         """The fewest rows that use the device well. Below that, one more costs little."""
-        sizes = np.arange(1, largest + 1)
+        sizes = np.arange(1, self._sizes[-1] + 1)
         rates = sizes / self._measured(sizes)
         return int(sizes[np.argmax(rates >= _EFFICIENT * rates.max())])
 
