@@ -150,3 +150,8 @@ def test_one_slow_step_is_not_blamed_on_drafts(slow_steps, allows):
     for _ in range(slow_steps):
         governor.observe(16, 8, 4, 60.0, prefill=False)
     assert governor.allows(prefill=False) is allows and governor.allows(prefill=True)
+
+
+@pytest.mark.parametrize(("curve", "rows"), [(LINEAR, 1), (CPU, 16), (STEPPED, 26)])
+def test_a_batch_is_efficient_from_two_thirds_of_the_best_rate(curve, rows):
+    assert StepCosts(curve).efficient_batch == pytest.approx(rows, abs=1)
