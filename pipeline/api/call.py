@@ -163,7 +163,7 @@ class _TqdmBar(Watcher):
     def progress(self, summary: Summary) -> None:
         rows = summary["rows"]
         bar = self._bar
-        total = summary["target"] or sum(rows.values())
+        total = summary["target"] or max(sum(rows.values()), bar.total or 0)
         if total != bar.total:  # as when a row is split. Only `reset` resizes the widget.
             began = bar.start_t
             bar.reset(total)

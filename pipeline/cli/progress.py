@@ -40,6 +40,7 @@ class _Lines(Watcher):
         self._began = self._shown = time.monotonic()
         self._tokens: deque[tuple[float, int]] = deque([(0.0, 0)])
         self._text = self._variant = ""
+        self._most_rows = 0  # a row that is skipped or merged is done, but may leave the counts
         self._reused = 0  # rows done before the first answer
         self._first: tuple[float, int] | None = None
 
@@ -52,6 +53,7 @@ class _Lines(Watcher):
     def variant(self, number: int, total: int) -> None:
         self._variant = f"Variant {number} of {total}: "
         self._first = None
+        self._most_rows = 0
 
     def writing(self) -> None:
         self._show("Writing the output")
@@ -63,7 +65,8 @@ class _Lines(Watcher):
         rows = summary["rows"]
         tokens = summary["tokens"]
         seconds = summary["seconds"]["generate"]
-        total = summary["target"] or sum(rows.values())
+        self._most_rows = max(self._most_rows, sum(rows.values()))
+        total = summary["target"] or self._most_rows
         done = rows["kept"] if summary["target"] else total - rows["pending"]
         parts = [f"{done:,}/{total:,} rows"]
         if rows["failed"]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from pipeline.commands.estimate import Estimate, estimate
 from pipeline.executor import Served
 from pipeline.feedback.summary import new_summary
 from pipeline.job import Job
+from pipeline.job.job import TargetByValue
 from pipeline.records import Answer, Request, Score
 from pipeline.records.calls import Result
 from pipeline.runner import advice
@@ -136,8 +138,9 @@ def _as_optimized(
 ) -> tuple[list[tuple[Request, Answer]], Mapping[int, Yield]]:
     """What a run would have asked for the preview's rows, and what they gave each demand."""
     head = first_rows(job, rows)
-    if not job.total_target:
-        head = head.model_copy(update={"target": job.target})
+    if isinstance(job.target, TargetByValue):  # one that no value fills, so that every row counts
+        target = job.target.model_copy(update={"rows": sys.maxsize})
+        head = head.model_copy(update={"target": target})
     asked: list[tuple[Request, Answer]] = []
 
     def note(step: str, item: Item, request: Request, answer: Answer) -> None:

@@ -43,6 +43,7 @@ class Stage(_Flow, Cost, total=False):
     """The finished rows that went into one step, what became of them, and what they cost."""
 
     spared: int  # rows that did not finish it, and that a later step counts as filtered
+    early: int  # of those that it filtered, the rows that were spared an earlier step
     skipped: int  # by its `when`; they are among those that came out
     rounds: list[int]  # of a loop: the rows that ran each
 
@@ -226,9 +227,10 @@ def _funnel(stages: list[Stage]) -> Iterator[str]:
     digits = len(f"{max(max(stage['in'], stage['out']) for stage in stages):,}")
     for stage in stages:
         lost = {
-            "filtered": stage["filtered"],
+            "filtered": stage["filtered"] - stage.get("early", 0),
+            "filtered early": stage.get("early", 0),
             "failed": stage["failed"],
-            "not needed": stage.get("spared", 0),
+            "spared": stage.get("spared", 0),
             "skipped": stage.get("skipped", 0),
         }
         note = "".join(f"   {number:,} {name}" for name, number in lost.items() if number)

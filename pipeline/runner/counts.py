@@ -76,6 +76,8 @@ def funnel(walk: Walk) -> list[Stage]:
         }
         if spared := events[number, "spared"]:
             stage["spared"] = spared
+        if early := events[number, "early"]:
+            stage["early"] = early
         if node.when:
             stage["skipped"] = events[number, "skipped"]
         if isinstance(node.step, Loop):

@@ -133,7 +133,7 @@ class Demands:
                 _, task = queue.waiting[0]
                 offer = task.offers[queue.demand]
                 expected = self._expected(queue, task)
-                is_nearly_sure = coming + expected <= missing / 2
+                is_nearly_sure = coming + expected <= (missing - 1) / 2
                 is_likely = coming + expected / 2 < missing and started < idle.efficient
                 if not (is_nearly_sure or is_likely or (at_once and offer.guess < offer.most)):
                     break

@@ -196,10 +196,10 @@ class Run:
         departed = session.read_input()
         self.summary["departed"] = departed or 0
 
-        def look_ahead(calls: Calls) -> AbstractContextManager[Session]:
+        def look_ahead(job: Job, calls: Calls) -> AbstractContextManager[Session]:
             """Over the stored answers alone, to learn something before anything is generated."""
             return scratch_session(
-                self.job,
+                job,
                 answers,
                 pins,
                 calls,
@@ -232,7 +232,7 @@ class Run:
         """Only now that the job is known to be sound."""
         calls = []
         if self.flags.where is not None:
-            with look_ahead(FUNCTIONS) as ahead:
+            with look_ahead(self.job, FUNCTIONS) as ahead:
                 steps = redoing.calling_steps(plan) if self.flags.fresh else self.flags.redo
                 calls = calls_where(
                     ahead, self.flags.where, steps, self._commit_and_check, self._tell

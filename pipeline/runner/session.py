@@ -151,7 +151,7 @@ class Session:
                 count_and_commit()
 
 
-LookAhead = Callable[[Calls], AbstractContextManager[Session]]
+LookAhead = Callable[[Job, Calls], AbstractContextManager[Session]]
 
 
 @contextmanager
@@ -181,7 +181,9 @@ def first_rows(job: Job, count: int) -> Job:
 
 
 def unoptimized(job: Job) -> Job:
-    return job.model_copy(update={"run": job.run.model_copy(update={"optimize": False})})
+    """The job with every step run for every row, even for those of a value that has enough."""
+    run = job.run.model_copy(update={"optimize": False})
+    return job.model_copy(update={"run": run, "target": job.total_target})
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from pipeline.records import Request, Score, keys
 from pipeline.records.calls import Result
 from pipeline.runner import fingerprint
 from pipeline.runner.backends import Inspector
-from pipeline.runner.session import VALIDATORS, CheckIn, LookAhead
+from pipeline.runner.session import VALIDATORS, CheckIn, LookAhead, unoptimized
 from pipeline.steps.base import Context
 from pipeline.steps.model_step import ModelStep
 from pipeline.store import Answers
@@ -50,7 +50,8 @@ def on_unused_answers(
     now["unused"] = before.get("unused", 0)
     notice = None
     if causes and (stored := answers.count_of_models()):
-        with answers.noting_uses(), look_ahead(VALIDATORS) as session:
+        whole = unoptimized(context.job)  # an answer that is only skipped is not lost to an edit
+        with answers.noting_uses(), look_ahead(whole, VALIDATORS) as session:
             walk = session.walk
             unfit: set[str] = set()
             walk.executor.attach(

@@ -89,7 +89,11 @@ def test_a_row_that_is_dropped_early_is_its_filters(ten):
     for tokens in "prompt_tokens", "completion_tokens":
         assert answer[tokens] == sum(each[tokens] for each in usage)
     told = " ".join(ten.cli("status").output.split())
-    assert "8 not needed" in told and f"tokens out answer 2 {answer['prompt_tokens']}" in told
+    assert (
+        "8 spared" in told
+        and "8 filtered early" in told
+        and f"tokens out answer 2 {answer['prompt_tokens']}" in told
+    )
     assert 'id="cost"' in (ten.run_folder / "report.html").read_text()
 
 
@@ -313,3 +317,13 @@ def test_rows_that_may_be_split_without_limit_still_fill_the_batch(project, subm
     steps = [ANSWER, {"name": "piece", "explode": "[1, 2]"}, {"cap": 600, "by": "1"}]
     assert project.generated(steps=steps, run={"batch_size": 16}) <= 305
     assert len(submitted) < 100
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"steps": [ANSWER, {"keep": "n > 7"}]}, {"steps": [ANSWER], "target": {"rows": 1, "by": "1"}}],
+)
+def test_the_answers_of_a_preview_that_a_run_skips_are_not_blamed_on_an_edit(ten, keys):
+    ten.job(**keys)
+    ten.cli("preview")
+    assert "no longer use" not in ten.cli("run").output
