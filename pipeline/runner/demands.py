@@ -80,7 +80,7 @@ class Demands:
         """A task is no longer under way once it or its children have got to a demand's step."""
         reached = task.children.fork.until if task.children else task.item.step
         for demand, offer in task.offers.items():
-            if has_finished or reached >= demand.step:
+            if has_finished or reached >= offer.until:
                 queue = self._queues[demand]
                 self._remove(task, queue)
                 for each in queue.own_yield, self.yields[demand.step]:

@@ -58,6 +58,7 @@ class Offer(NamedTuple):
     demand: Demand
     most: float  # how many rows this one may have become by then
     guess: float  # at how much of the demand it will meet, until others have shown
+    until: int  # it is under way until it gets to this step
 
 
 class Fork(NamedTuple):

@@ -42,16 +42,16 @@ class Cap(Step):
         return Quota(self.context.index.quotas, self.number, self.most, reason)
 
     def share_of(self, item: Item) -> Share:
-        within = item.share.name if item.share else None
         value = self.by.evaluate(item)
-        return self._quota.share(value_key(value), brief(value), within)
+        return self._quota.share(value_key(value), brief(value))
 
     def apply(self, item: Item) -> Routine[None]:
         share = self.share_of(item)
-        share.arrive(item.sort_key)
-        try:
+        if item.share:  # `target.by` may yet hide it, so no later row can count on it
             yield Turn()
-        finally:
+        else:
+            share.arrive(item.sort_key)
+            yield Turn()
             share.leave(item.sort_key)
         if not share.claim(item.sort_key):
             raise Filtered(share.reason)

@@ -165,7 +165,9 @@ def add_wait(
         demand = demand_of(item)
         if not demand:
             return None
-        return Offer(demand, most_rows(), passing * min(most_rows(), _USUAL_PIECES))
+        # Under `target.by`, a row has met a quota only once it has had its turn there.
+        until = step + 1 if item.share and item.share.step > step else step
+        return Offer(demand, most_rows(), passing * min(most_rows(), _USUAL_PIECES), until)
 
     reach.add_check(place, offer)
 

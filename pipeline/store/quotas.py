@@ -63,8 +63,8 @@ class Quota:
         # The sort keys of the rows that have come, and wait for their turn to be counted.
         self.arrived = defaultdict["Share", list[bytes]](list)
 
-    def share(self, key: str, value: str, within: str | None = None) -> Share:
-        return Share(self, f"{self.step} {key}", value, within)
+    def share(self, key: str, value: str) -> Share:
+        return Share(self, f"{self.step} {key}", value)
 
     def counts(self) -> Iterator[tuple[str, int]]:
         """Each value that has been noted, with its rows."""
@@ -78,9 +78,6 @@ class Share:
     quota: Quota
     name: str
     value: str = field(compare=False)  # as the user is shown it
-    # Under `target.by`, a row that has come may yet be hidden from a `cap`. Then so are the later
-    # rows with its value for the target, so only those can count on it.
-    within: str | None = None
 
     @property
     def step(self) -> int:

@@ -86,3 +86,17 @@ def test_no_sample_is_asked_for_while_pieces_that_would_fill_its_cap_wait_for_ro
         case = Case(steps, rows, window=2, order=order)
         found = disagreement(case)
         assert not found, describe(case, found)
+
+
+def test_a_cap_counts_the_rows_under_way_whatever_their_value_for_the_target():
+    sampling = {"temperature": 1, "n": 2}
+    steps = [
+        {"explode": "[0, 1, 2]", "name": "piece"},
+        {"name": "a", "prompt": "{{ _meta.id }}"},
+        {"name": "b", "prompt": "{{ _meta.id }}, {{ _meta.sample }}", "sampling": sampling},
+        {"cap": 1, "by": "1"},
+    ]
+    for order in range(4):
+        case = Case(steps, [{"id": "r0"}], {"target": {"rows": 3, "by": "piece"}}, order=order)
+        found = disagreement(case)
+        assert not found, describe(case, found)

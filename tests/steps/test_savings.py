@@ -327,3 +327,9 @@ def test_the_answers_of_a_preview_that_a_run_skips_are_not_blamed_on_an_edit(ten
     ten.job(**keys)
     ten.cli("preview")
     assert "no longer use" not in ten.cli("run").output
+
+
+def test_a_cap_under_a_target_still_asks_only_for_what_it_lacks(ten, monkeypatch):
+    monkeypatch.setenv("FAKE_STEP_SECONDS", "0.0001")
+    steps = [ANSWER | {"sampling": SAMPLED}, {"cap": 2, "by": "n"}]
+    assert ten.generated(steps=steps, target={"rows": 100, "by": "kind"}) == 20
