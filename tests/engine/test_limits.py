@@ -172,7 +172,7 @@ def test_a_short_answer_is_never_stopped_for_a_loop(smol):
 
 def test_the_watch_reads_characters_that_tokens_split(smol, monkeypatch):
     seen = []
-    monkeypatch.setattr("pipeline.text.completion.has_loop", seen.append)
+    monkeypatch.setattr("pipeline.text.watches.has_loop", seen.append)
     script = "a🦊 語é fox " * 60
     tokens = tokenizer_of(smol).encode(script)
     watch = LoopWatch(tokenizer_of(smol), 0)

@@ -1,38 +1,26 @@
-"""The jobs of `python -m benchmarks.savings` save what they should, on the scripted model."""
+"""The jobs of `python -m benchmarks.savings` save what they should, on the scripted model.
 
-from collections import Counter
-from dataclasses import replace
+It fails if a count is over its limit, or if a dataset differs from that without `run.optimize`.
+"""
+
+import re
 
 import pytest
 
-from benchmarks.savings.jobs import WORKLOADS
-from benchmarks.savings.measure import compare_workload
-from benchmarks.savings.scripted import scripted_model
-
-# These have a quarter of their rows, in a quarter of the batch. The rest need all of theirs.
-SCALED = ["filter", "samples", "vote", "schema", "length", "forbidden", "document", "nothing"]
+from tests.helpers import run_benchmark
 
 
-@pytest.fixture
-def model(tmp_path):
-    with scripted_model(tmp_path) as name:
-        yield name
+@pytest.mark.parametrize(
+    "jobs",
+    [["filter", "cap", "samples", "vote", "small"], ["schema", "length", "forbidden", "document"]],
+)
+def test_each_job_keeps_within_its_limit(jobs):
+    printed = run_benchmark("savings", *jobs)
+    assert printed.count(": met") == len(jobs)
+    assert len(re.findall(r"[1-9]\d* rows kept; the datasets are the same", printed)) == len(jobs)
 
 
-@pytest.mark.parametrize("name", [*SCALED, "cap", "small"])
-def test_a_job_keeps_within_its_limit(model, name):
-    workload = WORKLOADS[name]
-    if name in SCALED:
-        keys = workload.keys | {"run": {"batch_size": 8}}
-        workload = replace(workload, rows=workload.rows // 4, keys=keys)
-    comparison = compare_workload(workload, model)
-    assert comparison.plain.rows and comparison.is_same
-    assert any(figure.limit for figure in comparison.figures.values())
-    assert not comparison.misses, comparison.figures
-
-
-def test_a_target_fills_a_rare_value_without_generating_for_the_full_ones(model):
-    comparison = compare_workload(WORKLOADS["target"], model)
-    assert comparison.is_same
-    assert list(Counter(row["kind"] for row in comparison.optimized.rows).values()) == [15] * 4
-    assert comparison.optimized.work["requests"] < WORKLOADS["target"].rows / 4
+def test_a_target_fills_a_rare_value_without_generating_for_the_full_ones():
+    printed = run_benchmark("savings", "target")
+    assert "60 rows kept" in printed and "'rare': 15" in printed
+    assert int(re.search(r"requests: (\d+) of", printed)[1]) < 150

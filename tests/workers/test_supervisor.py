@@ -12,6 +12,7 @@ import pytest
 from pipeline.feedback.errors import JobError, RunError
 from pipeline.job import Cluster
 from pipeline.records import Answer, Usage
+from pipeline.records.engine import Width
 from pipeline.workers import (
     Ready,
     Restart,
@@ -48,7 +49,7 @@ def is_gone(pid):
 
 def test_no_figure_of_an_engine_is_lost_in_the_totals():
     figures = {field.name: number for number, field in enumerate(fields(Usage), 1)}
-    usage = Usage(**figures | {"rounds": {2: 3}})
+    usage = Usage(**figures | {"rounds": {2: 3}, "width": Width(8, 4)})
     assert total([Usage(), usage]) == usage
 
 
