@@ -137,6 +137,8 @@ class Plan:
         for table in self.tables:
             if table in columns:
                 raise JobError(f"{job.where('tables', table)}: the input has a column of this name")
+        if "_meta" in columns:
+            self._check_earlier_meta_stays()
         given = [*columns, *self.tables, "row", "_meta"]
         spare: list[str] = []
         for step, visible in self._visible.items():
@@ -164,6 +166,15 @@ class Plan:
             _check_needs(self.target.by, early, [])
         lint(self._visible, columns)
         lint_images(self.steps, self.context.index.spool.first_columns())
+
+    def _check_earlier_meta_stays(self) -> None:
+        """`_meta.input` tells a row's split, and a step of that name would write over it."""
+        for step in self.steps:
+            if step.name == "input" and (step.is_optional or isinstance(step, ModelStep)):
+                raise JobError(
+                    f"{step.where('name')}: _meta.input is taken by the notes of the job that "
+                    "wrote these rows, so choose another name"
+                )
 
     def check_reads(self, expression: Compiled) -> None:
         """Refuse an expression that needs a column which no row has at any step."""

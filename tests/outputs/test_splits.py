@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from pipeline.feedback.errors import JobError
 from pipeline.job.output import Split
 from pipeline.steps.exports.splits import split_of
 from tests import fakes
@@ -91,6 +92,16 @@ def test_held_out_files_are_known_by_their_usual_names(project, train, held_out,
     project.input(["Hold"], f"data/{held_out}")
     project.run(input="data", steps=KEEP, output="set")
     assert splits(project, "set") == {"train": {"Learn"}, split: {"Hold"}}
+
+
+@pytest.mark.parametrize("step", [{}, {"set": "1 / 0", "optional": True}])
+def test_no_step_writes_over_the_note_that_a_row_is_held_out(project, step):
+    project.input(["Learn"], "data/train.jsonl")
+    project.input(["Hold"], "data/test.jsonl")
+    project.run(input="data", steps=[step | {"name": "input"}], output="plain.jsonl")
+    project.run(steps=KEEP, output="all.jsonl")
+    with pytest.raises(JobError, match=r"steps\.0\.name: _meta\.input is taken"):
+        project.run(input="all.jsonl", steps=[step | {"name": "input"}], output="set")
 
 
 def test_a_workbook_is_held_out_as_any_table_is(project):
