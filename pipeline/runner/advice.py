@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from pipeline import outputs
 from pipeline.feedback.wording import size
-from pipeline.records import Image
+from pipeline.inputs.files import is_table
+from pipeline.job import Input
 from pipeline.records.values import find_column
 from pipeline.steps.exports import Export
 from pipeline.steps.plan import Plan
@@ -23,13 +25,17 @@ def on_identity(plan: Plan, index: Store) -> str | None:
     columns = index.facts.columns
     has_id = spec.id or find_column(columns, "id") or find_column(columns, "custom_id")
     sampled = any(step.spec.sampling.temperature for step in plan.model_steps)
-    is_picture = "path" in columns and isinstance(index.spool.first_columns().get("image"), Image)
-    if has_id or is_picture or not sampled or not (spec.path or spec.dataset):
+    if has_id or not sampled or not (spec.dataset or _begins_with_table(spec, index)):
         return None
     return (
         "Rows have no id, so each is known by all its columns, and editing one would "
         "sample its answers again. Set input.id to a column that identifies a row."
     )
+
+
+def _begins_with_table(spec: Input, index: Store) -> bool:
+    """The row of a document, a workbook or a picture is known again without an id."""
+    return bool(spec.path) and is_table(Path(index.spool.row(1).file))
 
 
 def on_repeated_columns(plan: Plan, index: Store) -> str | None:

@@ -49,6 +49,16 @@ def test_check_counts_each_hosts_requests_and_makes_none(project, server, other_
     assert (len(server.bodies), len(other_server.bodies)) == (2, 12)
 
 
+def test_check_asks_for_an_id_only_where_an_edit_would_sample_again(project, server):
+    project.input([{"text": "Alpha"}])
+    project.job(prompt="{{ text }}", sampling={"temperature": 1})
+    assert "no id" in project.cli("check").output
+    project.write("notes/a.md", "Alpha")
+    project.job(input="notes")
+    said = project.cli("check").output
+    assert "is valid" in said and "no id" not in said
+
+
 SAMPLED = {"name": "a", "prompt": "{{ first }}", "sampling": {"temperature": 1, "n": 3}}
 
 
