@@ -3,7 +3,7 @@
 A loop is a long, unbroken stretch that says nothing new: every passage in it has just been said
 twice or more. A refrain is broken by the next verse, a table by the next value, and code by the
 next name. Text around a stretch can only lengthen it, so a loop in the last `WINDOW` characters of
-an answer is a loop in the whole. docs/loops.md has the measurements behind the sizes.
+an answer is a loop in the whole. `benchmarks/loops.py` measures the sizes' false alarms.
 """
 
 import re

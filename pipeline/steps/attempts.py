@@ -23,7 +23,7 @@ from pipeline.store.redos import Redo
 from pipeline.templates import Condition, RenderError
 
 # Greedy decoding would repeat an answer, so where the job leaves the choice, a retry samples.
-# docs/answers.md has the measurements behind these.
+# On prompts that made SmolLM2 loop, this penalty left half as many loops as one of 0.6.
 RETRY_TEMPERATURE = 0.7
 RETRY_TOP_P = 0.95
 RETRY_PRESENCE_PENALTY = 1.2
