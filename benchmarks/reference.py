@@ -6,7 +6,8 @@ python -m benchmarks.reference --jobs 2000 --against FOLDER
 Each job runs without `run.optimize` and with it. The last lines count how often work was saved.
 
 With --against, the comparison is with the `pipeline` package in that folder instead. This tree must
-give the same results from that one's checkpoint, with nothing asked again, and from scratch.
+give the same results from that one's checkpoint, with nothing asked again, and from scratch. These
+jobs avoid what CHANGELOG.md lists, so each difference from 0.2.0 is a fault or is missing there.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Makes a job, its input and a way to run it, from a seed."""
 
 import random
+import re
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
@@ -152,7 +153,7 @@ class Case:
 
 
 def make_case(seed, is_portable=False):
-    """A portable case has only what 0.2.0 had: no `python` step that asks, for one."""
+    """A portable case has only what 0.2.0 had, and nothing that the changelog says has changed."""
     rng = random.Random(seed)
     writer = Writer(rng, is_portable)
     scope = Scope(dict(INPUT_COLUMNS))
@@ -380,14 +381,17 @@ class Writer:
         if self.chance(0.1):
             return "round" if scope.loops else "_meta.sample"
         name = self.column(scope, "number", "digit", "object", "text", "list")
+        text = f"({name} or '0')" if self.is_portable else name  # 0.2.0 took null for a text
         plain = {
             "number": name,
-            "digit": f"({name} | int)",
+            "digit": f"({text} | int)",
             "object": f"{name}.score",
-            "text": f"({name} | wordcount)",
+            "text": f"({text} | wordcount)",
             "list": f"({name} | length)",
         }[scope.columns[name]]
-        forms = ["{}", "{}", "{}", "({} | default(1))", "({} | default(1))", "(2 // {})"]
+        # In 0.2.0, a plain `default` left null as it was.
+        default = "({} | default(1, true))" if self.is_portable else "({} | default(1))"
+        forms = ["{}", "{}", "{}", default, default, "(2 // {})"]
         return self.rng.choice(forms).format(plain)
 
     def condition(self, scope):
@@ -407,7 +411,10 @@ class Writer:
         if not self.is_portable and self.chance(0.25):
             return self.rng.choice(NEWER_CLAUSES[kind]).replace("@", name)
         settling, other = TEXT_CLAUSES if kind == "text" else OBJECT_CLAUSES
-        return self.rng.choice(settling if self.chance(0.75) else other).replace("@", name)
+        clause = self.rng.choice(settling if self.chance(0.75) else other)
+        if self.is_portable and kind == "text":  # 0.2.0 took null for a text
+            clause = re.sub(r"(?<!_meta\.)@", "(@ or '')", clause)
+        return clause.replace("@", name)
 
     def value(self, scope):
         return self.column(scope, "text", "digit") if self.chance(0.25) else self.number(scope)
@@ -428,11 +435,12 @@ class Writer:
             n = 1
         form = form or self.rng.choice(FORMS)
         prompt = f"Step {self.count}: {{{{ {self.value(scope)} }}}}"
-        if self.chance(0.3):
+        # 0.2.0 kept an empty text, and took no answer for a loop.
+        if self.chance(0.3) and (form in ("choices", "schema") or not self.is_portable):
             prompt += f" {SHAKY}"
         if self.chance(0.5):
             prompt += f" {WORDY}"
-        if self.spoils and self.chance(0.6):
+        if self.spoils and self.chance(0.6) and not self.is_portable:
             prompt += f" {SPOILED}"
 
         step = self.gold(scope)
@@ -449,6 +457,9 @@ class Writer:
                 prompt += f" {UNIQUE}"
             if self.chance(0.3):
                 step["retries"] = self.rng.randint(0, 1)
+
+        if self.is_portable:  # a stored failure holds only under its own limit
+            step["sampling"] = {"max_tokens": 512} | step.get("sampling", {})
 
         tools = {"tools": [f"{FUNCTIONS}:halve"], "tool_rounds": 2}
         kind, keys = {

@@ -34,10 +34,15 @@ def outcome(case, folder):
     return {
         "dataset": ran["kept"],
         "column order": [list(row) for row in ran["kept"]],
-        "rejected": sorted(ran["rejected"], key=json.dumps),  # the docs give them no order
+        "rejected": sorted(map(_unworded, ran["rejected"]), key=json.dumps),  # in no set order
         "funnel": [[each.get(name) for name in _FUNNEL] for each in summary["funnel"]],
         "rows": summary["rows"],
         "metrics": json.loads(json.dumps(summary["metrics"])),
         "generated": summary["requests"]["generated"],
         "calls": ran["calls"],
     }
+
+
+def _unworded(rejected):
+    """A release may word a reason anew."""
+    return rejected | {"reason": None}
