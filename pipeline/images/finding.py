@@ -115,7 +115,8 @@ class Finder:
         for file in files:
             if self.known.watch(file):
                 return self.known.pages(file, public_name(path))
-        raise Unusable(f"{abridged(path, 200)}: there is no such file in the input's folder")
+        folders = "the input's folder or the job's" if is_named else "the input's folder"
+        raise Unusable(f"{abridged(path, 200)}: there is no such file in {folders}")
 
     def _is_allowed(self, file: Path) -> bool:
         try:

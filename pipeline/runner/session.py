@@ -75,6 +75,7 @@ class Session:
         self._tell = tell
         self._models: ModelBackends | None = None
         index.image_files.forget_changed()
+        structs = source.structs()
         context = Context(
             job,
             pins,
@@ -82,7 +83,8 @@ class Session:
             index,
             answers,
             tell=once_each(tell),
-            structs=source.structs(),
+            input_files=structs.keys(),
+            structs=structs,
             surroundings=source.surroundings,
             extractions=indexing.extractions_of(job, answers, index, tick),
             retry_failed=retry_failed,

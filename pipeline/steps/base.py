@@ -172,6 +172,7 @@ class Context:
     index: Store  # whose ledgers remember the rows so far
     answers: Answers  # for their notes; a step gets an answer only by yielding a call
     tell: Tell = lambda notice: None  # shows the user a text, unless it has already
+    input_files: Collection[str] = ()  # as rows name them
     structs: Mapping[str, Collection[str]] = field(default_factory=dict)  # columns, by input file
     surroundings: Callable[[str], Surroundings] = lambda file: Surroundings((), ())  # by input file
     padded_by_steps: list[str] = field(default_factory=list)  # other columns that hold structs

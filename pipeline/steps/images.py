@@ -41,6 +41,8 @@ class ImageSource:
             self._compiled = step.compile(expression_or_template, source, *keys)
             constants = self._compiled.tree.find_all(nodes.Const)
             self._named = {each.value for each in constants if isinstance(each.value, str)}
+        elif flaw := self._flaw_for_all_rows():
+            raise JobError(f"{step.where(*keys)}: {flaw}")
 
     def of(self, scope: RowScope) -> list[Image]:
         item = item_of(scope)
@@ -49,6 +51,18 @@ class ImageSource:
         if self._is_absent(scope):
             return []
         return found(self._context, item, self._compiled.evaluate(scope), self._named)
+
+    def _flaw_for_all_rows(self) -> Unusable | None:
+        """A path starts from each input file's folder, so it may serve only some of them."""
+        flaw = None
+        for file in self._context.input_files:
+            try:
+                self._context.image_finder(file).find(self._source, self._named)
+            except Unusable as error:
+                flaw = flaw or error
+            else:
+                return None
+        return flaw
 
     def _is_absent(self, scope: RowScope) -> bool:
         """Whether it is a column that this row lacks, where a table would hold null."""

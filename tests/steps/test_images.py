@@ -342,6 +342,39 @@ def test_the_job_may_name_an_image_anywhere(project, submitted):
     assert seen(submitted) == [[[3, 3]]]
 
 
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"images": "logo.png"}, "images.*: logo.png: there is no such file in .* the job's"),
+        ({"images": ["a.png", "torn.png"]}, "images.*: torn.png: the file is damaged"),
+        ({"images": "data:text/plain,hello"}, "images.*not a PNG"),
+        ({"images": "logo.png", "input": {"repeat": 2}}, "images.*no such file"),
+        ({"messages": [{"role": "user", "images": ["logo.png"]}]}, "messages.*no such file"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image", "image": "logo.png"}]}]},
+            "messages.*no such file",
+        ),
+        ({"output": {"path": "out", "format": "chat", "images": "logo.png"}}, "output.*no such"),
+    ],
+)
+def test_an_unusable_image_that_the_job_spells_out_is_refused(project, submitted, keys, cause):
+    save(project, "a.png")
+    project.write("torn.png", "Not a picture.")
+    project.input([{"prompt": "Describe."}])
+    with pytest.raises(pipeline.JobError, match=rf"job.yaml:\d+: {cause}"):
+        project.run(**keys)
+    assert not submitted
+
+
+def test_an_image_that_the_job_spells_out_may_lie_beside_only_some_inputs(project, submitted):
+    save(project, "data/b/logo.png", 5)
+    for folder in "ab":
+        project.input([{"prompt": "Describe."}], f"data/{folder}/in.jsonl")
+    project.run(input="data/*/in.jsonl", images="logo.png", run=TOLERANT)
+    assert seen(submitted) == [[[5, "Describe."]]]
+    assert "no such file" in reasons(project)[0]
+
+
 # Changes
 
 
