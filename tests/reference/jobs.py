@@ -381,13 +381,13 @@ class Writer:
         if self.chance(0.1):
             return "round" if scope.loops else "_meta.sample"
         name = self.column(scope, "number", "digit", "object", "text", "list")
-        text = f"({name} or '0')" if self.is_portable else name  # 0.2.0 took null for a text
+        value = f"({name} or '0')" if self.is_portable else name  # 0.2.0's filters left no null
         plain = {
             "number": name,
-            "digit": f"({text} | int)",
+            "digit": f"({value} | int)",
             "object": f"{name}.score",
-            "text": f"({text} | wordcount)",
-            "list": f"({name} | length)",
+            "text": f"({value} | wordcount)",
+            "list": f"({value} | length)",
         }[scope.columns[name]]
         # In 0.2.0, a plain `default` left null as it was.
         default = "({} | default(1, true))" if self.is_portable else "({} | default(1))"
