@@ -1,0 +1,1 @@
+"""Every command, step, reader and output, timed beside its plainest peer."""
