@@ -10,7 +10,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -64,7 +64,13 @@ KNOWN = (
 
 def file_format(path: Path) -> str | None:
     name = path.name.strip().lower()
-    return _FORMATS.get(Path(COMPRESSED.sub("", name)).suffix) or READERS.get(Path(name).suffix)
+    return _FORMATS.get(_suffix(COMPRESSED.sub("", name))) or READERS.get(_suffix(name))
+
+
+def _suffix(name: str) -> str:
+    """As a `Path` has it. Making one would be most of the work of listing a folder."""
+    stem, dot, extension = name.rpartition(".")
+    return dot + extension if stem else ""
 
 
 def is_table(path: Path) -> bool:
@@ -313,9 +319,8 @@ def place_of(path: Path, base: Path) -> str:
     return path_as_text(os.path.relpath(path, base) if is_near else path)
 
 
-def names_of(paths: Iterable[Path], base: Path) -> dict[Path, str]:
-    """The path of a file within `base`, and the name alone of any other. A repeat is numbered."""
-    places = {path: place_of(path, base) for path in paths}
+def names_of(places: dict[Path, str]) -> dict[Path, str]:
+    """The place of a file in the job's folder, and the name of any other. A repeat is numbered."""
     inside_first = sorted(places, key=lambda path: public_name(places[path]) != places[path])
     counts: Counter[str] = Counter()
     names = {}

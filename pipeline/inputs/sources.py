@@ -7,6 +7,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice, product
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -103,6 +104,11 @@ class Source(ABC):
             if not (files.is_table(path) or has_image_suffix(path.name))
         }
 
+    @cached_property
+    def real_files(self) -> set[Path]:
+        """Its files, wherever links lead."""
+        return {file.resolve() for file in self.files.values()}
+
     def rows(
         self, extractions: Extractions | None = None, tick: Tick | None = None
     ) -> Iterator[Row]:
@@ -167,10 +173,12 @@ class _Files(Source):
         _check_encoding(spec.encoding)
         found = [files.find(pattern, spec) for pattern in patterns]
         by_path = {file.path: file for listing in found for file in listing.files}
-        names = files.names_of(sorted(by_path), base)
-        self._listed = {names[path]: by_path[path] for path in sorted(by_path)}
+        paths = sorted(by_path)
+        place_by_path = {path: files.place_of(path, base) for path in paths}
+        names = files.names_of(place_by_path)
+        self._listed = {names[path]: by_path[path] for path in paths}
         self._stamps = {name: stamp_of(file.path) for name, file in self._listed.items()}
-        places = {name: files.place_of(path, base) for path, name in names.items()}
+        places = {name: place_by_path[path] for path, name in names.items()}
         self._patterns = patterns
         self._options = Options(
             spec.encoding,
@@ -192,7 +200,7 @@ class _Files(Source):
         super().__init__(spec, ", ".join(given), identity)
         self.files = {name: file.path for name, file in self._listed.items()}
         self.places = {name: place for name, place in places.items() if name != place}
-        self._remarks += [*_on_unused_keys(spec, sorted(by_path)), *_on_skipped(found, base)]
+        self._remarks += [*_on_unused_keys(spec, paths), *_on_skipped(found, base)]
 
     def schema(self) -> dict[str, pa.DataType]:
         declared: dict[str, list[pa.DataType]] = {}
@@ -226,10 +234,8 @@ class _Files(Source):
                 )
 
     def would_read(self, path: Path) -> bool:
-        target = path.resolve()
-        return any(files.would_find(pattern, path) for pattern in self._patterns) or any(
-            file.resolve() == target for file in self.files.values()
-        )
+        is_listed = path.resolve() in self.real_files
+        return is_listed or any(files.would_find(pattern, path) for pattern in self._patterns)
 
     def _read(self, extractions: Extractions) -> Iterator[Row]:
         options = replace(self._options, extractions=extractions)

@@ -22,7 +22,7 @@ def check_own_output_unread(job: Job, source: inputs.Source) -> None:
     folders = locate(job)
     readers = [("input", job.input, source), *_side_inputs(job)]
     reviews = job.reviews_file and job.reviews_file.resolve()
-    if reviews and any(file.resolve() == reviews for file in source.files.values()):
+    if reviews in source.real_files:
         raise JobError(
             f"{job.where('input')}: {reviews} holds this job's own verdicts; "
             "read it in another job, or set `reviews` to another file"
@@ -38,7 +38,7 @@ def _check_unread(output: Output, where: str, folders: Folders, readers: list[_R
     names.update(outputs.file_names_of(output))
     dataset = {(output.path / name).resolve() for name in names}
     for key, spec, reader in readers:
-        read = {file.resolve() for file in reader.files.values()}
+        read = reader.real_files
         # The user's own file in an output folder, such as a test set, may be named.
         names_each_file = key != "input" and spec.path and all(map(Path.is_file, spec.path))
         if read & dataset or (not names_each_file and reader.would_read(output.path)):
@@ -73,5 +73,5 @@ def _side_inputs(job: Job) -> Iterator[_Reader]:
 
 
 def _any_in(files: set[Path], folder: Path) -> bool:
-    real = folder.resolve()
-    return any(file.is_relative_to(real) for file in files)
+    real = folder.resolve().parts
+    return any(file.parts[: len(real)] == real for file in files)
