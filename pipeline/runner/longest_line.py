@@ -6,6 +6,7 @@ import heapq
 import json
 import string
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from pipeline.system.encoding import is_text
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+MEASURED_FORMATS = ("chat", "preference")
 COUNTED_BYTES = 8 * 2**20  # of a larger dataset, only the lines that are likeliest to be longest
 
 _BATCH = 256
@@ -31,6 +33,13 @@ Line = dict[str, Any]
 
 class _Uncounted(Exception):
     """Why no figure can be given."""
+
+
+def load_tokenizer(context: Context) -> None:
+    """Take the seconds now that `longest_line` would take, if an output is going to need it."""
+    if any(output.format in MEASURED_FORMATS for output in context.job.outputs):
+        with suppress(_Uncounted):
+            _tokenizer(context)
 
 
 def longest_line(

@@ -15,7 +15,7 @@ from pipeline.images.files import Unusable
 from pipeline.job import Job, Output
 from pipeline.records import values
 from pipeline.records.rows import Placement
-from pipeline.runner.longest_line import longest_line
+from pipeline.runner.longest_line import MEASURED_FORMATS, longest_line
 from pipeline.steps.exports import Export
 from pipeline.steps.plan import Plan
 from pipeline.store import Outcome, Status, Store
@@ -53,7 +53,7 @@ def publish(
                 raise RunError("\n".join([str(error), *notices])) from None
             notices += map(export.about, losses + written.notices)
             dataset = Dataset(path=str(written.path), rows=counts)
-            if spec.format in ("chat", "preference") and written.files:
+            if spec.format in MEASURED_FORMATS and written.files:
                 longest = longest_line(plan.context, spec.format, written.files, bool(info.images))
                 dataset["longest_line"] = longest
             datasets.append(dataset)

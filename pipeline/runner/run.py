@@ -25,6 +25,7 @@ from pipeline.runner.backends import ModelBackends, text_of
 from pipeline.runner.claims import claimed
 from pipeline.runner.counts import causes, check_error_rate, count_metrics
 from pipeline.runner.log import log, logged
+from pipeline.runner.longest_line import load_tokenizer
 from pipeline.runner.models import Pins, check_extras, served_models, settings_of
 from pipeline.runner.publishing import publish, write_rejected
 from pipeline.runner.redoing import RunFlags
@@ -78,6 +79,7 @@ class Run:
         self._sampled = -math.inf
         self._measured = -math.inf
         self._advised = False
+        self._has_loaded_tokenizer = False
         self._relay = once_each(self._tell, most=None)  # so that rows' warnings crowd none out
 
     def execute(self) -> Summary:
@@ -283,6 +285,7 @@ class Run:
 
         def check_in() -> None:
             self._check_stop()
+            self._load_beside_model(session.walk)
             self._sample_now_and_then(session.walk)
 
         def generate() -> None:
@@ -312,6 +315,13 @@ class Run:
     def _has_new_verdicts(self, plan: Plan) -> bool:
         """Whether the user has reviewed rows since the plan was made."""
         return read_reviews(self.job.reviews_file).version != plan.context.reviews.version
+
+    def _load_beside_model(self, walk: Walk) -> None:
+        """While the engine's process loads the model, this one has nothing else to do."""
+        if walk.executor.sent and not self._has_loaded_tokenizer:
+            self._has_loaded_tokenizer = True
+            with self._signals.immediate():
+                load_tokenizer(walk.plan.context)
 
     def _sample_now_and_then(self, walk: Walk) -> None:
         # Measuring first imports the statistics, which is best done while the model loads.

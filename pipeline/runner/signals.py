@@ -54,6 +54,17 @@ class Signals:
             self._deferring = was_deferring
         self.check()
 
+    @contextmanager
+    def immediate(self) -> Iterator[None]:
+        """Within `deferred`, around slow work that can be dropped anywhere."""
+        was_deferring = self._deferring
+        self._deferring = False
+        try:
+            self.check()
+            yield
+        finally:
+            self._deferring = was_deferring
+
     def _raise(self, number: int, _: FrameType | None) -> None:
         if self.caught is None:
             self.caught = Interrupted(number)

@@ -1,6 +1,7 @@
 """The longest line of a dataset, against what each trainer makes of it."""
 
 import json
+import signal
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import pytest
 from tokenizers import ByteLevelBPETokenizer, processors
 
 from pipeline.runner import longest_line
+from pipeline.steps.tokenizers import Tokenizers
 from tests.conftest import ROOT
 from tests.outputs.helpers import CLOCK, assistant, user
 
@@ -113,3 +115,18 @@ def test_it_is_counted_without_mlx(project):
         "; assert not {'mlx', 'mlx_lm'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_the_tokenizer_loads_before_the_rows_are_done_and_gives_way_to_ctrl_c(project, monkeypatch):
+    went_on = []
+
+    def interrupted(*arguments, **keywords):
+        signal.raise_signal(signal.SIGINT)
+        went_on.append(True)
+
+    monkeypatch.setattr(Tokenizers, "of_model", interrupted)
+    monkeypatch.setenv("FAKE_STEP_SECONDS", "0.01")
+    slow = {"prompt": "{{ a }} [[slow]]", "sampling": {"max_tokens": 200}}
+    project.job(steps=[slow], output=CHAT)
+    assert project.cli("run").exit_code == 130
+    assert not went_on and project.status()["rows"]["pending"] == len(ROWS)
