@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, PriorityQueue, SimpleQueue
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from pipeline.records import Request
 from pipeline.records.calls import Call, Result
@@ -28,13 +28,12 @@ class _Withdrawn(BaseException):
     """Unwinds one call, past every `except Exception`."""
 
 
-@dataclass(order=True)
-class _Task(Generic[C]):
+class _Task(NamedTuple, Generic[C]):
     """One submission of a call. A key that is withdrawn and submitted again has a new one."""
 
     urgency: tuple[int, int]
-    arrival: int
-    call: C = field(compare=False)
+    arrival: int  # no two are equal, so sorting never compares the calls
+    call: C
 
 
 @dataclass

@@ -80,6 +80,13 @@ def decode(image: Image, longest_side: int | None = None) -> PIL.Image.Image:
         return _as_seen(file, longest_side)
 
 
+def check(image: Image) -> None:
+    """Raises whatever `decode` would."""
+    with _opened(image, bytes_of(image)) as file:
+        file.draft(None, (1, 1))  # all of a JPEG's data is read even for a fraction of its size
+        _as_seen(file, None)
+
+
 def bounded(width: int, height: int, longest_side: int | None) -> tuple[int, int]:
     """The size that `decode` gives an image of this size."""
     factor = min((longest_side or math.inf) / max(width, height), 1)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, TypeVar
 
 from pipeline.records import Request
@@ -216,5 +217,6 @@ TABLE: tuple[Quirk, ...] = (
 )
 
 
-def rows(kind: type[T]) -> list[T]:
-    return [row for row in TABLE if isinstance(row, kind)]
+@cache  # each request and reply looks up several kinds
+def rows(kind: type[T]) -> tuple[T, ...]:
+    return tuple(row for row in TABLE if isinstance(row, kind))

@@ -182,6 +182,8 @@ class Item:
     @property
     def images_shown(self) -> list[Image]:
         """Those in its steps' conversations, each once."""
+        if not self.exchanges:
+            return []
         messages = (message for each in self.exchanges.values() for message in each.messages)
         return distinct(images_of(messages))
 

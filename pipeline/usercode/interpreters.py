@@ -102,7 +102,8 @@ class Caller:
         result = self._exchange(interpreter, call, timeout * self._stretches(call))
         if result.kind == "asked":
             self._waiting.add(call.key)
-        if call.key:  # an inspection is not stored, so what it read goes with the first result
+        # An inspection is not stored, so what it read goes with the first result.
+        if call.key and interpreter.files:
             result = replace(result, files=interpreter.files)
             interpreter.files = {}
         if not self._is_idle:

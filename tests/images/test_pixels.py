@@ -164,10 +164,11 @@ def test_a_standard_fax_is_not_squashed():
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("share", [0, 0.005, 0.6])
-def test_a_truncated_file_is_unusable(kind, share):
+@pytest.mark.parametrize("read", [pixels.decode, pixels.check])
+def test_a_truncated_file_is_unusable(kind, share, read):
     data = saved(noise(64), kind)
     with pytest.raises(Unusable, match=r"^a\.png: the image is damaged") as raised:
-        pixels.decode(image(data[: int(len(data) * share)]))
+        read(image(data[: int(len(data) * share)]))
     assert "0x" not in str(raised.value) and "\n" not in str(raised.value)
 
 

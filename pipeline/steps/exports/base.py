@@ -40,6 +40,7 @@ class Export(Step):
         self.ends_rows = job.has_plain_output  # or else `end_row` does, after the last output
         self.test = self.condition(self.spec.where, "where") if self.spec.where else None
         self._job_shows_images = job.shows_images
+        self._holds_images = self.spec.holds_images
         self._splitter = Splitter(self, self.spec)
         self._computed = {
             name: self.compile(expression_or_template, source, "columns", name)
@@ -99,7 +100,7 @@ class Export(Step):
         for messages in self.conversations(parts):
             check_turns(messages)
         placement = Placement(split=split, parts=parts)
-        if self.spec.holds_images:
+        if self._holds_images:
             written = item.inherited | item.added if self.spec.writes_whole_rows else columns
             if found := self._with_images_found(item, written):
                 placement["found"] = found
@@ -215,7 +216,7 @@ def _fault_of(image: Image, _name: str) -> str | None:
     from pipeline.images import pixels  # a text job does not import Pillow
 
     try:
-        pixels.decode(image)
+        pixels.check(image)
     except Changed:  # which stops the writing, so that the next run reads it again
         return None
     except Unusable as error:

@@ -36,8 +36,9 @@ _SPLIT_WORDS = {
 class Splitter:
     def __init__(self, export: Step, output: Output) -> None:
         self._export = export
-        self._output = output
-        self._shares = self._output.split or Split()
+        self._is_folder = output.is_folder
+        self._is_split = bool(output.split)
+        self._shares = output.split or Split()
         by = self._shares.by
         self._by = export.compile(expression_or_template, by, "split", "by") if by else None
 
@@ -47,7 +48,7 @@ class Splitter:
         if group != group_of(item.meta):
             item.meta[GROUP_KEY] = group
         held_out = self._held_out(item)
-        if not self._output.is_folder:
+        if not self._is_folder:
             if held_out:
                 item.meta[HELD_OUT_KEY] = held_out
             return "train"
@@ -61,8 +62,8 @@ class Splitter:
 
     def needs_claims(self, item: Item) -> bool:
         """Whether the dataset may have several splits, and so a line could be in two."""
-        may_be_split = self._output.split or self._input_splits or "input" in item.meta
-        return bool(self._output.is_folder and may_be_split)
+        may_be_split = self._is_split or self._input_splits or "input" in item.meta
+        return bool(self._is_folder and may_be_split)
 
     def claim(self, item: Item, split: str, lines: Iterable[Value]) -> None:
         """Filter the row if an earlier one has any of its lines in another split of this output.
