@@ -1,6 +1,7 @@
 """The source imports only what pyproject.toml declares, and an extra only where it is needed."""
 
 import ast
+import shlex
 import sys
 import tomllib
 from functools import cache
@@ -10,6 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from pipeline.system import extras
 from tests.conftest import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -60,6 +62,18 @@ def test_all_is_every_extra_and_the_base_has_none_of_them():
     assert everything.extras == PLACES.keys() == EXTRAS.keys() - {"all", "dev"}
     for extra in (*PLACES, "dev"):
         assert names(PROJECT["dependencies"]).isdisjoint(names(EXTRAS[extra]))
+
+
+@pytest.mark.parametrize(
+    ("has_pip", "start"),
+    [
+        (True, [sys.executable, "-m", "pip", "install"]),
+        (False, ["uv", "pip", "install", "--python", sys.executable]),
+    ],
+)
+def test_an_extra_is_installed_by_what_made_the_environment(monkeypatch, has_pip, start):
+    monkeypatch.setattr(extras, "find_spec", lambda module: has_pip)
+    assert shlex.split(extras.install_command("images")) == [*start, "-e", f"{ROOT}[images]"]
 
 
 @pytest.mark.parametrize("command", ["run", "check", "preview"])

@@ -19,8 +19,10 @@ def require(extra: str, module: str, user: str) -> None:
 
 
 def install_command(extra: str) -> str:
-    """For this interpreter. Given only the name, pip finds the copy that is installed."""
+    """For this interpreter. Given only the name, pip and uv find the copy that is installed."""
     checkout = Path(__file__).parents[2]
     package = ["-e", str(checkout)] if (checkout / "pyproject.toml").exists() else ["pipeline"]
     package[-1] += f"[{extra}]"
+    if not find_spec("pip"):  # uv makes environments without it
+        return shlex.join(["uv", "pip", "install", "--python", sys.executable, *package])
     return shlex.join([sys.executable, "-m", "pip", "install", *package])

@@ -149,7 +149,7 @@ def test_a_missing_extra_gives_its_command(library, extracted, monkeypatch):
         with pytest.raises(JobError, match=r"b\.pdf needs the `documents` extra") as raised:
             library.run()
         command = shlex.split(str(raised.value).partition("Run: ")[2])
-        assert command[:4] == [sys.executable, "-m", "pip", "install"]
+        assert sys.executable in command and "install" in command
         assert command[-1].endswith("[documents]")
         library.write("docs/c.md", "Notes")
         assert shlex.join(command) in library.cli("run").stderr
