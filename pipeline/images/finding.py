@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from pipeline.feedback.wording import public_name
@@ -96,12 +97,13 @@ class Finder:
             given = text = unquote(text[url.end() :])
         if not _may_be_path(given):
             raise Unusable(f"{abridged(text, 60)!r} is not an image, or the path of one")
-        # A file's name may begin with a space, and a table may come from Windows.
-        for spelling in (given, text.replace("\\", "/")):
-            if spelling != text:
-                with suppress(Unusable):
-                    return self._at(spelling, is_named)
-        return self._at(text, is_named)
+        flaws = {}
+        for spelling in _spellings(given):
+            try:
+                return self._at(spelling, is_named)
+            except Unusable as error:
+                flaws[spelling] = error
+        raise flaws[text]
 
     def _at(self, path: str, is_named: bool) -> list[Image]:
         starts = self.surroundings.starts
@@ -133,6 +135,18 @@ class Finder:
 
 def is_remote(text: str) -> bool:
     return bool(_URL.match(text)) and not _FILE_URL.match(text)
+
+
+def _spellings(given: str) -> Iterable[str]:
+    """The paths that may be meant, in the order in which to try them.
+
+    A file's name may begin with a space, a table may come from Windows, and only a Mac's file
+    system takes composed and decomposed accents for one name.
+    """
+    text = given.strip()
+    slashed = text.replace("\\", "/")
+    accented = (normalize(form, slashed) for form in ("NFC", "NFD"))
+    return dict.fromkeys([given, slashed, text, *accented])
 
 
 def _json_list(text: str) -> list[object] | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.images.files import Unusable
 from pipeline.inputs.reading import Entry, Options, Unreadable
-from pipeline.records.values import Columns
+from pipeline.records.values import Columns, find_column
 
 # The columns of a `metadata.jsonl` that name images, and what `datasets` calls those images.
 _IMAGE_COLUMNS = {"file_name": "image", "file_names": "images"}
@@ -35,5 +35,8 @@ def with_image_column(entry: Entry) -> Entry:
     line, row = entry
     if not isinstance(row, dict):
         return entry
-    added = {name: row[given] for given, name in _IMAGE_COLUMNS.items() if given in row}
+    added = {}
+    for given, name in _IMAGE_COLUMNS.items():
+        if column := find_column(row, given):
+            added[name] = row[column]
     return line, added | row

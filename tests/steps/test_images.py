@@ -97,12 +97,21 @@ def test_pictures_among_documents_are_rows_only_if_asked_for(project):
     assert project.column("text") == [None, "Tides."]
 
 
-def test_a_folders_metadata_gives_its_rows(project, submitted):
+@pytest.mark.parametrize("column", ["file_name", "File_Name "])
+def test_a_folders_metadata_gives_its_rows(project, submitted, column):
     save(project, "photos/train/a.png", 1)
     save(project, "photos/train/unlisted.png", 2)
-    project.input([{"file_name": "a.png", "label": "cat"}], "photos/train/metadata.jsonl")
+    project.input([{column: "a.png", "label": "cat"}], "photos/train/metadata.jsonl")
     project.run(**CAPTION | {"prompt": "{{ label }}"})
     assert seen(submitted) == [[[1, "cat"]]]
+
+
+def test_a_path_finds_its_file_however_accents_are_composed(project, submitted):
+    save(project, "in/caf\u00e9.png", 1)
+    save(project, "in/the\u0301.png", 2)
+    project.input([{"image": "in/cafe\u0301.png"}, {"image": "in\\th\u00e9.png"}])
+    project.run(images="image")
+    assert seen(submitted) == [[[1]], [[2]]]
 
 
 @pytest.mark.parametrize("given", ["scan.tif", "in.jsonl"])
