@@ -18,7 +18,7 @@ from pipeline.feedback.errors import JobError
 from pipeline.feedback.wording import file_line, listing
 from pipeline.images.held import by_content, images_in, labels_of
 from pipeline.inputs.json_rows import read_lines, row_of_line
-from pipeline.inputs.reading import MAX_ROW_SIZE, TOO_LONG, Guess, Options, Unreadable
+from pipeline.inputs.reading import MAX_ROW_SIZE, NOT_TEXT, TOO_LONG, Guess, Options, Unreadable
 from pipeline.records import Image, keys, values
 from pipeline.records.values import Columns
 from pipeline.system.atomic import atomic_file, sync
@@ -187,6 +187,8 @@ class Reviews:
         number = 0
         try:
             for number, line in read_lines(self.path, Options()) if self.path.exists() else ():  # noqa: B007
+                if line == NOT_TEXT:  # whose advice is for an input
+                    raise ValueError("not UTF-8; save the file with that encoding")
                 if isinstance(line, str):
                     raise ValueError(line)
                 if not isinstance(line, Guess):

@@ -331,6 +331,11 @@ class Step:
     def where(self, *keys: str | int) -> str:
         return self.context.job.where(*self.location, *keys)
 
+    def about_input(self, key: str, message: str) -> str:
+        """A reader's message on the input at `key`. It takes every input for the job's `input`."""
+        own = message.replace("`input.", f"`{key}.").replace("`input:", f"`{key}:")
+        return f"{self.where(key)}: {own}"
+
     def warn(self, text: str, *keys: str | int) -> None:
         self.context.tell(f"{self.where(*keys)}: {text}")
 

@@ -139,14 +139,22 @@ def _fixed(step: Step, spec: GenerateSpec, where: str) -> AnswerFormat:
     match spec.schema_:
         case None:
             return PLAIN_TEXT
-        case Path() as file if file.suffix.lower() in (".yaml", ".yml"):
-            return of_schema(json.dumps(Document(_read(file, where), str(file)).value))
         case Path() as file:
-            return of_schema(_read(file, where))
+            return _of_schema_file(file, where)
         case str(text) if REFERENCE.fullmatch(text):
             return _of_class(*step.load(text, spec, "schema"))
         case inline:
             return of_schema(inline if isinstance(inline, str) else values.to_json(inline))
+
+
+def _of_schema_file(file: Path, where: str) -> AnswerFormat:
+    text = _read(file, where)
+    if file.suffix.lower() in (".yaml", ".yml"):
+        text = json.dumps(Document(text, str(file)).value)
+    try:
+        return of_schema(text)
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from None
 
 
 def _read(file: Path, where: str) -> str:

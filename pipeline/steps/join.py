@@ -75,11 +75,11 @@ class Join(Step):
             identity = (context.job.folder, source.fingerprint, self._key)
             table = _tables.get(identity) or _Table(source, self._key, context.extractions, tick)
         except JobError as error:
-            raise JobError(self._as_own(str(error))) from None
+            raise JobError(self.about_input("join", str(error))) from None
         self._table = _tables[identity] = table
         self._note_padding(source)
         for notice in table.notices:
-            context.tell(self._as_own(notice))
+            context.tell(self.about_input("join", notice))
 
     def recall(self, finished: Columns) -> None:
         """In place of `read_inputs`: only a key that this row has not joined reads the input."""
@@ -118,10 +118,6 @@ class Join(Step):
             self.read_inputs(lambda rows: None)
         assert self._table
         return self._table.find(key)
-
-    def _as_own(self, message: str) -> str:
-        """A reader takes every input for the job's `input`, and names the keys under that."""
-        return f"{self.where('join')}: {message.replace('`input.', '`join.')}"
 
 
 class _Table:

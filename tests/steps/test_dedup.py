@@ -327,6 +327,14 @@ def test_a_check_that_could_not_work_is_refused(project, keys, lines, gist):
         project.run(steps=[TEXT | keys])
 
 
+@pytest.mark.parametrize("name", ["test.csv", "test.txt"])
+def test_advice_on_the_references_names_their_own_key(project, name):
+    rows(project, ["a"])
+    (project.folder / name).write_text("text\nZürich\n", "cp1252")
+    with pytest.raises(JobError, match=f"against: {name}.*not valid UTF-8.*`against: {{path"):
+        project.run(steps=[TEXT | {"against": {"path": name, "text": "{{ text }}"}}])
+
+
 def test_a_real_model_tells_a_paraphrase_from_another_question_past_its_window_too(project):
     texts = ["How do I reset my password?", "Why is the sky blue?", "How can I reset my password?"]
     passage = "The harbour town grew around its fishing fleet and its weekly market. " * 60

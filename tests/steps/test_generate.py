@@ -196,3 +196,17 @@ def test_a_lark_grammar_may_be_inline_or_in_a_file(project, submitted):
     sources = [lark, "tide.lark", 'start:"low tide"']
     assert [project.generated(grammar=source) for source in sources] == [1, 0, 1]
     assert submitted[0][0].constraint.source == lark
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("card.json", '{\n"type": "object",\n}', "not valid JSON.*line 3"),
+        ("card.yaml", "type: thing", "not a JSON Schema"),
+    ],
+)
+def test_a_flaw_in_a_schema_file_names_that_file(project, name, text, cause):
+    project.input(["a"])
+    project.write(name, text)
+    with pytest.raises(JobError, match=f"schema: .*{name}: {cause}"):
+        project.run(schema=name)

@@ -123,6 +123,7 @@ def test_a_repeated_key_is_refused_with_its_files_and_lines(project):
     [
         ([JOIN | {"join": "broken.jsonl"}], "join: broken.jsonl:2: not valid JSON"),
         ([JOIN | {"join": {"path": "docs.jsonl", "encoding": "odd"}}], "`join.encoding` 'odd'"),
+        ([JOIN | {"join": "excel.csv"}], "excel.csv:2: not valid UTF-8.*`join: {path"),
         ([JOIN | {"join": "nowhere.jsonl"}], "steps.1.join: .*nowhere.jsonl"),
         ([JOIN | {"join": "other.jsonl"}], "no row of it has a value for k; its columns are key"),
         ([JOIN | {"key": "title"}], "steps.1.key: title is undefined"),
@@ -135,6 +136,7 @@ def test_a_repeated_key_is_refused_with_its_files_and_lines(project):
 )
 def test_what_is_refused_before_generating(project, steps, message):
     project.write("broken.jsonl", '{"k": 1}\n{"k": \n')
+    (project.folder / "excel.csv").write_text("k\nZürich\n", "cp1252")
     project.input([{"key": 1}], "other.jsonl")
     with pytest.raises(JobError, match=message):
         project.run(steps=[{"prompt": "Hi"}, *steps])

@@ -373,6 +373,13 @@ def test_a_line_that_cannot_be_read_stops_the_job(project, line, cause):
         project.run()
 
 
+def test_verdicts_in_a_code_page_must_be_saved_again(tmp_path):
+    path = tmp_path / "a.reviews.jsonl"
+    path.write_text('{"city": "Zürich", "verdict": "reject"}', "cp1252")
+    with pytest.raises(JobError, match="jsonl:1: not UTF-8; save the file"):
+        list(read_reviews(path))
+
+
 def test_two_writers_lose_nothing_even_of_a_file_that_was_saved_another_way(tmp_path):
     path = tmp_path / "a.reviews.jsonl"
     path.write_text('{"n": "é", "verdict": "accept"}', encoding="utf-16")

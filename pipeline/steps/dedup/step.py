@@ -19,7 +19,7 @@ from pipeline.job.steps import (
     StepSpec,
 )
 from pipeline.job.template_files import IncludingText
-from pipeline.records.rows import DuplicateCheck
+from pipeline.records.rows import DuplicateCheck, Row
 from pipeline.records.values import composed
 from pipeline.steps.base import Context, Filtered, Routine, Step, Turn
 from pipeline.steps.dedup.cosine import CosineIndex
@@ -144,11 +144,11 @@ class _References:
         context = self._step.context
         source = inputs.open_input(self._input, context.job.folder)
         total = 0
-        for number, row in enumerate(source.rows(context.extractions, tick)):
+        for number, row in enumerate(self._rows(source, tick)):
             name = file_line(row.file, row.line)
             place = file_line(source.places.get(row.file, row.file), row.line)
             if row.error:  # or else whatever it holds would pass unchecked
-                raise JobError(f"{self._step.where('against')}: {place}: {row.error}")
+                raise JobError(self._step.about_input("against", f"{place}: {row.error}"))
             sort_key = number.to_bytes(16)  # a row's begins with its position, which is 1 or more
             scope = Item(
                 Origin(0, name, row.columns, {}, name), sort_key, name, row.columns, {"id": name}
@@ -171,8 +171,14 @@ class _References:
         if not total:
             raise JobError(f"{self._reference.where}: this is empty for every row")
         for notice in source.notices:
-            context.tell(notice)
+            context.tell(self._step.about_input("against", notice))
         return f"{count(total, 'text')} of {self._title()}"
+
+    def _rows(self, source: inputs.Source, tick: Callable[[int], object]) -> Iterator[Row]:
+        try:
+            yield from source.rows(self._step.context.extractions, tick)
+        except JobError as error:
+            raise JobError(self._step.about_input("against", str(error))) from None
 
     def _title(self) -> str:
         """What a card calls the references."""
