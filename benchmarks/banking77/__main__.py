@@ -9,30 +9,22 @@ command again to go on after an interruption.
 
 import argparse
 import json
+import random
 import shutil
 import subprocess
 import sys
-from collections import Counter
-from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import harness
-from benchmarks.banking77.baseline import (
-    STRIDE,
-    intents_of,
-    messages_to_score,
-    nearest_name_is_right,
-)
-from pipeline.metrics.intervals import accuracy_interval, paired_difference
-from pipeline.metrics.means import RowScores
+from benchmarks.banking77 import baseline, tables
 
 STUDENT, TEACHER = harness.SMOL.format("135M"), harness.SMOL.format("1.7B")
-FILTERS = ["finished", "distinct", "guess", "consistent"]  # the steps of generate.yaml
-UNFILTERED = [f"steps.{name}.when=false" for name in FILTERS]
-BATCH_SIZE = 4
-LORA = ["--mask-prompt", f"--batch-size={BATCH_SIZE}", "--num-layers=16", "--learning-rate=1e-4"]
+# Each dataset's job, and its rows for each intent.
+DATASETS = {"few": ("plain", 20), "plain": ("plain", 150), "varied": ("varied", 150)}
+BATCH_SIZE = 8
+LEARNING_RATE = 2e-4
 
 
 def read_rows(path: Path) -> list[dict]:
@@ -40,100 +32,81 @@ def read_rows(path: Path) -> list[dict]:
 
 
 def write_rows(path: Path, rows: list[dict]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
-def prepare(test_set: Path, offset: int, folder: Path) -> None:
-    rows = messages_to_score(test_set, offset)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_rows(folder / "intents.jsonl", [{"intent": intent} for intent in intents_of(rows)])
-    write_rows(folder / "test.jsonl", rows)
+def python(*arguments: str | Path) -> None:
+    subprocess.run([sys.executable, *arguments], stdout=sys.stderr, check=True)
+
+
+def prepare(test: list[dict], folder: Path) -> None:
+    write_rows(folder / "test.jsonl", test)
+    write_rows(folder / "intents.jsonl", [{"intent": name} for name in baseline.intents_of(test)])
     for job in Path(__file__).parent.glob("*.yaml"):
         shutil.copy(job, folder)
 
 
-def run(job: Path, *overrides: str) -> None:
-    flags = [f"--set={override}" for override in overrides]
-    command = [sys.executable, "-m", "pipeline", "run", job, *flags]
-    subprocess.run(command, stdout=sys.stderr, check=True)
+def generate(folder: Path, job: str, rows_each: int) -> list[dict]:
+    python("-m", "pipeline", "run", folder / f"{job}.yaml", f"--set=target.rows={rows_each}")
+    return read_rows(folder / job / "train.jsonl")
 
 
-def generate(folder: Path, name: str, *overrides: str) -> Path:
-    """Copies a dataset to that name, and returns its rows' file. Runs share stored answers."""
-    run(folder / "generate.yaml", *overrides)
-    return shutil.copytree(folder / "data", folder / name, dirs_exist_ok=True) / "train.jsonl"
-
-
-def intent_of(row: dict) -> str:
-    return row["messages"][-1]["content"].split('"')[1]
-
-
-def train(weights: Path, data: Path, seed: int) -> Path:
+def train(weights: Path, rows: list[dict], seed: int, adapter: Path) -> Path:
     """One pass over the rows. Returns the adapter."""
-    adapter = data.with_name(f"{data.name}-adapter-{seed}")
-    if not (adapter / "adapters.safetensors").exists():
-        steps = len(read_rows(data / "train.jsonl")) // BATCH_SIZE
-        harness.mlx_lm(
-            *("lora", "--train", "--model", weights, "--data", data, "--adapter-path", adapter),
-            *(*LORA, f"--iters={steps}", f"--save-every={steps}", f"--seed={seed}"),
-        )
+    if (adapter / "adapters.safetensors").exists():
+        return adapter
+    # mlx_lm.lora makes each batch from neighbouring rows, which here share an intent.
+    write_rows(adapter / "train.jsonl", random.Random(seed).sample(rows, len(rows)))
+    steps = len(rows) // BATCH_SIZE
+    settings = {
+        "model": str(weights),
+        "data": str(adapter),
+        "adapter_path": str(adapter),
+        "mask_prompt": True,
+        "num_layers": 16,
+        "batch_size": BATCH_SIZE,
+        "iters": steps,
+        "save_every": steps,
+        "lr_schedule": {"name": "cosine_decay", "arguments": [LEARNING_RATE, steps]},
+        "seed": seed,
+    }
+    (adapter / "lora.yaml").write_text(json.dumps(settings))
+    python("-m", "benchmarks.banking77.lora", "--train", "--config", adapter / "lora.yaml")
     return adapter
 
 
-def score(folder: Path, model: str, adapter: Path | None = None) -> np.ndarray:
+def score(folder: Path, job: str, **model: str) -> np.ndarray:
     """Whether each test row's answer is right."""
-    spec = {"name": model} | ({"adapter_path": str(adapter.resolve())} if adapter else {})
-    run(folder / "score.yaml", f"model={json.dumps(spec)}")
-    rows = read_rows(folder / "scores.jsonl")
+    python("-m", "pipeline", "run", folder / f"{job}.yaml", f"--set=model={json.dumps(model)}")
+    rows = read_rows(folder / f"{job}.jsonl")
     if len(rows) != len(read_rows(folder / "test.jsonl")):
         raise SystemExit("Some test rows failed, so the models would not be scored on the same.")
     return np.array([row["guess"] == row["intent"] for row in rows])
 
 
-def counts(runs: list[np.ndarray]) -> RowScores:
-    """A test row is resampled with its results under every training seed."""
-    right = np.sum(runs, axis=0, dtype=float)
-    return RowScores.of(np.arange(len(right)), right / len(runs), len(runs))
-
-
-def report(results: dict[str, list[np.ndarray]]) -> None:
-    for name, runs in results.items():
-        low, high = accuracy_interval(counts(runs))
-        seeds = ", ".join(f"{each.mean():.1%}" for each in runs)
-        print(f"{name}: {np.mean(runs):.1%} ({low:.1%} to {high:.1%}); each run: {seeds}")
-    for first, second in combinations(results, 2):
-        gain = paired_difference(counts(results[first]), counts(results[second]))
-        low, high = gain["interval"]
-        print(f"{second} minus {first}: {gain['accuracy']:+.1%} ({low:+.1%} to {high:+.1%})")
-
-
-def report_by_intent(folder: Path, results: dict[str, list[np.ndarray]]) -> None:
-    kept = Counter(map(intent_of, read_rows(folder / "filtered/train.jsonl")))
-    intents = np.array([row["intent"] for row in read_rows(folder / "test.jsonl")])
-    for intent in np.unique(intents):
-        right = {name: np.array(runs)[:, intents == intent] for name, runs in results.items()}
-        shares = ", ".join(f"{name} {each.mean():.0%}" for name, each in right.items())
-        print(f"{intent}, {kept[intent]} filtered rows: {shares}")
-
-
 def main(test_set: Path, offset: int, seeds: int, out: Path) -> None:
-    folder = out / f"offset-{offset}"
-    prepare(test_set, offset, folder)
+    folder = out.resolve() / f"offset-{offset}"
+    test = baseline.messages_to_score(test_set, offset)
+    prepare(test, folder)
     teacher = harness.convert(TEACHER, out / "teacher", "--quantize", "--q-bits=8")
     # float32 is the fastest to train on a CPU.
     weights = harness.convert(STUDENT, out / "student", "--dtype=float32")
-    rows = len(read_rows(generate(folder, "filtered")))
-    generate(folder, "unfiltered", *UNFILTERED, f"target={rows}")
     results = {
-        "no model": [nearest_name_is_right(read_rows(folder / "test.jsonl"))],
-        "untrained": [score(folder, STUDENT)],
-        "teacher": [score(folder, str(teacher))],
+        "no model": [baseline.nearest_name_is_right(test)],
+        "untrained": [score(folder, "zero-shot", name=STUDENT)],
+        "teacher": [score(folder, "zero-shot", name=str(teacher))],
     }
-    for name in "unfiltered", "filtered":
-        adapters = (train(weights, folder / name, seed) for seed in range(seeds))
-        results[name] = [score(folder, STUDENT, adapter) for adapter in adapters]
-    report(results)
-    report_by_intent(folder, results)
+    for name, (job, rows_each) in DATASETS.items():
+        rows = generate(folder, job, rows_each)
+        results[f"regression on {name}"] = [baseline.regression_is_right(rows, test)]
+        results[name] = []
+        for seed in range(seeds):
+            adapter = train(weights, rows, seed, folder / f"{name}-adapter-{seed}")
+            results[name].append(score(folder, "score", name=STUDENT, adapter_path=str(adapter)))
+    tables.accuracies(results)
+    tables.gains(results, ["no model", *DATASETS])
+    tables.by_intent(results, [row["intent"] for row in test])
 
 
 if __name__ == "__main__":
@@ -141,7 +114,9 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("test_set", type=Path)
-    parser.add_argument("--offset", type=int, default=0, choices=range(STRIDE), help="first intent")
-    parser.add_argument("--seeds", type=int, default=3, help="adapters trained on each dataset")
+    parser.add_argument(
+        "--offset", type=int, default=2, choices=range(baseline.STRIDE), help="the first intent"
+    )
+    parser.add_argument("--seeds", type=int, default=5, help="adapters trained on each dataset")
     parser.add_argument("--out", type=Path, default=Path("out/banking77"))
     main(**vars(parser.parse_args()))

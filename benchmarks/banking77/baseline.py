@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
 
 from benchmarks import harness
-from pipeline.metrics.intervals import accuracy_interval
-from pipeline.metrics.means import RowScores
+from benchmarks.banking77 import tables
 
 STRIDE = 8  # through the intents in alphabetical order
 
@@ -32,14 +33,25 @@ def intents_of(rows: list[dict[str, str]]) -> list[str]:
     return sorted({row["intent"] for row in rows})
 
 
+def spellings() -> TfidfVectorizer:
+    return TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5))
+
+
 def nearest_name_is_right(rows: list[dict[str, str]]) -> np.ndarray:
     """The weights come from the names alone, which are all that the teacher is told."""
     intents = intents_of(rows)
-    vectorizer = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5))
+    vectorizer = spellings()
     names = vectorizer.fit_transform(intents)
     messages = vectorizer.transform([row["text"] for row in rows])
     nearest = (messages @ names.T).toarray().argmax(axis=1)
     return np.array(intents)[nearest] == [row["intent"] for row in rows]
+
+
+def regression_is_right(chats: list[dict], rows: list[dict[str, str]]) -> np.ndarray:
+    """The simplest student: a logistic regression, trained on the generated conversations."""
+    texts, intents = ([chat["messages"][turn]["content"] for chat in chats] for turn in (-2, -1))
+    student = make_pipeline(spellings(), LogisticRegression(C=10, max_iter=300)).fit(texts, intents)
+    return student.predict([row["text"] for row in rows]) == [row["intent"] for row in rows]
 
 
 if __name__ == "__main__":
@@ -50,5 +62,4 @@ if __name__ == "__main__":
     test_set = parser.parse_args().test_set
     for offset in range(STRIDE):
         right = nearest_name_is_right(messages_to_score(test_set, offset))
-        low, high = accuracy_interval(RowScores.of(np.arange(len(right)), right))
-        print(f"offset {offset}: {right.mean():.1%} ({low:.1%} to {high:.1%}) of {len(right)}")
+        tables.accuracies({f"offset {offset}": [right]})

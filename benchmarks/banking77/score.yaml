@@ -1,18 +1,10 @@
-# The question is the one that the students are trained on.
+# A trained student is asked as it was in training.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 tables: {intents: intents.jsonl}
 input: test.jsonl
-steps:
-  - name: guess
-    messages:
-      - {role: system, content: Classify messages.}
-      - role: user
-        content: |-
-          Topics: {{ intents | map(attribute="intent") | join("; ") }}.
-
-          A bank customer wrote: "{{ text | trim }}"
-          Which topic fits best?
-      - {role: assistant, content: 'The topic that fits best is "'}
-    choices: intents | map(attribute="intent") | list
-    gold: intent
-output: scores.jsonl
+name: guess
+system: Classify messages.
+prompt: "{{ text | trim }}"
+choices: intents | map(attribute="intent") | list
+gold: intent
+output: score.jsonl

@@ -62,12 +62,11 @@ def test_an_invented_answer_has_little_support():
     assert [*map(support, ["On water.", "Water with much salt.", "It floats."])] == [1, 0.25, 0]
 
 
-def test_banking77_scores_with_the_prompt_that_it_trains_on():
-    generate, score = (
-        yaml.safe_load((ROOT / "benchmarks/banking77" / name).read_text())
-        for name in ("generate.yaml", "score.yaml")
-    )
-    system, question, opening = (each["content"] for each in score["steps"][0]["messages"])
-    output = generate["output"]
-    assert (output["system"], output["prompt"]) == (system, question)
-    assert output["completion"].startswith(opening)
+@pytest.mark.parametrize("name", ["plain.yaml", "varied.yaml"])
+def test_banking77_scores_with_the_prompt_that_it_trains_on(name):
+    folder = ROOT / "benchmarks/banking77"
+    output = yaml.safe_load((folder / name).read_text())["output"]
+    score = yaml.safe_load((folder / "score.yaml").read_text())
+    assert output["system"] == score["system"]
+    # The varied job's texts are trimmed already.
+    assert output["prompt"] in (score["prompt"], score["prompt"].replace(" | trim", ""))
