@@ -11,31 +11,31 @@ import statistics
 import sys
 from fnmatch import fnmatchcase
 
-from benchmarks.corners.programs import seconds
+from benchmarks.corners.programs import Round
 from benchmarks.corners.table import CORNERS, FOUR_ROWS, Corner, uncovered
 
-COLUMNS = ["Name", "Times", "Peer", "Small", "Large input", "Large"]
+COLUMNS = ["Name", "Times", "Peer", "Small: ours / peer", "Large input", "Large: ours / peer"]
 
 
-def compared(corner: Corner, size: int, options: argparse.Namespace) -> str:
+def compared(corner: Corner, size: int, rounds: list[Round]) -> str:
     """A cell with both medians and their ratio."""
     ours = []
     peers = []
-    for _ in range(options.rounds):
-        ours.append(seconds(corner.ours, size, options.cpu))
-        peers.append(seconds(corner.peer, size, options.cpu))
+    for each in rounds:
+        ours.append(each.seconds(corner.ours, size))
+        peers.append(each.seconds(corner.peer, size))
     own = statistics.median(ours)
     peer = statistics.median(peers)
     return f"{own:.2f} / {peer:.2f} s = {own / peer:.1f}x"
 
 
-def cells(name: str, options: argparse.Namespace) -> list[str]:
+def cells(name: str, only_size: str | None, rounds: list[Round]) -> list[str]:
     corner = CORNERS[name]
     small, large, unit = corner.sizes
     row = [f"`{name}`", corner.ours.label, corner.peer.label]
-    row.append(compared(corner, small, options) if small and options.size != "large" else "")
-    if large and options.size != "small":
-        return [*row, f"{large:,} {unit}", compared(corner, large, options)]
+    row.append(compared(corner, small, rounds) if small and only_size != "large" else "")
+    if large and only_size != "small":
+        return [*row, f"{large:,} {unit}", compared(corner, large, rounds)]
     return [*row, "", ""]
 
 
@@ -59,10 +59,11 @@ def main() -> None:
             parser.error(f"there is no corner named {pattern}")
         chosen += matches
     if any(CORNERS[name].ours.has_real_engine for name in chosen):
-        seconds(FOUR_ROWS, 4, options.cpu)  # a first run downloads, measures and compiles
+        Round(options.cpu).seconds(FOUR_ROWS, 4)  # a first run downloads, measures and compiles
+    rounds = [Round(options.cpu) for _ in range(options.rounds)]
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|", flush=True)
     for name in chosen:
-        print("|", " | ".join(cells(name, options)), "|", flush=True)
+        print("|", " | ".join(cells(name, options.size, rounds)), "|", flush=True)
 
 
 if __name__ == "__main__":

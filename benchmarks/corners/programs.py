@@ -1,6 +1,7 @@
 """What is timed: a Python process, in a new folder that holds its input and its job."""
 
 import json
+import math
 import os
 import resource
 import shutil
@@ -19,11 +20,12 @@ from tests.fakes import ENGINE
 from tests.helpers import scratch
 
 PIPELINE = ["-m", "pipeline"]
+FRESH_SECONDS = 30  # a machine's speed drifts within minutes
 
 
 @dataclass(frozen=True)
 class Program:
-    label: str
+    label: str = field(repr=False)  # so that two with the same work have the same repr
     arguments: Sequence[str]  # of Python
     source: inputs.Writer = inputs.jsonl
     job: dict[str, Any] = field(default_factory=dict)
@@ -47,14 +49,28 @@ def call(function: str, *arguments: str) -> list[str]:
     return ["-c", f"from benchmarks.corners import scripts; scripts.{function}(*{arguments!r})"]
 
 
-def seconds(program: Program, size: int, counts_cpu: bool) -> float:
-    clock = _cpu_seconds if counts_cpu else time.perf_counter
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        prepare(program, size, folder)
-        started = clock()
-        _run(program, program.arguments, folder)
-        return clock() - started
+class Round:
+    """Many corners have the same peer, so a time is used again while it is fresh."""
+
+    def __init__(self, counts_cpu: bool) -> None:
+        self._clock = _cpu_seconds if counts_cpu else time.perf_counter
+        self._taken: dict[tuple[str, int], tuple[float, float]] = {}  # when, and the seconds
+
+    def seconds(self, program: Program, size: int) -> float:
+        key = repr(program), size
+        when, seconds = self._taken.get(key, (-math.inf, 0.0))
+        if time.monotonic() - when > FRESH_SECONDS:
+            seconds = self._measure(program, size)
+            self._taken[key] = time.monotonic(), seconds
+        return seconds
+
+    def _measure(self, program: Program, size: int) -> float:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            prepare(program, size, folder)
+            started = self._clock()
+            _run(program, program.arguments, folder)
+            return self._clock() - started
 
 
 def prepare(program: Program, size: int, folder: Path) -> None:
