@@ -7,7 +7,7 @@ Each job runs without `run.optimize` and with it. The last lines count how often
 
 With --against, the comparison is with the `pipeline` package in that folder instead. This tree must
 give the same results from that one's checkpoint, with nothing asked again, and from scratch. These
-jobs avoid what CHANGELOG.md lists, so each difference from 0.2.0 is a fault or is missing there.
+jobs avoid what CHANGELOG.md lists, but for the order of a loop's rejected rows under a `target`.
 """
 
 import argparse
