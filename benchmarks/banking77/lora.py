@@ -1,4 +1,4 @@
-"""`mlx_lm.lora`, with its flags and its loss, for a CPU: it computes nothing that the loss masks."""
+"""`mlx_lm.lora` for a CPU: its flags and its loss, with nothing computed that the loss masks."""
 
 import pipeline.engine  # noqa: F401  (on Linux it gives MLX a fast BLAS, if it comes first)
 
