@@ -35,6 +35,12 @@ def embedded_images(value: object, kept: KeptImages) -> list[Image] | None:
     return pages_of(kept.keep(data, name), data)
 
 
+def data_url(data: bytes) -> str:
+    """An image's bytes as text, which `embedded_images`, a server and a browser all read."""
+    subtype = (suffix_of(data) or "").lstrip(".").replace("jpg", "jpeg")
+    return f"data:image/{subtype};base64,{base64.b64encode(data).decode()}"
+
+
 def _decoded(text: str) -> bytes | None:
     url = _DATA_URL.match(text)
     if url and not url[1]:

@@ -30,7 +30,7 @@ def distinct(images: Iterable[Image]) -> list[Image]:
 
 def with_images(value: T, change: Callable[[Image], Value]) -> T:
     """A copy of the value, in which each image is changed."""
-    return _with_leaves(value, lambda leaf: change(leaf) if isinstance(leaf, Image) else leaf)
+    return with_leaves(value, lambda leaf: change(leaf) if isinstance(leaf, Image) else leaf)
 
 
 def by_content(value: T, labels: dict[str, str]) -> T:
@@ -42,7 +42,7 @@ def by_content(value: T, labels: dict[str, str]) -> T:
             return leaf.id
         return labels.get(leaf, leaf) if isinstance(leaf, str) else leaf
 
-    return _with_leaves(value, labelled) if labels else value
+    return with_leaves(value, labelled) if labels else value
 
 
 def labels_of(images: Iterable[Image]) -> dict[str, str]:
@@ -89,9 +89,10 @@ def with_paths(columns: Columns, change: Callable[[str], Value]) -> Columns:
     return {name: value for name, value in every.items() if value != columns[name]}
 
 
-def _with_leaves(value: T, change: Callable[[object], object]) -> T:
+def with_leaves(value: T, change: Callable[[object], object]) -> T:
+    """A copy in which all that is not a list or an object is changed."""
     if isinstance(value, dict):
-        return cast(T, {key: _with_leaves(each, change) for key, each in value.items()})
+        return cast(T, {key: with_leaves(each, change) for key, each in value.items()})
     if isinstance(value, list | tuple):
-        return cast(T, [_with_leaves(each, change) for each in value])
+        return cast(T, [with_leaves(each, change) for each in value])
     return cast(T, change(value))

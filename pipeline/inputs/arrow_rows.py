@@ -7,7 +7,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -130,6 +130,9 @@ def _open(path: Path) -> Iterator[tuple[pa.Schema, Iterable[pa.RecordBatch]]]:
                 parquet = _parquet(file)
                 schema = parquet.schema_arrow
                 batches = _parquet_batches(parquet)
+                for name, numbers in _range_indexes(parquet):
+                    schema = schema.append(pa.field(name, pa.int64()))
+                    batches = _with_column(batches, name, numbers)
             else:
                 schema, batches = _ipc(path, magic)
             if len(set(schema.names)) < len(schema.names):
@@ -193,6 +196,26 @@ def _parquet(file: pa.NativeFile) -> pq.ParquetFile:
                 if furthest >= 2**63 // 1000:
                     return coarse
     return pq.ParquetFile(file, **options)
+
+
+def _range_indexes(parquet: pq.ParquetFile) -> Iterator[tuple[str, range]]:
+    """pandas stores an index that counts evenly, such as ids from 1, only as a note."""
+    schema = parquet.schema_arrow
+    with suppress(KeyError, TypeError, ValueError):  # there is no such note
+        for index in schema.pandas_metadata["index_columns"]:
+            name = index["name"]
+            numbers = range(index["start"], index["stop"], index["step"])
+            is_current = len(numbers) == parquet.metadata.num_rows  # a filter keeps the old note
+            if isinstance(name, str) and name not in schema.names and is_current:
+                yield name, numbers
+
+
+def _with_column(
+    batches: Iterable[pa.RecordBatch], name: str, numbers: range
+) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        yield batch.append_column(name, pa.array(numbers[: batch.num_rows], pa.int64()))
+        numbers = numbers[batch.num_rows :]
 
 
 def _int96_columns(parquet: pq.ParquetFile) -> list[str]:

@@ -7,7 +7,6 @@ change are JSON instead, because a chat template prints every field that it is g
 
 from __future__ import annotations
 
-import base64
 from collections import defaultdict
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -17,9 +16,9 @@ from typing import cast
 
 import pyarrow as pa
 
+from pipeline.images.embedded import data_url
 from pipeline.images.files import bytes_of
 from pipeline.images.held import with_images
-from pipeline.images.kinds import suffix_of
 from pipeline.outputs.lines import DatasetInfo
 from pipeline.records import Image
 from pipeline.records.values import Columns, Value, plain, to_json
@@ -279,9 +278,7 @@ def _with_image_features(table: pa.Table, names: list[str]) -> pa.Table:
 
 
 def _data_url(image: Image) -> str:
-    data = bytes_of(image)
-    subtype = (suffix_of(data) or "").lstrip(".").replace("jpg", "jpeg")
-    return f"data:image/{subtype};base64,{base64.b64encode(data).decode()}"
+    return data_url(bytes_of(image))
 
 
 def _storage(kind: pa.DataType) -> pa.DataType:

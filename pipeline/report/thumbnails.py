@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import base64
 import math
 import time
 from typing import NamedTuple
 
+from pipeline.images.embedded import data_url
 from pipeline.images.files import Unusable
 from pipeline.records import Image
 
@@ -44,4 +44,4 @@ class Thumbnails:
             return Thumbnail(note=str(error))
         finally:
             self._seconds_left -= time.monotonic() - start
-        return Thumbnail(f"data:image/jpeg;base64,{base64.b64encode(data).decode()}")
+        return Thumbnail(data_url(data))

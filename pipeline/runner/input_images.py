@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import cast
 
 from pipeline.images.files import Unusable
 from pipeline.images.finding import Finder
+from pipeline.images.held import with_leaves
 from pipeline.images.kinds import has_image_suffix
 from pipeline.images.parts import references_in
 from pipeline.records import Image, Row
-from pipeline.records.values import Columns, Value
+from pipeline.records.values import Columns
 from pipeline.steps.base import Context
 from pipeline.store.row_names import content_of
 
@@ -34,8 +34,9 @@ class InputImages:
         """A hash that stays the same when a file that the row names is renamed, in the row too."""
         if not self._may_show(row) or isinstance(row.columns.get("image"), Image):
             return None
-        columns = _with_images_for_paths(row.columns, self._context.image_finder(row.file))
-        return None if columns == row.columns else content_of(cast(Columns, columns))
+        finder = self._context.image_finder(row.file)
+        columns = with_leaves(row.columns, lambda leaf: _images_if_path(leaf, finder))
+        return None if columns == row.columns else content_of(columns)
 
     def _may_show(self, row: Row) -> bool:
         return self._shows_images or (self._reads_messages and _has_image_parts(row.columns))
@@ -51,11 +52,7 @@ def _has_image_parts(columns: Columns) -> bool:
     return False
 
 
-def _with_images_for_paths(value: Value, finder: Finder) -> Value:
-    if isinstance(value, dict):
-        return {key: _with_images_for_paths(each, finder) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_with_images_for_paths(each, finder) for each in value]
+def _images_if_path(value: object, finder: Finder) -> object:
     if isinstance(value, str) and has_image_suffix(value):
         with suppress(Unusable):
             return finder.find(value)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import base64
 import re
 import threading
 from functools import lru_cache
 
+from pipeline.images.embedded import data_url
 from pipeline.images.held import with_images
 from pipeline.records import Image
 from pipeline.records.values import Value
@@ -44,5 +44,4 @@ def without_base64(message: str) -> str:
 def _data_url(image: Image, longest_side: int | None) -> str:
     from pipeline.images import pixels  # a text job does not import Pillow
 
-    clean = pixels.encode(image, longest_side)
-    return f"data:{clean.media_type};base64,{base64.b64encode(clean.data).decode()}"
+    return data_url(pixels.encode(image, longest_side).data)

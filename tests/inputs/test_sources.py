@@ -4,6 +4,7 @@ import struct
 from datetime import datetime
 from types import SimpleNamespace
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -316,3 +317,15 @@ def test_a_file_that_a_glob_reaches_twice_is_read_once(tmp_path, pattern):
     save(tmp_path, {"a/b/deep.csv": "n\n1", "top.csv": "n\n2", "a/b/photo.png": ""})
     assert read_table(tmp_path / pattern, Guesses()) == [{"n": "1"}, {"n": "2"}]
     assert all("Skipped 1 " in told for told in source(tmp_path, path=tmp_path / pattern).notices)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows_left", "expected"),
+    [("id", 40, [*range(1, 81, 2)]), (None, 40, [None] * 40), ("id", 39, [None] * 39)],
+)
+def test_a_named_pandas_range_is_a_column_while_it_fits(tmp_path, name, rows_left, expected):
+    frame = pd.DataFrame({"text": ["a"] * 40}, index=pd.RangeIndex(1, 81, 2, name=name))
+    table = pa.Table.from_pandas(frame).slice(0, rows_left)
+    pq.write_table(table, tmp_path / "in.parquet", row_group_size=7)
+    rows = source(tmp_path, path=tmp_path / "in.parquet").rows()
+    assert [row.columns.get("id") for row in rows] == expected

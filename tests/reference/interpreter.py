@@ -406,7 +406,7 @@ class Interpreter:
         return self.filter(step, rows, lambda row: is_true(step["keep"], row))
 
     def run_dedup(self, step, rows):
-        return self.keep_first(step, rows, 1, lambda row: text(step["dedup"], row))
+        return self.keep_first(step, rows, 1, lambda row: text(step["dedup"], row).strip())
 
     def run_cap(self, step, rows):
         return self.keep_first(step, rows, step["cap"], lambda row: key(value(step["by"], row)))

@@ -37,6 +37,16 @@ def test_every_comparison_finds_the_other_form(project, monkeypatch, keys, first
     assert project.column("text") == ["Another"]
 
 
+@pytest.mark.parametrize("keys", COMPARISONS[:3])
+def test_outer_spaces_hide_no_duplicate(project, keys):
+    project.input([{"text": text} for text in (" Why is it?", "Why is it?\n", "Why not?")])
+    project.run(steps=[TEXT | keys])
+    assert project.column("text") == [" Why is it?", "Why not?"]
+    project.input([{"text": "Why is it? "}], "test.jsonl")
+    project.run(steps=[TEXT | keys | {"against": {"path": "test.jsonl", "text": "{{ text }}"}}])
+    assert project.column("text") == ["Why not?"]
+
+
 @pytest.mark.parametrize(
     ("step", "kept"),
     [({"cap": 1, "by": "text"}, len(TEXTS)), ({"best": "1", "by": "[{text: text}]"}, len(TEXTS))],

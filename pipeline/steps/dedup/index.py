@@ -56,20 +56,24 @@ class TextIndex:
 
 
 class ExactIndex(TextIndex):
+    """Outer spaces do not count: a raw prompt's answer begins with one, and a cell may too."""
+
     method = "the same text"
 
     def find(self, passage: Passage) -> str | None:
-        first = self._store.seen.first(self._hash(encoded(passage.text)), before=passage.sort_key)
+        first = self._store.seen.first(self._key(passage), before=passage.sort_key)
         return f"duplicate of {first}" if first else None
 
     def add(self, passage: Passage) -> None:
-        self._store.seen.enter(self._hash(encoded(passage.text)), passage.sort_key, passage.row)
+        self._store.seen.enter(self._key(passage), passage.sort_key, passage.row)
 
     def claim(self, passage: Passage) -> str | None:
         """Most texts are new, and those take one statement."""
-        text = self._hash(encoded(passage.text))
-        is_new = self._store.seen.enter(text, passage.sort_key, passage.row)
+        is_new = self._store.seen.enter(self._key(passage), passage.sort_key, passage.row)
         return None if is_new else self.find(passage)
+
+    def _key(self, passage: Passage) -> int:
+        return self._hash(encoded(passage.text.strip()))
 
 
 def encoded(text: str) -> bytes:
