@@ -59,7 +59,6 @@ class Encoded:
     """A PNG or JPEG file that holds pixels and nothing else."""
 
     data: bytes
-    media_type: str
     suffix: str
 
 
@@ -105,9 +104,9 @@ def file_of(pixels: PIL.Image.Image, may_lose: bool) -> Encoded:
     if not may_lose:
         png = _saved(pixels, "PNG")
         if len(png) <= _MAX_PNG_BYTES:
-            return Encoded(png, "image/png", ".png")
+            return Encoded(png, ".png")
     # Colour at full resolution keeps small print sharp.
-    return Encoded(_saved(pixels, "JPEG", quality=90, subsampling=0), "image/jpeg", ".jpg")
+    return Encoded(_saved(pixels, "JPEG", quality=90, subsampling=0), ".jpg")
 
 
 def thumbnail(image: Image, longest_side: int) -> bytes:

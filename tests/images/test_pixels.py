@@ -219,7 +219,7 @@ def test_clean_bytes_hold_only_the_pixels(kind, options, becomes):
     )
     clean = pixels.encode(image(data), 48)
     file = PIL.Image.open(io.BytesIO(clean.data))
-    assert (file.format, file.get_format_mimetype()) == (becomes, clean.media_type)
+    assert (file.format, suffix_of(clean.data)) == (becomes, clean.suffix)
     assert file.size == (32, 48)
     assert distance(file, pixels.decode(image(data), 48)) <= (2 if becomes == "JPEG" else 0)
     assert b"secret" in data and b"secret" not in clean.data
