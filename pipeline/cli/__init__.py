@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import gc
 import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -53,7 +51,6 @@ class _Commands(click.Group):
     def __call__(self, *arguments: Any, **options: Any) -> object:
         """This is how a shell starts it. A program that embeds it calls `main` or `invoke`."""
         torchless.allow()
-        atexit.register(gc.freeze)  # or Python's last act is to search every library for cycles
         with fewer_collections():
             return super().__call__(*arguments, **options)
 
