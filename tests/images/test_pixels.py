@@ -15,6 +15,7 @@ from PIL.ExifTags import Base as Tag
 
 from pipeline.images import pixels
 from pipeline.images.files import Unusable, digest_of
+from pipeline.images.kinds import suffix_of
 from pipeline.records import Image
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin", "ignore:::PIL.Image")
