@@ -68,9 +68,8 @@ def file_format(path: Path) -> str | None:
 
 
 def _suffix(name: str) -> str:
-    """As a `Path` has it. Making one would be most of the work of listing a folder."""
-    stem, dot, extension = name.rpartition(".")
-    return dot + extension if stem else ""
+    """Making a `Path` would be most of the work of listing a folder."""
+    return os.path.splitext(name)[1]  # noqa: PTH122
 
 
 def is_table(path: Path) -> bool:

@@ -6,7 +6,6 @@ import codecs
 # chardet can be held to Unicode, and still finds UTF-16 that has no byte-order mark.
 _CANDIDATES = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _MARK_BYTES = 4
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # UTF-32's have a NUL
 
 MARK_DAMAGE = "pipeline-mark-damage"  # an error handler, after which `is_text` finds the bad bytes
 
@@ -17,8 +16,6 @@ def encoding_of(start: bytes, named: str | None = None, *, prefer_unicode: bool 
     A byte-order mark outranks the encoding that the job has `named`. With `prefer_unicode`, so does
     any text that is valid Unicode.
     """
-    if not named and not start.startswith(_MARKS) and b"\0" not in start:
-        return "utf-8"  # chardet would find nothing, and it is slow to load and to ask
     import chardet
 
     found = chardet.detect(
