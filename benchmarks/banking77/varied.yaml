@@ -1,5 +1,5 @@
 # The teacher writes messages for each intent, of which it knows only the name. It is asked in four
-# ways, because one prompt soon repeats itself. No example is on a topic that Banking77 has.
+# ways, because one prompt soon repeats itself. No example is a message of Banking77.
 model: {name: ../teacher, chat_template: false}
 tables: {intents: intents.jsonl}
 input: {path: intents.jsonl, repeat: 8}
