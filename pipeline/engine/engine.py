@@ -45,9 +45,7 @@ class Engine:
         self._setups: dict[Model, Setup] = {}
         self._current: StepLoop | None = None
         self._seeing = set(map(weights.identity, settings.seeing))
-        self._unbatched: dict[
-            weights.Identity, str
-        ] = {}  # why each runs a row at a time, if it does
+        self._unbatched: dict[weights.Identity, str] = {}  # why each runs a row at a time, or ""
         self._needs_tower = False  # a request has an image that nobody foresaw
         self._plan_memory()
         self._load(settings.models[0])
